@@ -1,0 +1,115 @@
+#ifndef RECURC_CHUNK_OPS_TD
+#define RECURC_CHUNK_OPS_TD
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+include "dialect/rec/RecBase.td"
+
+def Chunk_Dialect : Dialect {
+  let name = "chunk";
+  let cppNamespace = "::recurc::chunk";
+  let summary = "A recurrence, a chunk of tokens at a time";
+  let description = [{
+    The notation is that of `rec`. Inside `chunk.loop`, `T` runs over the tokens i of one chunk. A
+    matrix between tokens also has the axis `T'` of source tokens j, and only its entries with
+    j ≤ i are ever read. The last chunk may be short: no op sees a token past the end.
+  }];
+  let dependentDialects = ["::recurc::rec::RecDialect"];
+}
+
+def Chunk_Span : I32EnumAttr<"Span", "which tokens a product covers", [
+    I32EnumAttrCase<"Prefix", 0, "prefix">, I32EnumAttrCase<"Suffix", 1, "suffix">,
+    I32EnumAttrCase<"Total", 2, "total">]> {
+  let cppNamespace = "::recurc::chunk";
+}
+
+def Chunk_Triangle : I32EnumAttr<"Triangle", "whether the diagonal is kept", [
+    I32EnumAttrCase<"Lower", 0, "lower">, I32EnumAttrCase<"Strict", 1, "strict">]> {
+  let cppNamespace = "::recurc::chunk";
+}
+
+class Chunk_Op<string mnemonic> : Op<Chunk_Dialect, mnemonic, [Pure, HasParent<"LoopOp">]> {
+  let results = (outs F32:$result);
+}
+
+def Chunk_LoopOp : Rec_LoopOp<Chunk_Dialect, "loop"> {
+  let summary = "A step, applied to each chunk in turn";
+  let description = [{
+    Like `rec.scan`, with the states as they enter the chunk. The next states have no `T`. The
+    compiler chooses the chunk's length, so the region must be right for any; with a length of one
+    it is the serial form.
+
+    ```mlir
+    %final, %out = chunk.loop (%S : [K, V] = %state) { ... rec.yield %next, %o }
+    ```
+  }];
+  let arguments = (ins Variadic<F32>:$inits, ArrayAttr:$stateAxes);
+}
+
+def Chunk_DecayOp : Chunk_Op<"decay"> {
+  let summary = "A running product of per-token factors";
+  let description = [{
+    `prefix` is Π f[m] over m ≤ i, `suffix` over m > i, and `total` over the whole chunk, without
+    the axis `T`. A factor may be zero or negative.
+
+    ```mlir
+    %since_start = chunk.decay prefix %f
+    ```
+  }];
+  let arguments = (ins Chunk_Span:$span, F32:$factor);
+  let assemblyFormat = "$span $factor attr-dict";
+}
+
+def Chunk_PairOp : Chunk_Op<"pair"> {
+  let summary = "What each token reads of each earlier token's write";
+  let description = [{
+    pair[i, j] = Σ_k reader[i, k] writer[j, k] Π f[m, k] over j < m ≤ i. It is zero unless j ≤ i
+    (`lower`) or j < i (`strict`). The factor may lack the summed axis, or be left out.
+
+    ```mlir
+    %P = chunk.pair lower %q, %k over K decay %f
+    ```
+  }];
+  let arguments = (ins Chunk_Triangle:$triangle, F32:$reader, F32:$writer, StrAttr:$axis,
+                       Optional<F32>:$factor);
+  let assemblyFormat = [{
+    $triangle $reader `,` $writer `over` custom<Axis>($axis) (`decay` $factor^)? attr-dict
+  }];
+}
+
+def Chunk_InverseOp : Chunk_Op<"inverse"> {
+  let summary = "(I + L)⁻¹, where L is the part of a matrix below its diagonal";
+  let description = [{
+    ```mlir
+    %W = chunk.inverse %L
+    ```
+  }];
+  let arguments = (ins F32:$matrix);
+  let assemblyFormat = "$matrix attr-dict";
+}
+
+def Chunk_MatmulOp : Chunk_Op<"matmul"> {
+  let summary = "Σ matrix[i, j] tokens[j] over j ≤ i";
+  let description = [{
+    ```mlir
+    %U = chunk.matmul %W, %residual
+    ```
+  }];
+  let arguments = (ins F32:$matrix, F32:$tokens);
+  let assemblyFormat = "$matrix `,` $tokens attr-dict";
+}
+
+def Chunk_SourceOp : Chunk_Op<"source"> {
+  let summary = "A value without feature axes, at the source token j";
+  let description = [{
+    It scales the columns of a matrix between tokens.
+
+    ```mlir
+    %beta_j = chunk.source %beta
+    ```
+  }];
+  let arguments = (ins F32:$input);
+  let assemblyFormat = "$input attr-dict";
+}
+
+#endif

@@ -1,0 +1,85 @@
+// What a spec asks of its caller: sizes, options and tensors.
+#pragma once
+
+#include "dialect/contract/DType.h"
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace recurc {
+
+inline constexpr const char *kBatchAxis = "B";
+inline constexpr const char *kTimeAxis = "T";
+/// Packs sequences along T. Every spec accepts it without declaring it.
+inline constexpr const char *kSequenceOffsets = "cu_seqlens";
+
+/// One axis of a tensor.
+struct Dim {
+  std::string axis;
+  /// For `H/G`: the name G of this tensor's own head count, a divisor of H.
+  std::string group;
+  /// For `K?`: the axis may have length 1, or be left out when it is the last.
+  bool optional = false;
+  /// For `B...`: any number of leading axes, which act as one batch axis.
+  bool variadic = false;
+};
+
+/// How `check` and `bench` draw a random input.
+enum class Distribution {
+  Normal,
+  Unit,     ///< normal, then scaled to unit length along the last axis
+  Gate,     ///< uniform in [0, 1]
+  LogDecay, ///< logsigmoid(normal) / 16
+  Negative, ///< uniform in [-2, -0.01]
+  Small,    ///< uniform in [0.001, 0.1]
+};
+
+struct TensorDecl {
+  std::string name;
+  std::vector<Dim> dims;
+  /// When this boolean option is true, the tensor's shape follows `alternateDims` instead.
+  std::string alternateOption;
+  std::vector<Dim> alternateDims;
+  /// An input with a default. Any output may be left out.
+  bool optional = false;
+  /// The storage type to use where the caller names none, whatever `--dtype` says.
+  std::optional<DType> dtype;
+  /// The input whose storage type an output takes where the caller names none.
+  std::string like;
+  /// For an output: the boolean option without which it does not exist.
+  std::string enabledBy;
+  Distribution distribution = Distribution::Normal;
+};
+
+struct SizeDecl {
+  std::string name;
+  /// The size that `check`, `bench` and `explain` use unless told otherwise.
+  int64_t example = 0;
+  /// For a convolution's history: the axis of its taps, W. The size is W - 1 (the default) or W.
+  std::string historyOf;
+};
+
+using OptionValue = std::variant<bool, double>;
+
+struct OptionDecl {
+  std::string name;
+  bool isBoolean = false;
+  /// Empty when the spec computes the default.
+  std::optional<OptionValue> defaultValue;
+};
+
+struct Interface {
+  std::string name;
+  /// The axis of independent heads or channels. Kernels take its size at launch.
+  SizeDecl heads;
+  /// The axes that kernels are specialized on.
+  std::vector<SizeDecl> features;
+  /// The spec was printed after specialization: its features must have their example sizes.
+  bool fixedFeatures = false;
+  std::vector<OptionDecl> options;
+  std::vector<TensorDecl> inputs, outputs;
+};
+
+} // namespace recurc

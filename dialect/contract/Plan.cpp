@@ -1,0 +1,33 @@
+#include "dialect/contract/Plan.h"
+
+#include "dialect/contract/Error.h"
+
+#include <nlohmann/json.hpp>
+
+namespace recurc {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer"},
+                                              {Argument::Kind::Stride, "stride"},
+                                              {Argument::Kind::Size, "size"},
+                                              {Argument::Kind::TensorMap, "tensor_map"}})
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GridFactor, size, divisor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, threads,
+                                   sharedBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernels, waveCost, blocksPerProcessor, notes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, form, chunk, variants, remarks)
+
+std::string toJson(const Plan &plan) {
+  return nlohmann::json(plan).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+Plan planFromJson(const std::string &text) {
+  try {
+    return nlohmann::json::parse(text).get<Plan>();
+  } catch (const nlohmann::json::exception &error) {
+    throw Error(Error::Kind::InvalidSpec, std::string("the launch plan is damaged (") +
+                                              error.what() + "); compile the spec again");
+  }
+}
+
+} // namespace recurc

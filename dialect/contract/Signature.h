@@ -1,0 +1,57 @@
+// Everything that a kernel is specialized on. Batch, length and head count are not part of it.
+#pragma once
+
+#include "dialect/contract/Interface.h"
+
+#include <map>
+
+namespace recurc {
+
+/// What the compiler may assume about one tensor.
+struct TensorBinding {
+  DType dtype = DType::F32;
+  /// Optional axes (`K?`) that this tensor lacks or holds once.
+  std::vector<std::string> droppedAxes;
+  /// The axis whose stride is one element, or empty.
+  std::string unitAxis;
+  /// The largest power of two, up to 16, that divides the address and the other strides in bytes.
+  int alignment = 1;
+  /// Head h reads entry h / headsPerGroup of a grouped axis.
+  int64_t headsPerGroup = 1;
+  /// Every stride is positive and below 2^40 bytes, as a tensor map requires.
+  bool mappable = false;
+
+  bool operator==(const TensorBinding &) const = default;
+};
+
+struct Signature {
+  std::map<std::string, int64_t> features;
+  /// Options that are not listed take their defaults.
+  std::map<std::string, OptionValue> options;
+  /// The inputs that are given and the outputs that are wanted.
+  std::map<std::string, TensorBinding> tensors;
+  /// The type of `cu_seqlens`, which is contiguous, when sequences are packed.
+  std::optional<DType> sequenceOffsets;
+
+  bool operator==(const Signature &) const = default;
+};
+
+enum class Form { Auto, Serial, Chunked };
+
+struct CompileOptions {
+  /// "cpu", or a chip such as "sm_90a".
+  std::string target = "cpu";
+  Form form = Form::Auto;
+  /// Tokens in a chunk: 16, 32 or 64, or 0 to let the compiler choose.
+  int chunk = 0;
+  /// Lets f32 matrix products round their operands to tf32.
+  bool allowTf32 = false;
+  /// Computes in f64. CPU only.
+  bool doublePrecision = false;
+  /// A cap on a block's shared memory in bytes, or 0 for all that the target has.
+  int64_t sharedMemoryLimit = 0;
+
+  bool operator==(const CompileOptions &) const = default;
+};
+
+} // namespace recurc

@@ -1,0 +1,82 @@
+#include "dialect/rec/Axes.h"
+
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/contract/Interface.h"
+
+using namespace mlir;
+
+namespace recurc::rec {
+
+AxisAnalysis::AxisAnalysis(FuncOp func)
+    : names{kBatchAxis, kTimeAxis, "T'", func.getHeadAxis()}, sizes(func.getFeatureSizes()) {
+  llvm::append_range(names, func.getFeatureAxes().getAsValueRange<StringAttr>());
+}
+
+std::optional<Axis> AxisAnalysis::find(StringRef name) const {
+  const auto *found = llvm::find(names, name);
+  return found == names.end() ? std::nullopt : std::optional<Axis>(found - names.begin());
+}
+
+Axis AxisAnalysis::axis(StringRef name) const {
+  return static_cast<Axis>(llvm::find(names, name) - names.begin());
+}
+
+std::string AxisAnalysis::describe(AxisSet axes) const {
+  auto listed = llvm::map_to_vector(axes.list(), [&](Axis axis) { return name(axis); });
+  return "[" + llvm::join(listed, ", ") + "]";
+}
+
+AxisSet AxisAnalysis::of(ArrayAttr dimsOrNames) const {
+  AxisSet axes;
+  for (Attribute entry : dimsOrNames) {
+    auto dim = dyn_cast<DimAttr>(entry);
+    axes = axes | AxisSet{axis(dim ? dim.getAxis() : cast<StringAttr>(entry).getValue())};
+  }
+  return axes;
+}
+
+AxisSet AxisAnalysis::of(Value value) {
+  if (auto found = known.find(value); found != known.end())
+    return found->second;
+  AxisSet axes = infer(value);
+  return known[value] = axes;
+}
+
+AxisSet AxisAnalysis::infer(Value value) {
+  const AxisSet time{kTime}, source{kSource}, perHead{kBatch, kHead};
+  auto ofState = [&](Operation *loop, unsigned index) {
+    return perHead | of(cast<ArrayAttr>(loop->getAttrOfType<ArrayAttr>("stateAxes")[index]));
+  };
+  if (auto state = dyn_cast<BlockArgument>(value)) {
+    Operation *loop = state.getOwner()->getParentOp();
+    return ofState(loop, state.getArgNumber()) | (isa<ScanOp>(loop) ? time : AxisSet{});
+  }
+
+  Operation *op = value.getDefiningOp();
+  unsigned index = cast<OpResult>(value).getResultNumber();
+  if (isa<ScanOp, chunk::LoopOp>(op))
+    return index < op->getNumOperands()
+               ? ofState(op, index)
+               : of(op->getRegion(0).front().back().getOperand(index)) | perHead | time;
+
+  AxisSet all;
+  for (Value operand : op->getOperands())
+    all = all | of(operand);
+  return TypeSwitch<Operation *, AxisSet>(op)
+      .Case([&](InputOp input) { return of(input.getDims()); })
+      .Case([&](GivenOp) { return AxisSet{}; })
+      .Case<ContractOp, ReduceOp>([&](auto sum) { return all - AxisSet{axis(sum.getAxis())}; })
+      .Case([&](ConvOp conv) {
+        return perHead | (index == 0 ? AxisSet{axis(conv.getHistoryAxis())} : time);
+      })
+      .Case([&](chunk::DecayOp decay) {
+        return decay.getSpan() == chunk::Span::Total ? all - time : all | time;
+      })
+      .Case([&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
+      .Case([&](chunk::InverseOp) { return all | time | source; })
+      .Case([&](chunk::MatmulOp) { return (all | time) - source; })
+      .Case([&](chunk::SourceOp) { return (all - time) | source; })
+      .Default(all);
+}
+
+} // namespace recurc::rec

@@ -1,0 +1,21 @@
+#include "dialect/rec/RecOps.h"
+
+#include "dialect/rec/Syntax.h"
+
+#include "dialect/rec/RecDialect.cpp.inc"
+#include "dialect/rec/RecEnums.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialect/rec/RecAttrs.cpp.inc"
+#define GET_OP_CLASSES
+#include "dialect/rec/RecOps.cpp.inc"
+
+void recurc::rec::RecDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dialect/rec/RecAttrs.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/rec/RecOps.cpp.inc"
+      >();
+}

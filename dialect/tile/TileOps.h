@@ -1,0 +1,3 @@
+#pragma once
+#include "mlir/IR/Dialect.h"
+#include "dialect/tile/TileDialect.h.inc"

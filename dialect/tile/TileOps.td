@@ -1,0 +1,5 @@
+include "mlir/IR/OpBase.td"
+def Tile_Dialect : Dialect {
+  let name = "tile";
+  let cppNamespace = "::recurc::tile";
+}

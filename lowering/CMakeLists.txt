@@ -1,0 +1,12 @@
+file(GLOB_RECURSE lowering_sources CONFIGURE_DEPENDS *.cpp)
+add_library(recurc-lowering STATIC ${lowering_sources})
+target_precompile_headers(recurc-lowering REUSE_FROM recurc-dialect)
+target_link_libraries(recurc-lowering PUBLIC recurc-dialect
+  MLIRParser MLIRPass MLIRTransforms MLIRFuncDialect MLIRGPUDialect MLIRNVVMDialect
+  MLIRMathTransforms MLIRVectorTransforms
+  MLIRArithToLLVM MLIRControlFlowToLLVM MLIRFuncToLLVM MLIRIndexToLLVM MLIRMathToLLVM
+  MLIRMemRefToLLVM MLIRUBToLLVM MLIRVectorToLLVM MLIRVectorToLLVMPass MLIRSCFToControlFlow
+  MLIRGPUToNVVMTransforms MLIRNVVMToLLVM MLIRReconcileUnrealizedCasts
+  MLIRTargetLLVMIRExport MLIRBuiltinToLLVMIRTranslation MLIRGPUToLLVMIRTranslation
+  MLIRLLVMToLLVMIRTranslation MLIRNVVMToLLVMIRTranslation
+  ${RECURC_LLVM_LIBRARIES})

@@ -1,0 +1,55 @@
+// The compiler as the runtime's JIT sees it. Every function may be called from any thread, and
+// throws Error on failure, with diagnostics as "file:line:column: error: text".
+#pragma once
+
+#include "dialect/contract/Plan.h"
+#include "dialect/contract/Signature.h"
+
+#include <memory>
+
+namespace recurc {
+
+struct Source {
+  /// What diagnostics call the text: a path, or the name of a built-in.
+  std::string name;
+  std::string text;
+};
+
+/// The levels of the compiler, in order. `Code` is PTX, or an object file for the CPU.
+enum class Level { Rec, Chunk, Tile, Gpu, Code };
+
+struct Compiled {
+  /// Holds only the form and the remarks before the `Gpu` level.
+  Plan plan;
+  /// The printed IR, or the code.
+  std::string output;
+};
+
+/// Parses and verifies a spec. Empty for IR below the chunk level, which is already specialized.
+std::optional<Interface> describe(const Source &source);
+
+/// Lowers IR of any level down to `level`. IR below the chunk level ignores `signature`.
+Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
+                 Level level = Level::Code);
+
+/// The best target for a device of this compute capability, such as "sm_90a" for 9.0.
+std::string cudaTargetFor(int major, int minor);
+
+/// Names the processor and features that CPU code is compiled for. It belongs in a cache key.
+std::string hostDescription();
+
+/// An object file from `compile`, linked into this process for as long as it lives.
+class HostCode {
+public:
+  using Function = void (*)(const int64_t *arguments, int64_t block, void *scratch);
+
+  explicit HostCode(const std::string &object);
+  ~HostCode();
+  [[nodiscard]] Function lookup(const std::string &kernel) const;
+
+private:
+  struct Linked;
+  std::unique_ptr<Linked> linked;
+};
+
+} // namespace recurc
