@@ -1,0 +1,208 @@
+/* The C API of recurc: load a spec, prepare a kernel for some tensors, and launch it.
+ *
+ * A function that can fail returns a status, and leaves its results untouched when it does. Every
+ * function may be called from any thread. A spec or a kernel may be used by many threads at once,
+ * and so may a config that is no longer changed. JSON results may gain keys in later releases. */
+#ifndef RECURC_RECURC_H
+#define RECURC_RECURC_H
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum recurc_status {
+  RECURC_OK = 0,
+  RECURC_INVALID_SPEC = 1,
+  RECURC_INVALID_ARGUMENT = 2,
+  RECURC_UNSUPPORTED = 3,
+  RECURC_DEVICE_ERROR = 4,
+  RECURC_IO_ERROR = 5,
+  RECURC_INTERNAL_ERROR = 6,
+  RECURC_OUT_OF_MEMORY = 7
+} recurc_status;
+
+typedef int32_t recurc_dtype;
+enum { RECURC_F32, RECURC_BF16, RECURC_F16, RECURC_F64, RECURC_I32, RECURC_I64 };
+
+typedef int32_t recurc_backend;
+enum { RECURC_CPU, RECURC_CUDA };
+
+typedef int32_t recurc_form;
+enum { RECURC_FORM_AUTO, RECURC_FORM_SERIAL, RECURC_FORM_CHUNKED };
+
+/* The levels of the compiler. CODE is PTX, or an object file for the CPU. */
+typedef int32_t recurc_level;
+enum {
+  RECURC_LEVEL_REC,
+  RECURC_LEVEL_CHUNK,
+  RECURC_LEVEL_TILE,
+  RECURC_LEVEL_GPU,
+  RECURC_LEVEL_CODE
+};
+
+typedef struct recurc_device {
+  recurc_backend backend;
+  int32_t index; /* 0 for the CPU */
+} recurc_device;
+
+/* A view of the caller's memory. recurc keeps none of its pointers after a call returns. */
+typedef struct recurc_tensor {
+  size_t struct_size; /* sizeof(recurc_tensor), so that fields can be added */
+  const char *name;
+  void *data;
+  recurc_device device;
+  recurc_dtype dtype;
+  int32_t rank;
+  const int64_t *shape;
+  const int64_t *strides; /* in elements; NULL means contiguous */
+} recurc_tensor;
+
+typedef struct recurc_spec recurc_spec;
+typedef struct recurc_config recurc_config;
+typedef struct recurc_kernel recurc_kernel;
+typedef struct recurc_text recurc_text;
+
+/* "MAJOR.MINOR.PATCH". */
+const char *recurc_version(void);
+/* The cause and remedy of this thread's last failure. It lasts until the thread's next failure. */
+const char *recurc_last_error(void);
+/* "f32", "bf16" and so on, or NULL for a number that is no dtype. */
+const char *recurc_dtype_name(recurc_dtype dtype);
+/* The size of one element, or 0 for a number that is no dtype. */
+size_t recurc_dtype_bytes(recurc_dtype dtype);
+recurc_status recurc_dtype_parse(const char *name, recurc_dtype *dtype);
+
+/* Bytes that the caller owns. A zero byte, which the size does not count, follows them. */
+const char *recurc_text_data(const recurc_text *text);
+size_t recurc_text_size(const recurc_text *text);
+void recurc_text_free(recurc_text *text);
+
+/* ---- Specs ---- */
+
+/* [{"name", "source", "cases"}], where "cases" is the text of its case file, or null. */
+recurc_status recurc_builtins(recurc_text **json);
+/* Loads the built-in of this name, or else the file at this path. */
+recurc_status recurc_spec_load(const char *name_or_path, recurc_spec **spec);
+/* `name` is what diagnostics call the text. */
+recurc_status recurc_spec_parse(const char *name, const char *text, size_t size,
+                                recurc_spec **spec);
+void recurc_spec_free(recurc_spec *spec);
+/* {"name", "heads": SIZE, "features": [SIZE], "fixed_features", "options": [{"name", "boolean",
+ * "default"}], "inputs": [TENSOR], "outputs": [TENSOR]}, where SIZE is {"name", "example",
+ * "history_of"}, TENSOR is {"name", "dims": [DIM], "alternate_option", "alternate_dims",
+ * "optional", "dtype", "like", "enabled_by", "distribution"} and DIM is {"axis", "group",
+ * "optional", "variadic"}. An absent name is "", and an absent dtype or default is null.
+ * The whole is null for IR below the chunk level, which only recurc_emit accepts. */
+recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **json);
+
+/* ---- Configs. Wherever one is read, NULL means all defaults. Names are checked on use. ---- */
+
+recurc_status recurc_config_create(recurc_config **config);
+void recurc_config_free(recurc_config *config);
+/* These bind an option of the spec, or a size: B, T, the head axis, a group's head count or a
+ * feature. A size must agree with any tensor that has it. The text is true, false or a number. */
+recurc_status recurc_config_set(recurc_config *config, const char *name, const char *text);
+recurc_status recurc_config_set_bool(recurc_config *config, const char *name, int value);
+recurc_status recurc_config_set_number(recurc_config *config, const char *name, double value);
+/* A form other than AUTO that cannot be had is an error. */
+recurc_status recurc_config_set_form(recurc_config *config, recurc_form form);
+/* 16, 32 or 64, or 0 to let the compiler choose. */
+recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens);
+/* Lets f32 matrix products round their operands to tf32. */
+recurc_status recurc_config_set_tf32(recurc_config *config, int allow);
+/* Computes in f64. CPU only. */
+recurc_status recurc_config_set_f64(recurc_config *config, int enable);
+/* Caps a block's shared memory. 0 means all that the device has. */
+recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes);
+/* "cpu" or a chip such as "sm_80". The default is the best for the tensors' device. */
+recurc_status recurc_config_set_target(recurc_config *config, const char *target);
+
+/* The next three describe tensors that recurc has not been shown. They serve recurc_example,
+ * recurc_infer_outputs, and recurc_emit without tensors. */
+
+/* The dtype of one tensor or, if `tensor` is NULL, of all that the spec leaves open (else f32). */
+recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor,
+                                      recurc_dtype dtype);
+/* Leaves out an optional input or an output, or adds cu_seqlens. Otherwise all but cu_seqlens are
+ * present. With cu_seqlens, the size B counts sequences, and T all their tokens together. */
+recurc_status recurc_config_set_present(recurc_config *config, const char *tensor, int present);
+/* Makes a tensor lack an axis that the spec marks optional, as in `K?`. */
+recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor, const char *axis);
+
+/* ---- Shapes. Both give [{"name", "dtype", "shape", "axes", "output", "distribution"}]. ---- */
+
+/* The inputs and outputs of a call with the config's sizes. Other sizes take the spec's example
+ * values, B = 1 and T = 256. A distribution is "normal", "unit", "gate", "log_decay", "negative"
+ * or "small". */
+recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
+                             recurc_text **json);
+/* The outputs for these inputs. No tensor's data is read. */
+recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config *config,
+                                   const recurc_tensor *inputs, size_t count, recurc_text **json);
+
+/* ---- Kernels ---- */
+
+/* Finds or compiles the kernel for these inputs and wanted outputs, and loads it on their device.
+ * Data pointers count only for their alignment, so they may be NULL, which means fully aligned. */
+recurc_status recurc_prepare(const recurc_spec *spec, const recurc_config *config,
+                             const recurc_tensor *tensors, size_t count, recurc_kernel **kernel);
+void recurc_kernel_free(recurc_kernel *kernel);
+/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler", "variants":
+ * [{"notes", "kernels": [{"name", "threads", "shared_bytes"}]}]}. A kernel loaded on a GPU also has
+ * "registers" and "local_bytes", which counts spills. */
+recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
+/* The index in the plan of the variant that a launch on these tensors takes. */
+recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                    size_t count, size_t *variant);
+/* The bytes of device memory that a launch on these tensors needs as its workspace. */
+recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                      size_t count, size_t *bytes);
+/* Runs on tensors like those given to recurc_prepare, with any batch, length and head count.
+ * On CUDA, `stream` is a CUstream of the device's primary context, or NULL; the call does not
+ * allocate, compile or synchronize, so a graph may capture it. On the CPU, it returns when done. */
+recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
+                            void *workspace, size_t workspace_bytes, void *stream);
+
+/* Compiles down to `level` for the config's target, with no device and no cache. With no tensors,
+ * it takes them to be contiguous and aligned, and the config must set every feature size.
+ * `plan`, which may be NULL, receives the JSON of recurc_kernel_plan. */
+recurc_status recurc_emit(const recurc_spec *spec, const recurc_config *config,
+                          const recurc_tensor *tensors, size_t count, recurc_level level,
+                          recurc_text **output, recurc_text **plan);
+
+/* ---- The cache ---- */
+
+/* {"directory", "entries": [{"key", "bytes", "spec", "target", "form", "description"}]}. */
+recurc_status recurc_cache_list(recurc_text **json);
+/* Empties the cache, in memory and on disk. Prepared kernels go on working. */
+recurc_status recurc_cache_clear(void);
+
+/* ---- Devices, for programs that have no CUDA code of their own ---- */
+
+/* {"devices": [{"backend": "cpu" | "cuda", "index", "name", "target", "processors"}], "notes"}.
+ * The CPU comes first. GPUs add "memory_bytes" and "shared_bytes". "notes" is a list that says why
+ * a backend or a device is missing. */
+recurc_status recurc_devices(recurc_text **json);
+recurc_status recurc_allocate(recurc_device device, size_t bytes, void **data);
+recurc_status recurc_deallocate(recurc_device device, void *data);
+/* Both copies follow earlier launches on the NULL stream, and return when done. */
+recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from, size_t bytes);
+recurc_status recurc_copy_to_host(recurc_device device, void *to, const void *from, size_t bytes);
+recurc_status recurc_synchronize(recurc_device device);
+/* The time of one launch: on CUDA from the median of 15 replays of a graph of 4 launches, and on
+ * the CPU the median of up to 15 launches. */
+recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                 size_t count, double *seconds);
+/* Bytes read plus bytes written, per second, by a large copy within the device. */
+recurc_status recurc_copy_bandwidth(recurc_device device, double *bytes_per_second);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#endif
