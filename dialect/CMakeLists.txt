@@ -29,4 +29,4 @@ add_dependencies(recurc-dialect recurc-tablegen)
 target_include_directories(recurc-dialect SYSTEM PUBLIC ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
 target_precompile_headers(recurc-dialect PRIVATE Upstream.h)
 target_link_libraries(recurc-dialect PUBLIC recurc-contract
-  MLIRIR MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRSideEffectInterfaces)
+  MLIRIR MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRLLVMDialect MLIRSideEffectInterfaces)

@@ -1,37 +1,33 @@
-// The entry points of the back ends. Each takes a module with one specialized, normalized
-// `rec.func`, which holds exactly one `rec.scan`, `chunk.loop` or `rec.conv`, and reports failure
-// through diagnostics.
+// The entry points of the back ends. Those that take a `rec.func` need it specialized and
+// normalized, and replace it. Failures are reported through diagnostics.
 #pragma once
 
 #include "dialect/contract/Plan.h"
 #include "dialect/contract/Signature.h"
 #include "dialect/rec/RecOps.h"
+#include "lowering/Obstacle.h"
 
 namespace recurc {
 
-/// Why a form cannot be had, and the op that is in the way.
-struct Obstacle {
-  mlir::Location location;
-  std::string reason;
-};
+struct Target;
 
-/// Replaces the function by CPU kernels in upstream dialects, and fills in the plan's variants.
-mlir::LogicalResult lowerToCpu(mlir::ModuleOp module, const CompileOptions &options, Plan &plan);
+/// Makes a CPU kernel in upstream dialects, and fills in the plan's variants.
+mlir::LogicalResult lowerToCpu(rec::FuncOp func, const CompileOptions &options, Plan &plan);
 /// Compiles the result of lowerToCpu to an object file.
-mlir::FailureOr<std::string> emitHostObject(mlir::ModuleOp module);
+mlir::FailureOr<std::string> emitHostObject(mlir::ModuleOp module, const CompileOptions &options);
 
-/// Replaces a function with a `chunk.loop` by a `tile.kernel` for each variant. Where no schedule
-/// exists, it leaves the module as it was and says why.
-std::optional<Obstacle> scheduleChunks(mlir::ModuleOp module, const CompileOptions &options);
-/// Replaces a function with a `rec.scan` by a `tile.kernel`.
-mlir::LogicalResult scheduleSerial(mlir::ModuleOp module, const CompileOptions &options);
-/// Replaces each `tile.kernel` by a `gpu.func`, and fills in the plan's variants.
-mlir::LogicalResult distributeTiles(mlir::ModuleOp module, const CompileOptions &options,
-                                    Plan &plan);
-/// Replaces a function with a `rec.conv` by `gpu.func`s, and fills in the plan's variants.
-mlir::LogicalResult lowerStreaming(mlir::ModuleOp module, const CompileOptions &options,
-                                   Plan &plan);
+/// The next three make a `gpu.module` of tile kernels, and fill in the plan's variants. Where a
+/// `chunk.loop` has no schedule, the function stays as it was.
+std::optional<Obstacle> scheduleChunks(rec::FuncOp func, const Target &target,
+                                       const CompileOptions &options, Plan &plan);
+mlir::LogicalResult scheduleSerial(rec::FuncOp func, const Target &target, Plan &plan);
+mlir::LogicalResult scheduleStream(rec::FuncOp func, const Target &target, Plan &plan);
+
+/// Replaces each tile by the registers that one thread holds of it.
+mlir::LogicalResult distributeTiles(mlir::ModuleOp module, const Target &target);
+/// Rewrites f32 math as NVVM intrinsics and branch-free arithmetic.
+mlir::LogicalResult expandMath(mlir::ModuleOp module);
 /// Compiles the module's `gpu.module` to PTX.
-mlir::FailureOr<std::string> emitPtx(mlir::ModuleOp module, const CompileOptions &options);
+mlir::FailureOr<std::string> emitPtx(mlir::ModuleOp module, const Target &target, const Plan &plan);
 
 } // namespace recurc

@@ -3,7 +3,7 @@ add_library(recurc-lowering STATIC ${lowering_sources})
 target_precompile_headers(recurc-lowering REUSE_FROM recurc-dialect)
 target_link_libraries(recurc-lowering PUBLIC recurc-dialect
   MLIRParser MLIRPass MLIRTransforms MLIRFuncDialect MLIRGPUDialect MLIRNVVMDialect
-  MLIRMathTransforms MLIRVectorTransforms
+  MLIRMathTransforms MLIRMathToLibm MLIRConvertToLLVMPass MLIRVectorTransforms
   MLIRArithToLLVM MLIRControlFlowToLLVM MLIRFuncToLLVM MLIRIndexToLLVM MLIRMathToLLVM
   MLIRMemRefToLLVM MLIRUBToLLVM MLIRVectorToLLVM MLIRVectorToLLVMPass MLIRSCFToControlFlow
   MLIRGPUToNVVMTransforms MLIRNVVMToLLVM MLIRReconcileUnrealizedCasts

@@ -32,7 +32,8 @@ std::optional<Interface> describe(const Source &source);
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level = Level::Code);
 
-/// The best target for a device of this compute capability, such as "sm_90a" for 9.0.
+/// The best target for a device of this compute capability, such as "sm_90a" for 9.0, or
+/// empty for one that is too old.
 std::string cudaTargetFor(int major, int minor);
 
 /// Names the processor and features that CPU code is compiled for. It belongs in a cache key.

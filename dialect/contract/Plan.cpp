@@ -11,7 +11,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
                                               {Argument::Kind::Size, "size"},
                                               {Argument::Kind::TensorMap, "tensor_map"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GridFactor, size, divisor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GridFactor, size, divisor, plus)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, threads,
                                    sharedBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernels, waveCost, blocksPerProcessor, notes)

@@ -16,7 +16,7 @@ struct Argument {
   enum class Kind {
     Pointer,   ///< the address of `tensor`
     Stride,    ///< the stride of `tensor` along `axis`, in elements
-    Size,      ///< the size named `axis`: B, T, the head axis or kSequenceCount
+    Size,      ///< the size named `axis`: B, T, a head count or kSequenceCount
     TensorMap, ///< a TMA descriptor of `tensor`, which reads zeros out of bounds
   };
   Kind kind = Kind::Pointer;
@@ -30,10 +30,12 @@ struct Argument {
   bool operator==(const Argument &) const = default;
 };
 
-/// ceil(size / divisor), with `size` named as in Argument::Kind::Size.
+/// ceil(size / divisor) + plus, with sizes named as in Argument::Kind::Size. T counts as at least
+/// one token, since an empty sequence still has a final state.
 struct GridFactor {
   std::string size;
   int64_t divisor = 1;
+  std::string plus;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function

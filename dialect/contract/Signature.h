@@ -16,8 +16,6 @@ struct TensorBinding {
   std::string unitAxis;
   /// The largest power of two, up to 16, that divides the address and the other strides in bytes.
   int alignment = 1;
-  /// Head h reads entry h / headsPerGroup of a grouped axis.
-  int64_t headsPerGroup = 1;
   /// Every stride is positive and below 2^40 bytes, as a tensor map requires.
   bool mappable = false;
 

@@ -21,6 +21,13 @@ Axis AxisAnalysis::axis(StringRef name) const {
   return static_cast<Axis>(llvm::find(names, name) - names.begin());
 }
 
+AxisSet AxisAnalysis::allFeatures() const {
+  AxisSet axes;
+  for (Axis axis = kFirstFeature; axis < static_cast<Axis>(names.size()); ++axis)
+    axes = axes | AxisSet{axis};
+  return axes;
+}
+
 std::string AxisAnalysis::describe(AxisSet axes) const {
   auto listed = llvm::map_to_vector(axes.list(), [&](Axis axis) { return name(axis); });
   return "[" + llvm::join(listed, ", ") + "]";

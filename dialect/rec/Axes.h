@@ -36,6 +36,7 @@ public:
   AxisSet operator&(AxisSet other) const { return fromBits(bits & other.bits); }
   AxisSet operator-(AxisSet other) const { return fromBits(bits & ~other.bits); }
   bool operator==(const AxisSet &) const = default;
+  auto operator<=>(const AxisSet &) const = default;
 
 private:
   static AxisSet fromBits(uint32_t bits) {
@@ -62,6 +63,7 @@ public:
   [[nodiscard]] llvm::StringRef name(Axis axis) const { return names[axis]; }
   /// The size of a feature axis.
   [[nodiscard]] int64_t size(Axis axis) const { return sizes[axis - kFirstFeature]; }
+  [[nodiscard]] AxisSet allFeatures() const;
   /// As "[T, K]".
   [[nodiscard]] std::string describe(AxisSet axes) const;
 

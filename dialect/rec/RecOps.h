@@ -12,3 +12,13 @@
 #include "dialect/rec/RecAttrs.h.inc"
 #define GET_OP_CLASSES
 #include "dialect/rec/RecOps.h.inc"
+
+namespace recurc::rec {
+
+/// Whether `op` is one of the `arith` and `math` ops that a spec may use.
+bool isElementwise(mlir::Operation *op);
+
+/// The function's `rec.scan`, `chunk.loop` or `rec.conv`.
+mlir::Operation *findRecurrence(FuncOp func);
+
+} // namespace recurc::rec

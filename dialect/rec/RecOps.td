@@ -41,10 +41,10 @@ def Rec_BindingAttr : AttrDef<Rec_Dialect, "Binding"> {
   let summary = "What specialization knows about a tensor";
   let description = [{
     Its storage type, the axis with unit stride, the alignment in bytes of its address and other
-    strides, the heads that share an entry, and whether a tensor map can describe it.
+    strides, and whether a tensor map can describe it.
   }];
   let parameters = (ins "::mlir::Type":$dtype, StringRefParameter<>:$unitAxis, "int":$alignment,
-                        "int64_t":$headsPerGroup, "bool":$mappable);
+                        "bool":$mappable);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 

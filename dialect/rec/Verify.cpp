@@ -1,7 +1,346 @@
+// The rules of the language. They need the axes of every value, so the function checks them all.
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/contract/Interface.h"
+#include "dialect/rec/Axes.h"
+
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
-LogicalResult recurc::rec::FuncOp::verifyRegions() { return success(); }
-LogicalResult recurc::rec::ScanOp::verifyRegions() { return success(); }
-LogicalResult recurc::chunk::LoopOp::verifyRegions() { return success(); }
+namespace recurc::rec {
+namespace {
+
+constexpr int64_t kMaxFeatureSize = 4096;
+
+class Verifier {
+public:
+  explicit Verifier(FuncOp func) : func(func), axes(func) {}
+
+  LogicalResult run() {
+    if (failed(verifyHeader()) || failed(verifyBlock(*func.getBody())))
+      return failure();
+    if (recurrence == nullptr)
+      return emitError(func.getLoc(), "this operator has no recurrence; add a rec.scan, a "
+                                      "chunk.loop or a rec.conv");
+    if (func.getOps<OutputOp>().empty())
+      return emitError(func.getLoc(), "this operator writes nothing; add a rec.output");
+    return success(llvm::all_of(*func.getBody(), [&](Operation &op) {
+      return succeeded(verifyReferences(&op));
+    }));
+  }
+
+private:
+  static InFlightDiagnostic error(Operation *op) { return emitError(op->getLoc()); }
+
+  LogicalResult verifyHeader() {
+    if (func.getFeatureAxes().size() > kMaxFeatures ||
+        func.getFeatureAxes().size() != func.getFeatureSizes().size())
+      return error(func) << "an operator has at most " << kMaxFeatures
+                         << " feature axes, each with one size";
+    settings = {kBatchAxis, kTimeAxis};
+    if (failed(declare(func, settings, func.getHeadAxis())))
+      return failure();
+    if (func.getHeadSizeAttr().getInt() < 1)
+      return error(func) << "the size of " << func.getHeadAxis() << " must be at least 1";
+    StringRef history;
+    for (ConvOp conv : func.getOps<ConvOp>())
+      history = conv.getHistoryAxis();
+    for (Axis axis : axes.allFeatures().list()) {
+      if (failed(declare(func, settings, axes.name(axis))))
+        return failure();
+      if (axes.size(axis) < (axes.name(axis) == history ? 0 : 1) ||
+          axes.size(axis) > kMaxFeatureSize)
+        return error(func) << "the size of " << axes.name(axis) << " must be from 1 to "
+                           << kMaxFeatureSize << ", not " << axes.size(axis);
+    }
+    return success();
+  }
+
+  static LogicalResult declare(Operation *op, llvm::StringSet<> &names, StringRef name) {
+    if (name.empty() || !llvm::all_of(name, [](char c) {
+          return llvm::isAlnum(c) || c == '_' || c == '.';
+        }))
+      return error(op) << "the name '" << name << "' must be letters, digits, '_' and '.'";
+    if (!names.insert(name).second)
+      return error(op) << "the name '" << name << "' is taken; choose another";
+    return success();
+  }
+
+  LogicalResult verifyBlock(Block &block) {
+    defined.insert_range(block.getArguments());
+    for (Operation &op : block) {
+      for (Value operand : op.getOperands())
+        if (!defined.contains(operand))
+          return error(&op) << "an operand is used before it is defined; move its op above";
+      if (failed(verifyOp(&op)))
+        return failure();
+      for (Value result : op.getResults()) {
+        defined.insert(result);
+        AxisSet has = axes.of(result);
+        if (has.has(kSource) && !has.features().empty())
+          return error(&op) << "a matrix between tokens cannot have feature axes, but this has "
+                            << axes.describe(has);
+      }
+    }
+    return success();
+  }
+
+  LogicalResult feature(Operation *op, StringRef name) {
+    std::optional<Axis> axis = axes.find(name);
+    if (axis && *axis >= kFirstFeature)
+      return success();
+    return error(op) << "'" << name << "' is not a feature axis; this operator declares "
+                     << axes.describe(axes.allFeatures());
+  }
+
+  LogicalResult within(Operation *op, Value value, AxisSet allowed, const Twine &what) {
+    AxisSet extra = axes.of(value) - allowed;
+    if (extra.empty())
+      return success();
+    return error(op) << what << " has the axes " << axes.describe(extra) << ", but may have only "
+                     << axes.describe(allowed);
+  }
+
+  LogicalResult verifyDims(Operation *op, ArrayAttr dims) {
+    AxisSet seen;
+    for (DimAttr dim : dims.getAsRange<DimAttr>()) {
+      std::optional<Axis> axis = axes.find(dim.getAxis());
+      if (!axis || *axis == kSource)
+        return error(op) << "unknown axis '" << dim.getAxis() << "'; this operator has "
+                         << axes.describe(tokenAxes());
+      if (seen.has(*axis))
+        return error(op) << "the axis " << dim.getAxis() << " is listed twice";
+      seen = seen | AxisSet{*axis};
+      bool isGrouped = !dim.getGroup().empty();
+      if (isGrouped && (*axis != kHead || axes.find(dim.getGroup())))
+        return error(op) << "only the head axis can be grouped, and by a new name, as in "
+                         << func.getHeadAxis() << "/G";
+      if (dim.getOptional() && *axis < kFirstFeature)
+        return error(op) << "only a feature axis can be optional";
+      if (dim.getVariadic() && (*axis != kBatch || seen.size() != 1))
+        return error(op) << "only B, as the first axis, can stand for several axes";
+      if (isa<OutputOp>(op) && (isGrouped || dim.getOptional()))
+        return error(op) << "an output cannot have grouped or optional axes";
+    }
+    if (seen.has(kTime) && !seen.has(kBatch))
+      return error(op) << "a tensor with T needs the batch axis B too";
+    if (isa<OutputOp>(op) && !AxisSet{kBatch, kHead}.within(seen))
+      return error(op) << "an output needs the axes B and " << func.getHeadAxis();
+    return success();
+  }
+
+  template <class TensorOp>
+  LogicalResult verifyTensor(TensorOp op) {
+    if (failed(declare(op, tensors, op.getName())) || failed(verifyDims(op, op.getDims())))
+      return failure();
+    if (ArrayAttr alternate = op.getAlternateDimsAttr()) {
+      if (failed(verifyDims(op, alternate)))
+        return failure();
+      if (axes.of(alternate) != axes.of(op.getDims()))
+        return error(op) << "both shapes of a tensor must list the same axes";
+    }
+    return success();
+  }
+
+  LogicalResult verifyInput(InputOp input) {
+    Type type = input.getStorage().value_or(Float32Type::get(func.getContext()));
+    if (!type.isF32() && !type.isBF16() && !type.isF16())
+      return error(input) << "an input is stored as f32, bf16 or f16, not " << type;
+    return verifyTensor(input);
+  }
+
+  /// The names of options and inputs, which may be declared after they are mentioned.
+  LogicalResult verifyReferences(Operation *op) {
+    for (StringRef key : {"alternateOption", "enabledBy"})
+      if (auto name = op->getAttrOfType<StringAttr>(key);
+          name && llvm::none_of(func.getOps<FlagOp>(),
+                                [&](FlagOp flag) { return flag.getName() == name; }))
+        return error(op) << "there is no flag " << name << "; declare it with rec.flag";
+    if (auto name = op->getAttrOfType<StringAttr>("like");
+        name && llvm::none_of(func.getOps<InputOp>(),
+                              [&](InputOp input) { return input.getName() == name; }))
+      return error(op) << "there is no input " << name << " to take the type from";
+    return success();
+  }
+
+  LogicalResult verifySum(Operation *op, StringRef name, ValueRange operands) {
+    bool overTokens = name == kTimeAxis && isa<ContractOp>(op);
+    if (overTokens && !isa<chunk::LoopOp>(op->getParentOp()))
+      return error(op) << "a sum over T belongs in a chunk.loop; in a step, add to a state";
+    if (!overTokens && failed(feature(op, name)))
+      return failure();
+    if (failed(verifyTokenOperands(op)))
+      return failure();
+    if (!func.getFixed() && llvm::none_of(operands, [&](Value operand) {
+          return axes.of(operand).has(axes.axis(name));
+        }))
+      return error(op) << "no operand has the axis " << name << " to sum over";
+    return success();
+  }
+
+  LogicalResult verifyTokenOperands(Operation *op) {
+    return success(llvm::all_of(op->getOperands(), [&](Value operand) {
+      return succeeded(within(op, operand, tokenAxes(), "an operand"));
+    }));
+  }
+
+  LogicalResult claimRecurrence(Operation *op) {
+    if (recurrence != nullptr)
+      return error(op) << "an operator has one recurrence; carry several states in one loop, or "
+                          "write two specs";
+    recurrence = op;
+    return success();
+  }
+
+  template <class LoopOp>
+  LogicalResult verifyLoop(LoopOp loop) {
+    if (failed(claimRecurrence(loop)))
+      return failure();
+    for (auto state : loop.getStateAxes().template getAsRange<ArrayAttr>())
+      for (StringRef name : state.template getAsValueRange<StringAttr>())
+        if (failed(feature(loop, name)))
+          return failure();
+    if (failed(verifyBlock(*loop.getBody())))
+      return failure();
+    Operation *yield = &loop.getBody()->back();
+    for (auto [init, state, next] :
+         llvm::zip(loop.getInits(), loop.getStates(), loop.getNextStates()))
+      if (failed(within(loop, init, axes.of(state) - AxisSet{kTime}, "the initial state")) ||
+          failed(within(yield, next, axes.of(state), "the next state")))
+        return failure();
+    return verifyTokenOperands(yield);
+  }
+
+  LogicalResult verifyConv(ConvOp conv) {
+    if (failed(claimRecurrence(conv)) || failed(feature(conv, conv.getTapAxis())) ||
+        failed(feature(conv, conv.getHistoryAxis())))
+      return failure();
+    Axis taps = axes.axis(conv.getTapAxis()), history = axes.axis(conv.getHistoryAxis());
+    if (int64_t spare = axes.size(taps) - axes.size(history);
+        taps == history || spare < 0 || spare > 1)
+      return error(conv) << "the history needs an axis of its own, with as many columns as there "
+                            "are taps, or one fewer";
+    return success(
+        succeeded(within(conv, conv.getInput(), {kBatch, kTime, kHead}, "the input")) &&
+        succeeded(within(conv, conv.getWeight(), {kBatch, kHead, taps}, "the weight")) &&
+        succeeded(within(conv, conv.getState(), {kBatch, kHead, history}, "the state")));
+  }
+
+  LogicalResult verifyUpstream(Operation *op) {
+    if (!isElementwise(op))
+      return error(op) << "'" << op->getName() << "' cannot be used in a spec; the language "
+                       << "reference lists the arith and math ops that can";
+    for (Type type : llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
+      if (!type.isF32() && !type.isInteger(1))
+        return error(op) << "values in a spec are f32 or i1, not " << type
+                         << "; storage types are chosen for each tensor when it runs";
+    return success();
+  }
+
+  LogicalResult verifyOp(Operation *op) {
+    const AxisSet matrix{kBatch, kTime, kSource, kHead};
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](InputOp input) { return verifyInput(input); })
+        .Case([&](OutputOp output) {
+          return success(
+              succeeded(verifyTensor(output)) &&
+              succeeded(within(op, output.getValue(), axes.of(output.getDims()), "the value")));
+        })
+        .Case([&](FlagOp flag) { return declare(op, settings, flag.getName()); })
+        .Case([&](OptionOp option) -> LogicalResult {
+          if (static_cast<bool>(option.getComputed()) == option.getFallback().has_value())
+            return error(op) << "an option needs one default: a number or a value";
+          if (option.getComputed() && failed(within(op, option.getComputed(), {}, "the default")))
+            return failure();
+          return declare(op, settings, option.getName());
+        })
+        .Case([&](GivenOp given) -> LogicalResult {
+          if (!given.getInput().getDefiningOp<InputOp>())
+            return error(op) << "rec.given takes the result of a rec.input";
+          return success();
+        })
+        .Case([&](SizeOp size) { return feature(op, size.getAxis()); })
+        .Case<ContractOp, ReduceOp>(
+            [&](auto sum) { return verifySum(op, sum.getAxis(), op->getOperands()); })
+        .Case([&](chunk::PairOp pair) {
+          return verifySum(op, pair.getAxis(), op->getOperands().take_front(2));
+        })
+        .Case([&](OuterOp outer) -> LogicalResult {
+          AxisSet shared = (axes.of(outer.getLhs()) & axes.of(outer.getRhs())).features();
+          if (shared.empty())
+            return success();
+          return error(op) << "both operands have " << axes.describe(shared)
+                           << "; use arith.mulf for an elementwise product";
+        })
+        .Case<ScanOp, chunk::LoopOp>([&](auto loop) { return verifyLoop(loop); })
+        .Case([&](ConvOp conv) { return verifyConv(conv); })
+        .Case([&](chunk::DecayOp) { return verifyTokenOperands(op); })
+        .Case([&](chunk::InverseOp inverse) {
+          return within(op, inverse.getMatrix(), matrix, "the matrix");
+        })
+        .Case([&](chunk::MatmulOp matmul) {
+          return success(succeeded(within(op, matmul.getMatrix(), matrix, "the matrix")) &&
+                         succeeded(within(op, matmul.getTokens(), tokenAxes(), "the operand")));
+        })
+        .Case([&](chunk::SourceOp source) {
+          return within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
+        })
+        .Case<ConstantOp, SigmoidOp, SiluOp, SoftplusOp>([](auto) { return success(); })
+        .Case([&](YieldOp) -> LogicalResult {
+          if (op->getParentOp() == func)
+            return error(op) << "rec.yield ends a loop; use rec.output here";
+          return success();
+        })
+        .Default([&](Operation *) { return verifyUpstream(op); });
+  }
+
+  AxisSet tokenAxes() const { return axes.allFeatures() | AxisSet{kBatch, kTime, kHead}; }
+
+  FuncOp func;
+  AxisAnalysis axes;
+  Operation *recurrence = nullptr;
+  llvm::StringSet<> settings, tensors{kSequenceOffsets};
+  DenseSet<Value> defined;
+};
+
+template <class LoopOp>
+LogicalResult verifyLoopShape(LoopOp loop) {
+  Block &body = *loop.getBody();
+  if (!isa_and_present<FuncOp>(loop->getParentOp()))
+    return emitError(loop.getLoc(), "a loop belongs directly in a rec.func");
+  if (body.empty() || !isa<YieldOp>(body.back()))
+    return emitError(loop.getLoc(), "a loop must end with rec.yield");
+  size_t states = loop.getInits().size();
+  auto isNameList = [](Attribute list) {
+    return isa<ArrayAttr>(list) && llvm::all_of(cast<ArrayAttr>(list), llvm::IsaPred<StringAttr>);
+  };
+  if (body.getNumArguments() != states || loop.getStateAxes().size() != states ||
+      !llvm::all_of(loop.getStateAxes(), isNameList))
+    return emitError(loop.getLoc(), "each state needs a name, its axes and an initial value");
+  if (body.back().getNumOperands() < states || body.back().getNumOperands() != loop.getNumResults())
+    return emitError(body.back().getLoc(), "yield the next value of each state, then the outputs");
+  return success();
+}
+
+} // namespace
+
+bool isElementwise(Operation *op) {
+  return isa<arith::ConstantOp, arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
+             arith::NegFOp, arith::MaximumFOp, arith::MinimumFOp, arith::MaxNumFOp,
+             arith::MinNumFOp, arith::CmpFOp, arith::SelectOp, arith::AndIOp, arith::OrIOp,
+             arith::XOrIOp, arith::UIToFPOp, math::ExpOp, math::Exp2Op, math::ExpM1Op, math::LogOp,
+             math::Log2Op, math::Log1pOp, math::TanhOp, math::SqrtOp, math::RsqrtOp, math::AbsFOp,
+             math::SinOp, math::CosOp, math::ErfOp, math::FloorOp, math::CeilOp, math::PowFOp,
+             math::FmaOp, math::CopySignOp>(op);
+}
+
+Operation *findRecurrence(FuncOp func) {
+  return &*llvm::find_if(*func.getBody(), llvm::IsaPred<ScanOp, chunk::LoopOp, ConvOp>);
+}
+
+LogicalResult FuncOp::verifyRegions() { return Verifier(*this).run(); }
+LogicalResult ScanOp::verifyRegions() { return verifyLoopShape(*this); }
+
+} // namespace recurc::rec
+
+LogicalResult recurc::chunk::LoopOp::verifyRegions() { return rec::verifyLoopShape(*this); }

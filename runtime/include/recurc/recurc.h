@@ -83,7 +83,7 @@ void recurc_text_free(recurc_text *text);
 
 /* ---- Specs ---- */
 
-/* [{"name", "source", "cases"}], where "cases" is the text of its case file, or null. */
+/* [{"name", "source", "cases"}], where "cases" is the text of its case file. */
 recurc_status recurc_builtins(recurc_text **json);
 /* Loads the built-in of this name, or else the file at this path. */
 recurc_status recurc_spec_load(const char *name_or_path, recurc_spec **spec);
@@ -114,7 +114,7 @@ recurc_status recurc_config_set_form(recurc_config *config, recurc_form form);
 recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens);
 /* Lets f32 matrix products round their operands to tf32. */
 recurc_status recurc_config_set_tf32(recurc_config *config, int allow);
-/* Computes in f64. CPU only. */
+/* Computes in f64, as is done anyway when a tensor is f64. CPU only. */
 recurc_status recurc_config_set_f64(recurc_config *config, int enable);
 /* Caps a block's shared memory. 0 means all that the device has. */
 recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes);
@@ -140,7 +140,8 @@ recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor,
  * or "small". */
 recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
                              recurc_text **json);
-/* The outputs for these inputs. No tensor's data is read. */
+/* The outputs for these inputs. No data is read, except that cu_seqlens is checked if it is on
+ * the CPU. */
 recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config *config,
                                    const recurc_tensor *inputs, size_t count, recurc_text **json);
 
@@ -151,7 +152,8 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
 recurc_status recurc_prepare(const recurc_spec *spec, const recurc_config *config,
                              const recurc_tensor *tensors, size_t count, recurc_kernel **kernel);
 void recurc_kernel_free(recurc_kernel *kernel);
-/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler", "variants":
+/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler",
+ * "cache_problem" (why a new kernel was not kept on disk, or ""), "variants":
  * [{"notes", "kernels": [{"name", "threads", "shared_bytes"}]}]}. A kernel loaded on a GPU also has
  * "registers" and "local_bytes", which counts spills. */
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
@@ -161,9 +163,11 @@ recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_te
 /* The bytes of device memory that a launch on these tensors needs as its workspace. */
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes);
-/* Runs on tensors like those given to recurc_prepare, with any batch, length and head count.
+/* Runs on tensors like those given to recurc_prepare, with any batch, length and head count,
+ * and at least their alignment. An output without T may be the input that it follows, such as a
+ * state; no other output may overlap anything.
  * On CUDA, `stream` is a CUstream of the device's primary context, or NULL; the call does not
- * allocate, compile or synchronize, so a graph may capture it. On the CPU, it returns when done. */
+ * compile, synchronize or allocate device memory, so a graph may capture it. On the CPU, it returns when done. */
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspace_bytes, void *stream);
 

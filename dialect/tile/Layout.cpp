@@ -1,0 +1,133 @@
+#include "dialect/tile/TileOps.h"
+
+using namespace mlir;
+
+namespace recurc::tile {
+
+LayoutAttr layoutOf(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor ? dyn_cast_if_present<LayoutAttr>(tensor.getEncoding()) : LayoutAttr();
+}
+
+LayoutAttr LayoutAttr::of(MLIRContext *context, ArrayRef<Digit> registers, ArrayRef<Digit> threads) {
+  auto varies = [](const Digit &digit) { return digit.count > 1; };
+  return get(context, llvm::filter_to_vector(registers, varies), threads);
+}
+
+LayoutAttr LayoutAttr::fragment(StringAttr row, int rows, StringAttr column, int columns) {
+  return of(row.getContext(),
+            {{column, 2, 1}, {row, 2, 8}, {column, columns / 8, 8}, {row, rows / 16, 16}},
+            {{column, 2, 2}, {column, 2, 4}, {row, 2, 1}, {row, 2, 2}, {row, 2, 4}});
+}
+
+bool LayoutAttr::isFragment() const {
+  return getRegisters().size() >= 3 && rowAxis() != columnAxis() &&
+         extent(columnAxis()) % 16 == 0 &&
+         *this == fragment(rowAxis(), extent(rowAxis()), columnAxis(), extent(columnAxis()));
+}
+
+SmallVector<StringAttr> LayoutAttr::axes() const {
+  SmallVector<StringAttr> names;
+  for (const Digit &digit : llvm::concat<const Digit>(getRegisters(), getThreads()))
+    if (digit.axis && !llvm::is_contained(names, digit.axis))
+      names.push_back(digit.axis);
+  std::ranges::sort(names, {}, &StringAttr::getValue);
+  return names;
+}
+
+int LayoutAttr::extent(StringAttr axis) const {
+  int last = 0;
+  for (const Digit &digit : llvm::concat<const Digit>(getRegisters(), getThreads()))
+    if (digit.axis == axis)
+      last += (digit.count - 1) * digit.stride;
+  return last + 1;
+}
+
+int LayoutAttr::registerCount() const {
+  int count = 1;
+  for (const Digit &digit : getRegisters())
+    count *= digit.count;
+  return count;
+}
+
+int LayoutAttr::coordinate(int number, StringAttr axis) const {
+  int position = 0;
+  for (const Digit &digit : getRegisters()) {
+    if (digit.axis == axis)
+      position += number % digit.count * digit.stride;
+    number /= digit.count;
+  }
+  return position;
+}
+
+int LayoutAttr::find(function_ref<int(StringAttr)> coordinates) const {
+  // Along one axis, later digits have larger strides.
+  llvm::SmallDenseMap<StringAttr, int> rest;
+  int number = 0;
+  for (const Digit &digit : llvm::reverse(getRegisters())) {
+    int &left = rest.try_emplace(digit.axis, coordinates(digit.axis)).first->second;
+    if (left < 0 || left / digit.stride >= digit.count)
+      return -1;
+    number = number * digit.count + left / digit.stride;
+    left %= digit.stride;
+  }
+  return llvm::all_of(rest, [](auto entry) { return entry.second == 0; }) ? number : -1;
+}
+
+LayoutAttr LayoutAttr::project(function_ref<bool(StringAttr)> keep) const {
+  auto isKept = [&](const Digit &digit) { return digit.axis && keep(digit.axis); };
+  return get(getContext(), llvm::filter_to_vector(getRegisters(), isKept),
+             llvm::map_to_vector(getThreads(), [&](Digit bit) { return isKept(bit) ? bit : Digit(); }));
+}
+
+LayoutAttr LayoutAttr::without(StringAttr axis) const {
+  return project([&](StringAttr other) { return other != axis; });
+}
+
+RankedTensorType LayoutAttr::tileOf(Type element) const {
+  auto shape = llvm::map_to_vector(axes(), [&](StringAttr axis) { return int64_t{extent(axis)}; });
+  return RankedTensorType::get(shape, element, *this);
+}
+
+Attribute LayoutAttr::parse(AsmParser &parser, Type) {
+  auto parseDigits = [&](SmallVector<Digit> &digits, bool areBits) {
+    return parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&]() -> ParseResult {
+      Digit &digit = digits.emplace_back();
+      if (areBits && succeeded(parser.parseOptionalStar()))
+        return success();
+      std::string axis;
+      if (parser.parseKeywordOrString(&axis) || parser.parseInteger(digit.count) ||
+          parser.parseKeyword("by") || parser.parseInteger(digit.stride))
+        return failure();
+      digit.axis = parser.getBuilder().getStringAttr(axis);
+      if (digit.count < 2 || digit.stride < 1 || (areBits && digit.count != 2))
+        return parser.emitError(parser.getCurrentLocation(),
+                                "a digit has a positive stride, and takes two values for a thread "
+                                "and at least two for a register");
+      return success();
+    });
+  };
+  SmallVector<Digit> registers, threads;
+  if (parser.parseLess() || parseDigits(registers, false) || parser.parseComma() ||
+      parseDigits(threads, true) || parser.parseGreater())
+    return {};
+  return get(parser.getContext(), registers, threads);
+}
+
+void LayoutAttr::print(AsmPrinter &printer) const {
+  auto printDigit = [&](const Digit &digit) {
+    if (!digit.axis) {
+      printer << "*";
+      return;
+    }
+    printer.printKeywordOrString(digit.axis.getValue());
+    printer << " " << digit.count << " by " << digit.stride;
+  };
+  printer << "<[";
+  llvm::interleaveComma(getRegisters(), printer, printDigit);
+  printer << "], [";
+  llvm::interleaveComma(getThreads(), printer, printDigit);
+  printer << "]>";
+}
+
+} // namespace recurc::tile

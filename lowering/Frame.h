@@ -1,0 +1,60 @@
+// How a kernel finds its data. It gains a parameter for each address, stride or size that it uses.
+#pragma once
+
+#include "dialect/contract/Plan.h"
+#include "dialect/rec/Axes.h"
+#include "lowering/Code.h"
+
+namespace recurc {
+
+/// A bound `rec.input` or `rec.output`.
+struct BoundTensor {
+  explicit BoundTensor(mlir::Operation *op);
+
+  std::string name;
+  mlir::ArrayAttr dims;
+  rec::BindingAttr binding;
+  /// The name of its own head count, if its heads are grouped.
+  std::string group;
+};
+
+/// The tokens of one sequence. Each field is an i32.
+struct Sequence {
+  mlir::Value index, batch, start, length;
+};
+
+class Frame {
+public:
+  /// `declare` adds a parameter to the kernel and returns its value, a pointer or an i64.
+  using Declare = std::function<mlir::Value(const Argument &, unsigned position)>;
+
+  Frame(rec::FuncOp func, Code &b, Declare declare)
+      : func(func), axes(func), b(b), declare(std::move(declare)) {}
+
+  mlir::Value argument(const Argument &argument);
+  mlir::Value pointer(const BoundTensor &tensor);
+  /// An i64, in elements.
+  mlir::Value stride(const BoundTensor &tensor, rec::Axis axis);
+  /// An i32.
+  mlir::Value size(llvm::StringRef name);
+  mlir::Value headCount() { return size(func.getHeadAxis()); }
+
+  /// Entry `index` of `cu_seqlens`, clamped so that a wrong one reaches nothing out of bounds.
+  mlir::Value sequenceStart(mlir::Value index);
+  Sequence sequence(mlir::Value index);
+  /// The entry of the tensor's head axis that a head reads.
+  mlir::Value headEntry(const BoundTensor &tensor, mlir::Value head);
+  /// The i64 offset of the sequence's first token, at a head unless that is null.
+  mlir::Value offset(const BoundTensor &tensor, const Sequence &sequence, mlir::Value head);
+
+  rec::FuncOp func;
+  rec::AxisAnalysis axes;
+  Kernel kernel;
+
+private:
+  Code &b;
+  Declare declare;
+  llvm::SmallVector<mlir::Value> values;
+};
+
+} // namespace recurc

@@ -1,0 +1,79 @@
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Algebra.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+/// value = scale · rest, where the scale has no feature axis. Either may be null.
+struct Scaled {
+  Value scale, rest;
+};
+
+Scaled split(Value value, Algebra &b) {
+  if (b.axes.of(value).features().empty())
+    return {value, {}};
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<arith::MulFOp>(op)) {
+    Scaled x = split(op->getOperand(0), b), y = split(op->getOperand(1), b);
+    if (x.scale || y.scale)
+      return {b.mul(x.scale, y.scale), b.mul(x.rest, y.rest)};
+  }
+  if (isa_and_present<arith::DivFOp>(op) && b.axes.of(op->getOperand(1)).features().empty()) {
+    Scaled x = split(op->getOperand(0), b);
+    return {b.make<arith::DivFOp>(b.orOne(x.scale), op->getOperand(1)), x.rest};
+  }
+  return {{}, value};
+}
+
+Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
+  Scaled reader = split(pair.getReader(), b), writer = split(pair.getWriter(), b);
+  if (!reader.rest || !writer.rest || (!reader.scale && !writer.scale))
+    return {};
+  Value bare = b.make<chunk::PairOp>(pair.getTriangle(), reader.rest, writer.rest, pair.getAxis(),
+                                     pair.getFactor());
+  if (writer.scale)
+    bare = b.mul(b.make<chunk::SourceOp>(writer.scale), bare);
+  return b.mul(reader.scale, bare);
+}
+
+/// The operand that has the key axis alone is the tile. Its scale moves to the result of a read, or
+/// to the other operand of a sum over tokens.
+Value hoistFromContraction(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
+  Value tile = sum.getLhs(), other = sum.getRhs();
+  if (b.axes.of(tile).features() != keys)
+    std::swap(tile, other);
+  if (b.axes.of(tile).features() != keys || b.axes.of(other).features().within(keys))
+    return {};
+  Scaled scaled = split(tile, b);
+  if (!scaled.scale)
+    return {};
+  rec::Axis axis = b.axes.axis(sum.getAxis());
+  if (axis == rec::kTime)
+    return b.contract(scaled.rest, b.mul(scaled.scale, other), axis);
+  return b.mul(scaled.scale, b.contract(scaled.rest, other, axis));
+}
+
+} // namespace
+
+void hoistScales(rec::FuncOp func) {
+  Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
+  rec::AxisAnalysis axes(func);
+  rec::AxisSet keys;
+  for (Operation &op : body)
+    if (auto axis = op.getAttrOfType<StringAttr>("axis"))
+      keys = (keys | rec::AxisSet{axes.axis(axis)}).features();
+  for (Operation &op : body) {
+    Algebra b(&op, axes);
+    Value hoisted;
+    if (auto pair = dyn_cast<chunk::PairOp>(op))
+      hoisted = hoistFromPair(pair, b);
+    else if (auto sum = dyn_cast<rec::ContractOp>(op); sum && keys.size() == 1)
+      hoisted = hoistFromContraction(sum, keys, b);
+    if (hoisted)
+      op.getResult(0).replaceAllUsesWith(hoisted);
+  }
+}
+
+} // namespace recurc

@@ -1,0 +1,20 @@
+// Between the token level and the chunk level. Each takes a normalized function, and leaves one
+// that should be normalized again.
+#pragma once
+
+#include "dialect/rec/RecOps.h"
+#include "lowering/Obstacle.h"
+
+namespace recurc {
+
+/// Replaces the `rec.scan` by a `chunk.loop`, or leaves it and says what is in the way.
+std::optional<Obstacle> deriveChunks(rec::FuncOp func);
+
+/// Moves factors that have no feature axis out of matrix products, so that inputs reach the tensor
+/// cores as they were stored.
+void hoistScales(rec::FuncOp func);
+
+/// Replaces the `chunk.loop` by the `rec.scan` that it equals for chunks of one token.
+void serializeChunks(rec::FuncOp func);
+
+} // namespace recurc

@@ -1,0 +1,48 @@
+// Emits the loops that compute one op's array from its operands' arrays.
+#pragma once
+
+#include "dialect/chunk/ChunkOps.h"
+#include "lowering/cpu/Arrays.h"
+
+namespace recurc::cpu {
+
+class Evaluator {
+public:
+  Evaluator(Code &b, Arrays &arrays, rec::AxisAnalysis &axes, mlir::Type real)
+      : b(b), arrays(arrays), axes(axes), real(real) {}
+
+  /// An elementwise op with a single elementwise user is left for that user's loop.
+  void evaluate(mlir::Operation *op);
+  /// The value at a point, as a vector.
+  mlir::Value at(mlir::Value value, const Point &point);
+  /// Fills an array, repeating the value along the axes that it lacks.
+  void copy(mlir::Value value, const Array &to);
+  void copy(const Array &from, const Array &to);
+
+  /// Gives a value an array, which the caller fills.
+  Array define(mlir::Value value) { return stored[value] = arrays.allocate(axes.of(value)); }
+
+  llvm::DenseMap<mlir::Value, Array> stored;
+
+private:
+  bool isFused(mlir::Operation *op);
+  mlir::Value apply(mlir::Operation *op, const Point &point);
+  void reduce(mlir::Operation *op, rec::Reduction kind, rec::Axis axis);
+  void decay(chunk::DecayOp op);
+  void pair(chunk::PairOp op);
+  void inverse(chunk::InverseOp op);
+  void matmul(chunk::MatmulOp op);
+  void convolve(rec::ConvOp op);
+  /// Folds `step` over the indices from 0 to `count`.
+  mlir::Value fold(mlir::Value count, int64_t stride, mlir::Value start,
+                   llvm::function_ref<mlir::Value(mlir::Value index, mlir::Value carried)> step);
+  mlir::Value multiplyAdd(mlir::Value x, mlir::Value y, mlir::Value sum);
+  mlir::Value acrossLanes(rec::Reduction kind, mlir::Value vector);
+
+  Code &b;
+  Arrays &arrays;
+  rec::AxisAnalysis &axes;
+  mlir::Type real;
+};
+
+} // namespace recurc::cpu

@@ -1,0 +1,91 @@
+// From a CPU kernel to machine code in this process.
+#include "dialect/contract/Error.h"
+#include "lowering/Backends.h"
+#include "lowering/Compiler.h"
+#include "lowering/llvm/CodeGen.h"
+
+#include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
+#include "mlir/Conversion/MathToLibm/MathToLibm.h"
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVMPass.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+#include "llvm/ExecutionEngine/Orc/LLJIT.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+template <class Result>
+Result orThrow(llvm::Expected<Result> result) {
+  if (!result)
+    throw Error(Error::Kind::Internal,
+                "cannot load the CPU kernel: " + llvm::toString(result.takeError()));
+  return std::move(*result);
+}
+
+/// In f32, these polynomials vectorize and hold their precision on the whole line. In f64 the math
+/// library does all but rsqrt, which it lacks.
+LogicalResult rewriteMath(ModuleOp module, bool isDouble) {
+  RewritePatternSet patterns(module.getContext());
+  math::populateExpansionPatterns(patterns, {"rsqrt"});
+  populateMathPolynomialApproximationPatterns(patterns, [&](StringRef name) {
+    static constexpr StringLiteral kNames[] = {"math.exp", "math.erf",   "math.expm1",
+                                               "math.log", "math.log1p", "math.tanh"};
+    return !isDouble && llvm::is_contained(kNames, name);
+  });
+  return applyPatternsGreedily(module, std::move(patterns));
+}
+
+} // namespace
+
+FailureOr<std::string> emitHostObject(ModuleOp module, const CompileOptions &options) {
+  if (failed(rewriteMath(module, options.doublePrecision)))
+    return emitError(module.getLoc(), "cannot lower the math ops for the CPU");
+  PassManager passes(module.getContext());
+  if (options.doublePrecision)
+    passes.addPass(createConvertMathToLibmPass());
+  passes.addPass(createSCFToControlFlowPass());
+  passes.addPass(createConvertVectorToLLVMPass());
+  passes.addPass(createConvertToLLVMPass());
+  passes.addPass(createReconcileUnrealizedCastsPass());
+  if (failed(passes.run(module)))
+    return failure();
+  auto program = std::make_unique<LlvmProgram>();
+  program->module = translateModuleToLLVMIR(module, program->context);
+  if (!program->module)
+    return failure();
+  llvm::Expected<std::string> object = generateCode(std::move(program), hostMachine());
+  if (!object)
+    return emitError(module.getLoc(), llvm::toString(object.takeError()));
+  return *object;
+}
+
+std::string hostDescription() { return hostMachine().processor + " " + hostMachine().features; }
+
+struct HostCode::Linked {
+  std::unique_ptr<llvm::orc::LLJIT> jit;
+};
+
+HostCode::HostCode(const std::string &object) : linked(std::make_unique<Linked>()) {
+  initializeLlvm();
+  linked->jit =
+      orThrow(llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create());
+  // The host may have opened this library, and so libm, without making their symbols global.
+  linked->jit->getMainJITDylib().addGenerator(
+      orThrow(llvm::orc::DynamicLibrarySearchGenerator::Load("libm.so.6", 0)));
+  if (llvm::Error error = linked->jit->addObjectFile(llvm::MemoryBuffer::getMemBufferCopy(object)))
+    orThrow<int>(std::move(error));
+}
+
+HostCode::~HostCode() = default;
+
+HostCode::Function HostCode::lookup(const std::string &kernel) const {
+  return orThrow(linked->jit->lookup(kernel)).toPtr<Function>();
+}
+
+} // namespace recurc

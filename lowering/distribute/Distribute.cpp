@@ -1,0 +1,174 @@
+// Walks a tile kernel, and gives each op to the code that knows one thread's share of it.
+#include "lowering/Backends.h"
+#include "lowering/distribute/Thread.h"
+
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+bool hasTile(TypeRange types) {
+  return llvm::any_of(types, [](Type type) { return tile::layoutOf(type) != nullptr; });
+}
+
+class Distributor {
+public:
+  Distributor(gpu::GPUFuncOp kernel, const Target &target)
+      : kernel(kernel), thread(kernel, target), b(thread.b) {}
+
+  LogicalResult run() {
+    lowerBlock(kernel.getBody().front());
+    if (thread.isBroken)
+      return failure();
+    for (Operation *op : replaced)
+      op->dropAllReferences();
+    for (Operation *op : replaced)
+      op->erase();
+    return success();
+  }
+
+private:
+  void lowerBlock(Block &block) {
+    for (Operation &op : llvm::make_early_inc_range(block)) {
+      if (thread.isBroken)
+        return;
+      b.setInsertionPoint(&op);
+      b.setLoc(op.getLoc());
+      lowerOp(&op);
+    }
+  }
+
+  void lowerRegions(Operation *op) {
+    for (Region &region : op->getRegions())
+      for (Block &block : region)
+        lowerBlock(block);
+  }
+
+  void refuse(Operation *op, StringRef reason) {
+    op->emitOpError(reason);
+    thread.isBroken = true;
+  }
+
+  Registers flatten(ValueRange values) {
+    Registers all;
+    for (Value value : values)
+      all.append(tile::layoutOf(value) ? thread.registers[value] : Registers{value});
+    return all;
+  }
+
+  /// The inverse of `flatten`, for values shaped like `like`.
+  void deal(ValueRange flat, ValueRange to, ValueRange like) {
+    for (auto [value, model] : llvm::zip(to, like)) {
+      size_t count = flatten(model).size();
+      if (tile::layoutOf(value))
+        thread.registers[value] = flat.take_front(count);
+      else
+        value.replaceAllUsesWith(flat.front());
+      flat = flat.drop_front(count);
+    }
+  }
+
+  void lowerLoop(scf::ForOp old) {
+    auto loop = scf::ForOp::create(b, old.getLowerBound(), old.getUpperBound(), old.getStep(),
+                                   flatten(old.getInitArgs()), [](auto &&...) {});
+    loop.getBody()->getOperations().splice(loop.getBody()->end(), old.getBody()->getOperations());
+    old.getInductionVar().replaceAllUsesWith(loop.getInductionVar());
+    deal(loop.getRegionIterArgs(), old.getRegionIterArgs(), old.getInitArgs());
+    deal(loop.getResults(), old.getResults(), old.getInitArgs());
+    lowerRegions(loop);
+  }
+
+  void lowerElementwise(Operation *op) {
+    if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
+        llvm::any_of(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()), [](Type type) {
+          return getElementTypeOrSelf(type).getIntOrFloatBitWidth() == 16;
+        }))
+      return refuse(op, "cannot take these tiles");
+    Value result = op->getResult(0);
+    Registers scalars;
+    for (int i = 0; i < tile::layoutOf(result).registerCount(); ++i) {
+      auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) {
+        return tile::layoutOf(x) ? thread.registers[x][i] : x;
+      });
+      scalars.push_back(b.remake(op, operands, getElementTypeOrSelf(result)));
+    }
+    thread.registers[result] = scalars;
+  }
+
+  void lowerOp(Operation *op) {
+    using namespace tile;
+    if (isa<scf::YieldOp>(op))
+      return op->setOperands(flatten(op->getOperands()));
+    if (!isa<TileDialect>(op->getDialect()) && !hasTile(op->getOperandTypes()) &&
+        !hasTile(op->getResultTypes()))
+      return lowerRegions(op);
+    for (Value operand : op->getOperands())
+      if (isa<WindowType>(operand.getType()) ? !operand.getDefiningOp<WindowOp>()
+                                             : isa<BufferType, TensorType>(operand.getType()) &&
+                                                   !thread.registers.contains(operand))
+        return refuse(op, "has an operand that no tile op made");
+    replaced.push_back(op);
+    TypeSwitch<Operation *>(op)
+        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, ReduceOp,
+              ViewOp, LoadOp, ReadOp, MmaOp>([&](auto tileOp) {
+          Registers result = thread.lower(tileOp);
+          thread.registers[op->getResult(0)] = result;
+        })
+        .Case<StoreOp, InvertOp, WriteOp, FetchOp, FetchMappedOp, FenceOp, WaitOp, SyncOp, InitOp,
+              ArriveOp, AwaitOp>([&](auto tileOp) { thread.lower(tileOp); })
+        .Case([](WindowOp) {})
+        .Case([&](RolesOp roles) {
+          if (Operation *branches = thread.branchToRoles(roles))
+            lowerRegions(branches);
+        })
+        .Case([&](scf::ForOp loop) { lowerLoop(loop); })
+        .Default([&](Operation *) { lowerElementwise(op); });
+  }
+
+  gpu::GPUFuncOp kernel;
+  Thread thread;
+  Code &b;
+  SmallVector<Operation *> replaced;
+};
+
+bool isTileKernel(gpu::GPUFuncOp kernel) {
+  return kernel
+      .walk([](Operation *op) {
+        return isa<tile::TileDialect>(op->getDialect()) ? WalkResult::interrupt()
+                                                        : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+/// An external array without a size is how PTX names the block's dynamic shared memory.
+void declareSharedMemory(gpu::GPUModuleOp module) {
+  if (SymbolTable::lookupSymbolIn(module, kSharedMemorySymbol) != nullptr)
+    return;
+  OpBuilder b = OpBuilder::atBlockBegin(module.getBody());
+  LLVM::GlobalOp::create(b, module.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
+                         LLVM::Linkage::External, kSharedMemorySymbol, Attribute(),
+                         /*alignment=*/1024, /*addrSpace=*/3);
+}
+
+} // namespace
+} // namespace recurc::distribute
+
+LogicalResult recurc::distributeTiles(ModuleOp module, const Target &target) {
+  for (auto kernels : module.getOps<gpu::GPUModuleOp>()) {
+    for (auto kernel : kernels.getOps<gpu::GPUFuncOp>()) {
+      if (!distribute::isTileKernel(kernel))
+        continue;
+      distribute::declareSharedMemory(kernels);
+      if (failed(distribute::Distributor(kernel, target).run()))
+        return failure();
+    }
+  }
+  IRRewriter rewriter(module.getContext());
+  DominanceInfo dominance(module);
+  eliminateCommonSubExpressions(rewriter, dominance, module);
+  return success();
+}

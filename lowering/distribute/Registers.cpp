@@ -1,0 +1,133 @@
+// Ops that rearrange or combine registers.
+#include "lowering/distribute/Thread.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+constexpr int kLaneBits = 5;
+
+Registers eachRegister(LayoutAttr layout, function_ref<Value(int)> make) {
+  return llvm::map_to_vector(llvm::seq(layout.registerCount()), make);
+}
+
+} // namespace
+
+Registers Thread::lower(tile::SplatOp op) {
+  return Registers(tile::layoutOf(op.getType()).registerCount(), op.getScalar());
+}
+
+Registers Thread::lower(tile::IndexOp op) {
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  Value first = threadCoordinate(layout, op.getAxisAttr());
+  return eachRegister(layout, [&](int i) { return b.add(first, layout.coordinate(i, op.getAxisAttr())); });
+}
+
+Registers Thread::lower(tile::BroadcastOp op) {
+  LayoutAttr from = tile::layoutOf(op.getInput()), to = tile::layoutOf(op.getType());
+  return eachRegister(to, [&](int i) {
+    return registers[op.getInput()][from.find([&](StringAttr x) { return to.coordinate(i, x); })];
+  });
+}
+
+Registers Thread::lower(tile::PackOp op) {
+  return toWords(registers[op.getInput()], op.getType().getElementType());
+}
+
+Registers Thread::lower(tile::SpliceOp op) {
+  LayoutAttr to = tile::layoutOf(op.getType());
+  StringAttr axis = op.getAxisAttr();
+  return eachRegister(to, [&](int i) {
+    int position = static_cast<int>(op.getStart()) + to.coordinate(i, axis);
+    for (Value part : op.getParts()) {
+      LayoutAttr from = tile::layoutOf(part);
+      int found = from.find([&](StringAttr x) { return x == axis ? position : to.coordinate(i, x); });
+      if (position >= 0 && position < from.extent(axis) && found >= 0)
+        return registers[part][found];
+      position -= from.extent(axis);
+    }
+    if (!std::exchange(isBroken, true))
+      op.emitOpError("reaches past its parts");
+    return b.f32(0);
+  });
+}
+
+Value Thread::shuffleXor(Value value, int lanes) {
+  return b.make<gpu::ShuffleOp>(value, lanes, kWarpSize, gpu::ShuffleMode::XOR);
+}
+
+Registers Thread::lower(tile::ExchangeOp op) {
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  StringAttr axis = op.getAxisAttr();
+  auto distance = static_cast<int>(op.getDistance());
+  const Registers &input = registers[op.getInput()];
+  ArrayRef<tile::Digit> lanes = layout.getThreads().take_front(kLaneBits);
+  const auto *bit = llvm::find(lanes, tile::Digit{axis, 2, distance});
+  return eachRegister(layout, [&](int i) {
+    if (bit != lanes.end())
+      return shuffleXor(input[i], 1 << (bit - lanes.begin()));
+    int partner =
+        layout.find([&](StringAttr x) { return layout.coordinate(i, x) ^ (x == axis ? distance : 0); });
+    if (partner < 0 && !std::exchange(isBroken, true))
+      op.emitOpError("reaches past its warp");
+    return input[std::max(partner, 0)];
+  });
+}
+
+Value Thread::combine(tile::Combiner kind, Value x, Value y) {
+  if (!x)
+    return y;
+  switch (kind) {
+  case tile::Combiner::Sum:
+    return b.addf(x, y);
+  case tile::Combiner::Max:
+    return b.make<arith::MaximumFOp>(x, y);
+  case tile::Combiner::Min:
+    return b.make<arith::MinimumFOp>(x, y);
+  case tile::Combiner::Any:
+    break;
+  }
+  return x;
+}
+
+/// Every thread combines the warps' values in the same order, so all get the same bits.
+Value Thread::combineWarps(tile::ReduceOp op, Value value) {
+  int warpBits = 0;
+  for (auto [index, bit] : llvm::enumerate(tile::layoutOf(op.getInput()).getThreads()))
+    if (index >= kLaneBits && bit.axis == op.getAxisAttr())
+      warpBits |= 1 << index;
+  if (warpBits == 0)
+    return value;
+  auto slot = [&](Value owner) { return sharedAddress(b.add(b.mul(owner, 4), op.getScratch())); };
+  storeShared(sharedPointer(slot(thread)), value, b.getF32Type());
+  gpu::BarrierOp::create(b);
+  Value first = slot(b.bitAnd(thread, ~warpBits)), total;
+  for (int other = 0; other <= warpBits; ++other)
+    if ((other & ~warpBits) == 0)
+      total = combine(op.getKind(), total,
+                      loadShared(sharedPointer(first, 4 * other), 1, b.getF32Type())[0]);
+  gpu::BarrierOp::create(b);
+  return total;
+}
+
+Registers Thread::lower(tile::ReduceOp op) {
+  LayoutAttr from = tile::layoutOf(op.getInput()), to = tile::layoutOf(op.getType());
+  Registers totals(to.registerCount());
+  for (auto [i, value] : llvm::enumerate(registers[op.getInput()])) {
+    auto source = static_cast<int>(i);
+    Value &total = totals[to.find([&](StringAttr x) { return from.coordinate(source, x); })];
+    total = combine(op.getKind(), total, value);
+  }
+  if (op.getKind() == tile::Combiner::Any)
+    return totals;
+  for (Value &total : totals) {
+    for (auto [index, bit] : llvm::enumerate(from.getThreads().take_front(kLaneBits)))
+      if (bit.axis == op.getAxisAttr())
+        total = combine(op.getKind(), total, shuffleXor(total, 1 << index));
+    total = combineWarps(op, total);
+  }
+  return totals;
+}
+
+} // namespace recurc::distribute

@@ -1,0 +1,88 @@
+// Warp roles, and the mbarriers between them.
+#include "lowering/distribute/Thread.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+constexpr int kBarrierBytes = 8;
+
+} // namespace
+
+void Thread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
+
+Value Thread::elect() {
+  if (target.capability < 90)
+    return b.equal(lane(), 0);
+  return ptx("elect.sync _|$0, 0xffffffff;", b.getI1Type(), {}, Effect::Ordered)[0];
+}
+
+Value Thread::barrierAddress(tile::RingAttr ring, Value step) {
+  return sharedAddress(b.add(b.mul(b.rem(step, ring.getSlots()), kBarrierBytes), ring.getOffset()));
+}
+
+void Thread::lower(tile::InitOp op) {
+  for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
+    b.when(b.less(thread, ring.getSlots()), [&] {
+      ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals()) + ";", {},
+          barrierAddress(ring, thread), Effect::Memory);
+    });
+  if (target.hasWarpgroups)
+    ptx("fence.proxy.async.shared::cta;", {}, {}, Effect::Memory);
+  gpu::BarrierOp::create(b);
+}
+
+void Thread::lower(tile::ArriveOp op) {
+  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  if (op.getFetches())
+    ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier, Effect::Memory);
+  if (op.getPublishes())
+    ptx("fence.proxy.async.shared::cta;", {}, {}, Effect::Memory);
+  syncWarp();
+  ptx("@$1 mbarrier.arrive.shared.b64 _, [$0];", {}, {barrier, elect()}, Effect::Memory);
+}
+
+void Thread::lower(tile::AwaitOp op) {
+  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  Value parity = b.bitAnd(b.div(op.getStep(), op.getRing().getSlots()), 1);
+  ptx(Twine("{ .reg .pred done; again: mbarrier.") +
+          (target.capability >= 90 ? "try_wait" : "test_wait") +
+          ".parity.shared.b64 done, [$0], $1; @!done bra again; }",
+      {}, {barrier, parity}, Effect::Memory);
+  // Lanes may leave the loop at different times, and what follows needs them together.
+  if (target.capability < 90)
+    syncWarp();
+}
+
+Operation *Thread::branchToRoles(tile::RolesOp op) {
+  // The shuffle shows ptxas that the number is the same in every lane, so that what depends on it
+  // can stay in uniform registers.
+  Value warp = op.getWarp() ? op.getWarp()
+                            : b.make<gpu::ShuffleOp>(b.div(thread, kWarpSize), 0, kWarpSize,
+                                                     gpu::ShuffleMode::IDX);
+  OpBuilder::InsertionGuard guard(b);
+  Operation *outermost = nullptr;
+  int first = 0;
+  for (auto [index, role] : llvm::enumerate(op.getRoles())) {
+    int end = first + op.getWarps()[index];
+    auto branch = scf::IfOp::create(b, b.less(warp, end), /*withElseRegion=*/true);
+    outermost = outermost != nullptr ? outermost : branch;
+    b.setInsertionPointToStart(branch.thenBlock());
+    if (std::optional<ArrayRef<int32_t>> budgets = op.getRegisters()) {
+      int budget = (*budgets)[index];
+      ptx(Twine("setmaxnreg.") + (budget > *llvm::min_element(*budgets) ? "inc" : "dec") +
+              ".sync.aligned.u32 " + Twine(budget) + ";",
+          {}, {}, Effect::Memory);
+    }
+    role.getArgument(0).replaceAllUsesWith(b.sub(warp, first));
+    branch.thenBlock()->getOperations().splice(b.getInsertionPoint(), role.front().getOperations());
+    b.setInsertionPointToStart(branch.elseBlock());
+    first = end;
+  }
+  return outermost;
+}
+
+} // namespace recurc::distribute

@@ -1,0 +1,35 @@
+#include "lowering/gpu/Target.h"
+
+#include "lowering/Compiler.h"
+
+namespace recurc {
+
+llvm::ArrayRef<Target> Target::all() {
+  constexpr int kKiB = 1024;
+  static constexpr Target kTargets[] = {
+      {"sm_80", 80, 78, 163 * kKiB},   {"sm_86", 86, 78, 99 * kKiB},
+      {"sm_87", 87, 78, 163 * kKiB},   {"sm_89", 89, 78, 99 * kKiB},
+      {"sm_90", 90, 80, 227 * kKiB},   {"sm_90a", 90, 80, 227 * kKiB, true},
+      {"sm_100", 100, 86, 227 * kKiB}, {"sm_103", 103, 88, 227 * kKiB},
+      {"sm_110", 110, 90, 227 * kKiB}, {"sm_120", 120, 87, 99 * kKiB},
+      {"sm_121", 121, 88, 99 * kKiB},
+  };
+  return kTargets;
+}
+
+const Target *Target::find(llvm::StringRef chip) {
+  const auto *found = std::ranges::find(all().begin(), all().end(), chip, &Target::chip);
+  return found == all().end() ? nullptr : found;
+}
+
+std::string cudaTargetFor(int major, int minor) {
+  // PTX runs on later chips too, except what uses one chip's own instructions.
+  int capability = major * 10 + minor;
+  llvm::StringRef best;
+  for (const Target &target : Target::all())
+    if (target.hasWarpgroups ? target.capability == capability : target.capability <= capability)
+      best = target.chip;
+  return best.str();
+}
+
+} // namespace recurc

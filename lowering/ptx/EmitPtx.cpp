@@ -1,0 +1,69 @@
+#include "lowering/Backends.h"
+#include "lowering/gpu/Target.h"
+#include "lowering/llvm/CodeGen.h"
+
+#include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Target/LLVMIR/Export.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+constexpr unsigned kTensorMapBytes = 128, kTensorMapAlignment = 64;
+
+/// What `gpu.func` cannot say: launch bounds, and tensor maps that are passed by value.
+void applyLaunchRules(llvm::Function &function, const Kernel &kernel, int blocksPerProcessor) {
+  llvm::LLVMContext &context = function.getContext();
+  function.addFnAttr("nvvm.maxntid", std::to_string(kernel.threads));
+  function.addFnAttr("nvvm.minctasm", std::to_string(blocksPerProcessor));
+  for (auto [parameter, argument] : llvm::zip(function.args(), kernel.arguments)) {
+    if (argument.kind != Argument::Kind::TensorMap)
+      continue;
+    llvm::Type *bytes = llvm::ArrayType::get(llvm::Type::getInt8Ty(context), kTensorMapBytes);
+    parameter.addAttr(llvm::Attribute::getWithByValType(context, bytes));
+    parameter.addAttr(llvm::Attribute::getWithAlignment(context, llvm::Align(kTensorMapAlignment)));
+    parameter.addAttr(llvm::Attribute::get(context, "nvvm.grid_constant"));
+  }
+}
+
+} // namespace
+
+FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan &plan) {
+  if (failed(expandMath(module)))
+    return failure();
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  passes.addPass(createSCFToControlFlowPass());
+  passes.addNestedPass<gpu::GPUModuleOp>(createConvertGpuOpsToNVVMOps());
+  passes.addPass(createReconcileUnrealizedCastsPass());
+  if (failed(passes.run(module)))
+    return failure();
+
+  auto program = std::make_unique<LlvmProgram>();
+  program->module =
+      translateModuleToLLVMIR(*module.getOps<gpu::GPUModuleOp>().begin(), program->context);
+  if (!program->module)
+    return failure();
+  for (const Variant &variant : plan.variants) {
+    for (const Kernel &kernel : variant.kernels) {
+      llvm::Function *function = program->module->getFunction(kernel.name);
+      if (function == nullptr || function->arg_size() != kernel.arguments.size())
+        return emitError(module.getLoc(), "the plan does not match the kernel '")
+               << kernel.name << "'; start again from the spec";
+      applyLaunchRules(*function, kernel, variant.blocksPerProcessor);
+    }
+  }
+  llvm::Expected<std::string> ptx =
+      generateCode(std::move(program), {"nvptx64-nvidia-cuda", target.chip.str(),
+                                        "+ptx" + std::to_string(target.ptxVersion)});
+  if (!ptx)
+    return emitError(module.getLoc(), llvm::toString(ptx.takeError()));
+  return *ptx;
+}
+
+} // namespace recurc

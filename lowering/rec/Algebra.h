@@ -1,0 +1,59 @@
+// Builds index-notation ops. A null value stands for 1 in a product and for 0 in a sum.
+#pragma once
+
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/contract/Interface.h"
+#include "dialect/rec/Axes.h"
+
+namespace recurc {
+
+class Algebra : public mlir::ImplicitLocOpBuilder {
+public:
+  using Value = mlir::Value;
+
+  /// Inserts before `op`.
+  Algebra(mlir::Operation *op, rec::AxisAnalysis &axes)
+      : ImplicitLocOpBuilder(op->getLoc(), op), axes(axes) {}
+
+  template <class Op>
+  Value make(auto... arguments) {
+    return Op::create(*this, getF32Type(), arguments...);
+  }
+  Value number(double value) { return make<rec::ConstantOp>(getF64FloatAttr(value)); }
+  Value orOne(Value x) { return x ? x : number(1); }
+  Value orZero(Value x) { return x ? x : number(0); }
+  Value mul(Value x, Value y) { return x && y ? make<mlir::arith::MulFOp>(x, y) : x ? x : y; }
+  Value add(Value x, Value y) { return x && y ? make<mlir::arith::AddFOp>(x, y) : x ? x : y; }
+  Value sub(Value x, Value y) {
+    return x ? make<mlir::arith::SubFOp>(x, y) : make<mlir::arith::NegFOp>(y);
+  }
+  Value product(llvm::ArrayRef<Value> factors) {
+    Value result;
+    for (Value factor : factors)
+      result = mul(result, factor);
+    return result;
+  }
+
+  /// Σ x·y. Along a feature axis that neither has, the terms are all equal.
+  Value contract(Value x, Value y, rec::Axis axis) {
+    x = orOne(x), y = orOne(y);
+    if (axis != rec::kTime && !(axes.of(x) | axes.of(y)).has(axis))
+      return mul(mul(x, y), number(static_cast<double>(axes.size(axis))));
+    return make<rec::ContractOp>(x, y, axes.name(axis));
+  }
+
+  /// A loop like `old` with an empty body, which becomes the place to insert.
+  template <class LoopOp>
+  LoopOp startLoop(mlir::Operation *old, size_t results) {
+    auto loop = LoopOp::create(*this, llvm::SmallVector<mlir::Type>(results, getF32Type()),
+                               old->getOperands(), old->getAttrOfType<mlir::ArrayAttr>("stateAxes"));
+    mlir::Block *body = createBlock(&loop.getRegion());
+    for (Value state : old->getRegion(0).getArguments())
+      body->addArgument(state.getType(), state.getLoc());
+    return loop;
+  }
+
+  rec::AxisAnalysis &axes;
+};
+
+} // namespace recurc

@@ -1,0 +1,22 @@
+// From a spec as written to the normal form that the back ends take.
+#pragma once
+
+#include "dialect/contract/Signature.h"
+#include "dialect/rec/RecOps.h"
+
+namespace recurc {
+
+/// What the function asks of its caller.
+Interface interfaceOf(rec::FuncOp func);
+
+/// Fixes feature sizes and options, binds each tensor, and removes those that are absent.
+void specialize(rec::FuncOp func, const Signature &signature);
+
+/// Removes what `specialize` recorded of the tensors, which leaves a spec again.
+void unbind(rec::FuncOp func);
+
+/// Expands shorthand, decides constant conditions and removes repeated or unused ops. Every op
+/// with the axis T moves into the loop, and every op that is the same for all tokens moves out.
+mlir::LogicalResult normalize(rec::FuncOp func);
+
+} // namespace recurc

@@ -1,0 +1,113 @@
+#include "lowering/schedule/ChunkProblem.h"
+
+#include "lowering/Frame.h"
+#include "lowering/Types.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+constexpr int kMostKeys = 256;
+
+/// 16 bits are used only where the results and some tile of inputs have no more.
+Type chooseOperandType(FuncOp func, AxisAnalysis &axes) {
+  Type f32 = Float32Type::get(func.getContext()), narrow;
+  auto typeOfTiles = [&](Operation *op) {
+    AxisSet has = axes.of(BoundTensor(op).dims);
+    return has.has(kTime) && !has.features().empty() ? BoundTensor(op).binding.getDtype() : Type();
+  };
+  for (auto input : func.getOps<InputOp>())
+    if (Type type = typeOfTiles(input); type && bytesOf(type) == 2 && (!narrow || type.isBF16()))
+      narrow = type;
+  bool writesTokens = false;
+  for (auto output : func.getOps<OutputOp>()) {
+    Type type = typeOfTiles(output);
+    writesTokens |= static_cast<bool>(type);
+    if (type && bytesOf(type) != 2)
+      return f32;
+  }
+  return narrow && writesTokens ? narrow : f32;
+}
+
+} // namespace
+
+std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes) const {
+  if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && axes.of(matmul).has(row))
+    return Product{matmul.getTokens(), matmul.getMatrix(), kSource};
+  auto sum = dyn_cast<ContractOp>(op);
+  if (!sum || !AxisSet{kTime, key, row}.within(axes.of(sum) | AxisSet{axes.axis(sum.getAxis())}))
+    return std::nullopt;
+  Product product{sum.getLhs(), sum.getRhs(), axes.axis(sum.getAxis())};
+  if (!axes.of(product.left).has(row))
+    std::swap(product.left, product.right);
+  if (axes.of(product.right).has(row) || axes.of(product.left).has(product.axis == key ? kTime : key))
+    return std::nullopt;
+  return product;
+}
+
+bool ChunkProblem::isInvariant(Value value, AxisAnalysis &axes) const {
+  return value.getParentBlock() != loop.getBody() && !axes.of(value).has(kTime);
+}
+
+std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
+  ChunkProblem problem{func, cast<chunk::LoopOp>(findRecurrence(func))};
+  AxisAnalysis axes(func);
+  ValueRange states = problem.loop.getStates();
+  AxisSet sides = states.empty() ? AxisSet() : axes.of(states[0]).features(), summed;
+  if (sides.size() != 2 ||
+      llvm::any_of(states, [&](Value state) { return axes.of(state).features() != sides; }))
+    return Obstacle{problem.loop.getLoc(), "on a GPU, the states of a chunked form are matrices "
+                                           "over the same two axes"};
+  std::optional<Obstacle> obstacle;
+  auto block = [&](Operation *op, const Twine &reason) {
+    if (!obstacle)
+      obstacle = Obstacle{op->getLoc(), "on a GPU, a chunked form " + reason.str()};
+  };
+  func.walk([&](Operation *op) {
+    if (auto name = op->getAttrOfType<StringAttr>("axis"))
+      summed = (summed | AxisSet{axes.axis(name)}).features();
+    if (!summed.within(sides) || summed == sides)
+      block(op, "sums along only one axis of its state, since warps split the other");
+  });
+  if (obstacle)
+    return *obstacle;
+  // With no sum to tell, the keys are the axis that a decay varies along, if one does.
+  problem.row = (sides - summed).list().back();
+  for (auto decay : problem.loop.getOps<chunk::DecayOp>())
+    if (summed.empty() && axes.of(decay).has(problem.row))
+      problem.row = sides.list().front();
+  problem.key = (sides - AxisSet{problem.row}).list().front();
+  problem.keys = static_cast<int>(axes.size(problem.key));
+  problem.rows = static_cast<int>(axes.size(problem.row));
+  problem.operand = chooseOperandType(func, axes);
+  if (problem.keys > kMostKeys)
+    block(problem.loop, "needs " + axes.name(problem.key) + " to be at most " + Twine(kMostKeys));
+
+  const AxisSet cube{kTime, problem.key, problem.row};
+  func.getBody()->walk([&](Operation *op) {
+    if (op == problem.loop || isa<YieldOp>(op) || (isa<InputOp>(op) && op->use_empty()))
+      return;
+    auto output = dyn_cast<OutputOp>(op);
+    AxisSet has = output ? axes.of(output.getDims()) : axes.of(op->getResult(0)), touched = has;
+    for (Value operand : op->getOperands())
+      touched = touched | axes.of(operand);
+    if (!has.features().within(sides))
+      block(op, "has no feature axes but those of its state");
+    else if (cube.within(touched) && !problem.productOf(op, axes))
+      block(op, "has no value with all of " + axes.describe(cube));
+    else if (output && !has.has(problem.row))
+      block(op, "needs the axis " + axes.name(problem.row) + " in each output");
+    else if (isa<chunk::DecayOp>(op) && has.has(problem.row))
+      block(op, "cannot decay along " + axes.name(problem.row));
+    problem.hasInverse |= isa<chunk::InverseOp>(op);
+    problem.hasWideWork |=
+        !isa<InputOp>(op) && AxisSet{kTime, problem.key}.within(has) && !op->use_empty();
+  });
+  if (obstacle)
+    return *obstacle;
+  return problem;
+}
+
+} // namespace recurc::schedule

@@ -1,0 +1,43 @@
+// What a `chunk.loop` is to the GPU: states [key, row] that are carried transposed, as accumulators,
+// and products that each have the row axis on the left and a tile without it on the right.
+#pragma once
+
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/rec/Axes.h"
+#include "lowering/Obstacle.h"
+
+#include <variant>
+
+namespace recurc::schedule {
+
+/// One product of the scan. It sums over `axis`: the key axis, T, or the T' of a matrix.
+struct Product {
+  mlir::Value left, right;
+  rec::Axis axis;
+};
+
+struct ChunkProblem {
+  static std::variant<ChunkProblem, Obstacle> analyze(rec::FuncOp func);
+
+  /// Empty for an op that is not one.
+  std::optional<Product> productOf(mlir::Operation *op, rec::AxisAnalysis &axes) const;
+  /// Whether the value is the same for every chunk.
+  bool isInvariant(mlir::Value value, rec::AxisAnalysis &axes) const;
+
+  rec::FuncOp func;
+  mutable chunk::LoopOp loop;
+  rec::Axis key = 0, row = 0;
+  int keys = 0, rows = 0;
+  /// What the tensor cores multiply: bf16, f16 or f32.
+  mlir::Type operand;
+  bool hasInverse = false;
+  /// Whether elementwise work on [T, key] tiles, such as a decay for each key, dominates.
+  bool hasWideWork = false;
+
+  /// Tiles are cut along the key axis into whole panels.
+  [[nodiscard]] int paddedKeys() const {
+    return static_cast<int>(llvm::alignTo(keys, keys <= 16 ? 16 : 32));
+  }
+};
+
+} // namespace recurc::schedule

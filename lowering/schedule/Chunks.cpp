@@ -1,0 +1,202 @@
+// Chooses the numbers of a chunked kernel's schedule, and assembles its roles.
+#include "lowering/Backends.h"
+#include "lowering/schedule/Pipeline.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+constexpr int kWarpgroupRows = 64, kWarpsInGroup = 4, kRegistersPerProcessor = 65536;
+constexpr int kMostStages = 12, kBarrierBytes = 8;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+constexpr int kReservedBytes = 1024;
+
+/// What a kernel takes of shared memory, which is known only once its roles are emitted.
+struct Footprint {
+  Arena stage, common;
+
+  [[nodiscard]] int bytes(const ChunkSchedule &schedule) const {
+    int barriers = 2 * schedule.stages + std::lcm(schedule.stages, schedule.prepareWarps);
+    return common.bytes() + schedule.stages * stage.bytes() + barriers * kBarrierBytes;
+  }
+};
+
+/// Starts the roles and returns their bodies. The argument of each is its warp's number.
+SmallVector<Block *> createRoles(Code &b, Value warp, ArrayRef<StringRef> names,
+                                 ArrayRef<int32_t> warps, ArrayRef<int32_t> registers = {}) {
+  auto op = tile::RolesOp::create(b, warp, b.getStrArrayAttr(names), b.getDenseI32ArrayAttr(warps),
+                                  registers.empty() ? nullptr : b.getDenseI32ArrayAttr(registers),
+                                  names.size());
+  return llvm::map_to_vector(op.getRoles(), [&](Region &region) {
+    return b.createBlock(&region, {}, b.getI32Type(), b.getLoc());
+  });
+}
+
+/// Two blocks on a multiprocessor leave 128 registers a thread, so the scan borrows from the rest.
+SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule) {
+  if (schedule.blocksPerProcessor == 1)
+    return {};
+  int even = kRegistersPerProcessor / schedule.blocksPerProcessor / schedule.threads();
+  return {even + tuned("LEND", 32), even - tuned("LEND", 32)};
+}
+
+/// Lays shared memory out as `footprint` says, and leaves in it what the kernel really took.
+Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule,
+                  gpu::GPUModuleOp module, Footprint &footprint) {
+  KernelBuilder kernel(problem.func, module, "recurc_chunked_" + std::to_string(schedule.rows),
+                       schedule.threads());
+  Code &b = kernel.b;
+  Frame &frame = kernel.frame;
+  Pipeline pipeline{kernel, problem, schedule, Arena(footprint.stage.matrixBytes), Arena(),
+                    footprint.common.bytes(), footprint.stage.bytes()};
+  int barriers = pipeline.stageStart + schedule.stages * pipeline.stageBytes;
+  auto ring = [&](StringRef name, int slots, int arrivals) {
+    return tile::RingAttr::get(b.getContext(), name,
+                               std::exchange(barriers, barriers + slots * kBarrierBytes), slots, arrivals);
+  };
+  // A prepare warp skips chunks. With this many slots, it has seen each one's previous phase end.
+  pipeline.loaded = ring("loaded", std::lcm(schedule.stages, schedule.prepareWarps), 1);
+  pipeline.prepared = ring("prepared", schedule.stages, 1);
+  pipeline.scanned = ring("scanned", schedule.stages, schedule.scanWarps());
+  tile::InitOp::create(b, b.getArrayAttr({pipeline.loaded, pipeline.prepared, pipeline.scanned}));
+
+  frame.kernel.gridMultiplier = llvm::divideCeil(problem.rows, schedule.rows);
+  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
+  frame.kernel.sharedBytes = barriers;
+  pipeline.origins[problem.row] =
+      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), schedule.rows);
+  pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
+  kernel.sequence = frame.sequence(kernel.lastBlockIndex());
+  pipeline.chunks = b.ceilDiv(kernel.sequence.length, schedule.chunk);
+
+  SmallVector<Block *> groups =
+      createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.prepareWarps + 1},
+                  registerBudgets(schedule));
+  SmallVector<Block *> suppliers =
+      createRoles(b, groups[1]->getArgument(0), {"prepare", "load"}, {schedule.prepareWarps, 1});
+  b.setInsertionPointToStart(groups[0]);
+  emitScanRole(pipeline, groups[0]->getArgument(0));
+  b.setInsertionPointToStart(suppliers[0]);
+  emitPrepareRole(pipeline, suppliers[0]->getArgument(0));
+  b.setInsertionPointToStart(suppliers[1]);
+  emitLoadRole(pipeline);
+  footprint = {pipeline.stage, pipeline.common};
+  return kernel.finish();
+}
+
+class Planner {
+public:
+  Planner(const ChunkProblem &problem, const Target &target, const CompileOptions &options)
+      : problem(problem), target(target), module(createKernelModule(problem.func)) {
+    bool isNarrow = !problem.operand.isF32();
+    // Longer chunks share the scan's fixed costs among more tokens, but inverses and split pairs
+    // grow faster than that saves.
+    bool isLight = isNarrow && !problem.hasInverse && !problem.hasWideWork && !hasManyKeys();
+    base.chunk = options.chunk != 0 ? options.chunk : isLight ? 32 : 16;
+    base.usesTensorMaps = target.hasWarpgroups;
+    base.atom = !isNarrow              ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
+                : target.hasWarpgroups ? tile::Atom::Warpgroup
+                                       : tile::Atom::Warp;
+  }
+
+  std::optional<Obstacle> run(Plan &plan) {
+    int fewest = base.atom == tile::Atom::Warpgroup ? kWarpgroupRows : kRowsPerWarp;
+    int most = hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
+    int widest = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewest, most);
+    // Narrower blocks repeat the preparation, but fill a GPU that has few heads to work on.
+    for (int rows = widest; rows >= fewest && (rows >= kWarpgroupRows || plan.variants.empty()); rows /= 2)
+      addVariant(rows, plan);
+    if (plan.variants.empty()) {
+      module.erase();
+      return Obstacle{problem.loop.getLoc(),
+                      llvm::formatv("a chunk of {0} tokens needs {1} bytes of shared memory, and a "
+                                    "block has {2}",
+                                    base.chunk, leastBytes, target.sharedBytes)};
+    }
+    plan.chunk = base.chunk;
+    return std::nullopt;
+  }
+
+private:
+  /// Then the state takes so many registers that a block has room for only two warpgroups.
+  [[nodiscard]] bool hasManyKeys() const { return problem.paddedKeys() > 128; }
+
+  /// Takes as many stages as fit, and no more prepare warps than they can keep busy.
+  static bool fit(ChunkSchedule &schedule, const Footprint &footprint, int bytes, int fewestStages) {
+    int warps = schedule.prepareWarps;
+    for (schedule.stages = tuned("STAGES", kMostStages); schedule.stages >= fewestStages; --schedule.stages) {
+      schedule.prepareWarps = std::clamp(schedule.stages - 1, 1, warps);
+      if (footprint.bytes(schedule) <= bytes)
+        return true;
+    }
+    return false;
+  }
+
+  void addVariant(int rows, Plan &plan) {
+    ChunkSchedule schedule = base;
+    schedule.rows = rows;
+    Footprint footprint;
+    emitKernel(problem, schedule, module, footprint);
+    module.getBody()->back().erase();
+    leastBytes = footprint.bytes(schedule);
+
+    // Twelve warps leave 168 registers a thread, and eight leave 255.
+    bool isRoomy = !hasManyKeys() && !problem.operand.isF32() && base.chunk <= 32;
+    int spareWarps = (isRoomy ? 12 : 8) - schedule.scanWarps() - 1;
+    schedule.prepareWarps = kWarpsInGroup - 1;
+    schedule.blocksPerProcessor = 2;
+    if (base.atom != tile::Atom::Warpgroup || rows != kWarpgroupRows || !isRoomy || problem.hasWideWork || tuned("BPS", 2) == 1 ||
+        !fit(schedule, footprint, (target.sharedBytes - kReservedBytes) / 2, kWarpsInGroup)) {
+      schedule.prepareWarps = tuned("PREP", std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1));
+      schedule.blocksPerProcessor = 1;
+      if (!fit(schedule, footprint, target.sharedBytes, 1))
+        return;
+    }
+
+    Variant variant{.kernels = {emitKernel(problem, schedule, module, footprint)},
+                    .blocksPerProcessor = schedule.blocksPerProcessor};
+    // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
+    variant.waveCost = schedule.blocksPerProcessor * (1.0 + static_cast<double>(rows) / kWarpgroupRows);
+    if (tuned("ROWS", rows) != rows) variant.waveCost = 1e9;
+    variant.notes = describe(schedule, footprint);
+    plan.variants.push_back(variant);
+  }
+
+  [[nodiscard]] std::vector<std::string> describe(const ChunkSchedule &schedule,
+                                                  const Footprint &footprint) const {
+    constexpr std::array kAtoms = {"mma.sync", "wgmma", "mma.sync in tf32",
+                                   "mma.sync in three tf32 parts"};
+    return {llvm::formatv("{0} scan warps carry {1} rows of the state, and multiply {2} by {3}",
+                          schedule.scanWarps(), schedule.rows, problem.operand,
+                          kAtoms[static_cast<size_t>(schedule.atom)]),
+            llvm::formatv("{0} prepare warps take chunks in turn", schedule.prepareWarps),
+            llvm::formatv("one load warp fills {0} stages of {1} KiB by {2}", schedule.stages,
+                          footprint.stage.bytes() / 1024,
+                          schedule.usesTensorMaps ? "TMA, where tensors are aligned" : "cp.async")};
+  }
+
+  const ChunkProblem &problem;
+  const Target &target;
+  gpu::GPUModuleOp module;
+  ChunkSchedule base;
+  int leastBytes = 0;
+};
+
+} // namespace
+} // namespace recurc::schedule
+
+std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, const Target &target,
+                                                       const CompileOptions &options, Plan &plan) {
+  auto analyzed = schedule::ChunkProblem::analyze(func);
+  if (auto *obstacle = std::get_if<Obstacle>(&analyzed))
+    return *obstacle;
+  auto &problem = std::get<schedule::ChunkProblem>(analyzed);
+  std::optional<Obstacle> obstacle = schedule::Planner(problem, target, options).run(plan);
+  if (!obstacle)
+    func.erase();
+  return obstacle;
+}

@@ -1,0 +1,96 @@
+#include "lowering/schedule/KernelBuilder.h"
+
+#include "lowering/Types.h"
+
+using namespace mlir;
+
+namespace recurc::schedule {
+namespace {
+
+gpu::GPUFuncOp createKernel(gpu::GPUModuleOp module, StringRef name, int threads) {
+  OpBuilder b = OpBuilder::atBlockEnd(module.getBody());
+  auto function = gpu::GPUFuncOp::create(b, module.getLoc(), name, b.getFunctionType({}, {}));
+  function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), b.getUnitAttr());
+  function.setKnownBlockSizeAttr(b.getDenseI32ArrayAttr({threads, 1, 1}));
+  return function;
+}
+
+Value appendParameter(gpu::GPUFuncOp function, const Argument &argument) {
+  Builder b(function.getContext());
+  bool isNumber = argument.kind == Argument::Kind::Size || argument.kind == Argument::Kind::Stride;
+  Type type = isNumber ? Type(b.getI64Type()) : LLVM::LLVMPointerType::get(b.getContext());
+  Block &entry = function.getBody().front();
+  Value parameter = entry.addArgument(type, function.getLoc());
+  function.setFunctionType(b.getFunctionType(entry.getArgumentTypes(), {}));
+  return parameter;
+}
+
+} // namespace
+
+gpu::GPUModuleOp createKernelModule(rec::FuncOp func) {
+  OpBuilder b(func);
+  return gpu::GPUModuleOp::create(b, func.getLoc(), "kernels");
+}
+
+KernelBuilder::KernelBuilder(rec::FuncOp func, gpu::GPUModuleOp module, const std::string &name,
+                             int threads)
+    : function(createKernel(module, name, threads)), b(func.getLoc(), &function.getBody()),
+      frame(func, b,
+            [this](const Argument &argument, unsigned) { return appendParameter(function, argument); }),
+      axes(frame.axes) {
+  frame.kernel.name = name;
+  frame.kernel.threads = threads;
+  block = b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
+}
+
+Value KernelBuilder::threadIndex() {
+  return b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::ThreadIdOp>(gpu::Dimension::x));
+}
+
+Value KernelBuilder::takeBlockIndex(Value count) {
+  Value index = b.rem(block, count);
+  block = b.div(block, count);
+  return index;
+}
+
+Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned) {
+  SmallVector<Attribute> names;
+  SmallVector<Value> starts, sizes, strides;
+  for (Axis axis : (axes.of(tensor.dims) - AxisSet{rec::kBatch}).list()) {
+    Value origin = origins[axis] ? origins[axis] : b.i32(0);
+    names.push_back(nameOf(axis));
+    starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : origin);
+    sizes.push_back(axis == rec::kTime   ? sequence.length
+                    : axis != rec::kHead ? b.i32(sizeOf(axis))
+                    : tensor.group.empty() ? frame.headCount()
+                                           : frame.size(tensor.group));
+    strides.push_back(frame.stride(tensor, axis));
+  }
+
+  Type element = tensor.binding.getDtype();
+  std::optional<Axis> unit = axes.find(tensor.binding.getUnitAxis());
+  bool isFeature = unit && *unit >= rec::kFirstFeature;
+  int width = std::max(tensor.binding.getAlignment() / bytesOf(element), 1);
+  if (isFeature)
+    width = std::gcd(width, sizeOf(*unit));
+  // A packed sequence may start at any token.
+  if (!unit || (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
+    width = 1;
+  Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
+  return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
+                                b.getArrayAttr(names), starts, sizes, strides,
+                                tensor.binding.getUnitAxis(), width, unit && !isFeature);
+}
+
+Kernel KernelBuilder::finish() {
+  b.setInsertionPointToEnd(&function.getBody().front());
+  gpu::ReturnOp::create(b);
+  SmallVector<Operation *> ops;
+  function.getBody().walk([&](Operation *op) { ops.push_back(op); });
+  for (Operation *op : llvm::reverse(ops))
+    if (isOpTriviallyDead(op))
+      op->erase();
+  return frame.kernel;
+}
+
+} // namespace recurc::schedule

@@ -1,0 +1,58 @@
+// Builds one `gpu.func`, with its entry in the plan.
+#pragma once
+
+#include "dialect/tile/TileOps.h"
+#include "lowering/Frame.h"
+#include "lowering/gpu/Target.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
+namespace recurc::schedule {
+
+using mlir::StringAttr;
+using mlir::Value;
+using rec::Axis;
+using rec::AxisSet;
+using tile::BufferType;
+using tile::LayoutAttr;
+
+/// Where a tile starts along each axis, as an i32. Null is zero.
+using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
+
+inline int tuned(const char *name, int usual) { const char *v = getenv((std::string("RT_") + name).c_str()); return v ? atoi(v) : usual; }
+
+/// An empty module of kernels, before `func`.
+mlir::gpu::GPUModuleOp createKernelModule(rec::FuncOp func);
+
+class KernelBuilder {
+public:
+  KernelBuilder(rec::FuncOp func, mlir::gpu::GPUModuleOp module, const std::string &name,
+                int threads);
+
+  StringAttr nameOf(Axis axis) { return b.getStringAttr(axes.name(axis)); }
+  /// The size of a feature axis.
+  [[nodiscard]] int sizeOf(Axis axis) const { return static_cast<int>(axes.size(axis)); }
+  Value threadIndex();
+  /// Takes the block's next coordinate, which runs to `count`. The first varies fastest.
+  Value takeBlockIndex(Value count);
+  /// What is left of the block's number.
+  Value lastBlockIndex() { return block; }
+
+  /// A position in a tensor, within `sequence`. Unless `isAligned`, origins other than the head's
+  /// may be any number.
+  Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true);
+
+  /// Ends the function.
+  Kernel finish();
+
+  mlir::gpu::GPUFuncOp function;
+  Code b;
+  Frame frame;
+  rec::AxisAnalysis &axes;
+  Sequence sequence;
+
+private:
+  Value block;
+};
+
+} // namespace recurc::schedule

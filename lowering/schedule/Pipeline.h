@@ -1,0 +1,109 @@
+// The chunked kernel. Three roles work one behind another over a ring of stages in shared memory:
+//   load     one warp fills a stage with a chunk's input tiles;
+//   prepare  warps take chunks in turn, and compute all that lacks the row axis;
+//   scan     each warp carries 16 rows of the state through every chunk.
+// The roles are emitted from last to first, and each supplies what the later ones asked for.
+#pragma once
+
+#include "lowering/schedule/ChunkProblem.h"
+#include "lowering/schedule/TileEmitter.h"
+
+#include "llvm/ADT/MapVector.h"
+
+namespace recurc::schedule {
+
+inline constexpr int kRowsPerWarp = 16;
+
+struct ChunkSchedule {
+  int chunk = 16;
+  /// The rows of the state that one block carries.
+  int rows = 64;
+  int stages = 1, prepareWarps = 1, blocksPerProcessor = 1;
+  /// The instruction of the scan's products.
+  tile::Atom atom = tile::Atom::Warp;
+  bool usesTensorMaps = false;
+
+  [[nodiscard]] int scanWarps() const { return rows / kRowsPerWarp; }
+  [[nodiscard]] int threads() const { return (scanWarps() + prepareWarps + 1) * kWarpSize; }
+};
+
+struct Slot {
+  BufferType type;
+  int offset = 0;
+};
+
+/// Hands out shared memory, with matrices first so that their alignment wastes none.
+class Arena {
+public:
+  /// Small buffers go after `matrixBytes`, which an earlier attempt has measured.
+  explicit Arena(int matrixBytes = 0) : vectorStart(matrixBytes) {}
+
+  Slot allocate(BufferType type) {
+    bool isMatrix = type.getRows() > 1;
+    int &used = isMatrix ? matrixBytes : vectorBytes;
+    auto offset = static_cast<int>(llvm::alignTo(used, type.alignment()));
+    used = offset + type.bytes();
+    return {type, offset + (isMatrix ? 0 : vectorStart)};
+  }
+  [[nodiscard]] int bytes() const {
+    return static_cast<int>(llvm::alignTo(matrixBytes + vectorBytes, 1024));
+  }
+
+  int matrixBytes = 0;
+
+private:
+  int vectorStart, vectorBytes = 0;
+};
+
+struct Pipeline {
+  KernelBuilder &kernel;
+  const ChunkProblem &problem;
+  ChunkSchedule schedule;
+  /// One stage, and what the block has once.
+  Arena stage, common;
+  /// Where the stages start, and the distance between them.
+  int stageStart = 0, stageBytes = 0;
+  tile::RingAttr loaded, prepared, scanned;
+  Origins origins;
+  Value chunks;
+
+  /// Inputs as they are stored.
+  llvm::MapVector<Value, Slot> inputs;
+  /// Right operands of the scan's products, with zeros past the end of the axis that is summed.
+  llvm::MapVector<std::pair<Value, Axis>, Slot> operands;
+  /// f32 vectors along T or the key axis, and scalars.
+  llvm::MapVector<Value, Slot> vectors;
+};
+
+/// Each emits its role at the builder's insertion point.
+void emitScanRole(Pipeline &pipeline, Value warp);
+void emitPrepareRole(Pipeline &pipeline, Value warp);
+void emitLoadRole(Pipeline &pipeline);
+
+class Role : public TileEmitter {
+public:
+  explicit Role(Pipeline &pipeline);
+
+protected:
+  /// Moves the current scope to a chunk and its stage.
+  void enterChunk(Value chunk);
+  Value view(Slot slot);
+  BufferType matrixType(mlir::Type element, Axis columnAxis, int columns);
+  Slot inputSlot(Value input);
+  Slot vectorSlot(Value value);
+  /// Whether the value is an input that the tensor cores can take as it is stored.
+  bool isStoredOperand(Value value);
+  Value load(Slot slot, Value column, LayoutAttr layout);
+  /// An f32 tile, as the tensor cores take it.
+  Value asOperand(Value tile);
+  LayoutAttr fragment(Axis rowAxis, int rows, Axis columnAxis, int columns);
+  bool isPadded(Axis axis) override;
+
+  Pipeline &pipeline;
+  const ChunkProblem &problem;
+  const ChunkSchedule &schedule;
+  const Axis key, row;
+  Value stageOffset;
+};
+
+} // namespace recurc::schedule

@@ -1,0 +1,233 @@
+#include "lowering/schedule/PrepareRole.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+constexpr size_t kChunkScope = 1, kPanelScope = 2;
+
+} // namespace
+
+PrepareRole::PrepareRole(Pipeline &pipeline)
+    : Role(pipeline), panelKeys(std::min(problem.paddedKeys(), tuned("PANEL", schedule.chunk == 16 ? 32 : 16))),
+      byPanel(fragment(kTime, schedule.chunk, key, panelKeys)),
+      bySource(fragment(kTime, schedule.chunk, kSource, schedule.chunk)) {
+  StringAttr time = kernel.nameOf(kTime);
+  SmallVector<tile::Digit> lanes;
+  for (int stride = 1; stride < kWarpSize; stride *= 2)
+    lanes.push_back(stride < schedule.chunk ? tile::Digit{time, 2, stride} : tile::Digit());
+  byLane = LayoutAttr::of(b.getContext(), {{time, schedule.chunk / kWarpSize, kWarpSize}}, lanes);
+}
+
+void PrepareRole::plan(Value value) {
+  if (depths.contains(value))
+    return;
+  int depth = 0;
+  Operation *op = value.getDefiningOp();
+  if (!problem.isInvariant(value, axes)) {
+    for (Value operand : op->getOperands()) {
+      plan(operand);
+      depth = std::max(depth, depths[operand]);
+    }
+    if (op->getAttr("axis") == kernel.nameOf(key)) {
+      sums.push_back(op);
+      ++depth;
+    }
+  }
+  depths[value] = depth;
+}
+
+void PrepareRole::run(Value warp) {
+  for (auto [value, slot] : pipeline.vectors)
+    plan(value);
+  for (auto [operand, slot] : pipeline.operands)
+    plan(operand.first);
+  scopedLoop(warp, pipeline.chunks, schedule.prepareWarps, {}, [&](Value chunk, ValueRange) {
+    prepareChunk(chunk);
+    return Code::Values();
+  });
+}
+
+void PrepareRole::prepareChunk(Value chunk) {
+  enterChunk(chunk);
+  // A token's scalars come straight from device memory, while the tiles are still on their way.
+  int deepest = 0;
+  for (auto [value, depth] : depths) {
+    deepest = std::max(deepest, depth);
+    if (value.getDefiningOp<InputOp>() && axes.of(value).has(kTime) && !axes.of(value).has(key))
+      emit(value, byLane);
+  }
+  tile::AwaitOp::create(b, pipeline.loaded, chunk);
+  for (int depth = 0; depth <= deepest; ++depth) {
+    supply(depth, false);
+    sweep(depth);
+  }
+  tile::ArriveOp::create(b, pipeline.prepared, chunk, false, schedule.atom == tile::Atom::Warpgroup);
+}
+
+/// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
+void PrepareRole::supply(int depth, bool inSweep) {
+  for (auto [operand, slot] : pipeline.operands) {
+    auto [value, summed] = operand;
+    if (depths[value] != depth || (summed != kSource) != inSweep)
+      continue;
+    Value tile = inSweep ? summand(value, byPanel, summed)
+                         : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
+    Value buffer = view(slot);
+    tile::StoreOp::create(b, tile, buffer, inSweep ? origins()[key] : b.i32(0));
+  }
+  for (auto [value, slot] : llvm::to_vector(pipeline.vectors)) {
+    if (depths[value] != depth || axes.of(value).has(key) != inSweep)
+      continue;
+    if (!inSweep) {
+      vectorOf(value);
+      continue;
+    }
+    Value tile = emit(value, project(byPanel, {key}));
+    tile::StoreOp::create(b, tile, view(slot), origins()[key]);
+  }
+}
+
+/// One pass along the key axis, for all that needs `depth` passes before it.
+void PrepareRole::sweep(int depth) {
+  SmallVector<chunk::PairOp> pairs;
+  SmallVector<Operation *> reductions;
+  for (Operation *op : sums)
+    if (depths[op->getResult(0)] == depth + 1)
+      isa<chunk::PairOp>(op) ? pairs.push_back(cast<chunk::PairOp>(op)) : reductions.push_back(op);
+  auto kindOf = [](Operation *op) {
+    return isa<ReduceOp>(op) ? cast<ReduceOp>(op).getKind() : Reduction::Sum;
+  };
+
+  Code::Values totals(pairs.size(), splat(0, bySource));
+  for (Operation *op : reductions)
+    totals.push_back(splat(kindOf(op) == Reduction::Sum   ? 0
+                           : kindOf(op) == Reduction::Max ? -INFINITY
+                                                          : INFINITY,
+                           project(byPanel, axes.of(op->getResult(0)))));
+  totals = scopedLoop(b.i32(0), problem.paddedKeys(), panelKeys, totals, [&](Value first, ValueRange carried) {
+    origins()[key] = first;
+    Code::Values next = pairsOfPanel(pairs, carried.take_front(pairs.size()));
+    for (auto [op, total] : llvm::zip(reductions, carried.drop_front(pairs.size()))) {
+      Value part = emitReduction(op, byPanel);
+      next.push_back(kindOf(op) == Reduction::Sum   ? b.addf(total, part)
+                     : kindOf(op) == Reduction::Max ? b.make<arith::MaximumFOp>(total, part)
+                                                    : b.make<arith::MinimumFOp>(total, part));
+    }
+    supply(depth, true);
+    return next;
+  });
+
+  for (auto [pair, total] : llvm::zip(pairs, totals))
+    remember(pair, finishPair(pair, total));
+  for (auto [op, total] : llvm::zip(reductions, llvm::drop_begin(totals, pairs.size()))) {
+    Value value = op->getResult(0);
+    tile::StoreOp::create(b, remember(value, total), view(vectorSlot(value)), b.i32(0));
+    tile::SyncOp::create(b);
+    storedVectors.insert(value);
+  }
+}
+
+/// The stage's copy of a value that has at most the axis T.
+Slot PrepareRole::vectorOf(Value value) {
+  Slot slot = vectorSlot(value);
+  if (!storedVectors.contains(value)) {
+    inScope(kChunkScope, [&] {
+      Value tile = emit(value, project(byLane, axes.of(value)));
+      tile::StoreOp::create(b, tile, view(slot), b.i32(0));
+      tile::SyncOp::create(b);
+      return tile;
+    });
+    storedVectors.insert(value);
+  }
+  return slot;
+}
+
+/// Stores a tile along T in a vector of its own.
+Slot PrepareRole::stash(Value tile) {
+  Slot slot = pipeline.stage.allocate(BufferType::get(
+      b.getContext(), b.getF32Type(), b.getStringAttr(""), 1, kernel.nameOf(kTime), schedule.chunk));
+  tile::StoreOp::create(b, tile, view(slot), b.i32(0));
+  tile::SyncOp::create(b);
+  return slot;
+}
+
+/// Reads a vector of tokens along T or T', and repeats it along the layout's other axis.
+Value PrepareRole::loadAlong(Axis axis, Slot vector, LayoutAttr layout) {
+  BufferType type = vector.type;
+  bool isScalar = type.getColumns() == 1;
+  if (!isScalar)
+    vector.type = BufferType::get(b.getContext(), type.getElementType(), type.getRowAxis(), 1,
+                                  kernel.nameOf(axis), type.getColumns());
+  return broadcast(load(vector, {}, project(layout, isScalar ? AxisSet() : AxisSet{axis})), layout);
+}
+
+Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
+  if (auto source = dyn_cast<chunk::SourceOp>(op)) {
+    Value input = source.getInput();
+    return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout) : emit(input, layout);
+  }
+  Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
+  Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
+  tile::StoreOp::create(b, matrix, buffer, b.i32(0));
+  tile::SyncOp::create(b);
+  tile::InvertOp::create(b, buffer);
+  tile::SyncOp::create(b);
+  return load(scratch, {}, bySource);
+}
+
+Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
+  Value matrix = keepTriangle(emit(op.getMatrix(), bySource), chunk::Triangle::Lower);
+  if (!axes.of(op).has(key)) {
+    Value tokens = loadAlong(kSource, stash(summand(op.getTokens(), byLane, kTime)), bySource);
+    return load(stash(reduce(tile::Combiner::Sum, b.mulf(matrix, tokens), kSource)), {}, byLane);
+  }
+  // The right operand is summed over its rows, so it is transposed on its way through the stage.
+  Value tokens = summand(op.getTokens(), byPanel, kTime);
+  Value buffer = view(pipeline.stage.allocate(matrixType(problem.operand, key, panelKeys)));
+  tile::StoreOp::create(b, tokens, buffer, b.i32(0));
+  tile::SyncOp::create(b);
+  Value product = multiply(asOperand(matrix), buffer, {}, byPanel);
+  tile::SyncOp::create(b);
+  return product;
+}
+
+Value PrepareRole::produce(Value value, LayoutAttr layout) {
+  Operation *op = value.getDefiningOp();
+  AxisSet has = axes.of(value);
+  if (problem.isInvariant(value, axes) || !value.getType().isF32())
+    return TileEmitter::produce(value, layout);
+  bool isVector = !has.has(key) && !has.has(kSource);
+  if (isVector && (layout != project(byLane, has) || storedVectors.contains(value)))
+    return load(vectorOf(value), {}, layout);
+  if (isa<InputOp>(op) && has.has(key))
+    return load(inputSlot(value), origins()[key], layout);
+  if (isa<chunk::SourceOp, chunk::InverseOp>(op))
+    return produceMatrix(op, layout);
+  if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
+    return multiplyTokens(matmul);
+  if (auto decay = dyn_cast<chunk::DecayOp>(op)) {
+    Blocks whole = blocksOf(decay.getFactor(), has.has(key) ? byPanel : byLane, schedule.chunk);
+    if (decay.getSpan() == chunk::Span::Total)
+      return reduce(tile::Combiner::Any, whole.total, kTime);
+    return decay.getSpan() == chunk::Span::Prefix ? whole.head : whole.tail;
+  }
+  return TileEmitter::produce(value, layout);
+}
+
+LayoutAttr PrepareRole::layoutFor(AxisSet has) {
+  if (!has.has(key))
+    return project(byLane, has);
+  // Outside a sweep, a sum over keys is the same for every chunk, and takes them all at once.
+  return project(origins()[key] ? byPanel : fragment(kTime, schedule.chunk, key, problem.paddedKeys()), has);
+}
+
+size_t PrepareRole::scopeFor(Value value) {
+  return axes.of(value).has(key) ? kPanelScope : problem.isInvariant(value, axes) ? 0 : kChunkScope;
+}
+
+void emitPrepareRole(Pipeline &pipeline, Value warp) { PrepareRole(pipeline).run(warp); }
+
+} // namespace recurc::schedule

@@ -1,0 +1,58 @@
+// Everything without the row axis, by one warp for each chunk. Values along T alone have a token in
+// each lane, and reach other layouts through a vector in the stage. Values with the key axis are
+// never whole in registers: sweeps compute them a panel of keys at a time.
+#pragma once
+
+#include "lowering/schedule/Pipeline.h"
+
+namespace recurc::schedule {
+
+class PrepareRole : public Role {
+public:
+  explicit PrepareRole(Pipeline &pipeline);
+  void run(Value warp);
+
+private:
+  /// The products of a factor within aligned blocks of tokens: from the block's start through each
+  /// token, from after it to the block's end, and over the whole block.
+  struct Blocks {
+    Value head, tail, total;
+  };
+
+  // PrepareRole.cpp
+  void plan(Value value);
+  void prepareChunk(Value chunk);
+  void sweep(int depth);
+  void supply(int depth, bool inSweep);
+  Slot vectorOf(Value value);
+  Slot stash(Value tile);
+  Value loadAlong(Axis axis, Slot vector, LayoutAttr layout);
+  Value produceMatrix(mlir::Operation *op, LayoutAttr layout);
+  Value multiplyTokens(chunk::MatmulOp op);
+  Value produce(Value value, LayoutAttr layout) override;
+  LayoutAttr layoutFor(AxisSet has) override;
+  size_t scopeFor(Value value) override;
+
+  // Pairs.cpp
+  Value paddedFactor(Value factor, LayoutAttr layout);
+  Value isUpperHalf(int distance, LayoutAttr layout);
+  Blocks blocksOf(Value factor, LayoutAttr layout, int length);
+  Code::Values pairsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
+  Value finishPair(chunk::PairOp pair, Value sum);
+  Value decayBetweenTokens(Value factor);
+  Value keepTriangle(Value matrix, chunk::Triangle triangle);
+  Value multiply(Value left, Value right, Value addend, LayoutAttr result);
+
+  /// Tiles that one value has beside its own.
+  enum Part { kDecayMatrix = 1, kBlocks };
+
+  int panelKeys;
+  LayoutAttr byLane, byPanel, bySource;
+  /// How many sweeps come before a value is known.
+  llvm::MapVector<Value, int> depths;
+  /// The ops that sum along the key axis.
+  llvm::SmallVector<mlir::Operation *> sums;
+  llvm::DenseSet<Value> storedVectors;
+};
+
+} // namespace recurc::schedule

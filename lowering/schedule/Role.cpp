@@ -1,0 +1,73 @@
+#include "lowering/schedule/Pipeline.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+
+Role::Role(Pipeline &pipeline)
+    : TileEmitter(pipeline.kernel), pipeline(pipeline), problem(pipeline.problem),
+      schedule(pipeline.schedule), key(problem.key), row(problem.row) {
+  origins() = pipeline.origins;
+}
+
+void Role::enterChunk(Value chunk) {
+  origins()[kTime] = b.mul(chunk, schedule.chunk);
+  stageOffset = b.mul(b.rem(chunk, schedule.stages), pipeline.stageBytes);
+}
+
+Value Role::view(Slot slot) {
+  return b.make<tile::ViewOp>(slot.type, b.add(stageOffset, pipeline.stageStart + slot.offset));
+}
+
+BufferType Role::matrixType(Type element, Axis columnAxis, int columns) {
+  return BufferType::get(b.getContext(), element, kernel.nameOf(kTime), schedule.chunk,
+                         kernel.nameOf(columnAxis), columns);
+}
+
+Slot Role::inputSlot(Value input) {
+  if (!pipeline.inputs.contains(input)) {
+    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
+    pipeline.inputs[input] = pipeline.stage.allocate(
+        axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
+                                : matrixType(element, row, schedule.rows));
+  }
+  return pipeline.inputs[input];
+}
+
+Slot Role::vectorSlot(Value value) {
+  if (!pipeline.vectors.contains(value)) {
+    AxisSet has = axes.of(value);
+    StringAttr none = b.getStringAttr("");
+    StringAttr axis = has.has(key) ? kernel.nameOf(key) : has.has(kTime) ? kernel.nameOf(kTime) : none;
+    int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
+    pipeline.vectors[value] =
+        pipeline.stage.allocate(BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length));
+  }
+  return pipeline.vectors[value];
+}
+
+bool Role::isStoredOperand(Value value) {
+  auto input = value.getDefiningOp<InputOp>();
+  return input && AxisSet{kTime, key}.within(axes.of(value)) &&
+         BoundTensor(input).binding.getDtype() == problem.operand;
+}
+
+Value Role::load(Slot slot, Value column, LayoutAttr layout) {
+  Value buffer = view(slot);
+  return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, column ? column : b.i32(0));
+}
+
+Value Role::asOperand(Value tile) {
+  if (problem.operand.isF32())
+    return tile;
+  return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(problem.operand), tile);
+}
+
+LayoutAttr Role::fragment(Axis rowAxis, int rows, Axis columnAxis, int columns) {
+  return LayoutAttr::fragment(kernel.nameOf(rowAxis), rows, kernel.nameOf(columnAxis), columns);
+}
+
+bool Role::isPadded(Axis axis) { return axis != key || problem.keys != problem.paddedKeys(); }
+
+} // namespace recurc::schedule

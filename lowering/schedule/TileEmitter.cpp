@@ -1,0 +1,150 @@
+#include "lowering/schedule/TileEmitter.h"
+
+#include "dialect/chunk/ChunkOps.h"
+
+using namespace mlir;
+
+namespace recurc::schedule {
+
+TileEmitter::TileEmitter(KernelBuilder &kernel)
+    : kernel(kernel), b(kernel.b), axes(kernel.axes), scopes(1) {}
+
+Value TileEmitter::remember(Value value, Value tile, int part) {
+  return scopes.back().tiles[{value, tile::layoutOf(tile), part}] = tile;
+}
+
+Value TileEmitter::recall(Value value, LayoutAttr layout, int part) {
+  for (Scope &scope : llvm::reverse(scopes))
+    if (Value tile = scope.tiles.lookup({value, layout, part}))
+      return tile;
+  return {};
+}
+
+void TileEmitter::scoped(function_ref<void()> body) {
+  scopes.push_back(Scope{origins(), nullptr, decltype(Scope::tiles)()});
+  body();
+  scopes.pop_back();
+}
+
+Code::Values TileEmitter::scopedLoop(Value from, Code::Operand to, int step, ValueRange carried,
+                                     function_ref<Code::Values(Value, ValueRange)> body) {
+  return b.loop(from, to, step, carried, [&](Value index, ValueRange current) {
+    Code::Values next;
+    scoped([&] {
+      scopes.back().loop = index.getParentBlock()->getParentOp();
+      next = body(index, current);
+    });
+    return next;
+  });
+}
+
+Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
+  if (level + 1 >= scopes.size())
+    return body();
+  auto firstInner = scopes.begin() + static_cast<ptrdiff_t>(level) + 1;
+  std::vector<Scope> inner(std::make_move_iterator(firstInner), std::make_move_iterator(scopes.end()));
+  scopes.resize(level + 1);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPoint(inner.front().loop);
+  Value result = body();
+  std::ranges::move(inner, std::back_inserter(scopes));
+  return result;
+}
+
+LayoutAttr TileEmitter::project(LayoutAttr layout, AxisSet kept) {
+  return layout.project([&](StringAttr name) { return kept.has(axes.axis(name)); });
+}
+
+Value TileEmitter::splat(Value scalar, LayoutAttr layout) {
+  return b.make<tile::SplatOp>(layout.tileOf(scalar.getType()), scalar);
+}
+
+Value TileEmitter::broadcast(Value tile, LayoutAttr layout) {
+  if (tile::layoutOf(tile) == layout)
+    return tile;
+  return b.make<tile::BroadcastOp>(layout.tileOf(getElementTypeOrSelf(tile)), tile);
+}
+
+Value TileEmitter::indexAlong(Axis axis, LayoutAttr layout) {
+  return b.make<tile::IndexOp>(layout.tileOf(b.getI32Type()), kernel.nameOf(axis));
+}
+
+Value TileEmitter::fillPadding(Value tile, Axis axis, double filler) {
+  if (!isPadded(axis))
+    return tile;
+  LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
+  Value end = axis == rec::kTime ? kernel.sequence.length : b.i32(kernel.sizeOf(axis));
+  Value count = origins()[axis] ? b.sub(end, origins()[axis]) : end;
+  Value index = indexAlong(axis, line);
+  Value isInside = broadcast(b.less(index, splat(count, line)), layout);
+  return b.select(isInside, tile, splat(filler, layout));
+}
+
+bool TileEmitter::vanishesOnPadding(Value value, Axis axis) {
+  Operation *op = value.getDefiningOp();
+  if (op == nullptr || !axes.of(value).has(axis))
+    return false;
+  if (!isa<arith::MulFOp>(op))
+    return isa<rec::InputOp>(op);
+  // Any other factor might be infinite or NaN there.
+  auto isTame = [&](Value x) { return !axes.of(x).has(axis) || x.getDefiningOp<chunk::DecayOp>(); };
+  auto wild = llvm::filter_to_vector(op->getOperands(), [&](Value x) { return !isTame(x); });
+  return !wild.empty() && llvm::all_of(wild, [&](Value x) { return vanishesOnPadding(x, axis); });
+}
+
+Value TileEmitter::summand(Value value, LayoutAttr layout, Axis axis) {
+  Value tile = emit(value, layout);
+  return vanishesOnPadding(value, axis) ? tile : fillPadding(tile, axis, 0);
+}
+
+Value TileEmitter::reduce(tile::Combiner kind, Value tile, Axis axis) {
+  LayoutAttr result = tile::layoutOf(tile).without(kernel.nameOf(axis));
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis));
+}
+
+Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
+  Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
+  layout = project(layout, axes.of(op->getResult(0)) | AxisSet{axis});
+  auto operand = [&](int index) { return summand(op->getOperand(index), layout, axis); };
+  auto reduction = dyn_cast<rec::ReduceOp>(op);
+  if (!reduction) {
+    Value left = operand(0);
+    return reduce(tile::Combiner::Sum, b.mulf(left, operand(1)), axis);
+  }
+  if (reduction.getKind() == rec::Reduction::Sum)
+    return reduce(tile::Combiner::Sum, operand(0), axis);
+  bool isMax = reduction.getKind() == rec::Reduction::Max;
+  Value tile = fillPadding(emit(reduction.getInput(), layout), axis, isMax ? -INFINITY : INFINITY);
+  return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
+}
+
+Value TileEmitter::produce(Value value, LayoutAttr layout) {
+  Operation *op = value.getDefiningOp();
+  if (auto constant = dyn_cast<rec::ConstantOp>(op))
+    return splat(constant.getValueAttr().getValueAsDouble(), layout);
+  if (isa<arith::ConstantOp>(op))
+    return splat(b.clone(*op)->getResult(0), layout);
+  if (isa<rec::InputOp>(op))
+    return b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()),
+                                kernel.window(BoundTensor(op), origins()));
+  if (isa<rec::ContractOp, rec::ReduceOp>(op)) {
+    Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
+    return emitReduction(op, layoutFor(axes.of(value) | AxisSet{axis}));
+  }
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return emit(x, layout); });
+  return b.remake(op, operands, layout.tileOf(value.getType()));
+}
+
+Value TileEmitter::emit(Value value, LayoutAttr layout) {
+  LayoutAttr own = project(layout, axes.of(value));
+  Value tile = recall(value, own);
+  if (!tile)
+    tile = inScope(scopeFor(value), [&] { return remember(value, produce(value, own)); });
+  return broadcast(tile, layout);
+}
+
+void TileEmitter::write(rec::OutputOp output, Value tile) {
+  tile::WriteOp::create(b, tile, kernel.window(BoundTensor(output), origins()));
+}
+
+} // namespace recurc::schedule

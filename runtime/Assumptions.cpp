@@ -1,0 +1,135 @@
+#include "runtime/Assumptions.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+
+#include <numeric>
+
+namespace recurc::runtime {
+namespace {
+
+constexpr int kFullAlignment = 16;
+constexpr int64_t kLargestMappedStride = int64_t{1} << 40;
+
+/// Only a convolution takes vectors along its heads or tokens. For a scan, their strides would only
+/// multiply the kernels to compile.
+std::string chooseUnitAxis(const View &view, const Interface &interface) {
+  bool isStreamed = llvm::any_of(interface.features, [](auto &x) { return !x.historyOf.empty(); });
+  std::string single;
+  for (const Dim &dim : llvm::reverse(*view.dims)) {
+    auto found = view.axes.find(dim.axis);
+    bool isFeature = dim.axis != kTimeAxis && dim.axis != interface.heads.name;
+    if (found == view.axes.end() || dim.axis == kBatchAxis || !(isFeature || isStreamed))
+      continue;
+    if (found->second.stride == 1)
+      return dim.axis;
+    if (found->second.size <= 1 && single.empty())
+      single = dim.axis;
+  }
+  return single;
+}
+
+TensorBinding bindingOf(const View &view, const std::string &unitAxis) {
+  int bytes = bytesOf(view.tensor.dtype);
+  TensorBinding binding{.dtype = view.tensor.dtype, .unitAxis = unitAxis, .alignment = bytes};
+  for (const Dim &dim : *view.dims)
+    if (dim.optional && !view.axes.contains(dim.axis))
+      binding.droppedAxes.push_back(dim.axis);
+  if (unitAxis.empty())
+    return binding;
+
+  std::vector<Extent> others = view.leading;
+  for (const auto &[name, extent] : view.axes)
+    if (name != unitAxis)
+      others.push_back(extent);
+  uint64_t bits = reinterpret_cast<uintptr_t>(view.tensor.data) | kFullAlignment;
+  binding.mappable = true;
+  for (const Extent &extent : others) {
+    bits |= static_cast<uint64_t>(extent.stride) * bytes;
+    binding.mappable &=
+        extent.size <= 1 || (extent.stride > 0 && extent.stride < kLargestMappedStride / bytes);
+  }
+  binding.alignment = 1 << std::countr_zero(bits);
+  return binding;
+}
+
+Error needsAnotherKernel(const std::string &difference) {
+  return invalid(difference + "; prepare a kernel for these tensors");
+}
+
+void checkTensor(const View &view, const TensorBinding &assumed) {
+  const std::string name = "'" + view.tensor.name + "'";
+  TensorBinding actual = bindingOf(view, assumed.unitAxis);
+  if (actual.dtype != assumed.dtype)
+    throw needsAnotherKernel(name + " is " + std::string(nameOf(actual.dtype)) +
+                             ", but the kernel takes " + std::string(nameOf(assumed.dtype)));
+  if (actual.droppedAxes != assumed.droppedAxes)
+    throw needsAnotherKernel(name + " has other optional axes than the kernel takes");
+  if (view.tensor.isEmpty())
+    return;
+  if (view.tensor.data == nullptr)
+    throw invalid(name + " has elements, but no data");
+  if (auto unit = view.axes.find(assumed.unitAxis);
+      unit != view.axes.end() && unit->second.size > 1 && unit->second.stride != 1)
+    throw needsAnotherKernel(name + " is not contiguous along " + assumed.unitAxis);
+  if (actual.alignment < assumed.alignment || (assumed.mappable && !actual.mappable))
+    throw needsAnotherKernel(name + " needs positive strides, and those and its address aligned to " +
+                             std::to_string(assumed.alignment) + " bytes, as the kernel's had");
+}
+
+/// Overlaps in general cannot be told from interleaved views, but equal addresses can.
+void checkAliases(const View &output, const Call &call) {
+  for (const auto &[name, other] : call.views) {
+    if (&other == &output || other.tensor.data != output.tensor.data || other.tensor.isEmpty() ||
+        output.tensor.isEmpty())
+      continue;
+    if (other.isOutput || hasAxis(*output.dims, kTimeAxis) || hasAxis(*other.dims, kTimeAxis) ||
+        std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) !=
+            std::tie(output.tensor.dtype, output.tensor.shape, output.tensor.strides))
+      throw invalid("the output '" + output.tensor.name + "' shares memory with '" + name +
+                    "'; only a state can be updated in place, in the same dtype and layout");
+  }
+}
+
+} // namespace
+
+Signature signatureOf(const Call &call, bool isForGpu) {
+  const Interface &interface = call.settings.interface;
+  Signature signature{.options = call.settings.options};
+  for (const SizeDecl &feature : interface.features)
+    signature.features[feature.name] = call.size(feature.name);
+  for (const auto &[name, view] : call.views) {
+    TensorBinding &binding = signature.tensors[name] = bindingOf(view, chooseUnitAxis(view, interface));
+    binding.mappable &= isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
+    if (!isForGpu)
+      binding.alignment = bytesOf(binding.dtype);
+  }
+  if (llvm::none_of(call.views, [](const auto &entry) { return entry.second.isOutput; }))
+    throw invalid("no output is wanted; give at least '" + interface.outputs[0].name + "'");
+  if (call.sequenceOffsets)
+    signature.sequenceOffsets = call.sequenceOffsets->dtype;
+  return signature;
+}
+
+void checkAssumptions(const Signature &signature, const Call &call) {
+  for (const auto &[name, size] : signature.features)
+    if (call.size(name) != size)
+      throw needsAnotherKernel(name + " is " + std::to_string(call.size(name)) +
+                               ", but the kernel takes " + std::to_string(size));
+  if (!llvm::equal(llvm::make_first_range(signature.tensors), llvm::make_first_range(call.views)))
+    throw needsAnotherKernel("the kernel takes exactly the tensors " +
+                             llvm::join(llvm::make_first_range(signature.tensors), ", "));
+  if (signature.sequenceOffsets !=
+      (call.sequenceOffsets ? std::optional(call.sequenceOffsets->dtype) : std::nullopt))
+    throw needsAnotherKernel("the kernel differs in whether it takes 'cu_seqlens', or in its type");
+  if (call.sequenceOffsets && call.sequenceOffsets->data == nullptr)
+    throw invalid("'cu_seqlens' has elements, but no data");
+  for (const auto &[name, view] : call.views) {
+    checkTensor(view, signature.tensors.at(name));
+    if (view.isOutput)
+      checkAliases(view, call);
+  }
+  call.checkSequenceOffsets();
+}
+
+} // namespace recurc::runtime

@@ -1,0 +1,79 @@
+// A caller's tensors, matched to a spec's axes.
+#pragma once
+
+#include "recurc/recurc.h"
+#include "runtime/Config.h"
+
+#include <span>
+
+namespace recurc::runtime {
+
+using Shape = std::vector<int64_t>;
+
+struct Tensor {
+  std::string name;
+  char *data = nullptr;
+  recurc_device device{};
+  DType dtype = DType::F32;
+  /// Strides count elements.
+  Shape shape, strides;
+
+  /// Checks and copies what the C API was given.
+  static Tensor from(const recurc_tensor &tensor);
+  [[nodiscard]] bool isEmpty() const;
+};
+
+Shape contiguousStrides(const Shape &shape);
+
+struct Extent {
+  int64_t size = 1, stride = 0;
+};
+
+struct View {
+  Tensor tensor;
+  const std::vector<Dim> *dims = nullptr;
+  bool isOutput = false;
+  /// A dropped axis is not listed. The stride of an axis of one element is zero.
+  std::map<std::string, Extent> axes;
+  /// The axes that B stands for.
+  std::vector<Extent> leading;
+};
+
+class Call {
+public:
+  /// Throws unless the tensors fit the spec and each other.
+  Call(const Settings &settings, std::span<const Tensor> tensors);
+
+  [[nodiscard]] int64_t size(const std::string &name) const { return sizes.at(name); }
+  [[nodiscard]] const View &view(const std::string &name) const { return views.at(name); }
+  /// The shape that an output must have.
+  [[nodiscard]] Shape shapeOf(const std::vector<Dim> &dims) const;
+  [[nodiscard]] bool hasF64() const;
+  /// Throws if `cu_seqlens` is on the CPU, and runs backwards or past the tokens.
+  void checkSequenceOffsets() const;
+
+  /// Leading axes that no single stride describes are launched a row at a time.
+  [[nodiscard]] int64_t launches() const { return launchCount; }
+  [[nodiscard]] char *address(const std::string &tensor, int64_t launch) const;
+
+  const Settings &settings;
+  recurc_device device{};
+  std::map<std::string, View> views;
+  std::optional<Tensor> sequenceOffsets;
+
+private:
+  void add(const Tensor &tensor);
+  void unify(const std::string &name, int64_t size, const std::string &source);
+  void bindBatch();
+  void bindFeatures();
+  void bindGroups();
+  void foldLeadingAxes();
+
+  std::map<std::string, int64_t> sizes;
+  /// Where each size came from, for messages.
+  std::map<std::string, std::string> sources;
+  Shape batchShape;
+  int64_t launchCount = 1;
+};
+
+} // namespace recurc::runtime

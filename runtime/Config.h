@@ -1,0 +1,50 @@
+// What a caller has asked for, and what that means for one spec.
+#pragma once
+
+#include "dialect/contract/Error.h"
+#include "dialect/contract/Signature.h"
+
+#include <set>
+
+namespace recurc::runtime {
+
+struct Config {
+  /// Sizes and options, by name.
+  std::map<std::string, OptionValue> values;
+  /// An empty target leaves the choice to the device.
+  CompileOptions compile{.target = ""};
+  std::optional<DType> dtype;
+  std::map<std::string, DType> dtypes;
+  std::map<std::string, bool> present;
+  std::map<std::string, std::set<std::string>> droppedAxes;
+};
+
+/// A config's values, checked against an interface.
+struct Settings {
+  Settings(const Interface &interface, const Config &config);
+
+  [[nodiscard]] bool flag(const std::string &name) const;
+  [[nodiscard]] const std::vector<Dim> &dimsOf(const TensorDecl &tensor) const;
+  [[nodiscard]] bool isEnabled(const TensorDecl &tensor) const;
+  /// Throws for a name that is neither an input nor an output.
+  [[nodiscard]] const TensorDecl &tensor(const std::string &name) const;
+  [[nodiscard]] bool isOutput(const TensorDecl &tensor) const;
+
+  const Interface &interface;
+  std::map<std::string, int64_t> sizes;
+  /// Those that differ from their defaults.
+  std::map<std::string, OptionValue> options;
+};
+
+/// Kernels count tokens, heads and sequences in 32 bits, with room to round them up.
+inline constexpr int64_t kLargestSize = (int64_t{1} << 31) - (1 << 20);
+
+inline Error invalid(const std::string &message) { return {Error::Kind::InvalidArgument, message}; }
+/// "unknown tensor 'x'; did you mean 'y'? Expected one of: ..."
+Error unknownName(const std::string &kind, const std::string &name,
+                  const std::vector<std::string> &known);
+bool hasAxis(const std::vector<Dim> &dims, const std::string &axis);
+/// "[B, T, H/G, K?]"
+std::string describe(const std::vector<Dim> &dims);
+
+} // namespace recurc::runtime

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "runtime/Program.h"
+
+#include <functional>
+
+namespace recurc::runtime {
+
+/// A device lives as long as the process.
+class Device {
+public:
+  /// Throws if there is no such device.
+  static Device &get(recurc_device device);
+  /// The JSON of recurc_devices.
+  static nlohmann::json list();
+
+  virtual ~Device() = default;
+
+  virtual std::shared_ptr<Program> load(const Binary &binary) = 0;
+  virtual void *allocate(size_t bytes) = 0;
+  virtual void deallocate(void *data) = 0;
+  /// Between the device and the host, in either direction.
+  virtual void copy(void *to, const void *from, size_t bytes) = 0;
+  /// Within the device, in the order of a stream.
+  virtual void copyWithin(void *to, const void *from, size_t bytes, void *stream) = 0;
+  virtual void synchronize() = 0;
+  /// The seconds that `work` takes on the stream that it is given.
+  virtual double time(const std::function<void(void *stream)> &work) = 0;
+
+  double copyBandwidth();
+
+  std::string name;
+  /// Empty for a device that no target serves.
+  std::string target;
+  int processors = 1;
+  int64_t memoryBytes = 0, sharedBytes = 0;
+
+protected:
+  static constexpr int kTimings = 15;
+  static double median(std::vector<double> values);
+};
+
+Device &cpuDevice();
+/// Both throw where the driver is missing.
+int cudaDeviceCount();
+Device &cudaDevice(int index);
+
+} // namespace recurc::runtime

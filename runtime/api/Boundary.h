@@ -1,0 +1,44 @@
+// What the C API's functions share: their handles, and the turning of exceptions into statuses.
+#pragma once
+
+#include "runtime/jit/Cache.h"
+
+#include <nlohmann/json.hpp>
+
+struct recurc_text {
+  std::string bytes;
+};
+struct recurc_spec {
+  std::shared_ptr<const recurc::runtime::Spec> spec;
+};
+struct recurc_config : recurc::runtime::Config {};
+
+namespace recurc::runtime {
+
+/// Call it in a handler. It records the exception as the thread's last error.
+recurc_status reportException() noexcept;
+
+template <class Body>
+recurc_status guarded(Body body) noexcept {
+  try {
+    body();
+    return RECURC_OK;
+  } catch (...) {
+    return reportException();
+  }
+}
+
+template <class Pointee>
+Pointee &required(Pointee *pointer, const char *name) {
+  if (pointer == nullptr)
+    throw invalid(std::string("the argument '") + name + "' must not be NULL");
+  return *pointer;
+}
+
+inline std::string requiredText(const char *text, const char *name) { return &required(text, name); }
+
+const Config &orDefault(const recurc_config *config);
+std::vector<Tensor> tensorsFrom(const recurc_tensor *tensors, size_t count);
+void giveJson(const nlohmann::json &value, recurc_text **result);
+
+} // namespace recurc::runtime

@@ -1,0 +1,115 @@
+#include "runtime/Assumptions.h"
+#include "runtime/api/Boundary.h"
+#include "runtime/jit/DiskCache.h"
+
+using namespace recurc;
+using namespace recurc::runtime;
+
+struct recurc_kernel {
+  /// Keeps alive the interface that `settings` refers to.
+  std::shared_ptr<const Spec> spec;
+  Settings settings;
+  Signature signature;
+  Device *device = nullptr;
+  std::string target;
+  Obtained obtained;
+
+  [[nodiscard]] Call bind(const recurc_tensor *tensors, size_t count) const {
+    Call call(settings, tensorsFrom(tensors, count));
+    if (&Device::get(call.device) != device)
+      throw invalid("the kernel is loaded on another device than the tensors'; prepare one for theirs");
+    return call;
+  }
+};
+
+namespace {
+
+CompileOptions optionsFor(const Config &config, const Call &call, const Device &device) {
+  CompileOptions options = config.compile;
+  if (device.target.empty())
+    throw Error(Error::Kind::Unsupported, device.name + " is older than sm_80; use the CPU");
+  if (options.target.empty())
+    options.target = device.target;
+  if ((options.target == "cpu") != (device.target == "cpu"))
+    throw invalid("the target is " + options.target + ", but the tensors are on " + device.name +
+                  "; choose a target for that device, or none");
+  if (options.sharedMemoryLimit == 0 || options.sharedMemoryLimit > device.sharedBytes)
+    options.sharedMemoryLimit = device.sharedBytes;
+  options.doublePrecision |= call.hasF64();
+  return options;
+}
+
+} // namespace
+
+recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *config,
+                             const recurc_tensor *tensors, size_t count, recurc_kernel **kernel) {
+  return guarded([&] {
+    std::shared_ptr<const Spec> spec = required(handle, "spec").spec;
+    recurc_kernel *&result = required(kernel, "kernel");
+    Settings settings(spec->requireInterface(), orDefault(config));
+    Call call(settings, tensorsFrom(tensors, count));
+    Device &device = Device::get(call.device);
+    CompileOptions options = optionsFor(orDefault(config), call, device);
+    Signature signature = signatureOf(call, options.target != "cpu");
+    Obtained obtained = obtain(*spec, signature, options, device);
+    // A launch may have any batch, length and head count.
+    settings.sizes = signature.features;
+    for (const auto &[name, size] : signature.features)
+      if (std::ranges::any_of(call.views, [&](auto &entry) { return entry.second.axes.contains(name); }))
+        settings.sizes.erase(name);
+    result = new recurc_kernel{spec, settings, signature, &device, options.target, obtained};
+  });
+}
+
+void recurc_kernel_free(recurc_kernel *kernel) { delete kernel; }
+
+recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **result) {
+  return guarded([&] {
+    const Obtained &obtained = required(kernel, "kernel").obtained;
+    nlohmann::json plan = describePlan(obtained.program->plan, obtained.program.get());
+    plan.update({{"target", kernel->target}, {"origin", obtained.origin}, {"cache_problem", obtained.diskProblem}});
+    giveJson(plan, result);
+  });
+}
+
+recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                    size_t count, size_t *variant) {
+  return guarded([&] {
+    Call call = required(kernel, "kernel").bind(tensors, count);
+    required(variant, "variant") = kernel->obtained.program->chooseVariant(call);
+  });
+}
+
+recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                      size_t count, size_t *bytes) {
+  return guarded([&] {
+    std::ignore = required(kernel, "kernel").bind(tensors, count);
+    // Each plan is one kernel, which keeps all that it makes on the chip.
+    required(bytes, "bytes") = 0;
+  });
+}
+
+recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
+                            void *, size_t, void *stream) {
+  return guarded([&] {
+    Call call = required(kernel, "kernel").bind(tensors, count);
+    checkAssumptions(kernel->signature, call);
+    kernel->obtained.program->launch(call, stream);
+  });
+}
+
+recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tensor *tensors,
+                                 size_t count, double *seconds) {
+  return guarded([&] {
+    Call call = required(kernel, "kernel").bind(tensors, count);
+    checkAssumptions(kernel->signature, call);
+    required(seconds, "seconds") =
+        kernel->device->time([&](void *stream) { kernel->obtained.program->launch(call, stream); });
+  });
+}
+
+recurc_status recurc_cache_list(recurc_text **result) {
+  return guarded([&] { giveJson(disk::list(), result); });
+}
+
+recurc_status recurc_cache_clear() { return guarded(clearCaches); }

@@ -1,0 +1,104 @@
+#include "runtime/Device.h"
+#include "runtime/jit/Jit.h"
+
+#include "llvm/Support/Threading.h"
+#include "llvm/TargetParser/Host.h"
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+namespace recurc::runtime {
+namespace {
+
+struct alignas(64) CacheLine {
+  std::array<char, 64> bytes;
+};
+
+size_t linesFor(size_t bytes) { return bytes / sizeof(CacheLine) + 1; }
+
+/// Threads take blocks in turn. They last for one call, so a process may fork between calls.
+void runBlocks(int64_t blocks, int64_t threads, size_t scratchBytes,
+               const std::function<void(int64_t block, void *scratch)> &run) {
+  size_t lines = linesFor(scratchBytes);
+  std::vector<CacheLine> scratch(lines * threads);
+  std::atomic<int64_t> next = 0;
+  auto work = [&](int64_t thread) {
+    for (int64_t block = next++; block < blocks; block = next++)
+      run(block, &scratch[lines * thread]);
+  };
+  std::vector<std::jthread> helpers;
+  for (int64_t thread = 1; thread < threads; ++thread)
+    helpers.emplace_back(work, thread);
+  work(0);
+}
+
+class CpuProgram : public Program {
+public:
+  CpuProgram(const Binary &binary, int processors)
+      : Program(binary.plan, processors), functions(linkHostCode(binary)) {}
+
+private:
+  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row, void *) const override {
+    std::vector<int64_t> arguments;
+    arguments.reserve(kernel.arguments.size());
+    for (const Argument &argument : kernel.arguments)
+      arguments.push_back(valueOf(argument, call, row));
+    // A thread costs about as much to start as this many tokens of one head take.
+    constexpr int64_t kTokensPerThread = 16;
+    int64_t worthwhile = 1 + blocks * call.size(kTimeAxis) / kTokensPerThread;
+    const HostFunction &function = functions.at(kernel.name);
+    runBlocks(blocks, std::min<int64_t>({blocks, processors, worthwhile}), kernel.sharedBytes,
+              [&](int64_t block, void *scratch) { function(arguments.data(), block, scratch); });
+  }
+
+  std::map<std::string, HostFunction> functions;
+};
+
+class CpuDevice : public Device {
+public:
+  CpuDevice() {
+    name = llvm::sys::getHostCPUName();
+    target = "cpu";
+    processors = static_cast<int>(llvm::hardware_concurrency().compute_thread_count());
+  }
+
+  std::shared_ptr<Program> load(const Binary &binary) override {
+    return std::make_shared<CpuProgram>(binary, processors);
+  }
+  void *allocate(size_t bytes) override { return new CacheLine[linesFor(bytes)]; }
+  void deallocate(void *data) override { delete[] static_cast<CacheLine *>(data); }
+  void copy(void *to, const void *from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void synchronize() override {}
+
+  void copyWithin(void *to, const void *from, size_t bytes, void *) override {
+    size_t share = bytes / processors + 1;
+    runBlocks(processors, processors, 0, [&](int64_t part, void *) {
+      size_t first = std::min(part * share, bytes);
+      copy(static_cast<char *>(to) + first, static_cast<const char *>(from) + first,
+           std::min(share, bytes - first));
+    });
+  }
+
+  double time(const std::function<void(void *)> &work) override {
+    constexpr double kPatience = 1;
+    work(nullptr);
+    std::vector<double> timings;
+    for (double spent = 0; timings.size() < kTimings && spent < kPatience; spent += timings.back()) {
+      auto start = std::chrono::steady_clock::now();
+      work(nullptr);
+      timings.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    return median(timings);
+  }
+};
+
+} // namespace
+
+Device &cpuDevice() {
+  static auto *device = new CpuDevice();
+  return *device;
+}
+
+} // namespace recurc::runtime

@@ -1,0 +1,95 @@
+#include "runtime/cuda/CudaProgram.h"
+
+#include <nlohmann/json.hpp>
+
+namespace recurc::runtime::cuda {
+namespace {
+
+union Parameter {
+  CUtensorMap map;
+  int64_t number;
+};
+
+CUtensorMap encodeMap(const Argument &argument, const View &view, void *address) {
+  CUtensorMap map{};
+  if (view.tensor.isEmpty())
+    return map;
+  constexpr size_t kMostAxes = 5;
+  std::array<cuuint64_t, kMostAxes> sizes{}, strides{};
+  std::array<cuuint32_t, kMostAxes> box{}, steps{1, 1, 1, 1, 1};
+  int bytes = bytesOf(view.tensor.dtype);
+  for (size_t i = 0; i < argument.mapAxes.size(); ++i) {
+    Extent extent = view.axes.at(argument.mapAxes[i]);
+    sizes.at(i) = extent.size;
+    // The stride of a single entry is never used, but must still be valid.
+    strides[i] = extent.size > 1 ? extent.stride * bytes : 16;
+    box[i] = argument.box[i];
+  }
+  RECURC_CUDA(cuTensorMapEncodeTiled, &map,
+              bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+              argument.mapAxes.size(), address, sizes.data(), &strides[1], box.data(), steps.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE,
+              argument.swizzleBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+              : argument.swizzleBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                            : CU_TENSOR_MAP_SWIZZLE_32B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+CUmodule loadModule(const std::string &ptx) {
+  std::array<char, 4096> log{};
+  std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  std::array values{static_cast<void *>(log.data()), reinterpret_cast<void *>(log.size() - 1)};
+  CUmodule module = nullptr;
+  try {
+    RECURC_CUDA(cuModuleLoadDataEx, &module, ptx.c_str(), options.size(), options.data(), values.data());
+  } catch (const Error &error) {
+    throw Error(error.kind, error.what() + std::string("; check that the target suits the device\n") + log.data());
+  }
+  return module;
+}
+
+} // namespace
+
+CudaProgram::CudaProgram(const Binary &binary, CUcontext context, int processors)
+    : Program(binary.plan, processors), context(context) {
+  ContextGuard guard(context);
+  module = {loadModule(binary.code), RECURC_CUDA_FUNCTION(cuModuleUnload)};
+  for (const Variant &variant : plan.variants) {
+    for (const Kernel &kernel : variant.kernels) {
+      CUfunction &function = functions[kernel.name];
+      RECURC_CUDA(cuModuleGetFunction, &function, module.get(), kernel.name.c_str());
+      RECURC_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                  static_cast<int>(kernel.sharedBytes));
+    }
+  }
+}
+
+void CudaProgram::report(const Kernel &kernel, nlohmann::json &entry) const {
+  ContextGuard guard(context);
+  for (auto [key, attribute] : {std::pair("registers", CU_FUNC_ATTRIBUTE_NUM_REGS),
+                                {"local_bytes", CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES}}) {
+    int value = 0;
+    RECURC_CUDA(cuFuncGetAttribute, &value, attribute, functions.at(kernel.name));
+    entry[key] = value;
+  }
+}
+
+void CudaProgram::run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+                      void *stream) const {
+  ContextGuard guard(context);
+  std::vector<Parameter> parameters(kernel.arguments.size());
+  std::vector<void *> pointers(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Argument &argument = kernel.arguments[i];
+    if (argument.kind == Argument::Kind::TensorMap)
+      parameters[i].map = encodeMap(argument, call.view(argument.tensor), call.address(argument.tensor, row));
+    else
+      parameters[i].number = valueOf(argument, call, row);
+    pointers[i] = &parameters[i];
+  }
+  RECURC_CUDA(cuLaunchKernel, functions.at(kernel.name), blocks, 1, 1, kernel.threads, 1, 1,
+              kernel.sharedBytes, static_cast<CUstream>(stream), pointers.data(), nullptr);
+}
+
+} // namespace recurc::runtime::cuda

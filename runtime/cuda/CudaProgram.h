@@ -1,0 +1,23 @@
+#pragma once
+
+#include "runtime/Program.h"
+#include "runtime/cuda/Driver.h"
+
+namespace recurc::runtime::cuda {
+
+class CudaProgram : public Program {
+public:
+  CudaProgram(const Binary &binary, CUcontext context, int processors);
+
+  void report(const Kernel &kernel, nlohmann::json &entry) const override;
+
+private:
+  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+           void *stream) const override;
+
+  CUcontext context;
+  std::shared_ptr<CUmod_st> module;
+  std::map<std::string, CUfunction> functions;
+};
+
+} // namespace recurc::runtime::cuda

@@ -1,0 +1,32 @@
+// The CUDA driver, opened on first use, so that the library loads on machines without one.
+#pragma once
+
+#include <cuda.h>
+
+namespace recurc::runtime::cuda {
+
+/// Throws if the driver or the function is missing.
+void *findFunction(const char *symbol);
+/// Throws unless the call succeeded.
+void check(CUresult result, const char *function);
+
+// The second macro's argument is expanded first, which gives the versioned name from cuda.h.
+#define RECURC_CUDA_SYMBOL(function) #function
+#define RECURC_CUDA_FUNCTION(function)                                                             \
+  [] {                                                                                             \
+    static auto *const found = reinterpret_cast<decltype(&(function))>(                            \
+        ::recurc::runtime::cuda::findFunction(RECURC_CUDA_SYMBOL(function)));                      \
+    return found;                                                                                  \
+  }()
+#define RECURC_CUDA(function, ...)                                                                 \
+  ::recurc::runtime::cuda::check(RECURC_CUDA_FUNCTION(function)(__VA_ARGS__), #function)
+
+/// Makes a context current, and then puts the caller's back.
+class ContextGuard {
+public:
+  explicit ContextGuard(CUcontext context) { RECURC_CUDA(cuCtxPushCurrent, context); }
+  ContextGuard(const ContextGuard &) = delete;
+  ~ContextGuard() { RECURC_CUDA_FUNCTION(cuCtxPopCurrent)(nullptr); }
+};
+
+} // namespace recurc::runtime::cuda

@@ -1,0 +1,18 @@
+// One file for each compiled kernel. Any file may be deleted at any time, and one that is damaged
+// counts as missing.
+#pragma once
+
+#include "runtime/Program.h"
+
+namespace recurc::runtime::disk {
+
+std::string digestOf(std::string_view text);
+
+std::optional<Binary> find(const std::string &key);
+/// `about` is what `list` shows of the entry. Returns why it could not be written, or nothing.
+std::string store(const std::string &key, const Binary &binary, const nlohmann::json &about);
+/// The JSON of recurc_cache_list.
+nlohmann::json list();
+void clear();
+
+} // namespace recurc::runtime::disk

@@ -1,0 +1,24 @@
+// Gated linear attention, with a log decay for each key channel:
+//   S = diag(exp g) S + k vᵀ      out = scale Sᵀq
+rec.func @gla heads(H = 16) features(K = 128, V = 128) {
+  %q = rec.input "q" [B, T, H/Hq, K] random unit
+  %k = rec.input "k" [B, T, H/Hk, K] random unit
+  %v = rec.input "v" [B, T, H, V]
+  %g = rec.input "g" [B, T, H/Hg, K?] as f32 random log_decay
+  %state = rec.input "state" [B, H, K, V] default 0.0 as f32
+  %width = rec.size K
+  %usual_scale = math.rsqrt %width : f32
+  %scale = rec.option "scale" default %usual_scale
+
+  %final, %out = rec.scan (%S : [K, V] = %state) {
+    %decay = math.exp %g : f32
+    %decayed = arith.mulf %decay, %S : f32
+    %write = rec.outer %k, %v
+    %next = arith.addf %decayed, %write : f32
+    %read = rec.contract %q, %next over K
+    %o = arith.mulf %scale, %read : f32
+    rec.yield %next, %o
+  }
+  rec.output "out" [B, T, H, V] = %out like "v"
+  rec.output "final_state" [B, H, K, V] = %final
+}

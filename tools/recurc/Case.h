@@ -1,0 +1,35 @@
+// A spec with sizes, types and options, from a case file or the command line.
+#pragma once
+
+#include "recurc/recurc.hpp"
+
+#include <map>
+#include <optional>
+
+namespace recurc::cli {
+
+struct Case {
+  std::string name, spec;
+  /// Sizes and options, as text.
+  std::map<std::string, std::string> values;
+  /// By tensor. The empty name stands for all that the spec leaves open.
+  std::map<std::string, std::string> dtypes;
+  std::vector<std::string> without;
+  /// The optional axis that a tensor lacks.
+  std::map<std::string, std::string> dropped;
+  /// The lengths of packed sequences.
+  std::vector<int64_t> lengths;
+  std::string form, target;
+  int chunk = 0;
+  int64_t sharedMemory = 0;
+  bool tf32 = false, f64 = false;
+
+  /// Takes whatever `other` sets.
+  void overlay(const Case &other);
+  [[nodiscard]] Config config() const;
+};
+
+/// The cases of a `.json` file or a built-in, or nothing for any other spec.
+std::vector<Case> casesOf(const std::string &source);
+
+} // namespace recurc::cli

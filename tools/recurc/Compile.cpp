@@ -1,0 +1,69 @@
+// The commands that write files.
+#include "tools/recurc/Commands.h"
+#include "tools/recurc/Files.h"
+
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Program.h"
+
+#include <nlohmann/json.hpp>
+
+namespace recurc::cli {
+namespace {
+
+std::string findPtxas() {
+  std::string self = llvm::sys::fs::getMainExecutable(nullptr, nullptr);
+  if (auto found = llvm::sys::findProgramByName("ptxas"))
+    return *found;
+  if (auto found = llvm::sys::findProgramByName("ptxas", {llvm::sys::path::parent_path(self)}))
+    return *found;
+  throw std::runtime_error("--emit cubin needs ptxas, from the CUDA Toolkit; put it on PATH");
+}
+
+std::string assemble(const std::string &ptx, const std::string &target) {
+  auto temporary = [](llvm::StringRef extension) {
+    llvm::SmallString<128> path;
+    if (std::error_code error = llvm::sys::fs::createTemporaryFile("recurc", extension, path))
+      throw std::runtime_error("cannot create a temporary file: " + error.message());
+    return path.str().str();
+  };
+  std::string ptxas = findPtxas(), source = temporary("ptx"), cubin = temporary("cubin");
+  llvm::FileRemover removeSource(source), removeCubin(cubin);
+  writeFile(source, {ptx});
+  if (llvm::sys::ExecuteAndWait(ptxas, {ptxas, "-arch=" + target, source, "-o", cubin}) != 0)
+    throw std::runtime_error(ptxas + " failed; it must be recent enough to know " + target);
+  return readFile(cubin)->getBuffer().str();
+}
+
+} // namespace
+
+void compile(const Request &request) {
+  const Case &settings = request.settings;
+  if (settings.target == "cpu" && (request.emit == "ptx" || request.emit == "cubin"))
+    throw std::runtime_error("--emit " + request.emit + " needs a GPU target, such as sm_90a");
+  const std::map<std::string, recurc_level> levels{{"rec", RECURC_LEVEL_REC}, {"chunk", RECURC_LEVEL_CHUNK},
+                                                   {"tile", RECURC_LEVEL_TILE}, {"gpu", RECURC_LEVEL_GPU}};
+  recurc_level level = levels.contains(request.emit) ? levels.at(request.emit) : RECURC_LEVEL_CODE;
+  Emitted emitted = Spec::load(settings.spec).emit(level, settings.config());
+  reportRemarks(nlohmann::json::parse(emitted.planJson));
+  writeFile(request.output, {request.emit == "cubin" ? assemble(emitted.output, settings.target) : emitted.output});
+}
+
+void run(const Request &request) {
+  Spec spec = Spec::load(request.settings.spec);
+  Arrays inputs = readSafetensors(request.input);
+  if (request.settings.dtypes.contains("") ||
+      llvm::any_of(inputs, [&](const Array &x) { return request.settings.dtypes.contains(x.name); }))
+    throw std::runtime_error("inputs keep the types that they have in the file; --dtype can set an "
+                             "output's, as in --dtype out=f32");
+  std::erase_if(inputs, [&](const Array &x) { return llvm::is_contained(request.settings.without, x.name); });
+  Request narrowed = request;
+  narrowed.settings.f64 |= llvm::is_contained(llvm::map_range(inputs, [](const Array &x) { return x.dtype; }), RECURC_F64);
+  Job job(spec, request.settings.config(), inputs, narrowed.device().device);
+  reportRemarks(nlohmann::json::parse(job.kernel.planJson()));
+  job.run();
+  writeSafetensors(request.output, job.outputs);
+}
+
+} // namespace recurc::cli

@@ -1,0 +1,53 @@
+#include "tools/recurc/Job.h"
+
+#include <nlohmann/json.hpp>
+
+#include <iostream>
+
+using nlohmann::json;
+
+namespace recurc::cli {
+
+ChosenDevice chooseDevice(const std::string &backend, int index) {
+  json found = json::parse(devicesJson());
+  for (const json &device : found["devices"])
+    if (backend != "cpu" && device["backend"] == "cuda" && device["index"] == index)
+      return {cuda(index), device["name"], device["target"]};
+  if (backend == "cuda" || index != 0) {
+    std::string reasons;
+    for (const json &note : found["notes"])
+      reasons += ": " + note.get<std::string>();
+    throw std::runtime_error("cannot use device " + std::to_string(index) + " of the backend '" + backend + "'" +
+                             reasons + "; `recurc devices` lists what there is");
+  }
+  return {kCpu, found["devices"][0]["name"], "cpu"};
+}
+
+void reportRemarks(const json &plan) {
+  for (const json &remark : plan["remarks"])
+    std::cerr << remark.get<std::string>() << "\n";
+  if (std::string problem = plan.value("cache_problem", ""); !problem.empty())
+    std::cerr << "warning: the kernel was not cached (" << problem << "); set RECURC_CACHE_DIR to a writable folder\n";
+}
+
+Job::Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_device device)
+    : tensors(viewsOf(inputs)) {
+  for (const json &output : json::parse(spec.outputsJson(tensors, config)))
+    outputs.push_back(Array::zeros(output));
+  std::ranges::copy(viewsOf(outputs), std::back_inserter(tensors));
+  for (size_t i = 0; device.backend != RECURC_CPU && i < tensors.size(); ++i) {
+    const Array &array = i < inputs.size() ? inputs[i] : outputs[i - inputs.size()];
+    buffers.emplace_back(device, array.bytes.size()).upload(array.bytes.data());
+    tensors[i].data = buffers.back().data();
+    tensors[i].device = device;
+  }
+  kernel = spec.prepare(tensors, config);
+}
+
+void Job::run() {
+  kernel.launch(tensors);
+  for (size_t i = 0; !buffers.empty() && i < outputs.size(); ++i)
+    buffers[buffers.size() - outputs.size() + i].download(outputs[i].bytes.data());
+}
+
+} // namespace recurc::cli

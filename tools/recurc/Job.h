@@ -1,0 +1,35 @@
+// One call of a spec, on arrays that it copies to a device and back.
+#pragma once
+
+#include "tools/recurc/Array.h"
+
+namespace recurc::cli {
+
+struct ChosenDevice {
+  recurc_device device = kCpu;
+  std::string name, target;
+
+  [[nodiscard]] bool isCpu() const { return device.backend == RECURC_CPU; }
+};
+
+/// `backend` is "auto", "cuda" or "cpu". Only "auto" settles for the CPU.
+ChosenDevice chooseDevice(const std::string &backend, int index);
+
+/// Prints the remarks of a kernel's plan to stderr.
+void reportRemarks(const nlohmann::json &plan);
+
+class Job {
+public:
+  /// The inputs must outlive the job.
+  Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_device device);
+
+  /// Launches, and fills `outputs`.
+  void run();
+
+  Arrays outputs;
+  std::vector<DeviceBuffer> buffers;
+  Tensors tensors;
+  PreparedKernel kernel{nullptr};
+};
+
+} // namespace recurc::cli

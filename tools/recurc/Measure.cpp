@@ -1,0 +1,145 @@
+// The commands that run a spec on random inputs.
+#include "tools/recurc/Commands.h"
+
+#include "llvm/ADT/STLExtras.h"
+
+#include <nlohmann/json.hpp>
+
+#include <cstdio>
+#include <iostream>
+
+using nlohmann::json;
+
+namespace recurc::cli {
+namespace {
+
+constexpr double kF32Tolerance = 1e-4, kNarrowTolerance = 1e-2;
+
+Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
+  Arrays inputs;
+  for (const json &tensor : json::parse(spec.exampleJson(settings.config()))) {
+    if (tensor["output"])
+      continue;
+    Array &array = inputs.emplace_back(Array::zeros(tensor));
+    if (array.name != "cu_seqlens") {
+      fillRandomly(array, tensor["distribution"], seed);
+      continue;
+    }
+    int64_t offset = 0;
+    for (auto [index, length] : llvm::enumerate(settings.lengths))
+      array.set(index + 1, static_cast<double>(offset += length));
+  }
+  return inputs;
+}
+
+/// Each output's error against the serial form in f64, on the same rounded inputs.
+std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const Case &settings, const Arrays &inputs) {
+  Case exact{.values = settings.values, .without = settings.without, .lengths = settings.lengths, .form = "serial", .f64 = true};
+  Job reference(spec, exact.config(), inputs, kCpu);
+  reference.run();
+  std::map<std::string, double> errors;
+  for (auto [got, want] : llvm::zip(job.outputs, reference.outputs))
+    errors[got.name] = relativeError(got, want);
+  return errors;
+}
+
+double toleranceOf(const Job &job, const Case &settings) {
+  bool isNarrow = llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
+  return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
+}
+
+std::string formOf(const json &plan) {
+  return plan["form"].get<std::string>() + (plan["chunk"] != 0 ? " by " + plan["chunk"].dump() : "");
+}
+
+/// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
+std::vector<Case> benchCases(const Request &request, const ChosenDevice &device) {
+  Request sized = request;
+  if (device.isCpu() && !request.settings.spec.ends_with(".json"))
+    sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
+  std::vector<Case> cases = selectCases(sized);
+  if (cases.empty()) {
+    cases = {{.name = request.settings.spec, .spec = request.settings.spec, .values = {{"B", "4"}, {"T", "4096"}}, .dtypes = {{"", "bf16"}}}};
+    cases[0].overlay(sized.settings);
+  }
+  return cases;
+}
+
+json measure(const Case &settings, const Request &request, const ChosenDevice &device, double bandwidth) {
+  Spec spec = Spec::load(settings.spec);
+  Arrays inputs = randomInputs(spec, settings, request.seed);
+  Job job(spec, settings.config(), inputs, device.device);
+  json plan = json::parse(job.kernel.planJson()), shapes;
+  reportRemarks(plan);
+  job.run();
+  double seconds = job.kernel.secondsPerLaunch(job.tensors), bytes = 0;
+  for (const Array &array : llvm::concat<Array>(inputs, job.outputs)) {
+    bytes += static_cast<double>(array.bytes.size());
+    shapes[array.name] = {{"dtype", recurc_dtype_name(array.dtype)}, {"shape", array.shape}};
+  }
+  json result{{"name", settings.name}, {"spec", settings.spec}, {"device", device.name}, {"target", plan["target"]},
+              {"form", plan["form"]}, {"chunk", plan["chunk"]},
+              {"variant", plan["variants"][job.kernel.variant(job.tensors)]}, {"tensors", shapes},
+              {"milliseconds", seconds * 1e3}, {"bytes", bytes}, {"bytes_per_second", bytes / seconds},
+              {"floor_milliseconds", bytes / bandwidth * 1e3}, {"floor_share", bytes / bandwidth / seconds}};
+  if (!request.skipsCheck) {
+    double worst = 0;
+    std::map<std::string, double> errors = errorsOf(job, spec, settings, inputs);
+    for (const auto &[name, error] : errors)
+      worst = std::isnan(worst) || error <= worst ? worst : error;
+    result.update({{"errors", errors}, {"error", worst}, {"passed", worst <= toleranceOf(job, settings)}});
+  }
+  return result;
+}
+
+} // namespace
+
+void check(const Request &request) {
+  const Case &settings = request.settings;
+  Spec spec = Spec::load(settings.spec);
+  ChosenDevice device = request.device();
+  Arrays inputs = randomInputs(spec, settings, request.seed);
+  Job job(spec, settings.config(), inputs, device.device);
+  json plan = json::parse(job.kernel.planJson());
+  reportRemarks(plan);
+  job.run();
+  std::printf("%s on %s (%s), %s\n", settings.spec.c_str(), device.name.c_str(),
+              plan["target"].get<std::string>().c_str(), formOf(plan).c_str());
+  double tolerance = toleranceOf(job, settings);
+  bool passed = true;
+  for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
+    std::printf("  %-14s error %.2e, limit %.0e: %s\n", name.c_str(), error, tolerance, error <= tolerance ? "ok" : "FAILED");
+    passed &= error <= tolerance;
+  }
+  if (!passed)
+    throw std::runtime_error("the results differ from the serial form in f64; if the recurrence "
+                             "grows or overflows on random inputs, say how to draw them with `random`");
+}
+
+void bench(const Request &request) {
+  ChosenDevice device = request.device();
+  std::vector<Case> cases = benchCases(request, device);
+  double bandwidth = copyBandwidth(device.device);
+  json results = json::array();
+  for (const Case &settings : cases) {
+    const json &result = results.emplace_back(measure(settings, request, device, bandwidth));
+    if (request.asJson)
+      continue;
+    if (results.size() == 1)
+      std::printf("%s, which copies %.0f GB/s\n%-16s %-14s %10s %8s %9s %9s\n", device.name.c_str(), bandwidth / 1e9,
+                  "case", "form", "ms", "GB/s", "of floor", "error");
+    std::printf("%-16s %-14s %10.4f %8.1f %8.1f%%", settings.name.c_str(), formOf(result).c_str(),
+                result["milliseconds"].get<double>(), result["bytes_per_second"].get<double>() / 1e9,
+                result["floor_share"].get<double>() * 100);
+    request.skipsCheck ? std::printf("\n") : std::printf(" %9.2e\n", result["error"].get<double>());
+    std::fflush(stdout);
+  }
+  if (request.asJson)
+    std::cout << results.dump(2, ' ', false, json::error_handler_t::replace) << "\n";
+  for (const json &result : results)
+    if (!result.value("passed", true))
+      throw std::runtime_error("the case '" + result["name"].get<std::string>() +
+                               "' differs from the serial form in f64; `recurc check` shows each output");
+}
+
+} // namespace recurc::cli
