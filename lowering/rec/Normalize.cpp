@@ -106,7 +106,8 @@ public:
   Placement(rec::FuncOp func, LoopOp old) : func(func), old(old), axes(func), b(old, axes) {}
 
   LogicalResult run() {
-    for (auto input : llvm::reverse(llvm::to_vector(func.getOps<rec::InputOp>())))
+    auto inputs = llvm::to_vector(func.getOps<rec::InputOp>());
+    for (auto input : llvm::reverse(inputs))
       if (input != &func.getBody()->front())
         input->moveBefore(&func.getBody()->front());
     SmallVector<rec::OutputOp> outputs;

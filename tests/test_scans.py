@@ -1,0 +1,216 @@
+"""The built-in scans and the examples, on every backend, against the serial form in f64."""
+
+import numpy as np
+import pytest
+from harness import assert_close, check, make_inputs, reference, run
+from library import DTYPES, launch, load_spec, make_config
+
+MAIN = ["ssd", "gated_delta_rule", "gdn2"]
+EXAMPLES = [f"examples/{name}.mlir" for name in ("gated_retention", "normalized_delta", "wy_by_hand")]
+
+
+def inputs_for(spec, dtype="bf16", keys=64, values=32, **settings):
+    sizes = {"N": keys, "P": values} if spec == "ssd" else {"K": keys, "V": values}
+    usual = {} if "lengths" in settings else {"B": 2, "T": 103}
+    return make_inputs(spec, dtype, **(usual | {"H": 2} | sizes | settings))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("spec", [*MAIN, "kda", "gla", *EXAMPLES])
+def test_chunked_form(target, spec, dtype):
+    check(spec, inputs_for(spec, dtype, 128, 128, T=300), target, expect="chunked")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("spec", [*MAIN, *EXAMPLES])
+def test_serial_form(target, spec, dtype):
+    check(spec, inputs_for(spec, dtype, 100, 48), target, form="serial", expect="serial")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("chunk", [16, 32, 64])
+@pytest.mark.parametrize("spec", MAIN)
+def test_chunk_lengths(target, spec, chunk, dtype):
+    assert check(spec, inputs_for(spec, dtype, 32, 32), target, chunk=chunk)["chunk"] == chunk
+
+
+@pytest.mark.parametrize("form", ["chunked", "serial"])
+@pytest.mark.parametrize("spec", MAIN)
+def test_any_length(target, spec, form):
+    for tokens in (0, 1, 15, 16, 17, 63, 65, 255, 257):
+        check(spec, inputs_for(spec, T=tokens), target, form=form)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("keys", "values"), [(1, 1), (7, 5), (16, 16), (96, 192), (100, 80), (160, 48), (256, 512)]
+)
+@pytest.mark.parametrize("spec", MAIN)
+def test_any_size(target, spec, keys, values, dtype):
+    check(spec, inputs_for(spec, dtype, keys, values, B=1, T=70), target, expect="chunked")
+
+
+def test_largest_serial_state(target):
+    check("gdn2", inputs_for("gdn2", "f32", 256, 512, B=1, T=9), target, form="serial")
+
+
+@pytest.mark.parametrize("form", ["chunked", "serial"])
+def test_grouped_heads(target, form):
+    check("gdn2", inputs_for("gdn2", H=6, Hq=2, Hk=3, Hg=1, Hb=6), target, form=form)
+    check("ssd", inputs_for("ssd", H=6, G=2), target, form=form)
+
+
+@pytest.mark.parametrize("drop", [{"g": "K"}, {"b": "K", "w": "V"}, {"g": "K", "b": "K", "w": "V"}])
+@pytest.mark.parametrize("spec", ["gdn2", "examples/wy_by_hand.mlir"])
+def test_gates_of_one_channel(target, spec, drop):
+    check(spec, inputs_for(spec, drop=drop), target, expect="chunked")
+
+
+@pytest.mark.parametrize("without", [["d", "z", "dt_bias", "state"], ["z"], ["d"]])
+def test_optional_inputs_and_options(target, without):
+    inputs = inputs_for("ssd", without=without, drop={"d": "P"})
+    options = {"dt_softplus": True, "dt_limit.min": 0.72, "dt_limit.max": 0.75}
+    check("ssd", inputs, target, options=options, expect="chunked")
+
+
+@pytest.mark.parametrize("unwanted", ["out", "final_state"])
+@pytest.mark.parametrize("spec", [*MAIN, "gla"])
+def test_one_output(target, spec, unwanted):
+    check(spec, inputs_for(spec), target, present={unwanted: False}, expect="chunked")
+
+
+def test_mixed_types(target):
+    dtypes = {"q": "f16", "k": "f32", "g": "bf16", "b": "f32", "w": "f16", "state": "bf16"}
+    inputs = inputs_for("gdn2", dtypes=dtypes)
+    check("gdn2", inputs, target, dtypes={"final_state": "f16"}, expect="chunked")
+
+
+def test_f32_outputs_of_narrow_inputs_are_accurate(target):
+    check("gdn2", inputs_for("gdn2"), target, dtypes={"out": "f32"}, tolerance=1e-4)
+
+
+def test_tf32_is_opt_in(gpu):
+    inputs = inputs_for("gdn2", "f32")
+    rounded = run("gdn2", inputs, gpu, tf32=True)
+    assert_close(rounded, reference("gdn2", inputs), 2e-3)
+    assert not np.array_equal(rounded["out"], run("gdn2", inputs, gpu)["out"])
+
+
+@pytest.mark.parametrize("layout", ["wide", "odd", "even", "shifted", "transposed", "reversed"])
+@pytest.mark.parametrize(("spec", "dtype"), [("ssd", "bf16"), ("gdn2", "bf16"), ("gdn2", "f32")])
+def test_strided_views(target, spec, dtype, layout):
+    check(spec, inputs_for(spec, dtype), target, layout=layout, expect="chunked")
+
+
+def test_broadcast_views(target):
+    inputs = inputs_for("gdn2")
+    for name, index in (("k", np.s_[:1]), ("g", np.s_[:, :1]), ("w", np.s_[..., :1])):
+        inputs[name] = np.broadcast_to(inputs[name][index], inputs[name].shape)
+    check("gdn2", inputs, target, layout="as_given", expect="chunked")
+
+
+@pytest.mark.parametrize("form", ["chunked", "serial"])
+@pytest.mark.parametrize("spec", MAIN)
+def test_packed_sequences_equal_separate_runs(target, spec, form):
+    for lengths, index in (([0, 5, 0, 65, 0], "i32"), ([0, 0], "i32"), ([3, 1, 70, 32], "i64")):
+        inputs = inputs_for(spec, lengths=lengths, dtypes={"cu_seqlens": index})
+        got = run(spec, inputs, target, form=form)
+        starts = inputs.pop("cu_seqlens")
+        for i, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+            alone = {n: x[:, start:end] if x.ndim > 2 else x for n, x in inputs.items()}
+            want = reference(spec, alone | {"state": inputs["state"][i : i + 1]})
+            part = {"out": got["out"][:, start:end], "final_state": got["final_state"][i : i + 1]}
+            assert_close(part, want, 1e-2 if end > start else 0)
+
+
+@pytest.mark.parametrize("spec", MAIN)
+def test_sequences_do_not_leak(target, spec):
+    inputs = inputs_for(spec, lengths=[3, 1, 70])
+    clean = run(spec, inputs, target)
+    for array in inputs.values():
+        if array.ndim > 2 and array.shape[0] == 1:
+            array[:, 3:4] = np.nan
+    dirty = run(spec, inputs, target)
+    others = np.r_[0:3, 4:74]
+    assert np.array_equal(dirty["out"][:, others], clean["out"][:, others])
+    assert np.array_equal(dirty["final_state"][::2], clean["final_state"][::2])
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "gdn2"])
+def test_any_decay(target, spec, dtype):
+    inputs = inputs_for(spec, dtype)
+    usual = inputs["g"]
+    token = np.arange(103).reshape(-1, *[1] * (usual.ndim - 2))
+    for g in (0, -20, -1000 * (token % 2), np.where(token % 37 == 20, -np.inf, usual), 0.01):
+        inputs["g"] = np.broadcast_to(g, usual.shape).astype(usual.dtype)
+        check(spec, inputs, target, expect="chunked")
+
+
+@pytest.mark.parametrize("beta", [0.95, 1.9])
+def test_repeated_key_in_f32(target, beta):
+    inputs = inputs_for("gated_delta_rule", "f32", T=256)
+    inputs["k"][:], inputs["g"][:], inputs["beta"][:] = inputs["k"][:, :1], 0, beta
+    check("gated_delta_rule", inputs, target, expect="chunked")
+
+
+@pytest.mark.parametrize("spec", ["gla", "gated_delta_rule"])
+def test_f32_does_not_drift(target, spec):
+    inputs = inputs_for(spec, "f32", 32, 16, B=1, T=16384)
+    inputs["g"][:] = 0
+    check(spec, inputs, target, expect="chunked")
+
+
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "gdn2"])
+def test_state_beyond_the_range_of_f16(target, spec):
+    inputs = inputs_for(spec, "f16")
+    inputs["state"][:, :, 3, 5] = 65536 * 4
+    check(spec, inputs, target, expect="chunked")
+
+
+@pytest.mark.parametrize("form", ["chunked", "serial"])
+def test_pieces_with_the_state_in_place(target, form):
+    inputs = inputs_for("gdn2", "f32", T=15)
+    want = reference("gdn2", inputs)
+    state, out = inputs.pop("state"), np.zeros_like(inputs["v"])
+    for piece in (np.s_[:, :10], np.s_[:, 10:14], np.s_[:, 14:]):
+        arrays = {name: array[piece] for name, array in (inputs | {"out": out}).items()}
+        arrays |= {"state": state, "final_state": state}
+        launch(load_spec("gdn2"), make_config(target=target, form=form), arrays, target != "cpu")
+    assert_close({"out": out, "final_state": state}, want, 1e-4)
+
+
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "gdn2"])
+def test_each_variant(gpu, spec):
+    plans = [check(spec, inputs_for(spec, "bf16", 128, 128, B=1, H=h), gpu) for h in (2, 256)]
+    assert {plan["variant"] for plan in plans} == {0, 1}
+
+
+def test_more_blocks_than_a_grid_axis_of_16_bits(target):
+    inputs = make_inputs("gated_delta_rule", "bf16", lengths=[3] * 2050, H=32, K=8, V=8)
+    check("gated_delta_rule", inputs, target, expect="chunked")
+
+
+@pytest.mark.parametrize("kilobytes", [32, 48, 99])
+def test_small_shared_memory(gpu, kilobytes):
+    inputs = inputs_for("gated_delta_rule", "bf16", 128, 128)
+    plan = check("gated_delta_rule", inputs, gpu, shared_memory=kilobytes << 10, expect="chunked")
+    assert all(v["kernels"][0]["shared_bytes"] <= kilobytes << 10 for v in plan["variants"])
+
+
+@pytest.mark.parametrize("form", ["chunked", "serial"])
+def test_offsets_beyond_32_bits(target, form):
+    """On the CPU, only the pages under the views are ever touched."""
+    inputs = inputs_for("gated_delta_rule", "bf16", B=1, T=66)
+    memory = np.zeros((66, 1 << 25), DTYPES["bf16"])
+    values, out = (memory[:, i : i + 64].reshape(1, 66, 2, 32) for i in (0, 64))
+    values[...] = inputs["v"]
+    config = make_config(target=target, form=form)
+    launch(load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target != "cpu")
+    assert_close({"out": out}, reference("gated_delta_rule", inputs), 1e-2)
+
+
+def test_wy_by_hand_matches_gdn2(target):
+    inputs = inputs_for("gdn2", "f32")
+    by_hand = run("examples/wy_by_hand.mlir", inputs, target, form="chunked")
+    assert_close(by_hand, reference("gdn2", inputs), 1e-5)
