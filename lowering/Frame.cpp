@@ -14,8 +14,8 @@ BoundTensor::BoundTensor(Operation *op)
 }
 
 Value Frame::argument(const Argument &argument) {
-  auto position = static_cast<unsigned>(llvm::find(kernel.arguments, argument) -
-                                        kernel.arguments.begin());
+  auto position =
+      static_cast<unsigned>(llvm::find(kernel.arguments, argument) - kernel.arguments.begin());
   if (position == values.size()) {
     kernel.arguments.push_back(argument);
     values.push_back(declare(argument, position));

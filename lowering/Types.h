@@ -8,8 +8,9 @@ namespace recurc {
 
 inline mlir::Type typeOf(DType type, mlir::MLIRContext *context) {
   mlir::Builder b(context);
-  return std::array<mlir::Type, 6>{b.getF32Type(), b.getBF16Type(), b.getF16Type(), b.getF64Type(),
-                                   b.getI32Type(), b.getI64Type()}[static_cast<size_t>(type)];
+  return std::array<mlir::Type, 6>{
+      b.getF32Type(), b.getBF16Type(), b.getF16Type(),
+      b.getF64Type(), b.getI32Type(),  b.getI64Type()}[static_cast<size_t>(type)];
 }
 
 inline int bytesOf(mlir::Type type) { return static_cast<int>(type.getIntOrFloatBitWidth() / 8); }

@@ -73,7 +73,8 @@ void checkTensor(const View &view, const TensorBinding &assumed) {
       unit != view.axes.end() && unit->second.size > 1 && unit->second.stride != 1)
     throw needsAnotherKernel(name + " is not contiguous along " + assumed.unitAxis);
   if (actual.alignment < assumed.alignment || (assumed.mappable && !actual.mappable))
-    throw needsAnotherKernel(name + " needs positive strides, and those and its address aligned to " +
+    throw needsAnotherKernel(name +
+                             " needs positive strides, and those and its address aligned to " +
                              std::to_string(assumed.alignment) + " bytes, as the kernel's had");
 }
 
@@ -99,8 +100,10 @@ Signature signatureOf(const Call &call, bool isForGpu) {
   for (const SizeDecl &feature : interface.features)
     signature.features[feature.name] = call.size(feature.name);
   for (const auto &[name, view] : call.views) {
-    TensorBinding &binding = signature.tensors[name] = bindingOf(view, chooseUnitAxis(view, interface));
-    binding.mappable &= isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
+    TensorBinding &binding = signature.tensors[name] =
+        bindingOf(view, chooseUnitAxis(view, interface));
+    binding.mappable &=
+        isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
     if (!isForGpu)
       binding.alignment = bytesOf(binding.dtype);
   }

@@ -12,7 +12,9 @@ namespace {
 constexpr int kMostAxes = 32;
 
 std::string describe(const Shape &shape) {
-  return "[" + llvm::join(llvm::map_range(shape, [](int64_t x) { return std::to_string(x); }), ", ") + "]";
+  return "[" +
+         llvm::join(llvm::map_range(shape, [](int64_t x) { return std::to_string(x); }), ", ") +
+         "]";
 }
 
 std::string describe(const View &view) {
@@ -140,8 +142,10 @@ void Call::add(const Tensor &tensor) {
                   describe(dims));
   size_t position = 0;
   for (const Dim &dim : dims) {
-    for (int left = dim.variadic ? spare + 1 : 1; left > 0 && position < tensor.shape.size(); --left) {
-      Extent extent{tensor.shape[position], tensor.shape[position] > 1 ? tensor.strides[position] : 0};
+    for (int left = dim.variadic ? spare + 1 : 1; left > 0 && position < tensor.shape.size();
+         --left) {
+      Extent extent{tensor.shape[position],
+                    tensor.shape[position] > 1 ? tensor.strides[position] : 0};
       ++position;
       if (view.isOutput && extent.size > 1 && extent.stride == 0 && !tensor.isEmpty())
         throw invalid("the output '" + name + "' has a stride of zero; give it memory of its own");
@@ -178,12 +182,14 @@ void Call::bindBatch() {
     if (!(*view.dims)[0].variadic || (sequenceOffsets && !isPacked))
       continue;
     if (model != nullptr && shape != batchShape)
-      throw invalid("the leading axes differ between " + describe(view) + " and " + describe(*model));
+      throw invalid("the leading axes differ between " + describe(view) + " and " +
+                    describe(*model));
     model = &view, batchShape = shape;
   }
   sizes.try_emplace(kBatchAxis, 1);
   if (size(kBatchAxis) > kLargestSize)
-    throw invalid("there are more than " + std::to_string(kLargestSize) + " sequences; split the call");
+    throw invalid("there are more than " + std::to_string(kLargestSize) +
+                  " sequences; split the call");
   if (model == nullptr)
     batchShape = {sequenceOffsets ? 1 : size(kBatchAxis)};
   sizes[kSequenceCount] = size(kBatchAxis);
@@ -199,7 +205,8 @@ void Call::bindFeatures() {
     if (auto found = views.find(decl.name); found != views.end())
       for (const View &view = found->second; const Dim &dim : *view.dims)
         if (view.axes.contains(dim.axis))
-          unify(dim.group.empty() ? dim.axis : dim.group, view.axes.at(dim.axis).size, describe(view));
+          unify(dim.group.empty() ? dim.axis : dim.group, view.axes.at(dim.axis).size,
+                describe(view));
 
   for (const std::string &name : {std::string(kTimeAxis), interface.heads.name})
     if (!sizes.contains(name))
@@ -245,8 +252,9 @@ void Call::foldLeadingAxes() {
   }
   for (auto &[name, view] : views)
     if (hasAxis(*view.dims, kBatchAxis))
-      view.axes[kBatchAxis] = folds ? Extent{product(sizesOf(view.leading)), commonStride(view.leading).value_or(0)}
-                                    : Extent{batchShape.back(), view.leading.back().stride};
+      view.axes[kBatchAxis] =
+          folds ? Extent{product(sizesOf(view.leading)), commonStride(view.leading).value_or(0)}
+                : Extent{batchShape.back(), view.leading.back().stride};
 }
 
 char *Call::address(const std::string &tensor, int64_t launch) const {
@@ -273,7 +281,8 @@ Shape Call::shapeOf(const std::vector<Dim> &dims) const {
 }
 
 bool Call::hasF64() const {
-  return llvm::any_of(views, [](const auto &entry) { return entry.second.tensor.dtype == DType::F64; });
+  return llvm::any_of(views,
+                      [](const auto &entry) { return entry.second.tensor.dtype == DType::F64; });
 }
 
 void Call::checkSequenceOffsets() const {
@@ -282,8 +291,9 @@ void Call::checkSequenceOffsets() const {
   int64_t previous = 0;
   for (int64_t i = 0; i < sequenceOffsets->shape[0]; ++i) {
     const char *data = sequenceOffsets->data;
-    int64_t offset = sequenceOffsets->dtype == DType::I32 ? reinterpret_cast<const int32_t *>(data)[i]
-                                                          : reinterpret_cast<const int64_t *>(data)[i];
+    int64_t offset = sequenceOffsets->dtype == DType::I32
+                         ? reinterpret_cast<const int32_t *>(data)[i]
+                         : reinterpret_cast<const int64_t *>(data)[i];
     if (offset < previous || offset > size(kTimeAxis))
       throw invalid("cu_seqlens[" + std::to_string(i) + "] is " + std::to_string(offset) +
                     "; offsets must not decrease, and must lie from 0 to T = " +

@@ -72,7 +72,8 @@ Settings::Settings(const Interface &interface, const Config &config) : interface
     for (const std::string &axis : axes)
       if (const std::vector<Dim> &dims = dimsOf(tensor(name));
           llvm::none_of(dims, [&](const Dim &dim) { return dim.axis == axis && dim.optional; }))
-        throw invalid("'" + name + "' is " + describe(dims) + ", so it cannot drop the axis " + axis);
+        throw invalid("'" + name + "' is " + describe(dims) + ", so it cannot drop the axis " +
+                      axis);
 }
 
 bool Settings::flag(const std::string &name) const {
@@ -94,7 +95,8 @@ bool Settings::isEnabled(const TensorDecl &tensor) const {
 
 const TensorDecl &Settings::tensor(const std::string &name) const {
   std::vector<std::string> known;
-  for (const TensorDecl &decl : llvm::concat<const TensorDecl>(interface.inputs, interface.outputs)) {
+  for (const TensorDecl &decl :
+       llvm::concat<const TensorDecl>(interface.inputs, interface.outputs)) {
     if (decl.name == name)
       return decl;
     known.push_back(decl.name);

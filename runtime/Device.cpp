@@ -30,7 +30,8 @@ nlohmann::json Device::list() {
         continue;
       }
       devices.push_back(describe(device, "cuda", index));
-      devices.back().update({{"memory_bytes", device.memoryBytes}, {"shared_bytes", device.sharedBytes}});
+      devices.back().update(
+          {{"memory_bytes", device.memoryBytes}, {"shared_bytes", device.sharedBytes}});
     }
   } catch (const Error &error) {
     notes.emplace_back(error.what());
@@ -46,7 +47,9 @@ double Device::copyBandwidth() {
   char *first = static_cast<char *>(memory.get());
   // Memory that was never written may not be backed by pages of its own.
   copyWithin(first, first + bytes, bytes, nullptr);
-  double seconds = time([&](void *stream) { copyWithin(first + bytes, first, bytes, stream); });
+  // In a graph, a copy runs on an engine that is slower than a kernel.
+  double seconds = time([&](void *stream) { copyWithin(first + bytes, first, bytes, stream); },
+                        /*asGraph=*/false);
   return 2.0 * static_cast<double>(bytes) / seconds;
 }
 

@@ -24,8 +24,9 @@ public:
   /// Within the device, in the order of a stream.
   virtual void copyWithin(void *to, const void *from, size_t bytes, void *stream) = 0;
   virtual void synchronize() = 0;
-  /// The seconds that `work` takes on the stream that it is given.
-  virtual double time(const std::function<void(void *stream)> &work) = 0;
+  /// The seconds that `work` takes on the stream that it is given. `asGraph` replays a capture of
+  /// it.
+  virtual double time(const std::function<void(void *stream)> &work, bool asGraph) = 0;
 
   double copyBandwidth();
 

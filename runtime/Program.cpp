@@ -12,7 +12,8 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
   for (const GridFactor &factor : kernel.grid) {
     int64_t size = std::max<int64_t>(call.size(factor.size), factor.size == kTimeAxis ? 1 : 0);
     int64_t plus = factor.plus.empty() ? 0 : call.size(factor.plus);
-    blocks = llvm::SaturatingMultiply<uint64_t>(blocks, llvm::divideCeil(size, factor.divisor) + plus);
+    blocks =
+        llvm::SaturatingMultiply<uint64_t>(blocks, llvm::divideCeil(size, factor.divisor) + plus);
   }
   if (blocks > INT32_MAX)
     throw Error(Error::Kind::Unsupported, "the call needs more than 2^31 blocks; split its batch");
@@ -23,7 +24,8 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
 
 size_t Program::chooseVariant(const Call &call) const {
   auto cost = [&](const Variant &variant) {
-    uint64_t waves = llvm::divideCeil(blocksOf(variant.kernels[0], call), processors * variant.blocksPerProcessor);
+    uint64_t waves = llvm::divideCeil(blocksOf(variant.kernels[0], call),
+                                      processors * variant.blocksPerProcessor);
     return variant.waveCost * static_cast<double>(waves);
   };
   return std::ranges::min_element(plan.variants, {}, cost) - plan.variants.begin();
@@ -49,13 +51,18 @@ nlohmann::json describePlan(const Plan &plan, const Program *loaded) {
   for (const Variant &variant : plan.variants) {
     nlohmann::json kernels = nlohmann::json::array();
     for (const Kernel &kernel : variant.kernels) {
-      kernels.push_back({{"name", kernel.name}, {"threads", kernel.threads}, {"shared_bytes", kernel.sharedBytes}});
+      kernels.push_back({{"name", kernel.name},
+                         {"threads", kernel.threads},
+                         {"shared_bytes", kernel.sharedBytes}});
       if (loaded != nullptr)
         loaded->report(kernel, kernels.back());
     }
     variants.push_back({{"notes", variant.notes}, {"kernels", kernels}});
   }
-  return {{"form", plan.form}, {"chunk", plan.chunk}, {"remarks", plan.remarks}, {"variants", variants}};
+  return {{"form", plan.form},
+          {"chunk", plan.chunk},
+          {"remarks", plan.remarks},
+          {"variants", variants}};
 }
 
 } // namespace recurc::runtime

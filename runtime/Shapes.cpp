@@ -20,13 +20,17 @@ Tensor contiguous(const std::string &name, DType dtype, const Shape &shape) {
 }
 
 const char *nameOf(Distribution distribution) {
-  return std::array{"normal", "unit", "gate", "log_decay", "negative", "small"}[static_cast<size_t>(distribution)];
+  return std::array{"normal", "unit", "gate", "log_decay", "negative", "small"}[static_cast<size_t>(
+      distribution)];
 }
 
 json toJson(const std::vector<Dim> &dims) {
   json list = json::array();
   for (const Dim &dim : dims)
-    list.push_back({{"axis", dim.axis}, {"group", dim.group}, {"optional", dim.optional}, {"variadic", dim.variadic}});
+    list.push_back({{"axis", dim.axis},
+                    {"group", dim.group},
+                    {"optional", dim.optional},
+                    {"variadic", dim.variadic}});
   return list;
 }
 
@@ -66,7 +70,9 @@ json listOf(const std::vector<Decl> &decls) {
 std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config) {
   const Interface &interface = settings.interface;
   std::map<std::string, int64_t> sizes = settings.sizes;
-  sizes.insert({{kBatchAxis, 1}, {kTimeAxis, kExampleTokens}, {interface.heads.name, interface.heads.example}});
+  sizes.insert({{kBatchAxis, 1},
+                {kTimeAxis, kExampleTokens},
+                {interface.heads.name, interface.heads.example}});
   for (const SizeDecl &feature : interface.features)
     if (feature.historyOf.empty() || interface.fixedFeatures)
       sizes.try_emplace(feature.name, feature.example);
@@ -90,7 +96,8 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
     inputs.push_back(contiguous(input.name, lookup(config.dtypes, input.name, usual), shape));
   }
   if (isPacked)
-    inputs.push_back(contiguous(kSequenceOffsets, lookup(config.dtypes, kSequenceOffsets, DType::I32),
+    inputs.push_back(contiguous(kSequenceOffsets,
+                                lookup(config.dtypes, kSequenceOffsets, DType::I32),
                                 {sizes.at(kBatchAxis) + 1}));
   return inputs;
 }
@@ -114,7 +121,8 @@ json toJson(const std::vector<Tensor> &tensors, const Settings &settings) {
   const TensorDecl offsets{.dims = {{kBatchAxis}}};
   json list = json::array();
   for (const Tensor &tensor : tensors) {
-    const TensorDecl &decl = tensor.name == kSequenceOffsets ? offsets : settings.tensor(tensor.name);
+    const TensorDecl &decl =
+        tensor.name == kSequenceOffsets ? offsets : settings.tensor(tensor.name);
     json axes = json::array();
     for (const Dim &dim : settings.dimsOf(decl))
       for (size_t i = dim.variadic ? tensor.shape.size() + 1 - decl.dims.size() : 1; i > 0; --i)

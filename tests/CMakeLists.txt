@@ -1,2 +1,1 @@
 add_subdirectory(runtime)
-add_subdirectory(simulator)

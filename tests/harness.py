@@ -17,7 +17,9 @@ def draw(distribution, shape, random):
     return random.uniform(*bounds[distribution], shape) if distribution in bounds else normal
 
 
-def make_inputs(spec, dtype="f32", *, lengths=None, without=(), drop=(), dtypes=(), seed=0, **values):
+def make_inputs(
+    spec, dtype="f32", *, lengths=None, without=(), drop=(), dtypes=(), seed=0, **values
+):
     present = dict.fromkeys(without, False)
     if lengths is not None:
         values |= {"B": len(lengths), "T": sum(lengths)}

@@ -14,7 +14,9 @@ def convolve(x, weight, bias=0, state=None, activation=False, channels_first=Fal
     state = np.zeros((*x.shape[:-1], taps - 1)) if state is None else state
     joined = np.concatenate([state.astype(np.float64), x], -1)
     window = joined[..., state.shape[-1] - (taps - 1) :]
-    y = sum(weight[:, j, None].astype(np.float64) * window[..., j : j + tokens] for j in range(taps))
+    y = sum(
+        weight[:, j, None].astype(np.float64) * window[..., j : j + tokens] for j in range(taps)
+    )
     y = y + np.asarray(bias, np.float64)[..., None]
     y = y if channels_first else y.swapaxes(-1, -2)
     out = y / (1 + np.exp(-y)) if activation else y
@@ -33,7 +35,9 @@ def order(request):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
-@pytest.mark.parametrize(("taps", "columns"), [(1, 0), (1, 1), (2, 1), (4, 3), (4, 4), (9, 8), (40, 40)])
+@pytest.mark.parametrize(
+    ("taps", "columns"), [(1, 0), (1, 1), (2, 1), (4, 3), (4, 4), (9, 8), (40, 40)]
+)
 def test_widths(target, order, dtype, taps, columns):
     for tokens in (0, 1, 2, 8, 39, 600):
         inputs = make_inputs(SPEC, dtype, B=2, T=tokens, D=40, W=taps, S=columns, **order)

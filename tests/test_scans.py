@@ -6,7 +6,9 @@ from harness import assert_close, check, make_inputs, reference, run
 from library import DTYPES, launch, load_spec, make_config
 
 MAIN = ["ssd", "gated_delta_rule", "gdn2"]
-EXAMPLES = [f"examples/{name}.mlir" for name in ("gated_retention", "normalized_delta", "wy_by_hand")]
+EXAMPLES = [
+    f"examples/{name}.mlir" for name in ("gated_retention", "normalized_delta", "wy_by_hand")
+]
 
 
 def inputs_for(spec, dtype="bf16", keys=64, values=32, **settings):
@@ -206,7 +208,9 @@ def test_offsets_beyond_32_bits(target, form):
     values, out = (memory[:, i : i + 64].reshape(1, 66, 2, 32) for i in (0, 64))
     values[...] = inputs["v"]
     config = make_config(target=target, form=form)
-    launch(load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target != "cpu")
+    launch(
+        load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target != "cpu"
+    )
     assert_close({"out": out}, reference("gated_delta_rule", inputs), 1e-2)
 
 

@@ -79,7 +79,8 @@ AxisSet AxisAnalysis::infer(Value value) {
       .Case([&](chunk::DecayOp decay) {
         return decay.getSpan() == chunk::Span::Total ? all - time : all | time;
       })
-      .Case([&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
+      .Case(
+          [&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
       .Case([&](chunk::InverseOp) { return all | time | source; })
       .Case([&](chunk::MatmulOp) { return (all | time) - source; })
       .Case([&](chunk::SourceOp) { return (all - time) | source; })

@@ -142,8 +142,9 @@ void printLoop(OpAsmPrinter &printer, Operation *loop, ArrayAttr stateAxes) {
   printer << " (";
   llvm::interleaveComma(region.getArguments(), printer, [&](BlockArgument state) {
     printer << state << " : [";
-    llvm::interleaveComma(cast<ArrayAttr>(stateAxes[state.getArgNumber()]), printer,
-                          [&](Attribute axis) { printAxis(printer, loop, cast<StringAttr>(axis)); });
+    llvm::interleaveComma(
+        cast<ArrayAttr>(stateAxes[state.getArgNumber()]), printer,
+        [&](Attribute axis) { printAxis(printer, loop, cast<StringAttr>(axis)); });
     printer << "] = " << loop->getOperand(state.getArgNumber());
   });
   printer << ") ";

@@ -24,9 +24,8 @@ public:
                                       "chunk.loop or a rec.conv");
     if (func.getOps<OutputOp>().empty())
       return emitError(func.getLoc(), "this operator writes nothing; add a rec.output");
-    return success(llvm::all_of(*func.getBody(), [&](Operation &op) {
-      return succeeded(verifyReferences(&op));
-    }));
+    return success(llvm::all_of(*func.getBody(),
+                                [&](Operation &op) { return succeeded(verifyReferences(&op)); }));
   }
 
 private:
@@ -57,9 +56,8 @@ private:
   }
 
   static LogicalResult declare(Operation *op, llvm::StringSet<> &names, StringRef name) {
-    if (name.empty() || !llvm::all_of(name, [](char c) {
-          return llvm::isAlnum(c) || c == '_' || c == '.';
-        }))
+    if (name.empty() ||
+        !llvm::all_of(name, [](char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; }))
       return error(op) << "the name '" << name << "' must be letters, digits, '_' and '.'";
     if (!names.insert(name).second)
       return error(op) << "the name '" << name << "' is taken; choose another";
@@ -153,8 +151,8 @@ private:
   LogicalResult verifyReferences(Operation *op) {
     for (StringRef key : {"alternateOption", "enabledBy"})
       if (auto name = op->getAttrOfType<StringAttr>(key);
-          name && llvm::none_of(func.getOps<FlagOp>(),
-                                [&](FlagOp flag) { return flag.getName() == name; }))
+          name &&
+          llvm::none_of(func.getOps<FlagOp>(), [&](FlagOp flag) { return flag.getName() == name; }))
         return error(op) << "there is no flag " << name << "; declare it with rec.flag";
     if (auto name = op->getAttrOfType<StringAttr>("like");
         name && llvm::none_of(func.getOps<InputOp>(),
@@ -220,10 +218,9 @@ private:
         taps == history || spare < 0 || spare > 1)
       return error(conv) << "the history needs an axis of its own, with as many columns as there "
                             "are taps, or one fewer";
-    return success(
-        succeeded(within(conv, conv.getInput(), {kBatch, kTime, kHead}, "the input")) &&
-        succeeded(within(conv, conv.getWeight(), {kBatch, kHead, taps}, "the weight")) &&
-        succeeded(within(conv, conv.getState(), {kBatch, kHead, history}, "the state")));
+    return success(succeeded(within(conv, conv.getInput(), {kBatch, kTime, kHead}, "the input")) &&
+                   succeeded(within(conv, conv.getWeight(), {kBatch, kHead, taps}, "the weight")) &&
+                   succeeded(within(conv, conv.getState(), {kBatch, kHead, history}, "the state")));
   }
 
   LogicalResult verifyUpstream(Operation *op) {

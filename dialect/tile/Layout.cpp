@@ -9,7 +9,8 @@ LayoutAttr layoutOf(Type type) {
   return tensor ? dyn_cast_if_present<LayoutAttr>(tensor.getEncoding()) : LayoutAttr();
 }
 
-LayoutAttr LayoutAttr::of(MLIRContext *context, ArrayRef<Digit> registers, ArrayRef<Digit> threads) {
+LayoutAttr LayoutAttr::of(MLIRContext *context, ArrayRef<Digit> registers,
+                          ArrayRef<Digit> threads) {
   auto varies = [](const Digit &digit) { return digit.count > 1; };
   return get(context, llvm::filter_to_vector(registers, varies), threads);
 }
@@ -76,8 +77,9 @@ int LayoutAttr::find(function_ref<int(StringAttr)> coordinates) const {
 
 LayoutAttr LayoutAttr::project(function_ref<bool(StringAttr)> keep) const {
   auto isKept = [&](const Digit &digit) { return digit.axis && keep(digit.axis); };
-  return get(getContext(), llvm::filter_to_vector(getRegisters(), isKept),
-             llvm::map_to_vector(getThreads(), [&](Digit bit) { return isKept(bit) ? bit : Digit(); }));
+  return get(
+      getContext(), llvm::filter_to_vector(getRegisters(), isKept),
+      llvm::map_to_vector(getThreads(), [&](Digit bit) { return isKept(bit) ? bit : Digit(); }));
 }
 
 LayoutAttr LayoutAttr::without(StringAttr axis) const {

@@ -114,7 +114,8 @@ LogicalResult RolesOp::verify() {
   if (getNames().size() != count || getWarps().size() != count ||
       (getRegisters() && getRegisters()->size() != count) ||
       llvm::any_of(getRoles(), [](Region &role) { return role.getNumArguments() != 1; }))
-    return emitOpError("needs a name, a number of warps and a region of one argument for each role");
+    return emitOpError(
+        "needs a name, a number of warps and a region of one argument for each role");
   return success();
 }
 

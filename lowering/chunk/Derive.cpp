@@ -148,15 +148,16 @@ private:
     Value result = b.contract(b.mul(reader, over(Span::Prefix)), loop.getStates()[0], key);
     for (const Write &write : writes)
       if (write.update)
-        result = b.add(result,
-                       b.make<chunk::MatmulOp>(pair(triangle, reader, write.key), write.update));
+        result =
+            b.add(result, b.make<chunk::MatmulOp>(pair(triangle, reader, write.key), write.update));
     return result;
   }
 
   Value nextState() {
     Value next = b.mul(over(Span::Total), loop.getStates()[0]);
     for (const Write &write : writes)
-      next = b.add(next, b.contract(b.mul(write.key, over(Span::Suffix)), write.update, rec::kTime));
+      next =
+          b.add(next, b.contract(b.mul(write.key, over(Span::Suffix)), write.update, rec::kTime));
     return next;
   }
 
@@ -169,7 +170,8 @@ private:
 
   Value product(Factors factors) {
     // Factors with fewer axes go first, which keeps the partial products small.
-    std::ranges::sort(factors, {}, [](const Factor *x) { return std::pair(x->axes.size(), x->rank); });
+    std::ranges::sort(factors, {},
+                      [](const Factor *x) { return std::pair(x->axes.size(), x->rank); });
     Value result;
     for (const Factor *factor : factors) {
       Value value = factor->kind == Factor::Kind::Dot
@@ -216,7 +218,8 @@ private:
         block(term.origin, "an output needs the whole state at each token");
       else if (!isNext)
         takeDecayFrom(term);
-      Value found = read(b.orOne(product(term.reader)), isNext ? Triangle::Lower : Triangle::Strict);
+      Value found =
+          read(b.orOne(product(term.reader)), isNext ? Triangle::Lower : Triangle::Strict);
       return b.mul(product(term.factors), found);
     });
     lowered.map(value, result);

@@ -129,7 +129,8 @@ std::optional<Terms> LinearForms::expandOp(Operation *op) {
     if (dependsOnState(result))
       return block(op, "'" + op->getName().getStringRef() + "' is not linear in the state");
     auto constant = dyn_cast<rec::ConstantOp>(op);
-    Term term = constant && constant.getValue().isExactlyValue(1) ? Term{} : leaf({.value = result});
+    Term term =
+        constant && constant.getValue().isExactlyValue(1) ? Term{} : leaf({.value = result});
     term.origin = op;
     return Terms{term};
   }

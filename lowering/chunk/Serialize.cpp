@@ -13,23 +13,22 @@ void recurc::serializeChunks(rec::FuncOp func) {
   for (Operation &op : *loop.getBody()) {
     b.setLoc(op.getLoc());
     auto operand = [&](int index) { return serial.lookupOrDefault(op.getOperand(index)); };
-    Value value =
-        TypeSwitch<Operation *, Value>(&op)
-            .Case([&](chunk::DecayOp decay) {
-              return decay.getSpan() == chunk::Span::Suffix ? b.number(1) : operand(0);
-            })
-            .Case([&](chunk::PairOp pair) {
-              return pair.getTriangle() == chunk::Triangle::Strict
-                         ? b.number(0)
-                         : b.contract(operand(0), operand(1), axes.axis(pair.getAxis()));
-            })
-            .Case([&](chunk::InverseOp) { return b.number(1); })
-            .Case([&](chunk::MatmulOp) { return b.mul(operand(0), operand(1)); })
-            .Case([&](chunk::SourceOp) { return operand(0); })
-            .Case([&](rec::ContractOp sum) {
-              return sum.getAxis() == kTimeAxis ? b.mul(operand(0), operand(1)) : Value();
-            })
-            .Default(Value());
+    Value value = TypeSwitch<Operation *, Value>(&op)
+                      .Case([&](chunk::DecayOp decay) {
+                        return decay.getSpan() == chunk::Span::Suffix ? b.number(1) : operand(0);
+                      })
+                      .Case([&](chunk::PairOp pair) {
+                        return pair.getTriangle() == chunk::Triangle::Strict
+                                   ? b.number(0)
+                                   : b.contract(operand(0), operand(1), axes.axis(pair.getAxis()));
+                      })
+                      .Case([&](chunk::InverseOp) { return b.number(1); })
+                      .Case([&](chunk::MatmulOp) { return b.mul(operand(0), operand(1)); })
+                      .Case([&](chunk::SourceOp) { return operand(0); })
+                      .Case([&](rec::ContractOp sum) {
+                        return sum.getAxis() == kTimeAxis ? b.mul(operand(0), operand(1)) : Value();
+                      })
+                      .Default(Value());
     if (value)
       serial.map(op.getResult(0), value);
     else

@@ -37,7 +37,9 @@ public:
   void addAxis(rec::Axis axis, int64_t capacity);
   /// Sets how many entries of an axis are in use from here on.
   void setCount(rec::Axis axis, mlir::Value count) { counts[axis] = count; }
-  mlir::Value count(rec::Axis axis) { return counts[axis] ? counts[axis] : b.i64(capacities[axis]); }
+  mlir::Value count(rec::Axis axis) {
+    return counts[axis] ? counts[axis] : b.i64(capacities[axis]);
+  }
   [[nodiscard]] rec::AxisSet active(rec::AxisSet axes) const { return axes & added; }
   [[nodiscard]] rec::Axis last(rec::AxisSet axes) const;
 
@@ -45,8 +47,8 @@ public:
   [[nodiscard]] int64_t bytes() const;
 
   /// Loops over `axes`, with vectors along `vectorAxis` if that is one of them.
-  void forEach(rec::AxisSet axes, rec::Axis vectorAxis, llvm::function_ref<void(const Point &)> body,
-               Point outer = {});
+  void forEach(rec::AxisSet axes, rec::Axis vectorAxis,
+               llvm::function_ref<void(const Point &)> body, Point outer = {});
   /// The lanes of a loop along an axis.
   [[nodiscard]] int64_t lanesAlong(rec::Axis axis) const;
 

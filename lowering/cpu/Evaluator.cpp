@@ -71,21 +71,21 @@ void Evaluator::reduce(Operation *op, Reduction kind, Axis axis) {
     Point start = outer;
     if (axis == vectorAxis)
       start.vectorAxis = axis, start.lanes = arrays.lanesAlong(axis);
-    Value total = fold(
-        arrays.count(axis), axis == vectorAxis ? start.lanes : 1, arrays.splat(neutral, start),
-        [&](Value index, Value carried) {
-          Point point = start.with(axis, index);
-          auto operand = [&](int i) {
-            Value x = at(op->getOperand(i), point);
-            return axis == vectorAxis ? arrays.maskTail(x, neutral, point) : x;
-          };
-          Value x = operand(0);
-          if (kind == Reduction::Max)
-            return b.make<arith::MaximumFOp>(carried, x);
-          if (kind == Reduction::Min)
-            return b.make<arith::MinimumFOp>(carried, x);
-          return isa<ContractOp>(op) ? multiplyAdd(x, operand(1), carried) : b.addf(carried, x);
-        });
+    Value total = fold(arrays.count(axis), axis == vectorAxis ? start.lanes : 1,
+                       arrays.splat(neutral, start), [&](Value index, Value carried) {
+                         Point point = start.with(axis, index);
+                         auto operand = [&](int i) {
+                           Value x = at(op->getOperand(i), point);
+                           return axis == vectorAxis ? arrays.maskTail(x, neutral, point) : x;
+                         };
+                         Value x = operand(0);
+                         if (kind == Reduction::Max)
+                           return b.make<arith::MaximumFOp>(carried, x);
+                         if (kind == Reduction::Min)
+                           return b.make<arith::MinimumFOp>(carried, x);
+                         return isa<ContractOp>(op) ? multiplyAdd(x, operand(1), carried)
+                                                    : b.addf(carried, x);
+                       });
     arrays.store(axis == vectorAxis ? acrossLanes(kind, total) : total, result, outer);
   };
   // With the vectors outermost, one strip of the wide operand stays in the cache.

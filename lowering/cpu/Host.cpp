@@ -73,8 +73,8 @@ struct HostCode::Linked {
 
 HostCode::HostCode(const std::string &object) : linked(std::make_unique<Linked>()) {
   initializeLlvm();
-  linked->jit =
-      orThrow(llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create());
+  linked->jit = orThrow(
+      llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create());
   // The host may have opened this library, and so libm, without making their symbols global.
   linked->jit->getMainJITDylib().addGenerator(
       orThrow(llvm::orc::DynamicLibrarySearchGenerator::Load("libm.so.6", 0)));

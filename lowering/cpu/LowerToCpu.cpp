@@ -93,7 +93,8 @@ private:
     Code top(func.getLoc(), &entry, entry.begin());
     Value arguments = entry.getArgument(0);
     Type type = argument.kind == Argument::Kind::Pointer ? arguments.getType() : top.getI64Type();
-    return top.make<LLVM::LoadOp>(type, top.element(arguments, top.getI64Type(), top.i64(position)));
+    return top.make<LLVM::LoadOp>(type,
+                                  top.element(arguments, top.getI64Type(), top.i64(position)));
   }
 
   /// Axes that nothing sums over come last, so that vectors run along them.
@@ -121,7 +122,8 @@ private:
       if (&op == recurrence && !conv) {
         for (Operation &inner : op.getRegion(0).front().without_terminator())
           during.push_back(&inner);
-      } else if ((output ? axes.of(output.getDims()) : axes.of(op.getResults().back())).has(kTime)) {
+      } else if ((output ? axes.of(output.getDims()) : axes.of(op.getResults().back()))
+                     .has(kTime)) {
         during.push_back(&op);
       } else if (output || llvm::any_of(op.getOperands(), [&](Value x) {
                    return late.contains(x.getDefiningOp());
@@ -136,8 +138,8 @@ private:
 
   SmallVector<Array> startStates() {
     SmallVector<Array> states;
-    for (auto [index, init] :
-         llvm::enumerate(conv ? recurrence->getOperands().take_back() : recurrence->getOperands())) {
+    for (auto [index, init] : llvm::enumerate(conv ? recurrence->getOperands().take_back()
+                                                   : recurrence->getOperands())) {
       states.push_back(values.define(recurrence->getResult(index)));
       values.copy(init, states.back());
       if (!conv)

@@ -84,9 +84,9 @@ private:
 
   void lowerElementwise(Operation *op) {
     if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
-        llvm::any_of(llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()), [](Type type) {
-          return getElementTypeOrSelf(type).getIntOrFloatBitWidth() == 16;
-        }))
+        llvm::any_of(
+            llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()),
+            [](Type type) { return getElementTypeOrSelf(type).getIntOrFloatBitWidth() == 16; }))
       return refuse(op, "cannot take these tiles");
     Value result = op->getResult(0);
     Registers scalars;

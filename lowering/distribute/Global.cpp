@@ -94,8 +94,9 @@ Registers Thread::lower(tile::ReadOp op) {
 
   Registers values(layout.registerCount());
   for (auto [index, run] : llvm::enumerate(runs))
-    for (auto [member, value] : llvm::zip(
-             run.members, fromWords(ArrayRef(words).drop_front(index * wordsPerRun), element, width)))
+    for (auto [member, value] :
+         llvm::zip(run.members,
+                   fromWords(ArrayRef(words).drop_front(index * wordsPerRun), element, width)))
       values[member] = value;
   return values;
 }
@@ -116,7 +117,8 @@ void Thread::lower(tile::WriteOp op) {
           operands, Effect::Ordered);
     });
   };
-  auto width = static_cast<int>(runsOf(layout, window.getVectorAxisAttr(), window.getWidth())[0].members.size());
+  auto width = static_cast<int>(
+      runsOf(layout, window.getVectorAxisAttr(), window.getWidth())[0].members.size());
   if (window.getRagged() && width > 1)
     b.when(isWhollyInside(window, layout), [&] { write(width); }, [&] { write(1); });
   else
@@ -132,8 +134,8 @@ void Thread::lower(tile::FetchOp op) {
   auto copyRun = [&](Value run) {
     Value row = b.div(run, runsInRow), column = b.mul(b.rem(run, runsInRow), width);
     Value offset = window.getOffset(), isInside = b.integer(1, b.getI1Type());
-    for (auto [axis, origin, size, stride] : llvm::zip(window.getAxes(), window.getOrigins(),
-                                                       window.getSizes(), window.getStrides())) {
+    for (auto [axis, origin, size, stride] :
+         llvm::zip(window.getAxes(), window.getOrigins(), window.getSizes(), window.getStrides())) {
       Value position = axis == type.getRowAxis()      ? b.add(origin, row)
                        : axis == type.getColumnAxis() ? b.add(origin, column)
                                                       : origin;
@@ -163,8 +165,9 @@ void Thread::lower(tile::FetchMappedOp op) {
     ptx("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " + Twine(type.bytes()) + ";", {},
         barrier, Effect::Memory);
     for (int panel = 0; panel < type.getColumns() / type.panelColumns(); ++panel) {
-      Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()), op.getMap(),
-                         barrier, b.add(op.getCoordinates()[0], panel * type.panelColumns())};
+      Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()),
+                         op.getMap(), barrier,
+                         b.add(op.getCoordinates()[0], panel * type.panelColumns())};
       llvm::append_range(operands, op.getCoordinates().drop_front());
       ptx("cp.async.bulk.tensor." + Twine(rank) +
               "d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, " +

@@ -1,5 +1,5 @@
-// Matrix products. A fragment's 16 by 16 block is four quarters in the order (0, 0), (8, 0), (0, 8),
-// (8, 8), and a thread holds two neighbouring columns of each.
+// Matrix products. A fragment's 16 by 16 block is four quarters in the order (0, 0), (8, 0), (0,
+// 8), (8, 8), and a thread holds two neighbouring columns of each.
 #include "lowering/distribute/Thread.h"
 
 using namespace mlir;
@@ -10,7 +10,9 @@ namespace {
 
 constexpr int kBlock = 16, kBlockValues = 8;
 
-std::string operandName(Type type) { return type.isF32() ? "tf32" : type.isBF16() ? "bf16" : "f16"; }
+std::string operandName(Type type) {
+  return type.isF32() ? "tf32" : type.isBF16() ? "bf16" : "f16";
+}
 
 } // namespace
 
@@ -66,7 +68,8 @@ Registers Thread::lower(tile::MmaOp op) {
   int rows = result.extent(result.rowAxis()) / kBlock;
   int columns = result.extent(result.columnAxis()) / kBlock;
   int depth = left.extent(left.columnAxis()) / kBlock;
-  size_t perBlock = op.getLeft().getType().getElementType().isF32() ? kBlockValues : kBlockValues / 2;
+  size_t perBlock =
+      op.getLeft().getType().getElementType().isF32() ? kBlockValues : kBlockValues / 2;
   auto blockOf = [&](Value tile, int row, int k) {
     return Registers(ArrayRef(registers[tile]).slice((row * depth + k) * perBlock, perBlock));
   };
@@ -74,13 +77,15 @@ Registers Thread::lower(tile::MmaOp op) {
       op.getAddend() ? registers[op.getAddend()] : Registers(result.registerCount(), b.f32(0));
   for (int k = 0; k < depth; ++k) {
     for (int column = 0; column < columns; ++column) {
-      Registers right = tile::layoutOf(op.getRight())
-                            ? blockOf(op.getRight(), column, k)
-                            : loadBlock(op.getRight(), b.i32(0), op.getOverRows(), column * kBlock,
-                                        k * kBlock);
+      Registers right =
+          tile::layoutOf(op.getRight())
+              ? blockOf(op.getRight(), column, k)
+              : loadBlock(op.getRight(), b.i32(0), op.getOverRows(), column * kBlock, k * kBlock);
       for (int row = 0; row < rows; ++row)
-        multiplyBlock(op, blockOf(op.getLeft(), row, k), right,
-                      MutableArrayRef(sums).slice(static_cast<size_t>(row * columns + column) * kBlockValues, kBlockValues));
+        multiplyBlock(
+            op, blockOf(op.getLeft(), row, k), right,
+            MutableArrayRef(sums).slice(static_cast<size_t>(row * columns + column) * kBlockValues,
+                                        kBlockValues));
     }
   }
   return sums;

@@ -21,7 +21,8 @@ Registers Thread::lower(tile::SplatOp op) {
 Registers Thread::lower(tile::IndexOp op) {
   LayoutAttr layout = tile::layoutOf(op.getType());
   Value first = threadCoordinate(layout, op.getAxisAttr());
-  return eachRegister(layout, [&](int i) { return b.add(first, layout.coordinate(i, op.getAxisAttr())); });
+  return eachRegister(layout,
+                      [&](int i) { return b.add(first, layout.coordinate(i, op.getAxisAttr())); });
 }
 
 Registers Thread::lower(tile::BroadcastOp op) {
@@ -42,7 +43,8 @@ Registers Thread::lower(tile::SpliceOp op) {
     int position = static_cast<int>(op.getStart()) + to.coordinate(i, axis);
     for (Value part : op.getParts()) {
       LayoutAttr from = tile::layoutOf(part);
-      int found = from.find([&](StringAttr x) { return x == axis ? position : to.coordinate(i, x); });
+      int found =
+          from.find([&](StringAttr x) { return x == axis ? position : to.coordinate(i, x); });
       if (position >= 0 && position < from.extent(axis) && found >= 0)
         return registers[part][found];
       position -= from.extent(axis);
@@ -67,8 +69,8 @@ Registers Thread::lower(tile::ExchangeOp op) {
   return eachRegister(layout, [&](int i) {
     if (bit != lanes.end())
       return shuffleXor(input[i], 1 << (bit - lanes.begin()));
-    int partner =
-        layout.find([&](StringAttr x) { return layout.coordinate(i, x) ^ (x == axis ? distance : 0); });
+    int partner = layout.find(
+        [&](StringAttr x) { return layout.coordinate(i, x) ^ (x == axis ? distance : 0); });
     if (partner < 0 && !std::exchange(isBroken, true))
       op.emitOpError("reaches past its warp");
     return input[std::max(partner, 0)];

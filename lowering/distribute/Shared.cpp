@@ -71,7 +71,8 @@ Value Thread::displaced(BufferType type, Value address, int rows, int columns) {
   int offset = rows * type.panelRowBytes() + columns % type.panelColumns() * type.elementBytes();
   offset ^= offset >> 3 & swizzledBits;
   return sharedPointer(b.bitXor(address, offset & swizzledBits),
-                       (offset & ~swizzledBits) + columns / type.panelColumns() * type.panelBytes());
+                       (offset & ~swizzledBits) +
+                           columns / type.panelColumns() * type.panelBytes());
 }
 
 Registers Thread::loadShared(Value pointer, int count, Type type) {
@@ -88,8 +89,9 @@ void Thread::storeShared(Value pointer, ArrayRef<Value> values, Type type) {
   Registers words = toWords(values, type);
   int bytes = static_cast<int>(values.size()) * bytesOf(type);
   Value stored =
-      bytes == 2 ? b.make<arith::TruncIOp>(b.getI16Type(), words[0])
-                 : b.make<vector::FromElementsOp>(VectorType::get(bytes / 4, b.getI32Type()), words);
+      bytes == 2
+          ? b.make<arith::TruncIOp>(b.getI16Type(), words[0])
+          : b.make<vector::FromElementsOp>(VectorType::get(bytes / 4, b.getI32Type()), words);
   LLVM::StoreOp::create(b, stored, pointer, bytes);
 }
 
@@ -101,7 +103,8 @@ Value Thread::fragmentAddress(Value buffer, Value column, bool isTransposed) {
   return addressIn(buffer, b.add(down, b.bitAnd(thread, 7)), b.add(column, across));
 }
 
-Registers Thread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row, int column) {
+Registers Thread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row,
+                            int column) {
   auto type = cast<BufferType>(buffer.getType());
   auto at = [&](Value address, int down, int across) {
     return isTransposed ? displaced(type, address, across, down)
@@ -143,7 +146,8 @@ Registers Thread::lower(tile::LoadOp op) {
   for (const Run &run : runsOf(layout, type.getColumnAxis(), kWidestAccess / type.elementBytes())) {
     Value pointer = displaced(type, first, layout.coordinate(run.members[0], type.getRowAxis()),
                               layout.coordinate(run.members[0], type.getColumnAxis()));
-    Registers loaded = loadShared(pointer, static_cast<int>(run.members.size()), type.getElementType());
+    Registers loaded =
+        loadShared(pointer, static_cast<int>(run.members.size()), type.getElementType());
     for (auto [member, value] : llvm::zip(run.members, loaded))
       values[member] = value;
   }
@@ -160,8 +164,8 @@ void Thread::lower(tile::StoreOp op) {
     return forEachBlock(layout, [&](int row, int column) {
       Registers operands{isTransposed ? displaced(type, first, column, row)
                                       : displaced(type, first, row, column)};
-      operands.append(
-          toWords(ArrayRef(values).slice(blockStart(layout, row, column), 8), type.getElementType()));
+      operands.append(toWords(ArrayRef(values).slice(blockStart(layout, row, column), 8),
+                              type.getElementType()));
       ptx(Twine("stmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
               ".shared.b16 [$0], {$1, $2, $3, $4};",
           {}, operands, Effect::Memory);

@@ -64,9 +64,9 @@ Registers Thread::ptx(const Twine &text, TypeRange results, ValueRange inputs, E
                                         LLVM::TailCallKind::None, nullptr, nullptr);
   if (types.size() <= 1)
     return call->getResults();
-  return llvm::map_to_vector(llvm::seq<int64_t>(static_cast<int64_t>(types.size())), [&](int64_t i) {
-    return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i));
-  });
+  return llvm::map_to_vector(
+      llvm::seq<int64_t>(static_cast<int64_t>(types.size())),
+      [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
 }
 
 Value Thread::threadCoordinate(LayoutAttr layout, StringAttr axis) {

@@ -66,8 +66,8 @@ void initializeBackEnds() {
   shortPointers->addOccurrence(0, shortPointers->ArgStr, "true");
 }
 
-/// Lets products fuse into sums, lets inline assembly without effects be merged or removed, and keeps
-/// collective instructions out of branches that the source does not have.
+/// Lets products fuse into sums, lets inline assembly without effects be merged or removed, and
+/// keeps collective instructions out of branches that the source does not have.
 void annotate(Function &function) {
   for (Instruction &instruction : instructions(function)) {
     if (isa<BinaryOperator>(instruction) && isa<FPMathOperator>(instruction))
@@ -123,7 +123,9 @@ void compile(Job &job) {
 
   raw_svector_ostream output(job.code);
   legacy::PassManager passes;
-  machine->addPassesToEmitFile(passes, output, nullptr, triple.isNVPTX() ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile);
+  machine->addPassesToEmitFile(passes, output, nullptr,
+                               triple.isNVPTX() ? CodeGenFileType::AssemblyFile
+                                                : CodeGenFileType::ObjectFile);
   passes.run(module);
 }
 

@@ -45,8 +45,9 @@ public:
   /// A loop like `old` with an empty body, which becomes the place to insert.
   template <class LoopOp>
   LoopOp startLoop(mlir::Operation *old, size_t results) {
-    auto loop = LoopOp::create(*this, llvm::SmallVector<mlir::Type>(results, getF32Type()),
-                               old->getOperands(), old->getAttrOfType<mlir::ArrayAttr>("stateAxes"));
+    auto loop =
+        LoopOp::create(*this, llvm::SmallVector<mlir::Type>(results, getF32Type()),
+                       old->getOperands(), old->getAttrOfType<mlir::ArrayAttr>("stateAxes"));
     mlir::Block *body = createBlock(&loop.getRegion());
     for (Value state : old->getRegion(0).getArguments())
       body->addArgument(state.getType(), state.getLoc());

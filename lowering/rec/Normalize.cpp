@@ -67,7 +67,9 @@ Value simplify(Operation *op, Algebra &b) {
         std::optional<bool> x = knownTruth(logic.getLhs()), y = knownTruth(logic.getRhs());
         if (!x || !y)
           return Value();
-        bool truth = isa<arith::AndIOp>(op) ? *x && *y : isa<arith::OrIOp>(op) ? *x || *y : *x != *y;
+        bool truth = isa<arith::AndIOp>(op)  ? *x && *y
+                     : isa<arith::OrIOp>(op) ? *x || *y
+                                             : *x != *y;
         return arith::ConstantOp::create(b, b.getBoolAttr(truth));
       })
       .Default(Value());

@@ -42,7 +42,8 @@ std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes
   Product product{sum.getLhs(), sum.getRhs(), axes.axis(sum.getAxis())};
   if (!axes.of(product.left).has(row))
     std::swap(product.left, product.right);
-  if (axes.of(product.right).has(row) || axes.of(product.left).has(product.axis == key ? kTime : key))
+  if (axes.of(product.right).has(row) ||
+      axes.of(product.left).has(product.axis == key ? kTime : key))
     return std::nullopt;
   return product;
 }

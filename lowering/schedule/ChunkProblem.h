@@ -1,5 +1,6 @@
-// What a `chunk.loop` is to the GPU: states [key, row] that are carried transposed, as accumulators,
-// and products that each have the row axis on the left and a tile without it on the right.
+// What a `chunk.loop` is to the GPU: states [key, row] that are carried transposed, as
+// accumulators, and products that each have the row axis on the left and a tile without it on the
+// right.
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"

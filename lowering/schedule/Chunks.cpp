@@ -11,7 +11,7 @@ namespace recurc::schedule {
 namespace {
 
 constexpr int kWarpgroupRows = 64, kWarpsInGroup = 4, kRegistersPerProcessor = 65536;
-constexpr int kMostStages = 12, kBarrierBytes = 8;
+constexpr int kLentRegisters = 32, kMostStages = 12, kBarrierBytes = 8;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 
@@ -41,7 +41,7 @@ SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule) {
   if (schedule.blocksPerProcessor == 1)
     return {};
   int even = kRegistersPerProcessor / schedule.blocksPerProcessor / schedule.threads();
-  return {even + tuned("LEND", 32), even - tuned("LEND", 32)};
+  return {even + kLentRegisters, even - kLentRegisters};
 }
 
 /// Lays shared memory out as `footprint` says, and leaves in it what the kernel really took.
@@ -51,12 +51,18 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule,
                        schedule.threads());
   Code &b = kernel.b;
   Frame &frame = kernel.frame;
-  Pipeline pipeline{kernel, problem, schedule, Arena(footprint.stage.matrixBytes), Arena(),
-                    footprint.common.bytes(), footprint.stage.bytes()};
+  Pipeline pipeline{kernel,
+                    problem,
+                    schedule,
+                    Arena(footprint.stage.matrixBytes),
+                    Arena(),
+                    footprint.common.bytes(),
+                    footprint.stage.bytes()};
   int barriers = pipeline.stageStart + schedule.stages * pipeline.stageBytes;
   auto ring = [&](StringRef name, int slots, int arrivals) {
     return tile::RingAttr::get(b.getContext(), name,
-                               std::exchange(barriers, barriers + slots * kBarrierBytes), slots, arrivals);
+                               std::exchange(barriers, barriers + slots * kBarrierBytes), slots,
+                               arrivals);
   };
   // A prepare warp skips chunks. With this many slots, it has seen each one's previous phase end.
   pipeline.loaded = ring("loaded", std::lcm(schedule.stages, schedule.prepareWarps), 1);
@@ -98,7 +104,7 @@ public:
     bool isLight = isNarrow && !problem.hasInverse && !problem.hasWideWork && !hasManyKeys();
     base.chunk = options.chunk != 0 ? options.chunk : isLight ? 32 : 16;
     base.usesTensorMaps = target.hasWarpgroups;
-    base.atom = !isNarrow              ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
+    base.atom = !isNarrow ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
                 : target.hasWarpgroups ? tile::Atom::Warpgroup
                                        : tile::Atom::Warp;
   }
@@ -108,7 +114,8 @@ public:
     int most = hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
     int widest = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewest, most);
     // Narrower blocks repeat the preparation, but fill a GPU that has few heads to work on.
-    for (int rows = widest; rows >= fewest && (rows >= kWarpgroupRows || plan.variants.empty()); rows /= 2)
+    for (int rows = widest; rows >= fewest && (rows >= kWarpgroupRows || plan.variants.empty());
+         rows /= 2)
       addVariant(rows, plan);
     if (plan.variants.empty()) {
       module.erase();
@@ -126,9 +133,10 @@ private:
   [[nodiscard]] bool hasManyKeys() const { return problem.paddedKeys() > 128; }
 
   /// Takes as many stages as fit, and no more prepare warps than they can keep busy.
-  static bool fit(ChunkSchedule &schedule, const Footprint &footprint, int bytes, int fewestStages) {
+  static bool fit(ChunkSchedule &schedule, const Footprint &footprint, int bytes,
+                  int fewestStages) {
     int warps = schedule.prepareWarps;
-    for (schedule.stages = tuned("STAGES", kMostStages); schedule.stages >= fewestStages; --schedule.stages) {
+    for (schedule.stages = kMostStages; schedule.stages >= fewestStages; --schedule.stages) {
       schedule.prepareWarps = std::clamp(schedule.stages - 1, 1, warps);
       if (footprint.bytes(schedule) <= bytes)
         return true;
@@ -149,9 +157,10 @@ private:
     int spareWarps = (isRoomy ? 12 : 8) - schedule.scanWarps() - 1;
     schedule.prepareWarps = kWarpsInGroup - 1;
     schedule.blocksPerProcessor = 2;
-    if (base.atom != tile::Atom::Warpgroup || rows != kWarpgroupRows || !isRoomy || problem.hasWideWork || tuned("BPS", 2) == 1 ||
+    if (base.atom != tile::Atom::Warpgroup || rows != kWarpgroupRows || !isRoomy ||
+        problem.hasWideWork || problem.hasInverse ||
         !fit(schedule, footprint, (target.sharedBytes - kReservedBytes) / 2, kWarpsInGroup)) {
-      schedule.prepareWarps = tuned("PREP", std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1));
+      schedule.prepareWarps = std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1);
       schedule.blocksPerProcessor = 1;
       if (!fit(schedule, footprint, target.sharedBytes, 1))
         return;
@@ -160,8 +169,8 @@ private:
     Variant variant{.kernels = {emitKernel(problem, schedule, module, footprint)},
                     .blocksPerProcessor = schedule.blocksPerProcessor};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
-    variant.waveCost = schedule.blocksPerProcessor * (1.0 + static_cast<double>(rows) / kWarpgroupRows);
-    if (tuned("ROWS", rows) != rows) variant.waveCost = 1e9;
+    variant.waveCost =
+        schedule.blocksPerProcessor * (1.0 + static_cast<double>(rows) / kWarpgroupRows);
     variant.notes = describe(schedule, footprint);
     plan.variants.push_back(variant);
   }

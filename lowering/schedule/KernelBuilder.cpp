@@ -36,7 +36,9 @@ KernelBuilder::KernelBuilder(rec::FuncOp func, gpu::GPUModuleOp module, const st
                              int threads)
     : function(createKernel(module, name, threads)), b(func.getLoc(), &function.getBody()),
       frame(func, b,
-            [this](const Argument &argument, unsigned) { return appendParameter(function, argument); }),
+            [this](const Argument &argument, unsigned) {
+              return appendParameter(function, argument);
+            }),
       axes(frame.axes) {
   frame.kernel.name = name;
   frame.kernel.threads = threads;
@@ -60,8 +62,8 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
     Value origin = origins[axis] ? origins[axis] : b.i32(0);
     names.push_back(nameOf(axis));
     starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : origin);
-    sizes.push_back(axis == rec::kTime   ? sequence.length
-                    : axis != rec::kHead ? b.i32(sizeOf(axis))
+    sizes.push_back(axis == rec::kTime     ? sequence.length
+                    : axis != rec::kHead   ? b.i32(sizeOf(axis))
                     : tensor.group.empty() ? frame.headCount()
                                            : frame.size(tensor.group));
     strides.push_back(frame.stride(tensor, axis));

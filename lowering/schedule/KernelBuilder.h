@@ -19,8 +19,6 @@ using tile::LayoutAttr;
 /// Where a tile starts along each axis, as an i32. Null is zero.
 using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 
-inline int tuned(const char *name, int usual) { const char *v = getenv((std::string("RT_") + name).c_str()); return v ? atoi(v) : usual; }
-
 /// An empty module of kernels, before `func`.
 mlir::gpu::GPUModuleOp createKernelModule(rec::FuncOp func);
 

@@ -13,9 +13,8 @@ public:
   void run() {
     scopedLoop(b.i32(0), pipeline.chunks, 1, {}, [&](Value chunk, ValueRange) {
       enterChunk(chunk);
-      b.when(b.atLeast(chunk, schedule.stages), [&] {
-        tile::AwaitOp::create(b, pipeline.scanned, b.sub(chunk, schedule.stages));
-      });
+      b.when(b.atLeast(chunk, schedule.stages),
+             [&] { tile::AwaitOp::create(b, pipeline.scanned, b.sub(chunk, schedule.stages)); });
       if (!schedule.usesTensorMaps || !kernel.frame.func.getPacked()) {
         fill(chunk, schedule.usesTensorMaps);
       } else { // A map clips at the end of the tensor, not of the sequence.

@@ -45,8 +45,8 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
                              isa<BufferType>(right.getType()));
 }
 
-/// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in some
-/// bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
+/// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in
+/// some bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
   auto plain = [&](Value value) {
     if (!isStoredOperand(value))
@@ -63,7 +63,8 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
     if (isSplit(pair) && pair.getTriangle() == chunk::Triangle::Strict)
       continue;
     Value reader = plain(pair.getReader());
-    parts[index] = multiply(reader, plain(pair.getWriter()), isSplit(pair) ? Value() : sums[index], bySource);
+    parts[index] =
+        multiply(reader, plain(pair.getWriter()), isSplit(pair) ? Value() : sums[index], bySource);
   }
   for (int bit = 1; bit < schedule.chunk; bit *= 2) {
     for (auto [index, entry] : llvm::enumerate(pairs)) {
@@ -99,7 +100,8 @@ Value PrepareRole::decayBetweenTokens(Value factor) {
   Value isZero = b.equal(field, word(0));
   Value exponent = b.make<arith::SIToFPOp>(f.getType(), b.sub(field, word(127)));
   exponent = b.select(isZero, splat(-16384, byLane), exponent);
-  Value mantissa = b.bitcast(b.bitOr(b.bitAnd(bits, word(0x807fffff)), word(0x3f800000)), f.getType());
+  Value mantissa =
+      b.bitcast(b.bitOr(b.bitAnd(bits, word(0x807fffff)), word(0x3f800000)), f.getType());
   mantissa = b.addf(mantissa, b.subf(f, f));
 
   Value exponentTotal = exponent, mantissaTotal = mantissa;

@@ -6,13 +6,13 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
+constexpr int kPanelKeys = 16;
 constexpr size_t kChunkScope = 1, kPanelScope = 2;
 
 } // namespace
 
 PrepareRole::PrepareRole(Pipeline &pipeline)
-    : Role(pipeline), panelKeys(std::min(problem.paddedKeys(), tuned("PANEL", schedule.chunk == 16 ? 32 : 16))),
-      byPanel(fragment(kTime, schedule.chunk, key, panelKeys)),
+    : Role(pipeline), byPanel(fragment(kTime, schedule.chunk, key, kPanelKeys)),
       bySource(fragment(kTime, schedule.chunk, kSource, schedule.chunk)) {
   StringAttr time = kernel.nameOf(kTime);
   SmallVector<tile::Digit> lanes;
@@ -64,7 +64,8 @@ void PrepareRole::prepareChunk(Value chunk) {
     supply(depth, false);
     sweep(depth);
   }
-  tile::ArriveOp::create(b, pipeline.prepared, chunk, false, schedule.atom == tile::Atom::Warpgroup);
+  tile::ArriveOp::create(b, pipeline.prepared, chunk, false,
+                         schedule.atom == tile::Atom::Warpgroup);
 }
 
 /// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
@@ -107,18 +108,19 @@ void PrepareRole::sweep(int depth) {
                            : kindOf(op) == Reduction::Max ? -INFINITY
                                                           : INFINITY,
                            project(byPanel, axes.of(op->getResult(0)))));
-  totals = scopedLoop(b.i32(0), problem.paddedKeys(), panelKeys, totals, [&](Value first, ValueRange carried) {
-    origins()[key] = first;
-    Code::Values next = pairsOfPanel(pairs, carried.take_front(pairs.size()));
-    for (auto [op, total] : llvm::zip(reductions, carried.drop_front(pairs.size()))) {
-      Value part = emitReduction(op, byPanel);
-      next.push_back(kindOf(op) == Reduction::Sum   ? b.addf(total, part)
-                     : kindOf(op) == Reduction::Max ? b.make<arith::MaximumFOp>(total, part)
-                                                    : b.make<arith::MinimumFOp>(total, part));
-    }
-    supply(depth, true);
-    return next;
-  });
+  totals = scopedLoop(
+      b.i32(0), problem.paddedKeys(), kPanelKeys, totals, [&](Value first, ValueRange carried) {
+        origins()[key] = first;
+        Code::Values next = pairsOfPanel(pairs, carried.take_front(pairs.size()));
+        for (auto [op, total] : llvm::zip(reductions, carried.drop_front(pairs.size()))) {
+          Value part = emitReduction(op, byPanel);
+          next.push_back(kindOf(op) == Reduction::Sum   ? b.addf(total, part)
+                         : kindOf(op) == Reduction::Max ? b.make<arith::MaximumFOp>(total, part)
+                                                        : b.make<arith::MinimumFOp>(total, part));
+        }
+        supply(depth, true);
+        return next;
+      });
 
   for (auto [pair, total] : llvm::zip(pairs, totals))
     remember(pair, finishPair(pair, total));
@@ -147,8 +149,9 @@ Slot PrepareRole::vectorOf(Value value) {
 
 /// Stores a tile along T in a vector of its own.
 Slot PrepareRole::stash(Value tile) {
-  Slot slot = pipeline.stage.allocate(BufferType::get(
-      b.getContext(), b.getF32Type(), b.getStringAttr(""), 1, kernel.nameOf(kTime), schedule.chunk));
+  Slot slot =
+      pipeline.stage.allocate(BufferType::get(b.getContext(), b.getF32Type(), b.getStringAttr(""),
+                                              1, kernel.nameOf(kTime), schedule.chunk));
   tile::StoreOp::create(b, tile, view(slot), b.i32(0));
   tile::SyncOp::create(b);
   return slot;
@@ -167,7 +170,8 @@ Value PrepareRole::loadAlong(Axis axis, Slot vector, LayoutAttr layout) {
 Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   if (auto source = dyn_cast<chunk::SourceOp>(op)) {
     Value input = source.getInput();
-    return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout) : emit(input, layout);
+    return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout)
+                                     : emit(input, layout);
   }
   Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
@@ -186,7 +190,7 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   }
   // The right operand is summed over its rows, so it is transposed on its way through the stage.
   Value tokens = summand(op.getTokens(), byPanel, kTime);
-  Value buffer = view(pipeline.stage.allocate(matrixType(problem.operand, key, panelKeys)));
+  Value buffer = view(pipeline.stage.allocate(matrixType(problem.operand, key, kPanelKeys)));
   tile::StoreOp::create(b, tokens, buffer, b.i32(0));
   tile::SyncOp::create(b);
   Value product = multiply(asOperand(matrix), buffer, {}, byPanel);
@@ -221,7 +225,8 @@ LayoutAttr PrepareRole::layoutFor(AxisSet has) {
   if (!has.has(key))
     return project(byLane, has);
   // Outside a sweep, a sum over keys is the same for every chunk, and takes them all at once.
-  return project(origins()[key] ? byPanel : fragment(kTime, schedule.chunk, key, problem.paddedKeys()), has);
+  return project(
+      origins()[key] ? byPanel : fragment(kTime, schedule.chunk, key, problem.paddedKeys()), has);
 }
 
 size_t PrepareRole::scopeFor(Value value) {

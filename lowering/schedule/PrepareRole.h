@@ -46,7 +46,6 @@ private:
   /// Tiles that one value has beside its own.
   enum Part { kDecayMatrix = 1, kBlocks };
 
-  int panelKeys;
   LayoutAttr byLane, byPanel, bySource;
   /// How many sweeps come before a value is known.
   llvm::MapVector<Value, int> depths;

@@ -39,10 +39,12 @@ Slot Role::vectorSlot(Value value) {
   if (!pipeline.vectors.contains(value)) {
     AxisSet has = axes.of(value);
     StringAttr none = b.getStringAttr("");
-    StringAttr axis = has.has(key) ? kernel.nameOf(key) : has.has(kTime) ? kernel.nameOf(kTime) : none;
+    StringAttr axis = has.has(key)     ? kernel.nameOf(key)
+                      : has.has(kTime) ? kernel.nameOf(kTime)
+                                       : none;
     int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
-    pipeline.vectors[value] =
-        pipeline.stage.allocate(BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length));
+    pipeline.vectors[value] = pipeline.stage.allocate(
+        BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length));
   }
   return pipeline.vectors[value];
 }

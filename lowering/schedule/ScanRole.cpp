@@ -28,9 +28,11 @@ public:
 
   void run() {
     planWaves();
-    auto states = llvm::map_to_vector(loop.getInits(), [&](Value init) { return emit(init, byKey); });
-    Code::Values finals = scopedLoop(b.i32(0), pipeline.chunks, 1, states,
-                                     [&](Value chunk, ValueRange current) { return step(chunk, current); });
+    auto states =
+        llvm::map_to_vector(loop.getInits(), [&](Value init) { return emit(init, byKey); });
+    Code::Values finals =
+        scopedLoop(b.i32(0), pipeline.chunks, 1, states,
+                   [&](Value chunk, ValueRange current) { return step(chunk, current); });
     for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
       remember(result, tile);
     for (auto output : kernel.frame.func.getOps<OutputOp>())
@@ -43,7 +45,8 @@ private:
     DenseMap<Value, int> waves;
     auto openProduct = [&](Value value) {
       auto *found = std::ranges::find(multiplications, value, &Multiplication::result);
-      return found != multiplications.end() && !found->addend && value.hasOneUse() ? found : nullptr;
+      return found != multiplications.end() && !found->addend && value.hasOneUse() ? found
+                                                                                   : nullptr;
     };
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
@@ -131,7 +134,9 @@ private:
   }
 
   void issue(ArrayRef<Multiplication> wave) {
-    auto resultLayout = [&](const Multiplication &x) { return x.product.axis == kTime ? byKey : byToken; };
+    auto resultLayout = [&](const Multiplication &x) {
+      return x.product.axis == kTime ? byKey : byToken;
+    };
     DenseMap<std::pair<Value, Axis>, Left> lefts;
     auto leftOf = [&](const Multiplication &x) -> Left & {
       return lefts[{x.product.left, x.product.axis == key ? key : kTime}];
@@ -142,7 +147,8 @@ private:
       if (!leftOf(x).tile)
         leftOf(x) = leftOperand(x.product);
       operands.insert(leftOf(x).tile);
-      addends.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), leftOf(x).shrink) : Value());
+      addends.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), leftOf(x).shrink)
+                                 : Value());
       if (x.addend)
         operands.insert(addends.back());
       buffers.push_back(view(rightOperand(x.product)));
@@ -155,9 +161,10 @@ private:
       fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
     }
     for (auto [x, buffer, addend] : llvm::zip(wave, buffers, addends))
-      results.push_back(b.make<tile::MmaOp>(
-          resultLayout(x).tileOf(b.getF32Type()), schedule.atom, fenced.lookupOrDefault(leftOf(x).tile),
-          buffer, fenced.lookupOrDefault(addend), x.product.axis == kTime));
+      results.push_back(b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
+                                            fenced.lookupOrDefault(leftOf(x).tile), buffer,
+                                            fenced.lookupOrDefault(addend),
+                                            x.product.axis == kTime));
     if (isAsynchronous)
       results = tile::WaitOp::create(b, ValueRange(results).getTypes(), results).getResults();
     for (auto [x, tile] : llvm::zip(wave, results))
@@ -179,7 +186,8 @@ private:
       lanes.push_back({rows, 2, stride});
     for (int stride = 1; stride < tokens; stride *= 2)
       lanes.push_back({time, 2, stride});
-    auto layout = LayoutAttr::of(b.getContext(), {{rows, width, 1}, {time, schedule.chunk / tokens, tokens}}, lanes);
+    auto layout = LayoutAttr::of(
+        b.getContext(), {{rows, width, 1}, {time, schedule.chunk / tokens, tokens}}, lanes);
     write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, firstRow));
   }
 
@@ -193,7 +201,9 @@ private:
     return TileEmitter::produce(value, layout);
   }
 
-  LayoutAttr layoutFor(AxisSet has) override { return project(has.has(kTime) ? byToken : byKey, has); }
+  LayoutAttr layoutFor(AxisSet has) override {
+    return project(has.has(kTime) ? byToken : byKey, has);
+  }
   size_t scopeFor(Value value) override { return problem.isInvariant(value, axes) ? 0 : 1; }
 
   chunk::LoopOp loop;

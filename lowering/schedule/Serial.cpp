@@ -29,7 +29,8 @@ struct Spread {
     return sum;
   }
   [[nodiscard]] int perThread(Axis axis, const AxisAnalysis &axes) const {
-    return axis == split ? 1 : static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
+    return axis == split ? 1
+                         : static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
   }
 };
 
@@ -139,7 +140,8 @@ private:
       next.push_back(emit(value, tile::layoutOf(tile)));
     for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs()))
       for (Operation *user : result.getUsers())
-        write(cast<OutputOp>(user), emit(value, layoutFor(axes.of(cast<OutputOp>(user).getDims()))));
+        write(cast<OutputOp>(user),
+              emit(value, layoutFor(axes.of(cast<OutputOp>(user).getDims()))));
     return next;
   }
 

@@ -11,13 +11,13 @@ namespace recurc::schedule {
 namespace {
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
-constexpr int kVectorBytes = 16, kWeightRegisters = 32, kMostTaps = 512;
+constexpr int kVectorBytes = 16, kMostChannels = 4, kWeightRegisters = 32, kMostTaps = 512;
 
 struct StreamShape {
   /// Whether a warp's lanes lie along time. Its block's warps lie along the other axis.
   bool isTimeMajor = false;
   /// A thread's channels, the tokens that it reads at once, and all its tokens.
-  int channels = 1, tokens = 8, run = 32;
+  int channels = 1, tokens = 8, run = 16;
 
   [[nodiscard]] int blockChannels() const { return channels * (isTimeMajor ? kWarps : kWarpSize); }
   [[nodiscard]] int blockTokens() const { return run * (isTimeMajor ? kWarpSize : kWarps); }
@@ -39,11 +39,10 @@ StreamShape chooseShape(FuncOp func, int taps) {
   if (shape.isTimeMajor) {
     shape.tokens = shape.run = 2 * kVectorBytes / narrowest;
   } else if (!isGrouped) {
-    shape.channels = kVectorBytes / narrowest;
+    shape.channels = kMostChannels;
     while (shape.channels > 1 && shape.channels * taps > kWeightRegisters)
       shape.channels /= 2;
   }
-  shape.channels = tuned("CH", shape.channels), shape.tokens = tuned("TOK", shape.tokens), shape.run = tuned("RUN", shape.run);
   // Only a sequence's first thread may read the state, since it may overwrite it too.
   shape.run = static_cast<int>(llvm::alignTo(std::max(shape.run, taps), shape.tokens));
   return shape;
@@ -92,13 +91,15 @@ private:
       kernel.sequence = frame.sequence(kernel.lastBlockIndex());
       return span;
     }
-    // Sequence s owns the blocks from s + ⌊start / tokens⌋, which is enough of them and at least one.
+    // Sequence s owns the blocks from s + ⌊start / tokens⌋, which is enough of them and at least
+    // one.
     frame.kernel.grid.back().plus = kSequenceCount;
     Value block = kernel.lastBlockIndex(), count = frame.size(kSequenceCount);
     auto firstBlock = [&](Value s) { return b.add(s, b.div(frame.sequenceStart(s), tokens)); };
     Value skipped = b.make<LLVM::CountLeadingZerosOp>(b.getI32Type(), count, false);
     Value index = b.loop(skipped, 32, 1, b.i32(0), [&](Value bit, ValueRange found) {
-      Value tried = b.min(b.add(found[0], b.shiftLeft(b.i32(1), b.sub(b.i32(31), bit))), b.sub(count, 1));
+      Value tried =
+          b.min(b.add(found[0], b.shiftLeft(b.i32(1), b.sub(b.i32(31), bit))), b.sub(count, 1));
       return Code::Values{b.select(b.atLeast(block, firstBlock(tried)), tried, found[0])};
     })[0];
     kernel.sequence = frame.sequence(index);
@@ -132,7 +133,8 @@ private:
     parts.push_back(emit(conv.getInput(), layout));
     Value weights = emit(conv.getWeight(), layoutFor({taps, kHead})), sum;
     for (int tap = 0; tap <= past; ++tap) {
-      Value weight = b.make<tile::SpliceOp>(channels.tileOf(b.getF32Type()), weights, axes.name(taps), tap);
+      Value weight =
+          b.make<tile::SpliceOp>(channels.tileOf(b.getF32Type()), weights, axes.name(taps), tap);
       Value inputs = b.make<tile::SpliceOp>(parts.back().getType(), parts, time.getValue(), tap);
       Value term = b.mulf(broadcast(weight, layout), inputs);
       sum = sum ? b.addf(sum, term) : term;
@@ -170,9 +172,11 @@ private:
   }
 
   LayoutAttr layoutFor(AxisSet has) override {
-    SmallVector<tile::Digit> registers{{kernel.nameOf(kHead), shape.channels, 1}, {time, tokens, 1}};
+    SmallVector<tile::Digit> registers{{kernel.nameOf(kHead), shape.channels, 1},
+                                       {time, tokens, 1}};
     for (Axis axis : axes.allFeatures().list())
-      registers.push_back({kernel.nameOf(axis), isShifted && axis == history ? tokens : kernel.sizeOf(axis), 1});
+      registers.push_back(
+          {kernel.nameOf(axis), isShifted && axis == history ? tokens : kernel.sizeOf(axis), 1});
     return project(LayoutAttr::of(b.getContext(), registers, {}), has);
   }
   size_t scopeFor(Value value) override { return isShifted || axes.of(value).has(kTime) ? 1 : 0; }
@@ -204,7 +208,7 @@ LogicalResult recurc::scheduleStream(FuncOp func, const Target &target, Plan &pl
   KernelBuilder kernel(func, createKernelModule(func), "recurc_streaming", kThreads);
   StreamEmitter(kernel, conv, shape).run();
   plan.variants = {{.kernels = {kernel.finish()},
-                    .blocksPerProcessor = tuned("BPS", 1),
+                    .blocksPerProcessor = taps <= 4 ? 4 : 1,
                     .notes = {"each thread streams " + std::to_string(shape.run) + " tokens of " +
                               std::to_string(shape.channels) + " channels, with vectors along " +
                               axes.name(shape.isTimeMajor ? kTime : kHead).str()}}};

@@ -42,7 +42,8 @@ Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
   if (level + 1 >= scopes.size())
     return body();
   auto firstInner = scopes.begin() + static_cast<ptrdiff_t>(level) + 1;
-  std::vector<Scope> inner(std::make_move_iterator(firstInner), std::make_move_iterator(scopes.end()));
+  std::vector<Scope> inner(std::make_move_iterator(firstInner),
+                           std::make_move_iterator(scopes.end()));
   scopes.resize(level + 1);
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(inner.front().loop);

@@ -12,7 +12,9 @@ std::string &lastError() {
   return message;
 }
 
-bool isDType(recurc_dtype dtype) { return dtype >= 0 && dtype < static_cast<int>(kDTypeNames.size()); }
+bool isDType(recurc_dtype dtype) {
+  return dtype >= 0 && dtype < static_cast<int>(kDTypeNames.size());
+}
 
 } // namespace
 
@@ -23,8 +25,10 @@ recurc_status reportException() noexcept {
     throw;
   } catch (const Error &error) {
     lastError() = error.what();
-    return std::array{RECURC_INVALID_SPEC, RECURC_INVALID_ARGUMENT, RECURC_UNSUPPORTED, RECURC_DEVICE_ERROR,
-                      RECURC_IO_ERROR, RECURC_INTERNAL_ERROR}[static_cast<size_t>(error.kind)];
+    return std::array{
+        RECURC_INVALID_SPEC, RECURC_INVALID_ARGUMENT, RECURC_UNSUPPORTED,
+        RECURC_DEVICE_ERROR, RECURC_IO_ERROR,         RECURC_INTERNAL_ERROR}[static_cast<size_t>(
+        error.kind)];
   } catch (const std::bad_alloc &) {
     lastError() = "out of memory";
     return RECURC_OUT_OF_MEMORY;

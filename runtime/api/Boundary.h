@@ -35,7 +35,9 @@ Pointee &required(Pointee *pointer, const char *name) {
   return *pointer;
 }
 
-inline std::string requiredText(const char *text, const char *name) { return &required(text, name); }
+inline std::string requiredText(const char *text, const char *name) {
+  return &required(text, name);
+}
 
 const Config &orDefault(const recurc_config *config);
 std::vector<Tensor> tensorsFrom(const recurc_tensor *tensors, size_t count);

@@ -51,7 +51,8 @@ recurc_status recurc_config_set_number(recurc_config *config, const char *name, 
 recurc_status recurc_config_set_form(recurc_config *config, recurc_form form) {
   return change(config, [&](Config &to) {
     if (form < RECURC_FORM_AUTO || form > RECURC_FORM_CHUNKED)
-      throw invalid("unknown form; use RECURC_FORM_AUTO, RECURC_FORM_SERIAL or RECURC_FORM_CHUNKED");
+      throw invalid(
+          "unknown form; use RECURC_FORM_AUTO, RECURC_FORM_SERIAL or RECURC_FORM_CHUNKED");
     to.compile.form = static_cast<Form>(form);
   });
 }
@@ -84,7 +85,8 @@ recurc_status recurc_config_set_target(recurc_config *config, const char *target
   return change(config, [&](Config &to) { to.compile.target = requiredText(target, "target"); });
 }
 
-recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor, recurc_dtype dtype) {
+recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor,
+                                      recurc_dtype dtype) {
   return change(config, [&](Config &to) {
     if (recurc_dtype_bytes(dtype) == 0)
       throw invalid("unknown dtype; use one of RECURC_F32 to RECURC_I64");
@@ -96,7 +98,8 @@ recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor,
 }
 
 recurc_status recurc_config_set_present(recurc_config *config, const char *tensor, int present) {
-  return change(config, [&](Config &to) { to.present[requiredText(tensor, "tensor")] = present != 0; });
+  return change(config,
+                [&](Config &to) { to.present[requiredText(tensor, "tensor")] = present != 0; });
 }
 
 recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor, const char *axis) {

@@ -29,7 +29,8 @@ recurc_status recurc_deallocate(recurc_device device, void *data) {
   return guarded([&] { Device::get(device).deallocate(data); });
 }
 
-recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from, size_t bytes) {
+recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from,
+                                    size_t bytes) {
   return copyBytes(device, to, from, bytes);
 }
 
@@ -42,5 +43,6 @@ recurc_status recurc_synchronize(recurc_device device) {
 }
 
 recurc_status recurc_copy_bandwidth(recurc_device device, double *bytesPerSecond) {
-  return guarded([&] { required(bytesPerSecond, "bytes_per_second") = Device::get(device).copyBandwidth(); });
+  return guarded(
+      [&] { required(bytesPerSecond, "bytes_per_second") = Device::get(device).copyBandwidth(); });
 }

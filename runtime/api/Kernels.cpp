@@ -17,7 +17,8 @@ struct recurc_kernel {
   [[nodiscard]] Call bind(const recurc_tensor *tensors, size_t count) const {
     Call call(settings, tensorsFrom(tensors, count));
     if (&Device::get(call.device) != device)
-      throw invalid("the kernel is loaded on another device than the tensors'; prepare one for theirs");
+      throw invalid(
+          "the kernel is loaded on another device than the tensors'; prepare one for theirs");
     return call;
   }
 };
@@ -55,7 +56,8 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
     // A launch may have any batch, length and head count.
     settings.sizes = signature.features;
     for (const auto &[name, size] : signature.features)
-      if (std::ranges::any_of(call.views, [&](auto &entry) { return entry.second.axes.contains(name); }))
+      if (std::ranges::any_of(call.views,
+                              [&](auto &entry) { return entry.second.axes.contains(name); }))
         settings.sizes.erase(name);
     result = new recurc_kernel{spec, settings, signature, &device, options.target, obtained};
   });
@@ -67,7 +69,9 @@ recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **resu
   return guarded([&] {
     const Obtained &obtained = required(kernel, "kernel").obtained;
     nlohmann::json plan = describePlan(obtained.program->plan, obtained.program.get());
-    plan.update({{"target", kernel->target}, {"origin", obtained.origin}, {"cache_problem", obtained.diskProblem}});
+    plan.update({{"target", kernel->target},
+                 {"origin", obtained.origin},
+                 {"cache_problem", obtained.diskProblem}});
     giveJson(plan, result);
   });
 }
@@ -103,8 +107,8 @@ recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tenso
   return guarded([&] {
     Call call = required(kernel, "kernel").bind(tensors, count);
     checkAssumptions(kernel->signature, call);
-    required(seconds, "seconds") =
-        kernel->device->time([&](void *stream) { kernel->obtained.program->launch(call, stream); });
+    required(seconds, "seconds") = kernel->device->time(
+        [&](void *stream) { kernel->obtained.program->launch(call, stream); }, /*asGraph=*/true);
   });
 }
 

@@ -17,9 +17,10 @@ std::vector<Tensor> exampleTensors(const Settings &settings, const Config &confi
 
 void requireFeatureSizes(const Settings &settings) {
   for (const SizeDecl &feature : settings.interface.features)
-    if (!settings.interface.fixedFeatures && feature.historyOf.empty() && !settings.sizes.contains(feature.name))
-      throw invalid("kernels are specialized on " + feature.name + "; set it, as in " + feature.name +
-                    "=" + std::to_string(feature.example));
+    if (!settings.interface.fixedFeatures && feature.historyOf.empty() &&
+        !settings.sizes.contains(feature.name))
+      throw invalid("kernels are specialized on " + feature.name + "; set it, as in " +
+                    feature.name + "=" + std::to_string(feature.example));
 }
 
 } // namespace
@@ -28,7 +29,8 @@ recurc_status recurc_builtins(recurc_text **result) {
   return guarded([&] {
     json list = json::array();
     for (const Builtin &builtin : kBuiltins)
-      list.push_back({{"name", builtin.name}, {"source", builtin.source}, {"cases", builtin.cases}});
+      list.push_back(
+          {{"name", builtin.name}, {"source", builtin.source}, {"cases", builtin.cases}});
     giveJson(list, result);
   });
 }
@@ -40,10 +42,12 @@ recurc_status recurc_spec_load(const char *nameOrPath, recurc_spec **spec) {
   });
 }
 
-recurc_status recurc_spec_parse(const char *name, const char *text, size_t size, recurc_spec **spec) {
+recurc_status recurc_spec_parse(const char *name, const char *text, size_t size,
+                                recurc_spec **spec) {
   return guarded([&] {
     recurc_spec *&result = required(spec, "spec");
-    result = new recurc_spec{Spec::parse(requiredText(name, "name"), {&required(text, "text"), size})};
+    result =
+        new recurc_spec{Spec::parse(requiredText(name, "name"), {&required(text, "text"), size})};
   });
 }
 
@@ -56,7 +60,8 @@ recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **resul
   });
 }
 
-recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config, recurc_text **result) {
+recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
+                             recurc_text **result) {
   return guarded([&] {
     Settings settings(required(spec, "spec").spec->requireInterface(), orDefault(config));
     giveJson(toJson(exampleTensors(settings, orDefault(config)), settings), result);
@@ -64,7 +69,8 @@ recurc_status recurc_example(const recurc_spec *spec, const recurc_config *confi
 }
 
 recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config *config,
-                                   const recurc_tensor *inputs, size_t count, recurc_text **result) {
+                                   const recurc_tensor *inputs, size_t count,
+                                   recurc_text **result) {
   return guarded([&] {
     Settings settings(required(spec, "spec").spec->requireInterface(), orDefault(config));
     Call call(settings, tensorsFrom(inputs, count));
@@ -76,8 +82,9 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
   });
 }
 
-recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given, const recurc_tensor *tensors,
-                          size_t count, recurc_level level, recurc_text **output, recurc_text **plan) {
+recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
+                          const recurc_tensor *tensors, size_t count, recurc_level level,
+                          recurc_text **output, recurc_text **plan) {
   return guarded([&] {
     const Spec &spec = *required(handle, "spec").spec;
     const Config &config = orDefault(given);
@@ -92,7 +99,8 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
       Settings settings(*spec.interface, config);
       if (count == 0)
         requireFeatureSizes(settings);
-      Call call(settings, count == 0 ? exampleTensors(settings, config) : tensorsFrom(tensors, count));
+      Call call(settings,
+                count == 0 ? exampleTensors(settings, config) : tensorsFrom(tensors, count));
       signature = signatureOf(call, options.target != "cpu");
       options.doublePrecision |= call.hasF64();
     }

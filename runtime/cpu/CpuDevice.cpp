@@ -40,7 +40,8 @@ public:
       : Program(binary.plan, processors), functions(linkHostCode(binary)) {}
 
 private:
-  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row, void *) const override {
+  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+           void *) const override {
     std::vector<int64_t> arguments;
     arguments.reserve(kernel.arguments.size());
     for (const Argument &argument : kernel.arguments)
@@ -81,14 +82,16 @@ public:
     });
   }
 
-  double time(const std::function<void(void *)> &work) override {
+  double time(const std::function<void(void *)> &work, bool) override {
     constexpr double kPatience = 1;
     work(nullptr);
     std::vector<double> timings;
-    for (double spent = 0; timings.size() < kTimings && spent < kPatience; spent += timings.back()) {
+    for (double spent = 0; timings.size() < kTimings && spent < kPatience;
+         spent += timings.back()) {
       auto start = std::chrono::steady_clock::now();
       work(nullptr);
-      timings.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      timings.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     return median(timings);
   }

@@ -53,7 +53,8 @@ public:
 
   void copyWithin(void *to, const void *from, size_t bytes, void *stream) override {
     ContextGuard guard(context());
-    RECURC_CUDA(cuMemcpyDtoDAsync, addressOf(to), addressOf(from), bytes, static_cast<CUstream>(stream));
+    RECURC_CUDA(cuMemcpyDtoDAsync, addressOf(to), addressOf(from), bytes,
+                static_cast<CUstream>(stream));
   }
 
   void synchronize() override {
@@ -61,28 +62,33 @@ public:
     RECURC_CUDA(cuCtxSynchronize);
   }
 
-  double time(const std::function<void(void *)> &work) override {
+  double time(const std::function<void(void *)> &work, bool asGraph) override {
     ContextGuard guard(context());
     synchronize();
     CUstream created = nullptr;
     RECURC_CUDA(cuStreamCreate, &created, CU_STREAM_NON_BLOCKING);
     Owned<CUstream> stream(created, RECURC_CUDA_FUNCTION(cuStreamDestroy));
-    Owned<CUgraphExec> graph = capture(work, stream.get());
+    Owned<CUgraphExec> graph =
+        asGraph ? capture(work, stream.get()) : Owned<CUgraphExec>(nullptr, nullptr);
+    auto enqueue = [&] {
+      asGraph ? RECURC_CUDA(cuGraphLaunch, graph.get(), stream.get()) : work(stream.get());
+    };
     Owned<CUevent> start = createEvent(), end = createEvent();
     std::vector<double> timings;
     for (int replay = 0; replay < kTimings; ++replay) {
-      // The first graph keeps the device busy while the timed one is queued behind it.
-      RECURC_CUDA(cuGraphLaunch, graph.get(), stream.get());
+      // The first keeps the device busy while the timed one is queued behind it.
+      enqueue();
       RECURC_CUDA(cuEventRecord, start.get(), stream.get());
-      RECURC_CUDA(cuGraphLaunch, graph.get(), stream.get());
+      enqueue();
       RECURC_CUDA(cuEventRecord, end.get(), stream.get());
       RECURC_CUDA(cuEventSynchronize, end.get());
       float milliseconds = 0;
       // Drivers before 12.8 have only the first version of this function.
       using Elapsed = CUresult (*)(float *, CUevent, CUevent);
-      check(reinterpret_cast<Elapsed>(findFunction("cuEventElapsedTime"))(&milliseconds, start.get(), end.get()),
+      check(reinterpret_cast<Elapsed>(findFunction("cuEventElapsedTime"))(&milliseconds,
+                                                                          start.get(), end.get()),
             "cuEventElapsedTime");
-      timings.push_back(milliseconds / 1e3 / kCallsInGraph);
+      timings.push_back(milliseconds / 1e3 / (asGraph ? kCallsInGraph : 1));
     }
     return median(timings);
   }

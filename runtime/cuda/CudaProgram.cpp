@@ -42,9 +42,12 @@ CUmodule loadModule(const std::string &ptx) {
   std::array values{static_cast<void *>(log.data()), reinterpret_cast<void *>(log.size() - 1)};
   CUmodule module = nullptr;
   try {
-    RECURC_CUDA(cuModuleLoadDataEx, &module, ptx.c_str(), options.size(), options.data(), values.data());
+    RECURC_CUDA(cuModuleLoadDataEx, &module, ptx.c_str(), options.size(), options.data(),
+                values.data());
   } catch (const Error &error) {
-    throw Error(error.kind, error.what() + std::string("; check that the target suits the device\n") + log.data());
+    throw Error(error.kind, error.what() +
+                                std::string("; check that the target suits the device\n") +
+                                log.data());
   }
   return module;
 }
@@ -83,7 +86,8 @@ void CudaProgram::run(const Kernel &kernel, int64_t blocks, const Call &call, in
   for (size_t i = 0; i < parameters.size(); ++i) {
     const Argument &argument = kernel.arguments[i];
     if (argument.kind == Argument::Kind::TensorMap)
-      parameters[i].map = encodeMap(argument, call.view(argument.tensor), call.address(argument.tensor, row));
+      parameters[i].map =
+          encodeMap(argument, call.view(argument.tensor), call.address(argument.tensor, row));
     else
       parameters[i].number = valueOf(argument, call, row);
     pointers[i] = &parameters[i];

@@ -43,9 +43,15 @@ std::string summarize(const Signature &signature) {
 }
 
 std::string keyOf(const Spec &spec, const Signature &signature, const CompileOptions &options) {
-  nlohmann::json parts{kCompilerDigest, spec.name, spec.text, summarize(signature),
+  nlohmann::json parts{kCompilerDigest,
+                       spec.name,
+                       spec.text,
+                       summarize(signature),
                        options.target == "cpu" ? hostFeatures() : options.target,
-                       options.form, options.chunk, options.allowTf32, options.doublePrecision,
+                       options.form,
+                       options.chunk,
+                       options.allowTf32,
+                       options.doublePrecision,
                        options.sharedMemoryLimit};
   for (const auto &[name, tensor] : signature.tensors)
     parts.push_back({tensor.droppedAxes, tensor.unitAxis, tensor.alignment, tensor.mappable});

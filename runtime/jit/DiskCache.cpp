@@ -22,7 +22,9 @@ constexpr size_t kDigestLength = 64;
 constexpr const char *kExtension = ".kernel";
 
 fs::path directory() {
-  auto variable = [](const char *name) { return fs::path(llvm::StringRef(std::getenv(name)).str()); };
+  auto variable = [](const char *name) {
+    return fs::path(llvm::StringRef(std::getenv(name)).str());
+  };
   if (fs::path own = variable("RECURC_CACHE_DIR"); !own.empty())
     return own;
   if (fs::path shared = variable("XDG_CACHE_HOME"); !shared.empty())
@@ -40,7 +42,8 @@ json read(const std::string &key) {
     return {};
   llvm::StringRef contents = (*file)->getBuffer();
   std::string body = contents.substr(kDigestLength).str();
-  return contents.take_front(kDigestLength) == digestOf(key + body) ? json::from_cbor(body) : json();
+  return contents.take_front(kDigestLength) == digestOf(key + body) ? json::from_cbor(body)
+                                                                    : json();
 }
 
 /// The cache's own files, whole or half written. The folder may hold others.
@@ -79,8 +82,8 @@ std::string store(const std::string &key, const Binary &binary, const json &abou
                 body);
   std::error_code ignored;
   fs::create_directories(directory(), ignored);
-  return llvm::toString(
-      llvm::writeToOutput((directory() / (key + kExtension)).string(), [&](llvm::raw_ostream &stream) {
+  return llvm::toString(llvm::writeToOutput(
+      (directory() / (key + kExtension)).string(), [&](llvm::raw_ostream &stream) {
         stream << digestOf(key + body) << body;
         // A stream that is destroyed with an error pending would end the process.
         auto &file = static_cast<llvm::raw_fd_ostream &>(stream);

@@ -17,7 +17,8 @@ std::shared_ptr<const Spec> Spec::load(const std::string &nameOrPath) {
   }
   auto file = llvm::MemoryBuffer::getFile(nameOrPath);
   if (!file)
-    throw Error(Error::Kind::Io, "cannot read the spec '" + nameOrPath + "' (" + file.getError().message() +
+    throw Error(Error::Kind::Io, "cannot read the spec '" + nameOrPath + "' (" +
+                                     file.getError().message() +
                                      "); give a path, or one of: " + llvm::join(names, ", "));
   return parse(nameOrPath, (*file)->getBuffer().str());
 }
@@ -28,14 +29,16 @@ std::shared_ptr<const Spec> Spec::parse(const std::string &name, const std::stri
 
 const Interface &Spec::requireInterface() const {
   if (!interface)
-    throw Error(Error::Kind::Unsupported, name + " is below the chunk level, so it can only be "
-                                                 "compiled further; run the spec that it came from");
+    throw Error(Error::Kind::Unsupported, name +
+                                              " is below the chunk level, so it can only be "
+                                              "compiled further; run the spec that it came from");
   return *interface;
 }
 
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,
                    recurc_level level) {
-  Compiled compiled = compile({spec.name, spec.text}, signature, options, static_cast<Level>(level));
+  Compiled compiled =
+      compile({spec.name, spec.text}, signature, options, static_cast<Level>(level));
   return {std::move(compiled.plan), std::move(compiled.output)};
 }
 

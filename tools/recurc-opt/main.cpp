@@ -30,7 +30,9 @@ struct StepPass : PassWrapper<StepPass<Tag>, OperationPass<ModuleOp>> {
 
   [[nodiscard]] StringRef getArgument() const override { return argument; }
   [[nodiscard]] StringRef getDescription() const override { return description; }
-  void getDependentDialects(DialectRegistry &registry) const override { registerDialects(registry); }
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registerDialects(registry);
+  }
   void runOnOperation() override {
     if (failed(step(this->getOperation())))
       this->signalPassFailure();

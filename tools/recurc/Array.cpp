@@ -43,7 +43,9 @@ double Array::get(size_t index) const {
 }
 
 void Array::set(size_t index, double value) {
-  auto put = [&]<class Element>(Element element) { reinterpret_cast<Element *>(bytes.data())[index] = element; };
+  auto put = [&]<class Element>(Element element) {
+    reinterpret_cast<Element *>(bytes.data())[index] = element;
+  };
   switch (dtype) {
   case RECURC_BF16:
     return put(toBf16(static_cast<float>(value)));

@@ -150,7 +150,9 @@ Config Case::config() const {
         .set("T", std::to_string(std::reduce(lengths.begin(), lengths.end())));
   if (!form.empty() && form != "auto" && form != "serial" && form != "chunked")
     throw std::runtime_error("unknown form '" + form + "'; expected auto, serial or chunked");
-  config.form(form == "serial" ? RECURC_FORM_SERIAL : form == "chunked" ? RECURC_FORM_CHUNKED : RECURC_FORM_AUTO);
+  config.form(form == "serial"    ? RECURC_FORM_SERIAL
+              : form == "chunked" ? RECURC_FORM_CHUNKED
+                                  : RECURC_FORM_AUTO);
   config.chunk(chunk).sharedMemory(sharedMemory).tf32(tf32).f64(f64).target(target);
   return config;
 }

@@ -17,7 +17,11 @@ struct Request {
   /// A target or f64 arithmetic narrows the backend "auto".
   [[nodiscard]] ChosenDevice device() const {
     bool needsCpu = settings.f64 || settings.target == "cpu";
-    return chooseDevice(backend != "auto" ? backend : needsCpu ? "cpu" : settings.target.empty() ? "auto" : "cuda", deviceIndex);
+    return chooseDevice(backend != "auto"         ? backend
+                        : needsCpu                ? "cpu"
+                        : settings.target.empty() ? "auto"
+                                                  : "cuda",
+                        deviceIndex);
   }
 };
 

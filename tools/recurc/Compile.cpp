@@ -42,24 +42,30 @@ void compile(const Request &request) {
   const Case &settings = request.settings;
   if (settings.target == "cpu" && (request.emit == "ptx" || request.emit == "cubin"))
     throw std::runtime_error("--emit " + request.emit + " needs a GPU target, such as sm_90a");
-  const std::map<std::string, recurc_level> levels{{"rec", RECURC_LEVEL_REC}, {"chunk", RECURC_LEVEL_CHUNK},
-                                                   {"tile", RECURC_LEVEL_TILE}, {"gpu", RECURC_LEVEL_GPU}};
+  const std::map<std::string, recurc_level> levels{{"rec", RECURC_LEVEL_REC},
+                                                   {"chunk", RECURC_LEVEL_CHUNK},
+                                                   {"tile", RECURC_LEVEL_TILE},
+                                                   {"gpu", RECURC_LEVEL_GPU}};
   recurc_level level = levels.contains(request.emit) ? levels.at(request.emit) : RECURC_LEVEL_CODE;
   Emitted emitted = Spec::load(settings.spec).emit(level, settings.config());
   reportRemarks(nlohmann::json::parse(emitted.planJson));
-  writeFile(request.output, {request.emit == "cubin" ? assemble(emitted.output, settings.target) : emitted.output});
+  writeFile(request.output,
+            {request.emit == "cubin" ? assemble(emitted.output, settings.target) : emitted.output});
 }
 
 void run(const Request &request) {
   Spec spec = Spec::load(request.settings.spec);
   Arrays inputs = readSafetensors(request.input);
-  if (request.settings.dtypes.contains("") ||
-      llvm::any_of(inputs, [&](const Array &x) { return request.settings.dtypes.contains(x.name); }))
+  if (request.settings.dtypes.contains("") || llvm::any_of(inputs, [&](const Array &x) {
+        return request.settings.dtypes.contains(x.name);
+      }))
     throw std::runtime_error("inputs keep the types that they have in the file; --dtype can set an "
                              "output's, as in --dtype out=f32");
-  std::erase_if(inputs, [&](const Array &x) { return llvm::is_contained(request.settings.without, x.name); });
+  std::erase_if(
+      inputs, [&](const Array &x) { return llvm::is_contained(request.settings.without, x.name); });
   Request narrowed = request;
-  narrowed.settings.f64 |= llvm::is_contained(llvm::map_range(inputs, [](const Array &x) { return x.dtype; }), RECURC_F64);
+  narrowed.settings.f64 |= llvm::is_contained(
+      llvm::map_range(inputs, [](const Array &x) { return x.dtype; }), RECURC_F64);
   Job job(spec, request.settings.config(), inputs, narrowed.device().device);
   reportRemarks(nlohmann::json::parse(job.kernel.planJson()));
   job.run();

@@ -13,7 +13,9 @@ using nlohmann::json;
 namespace recurc::cli {
 namespace {
 
-std::string text(const json &value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+std::string text(const json &value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
 
 std::string namesOf(const json &list) {
   std::vector<std::string> names;
@@ -29,9 +31,11 @@ void printVariants(const json &plan) {
       if (plan["target"] == "cpu")
         std::cout << kernel["shared_bytes"] << " bytes of scratch for each thread";
       else
-        std::cout << kernel["threads"] << " threads, " << kernel["shared_bytes"] << " bytes of shared memory";
+        std::cout << kernel["threads"] << " threads, " << kernel["shared_bytes"]
+                  << " bytes of shared memory";
       if (kernel.contains("registers"))
-        std::cout << ", " << kernel["registers"] << " registers, " << kernel["local_bytes"] << " bytes spilled";
+        std::cout << ", " << kernel["registers"] << " registers, " << kernel["local_bytes"]
+                  << " bytes spilled";
       std::cout << "\n";
     }
     for (const json &note : variant["notes"])
@@ -44,7 +48,8 @@ void printVariants(const json &plan) {
 std::vector<Case> selectCases(const Request &request) {
   std::vector<Case> cases = casesOf(request.settings.spec);
   if (!request.caseName.empty()) {
-    std::string names = llvm::join(llvm::map_range(cases, [](const Case &x) { return x.name; }), ", ");
+    std::string names =
+        llvm::join(llvm::map_range(cases, [](const Case &x) { return x.name; }), ", ");
     std::erase_if(cases, [&](const Case &x) { return x.name != request.caseName; });
     if (cases.empty())
       throw std::runtime_error("there is no case '" + request.caseName + "' among: " + names);
@@ -57,7 +62,8 @@ std::vector<Case> selectCases(const Request &request) {
 Tensors placeholders(const Spec &spec, const Config &config, recurc_device device) {
   Tensors tensors;
   for (const json &tensor : json::parse(spec.exampleJson(config)))
-    tensors.push_back({tensor["name"], nullptr, dtypeNamed(tensor["dtype"]), tensor["shape"], {}, device});
+    tensors.push_back(
+        {tensor["name"], nullptr, dtypeNamed(tensor["dtype"]), tensor["shape"], {}, device});
   return tensors;
 }
 
@@ -83,7 +89,10 @@ void explain(const Request &request) {
   std::cout << "\n";
   for (const json &remark : plan["remarks"])
     std::cout << text(remark) << "\n";
-  std::cout << "\n" << spec.emit(plan["form"] == "chunked" ? RECURC_LEVEL_CHUNK : RECURC_LEVEL_REC, config, tensors).output;
+  std::cout << "\n"
+            << spec.emit(plan["form"] == "chunked" ? RECURC_LEVEL_CHUNK : RECURC_LEVEL_REC, config,
+                         tensors)
+                   .output;
   printVariants(plan);
 }
 
@@ -96,8 +105,9 @@ void listBuiltins(const Request &request) {
     return;
   }
   for (const json &interface : interfaces)
-    std::cout << std::left << std::setw(18) << text(interface["name"]) << namesOf(interface["inputs"])
-              << "; options: " << namesOf(interface["options"]) << "\n";
+    std::cout << std::left << std::setw(18) << text(interface["name"])
+              << namesOf(interface["inputs"]) << "; options: " << namesOf(interface["options"])
+              << "\n";
 }
 
 void listDevices(const Request &request) {
@@ -107,8 +117,9 @@ void listDevices(const Request &request) {
     return;
   }
   for (const json &device : found["devices"])
-    std::cout << text(device["backend"]) << " " << device["index"] << ": " << text(device["name"]) << ", target "
-              << text(device["target"]) << ", " << device["processors"] << " processors\n";
+    std::cout << text(device["backend"]) << " " << device["index"] << ": " << text(device["name"])
+              << ", target " << text(device["target"]) << ", " << device["processors"]
+              << " processors\n";
   for (const json &note : found["notes"])
     std::cout << "note: " << text(note) << "\n";
 }
@@ -121,24 +132,28 @@ void listCache(const Request &request) {
   }
   std::cout << cache["entries"].size() << " kernels in " << text(cache["directory"]) << "\n";
   for (const json &entry : cache["entries"])
-    std::cout << text(entry["key"]).substr(0, 12) << "  " << text(entry["spec"]) << "  " << text(entry["target"]) << "  "
-              << text(entry["form"]) << "  " << entry["bytes"] << " bytes  " << text(entry["description"]) << "\n";
+    std::cout << text(entry["key"]).substr(0, 12) << "  " << text(entry["spec"]) << "  "
+              << text(entry["target"]) << "  " << text(entry["form"]) << "  " << entry["bytes"]
+              << " bytes  " << text(entry["description"]) << "\n";
 }
 
 void warmCache(const Request &request) {
   std::vector<Case> cases = selectCases(request);
   if (cases.empty())
-    throw std::runtime_error("'" + request.settings.spec + "' is neither a .json case file nor a built-in");
+    throw std::runtime_error("'" + request.settings.spec +
+                             "' is neither a .json case file nor a built-in");
   ChosenDevice device = request.device();
   for (const Case &settings : cases) {
     Spec spec = Spec::load(settings.spec);
     Config config = settings.config();
-    json plan = json::parse(spec.prepare(placeholders(spec, config, device.device), config).planJson());
+    json plan =
+        json::parse(spec.prepare(placeholders(spec, config, device.device), config).planJson());
     if (plan["cache_problem"] != "")
       throw std::runtime_error("cannot write to the cache (" + text(plan["cache_problem"]) +
                                "); set RECURC_CACHE_DIR to a writable folder");
     reportRemarks(plan);
-    std::cout << settings.name << ": " << (plan["origin"] == "compiler" ? "compiled" : "already cached") << " for "
+    std::cout << settings.name << ": "
+              << (plan["origin"] == "compiler" ? "compiled" : "already cached") << " for "
               << text(plan["target"]) << "\n";
   }
 }

@@ -17,8 +17,8 @@ ChosenDevice chooseDevice(const std::string &backend, int index) {
     std::string reasons;
     for (const json &note : found["notes"])
       reasons += ": " + note.get<std::string>();
-    throw std::runtime_error("cannot use device " + std::to_string(index) + " of the backend '" + backend + "'" +
-                             reasons + "; `recurc devices` lists what there is");
+    throw std::runtime_error("cannot use device " + std::to_string(index) + " of the backend '" +
+                             backend + "'" + reasons + "; `recurc devices` lists what there is");
   }
   return {kCpu, found["devices"][0]["name"], "cpu"};
 }
@@ -27,7 +27,8 @@ void reportRemarks(const json &plan) {
   for (const json &remark : plan["remarks"])
     std::cerr << remark.get<std::string>() << "\n";
   if (std::string problem = plan.value("cache_problem", ""); !problem.empty())
-    std::cerr << "warning: the kernel was not cached (" << problem << "); set RECURC_CACHE_DIR to a writable folder\n";
+    std::cerr << "warning: the kernel was not cached (" << problem
+              << "); set RECURC_CACHE_DIR to a writable folder\n";
 }
 
 Job::Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_device device)

@@ -33,8 +33,13 @@ Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
 }
 
 /// Each output's error against the serial form in f64, on the same rounded inputs.
-std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const Case &settings, const Arrays &inputs) {
-  Case exact{.values = settings.values, .without = settings.without, .lengths = settings.lengths, .form = "serial", .f64 = true};
+std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const Case &settings,
+                                       const Arrays &inputs) {
+  Case exact{.values = settings.values,
+             .without = settings.without,
+             .lengths = settings.lengths,
+             .form = "serial",
+             .f64 = true};
   Job reference(spec, exact.config(), inputs, kCpu);
   reference.run();
   std::map<std::string, double> errors;
@@ -44,12 +49,14 @@ std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const C
 }
 
 double toleranceOf(const Job &job, const Case &settings) {
-  bool isNarrow = llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
+  bool isNarrow =
+      llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
   return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
 }
 
 std::string formOf(const json &plan) {
-  return plan["form"].get<std::string>() + (plan["chunk"] != 0 ? " by " + plan["chunk"].dump() : "");
+  return plan["form"].get<std::string>() +
+         (plan["chunk"] != 0 ? " by " + plan["chunk"].dump() : "");
 }
 
 /// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
@@ -59,13 +66,17 @@ std::vector<Case> benchCases(const Request &request, const ChosenDevice &device)
     sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
   std::vector<Case> cases = selectCases(sized);
   if (cases.empty()) {
-    cases = {{.name = request.settings.spec, .spec = request.settings.spec, .values = {{"B", "4"}, {"T", "4096"}}, .dtypes = {{"", "bf16"}}}};
+    cases = {{.name = request.settings.spec,
+              .spec = request.settings.spec,
+              .values = {{"B", "4"}, {"T", "4096"}},
+              .dtypes = {{"", "bf16"}}}};
     cases[0].overlay(sized.settings);
   }
   return cases;
 }
 
-json measure(const Case &settings, const Request &request, const ChosenDevice &device, double bandwidth) {
+json measure(const Case &settings, const Request &request, const ChosenDevice &device,
+             double bandwidth) {
   Spec spec = Spec::load(settings.spec);
   Arrays inputs = randomInputs(spec, settings, request.seed);
   Job job(spec, settings.config(), inputs, device.device);
@@ -77,17 +88,26 @@ json measure(const Case &settings, const Request &request, const ChosenDevice &d
     bytes += static_cast<double>(array.bytes.size());
     shapes[array.name] = {{"dtype", recurc_dtype_name(array.dtype)}, {"shape", array.shape}};
   }
-  json result{{"name", settings.name}, {"spec", settings.spec}, {"device", device.name}, {"target", plan["target"]},
-              {"form", plan["form"]}, {"chunk", plan["chunk"]},
-              {"variant", plan["variants"][job.kernel.variant(job.tensors)]}, {"tensors", shapes},
-              {"milliseconds", seconds * 1e3}, {"bytes", bytes}, {"bytes_per_second", bytes / seconds},
-              {"floor_milliseconds", bytes / bandwidth * 1e3}, {"floor_share", bytes / bandwidth / seconds}};
+  json result{{"name", settings.name},
+              {"spec", settings.spec},
+              {"device", device.name},
+              {"target", plan["target"]},
+              {"form", plan["form"]},
+              {"chunk", plan["chunk"]},
+              {"variant", plan["variants"][job.kernel.variant(job.tensors)]},
+              {"tensors", shapes},
+              {"milliseconds", seconds * 1e3},
+              {"bytes", bytes},
+              {"bytes_per_second", bytes / seconds},
+              {"floor_milliseconds", bytes / bandwidth * 1e3},
+              {"floor_share", bytes / bandwidth / seconds}};
   if (!request.skipsCheck) {
     double worst = 0;
     std::map<std::string, double> errors = errorsOf(job, spec, settings, inputs);
     for (const auto &[name, error] : errors)
       worst = std::isnan(worst) || error <= worst ? worst : error;
-    result.update({{"errors", errors}, {"error", worst}, {"passed", worst <= toleranceOf(job, settings)}});
+    result.update(
+        {{"errors", errors}, {"error", worst}, {"passed", worst <= toleranceOf(job, settings)}});
   }
   return result;
 }
@@ -108,12 +128,14 @@ void check(const Request &request) {
   double tolerance = toleranceOf(job, settings);
   bool passed = true;
   for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
-    std::printf("  %-14s error %.2e, limit %.0e: %s\n", name.c_str(), error, tolerance, error <= tolerance ? "ok" : "FAILED");
+    std::printf("  %-14s error %.2e, limit %.0e: %s\n", name.c_str(), error, tolerance,
+                error <= tolerance ? "ok" : "FAILED");
     passed &= error <= tolerance;
   }
   if (!passed)
-    throw std::runtime_error("the results differ from the serial form in f64; if the recurrence "
-                             "grows or overflows on random inputs, say how to draw them with `random`");
+    throw std::runtime_error(
+        "the results differ from the serial form in f64; if the recurrence "
+        "grows or overflows on random inputs, say how to draw them with `random`");
 }
 
 void bench(const Request &request) {
@@ -126,10 +148,11 @@ void bench(const Request &request) {
     if (request.asJson)
       continue;
     if (results.size() == 1)
-      std::printf("%s, which copies %.0f GB/s\n%-16s %-14s %10s %8s %9s %9s\n", device.name.c_str(), bandwidth / 1e9,
-                  "case", "form", "ms", "GB/s", "of floor", "error");
+      std::printf("%s, which copies %.0f GB/s\n%-16s %-14s %10s %8s %9s %9s\n", device.name.c_str(),
+                  bandwidth / 1e9, "case", "form", "ms", "GB/s", "of floor", "error");
     std::printf("%-16s %-14s %10.4f %8.1f %8.1f%%", settings.name.c_str(), formOf(result).c_str(),
-                result["milliseconds"].get<double>(), result["bytes_per_second"].get<double>() / 1e9,
+                result["milliseconds"].get<double>(),
+                result["bytes_per_second"].get<double>() / 1e9,
                 result["floor_share"].get<double>() * 100);
     request.skipsCheck ? std::printf("\n") : std::printf(" %9.2e\n", result["error"].get<double>());
     std::fflush(stdout);
@@ -138,8 +161,9 @@ void bench(const Request &request) {
     std::cout << results.dump(2, ' ', false, json::error_handler_t::replace) << "\n";
   for (const json &result : results)
     if (!result.value("passed", true))
-      throw std::runtime_error("the case '" + result["name"].get<std::string>() +
-                               "' differs from the serial form in f64; `recurc check` shows each output");
+      throw std::runtime_error(
+          "the case '" + result["name"].get<std::string>() +
+          "' differs from the serial form in f64; `recurc check` shows each output");
 }
 
 } // namespace recurc::cli

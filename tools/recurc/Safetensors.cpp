@@ -15,7 +15,8 @@ namespace {
 constexpr size_t kLengthBytes = 8;
 
 bool areCounts(const json &list) {
-  return list.is_array() && llvm::all_of(list, [](const json &x) { return x.is_number_unsigned(); });
+  return list.is_array() &&
+         llvm::all_of(list, [](const json &x) { return x.is_number_unsigned(); });
 }
 
 Array readTensor(const std::string &name, const json &entry, llvm::StringRef data) {
@@ -23,7 +24,8 @@ Array readTensor(const std::string &name, const json &entry, llvm::StringRef dat
       !entry.contains("shape") || !areCounts(entry["shape"]) || !entry.contains("data_offsets") ||
       !areCounts(entry["data_offsets"]) || entry["data_offsets"].size() != 2)
     throw std::runtime_error("it needs a dtype, a shape and two data_offsets");
-  Array array{name, dtypeNamed(llvm::StringRef(entry["dtype"].get<std::string>()).lower()), entry["shape"]};
+  Array array{name, dtypeNamed(llvm::StringRef(entry["dtype"].get<std::string>()).lower()),
+              entry["shape"]};
   uint64_t size = recurc_dtype_bytes(array.dtype);
   for (uint64_t extent : entry["shape"])
     size = llvm::SaturatingMultiply(size, extent);
@@ -49,7 +51,8 @@ Arrays readSafetensors(const std::string &path) {
     try {
       arrays.push_back(readTensor(entry.key(), entry.value(), rest.drop_front(length)));
     } catch (const std::runtime_error &error) {
-      throw std::runtime_error("cannot read '" + entry.key() + "' in '" + path + "': " + error.what());
+      throw std::runtime_error("cannot read '" + entry.key() + "' in '" + path +
+                               "': " + error.what());
     }
   }
   return arrays;

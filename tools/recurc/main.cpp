@@ -21,7 +21,9 @@ void addPairs(CLI::App &command, const std::string &flag, std::map<std::string, 
       pairs[equals == std::string::npos ? "" : text.substr(0, equals)] = text.substr(equals + 1);
     }
   };
-  command.add_option_function<std::vector<std::string>>(flag, store, help)->type_name(form)->allow_extra_args(false);
+  command.add_option_function<std::vector<std::string>>(flag, store, help)
+      ->type_name(form)
+      ->allow_extra_args(false);
 }
 
 class CommandLine {
@@ -30,11 +32,16 @@ public:
     app.set_version_flag("--version", std::string("recurc ") + recurc_version());
     app.require_subcommand(1);
 
-    CLI::App &compiler = addSpecCommand(app, "compile", "Write the IR of one level, or the code", compile);
+    CLI::App &compiler =
+        addSpecCommand(app, "compile", "Write the IR of one level, or the code", compile);
     compiler.get_option("--target")->required();
-    compiler.add_option("--emit", request.emit, "What to write; by default PTX, or an object file for the CPU")
+    compiler
+        .add_option("--emit", request.emit,
+                    "What to write; by default PTX, or an object file for the CPU")
         ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin"}));
-    compiler.add_option("-o,--out", request.output, "The file to write, or - for the standard output")->required();
+    compiler
+        .add_option("-o,--out", request.output, "The file to write, or - for the standard output")
+        ->required();
     addShapeFlags(compiler);
 
     CLI::App &runner = addSpecCommand(app, "run", "Run on the tensors of a file", run);
@@ -43,14 +50,18 @@ public:
     addDeviceFlags(runner);
 
     CLI::App &checker = addSpecCommand(app, "check", "Compare with the serial form in f64", check);
-    CLI::App &timer = addSpecCommand(app, "bench", "Time a spec, or the cases of a .json file", bench);
-    CLI::App &explainer = addSpecCommand(app, "explain", "Show the derived form and the kernels", explain);
+    CLI::App &timer =
+        addSpecCommand(app, "bench", "Time a spec, or the cases of a .json file", bench);
+    CLI::App &explainer =
+        addSpecCommand(app, "explain", "Show the derived form and the kernels", explain);
     CLI::App &builtins = addCommand(app, "list", "List the built-in specs", listBuiltins);
     CLI::App &devices = addCommand(app, "devices", "List the devices", listDevices);
-    CLI::App &cache = *app.add_subcommand("cache", "Manage compiled kernels")->require_subcommand(1);
+    CLI::App &cache =
+        *app.add_subcommand("cache", "Manage compiled kernels")->require_subcommand(1);
     CLI::App &cached = addCommand(cache, "list", "List them", listCache);
     addCommand(cache, "clear", "Remove them", [](const Request &) { recurc::clearCache(); });
-    CLI::App &warmer = addSpecCommand(cache, "warm", "Compile the cases of a .json file", warmCache);
+    CLI::App &warmer =
+        addSpecCommand(cache, "warm", "Compile the cases of a .json file", warmCache);
 
     for (CLI::App *command : {&checker, &timer, &explainer, &warmer}) {
       addShapeFlags(*command);
@@ -78,32 +89,46 @@ public:
 private:
   using Action = void (*)(const Request &);
 
-  CLI::App &addCommand(CLI::App &parent, const std::string &name, const std::string &help, Action chosen) {
+  CLI::App &addCommand(CLI::App &parent, const std::string &name, const std::string &help,
+                       Action chosen) {
     return *parent.add_subcommand(name, help)->callback([this, chosen] { action = chosen; });
   }
 
-  CLI::App &addSpecCommand(CLI::App &parent, const std::string &name, const std::string &help, Action chosen) {
+  CLI::App &addSpecCommand(CLI::App &parent, const std::string &name, const std::string &help,
+                           Action chosen) {
     CLI::App &command = addCommand(parent, name, help, chosen);
     Case &settings = request.settings;
     command.add_option("SPEC", settings.spec, "A path, or the name of a built-in")->required();
     addPairs(command, "--set", settings.values, "NAME=VALUE", "Bind a size or an option");
-    addPairs(command, "--dtype", settings.dtypes, "[TENSOR=]TYPE", "f32, bf16 or f16, for all tensors or one", true);
+    addPairs(command, "--dtype", settings.dtypes, "[TENSOR=]TYPE",
+             "f32, bf16 or f16, for all tensors or one", true);
     command.add_option("--without", settings.without, "Leave out an optional input or an output")
-        ->type_name("TENSOR")->allow_extra_args(false)->delimiter(',');
+        ->type_name("TENSOR")
+        ->allow_extra_args(false)
+        ->delimiter(',');
     command.add_option("--target", settings.target, "cpu, or a chip such as sm_80 or sm_90a");
     command.add_option("--form", settings.form, "A form that cannot be had is an error")
         ->check(CLI::IsMember({"auto", "serial", "chunked"}));
-    command.add_option("--chunk", settings.chunk, "Tokens in a chunk")->check(CLI::IsMember({16, 32, 64}));
-    command.add_option("--shared-memory", settings.sharedMemory, "Cap a block's shared memory")->type_name("BYTES");
-    command.add_flag("--tf32", settings.tf32, "Let f32 matrix products round their operands to tf32");
+    command.add_option("--chunk", settings.chunk, "Tokens in a chunk")
+        ->check(CLI::IsMember({16, 32, 64}));
+    command.add_option("--shared-memory", settings.sharedMemory, "Cap a block's shared memory")
+        ->type_name("BYTES");
+    command.add_flag("--tf32", settings.tf32,
+                     "Let f32 matrix products round their operands to tf32");
     command.add_flag("--f64", settings.f64, "Compute in f64, on the CPU");
     return command;
   }
 
   void addShapeFlags(CLI::App &command) {
-    addPairs(command, "--drop", request.settings.dropped, "TENSOR=AXIS", "Make a tensor lack an optional axis");
-    command.add_option("--lengths", request.settings.lengths, "Pack sequences of these lengths, with cu_seqlens")
-        ->type_name("N,N,...")->allow_extra_args(false)->delimiter(',')->check(CLI::Range(0, INT32_MAX));
+    addPairs(command, "--drop", request.settings.dropped, "TENSOR=AXIS",
+             "Make a tensor lack an optional axis");
+    command
+        .add_option("--lengths", request.settings.lengths,
+                    "Pack sequences of these lengths, with cu_seqlens")
+        ->type_name("N,N,...")
+        ->allow_extra_args(false)
+        ->delimiter(',')
+        ->check(CLI::Range(0, INT32_MAX));
   }
 
   void addDeviceFlags(CLI::App &command) {

@@ -167,7 +167,8 @@ recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_
  * and at least their alignment. An output without T may be the input that it follows, such as a
  * state; no other output may overlap anything.
  * On CUDA, `stream` is a CUstream of the device's primary context, or NULL; the call does not
- * compile, synchronize or allocate device memory, so a graph may capture it. On the CPU, it returns when done. */
+ * compile, synchronize or allocate device memory, so a graph may capture it. On the CPU, it returns
+ * when done. */
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspace_bytes, void *stream);
 

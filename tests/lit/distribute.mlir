@@ -1,0 +1,67 @@
+// RUN: recurc-opt %s --split-input-file --tile-distribute --verify-diagnostics | FileCheck %s
+
+#row = #tile.layout<[K 2 by 1], [K 2 by 2, *, K 2 by 4, *, *]>
+#one = #tile.layout<[], [*, *, *, *, *]>
+// A sum takes the registers first, then one shuffle for each lane bit along the axis.
+// CHECK-LABEL: gpu.func @sum
+// CHECK:       llvm.load {{.*}} -> vector<2xi32>
+// CHECK:       arith.addf
+// CHECK:       gpu.shuffle xor %{{.*}}, %c1_i32
+// CHECK:       gpu.shuffle xor %{{.*}}, %c4_i32
+// CHECK-NOT:   gpu.shuffle
+// CHECK:       scf.if
+// CHECK:       llvm.store
+gpu.module @kernels {
+  gpu.func @sum(%at: i32) kernel {
+    %buffer = tile.view %at : !tile.buffer<f32, "" 1, "K" 8>
+    %x = tile.load %buffer[%at] : !tile.buffer<f32, "" 1, "K" 8> to tensor<8xf32, #row>
+    %total = tile.reduce sum %x along "K" : tensor<8xf32, #row> to tensor<f32, #one>
+    tile.store %total, %buffer[%at] : tensor<f32, #one> to !tile.buffer<f32, "" 1, "K" 8>
+    gpu.return
+  }
+}
+
+// -----
+
+#ring = #tile.ring<name = "full", offset = 64, slots = 4, arrivals = 2>
+// CHECK-LABEL: gpu.func @roles
+// CHECK:       mbarrier.init.shared.b64 [$0], 2;
+// CHECK:       gpu.barrier
+// CHECK:       setmaxnreg.inc.sync.aligned.u32 200;
+// CHECK:       mbarrier.try_wait.parity
+// CHECK:       } else {
+// CHECK:       setmaxnreg.dec.sync.aligned.u32 56;
+// CHECK:       fence.proxy.async
+// CHECK:       mbarrier.arrive
+gpu.module @kernels {
+  gpu.func @roles(%step: i32) kernel {
+    tile.init [#ring]
+    tile.roles ["take", "give"] warps [4, 4] attributes {registers = array<i32: 200, 56>} {
+    ^bb0(%warp: i32):
+      tile.await #ring[%step]
+    }, {
+    ^bb0(%warp: i32):
+      tile.arrive #ring[%step] {publishes}
+    }
+    gpu.return
+  }
+}
+
+// -----
+
+#lanes = #tile.layout<[], [K 2 by 1]>
+#registers = #tile.layout<[K 2 by 1], [*]>
+func.func @move(%x: tensor<2xf32, #lanes>) {
+  // expected-error @+1 {{would move data between threads}}
+  %y = tile.broadcast %x : tensor<2xf32, #lanes> to tensor<2xf32, #registers>
+  return
+}
+
+// -----
+
+#lanes = #tile.layout<[], [K 2 by 1]>
+func.func @multiply(%x: tensor<2xf32, #lanes>) {
+  // expected-error @+1 {{needs the layout of fragments}}
+  %y = tile.mma tf32 %x, %x : (tensor<2xf32, #lanes>, tensor<2xf32, #lanes>) -> tensor<2xf32, #lanes>
+  return
+}

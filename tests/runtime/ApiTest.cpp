@@ -1,0 +1,89 @@
+#include "tests/runtime/Fixture.h"
+
+using namespace recurc;
+using Api = RuntimeTest;
+
+extern "C" recurc_status loadFromC(const char *name);
+
+TEST_F(Api, ReportsFailuresByStatus) {
+  EXPECT_EQ(loadFromC("gdn2"), RECURC_OK);
+  EXPECT_EQ(loadFromC("gdn3"), RECURC_IO_ERROR);
+  EXPECT_THAT(recurc_last_error(), testing::HasSubstr("gated_delta_rule"));
+  EXPECT_EQ(loadFromC(nullptr), RECURC_INVALID_ARGUMENT);
+  EXPECT_EQ(recurc_launch(nullptr, nullptr, 0, nullptr, 0, nullptr), RECURC_INVALID_ARGUMENT);
+  recurc_spec *untouched = nullptr;
+  EXPECT_EQ(recurc_spec_parse("bad", "rec.func", 8, &untouched), RECURC_INVALID_SPEC);
+  EXPECT_EQ(untouched, nullptr);
+}
+
+TEST_F(Api, OneKernelServesAnyBatchLengthAndHeadCount) {
+  PreparedKernel kernel = spec.prepare(Ones({1, 2, 1, 4}).tensors, Config().setNumber("scale", 2));
+  Ones larger({3, 50, 5, 4}), empty({0, 50, 5, 4});
+  EXPECT_EQ(kernel.workspaceBytes(larger.tensors), 0);
+  kernel.launch(larger.tensors);
+  kernel.launch(empty.tensors);
+  EXPECT_EQ(larger.out.front(), 2);
+  EXPECT_EQ(larger.out.back(), 100);
+}
+
+TEST_F(Api, AKernelOutlivesItsSpecAndTheCache) {
+  Ones data({1, 3, 1, 4});
+  PreparedKernel kernel = Spec::parse("brief", kRunningSum).prepare(data.tensors);
+  clearCache();
+  kernel.launch(data.tensors);
+  EXPECT_EQ(data.out.back(), 3);
+}
+
+TEST_F(Api, LaunchRefusesWhatTheKernelDidNotAssume) {
+  Ones data({1, 3, 1, 4});
+  PreparedKernel kernel = spec.prepare(data.tensors);
+  auto launchAfter = [&](auto change) {
+    return [&, change] {
+      Tensors tensors = data.tensors;
+      change(tensors);
+      kernel.launch(tensors);
+    };
+  };
+  EXPECT_THAT([&] { kernel.launch(Ones({1, 3, 1, 8}).tensors); },
+              failsWith("K is 8, but the kernel takes 4"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[0].dtype = RECURC_F16; }), failsWith("'x' is f16"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[0].strides = {12, 1, 1, 3}; }),
+              failsWith("not contiguous along K"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[1].strides = {0, 0, 0, 1}; }),
+              failsWith("stride of zero"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[1].data = t[0].data; }),
+              failsWith("shares memory with 'x'"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[0].data = nullptr; }), failsWith("no data"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t[1].device = cuda(); }),
+              failsWith("'out' is on CUDA device 0"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t.pop_back(); }),
+              failsWith("exactly the tensors out, x"));
+  EXPECT_THAT(launchAfter([](Tensors &t) { t.push_back(t[0]); }), failsWith("given twice"));
+  EXPECT_THAT(data.out, testing::Each(0));
+}
+
+TEST_F(Api, InfersOutputs) {
+  std::vector<int32_t> offsets{0, 2, 2, 7};
+  Tensors inputs{{"x", nullptr, RECURC_BF16, {1, 7, 5, 4}},
+                 {"cu_seqlens", offsets.data(), RECURC_I32, {4}}};
+  auto outputs = nlohmann::json::parse(spec.outputsJson(inputs));
+  EXPECT_EQ(outputs[0]["shape"].dump(), "[1,7,5,4]");
+  EXPECT_EQ(outputs[1]["shape"].dump(), "[3,5,4]");
+  offsets[3] = 8;
+  EXPECT_THAT([&] { return spec.outputsJson(inputs); }, failsWith("cu_seqlens[3] is 8"));
+}
+
+TEST_F(Api, RunsOnTheGpuInAGraph) {
+  if (nlohmann::json::parse(devicesJson())["devices"].size() < 2)
+    GTEST_SKIP() << "needs a CUDA GPU";
+  Ones data({2, 9, 3, 4});
+  std::vector<DeviceBuffer> buffers;
+  for (Tensor &tensor : data.tensors) {
+    buffers.emplace_back(cuda(), data.x.size() * sizeof(float)).upload(tensor.data);
+    tensor.data = buffers.back().data(), tensor.device = cuda();
+  }
+  // Timing captures the launch, which fails if it allocates or synchronizes.
+  EXPECT_GT(spec.prepare(data.tensors).secondsPerLaunch(data.tensors), 0);
+  buffers[1].download(data.out.data());
+  EXPECT_EQ(data.out.back(), 9);
+}

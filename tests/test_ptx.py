@@ -1,0 +1,92 @@
+"""What can be known of the GPU kernels without a GPU."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from library import BUILD, ROOT
+
+PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path=BUILD / "bin")
+DELTA = ["--dtype", "bf16", "--set", "K=128", "--set", "V=128"]
+
+
+def benchmark_flags(name):
+    case = json.loads((ROOT / "specs" / f"{name}.json").read_text())["cases"][0]
+    flags = [name, "--dtype", case["dtype"], "--without", ",".join(case["without"])]
+    for flag, key in (("--set", "set"), ("--drop", "drop")):
+        for setting, value in case.get(key, {}).items():
+            flags += [flag, f"{setting}={value if isinstance(value, str) else json.dumps(value)}"]
+    return flags
+
+
+BENCHMARKS = {
+    path.stem: benchmark_flags(path.stem) for path in sorted(ROOT.glob("specs/*.json"))
+} | {name: [f"examples/{name}.mlir", *DELTA] for name in ("gated_retention", "normalized_delta")}
+
+
+@pytest.fixture
+def assemble(recurc, tmp_path):
+    """Returns the PTX and the assembler's report."""
+    if PTXAS is None:
+        pytest.skip("needs ptxas")
+
+    def run(target, *flags):
+        path = tmp_path / "kernel.ptx"
+        recurc("compile", *flags, "--target", target, "--emit", "ptx", "-o", path)
+        command = [PTXAS, "-v", f"-arch={target}", path, "-o", tmp_path / "kernel.cubin"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return path.read_text(), result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_benchmarks_neither_spill_nor_serialize(assemble, name):
+    ptx, report = assemble("sm_90a", *BENCHMARKS[name])
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    assert not re.search(r"C75\d\d|serialized", report), report
+    if name == "causal_conv1d":
+        assert "ld.global.v2" in ptx
+    else:
+        assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_other_chips_use_warp_instructions(assemble, target):
+    ptx, _ = assemble(target, "gdn2", *DELTA)
+    assert "mma.sync" in ptx and "cp.async.cg" in ptx and "wgmma" not in ptx
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "gdn2 --set K=100 --set V=48 --lengths 5,3",
+        "gdn2 --set K=256 --set V=512 --dtype f16",
+        "gdn2 --set K=128 --set V=128 --form serial",
+        "examples/wy_by_hand.mlir --set K=64 --set V=64 --dtype bf16 --chunk 32",
+        "causal_conv1d --set W=7 --set S=7 --set channels_first=true --lengths 5,3",
+    ],
+)
+def test_other_shapes_assemble(assemble, target, flags):
+    ptx, _ = assemble(target, *flags.split())
+    assert f".target {target}" in ptx
+
+
+@pytest.mark.parametrize("level", ["rec", "chunk", "tile", "gpu"])
+@pytest.mark.parametrize("name", ["gdn2", "causal_conv1d"])
+def test_each_level_compiles_when_fed_back(assemble, recurc, tmp_path, name, level):
+    path = tmp_path / "level.mlir"
+    recurc("compile", *BENCHMARKS[name], "--target", "sm_90a", "--emit", level, "-o", path)
+    direct, _ = assemble("sm_90a", *BENCHMARKS[name])
+    again, _ = assemble("sm_90a", path, "--dtype", "bf16")
+    for instruction in ("wgmma.mma_async", "mma.sync", "ld.global", "st.global", "ex2"):
+        assert again.count(instruction) == direct.count(instruction)
+
+
+def test_cubin(assemble, recurc, tmp_path):
+    recurc("compile", "gla", *DELTA, "--target", "sm_80", "--emit", "cubin", "-o", tmp_path / "k")
+    assert (tmp_path / "k").read_bytes().startswith(b"\x7fELF")
