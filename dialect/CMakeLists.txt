@@ -23,6 +23,10 @@ foreach(name Rec Chunk Tile)
   recurc_tablegen(recurc-tablegen ${source} docs/${dialect}.md -gen-dialect-doc -dialect=${dialect})
 endforeach()
 
+set(references ${PROJECT_BINARY_DIR}/generated/docs/rec.md ${PROJECT_BINARY_DIR}/generated/docs/chunk.md)
+add_custom_target(update-docs DEPENDS recurc-tablegen
+  COMMAND ${CMAKE_COMMAND} -E cat ${references} > ${PROJECT_SOURCE_DIR}/docs/ops.md)
+
 file(GLOB dialect_sources CONFIGURE_DEPENDS rec/*.cpp chunk/*.cpp tile/*.cpp)
 add_library(recurc-dialect STATIC ${dialect_sources})
 add_dependencies(recurc-dialect recurc-tablegen)

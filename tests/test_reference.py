@@ -29,7 +29,7 @@ def test_pinned_values(case):
 
 @pytest.mark.parametrize("spec", ["ssd", "gated_delta_rule", "gdn2", "examples/wy_by_hand.mlir"])
 def test_the_chunked_form_is_exact_and_really_runs(spec):
-    """It agrees to f64 rounding, but not bit for bit as the serial form under another name would."""
+    """It agrees to f64 rounding, but not bit for bit, as a renamed serial form would."""
     inputs, plan = make_inputs(spec, "f64", T=70, H=2), {}
     chunked, serial = run(spec, inputs, plan=plan), reference(spec, inputs)
     assert (plan["form"], plan["chunk"]) == ("chunked", 16)

@@ -95,7 +95,7 @@ def test_equal_steps_have_one_chunked_form(recurc, tmp_path):
     forms = set()
     for spelling in SPELLINGS:
         (tmp_path / "step.mlir").write_text(spec_of(reading(spelling)))
-        flags = ["--target", "cpu", "--set", "K=8", "--set", "V=8", "--form", "chunked", "--emit", "chunk", "-o", "-"]
+        flags = ["--target=cpu", "--set=K=8", "--set=V=8", "--form=chunked", "--emit=chunk", "-o-"]
         forms.add(recurc("compile", tmp_path / "step.mlir", *flags).stdout)
     assert len(forms) == 1
     assert "chunk.inverse" in forms.pop()

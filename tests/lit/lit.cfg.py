@@ -12,3 +12,4 @@ config.environment["PATH"] = os.pathsep.join(
     [os.path.join(build, "bin"), "/usr/lib/llvm-22/bin", os.environ["PATH"]]
 )
 config.substitutions.append(("%root", os.path.dirname(os.path.dirname(config.test_source_root))))
+config.substitutions.append(("%build", build))
