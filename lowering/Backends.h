@@ -11,17 +11,21 @@ namespace recurc {
 
 struct Target;
 
-/// Makes a CPU kernel in upstream dialects, and fills in the plan's variants.
+/// Makes a CPU kernel in upstream dialects, as the plan's last step.
 mlir::LogicalResult lowerToCpu(rec::FuncOp func, const CompileOptions &options, Plan &plan);
 /// Compiles the result of lowerToCpu to an object file.
 mlir::FailureOr<std::string> emitHostObject(mlir::ModuleOp module, const CompileOptions &options);
 
-/// The next three make a `gpu.module` of tile kernels, and fill in the plan's variants. Where a
-/// `chunk.loop` has no schedule, the function stays as it was.
+/// These add tile kernels to the module's `gpu.module`, as the variants of the plan's last step.
 std::optional<Obstacle> scheduleChunks(rec::FuncOp func, const Target &target,
                                        const CompileOptions &options, Plan &plan);
 mlir::LogicalResult scheduleSerial(rec::FuncOp func, const Target &target, Plan &plan);
 mlir::LogicalResult scheduleStream(rec::FuncOp func, const Target &target, Plan &plan);
+
+/// Whether the stream can take this convolution's gradients. Otherwise it is differentiated as a
+/// scan.
+bool streamsBackwards(rec::FuncOp func);
+void scheduleTotal(rec::FuncOp func, Plan &plan);
 
 /// Replaces each tile by the registers that one thread holds of it.
 mlir::LogicalResult distributeTiles(mlir::ModuleOp module, const Target &target);

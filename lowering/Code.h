@@ -4,6 +4,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace recurc {
 
@@ -22,7 +23,12 @@ public:
   };
 
   Value integer(Operand x, mlir::Type type) {
-    return x.value ? x.value : mlir::arith::ConstantIntOp::create(*this, type, x.number);
+    if (x.value)
+      return x.value;
+    mlir::TypedAttr number = getIntegerAttr(mlir::getElementTypeOrSelf(type), x.number);
+    if (auto vector = dyn_cast<mlir::VectorType>(type))
+      number = mlir::DenseElementsAttr::get(vector, mlir::Attribute(number));
+    return mlir::arith::ConstantOp::create(*this, number);
   }
   Value i32(int64_t x) { return integer(x, getI32Type()); }
   Value i64(int64_t x) { return integer(x, getI64Type()); }

@@ -1,10 +1,9 @@
 #include "lowering/Compiler.h"
 
-#include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Error.h"
 #include "lowering/Backends.h"
+#include "lowering/Planner.h"
 #include "lowering/Registration.h"
-#include "lowering/chunk/Passes.h"
 #include "lowering/gpu/Target.h"
 #include "lowering/rec/Passes.h"
 
@@ -51,6 +50,10 @@ public:
                   at(body.empty() ? module->getLoc() : body.back().getLoc(),
                      "error: a spec is one rec.func, or the output of `recurc compile --emit`"));
     func = dyn_cast<rec::FuncOp>(body.front());
+    if (func && func.getStage())
+      throw Error(Error::Kind::InvalidSpec,
+                  at(func.getLoc(),
+                     "error: a stage is not a spec; start again from the spec that it came from"));
   }
 
   [[nodiscard]] std::optional<Interface> interface() const {
@@ -63,21 +66,15 @@ public:
     if (!func) {
       resume(options, level);
     } else {
-      specialize(func, signature);
+      specialize(func, signature, options.backward);
       check(verify(*module), Error::Kind::InvalidArgument);
       check(normalize(func), Error::Kind::InvalidSpec);
-      chooseForm(options, level);
-      if (level <= Level::Chunk) {
-        unbind(func);
-        return print(func);
-      }
-      if (target == nullptr) {
-        check(lowerToCpu(func, options, plan), Error::Kind::Unsupported);
-        check(verify(*module));
-        return {plan, take(emitHostObject(*module, options))};
-      }
-      schedule(*target, options);
+      chooseForm(signature, options, target, level);
       check(verify(*module));
+      if (level <= Level::Chunk)
+        return printStages();
+      if (target == nullptr)
+        return {plan, take(emitHostObject(*module, options))};
     }
     if (level > Level::Tile) {
       check(distributeTiles(*module, *target));
@@ -87,7 +84,7 @@ public:
       return {plan, take(emitPtx(*module, *target, plan))};
     (*module)->setAttr(kTargetAttribute, StringAttr::get(&context, target->chip));
     (*module)->setAttr(kPlanAttribute, StringAttr::get(&context, toJson(plan)));
-    return print(*module);
+    return printModule();
   }
 
 private:
@@ -111,11 +108,21 @@ private:
 
   StringAttr attribute(StringRef key) { return (*module)->getAttrOfType<StringAttr>(key); }
 
-  Compiled print(Operation *op) const {
+  Compiled printModule() {
     Compiled compiled{plan};
     llvm::raw_string_ostream stream(compiled.output);
-    op->print(stream, func ? OpPrintingFlags().useLocalScope() : OpPrintingFlags());
-    stream << "\n";
+    module->print(stream);
+    return compiled;
+  }
+
+  Compiled printStages() {
+    Compiled compiled{plan};
+    llvm::raw_string_ostream stream(compiled.output);
+    for (auto stage : module->getOps<rec::FuncOp>()) {
+      unbind(stage);
+      stage->print(stream, OpPrintingFlags().useLocalScope());
+      stream << "\n";
+    }
     return compiled;
   }
 
@@ -159,61 +166,48 @@ private:
     plan.remarks.push_back(at(obstacle.location, "remark: runs serially: " + obstacle.reason));
   }
 
-  void serialize() {
-    plan.form = "serial";
-    if (isa<chunk::LoopOp>(rec::findRecurrence(func))) {
-      serializeChunks(func);
-      check(normalize(func));
-    }
+  /// On a copy of the module, which replaces it if all goes well.
+  std::optional<Obstacle> attempt(bool isChunked, const Signature &signature,
+                                  const CompileOptions &options, const Target *chip, Level level) {
+    OwningOpRef<ModuleOp> copy = module->clone();
+    Plan made = plan;
+    Planner planner(*copy, signature, options, made);
+    Target target = chip != nullptr ? *chip : Target{};
+    if (options.sharedMemoryLimit > 0 && options.sharedMemoryLimit < target.sharedBytes)
+      target.sharedBytes = static_cast<int>(options.sharedMemoryLimit);
+    bool isDone =
+        succeeded(planner.makeStages(isChunked)) &&
+        (level <= Level::Chunk || succeeded(planner.lower(chip != nullptr ? &target : nullptr)));
+    if (planner.obstacle)
+      return planner.obstacle;
+    check(success(isDone), Error::Kind::Unsupported);
+    module = std::move(copy);
+    plan = made;
+    return std::nullopt;
   }
 
-  void chooseForm(const CompileOptions &options, Level level) {
+  void chooseForm(const Signature &signature, const CompileOptions &options, const Target *target,
+                  Level level) {
     Operation *recurrence = rec::findRecurrence(func);
     if (options.form == Form::Serial && options.chunk != 0)
       throw Error(Error::Kind::InvalidArgument, "the serial form has no chunks; drop one setting");
     if (isa<rec::ConvOp>(recurrence)) {
       if (options.form == Form::Chunked || options.chunk != 0)
         fallBack({recurrence->getLoc(), "a convolution streams its tokens"}, options);
-      plan.form = "streaming";
-      return;
+    } else if (options.form != Form::Serial && level != Level::Rec) {
+      std::optional<Obstacle> obstacle = attempt(true, signature, options, target, level);
+      if (!obstacle)
+        return;
+      fallBack(*obstacle, options);
     }
-    if (options.form == Form::Serial || level == Level::Rec)
-      return serialize();
-    if (isa<rec::ScanOp>(recurrence)) {
-      if (std::optional<Obstacle> obstacle = deriveChunks(func)) {
-        fallBack(*obstacle, options);
-        return serialize();
-      }
-      check(normalize(func));
-    }
-    hoistScales(func);
-    check(normalize(func));
-    check(verify(*module));
-    plan.form = "chunked";
-  }
-
-  void schedule(const Target &chip, const CompileOptions &options) {
-    Target target = chip;
-    if (options.sharedMemoryLimit > 0 && options.sharedMemoryLimit < target.sharedBytes)
-      target.sharedBytes = static_cast<int>(options.sharedMemoryLimit);
-    if (plan.form == "chunked") {
-      if (std::optional<Obstacle> obstacle = scheduleChunks(func, target, options, plan)) {
-        fallBack(*obstacle, options);
-        serialize();
-      }
-    }
-    if (plan.form == "serial")
-      check(scheduleSerial(func, target, plan), Error::Kind::Unsupported);
-    else if (plan.form == "streaming")
-      check(scheduleStream(func, target, plan), Error::Kind::Unsupported);
-    func = {};
+    attempt(false, signature, options, target, level);
   }
 
   std::string name;
   MLIRContext context;
   std::vector<std::string> errors;
   OwningOpRef<ModuleOp> module;
-  /// Null below the chunk level.
+  /// As it was parsed. Null below the chunk level.
   rec::FuncOp func;
   Plan plan;
 };

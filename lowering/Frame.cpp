@@ -13,6 +13,15 @@ BoundTensor::BoundTensor(Operation *op)
     group += dim.getGroup();
 }
 
+rec::DimAttr BoundTensor::dim(StringRef axis) const {
+  for (auto entry : dims.getAsRange<rec::DimAttr>())
+    if (entry.getAxis() == axis)
+      return entry;
+  return {};
+}
+
+bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
+
 Value Frame::argument(const Argument &argument) {
   auto position =
       static_cast<unsigned>(llvm::find(kernel.arguments, argument) - kernel.arguments.begin());
@@ -28,7 +37,7 @@ Value Frame::pointer(const BoundTensor &tensor) {
 }
 
 Value Frame::stride(const BoundTensor &tensor, rec::Axis axis) {
-  if (!axes.of(tensor.dims).has(axis))
+  if (!tensor.dim(axes.name(axis)))
     return b.i64(0);
   if (tensor.binding.getUnitAxis() == axes.name(axis))
     return b.i64(1);
@@ -53,7 +62,44 @@ Sequence Frame::sequence(Value index) {
   return {index, b.i32(0), start, b.max(b.sub(sequenceStart(b.add(index, 1)), start), 0)};
 }
 
+Value Frame::firstSpan(Value index, int tokens) {
+  if (func.getPacked())
+    return b.add(index, b.div(sequenceStart(index), tokens));
+  return b.mul(index, b.ceilDiv(b.max(size(kTimeAxis), 1), tokens));
+}
+
+Sequence Frame::sequenceOfSpan(Value span, int tokens) {
+  if (!func.getPacked())
+    return sequence(b.div(span, firstSpan(b.i32(1), tokens)));
+  // A binary search, from the highest bit that an index can have.
+  Value count = size(kSequenceCount);
+  Value skipped = b.make<LLVM::CountLeadingZerosOp>(b.getI32Type(), count, false);
+  return sequence(b.loop(skipped, 32, 1, b.i32(0), [&](Value bit, ValueRange found) {
+    Value tried =
+        b.min(b.add(found[0], b.shiftLeft(b.i32(1), b.sub(b.i32(31), bit))), b.sub(count, 1));
+    return Code::Values{b.select(b.atLeast(span, firstSpan(tried, tokens)), tried, found[0])};
+  })[0]);
+}
+
+Count Frame::pieces() const {
+  return stage.parallel ? Count{kSpanCount, stage.span} : Count{kSequenceCount};
+}
+
+Sequence Frame::piece(Value index) {
+  Sequence found = stage.parallel ? sequenceOfSpan(index, stage.span) : sequence(index);
+  if (stage.span != 0)
+    found.span = firstSpan(found.index, stage.span);
+  if (!stage.parallel)
+    return found;
+  Value skipped = b.mul(b.sub(index, found.span), stage.span);
+  Value length = b.min(b.sub(found.length, skipped), stage.span);
+  return {found.index, found.batch, b.add(found.start, skipped),
+          b.select(b.inRange(skipped, found.length), length, b.i32(0)), index};
+}
+
 Value Frame::headEntry(const BoundTensor &tensor, Value head) {
+  if (rec::DimAttr heads = tensor.dim(func.getHeadAxis()); heads && heads.getBlock() != 0)
+    return b.div(head, heads.getBlock());
   if (tensor.group.empty())
     return head;
   Value heads = headCount();
@@ -66,7 +112,9 @@ Value Frame::offset(const BoundTensor &tensor, const Sequence &sequence, Value h
     Value step = stride(tensor, axis);
     total = b.add(total, b.mul(b.widen(index), step));
   };
-  advance(rec::kBatch, axes.of(tensor.dims).has(rec::kTime) ? sequence.batch : sequence.index);
+  advance(rec::kBatch, tensor.dim(kTimeAxis) ? sequence.batch
+                       : tensor.isPerSpan()  ? sequence.span
+                                             : sequence.index);
   advance(rec::kTime, sequence.start);
   if (head)
     advance(rec::kHead, headEntry(tensor, head));

@@ -11,6 +11,11 @@ namespace recurc {
 struct BoundTensor {
   explicit BoundTensor(mlir::Operation *op);
 
+  /// Null if the tensor lacks the axis.
+  [[nodiscard]] rec::DimAttr dim(llvm::StringRef axis) const;
+  /// Whether it has an entry for each span, not each sequence.
+  [[nodiscard]] bool isPerSpan() const;
+
   std::string name;
   mlir::ArrayAttr dims;
   rec::BindingAttr binding;
@@ -21,6 +26,8 @@ struct BoundTensor {
 /// The tokens of one sequence. Each field is an i32.
 struct Sequence {
   mlir::Value index, batch, start, length;
+  /// The entry to use of a tensor that has one for each span.
+  mlir::Value span;
 };
 
 class Frame {
@@ -29,7 +36,7 @@ public:
   using Declare = std::function<mlir::Value(const Argument &, unsigned position)>;
 
   Frame(rec::FuncOp func, Code &b, Declare declare)
-      : func(func), axes(func), b(b), declare(std::move(declare)) {}
+      : func(func), stage(rec::Stage::of(func)), axes(func), b(b), declare(std::move(declare)) {}
 
   mlir::Value argument(const Argument &argument);
   mlir::Value pointer(const BoundTensor &tensor);
@@ -42,12 +49,21 @@ public:
   /// Entry `index` of `cu_seqlens`, clamped so that a wrong one reaches nothing out of bounds.
   mlir::Value sequenceStart(mlir::Value index);
   Sequence sequence(mlir::Value index);
-  /// The entry of the tensor's head axis that a head reads.
+  /// Spans of `tokens` are numbered as kSpanCount says. This finds a span's sequence.
+  Sequence sequenceOfSpan(mlir::Value span, int tokens);
+  /// The number of a sequence's first span. The index may be the count of sequences.
+  mlir::Value firstSpan(mlir::Value index, int tokens);
+  /// What the stage's blocks divide among them: sequences, or else spans.
+  [[nodiscard]] Count pieces() const;
+  /// One of those. For a sequence, `span` is its first.
+  Sequence piece(mlir::Value index);
+  /// The entry of the tensor's head axis that a head, or its strip, uses.
   mlir::Value headEntry(const BoundTensor &tensor, mlir::Value head);
   /// The i64 offset of the sequence's first token, at a head unless that is null.
   mlir::Value offset(const BoundTensor &tensor, const Sequence &sequence, mlir::Value head);
 
   rec::FuncOp func;
+  rec::Stage stage;
   rec::AxisAnalysis axes;
   Kernel kernel;
 

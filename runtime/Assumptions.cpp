@@ -11,10 +11,14 @@ namespace {
 constexpr int kFullAlignment = 16;
 constexpr int64_t kLargestMappedStride = int64_t{1} << 40;
 
-/// Only a convolution takes vectors along its heads or tokens. For a scan, their strides would only
-/// multiply the kernels to compile.
+bool isConvolution(const Interface &interface) {
+  return llvm::any_of(interface.features, [](auto &x) { return !x.historyOf.empty(); });
+}
+
+/// Where a kernel takes one head, the strides of heads and tokens would only multiply the kernels
+/// to compile.
 std::string chooseUnitAxis(const View &view, const Interface &interface) {
-  bool isStreamed = llvm::any_of(interface.features, [](auto &x) { return !x.historyOf.empty(); });
+  bool isStreamed = isConvolution(interface) || interface.takesStrips;
   std::string single;
   for (const Dim &dim : llvm::reverse(*view.dims)) {
     auto found = view.axes.find(dim.axis);
@@ -84,7 +88,8 @@ void checkAliases(const View &output, const Call &call) {
     if (&other == &output || other.tensor.data != output.tensor.data || other.tensor.isEmpty() ||
         output.tensor.isEmpty())
       continue;
-    if (other.isOutput || hasAxis(*output.dims, kTimeAxis) || hasAxis(*other.dims, kTimeAxis) ||
+    if (other.isOutput || call.settings.isBackward || hasAxis(*output.dims, kTimeAxis) ||
+        hasAxis(*other.dims, kTimeAxis) ||
         std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) !=
             std::tie(output.tensor.dtype, output.tensor.shape, output.tensor.strides))
       throw invalid("the output '" + output.tensor.name + "' shares memory with '" + name +
@@ -96,7 +101,10 @@ void checkAliases(const View &output, const Call &call) {
 
 Signature signatureOf(const Call &call, bool isForGpu) {
   const Interface &interface = call.settings.interface;
+  bool isBackward = call.settings.isBackward, minds = isBackward || interface.takesStrips;
   Signature signature{.options = call.settings.options};
+  if (interface.takesStrips || (isBackward && isConvolution(interface)))
+    signature.strip = kWidestStrip;
   for (const SizeDecl &feature : interface.features)
     signature.features[feature.name] = call.size(feature.name);
   for (const auto &[name, view] : call.views) {
@@ -104,8 +112,15 @@ Signature signatureOf(const Call &call, bool isForGpu) {
         bindingOf(view, chooseUnitAxis(view, interface));
     binding.mappable &=
         isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
-    if (!isForGpu)
+    if (!isForGpu || (interface.takesStrips && !signature.features.contains(binding.unitAxis))) {
       binding.alignment = bytesOf(binding.dtype);
+      binding.mappable = false;
+    }
+    if (int64_t heads = call.groupSize(view); heads != 0 && minds) {
+      binding.isUngrouped = heads == 1;
+      signature.strip =
+          heads == 1 ? signature.strip : static_cast<int>(std::gcd(signature.strip, heads));
+    }
   }
   if (llvm::none_of(call.views, [](const auto &entry) { return entry.second.isOutput; }))
     throw invalid("no output is wanted; give at least '" + interface.outputs[0].name + "'");
@@ -128,7 +143,11 @@ void checkAssumptions(const Signature &signature, const Call &call) {
   if (call.sequenceOffsets && call.sequenceOffsets->data == nullptr)
     throw invalid("'cu_seqlens' has elements, but no data");
   for (const auto &[name, view] : call.views) {
-    checkTensor(view, signature.tensors.at(name));
+    const TensorBinding &assumed = signature.tensors.at(name);
+    checkTensor(view, assumed);
+    if (int64_t heads = call.groupSize(view);
+        !view.tensor.isEmpty() && (assumed.isUngrouped ? heads != 1 : heads % signature.strip != 0))
+      throw needsAnotherKernel("'" + name + "' groups its heads otherwise than the kernel takes");
     if (view.isOutput)
       checkAliases(view, call);
   }

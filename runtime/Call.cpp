@@ -1,7 +1,5 @@
 #include "runtime/Call.h"
 
-#include "dialect/contract/Plan.h"
-
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MathExtras.h"
@@ -107,10 +105,52 @@ Call::Call(const Settings &settings, std::span<const Tensor> tensors) : settings
                     describe(settings.dimsOf(input)));
   for (const auto &[name, size] : settings.sizes)
     unify(name, size, "the settings");
+  if (settings.isBackward)
+    checkGradients();
   bindBatch();
   bindFeatures();
   bindGroups();
   foldLeadingAxes();
+  sizes[kRowCount] = sequenceOffsets ? 1 : size(kSequenceCount);
+}
+
+void Call::checkGradients() const {
+  bool isSeeded = false;
+  for (const auto &[name, gradient] : views) {
+    isSeeded |= !gradient.isOutput && name.starts_with(kGradientPrefix);
+    if (!gradient.isOutput)
+      continue;
+    auto input = views.find(name.substr(kGradientPrefix.size()));
+    if (input == views.end())
+      throw invalid("'" + name + "' is wanted, but its input is not given");
+    if (gradient.tensor.shape != input->second.tensor.shape)
+      throw invalid("'" + name + "' has the shape " + describe(gradient.tensor.shape) +
+                    "; expected that of " + describe(input->second));
+  }
+  if (!isSeeded)
+    throw invalid("the backward pass needs the gradient of an output, such as '" +
+                  llvm::find_if(settings.interface.inputs,
+                                [](auto &x) { return x.name.starts_with(kGradientPrefix); })
+                      ->name +
+                  "'");
+}
+
+int64_t Call::count(const Count &count) const {
+  if (count.size.empty())
+    return count.divisor;
+  if (count.size != kSpanCount)
+    return llvm::divideCeilSigned(size(count.size), count.divisor);
+  int64_t spans = llvm::divideCeilSigned(size(kTimeAxis), count.divisor),
+          sequences = size(kSequenceCount);
+  return sequenceOffsets && sequences > 0 ? spans + sequences
+                                          : std::max<int64_t>(spans, 1) * sequences;
+}
+
+int64_t Call::groupSize(const View &view) const {
+  for (const Dim &dim : *view.dims)
+    if (!dim.group.empty())
+      return size(dim.axis) == 0 ? 1 : size(dim.axis) / size(dim.group);
+  return 0;
 }
 
 void Call::add(const Tensor &tensor) {
@@ -244,6 +284,9 @@ void Call::foldLeadingAxes() {
   bool folds = size(kBatchAxis) == 0 || llvm::all_of(views, [](const auto &entry) {
                  return commonStride(entry.second.leading).has_value();
                });
+  if (!folds && settings.isBackward)
+    throw Error(Error::Kind::Unsupported, "the backward pass needs leading axes that one stride "
+                                          "steps through; make those axes contiguous");
   if (!folds && sequenceOffsets)
     throw invalid("with 'cu_seqlens', a state needs one leading axis");
   if (!folds) {

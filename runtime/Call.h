@@ -1,6 +1,7 @@
 // A caller's tensors, matched to a spec's axes.
 #pragma once
 
+#include "dialect/contract/Plan.h"
 #include "recurc/recurc.h"
 #include "runtime/Config.h"
 
@@ -45,6 +46,9 @@ public:
   Call(const Settings &settings, std::span<const Tensor> tensors);
 
   [[nodiscard]] int64_t size(const std::string &name) const { return sizes.at(name); }
+  [[nodiscard]] int64_t count(const Count &count) const;
+  /// How many heads read each entry of the tensor, or 0 if its heads cannot be grouped.
+  [[nodiscard]] int64_t groupSize(const View &view) const;
   [[nodiscard]] const View &view(const std::string &name) const { return views.at(name); }
   /// The shape that an output must have.
   [[nodiscard]] Shape shapeOf(const std::vector<Dim> &dims) const;
@@ -68,6 +72,7 @@ private:
   void bindFeatures();
   void bindGroups();
   void foldLeadingAxes();
+  void checkGradients() const;
 
   std::map<std::string, int64_t> sizes;
   /// Where each size came from, for messages.

@@ -30,7 +30,8 @@ std::string describe(const std::vector<Dim> &dims) {
   return "[" + llvm::join(names, ", ") + "]";
 }
 
-Settings::Settings(const Interface &interface, const Config &config) : interface(interface) {
+Settings::Settings(const Interface &interface, const Config &config)
+    : interface(interface), isBackward(config.compile.backward) {
   std::vector<std::string> names{kBatchAxis, kTimeAxis, interface.heads.name};
   for (const SizeDecl &feature : interface.features)
     names.push_back(feature.name);

@@ -31,6 +31,7 @@ struct Settings {
   [[nodiscard]] bool isOutput(const TensorDecl &tensor) const;
 
   const Interface &interface;
+  bool isBackward;
   std::map<std::string, int64_t> sizes;
   /// Those that differ from their defaults.
   std::map<std::string, OptionValue> options;

@@ -39,11 +39,15 @@ nlohmann::json Device::list() {
   return {{"devices", devices}, {"notes", notes}};
 }
 
+std::shared_ptr<void> Device::borrow(size_t bytes) {
+  // After a kernel has failed, so does this, and a destructor must not throw.
+  return {allocate(bytes), [this](void *data) { recurc_deallocate(place, data); }};
+}
+
 double Device::copyBandwidth() {
   // Far larger than any cache.
   const size_t bytes = memoryBytes > int64_t{8} << 30 ? size_t{1} << 30 : size_t{1} << 27;
-  auto release = [this](void *data) { deallocate(data); };
-  std::unique_ptr<void, decltype(release)> memory(allocate(2 * bytes), release);
+  std::shared_ptr<void> memory = borrow(2 * bytes);
   char *first = static_cast<char *>(memory.get());
   // Memory that was never written may not be backed by pages of its own.
   copyWithin(first, first + bytes, bytes, nullptr);

@@ -28,8 +28,11 @@ public:
   /// it.
   virtual double time(const std::function<void(void *stream)> &work, bool asGraph) = 0;
 
+  /// Memory that is freed with its last owner.
+  std::shared_ptr<void> borrow(size_t bytes);
   double copyBandwidth();
 
+  recurc_device place{RECURC_CPU, 0};
   std::string name;
   /// Empty for a device that no target serves.
   std::string target;

@@ -9,33 +9,33 @@ namespace {
 
 int64_t blocksOf(const Kernel &kernel, const Call &call) {
   uint64_t blocks = kernel.gridMultiplier;
-  for (const GridFactor &factor : kernel.grid) {
-    int64_t size = std::max<int64_t>(call.size(factor.size), factor.size == kTimeAxis ? 1 : 0);
-    int64_t plus = factor.plus.empty() ? 0 : call.size(factor.plus);
-    blocks =
-        llvm::SaturatingMultiply<uint64_t>(blocks, llvm::divideCeil(size, factor.divisor) + plus);
-  }
+  for (const Count &count : kernel.grid)
+    blocks = llvm::SaturatingMultiply<uint64_t>(blocks, call.count(count));
+  blocks = llvm::divideCeil(blocks, kernel.gridDivisor);
   if (blocks > INT32_MAX)
     throw Error(Error::Kind::Unsupported, "the call needs more than 2^31 blocks; split its batch");
-  return call.size(kSequenceCount) == 0 ? 0 : static_cast<int64_t>(blocks);
+  return static_cast<int64_t>(blocks);
 }
 
 } // namespace
 
-size_t Program::chooseVariant(const Call &call) const {
+size_t Program::chooseVariant(size_t step, const Call &call) const {
+  const std::vector<Variant> &variants = plan.steps[step].variants;
   auto cost = [&](const Variant &variant) {
-    uint64_t waves = llvm::divideCeil(blocksOf(variant.kernels[0], call),
-                                      processors * variant.blocksPerProcessor);
+    uint64_t waves =
+        llvm::divideCeil(blocksOf(variant.kernel, call), processors * variant.blocksPerProcessor);
     return variant.waveCost * static_cast<double>(waves);
   };
-  return std::ranges::min_element(plan.variants, {}, cost) - plan.variants.begin();
+  return std::ranges::min_element(variants, {}, cost) - variants.begin();
 }
 
 void Program::launch(const Call &call, void *stream) const {
-  for (const Kernel &kernel : plan.variants[chooseVariant(call)].kernels)
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    const Kernel &kernel = plan.steps[step].variants[chooseVariant(step, call)].kernel;
     if (int64_t blocks = blocksOf(kernel, call); blocks > 0)
       for (int64_t row = 0; row < call.launches(); ++row)
         run(kernel, blocks, call, row, stream);
+  }
 }
 
 int64_t Program::valueOf(const Argument &argument, const Call &call, int64_t row) {
@@ -47,22 +47,20 @@ int64_t Program::valueOf(const Argument &argument, const Call &call, int64_t row
 }
 
 nlohmann::json describePlan(const Plan &plan, const Program *loaded) {
-  nlohmann::json variants = nlohmann::json::array();
-  for (const Variant &variant : plan.variants) {
-    nlohmann::json kernels = nlohmann::json::array();
-    for (const Kernel &kernel : variant.kernels) {
-      kernels.push_back({{"name", kernel.name},
-                         {"threads", kernel.threads},
-                         {"shared_bytes", kernel.sharedBytes}});
+  nlohmann::json steps = nlohmann::json::array();
+  for (const Step &step : plan.steps) {
+    nlohmann::json variants = nlohmann::json::array();
+    for (const auto &[kernel, waveCost, blocks, notes] : step.variants) {
+      variants.push_back({{"name", kernel.name},
+                          {"notes", notes},
+                          {"threads", kernel.threads},
+                          {"shared_bytes", kernel.sharedBytes}});
       if (loaded != nullptr)
-        loaded->report(kernel, kernels.back());
+        loaded->report(kernel, variants.back());
     }
-    variants.push_back({{"notes", variant.notes}, {"kernels", kernels}});
+    steps.push_back({{"purpose", step.purpose}, {"variants", variants}});
   }
-  return {{"form", plan.form},
-          {"chunk", plan.chunk},
-          {"remarks", plan.remarks},
-          {"variants", variants}};
+  return {{"form", plan.form}, {"chunk", plan.chunk}, {"remarks", plan.remarks}, {"steps", steps}};
 }
 
 } // namespace recurc::runtime

@@ -23,7 +23,7 @@ public:
   Program(const Program &) = delete;
   virtual ~Program() = default;
 
-  [[nodiscard]] size_t chooseVariant(const Call &call) const;
+  [[nodiscard]] size_t chooseVariant(size_t step, const Call &call) const;
   void launch(const Call &call, void *stream) const;
   /// Adds to a kernel's JSON what only the device knows.
   virtual void report(const Kernel &kernel, nlohmann::json &entry) const {}

@@ -83,7 +83,7 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
   std::vector<Tensor> inputs;
   bool isPacked = lookup(config.present, kSequenceOffsets, false);
   for (const TensorDecl &input : interface.inputs) {
-    if (!lookup(config.present, input.name, true))
+    if (!lookup(config.present, input.name, settings.isEnabled(input)))
       continue;
     const std::vector<Dim> &dims = settings.dimsOf(input);
     Shape shape;
@@ -93,6 +93,10 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
       shape.push_back(isOne ? 1 : lookup(sizes, dim.group, sizes.at(dim.axis)));
     }
     DType usual = input.dtype.value_or(config.dtype.value_or(DType::F32));
+    if (input.name.starts_with(kGradientPrefix)) {
+      auto like = std::ranges::find(inputs, input.like, &Tensor::name);
+      usual = like != inputs.end() ? like->dtype : DType::F32;
+    }
     inputs.push_back(contiguous(input.name, lookup(config.dtypes, input.name, usual), shape));
   }
   if (isPacked)
@@ -105,13 +109,17 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
 std::vector<Tensor> outputsFor(const Call &inputs, const Config &config) {
   std::vector<Tensor> outputs;
   for (const TensorDecl &output : inputs.settings.interface.outputs) {
-    if (!lookup(config.present, output.name, inputs.settings.isEnabled(output)))
+    bool isGradient = inputs.settings.isBackward;
+    if (isGradient
+            ? !inputs.views.contains(output.like) || !lookup(config.present, output.name, true)
+            : !lookup(config.present, output.name, inputs.settings.isEnabled(output)))
       continue;
     DType usual = config.compile.doublePrecision || inputs.hasF64() ? DType::F64 : DType::F32;
     if (inputs.views.contains(output.like) && !config.compile.doublePrecision)
       usual = inputs.view(output.like).tensor.dtype;
     outputs.push_back(contiguous(output.name, lookup(config.dtypes, output.name, usual),
-                                 inputs.shapeOf(inputs.settings.dimsOf(output))));
+                                 isGradient ? inputs.view(output.like).tensor.shape
+                                            : inputs.shapeOf(inputs.settings.dimsOf(output))));
     outputs.back().device = inputs.device;
   }
   return outputs;
@@ -126,7 +134,8 @@ json toJson(const std::vector<Tensor> &tensors, const Settings &settings) {
     json axes = json::array();
     for (const Dim &dim : settings.dimsOf(decl))
       for (size_t i = dim.variadic ? tensor.shape.size() + 1 - decl.dims.size() : 1; i > 0; --i)
-        axes.push_back(dim.axis);
+        if (axes.size() < tensor.shape.size())
+          axes.push_back(dim.axis);
     list.push_back({{"name", tensor.name},
                     {"dtype", nameOf(tensor.dtype)},
                     {"shape", tensor.shape},

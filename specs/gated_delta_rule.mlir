@@ -1,15 +1,48 @@
 // The gated delta rule, with one log decay g and one gate β for each head:
 //   S̄ = exp(g) S      u = β (v − S̄ᵀk)      S = S̄ + k uᵀ      out = scale Sᵀq
 rec.func @gated_delta_rule heads(H = 32) features(K = 128, V = 128) {
-  %q = rec.input "q" [B, T, H/Hq, K] random unit
-  %k = rec.input "k" [B, T, H/Hk, K] random unit
+  %given_q = rec.input "q" [B, T, H/Hq, K] random unit
+  %given_k = rec.input "k" [B, T, H/Hk, K] random unit
   %v = rec.input "v" [B, T, H, V]
-  %g = rec.input "g" [B, T, H/Hg] as f32 random log_decay
+  %given_g = rec.input "g" [B, T, H/Hg] as f32 random log_decay
   %beta = rec.input "beta" [B, T, H/Hb] random gate
+  %a_log = rec.input "a_log" [H/Hg] default 0.0 as f32 random negative
+  %dt_bias = rec.input "dt_bias" [H/Hg] default 0.0 as f32
   %state = rec.input "state" [B, H, K, V] default 0.0 as f32
   %width = rec.size K
   %usual_scale = math.rsqrt %width : f32
   %scale = rec.option "scale" default %usual_scale
+
+  // With qk_l2norm, x / √(xᵀx + ε) stands for q and for k.
+  %normalizes = rec.flag "qk_l2norm" default false
+  %epsilon = rec.constant 1.0e-6
+  %qq = rec.contract %given_q, %given_q over K
+  %kk = rec.contract %given_k, %given_k over K
+  %q_square = arith.addf %qq, %epsilon : f32
+  %k_square = arith.addf %kk, %epsilon : f32
+  %q_scale = math.rsqrt %q_square : f32
+  %k_scale = math.rsqrt %k_square : f32
+  %unit_q = arith.mulf %q_scale, %given_q : f32
+  %unit_k = arith.mulf %k_scale, %given_k : f32
+  %q = arith.select %normalizes, %unit_q, %given_q : f32
+  %k = arith.select %normalizes, %unit_k, %given_k : f32
+
+  // With gate_activation, g is −A softplus(x), or lower_bound · sigmoid(A x) if that is finite,
+  // where A = exp(a_log) and x = g + dt_bias.
+  %activates = rec.flag "gate_activation" default false
+  %lower_bound = rec.option "lower_bound" default -inf
+  %unbounded = rec.constant -inf
+  %A = math.exp %a_log : f32
+  %x = arith.addf %given_g, %dt_bias : f32
+  %soft = rec.softplus %x
+  %minus_A = arith.negf %A : f32
+  %free = arith.mulf %minus_A, %soft : f32
+  %Ax = arith.mulf %A, %x : f32
+  %share = rec.sigmoid %Ax
+  %bounded = arith.mulf %lower_bound, %share : f32
+  %is_bounded = arith.cmpf ogt, %lower_bound, %unbounded : f32
+  %activated = arith.select %is_bounded, %bounded, %free : f32
+  %g = arith.select %activates, %activated, %given_g : f32
 
   %final, %out = rec.scan (%S : [K, V] = %state) {
     %decay = math.exp %g : f32

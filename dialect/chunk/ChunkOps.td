@@ -19,12 +19,13 @@ def Chunk_Dialect : Dialect {
 
 def Chunk_Span : I32EnumAttr<"Span", "which tokens a product covers", [
     I32EnumAttrCase<"Prefix", 0, "prefix">, I32EnumAttrCase<"Suffix", 1, "suffix">,
-    I32EnumAttrCase<"Total", 2, "total">]> {
+    I32EnumAttrCase<"Total", 2, "total">, I32EnumAttrCase<"Before", 3, "before">]> {
   let cppNamespace = "::recurc::chunk";
 }
 
 def Chunk_Triangle : I32EnumAttr<"Triangle", "whether the diagonal is kept", [
-    I32EnumAttrCase<"Lower", 0, "lower">, I32EnumAttrCase<"Strict", 1, "strict">]> {
+    I32EnumAttrCase<"Lower", 0, "lower">, I32EnumAttrCase<"Strict", 1, "strict">,
+    I32EnumAttrCase<"Early", 2, "early">]> {
   let cppNamespace = "::recurc::chunk";
 }
 
@@ -49,22 +50,24 @@ def Chunk_LoopOp : Rec_LoopOp<Chunk_Dialect, "loop"> {
 def Chunk_DecayOp : Chunk_Op<"decay"> {
   let summary = "A running product of per-token factors";
   let description = [{
-    `prefix` is Π f[m] over m ≤ i, `suffix` over m > i, and `total` over the whole chunk, without
-    the axis `T`. A factor may be zero or negative.
+    `prefix` is Π f[m] over m ≤ i, `before` over m < i, `suffix` over m > i, and `total` over the
+    whole chunk, without the axis `T`. A factor may be zero or negative. The compiler also uses
+    `within`, which confines the product to aligned blocks of that many tokens.
 
     ```mlir
     %since_start = chunk.decay prefix %f
     ```
   }];
-  let arguments = (ins Chunk_Span:$span, F32:$factor);
-  let assemblyFormat = "$span $factor attr-dict";
+  let arguments = (ins Chunk_Span:$span, F32:$factor, OptionalAttr<I32Attr>:$within);
+  let assemblyFormat = "$span $factor (`within` $within^)? attr-dict";
 }
 
 def Chunk_PairOp : Chunk_Op<"pair"> {
   let summary = "What each token reads of each earlier token's write";
   let description = [{
     pair[i, j] = Σ_k reader[i, k] writer[j, k] Π f[m, k] over j < m ≤ i. It is zero unless j ≤ i
-    (`lower`) or j < i (`strict`). The factor may lack the summed axis, or be left out.
+    (`lower`) or j < i (`strict`). `early` is `strict` without f[i], for a read before the token's
+    decay. The factor may lack the summed axis, or be left out.
 
     ```mlir
     %P = chunk.pair lower %q, %k over K decay %f
@@ -91,12 +94,21 @@ def Chunk_InverseOp : Chunk_Op<"inverse"> {
 def Chunk_MatmulOp : Chunk_Op<"matmul"> {
   let summary = "Σ matrix[i, j] tokens[j] over j ≤ i";
   let description = [{
+    With `decay`, each term is also multiplied by Π f[m] over j < m ≤ i, or over j < m < i if it is
+    `early`. That factor may have the feature axes of `tokens`.
+
     ```mlir
     %U = chunk.matmul %W, %residual
     ```
   }];
-  let arguments = (ins F32:$matrix, F32:$tokens);
-  let assemblyFormat = "$matrix `,` $tokens attr-dict";
+  let arguments = (ins F32:$matrix, F32:$tokens, Optional<F32>:$factor, UnitAttr:$early);
+  let assemblyFormat = "$matrix `,` $tokens (`decay` $factor^)? (`early` $early^)? attr-dict";
+}
+
+def Chunk_LevelOp : Chunk_Op<"level"> {
+  let summary = "Only for the compiler: the entries where the highest bit of i xor j is `bit`";
+  let arguments = (ins F32:$matrix, I32Attr:$bit);
+  let assemblyFormat = "$matrix `at` $bit attr-dict";
 }
 
 def Chunk_SourceOp : Chunk_Op<"source"> {

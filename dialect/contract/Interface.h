@@ -15,6 +15,9 @@ inline constexpr const char *kTimeAxis = "T";
 /// Packs sequences along T. Every spec accepts it without declaring it.
 inline constexpr const char *kSequenceOffsets = "cu_seqlens";
 
+/// What the name of a tensor's gradient starts with.
+inline constexpr std::string_view kGradientPrefix = "grad_";
+
 /// One axis of a tensor.
 struct Dim {
   std::string axis;
@@ -78,6 +81,8 @@ struct Interface {
   std::vector<SizeDecl> features;
   /// The spec was printed after specialization: its features must have their example sizes.
   bool fixedFeatures = false;
+  /// A scan whose states are so small that a kernel takes a strip of heads at once.
+  bool takesStrips = false;
   std::vector<OptionDecl> options;
   std::vector<TensorDecl> inputs, outputs;
 };

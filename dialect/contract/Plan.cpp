@@ -11,11 +11,13 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
                                               {Argument::Kind::Size, "size"},
                                               {Argument::Kind::TensorMap, "tensor_map"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GridFactor, size, divisor, plus)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, threads,
-                                   sharedBytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernels, waveCost, blocksPerProcessor, notes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, form, chunk, variants, remarks)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, firstStep, lastStep)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, gridDivisor,
+                                   threads, sharedBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, form, chunk, steps, temporaries, remarks)
 
 std::string toJson(const Plan &plan) {
   return nlohmann::json(plan).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);

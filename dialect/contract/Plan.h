@@ -11,6 +11,12 @@ namespace recurc {
 /// B and without T, such as a state, has one entry for each sequence.
 inline constexpr const char *kSequenceCount = "#sequences";
 
+/// The batch of a tensor with T: the count of sequences, or 1 when they are packed.
+inline constexpr const char *kRowCount = "#rows";
+/// With a divisor, the count of spans of that many tokens. Each sequence has at least one. When
+/// they are packed, sequence s has those from s + ⌊its start / divisor⌋, and some may be empty.
+inline constexpr const char *kSpanCount = "#spans";
+
 /// One kernel parameter. A tensor map takes 128 bytes, and everything else 64 bits.
 struct Argument {
   enum class Kind {
@@ -30,12 +36,20 @@ struct Argument {
   bool operator==(const Argument &) const = default;
 };
 
-/// ceil(size / divisor) + plus, with sizes named as in Argument::Kind::Size. T counts as at least
-/// one token, since an empty sequence still has a final state.
-struct GridFactor {
+/// ceil(size / divisor), with `size` named as in Argument::Kind::Size, or kSpanCount.
+struct Count {
   std::string size;
   int64_t divisor = 1;
-  std::string plus;
+};
+
+/// A contiguous tensor in the workspace, which holds its data from one step to another.
+struct Temporary {
+  std::string name;
+  int elementBytes = 4;
+  std::vector<std::string> axes;
+  /// An axis that is a feature has no size's name, and its length as the divisor.
+  std::vector<Count> shape;
+  int firstStep = 0, lastStep = 0;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function
@@ -43,30 +57,44 @@ struct GridFactor {
 struct Kernel {
   std::string name;
   std::vector<Argument> arguments;
-  /// The number of blocks is `gridMultiplier` times the product of `grid`. It may be zero.
-  std::vector<GridFactor> grid;
-  int64_t gridMultiplier = 1;
+  /// The number of blocks is `gridMultiplier` times the product of `grid`, over `gridDivisor` and
+  /// rounded up. It may be zero.
+  std::vector<Count> grid;
+  int64_t gridMultiplier = 1, gridDivisor = 1;
   int threads = 1;
   /// Dynamic shared memory; on the CPU, scratch for one thread, aligned to 64 bytes.
   int64_t sharedBytes = 0;
 };
 
-/// Kernels that run in order and together compute the operator.
+/// One way to take a step.
 struct Variant {
-  std::vector<Kernel> kernels;
-  /// A launch takes the variant with the least `waveCost` times the waves of its first kernel,
-  /// where a wave is `blocksPerProcessor` blocks on each multiprocessor. Ties go to the first.
+  Kernel kernel;
+  /// A launch takes the variant with the least `waveCost` times its waves, where a wave is
+  /// `blocksPerProcessor` blocks on each multiprocessor. Ties go to the first.
   double waveCost = 1;
   int blocksPerProcessor = 1;
   /// The schedule in words, for `explain`.
   std::vector<std::string> notes;
 };
 
+struct Step {
+  /// What it computes, for `explain`.
+  std::string purpose;
+  std::vector<Variant> variants;
+};
+
 struct Plan {
+  /// A name for a kernel of the last step.
+  [[nodiscard]] std::string kernelName(const std::string &kind) const {
+    return "recurc_" + (steps.size() > 1 ? std::to_string(steps.size()) + "_" : "") + kind;
+  }
+
   /// "chunked", "serial" or "streaming".
   std::string form;
   int chunk = 0;
-  std::vector<Variant> variants;
+  /// They run in order.
+  std::vector<Step> steps;
+  std::vector<Temporary> temporaries;
   /// Why a slower path was taken, each as "file:line:column: text".
   std::vector<std::string> remarks;
 };

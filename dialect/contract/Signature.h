@@ -18,9 +18,13 @@ struct TensorBinding {
   int alignment = 1;
   /// Every stride is positive and below 2^40 bytes, as a tensor map requires.
   bool mappable = false;
+  /// Its heads may be grouped, but there is one entry for each.
+  bool isUngrouped = false;
 
   bool operator==(const TensorBinding &) const = default;
 };
+
+inline constexpr int kWidestStrip = 32;
 
 struct Signature {
   std::map<std::string, int64_t> features;
@@ -30,6 +34,8 @@ struct Signature {
   std::map<std::string, TensorBinding> tensors;
   /// The type of `cu_seqlens`, which is contiguous, when sequences are packed.
   std::optional<DType> sequenceOffsets;
+  /// A power of two, up to kWidestStrip, that divides the size of every group of heads.
+  int strip = 1;
 
   bool operator==(const Signature &) const = default;
 };
@@ -42,6 +48,8 @@ struct CompileOptions {
   Form form = Form::Auto;
   /// Tokens in a chunk: 16, 32 or 64, or 0 to let the compiler choose.
   int chunk = 0;
+  /// Computes the gradients that the signature lists, instead of the outputs.
+  bool backward = false;
   /// Lets f32 matrix products round their operands to tf32.
   bool allowTf32 = false;
   /// Computes in f64. CPU only.

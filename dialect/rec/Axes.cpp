@@ -8,7 +8,8 @@ using namespace mlir;
 namespace recurc::rec {
 
 AxisAnalysis::AxisAnalysis(FuncOp func)
-    : names{kBatchAxis, kTimeAxis, "T'", func.getHeadAxis()}, sizes(func.getFeatureSizes()) {
+    : names{kBatchAxis, kTimeAxis, "T'", func.getHeadAxis()}, sizes(func.getFeatureSizes()),
+      strip(Stage::of(func).strip) {
   llvm::append_range(names, func.getFeatureAxes().getAsValueRange<StringAttr>());
 }
 
@@ -37,6 +38,9 @@ AxisSet AxisAnalysis::of(ArrayAttr dimsOrNames) const {
   AxisSet axes;
   for (Attribute entry : dimsOrNames) {
     auto dim = dyn_cast<DimAttr>(entry);
+    if (dim && dim.getAxis() != kBatchAxis &&
+        (dim.getBlock() != 0 || (strip > 1 && !dim.getGroup().empty())))
+      continue;
     axes = axes | AxisSet{axis(dim ? dim.getAxis() : cast<StringAttr>(entry).getValue())};
   }
   return axes;
@@ -64,24 +68,34 @@ AxisSet AxisAnalysis::infer(Value value) {
   if (isa<ScanOp, chunk::LoopOp>(op))
     return index < op->getNumOperands()
                ? ofState(op, index)
-               : of(op->getRegion(0).front().back().getOperand(index)) | perHead | time;
+               : of(op->getRegion(0).front().back().getOperand(index)) | time;
 
   AxisSet all;
   for (Value operand : op->getOperands())
     all = all | of(operand);
   return TypeSwitch<Operation *, AxisSet>(op)
       .Case([&](InputOp input) { return of(input.getDims()); })
-      .Case([&](GivenOp) { return AxisSet{}; })
+      .Case<GivenOp, TotalOp>([&](auto) { return AxisSet{}; })
+      .Case([&](IndexOp index) { return AxisSet{axis(index.getAlong())}; })
+      .Case([&](RotateOp rotate) {
+        return (all - AxisSet{axis(rotate.getAngleAxis())}) | AxisSet{axis(rotate.getAlong())};
+      })
       .Case<ContractOp, ReduceOp>([&](auto sum) { return all - AxisSet{axis(sum.getAxis())}; })
       .Case([&](ConvOp conv) {
         return perHead | (index == 0 ? AxisSet{axis(conv.getHistoryAxis())} : time);
+      })
+      .Case([&](ConvAdjointOp adjoint) {
+        auto conv = adjoint.getOutput().getDefiningOp<ConvOp>();
+        return index == 2
+                   ? of(conv.getFinalState())
+                   : perHead | time | (index == 1 ? AxisSet{axis(conv.getTapAxis())} : AxisSet());
       })
       .Case([&](chunk::DecayOp decay) {
         return decay.getSpan() == chunk::Span::Total ? all - time : all | time;
       })
       .Case(
           [&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
-      .Case([&](chunk::InverseOp) { return all | time | source; })
+      .Case<chunk::InverseOp, chunk::LevelOp>([&](auto) { return all | time | source; })
       .Case([&](chunk::MatmulOp) { return (all | time) - source; })
       .Case([&](chunk::SourceOp) { return (all - time) | source; })
       .Default(all);

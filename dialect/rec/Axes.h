@@ -54,15 +54,22 @@ public:
   explicit AxisAnalysis(FuncOp func);
 
   AxisSet of(mlir::Value value);
-  /// The axes of a tensor, or the feature axes that a loop lists for a state.
+  /// The axes of a tensor's value, or the feature axes that a loop lists for a state. The value
+  /// lacks an axis along which it is the same for a whole block or strip.
   [[nodiscard]] AxisSet of(mlir::ArrayAttr dimsOrNames) const;
 
   [[nodiscard]] std::optional<Axis> find(llvm::StringRef name) const;
   /// For a name that the verifier has accepted.
   [[nodiscard]] Axis axis(llvm::StringRef name) const;
   [[nodiscard]] llvm::StringRef name(Axis axis) const { return names[axis]; }
-  /// The size of a feature axis.
-  [[nodiscard]] int64_t size(Axis axis) const { return sizes[axis - kFirstFeature]; }
+  /// The size of a feature axis, or the heads of a strip.
+  [[nodiscard]] int64_t size(Axis axis) const {
+    return axis == kHead ? strip : sizes[axis - kFirstFeature];
+  }
+  /// What a kernel's tiles may vary along, beside tokens: the features, and a strip's heads.
+  [[nodiscard]] AxisSet tiled() const {
+    return allFeatures() | (strip > 1 ? AxisSet{kHead} : AxisSet());
+  }
   [[nodiscard]] AxisSet allFeatures() const;
   /// As "[T, K]".
   [[nodiscard]] std::string describe(AxisSet axes) const;
@@ -72,6 +79,7 @@ private:
 
   llvm::SmallVector<llvm::StringRef> names;
   llvm::ArrayRef<int64_t> sizes;
+  int strip;
   llvm::DenseMap<mlir::Value, AxisSet> known;
 };
 

@@ -19,3 +19,15 @@ void recurc::rec::RecDialect::initialize() {
 #include "dialect/rec/RecOps.cpp.inc"
       >();
 }
+
+recurc::rec::Stage recurc::rec::Stage::of(FuncOp func) {
+  StageAttr x = func.getStageAttr();
+  return x ? Stage{x.getReverse(), x.getSpan(), x.getParallel(), x.getReplayed(),
+                   x.getStrip(),   x.getRows(), x.getNarrow(),   x.getSplit()}
+           : Stage();
+}
+
+void recurc::rec::Stage::applyTo(FuncOp func) const {
+  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, replayed, strip,
+                                   rows, narrow, split));
+}

@@ -29,9 +29,10 @@ def Rec_DimAttr : AttrDef<Rec_Dialect, "Dim"> {
     | `K?` | may have length 1, or be left out when it is last |
     | `H/G` | has `G` entries, a divisor of the head count `H`; head h reads entry ⌊hG/H⌋ |
     | `B...` | any number of leading axes, which act as one batch axis |
+    | `V/16` | in a stage only: one entry for each block of 16; for `B`, for each span of tokens |
   }];
   let parameters = (ins StringRefParameter<>:$axis, StringRefParameter<>:$group,
-                        "bool":$optional, "bool":$variadic);
+                        "bool":$optional, "bool":$variadic, "int":$block);
   let hasCustomAssemblyFormat = 1;
 }
 def Rec_Dims : TypedArrayAttrBase<Rec_DimAttr, "axes of a tensor">;
@@ -45,6 +46,35 @@ def Rec_BindingAttr : AttrDef<Rec_Dialect, "Binding"> {
   }];
   let parameters = (ins "::mlir::Type":$dtype, StringRefParameter<>:$unitAxis, "int":$alignment,
                         "bool":$mappable);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def Rec_StageAttr : AttrDef<Rec_Dialect, "Stage"> {
+  let mnemonic = "stage";
+  let summary = "How one kernel of a longer plan runs";
+  let description = [{
+    The compiler writes these, and a spec cannot. In a stage, an output without `T` whose value has
+    `T` is the sum over tokens, and a sum along an axis that the output lists in blocks covers only
+    one block.
+
+    | Field | Meaning |
+    |---|---|
+    | `reverse` | The loop starts from the last token. |
+    | `span` | Sequences are cut into spans of this many tokens. A final state that is written for each span is the state at the edge before the span's first token. |
+    | `parallel` | Each span is a sequence of its own. |
+    | `replayed` | So many of the first states run forwards, from the value that their span has in a tensor, while the rest run in reverse. |
+    | `strip` | A kernel takes this many heads at once, and a grouped input is the same for all of them. |
+    | `rows` | The state's axis that reads do not sum over. |
+    | `narrow`, `split` | Tensor cores multiply bf16; and take each computed operand as two parts. |
+  }];
+  let parameters = (ins DefaultValuedParameter<"bool", "false">:$reverse,
+                        DefaultValuedParameter<"int", "0">:$span,
+                        DefaultValuedParameter<"bool", "false">:$parallel,
+                        DefaultValuedParameter<"int", "0">:$replayed,
+                        DefaultValuedParameter<"int", "1">:$strip,
+                        OptionalParameter<"::mlir::StringAttr">:$rows,
+                        DefaultValuedParameter<"bool", "false">:$narrow,
+                        DefaultValuedParameter<"bool", "false">:$split);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
@@ -77,7 +107,8 @@ def Rec_FuncOp : Rec_Op<"func", [IsolatedFromAbove, NoTerminator, SingleBlock, N
   }];
   let arguments = (ins StrAttr:$name, StrAttr:$headAxis, I64Attr:$headSize,
                        StrArrayAttr:$featureAxes, DenseI64ArrayAttr:$featureSizes,
-                       UnitAttr:$fixed, OptionalAttr<TypeAttr>:$packed);
+                       UnitAttr:$fixed, OptionalAttr<TypeAttr>:$packed,
+                       OptionalAttr<Rec_StageAttr>:$stage);
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
   let hasRegionVerifier = 1;
@@ -236,6 +267,14 @@ def Rec_ConvOp : Rec_Op<"conv", [Pure, HasParent<"FuncOp">]> {
   }];
 }
 
+def Rec_ConvAdjointOp : Rec_Op<"conv_adjoint", [Pure, HasParent<"FuncOp">]> {
+  let summary = "In a stage only: takes the gradients of a `rec.conv`'s results to its operands";
+  let description = [{ The weight's gradient is left as one term for each token. }];
+  let arguments = (ins F32:$output, F32:$ofFinalState, F32:$ofOutput);
+  let results = (outs F32:$ofInput, F32:$ofWeight, F32:$ofState);
+  let assemblyFormat = "$output `given` $ofFinalState `,` $ofOutput attr-dict";
+}
+
 def Rec_ContractOp : Rec_Op<"contract", [Pure]> {
   let summary = "Σ lhs · rhs along an axis";
   let description = [{
@@ -274,12 +313,61 @@ def Rec_OuterOp : Rec_Op<"outer", [Pure]> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict";
 }
 
+def Rec_IndexOp : Rec_Op<"index", [Pure]> {
+  let summary = "0, 1, 2, ... along a feature axis";
+  let description = [{
+    ```mlir
+    %position = rec.index K
+    ```
+  }];
+  let arguments = (ins StrAttr:$along);
+  let results = (outs F32:$result);
+  let assemblyFormat = "custom<Axis>($along) attr-dict";
+}
+
+def Rec_PartnerOp : Rec_Op<"partner", [Pure]> {
+  let summary = "Swaps entries 2r and 2r + 1 along a feature axis of even size";
+  let description = [{
+    ```mlir
+    %swapped = rec.partner %k along N
+    ```
+  }];
+  let arguments = (ins F32:$input, StrAttr:$along);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input `along` custom<Axis>($along) attr-dict";
+}
+
+def Rec_RotateOp : Rec_Op<"rotate", [Pure]> {
+  let summary = "Turns each pair of entries by an angle";
+  let description = [{
+    The pair (x[2r], x[2r + 1]) along the first axis turns by angle[r] along the second. Entries past
+    the last pair stay as they are.
+
+    ```mlir
+    %turned = rec.rotate %k along N by %phase along R
+    ```
+  }];
+  let arguments = (ins F32:$input, StrAttr:$along, F32:$angle, StrAttr:$angleAxis);
+  let results = (outs F32:$result);
+  let assemblyFormat = [{
+    $input `along` custom<Axis>($along) `by` $angle `along` custom<Axis>($angleAxis) attr-dict
+  }];
+}
+
+def Rec_TotalOp : Rec_Op<"total", [Pure, HasParent<"FuncOp">]> {
+  let summary = "In a stage only: adds inputs up, over the spans and heads that the output lacks";
+  let arguments = (ins Variadic<F32>:$parts);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$parts attr-dict";
+}
+
 class Rec_ActivationOp<string mnemonic, string formula> : Rec_Op<mnemonic, [Pure]> {
   let summary = formula;
   let arguments = (ins F32:$input);
   let results = (outs F32:$result);
   let assemblyFormat = "$input attr-dict";
 }
+def Rec_DetachOp : Rec_ActivationOp<"detach", "x, through which no gradient flows">;
 def Rec_SigmoidOp : Rec_ActivationOp<"sigmoid", "1 / (1 + exp(−x))">;
 def Rec_SiluOp : Rec_ActivationOp<"silu", "x / (1 + exp(−x))">;
 def Rec_SoftplusOp : Rec_ActivationOp<"softplus", "log(1 + exp(x)), without overflow">;

@@ -13,10 +13,12 @@ static ParseResult parseDim(AsmParser &parser, DimAttr &dim) {
   if (parser.parseKeyword(&axis))
     return failure();
   bool variadic = axis.consume_back("..."); // the lexer counts dots as part of a name
-  if (succeeded(parser.parseOptionalSlash()) && parser.parseKeyword(&group))
+  int block = 0;
+  if (succeeded(parser.parseOptionalSlash()) && failed(parser.parseOptionalKeyword(&group)) &&
+      parser.parseInteger(block))
     return failure();
   bool optional = succeeded(parser.parseOptionalQuestion());
-  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic);
+  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic, block);
   return success();
 }
 
@@ -24,6 +26,8 @@ static void printDim(AsmPrinter &printer, DimAttr dim) {
   printer << dim.getAxis() << (dim.getVariadic() ? "..." : "")
           << (dim.getGroup().empty() ? "" : "/") << dim.getGroup()
           << (dim.getOptional() ? "?" : "");
+  if (dim.getBlock() != 0)
+    printer << "/" << dim.getBlock();
 }
 
 Attribute DimAttr::parse(AsmParser &parser, Type) {
@@ -186,6 +190,8 @@ ParseResult FuncOp::parse(OpAsmParser &parser, OperationState &result) {
   properties.featureSizes = builder.getDenseI64ArrayAttr(sizes);
   if (succeeded(parser.parseOptionalKeyword("packed")) && parser.parseAttribute(properties.packed))
     return failure();
+  if (succeeded(parser.parseOptionalKeyword("as")) && parser.parseAttribute(properties.stage))
+    return failure();
   Region &region = *result.addRegion();
   if (parser.parseRegion(region))
     return failure();
@@ -209,6 +215,8 @@ void FuncOp::print(OpAsmPrinter &printer) {
   printer << ") ";
   if (getPacked())
     printer << "packed " << getPackedAttr() << " ";
+  if (getStage())
+    printer << "as " << getStageAttr() << " ";
   printer.printRegion(getRegion());
 }
 

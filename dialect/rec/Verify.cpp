@@ -17,6 +17,9 @@ public:
   explicit Verifier(FuncOp func) : func(func), axes(func) {}
 
   LogicalResult run() {
+    // Stages come from the compiler, which takes none as input.
+    if (func.getStage())
+      return success();
     if (failed(verifyHeader()) || failed(verifyBlock(*func.getBody())))
       return failure();
     if (recurrence == nullptr)
@@ -109,6 +112,8 @@ private:
       if (seen.has(*axis))
         return error(op) << "the axis " << dim.getAxis() << " is listed twice";
       seen = seen | AxisSet{*axis};
+      if (dim.getBlock() != 0)
+        return error(op) << "a group's count is a name, as in " << func.getHeadAxis() << "/G";
       bool isGrouped = !dim.getGroup().empty();
       if (isGrouped && (*axis != kHead || axes.find(dim.getGroup())))
         return error(op) << "only the head axis can be grouped, and by a new name, as in "
@@ -129,6 +134,9 @@ private:
 
   template <class TensorOp>
   LogicalResult verifyTensor(TensorOp op) {
+    if (op.getName().starts_with(kGradientPrefix))
+      return error(op) << "names that start with '" << kGradientPrefix
+                       << "' are for gradients; choose another";
     if (failed(declare(op, tensors, op.getName())) || failed(verifyDims(op, op.getDims())))
       return failure();
     if (ArrayAttr alternate = op.getAlternateDimsAttr()) {
@@ -223,6 +231,26 @@ private:
                    succeeded(within(conv, conv.getState(), {kBatch, kHead, history}, "the state")));
   }
 
+  LogicalResult verifyPairs(Operation *op, StringRef name) {
+    if (failed(feature(op, name)))
+      return failure();
+    if (int64_t size = axes.size(axes.axis(name)); size % 2 != 0)
+      return error(op) << "pairs need an axis of even size, but " << name << " is " << size;
+    return success();
+  }
+
+  LogicalResult verifyRotation(RotateOp op) {
+    if (failed(verifyPairs(op, op.getAlong())) || failed(feature(op, op.getAngleAxis())))
+      return failure();
+    Axis entries = axes.axis(op.getAlong()), angles = axes.axis(op.getAngleAxis());
+    if (2 * axes.size(angles) > axes.size(entries))
+      return error(op) << op.getAngleAxis() << " counts pairs, so it must be at most half of "
+                       << op.getAlong();
+    return success(
+        succeeded(within(op, op.getInput(), tokenAxes() - AxisSet{angles}, "the operand")) &&
+        succeeded(within(op, op.getAngle(), tokenAxes() - AxisSet{entries}, "the angle")));
+  }
+
   LogicalResult verifyUpstream(Operation *op) {
     if (!isElementwise(op))
       return error(op) << "'" << op->getName() << "' cannot be used in a spec; the language "
@@ -271,18 +299,27 @@ private:
         })
         .Case<ScanOp, chunk::LoopOp>([&](auto loop) { return verifyLoop(loop); })
         .Case([&](ConvOp conv) { return verifyConv(conv); })
-        .Case([&](chunk::DecayOp) { return verifyTokenOperands(op); })
+        .Case([&](chunk::DecayOp decay) -> LogicalResult {
+          if (decay.getWithin())
+            return error(op) << "only the compiler may use 'within', since it chooses the chunk";
+          return verifyTokenOperands(op);
+        })
+        .Case([&](IndexOp index) { return feature(op, index.getAlong()); })
+        .Case([&](PartnerOp partner) { return verifyPairs(op, partner.getAlong()); })
+        .Case([&](RotateOp rotate) { return verifyRotation(rotate); })
         .Case([&](chunk::InverseOp inverse) {
           return within(op, inverse.getMatrix(), matrix, "the matrix");
         })
         .Case([&](chunk::MatmulOp matmul) {
           return success(succeeded(within(op, matmul.getMatrix(), matrix, "the matrix")) &&
-                         succeeded(within(op, matmul.getTokens(), tokenAxes(), "the operand")));
+                         llvm::all_of(op->getOperands().drop_front(), [&](Value x) {
+                           return succeeded(within(op, x, tokenAxes(), "the operand"));
+                         }));
         })
         .Case([&](chunk::SourceOp source) {
           return within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
         })
-        .Case<ConstantOp, SigmoidOp, SiluOp, SoftplusOp>([](auto) { return success(); })
+        .Case<ConstantOp, DetachOp, SigmoidOp, SiluOp, SoftplusOp>([](auto) { return success(); })
         .Case([&](YieldOp) -> LogicalResult {
           if (op->getParentOp() == func)
             return error(op) << "rec.yield ends a loop; use rec.output here";
@@ -332,7 +369,7 @@ bool isElementwise(Operation *op) {
 }
 
 Operation *findRecurrence(FuncOp func) {
-  return &*llvm::find_if(*func.getBody(), llvm::IsaPred<ScanOp, chunk::LoopOp, ConvOp>);
+  return &*llvm::find_if(*func.getBody(), llvm::IsaPred<ScanOp, chunk::LoopOp, ConvOp, TotalOp>);
 }
 
 LogicalResult FuncOp::verifyRegions() { return Verifier(*this).run(); }

@@ -86,6 +86,20 @@ LayoutAttr LayoutAttr::without(StringAttr axis) const {
   return project([&](StringAttr other) { return other != axis; });
 }
 
+LayoutAttr LayoutAttr::scattered(StringAttr axis) const {
+  constexpr size_t kLaneBits = 5;
+  SmallVector<Digit> registers(without(axis).getRegisters()), threads(without(axis).getThreads());
+  for (auto [bit, digit] : llvm::zip(threads, getThreads().take_front(kLaneBits))) {
+    auto top = std::ranges::find_if(registers.rbegin(), registers.rend(),
+                                    [](const Digit &x) { return x.count % 2 == 0; });
+    if (digit.axis != axis || top == registers.rend())
+      continue;
+    top->count /= 2;
+    bit = {top->axis, 2, top->count * top->stride};
+  }
+  return of(getContext(), registers, threads);
+}
+
 RankedTensorType LayoutAttr::tileOf(Type element) const {
   auto shape = llvm::map_to_vector(axes(), [&](StringAttr axis) { return int64_t{extent(axis)}; });
   return RankedTensorType::get(shape, element, *this);

@@ -44,11 +44,12 @@ void TileDialect::initialize() {
 }
 
 LogicalResult BufferType::verify(function_ref<InFlightDiagnostic()> error, Type element, StringAttr,
-                                 int rows, StringAttr, int columns) {
+                                 int rows, StringAttr, int columns, int pitch) {
   if (!element.isF32() && !element.isBF16() && !element.isF16())
     return error() << "a buffer holds f32, bf16 or f16";
-  if (rows < 1 || columns < 1 || (rows > 1 && (rows % 16 != 0 || columns % 16 != 0)))
-    return error() << "a buffer is one row, or whole blocks of 16 by 16";
+  if (rows < 1 || columns < 1 ||
+      (rows > 1 && pitch < columns && (rows % 16 != 0 || columns % 16 != 0)))
+    return error() << "a buffer is one row, has a pitch, or is whole blocks of 16 by 16";
   return success();
 }
 
@@ -75,7 +76,8 @@ LogicalResult PackOp::verify() {
 }
 
 LogicalResult ReduceOp::verify() {
-  if (layoutOf(getInput()).without(getAxisAttr()) != layoutOf(getResult()))
+  LayoutAttr from = layoutOf(getInput()), to = layoutOf(getResult());
+  if (from.without(getAxisAttr()) != to && from.scattered(getAxisAttr()) != to)
     return emitOpError("must keep the layout of the other axes");
   return success();
 }

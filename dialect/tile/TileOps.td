@@ -53,6 +53,8 @@ def Tile_LayoutAttr : AttrDef<Tile_Dialect, "Layout"> {
     /// The layout of a value that has only the axes that `keep` accepts.
     LayoutAttr project(::llvm::function_ref<bool(::mlir::StringAttr)> keep) const;
     LayoutAttr without(::mlir::StringAttr axis) const;
+    /// Without the axis, whose lane bits each take the top bit of the last register digit that is even.
+    LayoutAttr scattered(::mlir::StringAttr axis) const;
     bool isFragment() const;
     /// For a fragment.
     ::mlir::StringAttr rowAxis() const { return getRegisters()[1].axis; }
@@ -75,20 +77,25 @@ def Tile_BufferType : TypeDef<Tile_Dialect, "Buffer"> {
   let summary = "A matrix or vector in shared memory";
   let description = [{
     A matrix is cut into panels whose rows take 32, 64 or 128 bytes, with the 16-byte pieces of each
-    row swizzled as TMA and `wgmma` expect. A vector has one row, and an axis that it lacks is `""`.
+    row swizzled as TMA and `wgmma` expect. With a `pitch`, rows simply start that many elements
+    apart. A vector has one row, and an axis that it lacks is `""`.
   }];
   let parameters = (ins "::mlir::Type":$elementType, "::mlir::StringAttr":$rowAxis, "int":$rows,
-                        "::mlir::StringAttr":$columnAxis, "int":$columns);
-  let assemblyFormat = "`<` $elementType `,` $rowAxis $rows `,` $columnAxis $columns `>`";
+                        "::mlir::StringAttr":$columnAxis, "int":$columns,
+                        DefaultValuedParameter<"int", "0">:$pitch);
+  let assemblyFormat = [{
+    `<` $elementType `,` $rowAxis $rows `,` $columnAxis $columns (`pitch` $pitch^)? `>`
+  }];
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     int elementBytes() const { return static_cast<int>(getElementType().getIntOrFloatBitWidth() / 8); }
-    int bytes() const { return getRows() * getColumns() * elementBytes(); }
+    bool isSwizzled() const { return getRows() > 1 && getPitch() == 0; }
+    int bytes() const { return getRows() * std::max(getPitch(), getColumns()) * elementBytes(); }
     int panelRowBytes() const { return std::gcd(128, getColumns() * elementBytes()); }
     int panelColumns() const { return panelRowBytes() / elementBytes(); }
     int panelBytes() const { return getRows() * panelRowBytes(); }
     /// The swizzle repeats every eight rows.
-    int alignment() const { return getRows() == 1 ? 16 : 8 * panelRowBytes(); }
+    int alignment() const { return isSwizzled() ? 8 * panelRowBytes() : 16; }
   }];
 }
 
@@ -164,7 +171,9 @@ def Tile_ExchangeOp : Tile_Op<"exchange", "Element i takes the value of element 
 def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
   let description = [{
     `any` is for elements that are all equal. Where the axis spans warps, the whole block takes
-    part, and `scratch` is the offset of four bytes of shared memory for each of its threads.
+    part, and `scratch` is the offset of four bytes of shared memory for each of its threads. A lane
+    bit that lay along the axis may take over a register digit of the result, so that lanes share
+    the totals out instead of each getting them all.
   }];
   let arguments = (ins Tile_Combiner:$kind, Tile_F32:$input, StrAttr:$axis,
                        DefaultValuedAttr<I32Attr, "0">:$scratch);
@@ -202,7 +211,8 @@ def Tile_FenceOp : Tile_OrderOp<"fence", "Hands tiles to the warpgroup products 
 def Tile_WaitOp : Tile_OrderOp<"wait", "Waits for the results of warpgroup products">;
 
 def Tile_InvertOp : Tile_Op<"invert", "Replaces a buffer by (I + its strictly lower part)⁻¹"> {
-  let arguments = (ins Tile_BufferType:$buffer);
+  let description = [{ With `upper`, it takes the strictly upper part. }];
+  let arguments = (ins Tile_BufferType:$buffer, UnitAttr:$upper);
   let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer))";
 }
 

@@ -64,6 +64,8 @@ void hoistScales(rec::FuncOp func) {
   for (Operation &op : body)
     if (auto axis = op.getAttrOfType<StringAttr>("axis"))
       keys = (keys | rec::AxisSet{axes.axis(axis)}).features();
+  if (StringAttr rows = rec::Stage::of(func).rows)
+    keys = keys - rec::AxisSet{axes.axis(rows)};
   for (Operation &op : body) {
     Algebra b(&op, axes);
     Value hoisted;

@@ -14,6 +14,9 @@ std::optional<Obstacle> deriveChunks(rec::FuncOp func);
 /// cores as they were stored.
 void hoistScales(rec::FuncOp func);
 
+/// Rewrites each `chunk.matmul` that has a decay as matmuls without one, for chunks of this length.
+void splitDecayedMatmuls(rec::FuncOp func, int chunkTokens);
+
 /// Replaces the `chunk.loop` by the `rec.scan` that it equals for chunks of one token.
 void serializeChunks(rec::FuncOp func);
 

@@ -15,10 +15,13 @@ void recurc::serializeChunks(rec::FuncOp func) {
     auto operand = [&](int index) { return serial.lookupOrDefault(op.getOperand(index)); };
     Value value = TypeSwitch<Operation *, Value>(&op)
                       .Case([&](chunk::DecayOp decay) {
-                        return decay.getSpan() == chunk::Span::Suffix ? b.number(1) : operand(0);
+                        return decay.getSpan() == chunk::Span::Suffix ||
+                                       decay.getSpan() == chunk::Span::Before
+                                   ? b.number(1)
+                                   : operand(0);
                       })
                       .Case([&](chunk::PairOp pair) {
-                        return pair.getTriangle() == chunk::Triangle::Strict
+                        return pair.getTriangle() != chunk::Triangle::Lower
                                    ? b.number(0)
                                    : b.contract(operand(0), operand(1), axes.axis(pair.getAxis()));
                       })

@@ -40,9 +40,11 @@ void Evaluator::copy(Value value, const Array &to) {
                  [&](const Point &point) { arrays.store(at(value, point), to, point); });
 }
 
-void Evaluator::copy(const Array &from, const Array &to) {
-  arrays.forEach(to.axes, arrays.last(to.axes),
-                 [&](const Point &point) { arrays.store(arrays.load(from, point), to, point); });
+void Evaluator::copy(const Array &from, const Array &to, const Point &outer) {
+  AxisSet common = from.axes & to.axes;
+  arrays.forEach(
+      common, arrays.last(common),
+      [&](const Point &point) { arrays.store(arrays.load(from, point), to, point); }, outer);
 }
 
 Value Evaluator::fold(Value count, int64_t stride, Value start,
@@ -126,16 +128,17 @@ void Evaluator::pair(chunk::PairOp op) {
       return op.getFactor() ? b.mulf(reader, at(op.getFactor(), token)) : reader;
     };
     Value reader = at(op.getReader(), row);
-    bool isStrict = op.getTriangle() == chunk::Triangle::Strict;
+    bool isStrict = op.getTriangle() != chunk::Triangle::Lower;
     Value sources = isStrict ? i : b.add(i, 1);
-    fold(sources, 1, isStrict ? passed(reader, row) : reader, [&](Value back, Value decayed) {
-      Value j = b.sub(b.sub(sources, 1), back);
-      Point source = row.with(kTime, j), entry = Point().with(kTime, i).with(kSource, j);
-      Value terms = arrays.maskTail(b.mulf(decayed, at(op.getWriter(), source)), 0, source);
-      Value sum = acrossLanes(Reduction::Sum, terms);
-      arrays.store(b.addf(arrays.load(result, entry), sum), result, entry);
-      return passed(decayed, source);
-    });
+    fold(sources, 1, op.getTriangle() == chunk::Triangle::Strict ? passed(reader, row) : reader,
+         [&](Value back, Value decayed) {
+           Value j = b.sub(b.sub(sources, 1), back);
+           Point source = row.with(kTime, j), entry = Point().with(kTime, i).with(kSource, j);
+           Value terms = arrays.maskTail(b.mulf(decayed, at(op.getWriter(), source)), 0, source);
+           Value sum = acrossLanes(Reduction::Sum, terms);
+           arrays.store(b.addf(arrays.load(result, entry), sum), result, entry);
+           return passed(decayed, source);
+         });
   });
 }
 
@@ -160,10 +163,30 @@ void Evaluator::matmul(chunk::MatmulOp op) {
   arrays.forEach(result.axes, arrays.last(result.axes.features()), [&](const Point &point) {
     Value sources = b.add(point.index[kTime], 1);
     Value total = fold(sources, 1, arrays.splat(0, point), [&](Value j, Value sum) {
+      Point source = point.with(kTime, j);
+      // Horner's rule: the sum so far decays by each token that follows it.
+      if (op.getFactor()) {
+        Value isSkipped =
+            op.getEarly() ? b.bitOr(b.equal(j, 0), b.equal(j, point.index[kTime])) : b.equal(j, 0);
+        sum = b.select(isSkipped, sum, b.mulf(sum, at(op.getFactor(), source)));
+      }
       Value weight = at(op.getMatrix(), point.with(kSource, j));
-      return multiplyAdd(weight, at(op.getTokens(), point.with(kTime, j)), sum);
+      return multiplyAdd(weight, at(op.getTokens(), source), sum);
     });
     arrays.store(total, result, point);
+  });
+}
+
+void Evaluator::swapPartners(PartnerOp op) {
+  Array result = define(op);
+  Axis axis = axes.axis(op.getAlong()), vectorAxis = arrays.last(result.axes);
+  arrays.forEach(result.axes, vectorAxis, [&](const Point &point) {
+    Value x = at(op.getInput(),
+                 axis == vectorAxis ? point : point.with(axis, b.bitXor(point.index[axis], 1)));
+    if (axis == vectorAxis)
+      x = b.make<vector::ShuffleOp>(
+          x, x, llvm::map_to_vector(llvm::seq(point.lanes), [](int64_t i) { return i ^ 1; }));
+    arrays.store(x, result, point);
   });
 }
 
@@ -200,6 +223,14 @@ void Evaluator::evaluate(Operation *op) {
       .Case([&](chunk::InverseOp matrix) { inverse(matrix); })
       .Case([&](chunk::MatmulOp product) { matmul(product); })
       .Case([&](ConvOp conv) { convolve(conv); })
+      .Case([&](PartnerOp partner) { swapPartners(partner); })
+      .Case([&](IndexOp index) {
+        Array result = define(index);
+        arrays.forEach(result.axes, kNoAxis, [&](const Point &point) {
+          Value position = b.make<arith::SIToFPOp>(real, point.index[axes.axis(index.getAlong())]);
+          arrays.store(arrays.broadcast(position, point), result, point);
+        });
+      })
       .Case([&](chunk::SourceOp source) {
         Array result = define(source);
         arrays.forEach({kSource}, kNoAxis, [&](const Point &point) {
@@ -210,6 +241,8 @@ void Evaluator::evaluate(Operation *op) {
       .Default([&](Operation *) {
         if (isFused(op))
           return;
+        // A replay evaluates an op twice.
+        stored.erase(op->getResult(0));
         Array result = arrays.allocate(axes.of(op->getResult(0)));
         copy(op->getResult(0), result);
         stored[op->getResult(0)] = result;

@@ -17,7 +17,8 @@ public:
   mlir::Value at(mlir::Value value, const Point &point);
   /// Fills an array, repeating the value along the axes that it lacks.
   void copy(mlir::Value value, const Array &to);
-  void copy(const Array &from, const Array &to);
+  /// `outer` fixes the axes that only one of them has.
+  void copy(const Array &from, const Array &to, const Point &outer);
 
   /// Gives a value an array, which the caller fills.
   Array define(mlir::Value value) { return stored[value] = arrays.allocate(axes.of(value)); }
@@ -32,6 +33,7 @@ private:
   void pair(chunk::PairOp op);
   void inverse(chunk::InverseOp op);
   void matmul(chunk::MatmulOp op);
+  void swapPartners(rec::PartnerOp op);
   void convolve(rec::ConvOp op);
   /// Folds `step` over the indices from 0 to `count`.
   mlir::Value fold(mlir::Value count, int64_t stride, mlir::Value start,

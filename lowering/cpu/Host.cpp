@@ -31,8 +31,12 @@ Result orThrow(llvm::Expected<Result> result) {
 /// In f32, these polynomials vectorize and hold their precision on the whole line. In f64 the math
 /// library does all but rsqrt, which it lacks.
 LogicalResult rewriteMath(ModuleOp module, bool isDouble) {
-  RewritePatternSet patterns(module.getContext());
-  math::populateExpansionPatterns(patterns, {"rsqrt"});
+  RewritePatternSet expansions(module.getContext()), patterns(module.getContext());
+  math::populateExpansionPatterns(expansions, {"rsqrt"});
+  if (failed(applyPatternsGreedily(module, std::move(expansions))))
+    return failure();
+  if (isDouble)
+    populateMathToLibmConversionPatterns(patterns);
   populateMathPolynomialApproximationPatterns(patterns, [&](StringRef name) {
     static constexpr StringLiteral kNames[] = {"math.exp", "math.erf",   "math.expm1",
                                                "math.log", "math.log1p", "math.tanh"};
@@ -47,8 +51,7 @@ FailureOr<std::string> emitHostObject(ModuleOp module, const CompileOptions &opt
   if (failed(rewriteMath(module, options.doublePrecision)))
     return emitError(module.getLoc(), "cannot lower the math ops for the CPU");
   PassManager passes(module.getContext());
-  if (options.doublePrecision)
-    passes.addPass(createConvertMathToLibmPass());
+
   passes.addPass(createSCFToControlFlowPass());
   passes.addPass(createConvertVectorToLLVMPass());
   passes.addPass(createConvertToLLVMPass());

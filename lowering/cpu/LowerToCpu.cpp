@@ -1,7 +1,8 @@
-// One call of a CPU kernel takes one sequence through one head, or through a strip of a
-// convolution's channels. The serial form is the chunked one without the axis T.
+// One call of a CPU kernel takes one sequence through one head, or through a strip of heads. The
+// serial form is the chunked one without the axis T.
+#include "dialect/contract/Interface.h"
 #include "lowering/Backends.h"
-#include "lowering/Frame.h"
+#include "lowering/Total.h"
 #include "lowering/Types.h"
 #include "lowering/cpu/Evaluator.h"
 
@@ -14,117 +15,85 @@ using namespace recurc::rec;
 namespace recurc::cpu {
 namespace {
 
-constexpr int kDefaultChunk = 16;
-constexpr int64_t kChannelStrip = 256;
+constexpr int kDefaultChunk = 16, kChannelStrip = 256, kPiecesInBlock = 1024;
 constexpr int64_t kMaxScratchBytes = int64_t{1} << 30;
 
-/// bf16 moves as an integer: not every system library has the routines that LLVM would call.
-Type memoryType(Type stored) {
-  return stored.isBF16() ? IntegerType::get(stored.getContext(), 16) : stored;
-}
-
-Value convertFloat(Code &b, Value x, Type to) {
-  if (x.getType() == to)
-    return x;
-  return bytesOf(x.getType()) < bytesOf(to) ? b.make<arith::ExtFOp>(to, x)
-                                            : b.make<arith::TruncFOp>(to, x);
-}
-
-Value fromMemory(Code &b, Value x, Type real) {
-  if (x.getType().isInteger())
-    x = b.bitcast(b.shiftLeft(b.make<arith::ExtUIOp>(b.getI32Type(), x), 16), b.getF32Type());
-  return convertFloat(b, x, real);
-}
-
-Value toMemory(Code &b, Value x, Type stored) {
-  if (bytesOf(stored) == 2)
-    x = convertFloat(b, x, b.getF32Type());
-  if (!stored.isBF16())
-    return convertFloat(b, x, stored);
-  Value bits = b.bitcast(x, b.getI32Type());
-  Value toNearestEven = b.add(b.add(bits, 0x7fff), b.bitAnd(b.shiftRight(bits, 16), 1));
-  Value isNaN = b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, x, x);
-  Value rounded = b.select(isNaN, b.i32(0x7fc00000), toNearestEven);
-  return b.make<arith::TruncIOp>(b.getI16Type(), b.shiftRight(rounded, 16));
-}
-
-class KernelEmitter {
-public:
-  KernelEmitter(FuncOp func, func::FuncOp kernel, Type real, int chunkTokens)
-      : func(func), recurrence(findRecurrence(func)), conv(dyn_cast<ConvOp>(recurrence)),
-        entry(*kernel.addEntryBlock()), b(func.getLoc(), &entry, entry.end()),
-        frame(func, b, [this](auto &argument, unsigned at) { return loadArgument(argument, at); }),
-        axes(frame.axes), real(real), chunkTokens(chunkTokens),
-        arrays(b, entry.getArgument(2), real), values(b, arrays, axes, real) {}
-
-  Kernel emit() {
-    orderAxes();
-    Value block = entry.getArgument(1);
-    int64_t strip = conv ? kChannelStrip : 1;
-    Value strips = b.ceilDiv(b.widen(frame.headCount()), strip);
-    sequence = frame.sequence(b.narrow(b.div(block, strips)));
-    head = b.narrow(b.mul(b.rem(block, strips), strip));
-    if (conv)
-      arrays.setCount(kHead, b.widen(b.min(b.sub(frame.headCount(), head), strip)));
-
-    SmallVector<Operation *> before, during, after;
-    sortOps(before, during, after);
-    run(before);
-    SmallVector<Array> states = startStates();
-    Value length = b.widen(sequence.length);
-    b.loop(b.i64(0), length, std::max(chunkTokens, 1), [&](Value first) {
-      token = first;
-      for (Axis axis : {kTime, kSource})
-        arrays.setCount(axis, b.min(b.sub(length, first), chunkTokens));
-      run(during);
-      advance(states);
-    });
-    token = {};
-    run(after);
-    func::ReturnOp::create(b);
-
-    frame.kernel.grid = {{kSequenceCount}, {func.getHeadAxis().str(), strip}};
-    frame.kernel.sharedBytes = arrays.bytes();
-    return frame.kernel;
-  }
-
-private:
-  Value loadArgument(const Argument &argument, unsigned position) {
-    Code top(func.getLoc(), &entry, entry.begin());
+/// Each argument is read from the array at the kernel's start.
+Frame::Declare argumentsOf(Block &entry) {
+  return [&entry](const Argument &argument, unsigned position) {
+    Code top(entry.getParentOp()->getLoc(), &entry, entry.begin());
     Value arguments = entry.getArgument(0);
     Type type = argument.kind == Argument::Kind::Pointer ? arguments.getType() : top.getI64Type();
     return top.make<LLVM::LoadOp>(type,
                                   top.element(arguments, top.getI64Type(), top.i64(position)));
+  };
+}
+
+class KernelEmitter {
+public:
+  KernelEmitter(Frame &frame, Code &b, Block &entry, Type real, int chunkTokens)
+      : frame(frame), stage(frame.stage), axes(frame.axes), b(b), entry(entry),
+        recurrence(findRecurrence(frame.func)), conv(dyn_cast<ConvOp>(recurrence)), real(real),
+        chunkTokens(chunkTokens), strip(conv ? kChannelStrip : stage.strip),
+        arrays(b, entry.getArgument(2), real), values(b, arrays, axes, real) {}
+
+  void emit() {
+    orderAxes();
+    Value block = entry.getArgument(1), strips = b.ceilDiv(b.widen(frame.headCount()), strip);
+    sequence = frame.piece(b.narrow(b.div(block, strips)));
+    head = b.narrow(b.mul(b.rem(block, strips), strip));
+    if (strip > 1)
+      arrays.setCount(kHead, b.widen(b.min(b.sub(frame.headCount(), head), strip)));
+
+    sortOps();
+    run(before);
+    startStates();
+    Value length = b.widen(sequence.length);
+    if (stage.span == 0 || stage.parallel)
+      runTokens(b.i64(0), length);
+    else
+      walk(b.ceilDiv(length, stage.span), stage.reverse,
+           [&](Value span) { runSpan(span, length); });
+    for (auto [output, sum] : sums)
+      store(output, [&](const Point &point) { return arrays.load(sum, point); });
+    run(after);
+    frame.kernel.grid = {frame.pieces(), {frame.func.getHeadAxis().str(), strip}};
+    frame.kernel.sharedBytes = arrays.bytes();
   }
 
+private:
   /// Axes that nothing sums over come last, so that vectors run along them.
   void orderAxes() {
     if (chunkTokens != 0)
-      for (Axis axis : {kTime, kSource})
-        arrays.addAxis(axis, chunkTokens);
+      arrays.addAxis(kTime, chunkTokens);
+    // A serial loop has no source tokens, and numbers the tokens that it replays instead.
+    if (chunkTokens != 0 || stage.replayed != 0)
+      arrays.addAxis(kSource, chunkTokens != 0 ? chunkTokens : stage.span);
     AxisSet summed;
-    func.walk([&](Operation *op) {
-      if (auto name = op->getAttrOfType<StringAttr>("axis"))
+    frame.func.walk([&](Operation *op) {
+      if (auto name = op->getAttrOfType<StringAttr>("axis"); name && name != stage.rows)
         summed = (summed | AxisSet{axes.axis(name)}).features();
     });
     for (AxisSet group : {summed, axes.allFeatures() - summed})
       for (Axis axis : group.list())
         arrays.addAxis(axis, axes.size(axis));
-    if (conv)
-      arrays.addAxis(kHead, kChannelStrip);
+    if (strip > 1)
+      arrays.addAxis(kHead, strip);
   }
 
-  void sortOps(SmallVector<Operation *> &before, SmallVector<Operation *> &during,
-               SmallVector<Operation *> &after) {
+  void sortOps() {
     DenseSet<Operation *> late{recurrence};
-    for (Operation &op : *func.getBody()) {
+    for (Operation &op : *frame.func.getBody()) {
       auto output = dyn_cast<OutputOp>(op);
+      AxisSet has = output ? axes.of(output.getDims()) | axes.of(output.getValue())
+                    : op.getNumResults() != 0 ? axes.of(op.getResults().back())
+                                              : AxisSet();
       if (&op == recurrence && !conv) {
-        for (Operation &inner : op.getRegion(0).front().without_terminator())
-          during.push_back(&inner);
-      } else if ((output ? axes.of(output.getDims()) : axes.of(op.getResults().back()))
-                     .has(kTime)) {
+        llvm::append_range(during, llvm::make_pointer_range(body().without_terminator()));
+      } else if (has.has(kTime)) {
         during.push_back(&op);
+      } else if (isa<InputOp, OutputOp>(op) && !stage.parallel && BoundTensor(&op).isPerSpan()) {
+        atEdges.push_back(&op);
       } else if (output || llvm::any_of(op.getOperands(), [&](Value x) {
                    return late.contains(x.getDefiningOp());
                  })) {
@@ -136,30 +105,91 @@ private:
     }
   }
 
-  SmallVector<Array> startStates() {
-    SmallVector<Array> states;
-    for (auto [index, init] : llvm::enumerate(conv ? recurrence->getOperands().take_back()
-                                                   : recurrence->getOperands())) {
+  Block &body() { return recurrence->getRegion(0).front(); }
+
+  void startStates() {
+    ValueRange inits = conv ? recurrence->getOperands().take_back() : recurrence->getOperands();
+    for (auto [index, init] : llvm::enumerate(inits)) {
       states.push_back(values.define(recurrence->getResult(index)));
-      values.copy(init, states.back());
+      if (index >= static_cast<size_t>(stage.replayed))
+        values.copy(init, states.back());
       if (!conv)
-        values.stored[recurrence->getRegion(0).getArgument(index)] = states.back();
+        values.stored[body().getArgument(index)] = states.back();
     }
-    return states;
+    for (auto output : frame.func.getOps<OutputOp>()) {
+      if (!axes.of(output.getValue()).has(kTime) || axes.of(output.getDims()).has(kTime))
+        continue;
+      Array sum = sums[output] = arrays.allocate(axes.of(output.getDims()));
+      arrays.forEach(sum.axes, arrays.last(sum.axes),
+                     [&](const Point &point) { arrays.store(arrays.splat(0, point), sum, point); });
+    }
   }
 
-  void advance(ArrayRef<Array> states) {
-    if (conv)
-      return;
-    Operation *yield = &recurrence->getRegion(0).front().back();
-    if (states.size() == 1)
-      return values.copy(yield->getOperand(0), states[0]);
+  void walk(Value count, bool isReverse, function_ref<void(Value)> visit) {
+    b.loop(b.i64(0), count, 1,
+           [&](Value index) { visit(isReverse ? b.sub(b.sub(count, 1), index) : index); });
+  }
+
+  void runSpan(Value span, Value length) {
+    Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
+    Value first = b.mul(span, stage.span), end = b.min(b.add(first, stage.span), length);
+    bool savesLast = stage.reverse && stage.replayed == 0;
+    if (!savesLast)
+      run(atEdges);
+    stage.replayed != 0 ? replay(first, end) : runTokens(first, end);
+    if (savesLast)
+      run(atEdges);
+    sequence.span = firstSpan;
+  }
+
+  void runTokens(Value first, Value end) {
+    int step = std::max(chunkTokens, 1);
+    walk(b.ceilDiv(b.sub(end, first), step), stage.reverse, [&](Value index) {
+      token = b.add(first, b.mul(index, step));
+      for (Axis axis : {kTime, kSource})
+        arrays.setCount(axis, b.min(b.sub(end, token), chunkTokens));
+      run(during);
+      advance(0, conv ? 0 : states.size());
+    });
+    token = {};
+  }
+
+  /// Runs a span forwards and keeps each token's states, then runs the whole step backwards.
+  void replay(Value first, Value end) {
+    DenseSet<Operation *> needed;
+    for (Value next : body().back().getOperands().take_front(stage.replayed))
+      needed.insert(next.getDefiningOp());
+    for (Operation *op : llvm::reverse(during))
+      for (Value operand : needed.contains(op) ? op->getOperands() : ValueRange())
+        needed.insert(operand.getDefiningOp());
+    SmallVector<Array> history;
+    for (int i = 0; i < stage.replayed; ++i) {
+      values.copy(recurrence->getOperand(i), states[i]);
+      history.push_back(arrays.allocate(states[i].axes | AxisSet{kSource}));
+    }
+    for (bool isReverse : {false, true}) {
+      walk(b.sub(end, first), isReverse, [&](Value index) {
+        token = b.add(first, index);
+        for (auto [state, kept] : llvm::zip(states, history))
+          values.copy(isReverse ? kept : state, isReverse ? state : kept,
+                      Point().with(kSource, index));
+        run(llvm::filter_to_vector(
+            during, [&](Operation *op) { return isReverse || needed.contains(op); }));
+        isReverse ? advance(history.size(), states.size()) : advance(0, history.size());
+      });
+    }
+    token = {};
+  }
+
+  void advance(size_t first, size_t end) {
+    if (end == first + 1)
+      return values.copy(body().back().getOperand(first), states[first]);
     // One state's next value may be another state, so none changes until all are read.
     SmallVector<Array> next;
-    for (auto [state, value] : llvm::zip(states, yield->getOperands()))
-      values.copy(value, next.emplace_back(arrays.allocate(state.axes)));
-    for (auto [from, to] : llvm::zip(next, states))
-      values.copy(from, to);
+    for (size_t i = first; i < end; ++i)
+      values.copy(body().back().getOperand(i), next.emplace_back(arrays.allocate(states[i].axes)));
+    for (size_t i = first; i < end; ++i)
+      values.copy(next[i - first], states[i], {});
   }
 
   void run(ArrayRef<Operation *> ops) {
@@ -171,23 +201,35 @@ private:
           arrays.store(arrays.broadcast(x, point), array, point);
         });
       } else if (auto output = dyn_cast<OutputOp>(op)) {
-        Value value = output.getValue();
-        if (token && !conv)
-          value = recurrence->getRegion(0).front().back().getOperand(
-              cast<OpResult>(value).getResultNumber());
-        forEachElement(BoundTensor(op), [&](const Point &point, Value address, Type stored) {
-          Value x = b.make<vector::ExtractOp>(values.at(value, point), int64_t{0});
-          LLVM::StoreOp::create(b, toMemory(b, x, stored), address);
-        });
+        emitOutput(output);
       } else {
         values.evaluate(op);
       }
     }
   }
 
+  void emitOutput(OutputOp output) {
+    Value value = output.getValue();
+    if (token && !conv)
+      value = body().back().getOperand(cast<OpResult>(value).getResultNumber());
+    if (!sums.contains(output))
+      return store(output, [&](const Point &point) { return values.at(value, point); });
+    Array sum = sums[output];
+    arrays.forEach(sum.axes, arrays.last(sum.axes), [&](const Point &point) {
+      arrays.store(b.addf(arrays.load(sum, point), values.at(value, point)), sum, point);
+    });
+  }
+
+  void store(OutputOp output, function_ref<Value(const Point &)> at) {
+    forEachElement(BoundTensor(output), [&](const Point &point, Value address, Type stored) {
+      LLVM::StoreOp::create(
+          b, toMemory(b, b.make<vector::ExtractOp>(at(point), int64_t{0}), stored), address);
+    });
+  }
+
   /// Scalar loops, which LLVM vectorizes where the tensor's stride is one.
   void forEachElement(const BoundTensor &tensor,
-                      function_ref<void(const Point &, Value address, Type stored)> body) {
+                      function_ref<void(const Point &, Value address, Type stored)> visit) {
     AxisSet looped = arrays.active(axes.of(tensor.dims));
     Value base = frame.offset(tensor, sequence, looped.has(kHead) ? Value() : head);
     if (token)
@@ -198,49 +240,71 @@ private:
         Value index = point.index[axis];
         if (axis == kHead)
           index = b.widen(frame.headEntry(tensor, b.add(head, b.narrow(index))));
+        if (axis == kTime && stage.reverse)
+          index = b.sub(b.sub(arrays.count(kTime), 1), index);
         offset = b.add(offset, b.mul(index, frame.stride(tensor, axis)));
       }
       Type stored = tensor.binding.getDtype();
-      body(point, b.element(frame.pointer(tensor), memoryType(stored), offset), stored);
+      visit(point, b.element(frame.pointer(tensor), memoryType(stored), offset), stored);
     });
   }
 
-  FuncOp func;
+  Frame &frame;
+  const Stage &stage;
+  AxisAnalysis &axes;
+  Code &b;
+  Block &entry;
   Operation *recurrence;
   ConvOp conv;
-  Block &entry;
-  Code b;
-  Frame frame;
-  AxisAnalysis &axes;
   Type real;
-  int chunkTokens;
+  int chunkTokens, strip;
   Arrays arrays;
   Evaluator values;
   Sequence sequence;
   Value head, token;
+  SmallVector<Operation *> before, during, atEdges, after;
+  SmallVector<Array> states;
+  /// The outputs that are summed over tokens.
+  llvm::MapVector<OutputOp, Array> sums;
 };
 
 } // namespace
 } // namespace recurc::cpu
 
 LogicalResult recurc::lowerToCpu(FuncOp func, const CompileOptions &options, Plan &plan) {
-  OpBuilder b(func);
-  if (isa<chunk::LoopOp>(findRecurrence(func)))
-    plan.chunk = options.chunk != 0 ? options.chunk : cpu::kDefaultChunk;
+  Code b(func.getLoc(), func);
+  Operation *recurrence = findRecurrence(func);
+  int chunk = 0;
+  if (isa<chunk::LoopOp>(recurrence))
+    plan.chunk = chunk = options.chunk != 0 ? options.chunk : cpu::kDefaultChunk;
   Type pointer = LLVM::LLVMPointerType::get(b.getContext());
-  auto function = func::FuncOp::create(b, func.getLoc(), "recurc_" + plan.form,
+  auto function = func::FuncOp::create(b,
+                                       plan.kernelName(chunk != 0                 ? "chunked"
+                                                       : isa<TotalOp>(recurrence) ? "total"
+                                                       : isa<ConvOp>(recurrence)  ? "streaming"
+                                                                                  : "serial"),
                                        b.getFunctionType({pointer, b.getI64Type(), pointer}, {}));
   for (unsigned position : {0, 2})
     function.setArgAttr(position, "llvm.noalias", b.getUnitAttr());
+  Block &entry = *function.addEntryBlock();
+  b.setInsertionPointToEnd(&entry);
+  Frame frame(func, b, cpu::argumentsOf(entry));
+  frame.kernel.name = function.getName();
   Type real = options.doublePrecision ? b.getF64Type() : b.getF32Type();
-  Kernel kernel = cpu::KernelEmitter(func, function, real, plan.chunk).emit();
-  if (kernel.sharedBytes > cpu::kMaxScratchBytes)
+  if (isa<TotalOp>(recurrence)) {
+    Value first = b.mul(entry.getArgument(1), cpu::kPiecesInBlock);
+    b.loop(first, b.add(first, cpu::kPiecesInBlock), 1,
+           [&](Value index) { emitTotal(frame, b, index, cpu::kPiecesInBlock, real); });
+  } else {
+    cpu::KernelEmitter(frame, b, entry, real, chunk).emit();
+  }
+  func::ReturnOp::create(b);
+  if (frame.kernel.sharedBytes > cpu::kMaxScratchBytes)
     return emitError(func.getLoc(), "one head's values take more than 1 GiB; use smaller feature "
                                     "sizes, or fewer feature axes in one value");
-  kernel.name = function.getName();
-  plan.variants = {{.kernels = {kernel},
-                    .notes = {std::string("vector loops in ") + (real.isF64() ? "f64" : "f32") +
-                              ", with threads over sequences and " + func.getHeadAxis().str()}}};
+  plan.steps.back().variants = {
+      {.kernel = frame.kernel,
+       .notes = {std::string("vector loops in ") + (real.isF64() ? "f64" : "f32")}}};
   func.erase();
   return success();
 }

@@ -115,20 +115,36 @@ Value Thread::combineWarps(tile::ReduceOp op, Value value) {
 
 Registers Thread::lower(tile::ReduceOp op) {
   LayoutAttr from = tile::layoutOf(op.getInput()), to = tile::layoutOf(op.getType());
-  Registers totals(to.registerCount());
+  LayoutAttr held = from.without(op.getAxisAttr());
+  Registers totals(held.registerCount());
   for (auto [i, value] : llvm::enumerate(registers[op.getInput()])) {
     auto source = static_cast<int>(i);
-    Value &total = totals[to.find([&](StringAttr x) { return from.coordinate(source, x); })];
+    Value &total = totals[held.find([&](StringAttr x) { return from.coordinate(source, x); })];
     total = combine(op.getKind(), total, value);
   }
   if (op.getKind() == tile::Combiner::Any)
     return totals;
-  for (Value &total : totals) {
-    for (auto [index, bit] : llvm::enumerate(from.getThreads().take_front(kLaneBits)))
-      if (bit.axis == op.getAxisAttr())
-        total = combine(op.getKind(), total, shuffleXor(total, 1 << index));
-    total = combineWarps(op, total);
+  for (auto [index, bit] : llvm::enumerate(from.getThreads().take_front(kLaneBits))) {
+    tile::Digit taken = to.getThreads()[index];
+    for (int i = 0; bit.axis == op.getAxisAttr() && i < held.registerCount(); ++i) {
+      if (!totals[i])
+        continue;
+      Value kept = totals[i], sent = kept;
+      if (taken.axis) { // Of two totals, each lane keeps one and sends the other.
+        int upper = held.find([&](StringAttr x) {
+          return held.coordinate(i, x) + (x == taken.axis ? taken.stride : 0);
+        });
+        Value other = std::exchange(totals[upper], Value()),
+              isLower = b.equal(b.bitAnd(thread, 1 << index), 0);
+        kept = b.select(isLower, totals[i], other);
+        sent = b.select(isLower, other, totals[i]);
+      }
+      totals[i] = combine(op.getKind(), kept, shuffleXor(sent, 1 << index));
+    }
   }
+  llvm::erase(totals, Value());
+  for (Value &total : totals)
+    total = combineWarps(op, total);
   return totals;
 }
 

@@ -25,7 +25,7 @@ void forEachBlock(LayoutAttr layout, function_ref<void(int row, int column)> vis
 }
 
 bool movesAsMatrices(BufferType buffer, LayoutAttr layout) {
-  return buffer.elementBytes() == 2 && buffer.getRows() > 1 && layout.isFragment();
+  return buffer.elementBytes() == 2 && buffer.isSwizzled() && layout.isFragment();
 }
 
 } // namespace
@@ -55,8 +55,8 @@ Registers Thread::lower(tile::ViewOp op) { return {sharedAddress(op.getOffset())
 Value Thread::addressIn(Value buffer, Value row, Value column) {
   auto type = cast<BufferType>(buffer.getType());
   Value base = registers[buffer][0];
-  if (type.getRows() == 1)
-    return b.add(base, b.mul(column, type.elementBytes()));
+  if (!type.isSwizzled())
+    return b.add(base, b.mul(b.add(b.mul(row, type.getPitch()), column), type.elementBytes()));
   Value inPanel = b.add(b.mul(row, type.panelRowBytes()),
                         b.mul(b.rem(column, type.panelColumns()), type.elementBytes()));
   Value swizzled = b.bitXor(inPanel, b.bitAnd(b.shiftRight(inPanel, 3), type.panelRowBytes() - 16));
@@ -65,8 +65,8 @@ Value Thread::addressIn(Value buffer, Value row, Value column) {
 
 /// The two positions share no bit, so only the swizzled bits need more than an addition.
 Value Thread::displaced(BufferType type, Value address, int rows, int columns) {
-  if (type.getRows() == 1)
-    return sharedPointer(address, columns * type.elementBytes());
+  if (!type.isSwizzled())
+    return sharedPointer(address, (rows * type.getPitch() + columns) * type.elementBytes());
   int swizzledBits = type.panelRowBytes() - 16;
   int offset = rows * type.panelRowBytes() + columns % type.panelColumns() * type.elementBytes();
   offset ^= offset >> 3 & swizzledBits;
@@ -188,6 +188,8 @@ void Thread::lower(tile::InvertOp op) {
   int size = type.getRows();
   Value zero = b.i32(0), corner = addressIn(op.getBuffer(), zero, zero);
   Value own = b.rem(lane(), size);
+  // An upper triangle is a lower one with its rows and columns counted from the end.
+  int flip = op.getUpper() ? size - 1 : 0;
   // Later columns never read earlier ones of L, so each group of columns may be stored at once.
   for (int first = 0; first < size; first += kWarpSize) {
     Value j = b.add(own, first);
@@ -195,16 +197,17 @@ void Thread::lower(tile::InvertOp op) {
     for (int i = first; i < size; ++i) {
       column[i] = b.select(b.equal(j, i), b.f32(1), b.f32(0));
       for (int m = first; m < i; m += 4) {
-        Registers row = loadShared(displaced(type, corner, i, m), 4, type.getElementType());
+        Registers row = loadShared(displaced(type, corner, i ^ flip, (m ^ flip) & ~3), 4,
+                                   type.getElementType());
         for (int k = m; k < std::min(m + 4, i); ++k)
-          column[i] = b.subf(column[i], b.mulf(row[k - m], column[k]));
+          column[i] = b.subf(column[i], b.mulf(row[(k ^ flip) % 4], column[k]));
       }
     }
     syncWarp();
-    Value top = addressIn(op.getBuffer(), zero, j);
+    Value top = addressIn(op.getBuffer(), zero, b.bitXor(j, flip));
     b.when(b.less(lane(), size), [&] {
       for (int i = 0; i < size; ++i)
-        storeShared(displaced(type, top, i, 0), column[i], type.getElementType());
+        storeShared(displaced(type, top, i ^ flip, 0), column[i], type.getElementType());
     });
   }
 }

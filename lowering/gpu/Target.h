@@ -7,6 +7,8 @@
 namespace recurc {
 
 inline constexpr int kWarpSize = 32;
+/// The rows of a tensor core's accumulator that one warp holds.
+inline constexpr int kRowsPerWarp = 16;
 
 struct Target {
   llvm::StringRef chip;

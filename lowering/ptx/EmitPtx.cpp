@@ -49,8 +49,9 @@ FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan
       translateModuleToLLVMIR(*module.getOps<gpu::GPUModuleOp>().begin(), program->context);
   if (!program->module)
     return failure();
-  for (const Variant &variant : plan.variants) {
-    for (const Kernel &kernel : variant.kernels) {
+  for (const Step &step : plan.steps) {
+    for (const Variant &variant : step.variants) {
+      const Kernel &kernel = variant.kernel;
       llvm::Function *function = program->module->getFunction(kernel.name);
       if (function == nullptr || function->arg_size() != kernel.arguments.size())
         return emitError(module.getLoc(), "the plan does not match the kernel '")

@@ -27,6 +27,12 @@ public:
   Value sub(Value x, Value y) {
     return x ? make<mlir::arith::SubFOp>(x, y) : make<mlir::arith::NegFOp>(y);
   }
+  /// 1 where the comparison holds, and 0 elsewhere.
+  Value indicator(mlir::arith::CmpFPredicate how, Value x, Value y) {
+    return make<mlir::arith::UIToFPOp>(mlir::arith::CmpFOp::create(*this, how, x, y).getResult());
+  }
+  Value isEqual(Value x, Value y) { return indicator(mlir::arith::CmpFPredicate::OEQ, x, y); }
+  Value div(Value x, Value y) { return make<mlir::arith::DivFOp>(x, y); }
   Value product(llvm::ArrayRef<Value> factors) {
     Value result;
     for (Value factor : factors)

@@ -29,6 +29,9 @@ Interface interfaceOf(rec::FuncOp func) {
                    .heads = {func.getHeadAxis().str(), func.getHeadSizeAttr().getInt()},
                    .fixedFeatures = func.getFixed()};
   auto conv = dyn_cast<rec::ConvOp>(rec::findRecurrence(func));
+  if (auto scan = dyn_cast<rec::ScanOp>(rec::findRecurrence(func)))
+    result.takesStrips = llvm::all_of(scan.getStateAxes().getAsRange<ArrayAttr>(),
+                                      [](ArrayAttr axes) { return axes.size() <= 1; });
   for (auto [name, size] :
        llvm::zip(func.getFeatureAxes().getAsValueRange<StringAttr>(), func.getFeatureSizes()))
     result.features.push_back(

@@ -18,6 +18,23 @@ std::optional<bool> knownTruth(Value value) {
   return std::nullopt;
 }
 
+/// x cos θ ± partner(x) sin θ, where each entry picks its pair's angle out by a sum.
+Value expandRotation(rec::RotateOp op, Algebra &b) {
+  Value entry = b.make<rec::IndexOp>(op.getAlong()),
+        angle = b.make<rec::IndexOp>(op.getAngleAxis());
+  Value even = b.mul(angle, b.number(2));
+  // −1 for entry 2r, 1 for entry 2r + 1, and otherwise 0.
+  Value isSecond = b.isEqual(entry, b.add(even, b.number(1)));
+  Value sign = b.sub(isSecond, b.isEqual(entry, even)), isOwn = b.make<math::AbsFOp>(sign);
+  rec::Axis angles = b.axes.axis(op.getAngleAxis());
+  Value one = b.number(1), shortfall = b.sub(b.make<math::CosOp>(op.getAngle()), one);
+  Value cosine = b.add(one, b.contract(isOwn, shortfall, angles));
+  Value sine = b.contract(sign, b.make<math::SinOp>(op.getAngle()), angles);
+  Value x = op.getInput(), straight = b.mul(x, cosine);
+  bool varies = b.axes.of(x).has(b.axes.axis(op.getAlong()));
+  return b.add(straight, b.mul(varies ? b.make<rec::PartnerOp>(x, op.getAlong()) : x, sine));
+}
+
 /// What stands for `op` in the normal form, or null if it stays.
 Value simplify(Operation *op, Algebra &b) {
   auto logisticDivisor = [&](Value x) {
@@ -33,6 +50,10 @@ Value simplify(Operation *op, Algebra &b) {
         return number ? b.number(number.getValueAsDouble()) : Value();
       })
       .Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
+      .Case([&](rec::RotateOp rotate) { return expandRotation(rotate, b); })
+      .Case([&](rec::PartnerOp partner) {
+        return lacks(partner.getInput(), partner.getAlong()) ? partner.getInput() : Value();
+      })
       .Case([&](rec::SigmoidOp sigmoid) {
         Value divisor = logisticDivisor(sigmoid.getInput());
         return b.make<arith::DivFOp>(b.number(1), divisor);
@@ -58,6 +79,15 @@ Value simplify(Operation *op, Algebra &b) {
         auto product = x.getDefiningOp<arith::MulFOp>();
         return b.contract(product ? product.getLhs() : x, product ? product.getRhs() : Value(),
                           b.axes.axis(reduce.getAxis()));
+      })
+      .Case([&](arith::CmpFOp compare) -> Value {
+        auto x = compare.getLhs().getDefiningOp<rec::ConstantOp>(),
+             y = compare.getRhs().getDefiningOp<rec::ConstantOp>();
+        if (!x || !y)
+          return {};
+        return arith::ConstantOp::create(
+            b, b.getBoolAttr(
+                   arith::applyCmpPredicate(compare.getPredicate(), x.getValue(), y.getValue())));
       })
       .Case([&](arith::SelectOp select) -> Value {
         std::optional<bool> truth = knownTruth(select.getCondition());
@@ -97,7 +127,11 @@ void removeUnusedAndRepeated(rec::FuncOp func) {
   // The recurrence stays even when no output reads it: it sets the shape of the kernel.
   OpBuilder b = OpBuilder::atBlockEnd(func.getBody());
   Operation *anchor = rec::YieldOp::create(b, func.getLoc(), recurrence->getResults());
+  if (recurrence->getNumResults() == 0)
+    recurrence->remove();
   eliminateCommonSubExpressions(rewriter, dominance, func);
+  if (recurrence->getNumResults() == 0)
+    b.insert(recurrence);
   anchor->erase();
 }
 
@@ -114,7 +148,7 @@ public:
         input->moveBefore(&func.getBody()->front());
     SmallVector<rec::OutputOp> outputs;
     for (auto output : func.getOps<rec::OutputOp>())
-      if (axes.of(output.getDims()).has(rec::kTime))
+      if ((axes.of(output.getDims()) | axes.of(output.getValue())).has(rec::kTime))
         outputs.push_back(output);
 
     for (auto output : llvm::to_vector(func.getOps<rec::OutputOp>()))
@@ -197,7 +231,8 @@ LogicalResult normalize(rec::FuncOp func) {
   LogicalResult placed =
       TypeSwitch<Operation *, LogicalResult>(rec::findRecurrence(func))
           .Case<rec::ScanOp, chunk::LoopOp>([&](auto loop) { return Placement(func, loop).run(); })
-          .Case([&](rec::ConvOp conv) { return checkConvOutputs(func, conv); });
+          .Case([&](rec::ConvOp conv) { return checkConvOutputs(func, conv); })
+          .Default(success());
   if (failed(placed))
     return failure();
   // Placement may take axes from a value that was read through the loop's results.

@@ -10,7 +10,14 @@ namespace recurc {
 Interface interfaceOf(rec::FuncOp func);
 
 /// Fixes feature sizes and options, binds each tensor, and removes those that are absent.
-void specialize(rec::FuncOp func, const Signature &signature);
+void specialize(rec::FuncOp func, const Signature &signature, bool isBackward);
+rec::BindingAttr bindingAttribute(const TensorBinding &binding, mlir::MLIRContext *context);
+
+/// Makes the function a stage that takes up to `widest` heads at once.
+void takeStrips(rec::FuncOp func, int widest);
+
+/// Replaces the `rec.conv` by a scan with a state for each column of its history.
+void convolutionToScan(rec::FuncOp func);
 
 /// Removes what `specialize` recorded of the tensors, which leaves a spec again.
 void unbind(rec::FuncOp func);

@@ -15,18 +15,18 @@ void bind(TensorOp op, const TensorBinding &binding, const llvm::StringMap<bool>
   for (Attribute entry : isAlternate ? op.getAlternateDimsAttr() : op.getDims())
     if (auto dim = cast<rec::DimAttr>(entry);
         !llvm::is_contained(binding.droppedAxes, dim.getAxis()))
-      kept.push_back(
-          rec::DimAttr::get(context, dim.getAxis(), dim.getGroup(), false, dim.getVariadic()));
+      kept.push_back(rec::DimAttr::get(context, dim.getAxis(),
+                                       binding.isUngrouped ? "" : dim.getGroup(), false,
+                                       dim.getVariadic(), 0));
   op.setDimsAttr(ArrayAttr::get(context, kept));
   op.removeAlternateDimsAttr();
   op.removeAlternateOptionAttr();
-  op.setBindingAttr(rec::BindingAttr::get(context, typeOf(binding.dtype, context), binding.unitAxis,
-                                          binding.alignment, binding.mappable));
+  op.setBindingAttr(bindingAttribute(binding, context));
 }
 
 } // namespace
 
-void specialize(rec::FuncOp func, const Signature &signature) {
+void specialize(rec::FuncOp func, const Signature &signature, bool isBackward) {
   SmallVector<int64_t> sizes;
   for (StringRef name : func.getFeatureAxes().getAsValueRange<StringAttr>())
     sizes.push_back(signature.features.at(name.str()));
@@ -56,6 +56,8 @@ void specialize(rec::FuncOp func, const Signature &signature) {
     } else if (auto given = dyn_cast<rec::GivenOp>(op)) {
       StringRef name = given.getInput().getDefiningOp<rec::InputOp>().getName();
       replacement = arith::ConstantOp::create(b, b.getBoolAttr(isPresent(name)));
+    } else if (isa<rec::DetachOp>(op) && !isBackward) {
+      replacement = op->getOperand(0);
     } else if (auto size = dyn_cast<rec::SizeOp>(op)) {
       replacement = b.number(static_cast<double>(axes.size(axes.axis(size.getAxis()))));
     } else if (auto option = dyn_cast<rec::OptionOp>(op)) {
@@ -69,11 +71,13 @@ void specialize(rec::FuncOp func, const Signature &signature) {
       else
         replacement = b.number(input.getFallbackAttr().getValueAsDouble());
     } else if (auto output = dyn_cast<rec::OutputOp>(op)) {
-      if (!isPresent(output.getName())) {
+      // For the backward pass, an output stands for the gradient that the caller gives of it.
+      std::string name = std::string(isBackward ? kGradientPrefix : "") + output.getName().str();
+      if (!isPresent(name)) {
         output.erase();
         continue;
       }
-      bind(output, signature.tensors.at(output.getName().str()), flags);
+      bind(output, signature.tensors.at(name), flags);
       output.removeEnabledByAttr();
       if (output.getLike() && !isPresent(*output.getLike()))
         output.removeLikeAttr();
@@ -83,6 +87,29 @@ void specialize(rec::FuncOp func, const Signature &signature) {
       op->erase();
     }
   }
+}
+
+rec::BindingAttr bindingAttribute(const TensorBinding &binding, MLIRContext *context) {
+  return rec::BindingAttr::get(context, typeOf(binding.dtype, context), binding.unitAxis,
+                               binding.alignment, binding.mappable);
+}
+
+void takeStrips(rec::FuncOp func, int widest) {
+  // A block holds a value of all its heads.
+  constexpr int64_t kMostElements = 2048;
+  rec::AxisAnalysis axes(func);
+  rec::Stage stage{.strip = widest};
+  func.getBody()->walk([&](Operation *op) {
+    for (Value value : op->getOperands()) {
+      double elements = 1;
+      for (rec::Axis axis : axes.of(value).features().list())
+        elements *= static_cast<double>(axes.size(axis));
+      while (stage.strip > 1 && stage.strip * elements > kMostElements)
+        stage.strip /= 2;
+    }
+  });
+  if (stage.strip > 1)
+    stage.applyTo(func);
 }
 
 void unbind(rec::FuncOp func) {

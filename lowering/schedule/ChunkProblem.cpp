@@ -11,6 +11,20 @@ namespace {
 
 constexpr int kMostKeys = 256;
 
+/// A sum along the rows that goes straight to an output with an entry for each warp.
+bool isPartialSum(Operation *op, const Stage &stage) {
+  if (!isa<ContractOp>(op) || op->getAttr("axis") != stage.rows)
+    return false;
+  return llvm::all_of(op->getUses(), [&](OpOperand &use) {
+    return isa<YieldOp>(use.getOwner()) &&
+           llvm::all_of(op->getParentOp()->getResult(use.getOperandNumber()).getUsers(),
+                        [&](Operation *user) {
+                          return isa<OutputOp>(user) && BoundTensor(user).dim(stage.rows) &&
+                                 BoundTensor(user).dim(stage.rows).getBlock() != 0;
+                        });
+  });
+}
+
 /// 16 bits are used only where the results and some tile of inputs have no more.
 Type chooseOperandType(FuncOp func, AxisAnalysis &axes) {
   Type f32 = Float32Type::get(func.getContext()), narrow;
@@ -54,6 +68,7 @@ bool ChunkProblem::isInvariant(Value value, AxisAnalysis &axes) const {
 
 std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
   ChunkProblem problem{func, cast<chunk::LoopOp>(findRecurrence(func))};
+  problem.stage = Stage::of(func);
   AxisAnalysis axes(func);
   ValueRange states = problem.loop.getStates();
   AxisSet sides = states.empty() ? AxisSet() : axes.of(states[0]).features(), summed;
@@ -67,7 +82,7 @@ std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
       obstacle = Obstacle{op->getLoc(), "on a GPU, a chunked form " + reason.str()};
   };
   func.walk([&](Operation *op) {
-    if (auto name = op->getAttrOfType<StringAttr>("axis"))
+    if (auto name = op->getAttrOfType<StringAttr>("axis"); name && !isPartialSum(op, problem.stage))
       summed = (summed | AxisSet{axes.axis(name)}).features();
     if (!summed.within(sides) || summed == sides)
       block(op, "sums along only one axis of its state, since warps split the other");
@@ -79,10 +94,16 @@ std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
   for (auto decay : problem.loop.getOps<chunk::DecayOp>())
     if (summed.empty() && axes.of(decay).has(problem.row))
       problem.row = sides.list().front();
+  if (problem.stage.rows)
+    problem.row = axes.axis(problem.stage.rows);
+  if (summed.has(problem.row))
+    block(problem.loop, "cannot sum along " + axes.name(problem.row) + ", which its warps split");
   problem.key = (sides - AxisSet{problem.row}).list().front();
   problem.keys = static_cast<int>(axes.size(problem.key));
   problem.rows = static_cast<int>(axes.size(problem.row));
-  problem.operand = chooseOperandType(func, axes);
+  problem.operand = !problem.stage.rows    ? chooseOperandType(func, axes)
+                    : problem.stage.narrow ? Type(BFloat16Type::get(func.getContext()))
+                                           : Float32Type::get(func.getContext());
   if (problem.keys > kMostKeys)
     block(problem.loop, "needs " + axes.name(problem.key) + " to be at most " + Twine(kMostKeys));
 
@@ -98,11 +119,13 @@ std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
       block(op, "has no feature axes but those of its state");
     else if (cube.within(touched) && !problem.productOf(op, axes))
       block(op, "has no value with all of " + axes.describe(cube));
-    else if (output && !has.has(problem.row))
+    else if (output && !BoundTensor(op).dim(axes.name(problem.row)))
       block(op, "needs the axis " + axes.name(problem.row) + " in each output");
-    else if (isa<chunk::DecayOp>(op) && has.has(problem.row))
-      block(op, "cannot decay along " + axes.name(problem.row));
+    else if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
+             matmul && matmul.getFactor() && !axes.of(matmul.getFactor()).has(problem.row))
+      block(op, "takes a matmul's decay only along " + axes.name(problem.row));
     problem.hasInverse |= isa<chunk::InverseOp>(op);
+    problem.decaysRows |= isa<chunk::DecayOp>(op) && has.has(problem.row);
     problem.hasWideWork |=
         !isa<InputOp>(op) && AxisSet{kTime, problem.key}.within(has) && !op->use_empty();
   });

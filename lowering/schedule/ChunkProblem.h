@@ -31,7 +31,8 @@ struct ChunkProblem {
   int keys = 0, rows = 0;
   /// What the tensor cores multiply: bf16, f16 or f32.
   mlir::Type operand;
-  bool hasInverse = false;
+  rec::Stage stage;
+  bool hasInverse = false, decaysRows = false;
   /// Whether elementwise work on [T, key] tiles, such as a decay for each key, dominates.
   bool hasWideWork = false;
 

@@ -1,5 +1,7 @@
 // Chooses the numbers of a chunked kernel's schedule, and assembles its roles.
 #include "lowering/Backends.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Passes.h"
 #include "lowering/schedule/Pipeline.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -11,7 +13,7 @@ namespace recurc::schedule {
 namespace {
 
 constexpr int kWarpgroupRows = 64, kWarpsInGroup = 4, kRegistersPerProcessor = 65536;
-constexpr int kLentRegisters = 32, kMostStages = 12, kBarrierBytes = 8;
+constexpr int kMostStages = 12, kBarrierBytes = 8;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 
@@ -36,18 +38,18 @@ SmallVector<Block *> createRoles(Code &b, Value warp, ArrayRef<StringRef> names,
   });
 }
 
-/// Two blocks on a multiprocessor leave 128 registers a thread, so the scan borrows from the rest.
 SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule) {
-  if (schedule.blocksPerProcessor == 1)
+  if (schedule.borrowedRegisters == 0)
     return {};
-  int even = kRegistersPerProcessor / schedule.blocksPerProcessor / schedule.threads();
-  return {even + kLentRegisters, even - kLentRegisters};
+  int even = kRegistersPerProcessor / schedule.blocksPerProcessor / schedule.threads() / 8 * 8;
+  return {even + schedule.borrowedRegisters,
+          even - schedule.borrowedRegisters * schedule.scanWarps() / kWarpsInGroup};
 }
 
 /// Lays shared memory out as `footprint` says, and leaves in it what the kernel really took.
-Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule,
-                  gpu::GPUModuleOp module, Footprint &footprint) {
-  KernelBuilder kernel(problem.func, module, "recurc_chunked_" + std::to_string(schedule.rows),
+Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, const Plan &plan,
+                  Footprint &footprint, bool isTrial) {
+  KernelBuilder kernel(problem.func, plan.kernelName("chunked_" + std::to_string(schedule.rows)),
                        schedule.threads());
   Code &b = kernel.b;
   Frame &frame = kernel.frame;
@@ -76,7 +78,7 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule,
   pipeline.origins[problem.row] =
       b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), schedule.rows);
   pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
-  kernel.sequence = frame.sequence(kernel.lastBlockIndex());
+  kernel.sequence = frame.piece(kernel.lastBlockIndex());
   pipeline.chunks = b.ceilDiv(kernel.sequence.length, schedule.chunk);
 
   SmallVector<Block *> groups =
@@ -91,17 +93,23 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule,
   b.setInsertionPointToStart(suppliers[1]);
   emitLoadRole(pipeline);
   footprint = {pipeline.stage, pipeline.common};
-  return kernel.finish();
+  Kernel made = kernel.finish();
+  if (isTrial)
+    kernel.function.erase();
+  return made;
 }
 
-class Planner {
+class VariantChooser {
 public:
-  Planner(const ChunkProblem &problem, const Target &target, const CompileOptions &options)
-      : problem(problem), target(target), module(createKernelModule(problem.func)) {
+  VariantChooser(const ChunkProblem &problem, const Target &target, const CompileOptions &options)
+      : problem(problem), target(target) {
     bool isNarrow = !problem.operand.isF32();
     // Longer chunks share the scan's fixed costs among more tokens, but inverses and split pairs
     // grow faster than that saves.
-    bool isLight = isNarrow && !problem.hasInverse && !problem.hasWideWork && !hasManyKeys();
+    bool isLight =
+        isNarrow && !problem.hasInverse && !problem.hasWideWork && !problem.decaysRows &&
+        !hasManyKeys() &&
+        (!problem.stage.split || (target.hasWarpgroups && problem.paddedKeys() <= kWarpgroupRows));
     base.chunk = options.chunk != 0 ? options.chunk : isLight ? 32 : 16;
     base.usesTensorMaps = target.hasWarpgroups;
     base.atom = !isNarrow ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
@@ -110,15 +118,19 @@ public:
   }
 
   std::optional<Obstacle> run(Plan &plan) {
+    splitDecayedMatmuls(problem.func, base.chunk);
+    problem.loop = cast<chunk::LoopOp>(
+        succeeded(normalize(problem.func)) ? findRecurrence(problem.func) : problem.loop);
     int fewest = base.atom == tile::Atom::Warpgroup ? kWarpgroupRows : kRowsPerWarp;
     int most = hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
     int widest = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewest, most);
     // Narrower blocks repeat the preparation, but fill a GPU that has few heads to work on.
-    for (int rows = widest; rows >= fewest && (rows >= kWarpgroupRows || plan.variants.empty());
+    for (int rows = widest;
+         rows >= fewest && (rows >= kWarpgroupRows || plan.steps.back().variants.empty());
          rows /= 2)
       addVariant(rows, plan);
-    if (plan.variants.empty()) {
-      module.erase();
+    if (plan.steps.back().variants.empty()) {
+
       return Obstacle{problem.loop.getLoc(),
                       llvm::formatv("a chunk of {0} tokens needs {1} bytes of shared memory, and a "
                                     "block has {2}",
@@ -148,17 +160,18 @@ private:
     ChunkSchedule schedule = base;
     schedule.rows = rows;
     Footprint footprint;
-    emitKernel(problem, schedule, module, footprint);
-    module.getBody()->back().erase();
+    emitKernel(problem, schedule, plan, footprint, /*isTrial=*/true);
     leastBytes = footprint.bytes(schedule);
 
     // Twelve warps leave 168 registers a thread, and eight leave 255.
     bool isRoomy = !hasManyKeys() && !problem.operand.isF32() && base.chunk <= 32;
-    int spareWarps = (isRoomy ? 12 : 8) - schedule.scanWarps() - 1;
+    bool isCrowded = problem.stage.split && problem.paddedKeys() > kWarpgroupRows;
+    int spareWarps =
+        (isRoomy && (!isCrowded || rows > kWarpgroupRows) ? 12 : 8) - schedule.scanWarps() - 1;
     schedule.prepareWarps = kWarpsInGroup - 1;
     schedule.blocksPerProcessor = 2;
     if (base.atom != tile::Atom::Warpgroup || rows != kWarpgroupRows || !isRoomy ||
-        problem.hasWideWork || problem.hasInverse ||
+        problem.hasWideWork || problem.hasInverse || problem.decaysRows || problem.stage.split ||
         !fit(schedule, footprint, (target.sharedBytes - kReservedBytes) / 2, kWarpsInGroup)) {
       schedule.prepareWarps = std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1);
       schedule.blocksPerProcessor = 1;
@@ -166,13 +179,19 @@ private:
         return;
     }
 
-    Variant variant{.kernels = {emitKernel(problem, schedule, module, footprint)},
+    if (schedule.blocksPerProcessor == 2)
+      schedule.borrowedRegisters = 32;
+    else if (isCrowded && base.atom == tile::Atom::Warpgroup && rows > kWarpgroupRows &&
+             schedule.prepareWarps == kWarpsInGroup - 1)
+      schedule.borrowedRegisters = 48;
+
+    Variant variant{.kernel = emitKernel(problem, schedule, plan, footprint, /*isTrial=*/false),
                     .blocksPerProcessor = schedule.blocksPerProcessor};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
     variant.waveCost =
         schedule.blocksPerProcessor * (1.0 + static_cast<double>(rows) / kWarpgroupRows);
     variant.notes = describe(schedule, footprint);
-    plan.variants.push_back(variant);
+    plan.steps.back().variants.push_back(variant);
   }
 
   [[nodiscard]] std::vector<std::string> describe(const ChunkSchedule &schedule,
@@ -190,7 +209,7 @@ private:
 
   const ChunkProblem &problem;
   const Target &target;
-  gpu::GPUModuleOp module;
+
   ChunkSchedule base;
   int leastBytes = 0;
 };
@@ -204,7 +223,7 @@ std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, const Target
   if (auto *obstacle = std::get_if<Obstacle>(&analyzed))
     return *obstacle;
   auto &problem = std::get<schedule::ChunkProblem>(analyzed);
-  std::optional<Obstacle> obstacle = schedule::Planner(problem, target, options).run(plan);
+  std::optional<Obstacle> obstacle = schedule::VariantChooser(problem, target, options).run(plan);
   if (!obstacle)
     func.erase();
   return obstacle;

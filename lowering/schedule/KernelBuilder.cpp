@@ -2,13 +2,19 @@
 
 #include "lowering/Types.h"
 
+#include "mlir/IR/Iterators.h"
+
 using namespace mlir;
 
 namespace recurc::schedule {
 namespace {
 
-gpu::GPUFuncOp createKernel(gpu::GPUModuleOp module, StringRef name, int threads) {
-  OpBuilder b = OpBuilder::atBlockEnd(module.getBody());
+gpu::GPUFuncOp createKernel(rec::FuncOp func, StringRef name, int threads) {
+  OpBuilder b = OpBuilder::atBlockBegin(func->getBlock());
+  auto module = dyn_cast<gpu::GPUModuleOp>(func->getBlock()->front());
+  if (!module)
+    module = gpu::GPUModuleOp::create(b, func.getLoc(), "kernels");
+  b.setInsertionPointToEnd(module.getBody());
   auto function = gpu::GPUFuncOp::create(b, module.getLoc(), name, b.getFunctionType({}, {}));
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), b.getUnitAttr());
   function.setKnownBlockSizeAttr(b.getDenseI32ArrayAttr({threads, 1, 1}));
@@ -27,14 +33,8 @@ Value appendParameter(gpu::GPUFuncOp function, const Argument &argument) {
 
 } // namespace
 
-gpu::GPUModuleOp createKernelModule(rec::FuncOp func) {
-  OpBuilder b(func);
-  return gpu::GPUModuleOp::create(b, func.getLoc(), "kernels");
-}
-
-KernelBuilder::KernelBuilder(rec::FuncOp func, gpu::GPUModuleOp module, const std::string &name,
-                             int threads)
-    : function(createKernel(module, name, threads)), b(func.getLoc(), &function.getBody()),
+KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int threads)
+    : function(createKernel(func, name, threads)), b(func.getLoc(), &function.getBody()),
       frame(func, b,
             [this](const Argument &argument, unsigned) {
               return appendParameter(function, argument);
@@ -55,17 +55,26 @@ Value KernelBuilder::takeBlockIndex(Value count) {
   return index;
 }
 
+Value KernelBuilder::endOf(Axis axis) {
+  return axis == rec::kTime || axis == rec::kSource ? sequence.length
+         : axis == rec::kHead                       ? frame.headCount()
+                                                    : b.i32(sizeOf(axis));
+}
+
 Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned) {
   SmallVector<Attribute> names;
   SmallVector<Value> starts, sizes, strides;
-  for (Axis axis : (axes.of(tensor.dims) - AxisSet{rec::kBatch}).list()) {
+  for (auto dim : tensor.dims.getAsRange<rec::DimAttr>()) {
+    Axis axis = axes.axis(dim.getAxis());
+    if (axis == rec::kBatch)
+      continue;
+    int block = std::max(dim.getBlock(), 1);
     Value origin = origins[axis] ? origins[axis] : b.i32(0);
     names.push_back(nameOf(axis));
-    starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : origin);
-    sizes.push_back(axis == rec::kTime     ? sequence.length
-                    : axis != rec::kHead   ? b.i32(sizeOf(axis))
-                    : tensor.group.empty() ? frame.headCount()
-                                           : frame.size(tensor.group));
+    starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : b.div(origin, block));
+    sizes.push_back(b.ceilDiv(axis == rec::kHead && !tensor.group.empty() ? frame.size(tensor.group)
+                                                                          : endOf(axis),
+                              block));
     strides.push_back(frame.stride(tensor, axis));
   }
 
@@ -87,11 +96,10 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
 Kernel KernelBuilder::finish() {
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);
-  SmallVector<Operation *> ops;
-  function.getBody().walk([&](Operation *op) { ops.push_back(op); });
-  for (Operation *op : llvm::reverse(ops))
+  function.getBody().walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
     if (isOpTriviallyDead(op))
       op->erase();
+  });
   return frame.kernel;
 }
 

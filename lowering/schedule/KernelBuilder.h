@@ -19,17 +19,16 @@ using tile::LayoutAttr;
 /// Where a tile starts along each axis, as an i32. Null is zero.
 using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 
-/// An empty module of kernels, before `func`.
-mlir::gpu::GPUModuleOp createKernelModule(rec::FuncOp func);
-
 class KernelBuilder {
 public:
-  KernelBuilder(rec::FuncOp func, mlir::gpu::GPUModuleOp module, const std::string &name,
-                int threads);
+  /// Adds to the `gpu.module` beside `func`, which it makes if there is none.
+  KernelBuilder(rec::FuncOp func, const std::string &name, int threads);
 
   StringAttr nameOf(Axis axis) { return b.getStringAttr(axes.name(axis)); }
   /// The size of a feature axis.
   [[nodiscard]] int sizeOf(Axis axis) const { return static_cast<int>(axes.size(axis)); }
+  /// The size of any axis but B, as an i32.
+  Value endOf(Axis axis);
   Value threadIndex();
   /// Takes the block's next coordinate, which runs to `count`. The first varies fastest.
   Value takeBlockIndex(Value count);

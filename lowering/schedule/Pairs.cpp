@@ -7,38 +7,6 @@ using namespace recurc::rec;
 
 namespace recurc::schedule {
 
-/// Padding neither decays nor grows.
-Value PrepareRole::paddedFactor(Value factor, LayoutAttr layout) {
-  Value tile = fillPadding(emit(factor, layout), kTime, 1);
-  return layout == byPanel ? fillPadding(tile, key, 1) : tile;
-}
-
-Value PrepareRole::isUpperHalf(int distance, LayoutAttr layout) {
-  LayoutAttr tokens = project(layout, {kTime});
-  Value bit = splat(b.i32(distance), tokens);
-  return broadcast(b.equal(b.bitAnd(indexAlong(kTime, tokens), bit), bit), layout);
-}
-
-/// A butterfly: each step joins two blocks, and each half takes the other's total.
-PrepareRole::Blocks PrepareRole::blocksOf(Value factor, LayoutAttr layout, int length) {
-  int part = kBlocks + 3 * length;
-  if (Value head = recall(factor, layout, part))
-    return {head, recall(factor, layout, part + 1), recall(factor, layout, part + 2)};
-  Blocks blocks;
-  if (length == 1) {
-    Value tile = paddedFactor(factor, layout);
-    blocks = {tile, splat(1, layout), tile};
-  } else {
-    Blocks half = blocksOf(factor, layout, length / 2);
-    Value other = b.make<tile::ExchangeOp>(half.total, axes.name(kTime), length / 2);
-    Value isUpper = isUpperHalf(length / 2, layout);
-    blocks = {b.select(isUpper, b.mulf(half.head, other), half.head),
-              b.select(isUpper, half.tail, b.mulf(half.tail, other)), b.mulf(half.total, other)};
-  }
-  return {remember(factor, blocks.head, part), remember(factor, blocks.tail, part + 1),
-          remember(factor, blocks.total, part + 2)};
-}
-
 Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr result) {
   tile::Atom atom = schedule.atom == tile::Atom::Warpgroup ? tile::Atom::Warp : schedule.atom;
   return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend,
@@ -48,11 +16,12 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
 /// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in
 /// some bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
-  auto plain = [&](Value value) {
+  auto plain = [&](Value value, bool isWriter) -> Code::Values {
     if (!isStoredOperand(value))
-      return asOperand(summand(value, byPanel, key));
+      return llvm::map_to_vector(partsOf(summand(value, byPanel, key), isWriter),
+                                 [&](Value x) { return asOperand(x); });
     Value buffer = view(inputSlot(value));
-    return b.make<tile::LoadOp>(byPanel.tileOf(problem.operand), buffer, origins()[key]);
+    return {b.make<tile::LoadOp>(byPanel.tileOf(problem.operand), buffer, origins()[key])};
   };
   auto isSplit = [&](chunk::PairOp pair) {
     return pair.getFactor() && axes.of(pair.getFactor()).has(key);
@@ -60,11 +29,13 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
   Code::Values parts(pairs.size());
   for (auto [index, entry] : llvm::enumerate(pairs)) {
     chunk::PairOp pair = entry;
-    if (isSplit(pair) && pair.getTriangle() == chunk::Triangle::Strict)
+    if (isSplit(pair) && pair.getTriangle() != chunk::Triangle::Lower)
       continue;
-    Value reader = plain(pair.getReader());
-    parts[index] =
-        multiply(reader, plain(pair.getWriter()), isSplit(pair) ? Value() : sums[index], bySource);
+    Code::Values readers = plain(pair.getReader(), false), writers = plain(pair.getWriter(), true);
+    parts[index] = isSplit(pair) ? Value() : sums[index];
+    for (size_t r = 0; r < readers.size(); ++r)
+      for (size_t w = 0; w < writers.size() && r + w < 2; ++w)
+        parts[index] = multiply(readers[r], writers[w], parts[index], bySource);
   }
   for (int bit = 1; bit < schedule.chunk; bit *= 2) {
     for (auto [index, entry] : llvm::enumerate(pairs)) {
@@ -72,7 +43,9 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
       if (!isSplit(pair))
         continue;
       Blocks blocks = blocksOf(pair.getFactor(), byPanel, bit);
-      Value reader = asOperand(b.mulf(summand(pair.getReader(), byPanel, key), blocks.head));
+      Value reader = asOperand(
+          b.mulf(summand(pair.getReader(), byPanel, key),
+                 pair.getTriangle() == chunk::Triangle::Early ? blocks.before : blocks.head));
       Value writer = asOperand(b.mulf(summand(pair.getWriter(), byPanel, key), blocks.tail));
       Value level = multiply(reader, writer, {}, bySource);
       // Higher bits overwrite lower ones, and the triangle is cut out at the end.
@@ -89,8 +62,9 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
 
 /// D[i, j] = Π f[m] over j < m ≤ i. With f = mantissa · 2^exponent, the exponents add up exactly
 /// and the mantissas' product stays within 1 and 2^64, so D = 2^(E[i] − E[j]) · M[i] / M[j].
-Value PrepareRole::decayBetweenTokens(Value factor) {
-  if (Value known = recall(factor, bySource, kDecayMatrix))
+Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
+  Part part = isEarly ? kEarlyDecayMatrix : kDecayMatrix;
+  if (Value known = recall(factor, bySource, part))
     return known;
   Value f = paddedFactor(factor, byLane);
   auto word = [&](uint32_t bits) { return splat(b.i32(static_cast<int32_t>(bits)), byLane); };
@@ -104,35 +78,50 @@ Value PrepareRole::decayBetweenTokens(Value factor) {
       b.bitcast(b.bitOr(b.bitAnd(bits, word(0x807fffff)), word(0x3f800000)), f.getType());
   mantissa = b.addf(mantissa, b.subf(f, f));
 
-  Value exponentTotal = exponent, mantissaTotal = mantissa;
+  // Both sums first leave out the token's own factor.
+  Value exponentTotal = exponent, mantissaTotal = mantissa, sum = splat(0, byLane),
+        product = splat(1, byLane);
   for (int bit = 1; bit < schedule.chunk; bit *= 2) {
-    Value isUpper = isUpperHalf(bit, byLane);
+    Value isLater = isLaterHalf(bit, byLane);
     Value added = b.make<tile::ExchangeOp>(exponentTotal, axes.name(kTime), bit);
     Value multiplied = b.make<tile::ExchangeOp>(mantissaTotal, axes.name(kTime), bit);
-    exponent = b.select(isUpper, b.addf(exponent, added), exponent);
-    mantissa = b.select(isUpper, b.mulf(mantissa, multiplied), mantissa);
+    sum = b.select(isLater, b.addf(sum, added), sum);
+    product = b.select(isLater, b.mulf(product, multiplied), product);
     exponentTotal = b.addf(exponentTotal, added);
     mantissaTotal = b.mulf(mantissaTotal, multiplied);
   }
-  Slot exponents = stash(exponent), mantissas = stash(mantissa);
+  exponent = b.addf(sum, exponent), mantissa = b.mulf(product, mantissa);
+  Slot exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
   Slot reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
-  Value later = loadAlong(kTime, exponents, bySource);
+  Value later = loadAlong(kTime, isEarly ? stash(sum) : exponents, bySource);
   Value power = b.make<math::Exp2Op>(b.subf(later, loadAlong(kSource, exponents, bySource)));
   Value numerator = loadAlong(kTime, mantissas, bySource);
   Value ratio = b.mulf(numerator, loadAlong(kSource, reciprocals, bySource));
-  return remember(factor, b.mulf(power, ratio), kDecayMatrix);
+  return remember(factor, b.mulf(power, ratio), part);
+}
+
+Value PrepareRole::produceLevel(chunk::LevelOp op) {
+  Value i = indexAlong(kTime, bySource), differing = b.bitXor(i, indexAlong(kSource, bySource));
+  auto bit = static_cast<int>(op.getBit());
+  Value highest = b.bitAnd(differing, splat(b.i32(-std::max(bit, 1)), bySource));
+  Value isOnLevel = b.equal(highest, splat(b.i32(bit), bySource)),
+        matrix = emit(op.getMatrix(), bySource);
+  return b.select(isOnLevel, matrix, splat(0, bySource));
 }
 
 Value PrepareRole::finishPair(chunk::PairOp pair, Value sum) {
   if (pair.getFactor() && !axes.of(pair.getFactor()).has(key))
-    sum = b.mulf(sum, decayBetweenTokens(pair.getFactor()));
+    sum = b.mulf(
+        sum, decayBetweenTokens(pair.getFactor(), pair.getTriangle() == chunk::Triangle::Early));
   return keepTriangle(sum, pair.getTriangle());
 }
 
 Value PrepareRole::keepTriangle(Value matrix, chunk::Triangle triangle) {
-  Value i = indexAlong(kTime, bySource), j = indexAlong(kSource, bySource);
-  Value isKept = triangle == chunk::Triangle::Strict ? b.less(j, i) : b.atLeast(i, j);
-  return b.select(isKept, matrix, splat(0, bySource));
+  Value i = orderAlong(kTime, bySource), j = orderAlong(kSource, bySource);
+  Value isKept = triangle == chunk::Triangle::Lower ? b.atLeast(i, j) : b.less(j, i);
+  matrix = b.select(isKept, matrix, splat(0, bySource));
+  // In reverse the padding comes first, so the triangle does not cut it off.
+  return problem.stage.reverse ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
 }
 
 } // namespace recurc::schedule

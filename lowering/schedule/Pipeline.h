@@ -12,13 +12,13 @@
 
 namespace recurc::schedule {
 
-inline constexpr int kRowsPerWarp = 16;
-
 struct ChunkSchedule {
   int chunk = 16;
   /// The rows of the state that one block carries.
   int rows = 64;
   int stages = 1, prepareWarps = 1, blocksPerProcessor = 1;
+  /// What each scan thread takes from the other roles, which must then be one warpgroup.
+  int borrowedRegisters = 0;
   /// The instruction of the scan's products.
   tile::Atom atom = tile::Atom::Warp;
   bool usesTensorMaps = false;
@@ -70,7 +70,8 @@ struct Pipeline {
   /// Inputs as they are stored.
   llvm::MapVector<Value, Slot> inputs;
   /// Right operands of the scan's products, with zeros past the end of the axis that is summed.
-  llvm::MapVector<std::pair<Value, Axis>, Slot> operands;
+  /// In a split stage, each is the sum of two parts.
+  llvm::MapVector<std::pair<Value, Axis>, llvm::SmallVector<Slot, 2>> operands;
   /// f32 vectors along T or the key axis, and scalars.
   llvm::MapVector<Value, Slot> vectors;
 };
@@ -85,8 +86,17 @@ public:
   explicit Role(Pipeline &pipeline);
 
 protected:
-  /// Moves the current scope to a chunk and its stage.
-  void enterChunk(Value chunk);
+  /// The products of a factor within aligned blocks of tokens: from the block's start through each
+  /// token, the same without that token, from after it to the block's end, and over the whole
+  /// block.
+  struct Blocks {
+    Value head, before, tail, total;
+  };
+  /// Tiles that one value has beside its own.
+  enum Part { kDecayMatrix = 1, kEarlyDecayMatrix, kBlocks };
+
+  /// Moves the current scope to the chunk and the stage of this step.
+  void enterChunk(Value step);
   Value view(Slot slot);
   BufferType matrixType(mlir::Type element, Axis columnAxis, int columns);
   Slot inputSlot(Value input);
@@ -98,6 +108,17 @@ protected:
   Value asOperand(Value tile);
   LayoutAttr fragment(Axis rowAxis, int rows, Axis columnAxis, int columns);
   bool isPadded(Axis axis) override;
+  /// The f32 tiles that add up to this one as operands: itself, or two in a split stage. Where only
+  /// one side of a product rounds its first part, the product of the second parts has no bias.
+  Code::Values partsOf(Value tile, bool isRounded);
+
+  /// Each token's place along T or T' in the order of the loop.
+  Value orderAlong(Axis axis, LayoutAttr layout);
+  Value isLaterHalf(int distance, LayoutAttr layout);
+  Value paddedFactor(Value factor, LayoutAttr layout);
+  Blocks blocksOf(Value factor, LayoutAttr layout, int length);
+  /// `layout` has T and the factor's axes.
+  Value produceDecay(chunk::DecayOp decay, LayoutAttr layout);
 
   Pipeline &pipeline;
   const ChunkProblem &problem;

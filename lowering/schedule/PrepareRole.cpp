@@ -42,7 +42,7 @@ void PrepareRole::plan(Value value) {
 void PrepareRole::run(Value warp) {
   for (auto [value, slot] : pipeline.vectors)
     plan(value);
-  for (auto [operand, slot] : pipeline.operands)
+  for (const auto &[operand, slots] : pipeline.operands)
     plan(operand.first);
   scopedLoop(warp, pipeline.chunks, schedule.prepareWarps, {}, [&](Value chunk, ValueRange) {
     prepareChunk(chunk);
@@ -70,14 +70,16 @@ void PrepareRole::prepareChunk(Value chunk) {
 
 /// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
 void PrepareRole::supply(int depth, bool inSweep) {
-  for (auto [operand, slot] : pipeline.operands) {
+  for (const auto &[operand, slots] : pipeline.operands) {
     auto [value, summed] = operand;
     if (depths[value] != depth || (summed != kSource) != inSweep)
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
-    Value buffer = view(slot);
-    tile::StoreOp::create(b, tile, buffer, inSweep ? origins()[key] : b.i32(0));
+    for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots)) {
+      Value buffer = view(slot);
+      tile::StoreOp::create(b, part, buffer, inSweep ? origins()[key] : b.i32(0));
+    }
   }
   for (auto [value, slot] : llvm::to_vector(pipeline.vectors)) {
     if (depths[value] != depth || axes.of(value).has(key) != inSweep)
@@ -151,7 +153,7 @@ Slot PrepareRole::vectorOf(Value value) {
 Slot PrepareRole::stash(Value tile) {
   Slot slot =
       pipeline.stage.allocate(BufferType::get(b.getContext(), b.getF32Type(), b.getStringAttr(""),
-                                              1, kernel.nameOf(kTime), schedule.chunk));
+                                              1, kernel.nameOf(kTime), schedule.chunk, 0));
   tile::StoreOp::create(b, tile, view(slot), b.i32(0));
   tile::SyncOp::create(b);
   return slot;
@@ -163,7 +165,7 @@ Value PrepareRole::loadAlong(Axis axis, Slot vector, LayoutAttr layout) {
   bool isScalar = type.getColumns() == 1;
   if (!isScalar)
     vector.type = BufferType::get(b.getContext(), type.getElementType(), type.getRowAxis(), 1,
-                                  kernel.nameOf(axis), type.getColumns());
+                                  kernel.nameOf(axis), type.getColumns(), 0);
   return broadcast(load(vector, {}, project(layout, isScalar ? AxisSet() : AxisSet{axis})), layout);
 }
 
@@ -175,9 +177,11 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   }
   Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
+  if (problem.stage.reverse)
+    matrix = keepTriangle(matrix, chunk::Triangle::Strict);
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
   tile::SyncOp::create(b);
-  tile::InvertOp::create(b, buffer);
+  tile::InvertOp::create(b, buffer, problem.stage.reverse);
   tile::SyncOp::create(b);
   return load(scratch, {}, bySource);
 }
@@ -212,12 +216,10 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return produceMatrix(op, layout);
   if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
     return multiplyTokens(matmul);
-  if (auto decay = dyn_cast<chunk::DecayOp>(op)) {
-    Blocks whole = blocksOf(decay.getFactor(), has.has(key) ? byPanel : byLane, schedule.chunk);
-    if (decay.getSpan() == chunk::Span::Total)
-      return reduce(tile::Combiner::Any, whole.total, kTime);
-    return decay.getSpan() == chunk::Span::Prefix ? whole.head : whole.tail;
-  }
+  if (auto level = dyn_cast<chunk::LevelOp>(op))
+    return produceLevel(level);
+  if (auto decay = dyn_cast<chunk::DecayOp>(op))
+    return produceDecay(decay, has.has(key) ? byPanel : byLane);
   return TileEmitter::produce(value, layout);
 }
 

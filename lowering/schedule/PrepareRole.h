@@ -13,12 +13,6 @@ public:
   void run(Value warp);
 
 private:
-  /// The products of a factor within aligned blocks of tokens: from the block's start through each
-  /// token, from after it to the block's end, and over the whole block.
-  struct Blocks {
-    Value head, tail, total;
-  };
-
   // PrepareRole.cpp
   void plan(Value value);
   void prepareChunk(Value chunk);
@@ -34,17 +28,12 @@ private:
   size_t scopeFor(Value value) override;
 
   // Pairs.cpp
-  Value paddedFactor(Value factor, LayoutAttr layout);
-  Value isUpperHalf(int distance, LayoutAttr layout);
-  Blocks blocksOf(Value factor, LayoutAttr layout, int length);
   Code::Values pairsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
   Value finishPair(chunk::PairOp pair, Value sum);
-  Value decayBetweenTokens(Value factor);
+  Value decayBetweenTokens(Value factor, bool isEarly);
   Value keepTriangle(Value matrix, chunk::Triangle triangle);
   Value multiply(Value left, Value right, Value addend, LayoutAttr result);
-
-  /// Tiles that one value has beside its own.
-  enum Part { kDecayMatrix = 1, kBlocks };
+  Value produceLevel(chunk::LevelOp op);
 
   LayoutAttr byLane, byPanel, bySource;
   /// How many sweeps come before a value is known.

@@ -11,9 +11,10 @@ Role::Role(Pipeline &pipeline)
   origins() = pipeline.origins;
 }
 
-void Role::enterChunk(Value chunk) {
+void Role::enterChunk(Value step) {
+  Value chunk = problem.stage.reverse ? b.sub(b.sub(pipeline.chunks, 1), step) : step;
   origins()[kTime] = b.mul(chunk, schedule.chunk);
-  stageOffset = b.mul(b.rem(chunk, schedule.stages), pipeline.stageBytes);
+  stageOffset = b.mul(b.rem(step, schedule.stages), pipeline.stageBytes);
 }
 
 Value Role::view(Slot slot) {
@@ -22,7 +23,7 @@ Value Role::view(Slot slot) {
 
 BufferType Role::matrixType(Type element, Axis columnAxis, int columns) {
   return BufferType::get(b.getContext(), element, kernel.nameOf(kTime), schedule.chunk,
-                         kernel.nameOf(columnAxis), columns);
+                         kernel.nameOf(columnAxis), columns, 0);
 }
 
 Slot Role::inputSlot(Value input) {
@@ -44,7 +45,7 @@ Slot Role::vectorSlot(Value value) {
                                        : none;
     int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
     pipeline.vectors[value] = pipeline.stage.allocate(
-        BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length));
+        BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length, 0));
   }
   return pipeline.vectors[value];
 }
@@ -64,6 +65,17 @@ Value Role::asOperand(Value tile) {
   if (problem.operand.isF32())
     return tile;
   return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(problem.operand), tile);
+}
+
+Code::Values Role::partsOf(Value tile, bool isRounded) {
+  if (!problem.stage.split)
+    return {tile};
+  LayoutAttr layout = tile::layoutOf(tile);
+  Value bits = b.bitcast(tile, layout.tileOf(b.getI32Type()));
+  if (isRounded)
+    bits = b.add(bits, splat(b.i32(0x8000), layout));
+  Value high = b.bitcast(b.bitAnd(bits, splat(b.i32(-0x10000), layout)), tile.getType());
+  return {high, b.subf(tile, high)};
 }
 
 LayoutAttr Role::fragment(Axis rowAxis, int rows, Axis columnAxis, int columns) {

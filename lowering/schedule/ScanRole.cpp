@@ -3,11 +3,15 @@
 #include "lowering/Types.h"
 #include "lowering/schedule/Pipeline.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::schedule {
 namespace {
+
+constexpr int kProductsInWave = 3;
 
 /// A product, with the addition that it absorbs: result = addend + left · right.
 struct Multiplication {
@@ -36,13 +40,13 @@ public:
     for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
       remember(result, tile);
     for (auto output : kernel.frame.func.getOps<OutputOp>())
-      if (AxisSet has = axes.of(output.getDims()); !has.has(kTime))
+      if (AxisSet has = axes.of(output.getDims());
+          !has.has(kTime) && !BoundTensor(output).isPerSpan())
         write(output, emit(output.getValue(), project(byKey, has)));
   }
 
 private:
   void planWaves() {
-    DenseMap<Value, int> waves;
     auto openProduct = [&](Value value) {
       auto *found = std::ranges::find(multiplications, value, &Multiplication::result);
       return found != multiplications.end() && !found->addend && value.hasOneUse() ? found
@@ -54,7 +58,11 @@ private:
       for (Value operand : op.getOperands())
         wave = std::max(wave, waves.lookup(operand));
       if (std::optional<Product> product = problem.productOf(&op, axes)) {
-        multiplications.push_back({*product, result, {}, ++wave});
+        // A wave's results all take registers at once.
+        for (++wave;
+             std::ranges::count(multiplications, wave, &Multiplication::wave) >= kProductsInWave;)
+          ++wave;
+        multiplications.push_back({*product, result, {}, wave});
       } else if (isa<arith::AddFOp>(op)) {
         Value early = op.getOperand(0), late = op.getOperand(1);
         if (!openProduct(late) || (openProduct(early) && waves[early] > waves[late]))
@@ -70,26 +78,51 @@ private:
     // The state's update waits for the last wave, when its packed copy no longer takes registers.
     for (Multiplication &multiplication : multiplications)
       if (llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
-        multiplication.wave = lastWave;
+        waves[multiplication.result] = multiplication.wave = lastWave;
   }
 
   Code::Values step(Value chunk, ValueRange current) {
     enterChunk(chunk);
     for (auto [state, tile] : llvm::zip(loop.getStates(), current))
       remember(state, tile);
+    if (!problem.stage.reverse)
+      saveAtEdge(current);
     tile::AwaitOp::create(b, pipeline.prepared, chunk);
-    for (int wave = 1; wave <= lastWave; ++wave)
+    for (int wave = 1; wave <= lastWave; ++wave) {
       issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.wave == wave; }));
+      // Sums are taken at once, which frees the registers of their terms.
+      for (auto sum : loop.getOps<arith::AddFOp>())
+        if (waves[sum] == wave && axes.of(sum).has(kTime))
+          emit(sum, byToken);
+    }
     Code::Values next, outputs;
     for (Value value : loop.getNextStates())
       next.push_back(emit(value, byKey));
-    for (Value value : loop.getYieldedOutputs())
-      outputs.push_back(emit(value, byToken));
+    for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs()))
+      outputs.push_back(
+          emit(value, project(byToken, axes.of(cast<OutputOp>(*result.user_begin()).getDims()))));
     tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
     for (auto [tile, result] : llvm::zip(outputs, loop.getOutputs()))
       for (Operation *user : result.getUsers())
-        writeTokens(cast<OutputOp>(user), tile);
+        tile::layoutOf(tile) == byToken ? writeTokens(cast<OutputOp>(user), tile)
+                                        : write(cast<OutputOp>(user), tile);
+    if (problem.stage.reverse)
+      saveAtEdge(next);
     return next;
+  }
+
+  /// Writes the outputs that have a state for each span, if this chunk is the first of one.
+  void saveAtEdge(ValueRange states) {
+    int span = problem.stage.span;
+    for (auto output : kernel.frame.func.getOps<OutputOp>()) {
+      if (!BoundTensor(output).isPerSpan())
+        continue;
+      b.when(b.equal(b.rem(origins()[kTime], span), 0), [&] {
+        llvm::SaveAndRestore entry(kernel.sequence.span,
+                                   b.add(kernel.sequence.span, b.div(origins()[kTime], span)));
+        write(output, states[cast<OpResult>(output.getValue()).getResultNumber()]);
+      });
+    }
   }
 
   /// Powers of two, one for each row, that bring a tile within the range of f16 and back.
@@ -106,69 +139,96 @@ private:
   }
 
   struct Left {
-    Value tile, shrink, restore;
+    Code::Values parts;
+    Value shrink, restore;
   };
 
   Left leftOperand(const Product &product) {
     Axis along = product.axis == key ? key : kTime;
     Value tile = summand(product.left, along == key ? byKey : byToken, along);
     if (!problem.operand.isF16())
-      return {asOperand(tile)};
+      return {partsOf(tile, false)};
     auto [shrink, restore] = rangeScales(tile, along);
-    return {asOperand(scaleRows(tile, shrink)), shrink, restore};
+    return {{scaleRows(tile, shrink)}, shrink, restore};
   }
 
   Value scaleRows(Value tile, Value scales) {
     return scales ? b.mulf(tile, broadcast(scales, tile::layoutOf(tile))) : tile;
   }
 
-  Slot rightOperand(const Product &product) {
+  SmallVector<Slot, 2> rightOperand(const Product &product) {
     if (product.axis != kSource && isStoredOperand(product.right))
-      return inputSlot(product.right);
-    Slot &slot = pipeline.operands[{product.right, product.axis}];
-    if (!slot.type)
-      slot = pipeline.stage.allocate(product.axis == kSource
-                                         ? matrixType(problem.operand, kSource, schedule.chunk)
-                                         : matrixType(problem.operand, key, problem.paddedKeys()));
-    return slot;
+      return {inputSlot(product.right)};
+    SmallVector<Slot, 2> &slots = pipeline.operands[{product.right, product.axis}];
+    while (slots.size() < (problem.stage.split ? 2U : 1U))
+      slots.push_back(pipeline.stage.allocate(
+          product.axis == kSource ? matrixType(problem.operand, kSource, schedule.chunk)
+                                  : matrixType(problem.operand, key, problem.paddedKeys())));
+    return slots;
   }
 
-  void issue(ArrayRef<Multiplication> wave) {
-    auto resultLayout = [&](const Multiplication &x) {
-      return x.product.axis == kTime ? byKey : byToken;
-    };
-    DenseMap<std::pair<Value, Axis>, Left> lefts;
-    auto leftOf = [&](const Multiplication &x) -> Left & {
-      return lefts[{x.product.left, x.product.axis == key ? key : kTime}];
-    };
+  LayoutAttr resultLayout(const Multiplication &x) {
+    return x.product.axis == kTime ? byKey : byToken;
+  }
+
+  /// One group of instructions. It adds the given parts of each left operand into `sums`.
+  void issueParts(ArrayRef<Multiplication> wave, ArrayRef<Left> lefts, ArrayRef<size_t> parts,
+                  MutableArrayRef<Value> sums) {
+    IRMapping packed, fenced;
     llvm::SetVector<Value> operands;
-    Code::Values addends, buffers, results;
-    for (const Multiplication &x : wave) {
-      if (!leftOf(x).tile)
-        leftOf(x) = leftOperand(x.product);
-      operands.insert(leftOf(x).tile);
-      addends.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), leftOf(x).shrink)
-                                 : Value());
-      if (x.addend)
-        operands.insert(addends.back());
-      buffers.push_back(view(rightOperand(x.product)));
+    for (auto [left, sum] : llvm::zip(lefts, sums)) {
+      for (size_t part : parts) {
+        if (!packed.contains(left.parts[part]))
+          packed.map(left.parts[part], asOperand(left.parts[part]));
+        operands.insert(packed.lookup(left.parts[part]));
+      }
+      if (sum)
+        operands.insert(sum);
     }
+    SmallVector<Code::Values> buffers;
+    for (const Multiplication &x : wave)
+      buffers.push_back(
+          llvm::map_to_vector(rightOperand(x.product), [&](Slot slot) { return view(slot); }));
 
     bool isAsynchronous = schedule.atom == tile::Atom::Warpgroup;
-    IRMapping fenced;
     if (isAsynchronous) {
       ValueRange tiles = operands.getArrayRef();
       fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
     }
-    for (auto [x, buffer, addend] : llvm::zip(wave, buffers, addends))
-      results.push_back(b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
-                                            fenced.lookupOrDefault(leftOf(x).tile), buffer,
-                                            fenced.lookupOrDefault(addend),
-                                            x.product.axis == kTime));
+    for (auto [x, left, rights, sum] : llvm::zip(wave, lefts, buffers, sums))
+      for (size_t part : parts)
+        for (Value right : ArrayRef(rights).take_front(2 - part))
+          sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
+                                    fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
+                                    fenced.lookupOrDefault(sum), x.product.axis == kTime);
     if (isAsynchronous)
-      results = tile::WaitOp::create(b, ValueRange(results).getTypes(), results).getResults();
-    for (auto [x, tile] : llvm::zip(wave, results))
-      remember(x.result, scaleRows(tile, leftOf(x).restore));
+      llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
+                 sums.begin());
+  }
+
+  void issue(ArrayRef<Multiplication> wave) {
+    if (wave.empty())
+      return;
+    DenseMap<std::pair<Value, Axis>, Left> known;
+    SmallVector<Left> lefts;
+    Code::Values sums;
+    for (const Multiplication &x : wave) {
+      Left &left = known[{x.product.left, x.product.axis == key ? key : kTime}];
+      if (left.parts.empty())
+        left = leftOperand(x.product);
+      lefts.push_back(left);
+      sums.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), left.shrink) : Value());
+    }
+    if (!problem.stage.split) {
+      issueParts(wave, lefts, {0}, sums);
+    } else if (llvm::none_of(wave, [&](auto &x) { return x.product.axis == key; })) {
+      issueParts(wave, lefts, {0, 1}, sums);
+    } else { // Both parts of a state would not fit in the registers beside it.
+      issueParts(wave, lefts, {0}, sums);
+      issueParts(wave, lefts, {1}, sums);
+    }
+    for (auto [x, left, tile] : llvm::zip(wave, lefts, sums))
+      remember(x.result, scaleRows(tile, left.restore));
   }
 
   /// A transposed tile has a token's elements in different lanes. A trip through shared memory, in
@@ -194,7 +254,11 @@ private:
   Value produce(Value value, LayoutAttr layout) override {
     if (problem.isInvariant(value, axes))
       return TileEmitter::produce(value, layout);
-    if (!axes.of(value).has(row) && value.getType().isF32())
+    auto sum = value.getDefiningOp<ContractOp>();
+    if (auto decay = value.getDefiningOp<chunk::DecayOp>(); decay && axes.of(value).has(row))
+      return produceDecay(decay, byToken);
+    if (!axes.of(value).has(row) && value.getType().isF32() &&
+        !(sum && sum.getAxis() == axes.name(row)))
       return load(vectorSlot(value), {}, layout);
     if (value.getDefiningOp<InputOp>())
       return load(inputSlot(value), firstRow, layout);
@@ -210,6 +274,8 @@ private:
   Value firstRow;
   LayoutAttr byKey, byToken;
   SmallVector<Multiplication> multiplications;
+  /// After which wave each value is known.
+  DenseMap<Value, int> waves;
   int lastWave = 0;
 };
 

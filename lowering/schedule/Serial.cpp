@@ -1,10 +1,10 @@
-// Any step, one token at a time, with its states in registers. One layout covers every feature
-// axis, and each value takes its projection. Blocks split an axis that nothing sums over.
+// Any step, one token at a time, with its states in registers.
 #include "dialect/contract/Interface.h"
 #include "lowering/Backends.h"
+#include "lowering/schedule/SerialPlan.h"
 #include "lowering/schedule/TileEmitter.h"
 
-#include <set>
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -12,148 +12,363 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-constexpr int kLaneBits = 5, kUsualBits = 7, kMostBits = 10;
-constexpr int64_t kUsualRegisters = 32, kMostRegisters = 1024;
+constexpr int kLaneBits = 5;
+constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
 
-/// How many bits of a thread's number go to each feature axis.
-struct Spread {
-  std::map<Axis, int> bits;
-  std::optional<Axis> split;
-  /// The most elements of one value that a thread holds.
-  int64_t registers = 0;
-
-  [[nodiscard]] int total() const {
-    int sum = 0;
-    for (auto [axis, count] : bits)
-      sum += count;
-    return sum;
-  }
-  [[nodiscard]] int perThread(Axis axis, const AxisAnalysis &axes) const {
-    return axis == split ? 1
-                         : static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
-  }
+/// An output, and the value that a step yields for it.
+struct Yielded {
+  OutputOp output;
+  Value value;
+  bool isStepwise = false, isSummed = false;
 };
-
-Spread chooseSpread(FuncOp func, ScanOp scan) {
-  AxisAnalysis axes(func);
-  Spread spread;
-  std::set<AxisSet> shapes;
-  AxisSet free = axes.allFeatures();
-  for (Value state : scan.getStates()) {
-    shapes.insert(axes.of(state).features());
-    free = free & axes.of(state);
-  }
-  func.walk([&](Operation *op) {
-    AxisSet summed;
-    if (auto name = op->getAttrOfType<StringAttr>("axis"))
-      summed = {axes.axis(name)};
-    free = free - summed;
-    for (Value result : op->getResults())
-      shapes.insert((axes.of(result) | summed).features());
-    if (auto output = dyn_cast<OutputOp>(op))
-      shapes.insert(axes.of(output.getDims()).features());
-  });
-  for (Axis axis : axes.allFeatures().list())
-    spread.bits[axis] = 0;
-  if (!free.empty())
-    spread.split = free.list().back();
-
-  // Halves the longest axis of the largest value, until values are small enough.
-  auto shrinkTo = [&](int64_t registers, int mostBits) {
-    auto count = [&](AxisSet shape) {
-      uint64_t product = 1;
-      for (Axis axis : shape.list())
-        product = llvm::SaturatingMultiply<uint64_t>(product, spread.perThread(axis, axes));
-      return static_cast<int64_t>(std::min<uint64_t>(product, INT32_MAX));
-    };
-    while (true) {
-      AxisSet largest = std::ranges::max(shapes, {}, count);
-      spread.registers = count(largest);
-      if (spread.registers <= registers || spread.total() >= mostBits)
-        return;
-      ++spread.bits[std::ranges::max(largest.list(), {},
-                                     [&](Axis axis) { return spread.perThread(axis, axes); })];
-    }
-  };
-  shrinkTo(kUsualRegisters, kMostBits);
-  while (spread.split && spread.total() < kUsualBits &&
-         1 << spread.bits[*spread.split] < axes.size(*spread.split))
-    ++spread.bits[*spread.split];
-  shrinkTo(1, kLaneBits);
-  return spread;
-}
 
 class SerialEmitter : public TileEmitter {
 public:
-  SerialEmitter(KernelBuilder &kernel, ScanOp scan, const Spread &spread)
-      : TileEmitter(kernel), scan(scan), spread(spread) {
-    // Summed axes take the low bits, so that their sums stay within a warp where they can.
+  SerialEmitter(KernelBuilder &kernel, const SerialPlan &plan)
+      : TileEmitter(kernel), plan(plan), scan(plan.scan), stage(plan.stage),
+        stateCount(scan.getInits().size()) {
     SmallVector<tile::Digit> registers, threads;
-    SmallVector<Axis> order = axes.allFeatures().list();
-    std::ranges::sort(order, {}, [&](Axis axis) { return std::pair(axis == spread.split, axis); });
-    for (Axis axis : order) {
-      registers.push_back({kernel.nameOf(axis), spread.perThread(axis, axes), 1});
-      for (int bit = 0; bit < spread.bits.at(axis); ++bit)
+    for (Axis axis : plan.order) {
+      registers.push_back({kernel.nameOf(axis), plan.perThread(axis), 1});
+      for (int bit = 0; bit < plan.bits.at(axis); ++bit)
         threads.push_back({kernel.nameOf(axis), 2, registers.back().count << bit});
     }
+    threads.resize(plan.threadBits);
     whole = LayoutAttr::of(b.getContext(), registers, threads);
+    for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
+      auto output = cast<OutputOp>(*result.user_begin());
+      AxisSet has = axes.of(output.getDims());
+      yields.push_back(
+          {output, value, !plan.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
+    }
+    // Reductions across warps use the first bytes.
+    int offset = 4 * plan.threads();
+    for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
+      offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
+    kernel.frame.kernel.sharedBytes = offset;
   }
 
   void run() {
-    Frame &frame = kernel.frame;
-    if (spread.split) {
-      int extent = 1 << spread.bits.at(*spread.split);
-      frame.kernel.gridMultiplier = llvm::divideCeil(kernel.sizeOf(*spread.split), extent);
-      origins()[*spread.split] =
-          b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), extent);
-    }
-    // Heads too small to fill a warp share one.
-    int heads = frame.kernel.threads >> spread.total();
-    Value first = b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), heads)), heads);
-    origins()[kHead] =
-        heads == 1 ? first : b.add(first, b.shiftRight(kernel.threadIndex(), spread.total()));
-    kernel.sequence = frame.sequence(kernel.lastBlockIndex());
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), heads}, {kSequenceCount}};
-    frame.kernel.sharedBytes = int64_t{4} * frame.kernel.threads;
+    locateBlock();
+    // What a loop carries: the states that are not replayed, then the sums over tokens.
+    Code::Values carried;
+    for (size_t i = stage.replayed; i < stateCount; ++i)
+      carried.push_back(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i]))));
+    for (bool isStepwise : {true, false})
+      for (Yielded &yield : yields)
+        if (AxisSet has = axes.of(yield.output.getDims());
+            yield.isSummed && yield.isStepwise == isStepwise)
+          carried.push_back(
+              splat(0, isStepwise ? layoutFor(has) : groupLayout(has | AxisSet{kTime})));
+    Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
+    if (scan.getNumResults() != 0)
+      carried = scopedLoop(b.i32(0), groups, 1, carried, [&](Value index, ValueRange current) {
+        return runGroup(stage.reverse ? b.sub(b.sub(groups, 1), index) : index, current);
+      });
 
-    Code::Values states;
-    for (auto [init, state] : llvm::zip(scan.getInits(), scan.getStates()))
-      states.push_back(emit(init, layoutFor(axes.of(state))));
-    states = scopedLoop(b.i32(0), kernel.sequence.length, 1, states,
-                        [&](Value token, ValueRange current) { return step(token, current); });
-    for (auto [result, tile] : llvm::zip(scan.getFinalStates(), states))
-      remember(result, tile);
+    Value *next = carried.begin();
+    for (Value result : scan.getFinalStates().drop_front(stage.replayed))
+      remember(result, *next++);
     // A final state may overwrite the initial one, which other threads may still have to read.
     gpu::BarrierOp::create(b);
-    for (auto output : frame.func.getOps<OutputOp>())
-      if (AxisSet has = axes.of(output.getDims()); !has.has(kTime))
-        write(output, emit(output.getValue(), layoutFor(has)));
+    for (bool isStepwise : {true, false})
+      for (Yielded &yield : yields)
+        if (yield.isSummed && yield.isStepwise == isStepwise)
+          write(yield.output, isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
+        write(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
   }
 
 private:
-  Code::Values step(Value token, ValueRange current) {
-    origins()[kTime] = token;
-    for (auto [state, tile] : llvm::zip(scan.getStates(), current))
-      remember(state, tile);
-    Code::Values next;
-    for (auto [value, tile] : llvm::zip(scan.getNextStates(), current))
-      next.push_back(emit(value, tile::layoutOf(tile)));
-    for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs()))
-      for (Operation *user : result.getUsers())
-        write(cast<OutputOp>(user),
-              emit(value, layoutFor(axes.of(cast<OutputOp>(user).getDims()))));
+  void locateBlock() {
+    Frame &frame = kernel.frame;
+    if (plan.split) {
+      frame.kernel.gridMultiplier =
+          llvm::divideCeil(kernel.sizeOf(*plan.split), plan.extent(*plan.split));
+      origins()[*plan.split] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
+                                     plan.extent(*plan.split));
+    }
+    origins()[kHead] =
+        b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), stage.strip)), stage.strip);
+    kernel.sequence = frame.piece(kernel.lastBlockIndex());
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), stage.strip}, frame.pieces()};
+  }
+
+  bool isSavedAtEdges(OutputOp output) {
+    return !stage.parallel && BoundTensor(output).isPerSpan();
+  }
+
+  Code::Values runGroup(Value index, ValueRange current) {
+    Value first = origins()[kTime] = b.mul(index, plan.group);
+    Value count = b.min(b.sub(kernel.sequence.length, first), plan.group);
+    llvm::SaveAndRestore span(kernel.sequence.span,
+                              stage.span == 0 || stage.parallel
+                                  ? kernel.sequence.span
+                                  : b.add(kernel.sequence.span, b.div(first, stage.span)));
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (isSavedAtEdges(output))
+        b.when(b.equal(b.rem(first, stage.span), 0), [&] {
+          write(output, current[cast<OpResult>(output.getValue()).getResultNumber()]);
+        });
+    Code::Values saved;
+    for (int i = 0; i < stage.replayed; ++i)
+      saved.push_back(broadcast(
+          TileEmitter::produce(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
+          layoutFor(axes.of(scan.getStates()[i]))));
+
+    inGroupLayout([&] {
+      Code::Values tiles;
+      for (Value value : plan.staged)
+        tiles.push_back(emit(value, groupLayout(axes.of(value))));
+      for (auto [value, tile] : llvm::zip(plan.staged, tiles))
+        tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
+    });
+    auto groupSums = static_cast<size_t>(
+        llvm::count_if(yields, [](Yielded &x) { return x.isSummed && !x.isStepwise; }));
+    Code::Values next(current.drop_back(groupSums));
+    if (!plan.stepwise.empty() || !plan.staged.empty() || !plan.isGrouped || !next.empty()) {
+      synchronize();
+      next = stage.replayed != 0 ? replay(first, count, saved, next)
+                                 : advance(first, count, next, false);
+      synchronize();
+    }
+    inGroupLayout([&] { finishGroup(current.take_back(groupSums), next); });
     return next;
   }
 
-  LayoutAttr layoutFor(AxisSet has) override { return project(whole, has); }
-  size_t scopeFor(Value value) override { return axes.of(value).has(kTime) ? 1 : 0; }
-  bool isPadded(Axis axis) override {
-    return whole.extent(kernel.nameOf(axis)) != kernel.sizeOf(axis);
+  void synchronize() {
+    if (plan.isGrouped)
+      gpu::BarrierOp::create(b);
   }
 
+  /// Its values are forgotten afterwards, since the steps need the registers.
+  void inGroupLayout(function_ref<void()> body) {
+    llvm::SaveAndRestore phase(isInGroup, true);
+    scoped(body);
+  }
+
+  void finishGroup(ValueRange sums, Code::Values &next) {
+    SmallVector<std::pair<OutputOp, Value>> written;
+    for (Yielded &yield : yields) {
+      if (yield.isStepwise)
+        continue;
+      Value tile = emit(yield.value, groupLayout(axes.of(yield.output.getDims()) | AxisSet{kTime}));
+      if (!yield.isSummed) {
+        written.emplace_back(yield.output, tile);
+        continue;
+      }
+      next.push_back(b.addf(sums.front(), fillPadding(tile, kTime, 0)));
+      sums = sums.drop_front();
+    }
+    for (auto [output, tile] : written)
+      write(output, tile);
+  }
+
+  [[nodiscard]] int unrolling() const {
+    int64_t held = std::max<int64_t>(1, plan.registers) * std::max(stage.replayed, 1);
+    return plan.isGrouped || stage.replayed != 0
+               ? static_cast<int>(llvm::bit_floor<uint64_t>(std::clamp<int64_t>(
+                     kUnrolledRegisters / held, 1, std::min<int64_t>(kMostUnrolled, plan.group))))
+               : 1;
+  }
+
+  /// The first `count` steps of a group. With `isReplay`, only the replayed states move.
+  Code::Values advance(Value first, Value count, Code::Values carried, bool isReplay) {
+    int tokens = unrolling();
+    Value rounded = b.bitAnd(count, -tokens);
+    auto run = [&](Value from, Value to, int step) {
+      carried = scopedLoop(from, to, step, carried, [&](Value row, ValueRange current) {
+        Code::Values moved(current);
+        for (int i = 0; i < step; ++i)
+          moved = isReplay ? replayStep(first, b.add(row, i), moved)
+                           : fullStep(first, b.add(row, i), {}, moved);
+        flushStores();
+        return moved;
+      });
+    };
+    run(b.i32(0), rounded, tokens);
+    if (tokens > 1 && !isReplay)
+      run(rounded, count, 1);
+    return carried;
+  }
+
+  /// Takes a span from its end, a few tokens at a time. Each few replay the span up to them and
+  /// keep their own states in registers, so the span's length costs time and not memory.
+  Code::Values replay(Value first, Value count, const Code::Values &saved, Code::Values carried) {
+    int tokens = unrolling();
+    auto run = [&](Value from, Value to, int step) {
+      carried = scopedLoop(from, to, step, carried, [&](Value index, ValueRange current) {
+        Value row = b.sub(b.sub(b.add(from, to), index), step), aligned = b.bitAnd(row, -tokens);
+        SmallVector<Code::Values> history{advance(first, aligned, saved, true)};
+        if (step < tokens)
+          history[0] = scopedLoop(aligned, row, 1, history[0], [&](Value at, ValueRange states) {
+            return replayStep(first, at, states);
+          });
+        for (int i = 1; i < step; ++i)
+          history.push_back(replayStep(first, b.add(row, i - 1), history.back()));
+        Code::Values moved(current);
+        for (int i = step - 1; i >= 0; --i) {
+          moved = fullStep(first, b.add(row, i), history[i], moved);
+          flushStores();
+        }
+        return moved;
+      });
+    };
+    Value rounded = b.bitAnd(count, -tokens);
+    if (tokens > 1)
+      run(rounded, count, 1);
+    run(b.i32(0), rounded, tokens);
+    return carried;
+  }
+
+  void atToken(Value first, Value row, ValueRange states, function_ref<void()> body) {
+    scoped([&] {
+      origins()[kTime] = b.add(first, row);
+      tokenRow = row;
+      for (auto [state, tile] : llvm::zip(scan.getStates(), states))
+        remember(state, tile);
+      body();
+    });
+  }
+
+  Code::Values replayStep(Value first, Value row, ValueRange states) {
+    Code::Values next;
+    atToken(first, row, states, [&] {
+      for (auto [value, tile] : llvm::zip(scan.getNextStates(), states))
+        next.push_back(emit(value, tile::layoutOf(tile)));
+    });
+    return next;
+  }
+
+  Code::Values fullStep(Value first, Value row, ValueRange replayed, ValueRange carried) {
+    Code::Values states(replayed), next;
+    llvm::append_range(states, carried);
+    atToken(first, row, states, [&] {
+      for (size_t i = replayed.size(); i < stateCount; ++i)
+        next.push_back(emit(scan.getNextStates()[i], tile::layoutOf(states[i])));
+      for (Yielded &yield : yields) {
+        if (!yield.isStepwise)
+          continue;
+        Value tile = emit(yield.value, layoutFor(axes.of(yield.output.getDims())));
+        yield.isSummed ? next.push_back(b.addf(carried[next.size()], tile))
+                       : write(yield.output, tile);
+      }
+      for (Value value : plan.exported)
+        exportValue(value);
+    });
+    return next;
+  }
+
+  /// A sum that only the group needs is left spread over lanes, and in parts for each warp.
+  void exportValue(Value value) {
+    auto sum = value.getDefiningOp<ContractOp>();
+    Value tile = recall(value, layoutFor(axes.of(value))), part = b.i32(0);
+    if (!tile && sum) {
+      Axis axis = axes.axis(sum.getAxis());
+      LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
+      Value left = summand(sum.getLhs(), layout, axis),
+            terms = b.mulf(left, summand(sum.getRhs(), layout, axis));
+      if (plan.partsOf(value) > 1) {
+        layout = LayoutAttr::get(b.getContext(), layout.getRegisters(),
+                                 layout.getThreads().take_front(kLaneBits));
+        terms = b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), terms);
+        part = b.shiftRight(kernel.threadIndex(), kLaneBits);
+      }
+      tile = b.make<tile::ReduceOp>(layout.scattered(kernel.nameOf(axis)).tileOf(b.getF32Type()),
+                                    tile::Combiner::Sum, terms, axes.name(axis));
+    }
+    pendingStores.emplace_back(tile ? tile : emit(value, layoutFor(axes.of(value))),
+                               rowOf(value, b.add(b.mul(part, plan.group), tokenRow)));
+  }
+
+  /// ptxas moves no load above a store to shared memory, so stores wait for the last of a few
+  /// steps.
+  void flushStores() {
+    for (auto [tile, buffer] : std::exchange(pendingStores, {}))
+      tile::StoreOp::create(b, tile, buffer, b.i32(0));
+  }
+
+  BufferType bufferType(Value value, bool isOneRow) {
+    SmallVector<Axis> inner = (axes.of(value) & axes.tiled()).list();
+    StringAttr none = b.getStringAttr("");
+    return BufferType::get(b.getContext(), b.getF32Type(), isOneRow ? none : kernel.nameOf(kTime),
+                           isOneRow ? 1 : plan.group,
+                           inner.empty() ? none : kernel.nameOf(inner[0]),
+                           plan.columns(axes.of(value)), plan.pitch(axes.of(value)));
+  }
+  Value bufferOf(Value value, int part) {
+    return b.make<tile::ViewOp>(
+        bufferType(value, false),
+        b.i32(offsets[value] + 4 * part * plan.group * plan.pitch(axes.of(value))));
+  }
+  Value rowOf(Value value, Value row) {
+    return b.make<tile::ViewOp>(bufferType(value, true),
+                                b.add(b.mul(row, 4 * plan.pitch(axes.of(value))), offsets[value]));
+  }
+
+  /// Every inner axis takes the same lane bits, so that values without one agree on their layout.
+  LayoutAttr groupLayout(AxisSet has) {
+    StringAttr time = kernel.nameOf(kTime);
+    SmallVector<tile::Digit> registers, inner(plan.innerBits),
+        tokens(plan.threadBits - plan.innerBits);
+    for (Axis axis : (has & axes.tiled()).list()) {
+      registers.push_back({kernel.nameOf(axis), plan.columns({axis}) >> plan.groupBits(axis), 1});
+      for (int bit = 0; bit < plan.groupBits(axis); ++bit)
+        inner[bit] = {kernel.nameOf(axis), 2, registers.back().count << bit};
+    }
+    int covered = 1;
+    for (size_t bit = 0; bit < tokens.size() && covered < plan.group; ++bit, covered *= 2)
+      tokens[bit] = {time, 2, covered};
+    registers.push_back({time, plan.group / covered, covered});
+    if (plan.isTimeMajor)
+      std::swap(inner, tokens);
+    inner.append(tokens);
+    return project(LayoutAttr::of(b.getContext(), registers, inner), has);
+  }
+
+  Value produce(Value value, LayoutAttr layout) override {
+    auto load = [&](Value buffer, LayoutAttr as) {
+      return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
+    };
+    if (!isInGroup && plan.staged.contains(value))
+      return load(rowOf(value, tokenRow), layout);
+    if (!isInGroup || !plan.exported.contains(value))
+      return TileEmitter::produce(value, layout);
+    Value total = load(bufferOf(value, 0), layout);
+    for (int part = 1; part < plan.partsOf(value); ++part)
+      total = b.addf(total, load(bufferOf(value, part), layout));
+    return total;
+  }
+
+  LayoutAttr layoutFor(AxisSet has) override {
+    return isInGroup ? groupLayout(has) : project(whole, has);
+  }
+  size_t scopeFor(Value value) override {
+    bool varies = axes.of(value).has(kTime) || (isInGroup && !isHoistable(value));
+    return varies ? scopes.size() - 1 : 0;
+  }
+  /// In a group, what the steps compute can only be loaded after them.
+  bool isHoistable(Value value) {
+    return !plan.exported.contains(value) && llvm::all_of(value.getDefiningOp()->getOperands(),
+                                                          [&](Value x) { return isHoistable(x); });
+  }
+  bool isPadded(Axis axis) override {
+    return axis < kFirstFeature ||
+           (isInGroup ? plan.columns({axis}) : plan.extent(axis)) != kernel.sizeOf(axis);
+  }
+
+  const SerialPlan &plan;
   ScanOp scan;
-  const Spread &spread;
+  const Stage &stage;
+  size_t stateCount;
   LayoutAttr whole;
+  SmallVector<Yielded> yields;
+  DenseMap<Value, int> offsets;
+  bool isInGroup = false;
+  /// The current step's place in its group.
+  Value tokenRow;
+  SmallVector<std::pair<Value, Value>> pendingStores;
 };
 
 } // namespace
@@ -161,17 +376,23 @@ private:
 
 LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &plan) {
   using namespace schedule;
-  auto scan = cast<ScanOp>(findRecurrence(func));
-  Spread spread = chooseSpread(func, scan);
+  SerialPlan spread(func, target.sharedBytes);
   if (spread.registers > kMostRegisters)
-    return emitError(scan.getLoc(), "one head's values are too large for a block's registers; use "
-                                    "smaller feature sizes, or the CPU");
-  int threads = 1 << std::max(spread.total(), kLaneBits);
-  KernelBuilder kernel(func, createKernelModule(func), "recurc_serial", threads);
-  SerialEmitter(kernel, scan, spread).run();
-  plan.variants = {{.kernels = {kernel.finish()},
-                    .notes = {"one token at a time, with the state in the registers of " +
-                              std::to_string(threads) + " threads"}}};
+    return emitError(spread.scan.getLoc(),
+                     "one head's values are too large for a block's registers; "
+                     "use smaller feature sizes, or the CPU");
+  KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads());
+  SerialEmitter(kernel, spread).run();
+  Variant variant{.kernel = kernel.finish(),
+                  .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
+                            " of " + func.getHeadAxis().str() + " in a block"}};
+  // Small states hide their latency only among many warps.
+  if (spread.registers <= 4 && spread.threads() == 128)
+    variant.blocksPerProcessor = 5;
+  if (spread.isGrouped)
+    variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +
+                            " tokens at once");
+  plan.steps.back().variants = {variant};
   func.erase();
   return success();
 }

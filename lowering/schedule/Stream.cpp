@@ -79,31 +79,15 @@ public:
     });
   }
 
-private:
+protected:
   /// Returns which span of `blockTokens` in its sequence the block has.
   Value locateSequence() {
     Frame &frame = kernel.frame;
     int tokens = shape.blockTokens();
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), shape.blockChannels()}, {"T", tokens}};
-    if (!frame.func.getPacked()) {
-      frame.kernel.grid.push_back({kSequenceCount});
-      Value span = kernel.takeBlockIndex(b.ceilDiv(b.max(frame.size("T"), 1), tokens));
-      kernel.sequence = frame.sequence(kernel.lastBlockIndex());
-      return span;
-    }
-    // Sequence s owns the blocks from s + ⌊start / tokens⌋, which is enough of them and at least
-    // one.
-    frame.kernel.grid.back().plus = kSequenceCount;
-    Value block = kernel.lastBlockIndex(), count = frame.size(kSequenceCount);
-    auto firstBlock = [&](Value s) { return b.add(s, b.div(frame.sequenceStart(s), tokens)); };
-    Value skipped = b.make<LLVM::CountLeadingZerosOp>(b.getI32Type(), count, false);
-    Value index = b.loop(skipped, 32, 1, b.i32(0), [&](Value bit, ValueRange found) {
-      Value tried =
-          b.min(b.add(found[0], b.shiftLeft(b.i32(1), b.sub(b.i32(31), bit))), b.sub(count, 1));
-      return Code::Values{b.select(b.atLeast(block, firstBlock(tried)), tried, found[0])};
-    })[0];
-    kernel.sequence = frame.sequence(index);
-    return b.sub(block, firstBlock(index));
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), shape.blockChannels()},
+                         {kSpanCount, tokens}};
+    kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
+    return b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
   }
 
   /// The `count` inputs before token `end`. Those before the sequence's start are the state's.
@@ -125,25 +109,39 @@ private:
     return inputs;
   }
 
-  Code::Values step(Value token, ValueRange earlier) {
-    origins()[kTime] = token;
-    tokens = shape.tokens;
-    LayoutAttr layout = layoutFor({kTime, kHead}), channels = layout.without(time);
-    Code::Values parts(earlier);
-    parts.push_back(emit(conv.getInput(), layout));
+  Value slice(ValueRange parts, int start, LayoutAttr layout) {
+    return b.make<tile::SpliceOp>(layout.tileOf(b.getF32Type()), parts, time.getValue(), start);
+  }
+
+  /// Σ_j weight[j] · (the parts, joined, from token j on). With `isFlipped`, the last tap comes
+  /// first.
+  Value weighted(ValueRange parts, LayoutAttr layout, bool isFlipped) {
     Value weights = emit(conv.getWeight(), layoutFor({taps, kHead})), sum;
     for (int tap = 0; tap <= past; ++tap) {
-      Value weight =
-          b.make<tile::SpliceOp>(channels.tileOf(b.getF32Type()), weights, axes.name(taps), tap);
-      Value inputs = b.make<tile::SpliceOp>(parts.back().getType(), parts, time.getValue(), tap);
-      Value term = b.mulf(broadcast(weight, layout), inputs);
+      Value weight = b.make<tile::SpliceOp>(layout.without(time).tileOf(b.getF32Type()), weights,
+                                            axes.name(taps), isFlipped ? past - tap : tap);
+      Value inputs = slice(parts, tap, layout), term = b.mulf(broadcast(weight, layout), inputs);
       sum = sum ? b.addf(sum, term) : term;
     }
-    remember(conv.getOutput(), sum);
+    return sum;
+  }
+
+  /// Computes the convolution at `count` tokens, and returns the inputs that it took.
+  Code::Values convolve(Value token, int count, ValueRange earlier) {
+    origins()[kTime] = token;
+    tokens = count;
+    Code::Values parts(earlier);
+    parts.push_back(emit(conv.getInput(), layoutFor({kTime, kHead})));
+    remember(conv.getOutput(), weighted(parts, layoutFor({kTime, kHead}), false));
+    return parts;
+  }
+
+  Code::Values step(Value token, ValueRange earlier) {
+    Code::Values parts = convolve(token, shape.tokens, earlier);
     writeOutputs(true);
     if (earlier.empty())
       return {};
-    return {b.make<tile::SpliceOp>(earlier[0].getType(), parts, time.getValue(), shape.tokens)};
+    return {slice(parts, shape.tokens, tile::layoutOf(earlier[0]))};
   }
 
   void writeFinalOutputs() {
@@ -159,13 +157,14 @@ private:
 
   void writeOutputs(bool ofTokens) {
     for (auto output : kernel.frame.func.getOps<OutputOp>())
-      if (AxisSet has = axes.of(output.getDims()); has.has(kTime) == ofTokens)
+      if (AxisSet has = axes.of(output.getDims());
+          has.has(kTime) == ofTokens && (ofTokens || !axes.of(output.getValue()).has(kTime)))
         write(output, emit(output.getValue(), layoutFor(has)));
   }
 
   Value produce(Value value, LayoutAttr layout) override {
     auto input = value.getDefiningOp<InputOp>();
-    if (!input || !isShifted)
+    if (!input || !isShifted || !(axes.of(value).has(kTime) || axes.of(value).has(history)))
       return TileEmitter::produce(value, layout);
     Value window = kernel.window(BoundTensor(input), origins(), /*isAligned=*/false);
     return b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()), window);
@@ -179,8 +178,12 @@ private:
           {kernel.nameOf(axis), isShifted && axis == history ? tokens : kernel.sizeOf(axis), 1});
     return project(LayoutAttr::of(b.getContext(), registers, {}), has);
   }
-  size_t scopeFor(Value value) override { return isShifted || axes.of(value).has(kTime) ? 1 : 0; }
-  bool isPadded(Axis axis) override { return kernel.sizeOf(axis) == 0; }
+  size_t scopeFor(Value value) override {
+    return axes.of(value).has(kTime) || (isShifted && axes.of(value).has(history))
+               ? scopes.size() - 1
+               : 0;
+  }
+  bool isPadded(Axis axis) override { return axis == kTime || kernel.sizeOf(axis) == 0; }
 
   ConvOp conv;
   StreamShape shape;
@@ -191,6 +194,123 @@ private:
   int tokens = 1;
   /// Whether they lie before some token, and so are not aligned.
   bool isShifted = false;
+};
+
+/// The gradients, with a span of tokens for each thread, taken from its end. The input's gradient
+/// is the output's, convolved with the flipped weights, so the thread carries its next W − 1
+/// values.
+class AdjointEmitter : public StreamEmitter {
+public:
+  using StreamEmitter::StreamEmitter;
+
+  void run() {
+    Frame &frame = kernel.frame;
+    int span = frame.stage.span, channels = shape.channels * kThreads;
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), channels}, frame.pieces()};
+    Value strip = kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), channels));
+    origins()[kHead] = b.add(b.mul(strip, channels), b.mul(kernel.threadIndex(), shape.channels));
+    kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), span);
+    kernel.sequence.span = kernel.lastBlockIndex();
+    Value first =
+        b.mul(b.sub(kernel.sequence.span, frame.firstSpan(kernel.sequence.index, span)), span);
+    Value left = b.select(b.inRange(first, kernel.sequence.length),
+                          b.sub(kernel.sequence.length, first), b.i32(0));
+    Value steps = b.ceilDiv(b.min(left, span), shape.tokens),
+          end = b.add(first, b.mul(steps, shape.tokens));
+    for (auto op : frame.func.getOps<ConvAdjointOp>())
+      adjoint = op;
+    for (auto output : frame.func.getOps<OutputOp>())
+      if (axes.of(output.getValue()).has(kTime) && !axes.of(output.getDims()).has(kTime))
+        summed.push_back(output);
+
+    b.when(b.less(origins()[kHead], frame.headCount()), [&] {
+      Code::Values carried{gradientAfter(end)};
+      for (OutputOp output : summed)
+        carried.push_back(splat(0, layoutFor(axes.of(output.getDims()))));
+      carried = scopedLoop(b.i32(0), steps, 1, carried, [&](Value index, ValueRange current) {
+        return stepBack(b.sub(end, b.mul(b.add(index, 1), shape.tokens)), current);
+      });
+      for (auto [output, sum] : llvm::zip(summed, llvm::drop_begin(carried)))
+        write(output, sum);
+      b.when(b.equal(first, 0), [&] { writeStateGradient(carried[0]); });
+    });
+  }
+
+private:
+  Value outputGradient() {
+    LayoutAttr layout = layoutFor({kTime, kHead});
+    return adjoint ? fillPadding(emit(adjoint.getOfOutput(), layout), kTime, 0) : splat(0, layout);
+  }
+
+  Value gradientAfter(Value end) {
+    Value earlier = inputsBefore(end, past), gradient;
+    scoped([&] {
+      convolve(end, past, earlier);
+      gradient = outputGradient();
+    });
+    return gradient;
+  }
+
+  /// The gradient of the inputs from `token` on, the last S of which are also the final state.
+  Value inputGradient(Value token, ValueRange ofOutputs) {
+    LayoutAttr layout = layoutFor({kTime, kHead});
+    Value sum = weighted(ofOutputs, layout, true);
+    if (auto constant = adjoint.getOfFinalState().getDefiningOp<ConstantOp>();
+        constant && constant.getValue().isZero())
+      return sum;
+    scoped([&] {
+      Value first = origins()[history] = b.add(b.sub(token, kernel.sequence.length), columns);
+      isShifted = true;
+      Value kept = b.make<tile::RenameOp>(
+          sum.getType(), emit(adjoint.getOfFinalState(), layoutFor({history, kHead})));
+      isShifted = false;
+      Value index = indexAlong(kTime, layout), column = b.add(index, splat(first, layout));
+      sum = b.select(b.inRange(column, splat(b.i32(columns), layout)), b.addf(sum, kept), sum);
+    });
+    return sum;
+  }
+
+  Code::Values stepBack(Value token, ValueRange carried) {
+    Code::Values inputs = convolve(token, shape.tokens, inputsBefore(token, past));
+    LayoutAttr layout = layoutFor({kTime, kHead});
+    Code::Values gradients{outputGradient(), carried[0]}, terms;
+    if (adjoint) {
+      remember(adjoint.getOfInput(), inputGradient(token, gradients));
+      inputs[1] = summand(conv.getInput(), layout, kTime);
+      for (int tap = 0; tap <= past; ++tap)
+        terms.push_back(b.mulf(gradients[0], slice(inputs, tap, layout)));
+      remember(adjoint.getOfWeight(),
+               b.make<tile::SpliceOp>(layoutFor({kTime, kHead, taps}).tileOf(b.getF32Type()), terms,
+                                      axes.name(taps), 0));
+    }
+    writeOutputs(true);
+    Code::Values next{slice(gradients, 0, tile::layoutOf(carried[0]))};
+    for (auto [output, sum] : llvm::zip(summed, carried.drop_front())) {
+      Value value = output.getValue(),
+            tile = emit(value, layoutFor(axes.of(output.getDims()) | AxisSet{kTime}));
+      bool isMasked = adjoint && value == adjoint.getOfWeight();
+      next.push_back(b.addf(
+          sum, reduce(tile::Combiner::Sum, isMasked ? tile : fillPadding(tile, kTime, 0), kTime)));
+    }
+    return next;
+  }
+
+  /// The state is the inputs before token 0, where there are no outputs.
+  void writeStateGradient(Value ofFirstOutputs) {
+    if (adjoint && !adjoint.getOfState().use_empty()) {
+      tokens = columns;
+      Value gradient =
+          inputGradient(b.i32(-columns), {splat(0, layoutFor({kTime, kHead})), ofFirstOutputs});
+      remember(
+          adjoint.getOfState(),
+          b.make<tile::RenameOp>(layoutFor({history, kHead}).tileOf(b.getF32Type()), gradient));
+    }
+    writeOutputs(false);
+  }
+
+  ConvAdjointOp adjoint;
+  /// The outputs that are summed over the span.
+  SmallVector<OutputOp> summed;
 };
 
 } // namespace
@@ -205,13 +325,35 @@ LogicalResult recurc::scheduleStream(FuncOp func, const Target &target, Plan &pl
     return emitError(conv.getLoc(), "on a GPU, a convolution has at most ")
            << kMostTaps << " taps, since they stay in registers; use the CPU";
   StreamShape shape = chooseShape(func, taps);
-  KernelBuilder kernel(func, createKernelModule(func), "recurc_streaming", kThreads);
-  StreamEmitter(kernel, conv, shape).run();
-  plan.variants = {{.kernels = {kernel.finish()},
-                    .blocksPerProcessor = taps <= 4 ? 4 : 1,
-                    .notes = {"each thread streams " + std::to_string(shape.run) + " tokens of " +
-                              std::to_string(shape.channels) + " channels, with vectors along " +
-                              axes.name(shape.isTimeMajor ? kTime : kHead).str()}}};
+  KernelBuilder kernel(func, plan.kernelName("streaming"), kThreads);
+  bool isAdjoint = func.getStage().has_value();
+  if (isAdjoint) {
+    // A longer tile reads its earlier inputs again less often, and takes the registers of half the
+    // channels.
+    if (!shape.isTimeMajor)
+      shape.channels = std::max(shape.channels / 2, 1), shape.tokens *= 2;
+    shape.run = kernel.frame.stage.span;
+    AdjointEmitter(kernel, conv, shape).run();
+  } else {
+    StreamEmitter(kernel, conv, shape).run();
+  }
+  plan.steps.back().variants = {
+      {.kernel = kernel.finish(),
+       .blocksPerProcessor = taps > 4                         ? 1
+                             : isAdjoint || shape.isTimeMajor ? 4
+                                                              : 5,
+       .notes = {"each thread streams " + std::to_string(shape.run) + " tokens of " +
+                 std::to_string(shape.channels) + " channels, with vectors along " +
+                 axes.name(shape.isTimeMajor ? kTime : kHead).str()}}};
   func.erase();
   return success();
+}
+
+bool recurc::streamsBackwards(FuncOp func) {
+  constexpr int kMostTaps = 16;
+  auto conv = cast<ConvOp>(findRecurrence(func));
+  AxisAnalysis axes(func);
+  int64_t taps = axes.size(axes.axis(conv.getTapAxis()));
+  return taps > 1 && taps <= kMostTaps &&
+         llvm::all_of(conv.getFinalState().getUsers(), llvm::IsaPred<OutputOp>);
 }

@@ -46,7 +46,8 @@ Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
                            std::make_move_iterator(scopes.end()));
   scopes.resize(level + 1);
   OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPoint(inner.front().loop);
+  if (inner.front().loop != nullptr)
+    b.setInsertionPoint(inner.front().loop);
   Value result = body();
   std::ranges::move(inner, std::back_inserter(scopes));
   return result;
@@ -74,8 +75,8 @@ Value TileEmitter::fillPadding(Value tile, Axis axis, double filler) {
   if (!isPadded(axis))
     return tile;
   LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
-  Value end = axis == rec::kTime ? kernel.sequence.length : b.i32(kernel.sizeOf(axis));
-  Value count = origins()[axis] ? b.sub(end, origins()[axis]) : end;
+  Value end = kernel.endOf(axis), origin = origins()[axis == rec::kSource ? rec::kTime : axis];
+  Value count = origin ? b.sub(end, origin) : end;
   Value index = indexAlong(axis, line);
   Value isInside = broadcast(b.less(index, splat(count, line)), layout);
   return b.select(isInside, tile, splat(filler, layout));
@@ -128,6 +129,15 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
   if (isa<rec::InputOp>(op))
     return b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()),
                                 kernel.window(BoundTensor(op), origins()));
+  if (auto index = dyn_cast<rec::IndexOp>(op)) {
+    Axis axis = axes.axis(index.getAlong());
+    Value position = indexAlong(axis, layout);
+    if (origins()[axis])
+      position = b.add(position, splat(origins()[axis], layout));
+    return b.make<arith::SIToFPOp>(layout.tileOf(b.getF32Type()), position);
+  }
+  if (auto partner = dyn_cast<rec::PartnerOp>(op))
+    return b.make<tile::ExchangeOp>(emit(partner.getInput(), layout), partner.getAlong(), 1);
   if (isa<rec::ContractOp, rec::ReduceOp>(op)) {
     Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
     return emitReduction(op, layoutFor(axes.of(value) | AxisSet{axis}));

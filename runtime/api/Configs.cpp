@@ -73,6 +73,10 @@ recurc_status recurc_config_set_f64(recurc_config *config, int enable) {
   return change(config, [&](Config &to) { to.compile.doublePrecision = enable != 0; });
 }
 
+recurc_status recurc_config_set_backward(recurc_config *config, int enable) {
+  return change(config, [&](Config &to) { to.compile.backward = enable != 0; });
+}
+
 recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes) {
   return change(config, [&](Config &to) {
     if (bytes != 0 && bytes < 4096)

@@ -1,4 +1,5 @@
 #include "runtime/Assumptions.h"
+#include "runtime/Workspace.h"
 #include "runtime/api/Boundary.h"
 #include "runtime/jit/DiskCache.h"
 
@@ -47,7 +48,7 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
   return guarded([&] {
     std::shared_ptr<const Spec> spec = required(handle, "spec").spec;
     recurc_kernel *&result = required(kernel, "kernel");
-    Settings settings(spec->requireInterface(), orDefault(config));
+    Settings settings(spec->interfaceFor(orDefault(config)), orDefault(config));
     Call call(settings, tensorsFrom(tensors, count));
     Device &device = Device::get(call.device);
     CompileOptions options = optionsFor(orDefault(config), call, device);
@@ -80,24 +81,24 @@ recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_te
                                     size_t count, size_t *variant) {
   return guarded([&] {
     Call call = required(kernel, "kernel").bind(tensors, count);
-    required(variant, "variant") = kernel->obtained.program->chooseVariant(call);
+    required(variant, "variant") = kernel->obtained.program->chooseVariant(0, call);
   });
 }
 
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes) {
   return guarded([&] {
-    std::ignore = required(kernel, "kernel").bind(tensors, count);
-    // Each plan is one kernel, which keeps all that it makes on the chip.
-    required(bytes, "bytes") = 0;
+    Call call = required(kernel, "kernel").bind(tensors, count);
+    required(bytes, "bytes") = Workspace(kernel->obtained.program->plan, call).bytes();
   });
 }
 
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
-                            void *, size_t, void *stream) {
+                            void *workspace, size_t workspaceBytes, void *stream) {
   return guarded([&] {
     Call call = required(kernel, "kernel").bind(tensors, count);
     checkAssumptions(kernel->signature, call);
+    Workspace(kernel->obtained.program->plan, call).lend(call, workspace, workspaceBytes);
     kernel->obtained.program->launch(call, stream);
   });
 }
@@ -107,8 +108,12 @@ recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tenso
   return guarded([&] {
     Call call = required(kernel, "kernel").bind(tensors, count);
     checkAssumptions(kernel->signature, call);
-    required(seconds, "seconds") = kernel->device->time(
-        [&](void *stream) { kernel->obtained.program->launch(call, stream); }, /*asGraph=*/true);
+    const Program &program = *kernel->obtained.program;
+    Workspace workspace(program.plan, call);
+    std::shared_ptr<void> memory = kernel->device->borrow(workspace.bytes());
+    workspace.lend(call, memory.get(), workspace.bytes());
+    required(seconds, "seconds") =
+        kernel->device->time([&](void *stream) { program.launch(call, stream); }, /*asGraph=*/true);
   });
 }
 

@@ -63,7 +63,8 @@ recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **resul
 recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
                              recurc_text **result) {
   return guarded([&] {
-    Settings settings(required(spec, "spec").spec->requireInterface(), orDefault(config));
+    Settings settings(required(spec, "spec").spec->interfaceFor(orDefault(config)),
+                      orDefault(config));
     giveJson(toJson(exampleTensors(settings, orDefault(config)), settings), result);
   });
 }
@@ -72,7 +73,8 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
                                    const recurc_tensor *inputs, size_t count,
                                    recurc_text **result) {
   return guarded([&] {
-    Settings settings(required(spec, "spec").spec->requireInterface(), orDefault(config));
+    Settings settings(required(spec, "spec").spec->interfaceFor(orDefault(config)),
+                      orDefault(config));
     Call call(settings, tensorsFrom(inputs, count));
     for (const auto &[name, view] : call.views)
       if (view.isOutput)
@@ -96,7 +98,7 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
       throw invalid("there is no device to choose a target by; set one, such as sm_90a or cpu");
     Signature signature;
     if (spec.interface) {
-      Settings settings(*spec.interface, config);
+      Settings settings(spec.interfaceFor(config), config);
       if (count == 0)
         requireFeatureSizes(settings);
       Call call(settings,

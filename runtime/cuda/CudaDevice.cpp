@@ -19,6 +19,7 @@ public:
     RECURC_CUDA(cuDeviceGet, &device, index);
     std::array<char, 256> text{};
     RECURC_CUDA(cuDeviceGetName, text.data(), text.size() - 1, device);
+    place = {RECURC_CUDA, index};
     name = text.data();
     target = targetOfChip(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));

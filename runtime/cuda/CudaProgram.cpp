@@ -58,8 +58,9 @@ CudaProgram::CudaProgram(const Binary &binary, CUcontext context, int processors
     : Program(binary.plan, processors), context(context) {
   ContextGuard guard(context);
   module = {loadModule(binary.code), RECURC_CUDA_FUNCTION(cuModuleUnload)};
-  for (const Variant &variant : plan.variants) {
-    for (const Kernel &kernel : variant.kernels) {
+  for (const Step &step : plan.steps) {
+    for (const Variant &variant : step.variants) {
+      const Kernel &kernel = variant.kernel;
       CUfunction &function = functions[kernel.name];
       RECURC_CUDA(cuModuleGetFunction, &function, module.get(), kernel.name.c_str());
       RECURC_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

@@ -50,11 +50,14 @@ std::string keyOf(const Spec &spec, const Signature &signature, const CompileOpt
                        options.target == "cpu" ? hostFeatures() : options.target,
                        options.form,
                        options.chunk,
+                       options.backward,
+                       signature.strip,
                        options.allowTf32,
                        options.doublePrecision,
                        options.sharedMemoryLimit};
   for (const auto &[name, tensor] : signature.tensors)
-    parts.push_back({tensor.droppedAxes, tensor.unitAxis, tensor.alignment, tensor.mappable});
+    parts.push_back({tensor.droppedAxes, tensor.unitAxis, tensor.alignment, tensor.mappable,
+                     tensor.isUngrouped});
   std::string bytes;
   nlohmann::json::to_cbor(parts, bytes);
   return disk::digestOf(bytes);

@@ -7,6 +7,26 @@
 #include "llvm/Support/MemoryBuffer.h"
 
 namespace recurc::runtime {
+namespace {
+
+Interface withGradients(const Interface &forward) {
+  auto gradientOf = [](TensorDecl tensor) {
+    tensor.name.insert(0, kGradientPrefix);
+    tensor.optional = true;
+    return tensor;
+  };
+  Interface backward = forward;
+  backward.outputs.clear();
+  for (const TensorDecl &output : forward.outputs)
+    backward.inputs.push_back(gradientOf(output));
+  for (const TensorDecl &input : forward.inputs) {
+    backward.outputs.push_back(gradientOf(input));
+    backward.outputs.back().like = input.name;
+  }
+  return backward;
+}
+
+} // namespace
 
 std::shared_ptr<const Spec> Spec::load(const std::string &nameOrPath) {
   std::vector<std::string> names;
@@ -24,15 +44,17 @@ std::shared_ptr<const Spec> Spec::load(const std::string &nameOrPath) {
 }
 
 std::shared_ptr<const Spec> Spec::parse(const std::string &name, const std::string &text) {
-  return std::make_shared<Spec>(Spec{name, text, recurc::describe(Source{name, text})});
+  std::optional<Interface> interface = recurc::describe(Source{name, text});
+  return std::make_shared<Spec>(Spec{
+      name, text, interface, interface ? std::optional(withGradients(*interface)) : std::nullopt});
 }
 
-const Interface &Spec::requireInterface() const {
+const Interface &Spec::interfaceFor(const Config &config) const {
   if (!interface)
     throw Error(Error::Kind::Unsupported, name +
                                               " is below the chunk level, so it can only be "
                                               "compiled further; run the spec that it came from");
-  return *interface;
+  return config.compile.backward ? *backwardInterface : *interface;
 }
 
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,
@@ -49,11 +71,10 @@ std::string hostFeatures() { return hostDescription(); }
 std::map<std::string, HostFunction> linkHostCode(const Binary &binary) {
   auto code = std::make_shared<HostCode>(binary.code);
   std::map<std::string, HostFunction> functions;
-  for (const Variant &variant : binary.plan.variants)
-    for (const Kernel &kernel : variant.kernels)
-      functions[kernel.name] = [code, function = code->lookup(kernel.name)](auto... arguments) {
-        function(arguments...);
-      };
+  for (const Step &step : binary.plan.steps)
+    for (const Variant &variant : step.variants)
+      functions[variant.kernel.name] = [code, function = code->lookup(variant.kernel.name)](
+                                           auto... arguments) { function(arguments...); };
   return functions;
 }
 

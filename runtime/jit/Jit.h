@@ -12,11 +12,12 @@ struct Spec {
   static std::shared_ptr<const Spec> load(const std::string &nameOrPath);
   static std::shared_ptr<const Spec> parse(const std::string &name, const std::string &text);
 
-  /// Throws for IR that is already specialized.
-  [[nodiscard]] const Interface &requireInterface() const;
+  /// That of the backward pass, if the config asks for it. Throws for IR that is already
+  /// specialized.
+  [[nodiscard]] const Interface &interfaceFor(const Config &config) const;
 
   std::string name, text;
-  std::optional<Interface> interface;
+  std::optional<Interface> interface, backwardInterface;
 };
 
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,

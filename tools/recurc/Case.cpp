@@ -78,6 +78,8 @@ Case parseCase(const json &object, const std::string &place, const std::string &
   fields.read("form", result.form);
   fields.read("chunk", result.chunk, "16, 32 or 64", isCount);
   fields.read("tf32", result.tf32, "true or false", [](const json &x) { return x.is_boolean(); });
+  fields.read("backward", result.backward, "true or false",
+              [](const json &x) { return x.is_boolean(); });
   fields.finish();
   if (!dtype.empty())
     result.dtypes[""] = dtype;
@@ -131,7 +133,7 @@ void Case::overlay(const Case &other) {
       this->*field = other.*field;
   };
   take(&Case::lengths), take(&Case::form), take(&Case::target), take(&Case::chunk);
-  take(&Case::sharedMemory), take(&Case::tf32), take(&Case::f64);
+  take(&Case::sharedMemory), take(&Case::tf32), take(&Case::f64), take(&Case::backward);
 }
 
 Config Case::config() const {
@@ -153,8 +155,35 @@ Config Case::config() const {
   config.form(form == "serial"    ? RECURC_FORM_SERIAL
               : form == "chunked" ? RECURC_FORM_CHUNKED
                                   : RECURC_FORM_AUTO);
-  config.chunk(chunk).sharedMemory(sharedMemory).tf32(tf32).f64(f64).target(target);
+  config.chunk(chunk)
+      .sharedMemory(sharedMemory)
+      .tf32(tf32)
+      .f64(f64)
+      .backward(backward)
+      .target(target);
   return config;
+}
+
+Case Case::pass(const Spec &spec, bool isBackward) const {
+  json interface = json::parse(spec.interfaceJson());
+  if (!backward || interface.is_null())
+    return *this;
+  Case result = *this;
+  result.backward = isBackward;
+  auto isGradient = [](const std::string &tensor) { return tensor.starts_with("grad_"); };
+  if (!isBackward) {
+    std::erase_if(result.without, isGradient);
+    std::erase_if(result.dtypes, [&](const auto &entry) { return isGradient(entry.first); });
+    return result;
+  }
+  // An output's gradient is present when it is, and has its type.
+  for (const json &output : interface["outputs"]) {
+    std::string tensor = output["name"];
+    std::ranges::replace(result.without, tensor, "grad_" + tensor);
+    if (auto type = result.dtypes.extract(tensor))
+      result.dtypes.try_emplace("grad_" + tensor, type.mapped());
+  }
+  return result;
 }
 
 std::vector<Case> casesOf(const std::string &source) {

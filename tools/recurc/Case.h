@@ -22,11 +22,17 @@ struct Case {
   std::string form, target;
   int chunk = 0;
   int64_t sharedMemory = 0;
-  bool tf32 = false, f64 = false;
+  bool tf32 = false, f64 = false, backward = false;
 
   /// Takes whatever `other` sets.
   void overlay(const Case &other);
   [[nodiscard]] Config config() const;
+  /// The same case in one direction, without what it says of the other's tensors.
+  [[nodiscard]] Case pass(const Spec &spec, bool isBackward) const;
+  /// The forward pass, and then the backward one if the case has it.
+  [[nodiscard]] std::vector<Case> passes(const Spec &spec) const {
+    return backward ? std::vector{pass(spec, false), pass(spec, true)} : std::vector{*this};
+  }
 };
 
 /// The cases of a `.json` file or a built-in, or nothing for any other spec.

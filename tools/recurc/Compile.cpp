@@ -47,7 +47,8 @@ void compile(const Request &request) {
                                                    {"tile", RECURC_LEVEL_TILE},
                                                    {"gpu", RECURC_LEVEL_GPU}};
   recurc_level level = levels.contains(request.emit) ? levels.at(request.emit) : RECURC_LEVEL_CODE;
-  Emitted emitted = Spec::load(settings.spec).emit(level, settings.config());
+  Spec spec = Spec::load(settings.spec);
+  Emitted emitted = spec.emit(level, settings.pass(spec, true).config());
   reportRemarks(nlohmann::json::parse(emitted.planJson));
   writeFile(request.output,
             {request.emit == "cubin" ? assemble(emitted.output, settings.target) : emitted.output});
@@ -66,10 +67,21 @@ void run(const Request &request) {
   Request narrowed = request;
   narrowed.settings.f64 |= llvm::is_contained(
       llvm::map_range(inputs, [](const Array &x) { return x.dtype; }), RECURC_F64);
-  Job job(spec, request.settings.config(), inputs, narrowed.device().device);
-  reportRemarks(nlohmann::json::parse(job.kernel.planJson()));
-  job.run();
-  writeSafetensors(request.output, job.outputs);
+  auto isGradient = [](const Array &x) { return x.name.starts_with("grad_"); };
+  Case settings = request.settings;
+  settings.backward = llvm::any_of(inputs, isGradient);
+  Arrays results;
+  auto runPass = [&](bool isBackward) {
+    Job job(spec, settings.pass(spec, isBackward).config(), inputs, narrowed.device().device);
+    reportRemarks(nlohmann::json::parse(job.kernel.planJson()));
+    job.run();
+    std::ranges::move(job.outputs, std::back_inserter(results));
+  };
+  if (settings.backward)
+    runPass(true);
+  std::erase_if(inputs, isGradient);
+  runPass(false);
+  writeSafetensors(request.output, results);
 }
 
 } // namespace recurc::cli

@@ -25,9 +25,9 @@ std::string namesOf(const json &list) {
 }
 
 void printVariants(const json &plan) {
-  for (const json &variant : plan["variants"]) {
-    for (const json &kernel : variant["kernels"]) {
-      std::cout << "\nkernel " << text(kernel["name"]) << ": ";
+  for (const json &step : plan["steps"]) {
+    for (const json &kernel : step["variants"]) {
+      std::cout << "\nkernel " << text(kernel["name"]) << ", for " << text(step["purpose"]) << ": ";
       if (plan["target"] == "cpu")
         std::cout << kernel["shared_bytes"] << " bytes of scratch for each thread";
       else
@@ -37,9 +37,9 @@ void printVariants(const json &plan) {
         std::cout << ", " << kernel["registers"] << " registers, " << kernel["local_bytes"]
                   << " bytes spilled";
       std::cout << "\n";
+      for (const json &note : kernel["notes"])
+        std::cout << "  " << text(note) << "\n";
     }
-    for (const json &note : variant["notes"])
-      std::cout << "  " << text(note) << "\n";
   }
 }
 
@@ -68,8 +68,8 @@ Tensors placeholders(const Spec &spec, const Config &config, recurc_device devic
 }
 
 void explain(const Request &request) {
-  Case settings = request.settings;
-  Spec spec = Spec::load(settings.spec);
+  Spec spec = Spec::load(request.settings.spec);
+  Case settings = request.settings.pass(spec, true);
   // A named target needs no device. Otherwise the kernel is loaded, which tells its registers.
   bool loads = settings.target.empty();
   ChosenDevice device = loads ? request.device() : ChosenDevice();
@@ -143,18 +143,20 @@ void warmCache(const Request &request) {
     throw std::runtime_error("'" + request.settings.spec +
                              "' is neither a .json case file nor a built-in");
   ChosenDevice device = request.device();
-  for (const Case &settings : cases) {
-    Spec spec = Spec::load(settings.spec);
-    Config config = settings.config();
-    json plan =
-        json::parse(spec.prepare(placeholders(spec, config, device.device), config).planJson());
-    if (plan["cache_problem"] != "")
-      throw std::runtime_error("cannot write to the cache (" + text(plan["cache_problem"]) +
-                               "); set RECURC_CACHE_DIR to a writable folder");
-    reportRemarks(plan);
-    std::cout << settings.name << ": "
-              << (plan["origin"] == "compiler" ? "compiled" : "already cached") << " for "
-              << text(plan["target"]) << "\n";
+  for (const Case &whole : cases) {
+    Spec spec = Spec::load(whole.spec);
+    for (const Case &settings : whole.passes(spec)) {
+      Config config = settings.config();
+      json plan =
+          json::parse(spec.prepare(placeholders(spec, config, device.device), config).planJson());
+      if (plan["cache_problem"] != "")
+        throw std::runtime_error("cannot write to the cache (" + text(plan["cache_problem"]) +
+                                 "); set RECURC_CACHE_DIR to a writable folder");
+      reportRemarks(plan);
+      std::cout << settings.name << (settings.backward ? ", backward: " : ": ")
+                << (plan["origin"] == "compiler" ? "compiled" : "already cached") << " for "
+                << text(plan["target"]) << "\n";
+    }
   }
 }
 

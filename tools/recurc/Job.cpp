@@ -43,10 +43,11 @@ Job::Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_de
     tensors[i].device = device;
   }
   kernel = spec.prepare(tensors, config);
+  workspace.emplace(device, kernel.workspaceBytes(tensors));
 }
 
 void Job::run() {
-  kernel.launch(tensors);
+  kernel.launch(tensors, nullptr, workspace->data(), workspace->size());
   for (size_t i = 0; !buffers.empty() && i < outputs.size(); ++i)
     buffers[buffers.size() - outputs.size() + i].download(outputs[i].bytes.data());
 }

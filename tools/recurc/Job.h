@@ -3,6 +3,8 @@
 
 #include "tools/recurc/Array.h"
 
+#include <optional>
+
 namespace recurc::cli {
 
 struct ChosenDevice {
@@ -29,6 +31,7 @@ public:
   Arrays outputs;
   std::vector<DeviceBuffer> buffers;
   Tensors tensors;
+  std::optional<DeviceBuffer> workspace;
   PreparedKernel kernel{nullptr};
 };
 

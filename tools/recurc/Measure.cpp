@@ -14,6 +14,7 @@ namespace recurc::cli {
 namespace {
 
 constexpr double kF32Tolerance = 1e-4, kNarrowTolerance = 1e-2;
+constexpr double kF32GradientTolerance = 1e-3, kNarrowGradientTolerance = 2e-2;
 
 Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
   Arrays inputs;
@@ -39,7 +40,8 @@ std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const C
              .without = settings.without,
              .lengths = settings.lengths,
              .form = "serial",
-             .f64 = true};
+             .f64 = true,
+             .backward = settings.backward};
   Job reference(spec, exact.config(), inputs, kCpu);
   reference.run();
   std::map<std::string, double> errors;
@@ -51,6 +53,8 @@ std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const C
 double toleranceOf(const Job &job, const Case &settings) {
   bool isNarrow =
       llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
+  if (settings.backward)
+    return isNarrow || settings.tf32 ? kNarrowGradientTolerance : kF32GradientTolerance;
   return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
 }
 
@@ -75,62 +79,70 @@ std::vector<Case> benchCases(const Request &request, const ChosenDevice &device)
   return cases;
 }
 
-json measure(const Case &settings, const Request &request, const ChosenDevice &device,
+json measure(const Case &whole, const Request &request, const ChosenDevice &device,
              double bandwidth) {
-  Spec spec = Spec::load(settings.spec);
-  Arrays inputs = randomInputs(spec, settings, request.seed);
-  Job job(spec, settings.config(), inputs, device.device);
-  json plan = json::parse(job.kernel.planJson()), shapes;
-  reportRemarks(plan);
-  job.run();
-  double seconds = job.kernel.secondsPerLaunch(job.tensors), bytes = 0;
-  for (const Array &array : llvm::concat<Array>(inputs, job.outputs)) {
-    bytes += static_cast<double>(array.bytes.size());
-    shapes[array.name] = {{"dtype", recurc_dtype_name(array.dtype)}, {"shape", array.shape}};
-  }
-  json result{{"name", settings.name},
-              {"spec", settings.spec},
-              {"device", device.name},
-              {"target", plan["target"]},
-              {"form", plan["form"]},
-              {"chunk", plan["chunk"]},
-              {"variant", plan["variants"][job.kernel.variant(job.tensors)]},
-              {"tensors", shapes},
-              {"milliseconds", seconds * 1e3},
-              {"bytes", bytes},
-              {"bytes_per_second", bytes / seconds},
-              {"floor_milliseconds", bytes / bandwidth * 1e3},
-              {"floor_share", bytes / bandwidth / seconds}};
-  if (!request.skipsCheck) {
-    double worst = 0;
-    std::map<std::string, double> errors = errorsOf(job, spec, settings, inputs);
-    for (const auto &[name, error] : errors)
+  Spec spec = Spec::load(whole.spec);
+  json result{{"name", whole.name}, {"spec", whole.spec}, {"device", device.name}};
+  double seconds = 0, bytes = 0, worst = 0;
+  size_t peak = 0;
+  for (const Case &settings : whole.passes(spec)) {
+    Arrays inputs = randomInputs(spec, settings, request.seed);
+    Job job(spec, settings.config(), inputs, device.device);
+    json plan = json::parse(job.kernel.planJson());
+    reportRemarks(plan);
+    job.run();
+    double own = job.kernel.secondsPerLaunch(job.tensors);
+    seconds += own;
+    result[settings.backward ? "backward_milliseconds" : "forward_milliseconds"] = own * 1e3;
+    result.update({{"target", plan["target"]}, {"form", plan["form"]}, {"chunk", plan["chunk"]}});
+    for (const Array &array : llvm::concat<Array>(inputs, job.outputs)) {
+      bytes += static_cast<double>(array.bytes.size());
+      result["tensors"][array.name] = {{"dtype", recurc_dtype_name(array.dtype)},
+                                       {"shape", array.shape}};
+    }
+    for (const Array &output : job.outputs)
+      peak += output.bytes.size();
+    result["peak_bytes"] =
+        std::max(peak + job.workspace->size(), result.value("peak_bytes", size_t{0}));
+    if (request.skipsCheck)
+      continue;
+    for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
       worst = std::isnan(worst) || error <= worst ? worst : error;
-    result.update(
-        {{"errors", errors}, {"error", worst}, {"passed", worst <= toleranceOf(job, settings)}});
+      result["errors"][name] = error;
+      result.update(
+          {{"error", worst},
+           {"passed", result.value("passed", true) && error <= toleranceOf(job, settings)}});
+    }
   }
+  result.update({{"milliseconds", seconds * 1e3},
+                 {"bytes", bytes},
+                 {"bytes_per_second", bytes / seconds},
+                 {"floor_milliseconds", bytes / bandwidth * 1e3},
+                 {"floor_share", bytes / bandwidth / seconds}});
   return result;
 }
 
 } // namespace
 
 void check(const Request &request) {
-  const Case &settings = request.settings;
-  Spec spec = Spec::load(settings.spec);
+  Spec spec = Spec::load(request.settings.spec);
   ChosenDevice device = request.device();
-  Arrays inputs = randomInputs(spec, settings, request.seed);
-  Job job(spec, settings.config(), inputs, device.device);
-  json plan = json::parse(job.kernel.planJson());
-  reportRemarks(plan);
-  job.run();
-  std::printf("%s on %s (%s), %s\n", settings.spec.c_str(), device.name.c_str(),
-              plan["target"].get<std::string>().c_str(), formOf(plan).c_str());
-  double tolerance = toleranceOf(job, settings);
   bool passed = true;
-  for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
-    std::printf("  %-14s error %.2e, limit %.0e: %s\n", name.c_str(), error, tolerance,
-                error <= tolerance ? "ok" : "FAILED");
-    passed &= error <= tolerance;
+  for (const Case &settings : request.settings.passes(spec)) {
+    Arrays inputs = randomInputs(spec, settings, request.seed);
+    Job job(spec, settings.config(), inputs, device.device);
+    json plan = json::parse(job.kernel.planJson());
+    reportRemarks(plan);
+    job.run();
+    std::printf("%s%s on %s (%s), %s\n", settings.spec.c_str(),
+                settings.backward ? " backward" : "", device.name.c_str(),
+                plan["target"].get<std::string>().c_str(), formOf(plan).c_str());
+    double tolerance = toleranceOf(job, settings);
+    for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
+      std::printf("  %-18s error %.2e, limit %.0e: %s\n", name.c_str(), error, tolerance,
+                  error <= tolerance ? "ok" : "FAILED");
+      passed &= error <= tolerance;
+    }
   }
   if (!passed)
     throw std::runtime_error(

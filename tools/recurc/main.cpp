@@ -120,6 +120,8 @@ private:
   }
 
   void addShapeFlags(CLI::App &command) {
+    command.add_flag("--backward", request.settings.backward,
+                     "Take the gradients too; for compile and explain, only them");
     addPairs(command, "--drop", request.settings.dropped, "TENSOR=AXIS",
              "Make a tensor lack an optional axis");
     command

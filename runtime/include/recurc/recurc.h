@@ -116,6 +116,10 @@ recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens);
 recurc_status recurc_config_set_tf32(recurc_config *config, int allow);
 /* Computes in f64, as is done anyway when a tensor is f64. CPU only. */
 recurc_status recurc_config_set_f64(recurc_config *config, int enable);
+/* Computes gradients instead of outputs. The inputs are then the spec's, and grad_NAME for one or
+ * more of its outputs. The outputs are grad_NAME for any of its inputs, each with that input's
+ * shape. */
+recurc_status recurc_config_set_backward(recurc_config *config, int enable);
 /* Caps a block's shared memory. 0 means all that the device has. */
 recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes);
 /* "cpu" or a chip such as "sm_80". The default is the best for the tensors' device. */
@@ -152,15 +156,16 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
 recurc_status recurc_prepare(const recurc_spec *spec, const recurc_config *config,
                              const recurc_tensor *tensors, size_t count, recurc_kernel **kernel);
 void recurc_kernel_free(recurc_kernel *kernel);
-/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler",
- * "cache_problem" (why a new kernel was not kept on disk, or ""), "variants":
- * [{"notes", "kernels": [{"name", "threads", "shared_bytes"}]}]}. A kernel loaded on a GPU also has
- * "registers" and "local_bytes", which counts spills. */
+/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler", "cache_problem"
+ * (why a new kernel was not kept on disk, or ""), "steps": [{"purpose", "variants": [{"name",
+ * "notes", "threads", "shared_bytes"}]}]}. A launch runs one variant of each step. On a GPU, a
+ * variant also has "registers" and "local_bytes", which counts spills. */
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
-/* The index in the plan of the variant that a launch on these tensors takes. */
+/* The index of the variant that a launch on these tensors takes for the plan's first step. */
 recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                     size_t count, size_t *variant);
-/* The bytes of device memory that a launch on these tensors needs as its workspace. */
+/* The bytes of device memory that a launch on these tensors needs as its workspace, which must
+ * be aligned to 16 bytes. Nothing in it has to last between launches. */
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes);
 /* Runs on tensors like those given to recurc_prepare, with any batch, length and head count,

@@ -96,6 +96,7 @@ public:
   Config &chunk(int tokens) { return apply(recurc_config_set_chunk, tokens); }
   Config &tf32(bool allow = true) { return apply(recurc_config_set_tf32, allow); }
   Config &f64(bool enable = true) { return apply(recurc_config_set_f64, enable); }
+  Config &backward(bool enable = true) { return apply(recurc_config_set_backward, enable); }
   Config &sharedMemory(int64_t bytes) { return apply(recurc_config_set_shared_memory, bytes); }
   Config &target(const std::string &name) { return apply(recurc_config_set_target, name.c_str()); }
   Config &dtype(recurc_dtype dtype) { return apply(recurc_config_set_dtype, nullptr, dtype); }

@@ -1,0 +1,89 @@
+#include "lowering/Planner.h"
+
+#include "lowering/Backends.h"
+#include "lowering/backward/Backward.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Passes.h"
+#include "lowering/stage/Feeders.h"
+
+using namespace mlir;
+
+namespace recurc {
+
+Planner::Planner(ModuleOp module, const Signature &signature, const CompileOptions &options,
+                 Plan &plan)
+    : func(*module.getOps<rec::FuncOp>().begin()), signature(signature), options(options),
+      plan(plan) {}
+
+LogicalResult Planner::chunk(rec::FuncOp stage) {
+  if (isa<rec::ScanOp>(rec::findRecurrence(stage)))
+    if (obstacle = deriveChunks(stage); obstacle || failed(normalize(stage)))
+      return failure();
+  hoistScales(stage);
+  return normalize(stage);
+}
+
+LogicalResult Planner::differentiate(bool isChunked) {
+  bool isConvolution = isa<rec::ConvOp>(rec::findRecurrence(func));
+  if (!isChunked && !isConvolution)
+    takeStrips(func, signature.strip);
+  Backward backward(func, signature, options, plan);
+  backward.graph.rowsInPart = options.target == "cpu" ? 0 : kRowsPerWarp;
+  if (failed(isConvolution ? backward.convolve()
+             : isChunked   ? backward.transpose()
+                           : backward.replay())) {
+    obstacle = backward.obstacle;
+    return failure();
+  }
+  stages = backward.graph.cut();
+  return success(llvm::all_of(stages, [&](StageFunction &stage) {
+    return succeeded(normalize(stage.func)) &&
+           (!rec::Stage::of(stage.func).rows || succeeded(chunk(stage.func)));
+  }));
+}
+
+LogicalResult Planner::makeStages(bool isChunked) {
+  Operation *recurrence = rec::findRecurrence(func);
+  auto conv = dyn_cast<rec::ConvOp>(recurrence);
+  bool streams = conv && (!options.backward || (options.target != "cpu" && streamsBackwards(func)));
+  plan.form = isChunked ? "chunked" : streams ? "streaming" : "serial";
+  if (isa<chunk::LoopOp>(recurrence) && (!isChunked || options.backward))
+    serializeChunks(func);
+  else if (conv && !streams)
+    convolutionToScan(func);
+  if (failed(normalize(func)))
+    return failure();
+  if (options.backward)
+    return differentiate(isChunked);
+  stages = isChunked ? separateFeeders(func, options, plan)
+                     : SmallVector<StageFunction>{{func, "the outputs"}};
+  if (stages.size() > 1 &&
+      llvm::any_of(stages, [](StageFunction &stage) { return failed(normalize(stage.func)); }))
+    return failure();
+  return isChunked ? chunk(stages.back().func) : success();
+}
+
+LogicalResult Planner::lower(const Target *target) {
+  for (auto [stage, purpose] : stages) {
+    Operation *recurrence = rec::findRecurrence(stage);
+    if (isa<rec::ScanOp>(recurrence) && !stage.getStage())
+      takeStrips(stage, signature.strip);
+    plan.steps.push_back({purpose});
+    LogicalResult result = success();
+    if (target == nullptr)
+      result = lowerToCpu(stage, options, plan);
+    else if (isa<chunk::LoopOp>(recurrence))
+      obstacle = scheduleChunks(stage, *target, options, plan);
+    else if (isa<rec::ScanOp>(recurrence))
+      result = scheduleSerial(stage, *target, plan);
+    else if (isa<rec::ConvOp>(recurrence))
+      result = scheduleStream(stage, *target, plan);
+    else
+      scheduleTotal(stage, plan);
+    if (obstacle || failed(result))
+      return failure();
+  }
+  return success();
+}
+
+} // namespace recurc

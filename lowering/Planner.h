@@ -1,0 +1,37 @@
+// Chooses a spec's form, cuts it into stages, and gives each to a back end.
+#pragma once
+
+#include "dialect/contract/Plan.h"
+#include "dialect/contract/Signature.h"
+#include "lowering/Obstacle.h"
+#include "lowering/gpu/Target.h"
+#include "lowering/stage/Graph.h"
+
+namespace recurc {
+
+/// One try at one form, on a module whose function is specialized and normalized. After a failure,
+/// which leaves either a diagnostic or `obstacle`, the module and the plan are of no further use.
+class Planner {
+public:
+  Planner(mlir::ModuleOp module, const Signature &signature, const CompileOptions &options,
+          Plan &plan);
+
+  /// Leaves a function for each stage.
+  mlir::LogicalResult makeStages(bool isChunked);
+  /// Replaces them by kernels. A null target is the CPU.
+  mlir::LogicalResult lower(const Target *target);
+
+  std::optional<Obstacle> obstacle;
+
+private:
+  mlir::LogicalResult chunk(rec::FuncOp stage);
+  mlir::LogicalResult differentiate(bool isChunked);
+
+  rec::FuncOp func;
+  const Signature &signature;
+  const CompileOptions &options;
+  Plan &plan;
+  llvm::SmallVector<StageFunction> stages;
+};
+
+} // namespace recurc

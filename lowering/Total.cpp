@@ -1,0 +1,169 @@
+#include "lowering/Total.h"
+
+#include "dialect/contract/Interface.h"
+#include "lowering/Types.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+namespace {
+
+constexpr int kWidestPiece = 8;
+
+/// `element`, or a vector of them as long as `model`.
+Type shapedLike(Value model, Type element) {
+  auto vector = dyn_cast<VectorType>(model.getType());
+  return vector ? vector.clone(element) : element;
+}
+
+Value convertFloat(Code &b, Value x, Type to) {
+  Type from = getElementTypeOrSelf(x);
+  if (from == to)
+    return x;
+  return bytesOf(from) < bytesOf(to) ? b.make<arith::ExtFOp>(shapedLike(x, to), x)
+                                     : b.make<arith::TruncFOp>(shapedLike(x, to), x);
+}
+
+class TotalEmitter {
+public:
+  TotalEmitter(Frame &frame, Code &b, Type real)
+      : frame(frame), axes(frame.axes), b(b), real(real),
+        output(*frame.func.getOps<OutputOp>().begin()), has(axes.of(output.dims)) {
+    if (has.features().empty())
+      return;
+    last = has.list().back();
+    // A sum over many spans has few outputs, and needs every thread that it can get.
+    if (has.has(kTime) && output.binding.getUnitAxis() == axes.name(last))
+      width = static_cast<int>(std::gcd(
+          std::min(kWidestPiece, 16 / bytesOf(output.binding.getDtype())), axes.size(last)));
+  }
+
+  void run(Value index, int workers) {
+    Kernel &kernel = frame.kernel;
+    kernel.gridDivisor = workers;
+    Value total = b.i64(1);
+    SmallVector<std::pair<Axis, Value>> counts;
+    for (SmallVector<Axis> list = has.list(); Axis axis : llvm::reverse(list)) {
+      if (axis >= kFirstFeature) {
+        int64_t count = axes.size(axis) / (axis == last ? width : 1);
+        kernel.gridMultiplier *= count;
+        counts.emplace_back(axis, b.i64(count));
+      } else {
+        kernel.grid.push_back({axis == kBatch ? has.has(kTime) ? kRowCount : kSequenceCount
+                               : axis == kHead && !output.group.empty() ? output.group
+                                                                        : axes.name(axis).str()});
+        counts.emplace_back(axis, b.widen(frame.size(kernel.grid.back().size)));
+      }
+      total = b.mul(total, counts.back().second);
+    }
+    if (kernel.gridMultiplier == 0)
+      return;
+    b.when(b.less(index, total), [&] {
+      for (auto [axis, count] : counts) {
+        position[axis] = b.mul(b.rem(index, count), axis == last ? width : 1);
+        index = b.div(index, count);
+      }
+      sumAndStore();
+    });
+  }
+
+private:
+  Value address(const BoundTensor &tensor, Value batch, Value head) {
+    Value offset = b.i64(0);
+    for (auto dim : tensor.dims.getAsRange<DimAttr>()) {
+      Axis axis = axes.axis(dim.getAxis());
+      offset = b.add(offset, b.mul(axis == kBatch  ? batch
+                                   : axis == kHead ? head
+                                                   : position[axis],
+                                   frame.stride(tensor, axis)));
+    }
+    return b.element(frame.pointer(tensor), memoryType(tensor.binding.getDtype()), offset);
+  }
+
+  /// The entries along B that this output element sums.
+  std::pair<Value, Value> batchRange(const BoundTensor &part) {
+    int span = part.dim(kBatchAxis).getBlock();
+    Value first = has.has(kBatch) ? b.narrow(position[kBatch]) : b.i32(0);
+    Value end = has.has(kBatch) ? b.add(first, 1) : frame.size(kSequenceCount);
+    if (span == 0)
+      return {b.widen(first), b.widen(end)};
+    return {b.widen(frame.firstSpan(first, span)), b.widen(frame.firstSpan(end, span))};
+  }
+
+  std::pair<Value, Value> headRange(const BoundTensor &part) {
+    Value heads = b.widen(frame.headCount());
+    int strip = std::max(part.dim(axes.name(kHead)).getBlock(), 1);
+    if (!has.has(kHead))
+      return {b.i64(0), b.ceilDiv(heads, strip)};
+    Value count = output.group.empty()
+                      ? b.i64(1)
+                      : b.div(b.div(heads, b.widen(frame.size(output.group))), strip);
+    Value first = b.mul(position[kHead], count);
+    return {first, b.add(first, count)};
+  }
+
+  void sumAndStore() {
+    Code::Values sum{b.make<vector::BroadcastOp>(VectorType::get(width, real), b.real(0, real))};
+    for (auto input : frame.func.getOps<InputOp>()) {
+      BoundTensor part(input);
+      Type element = memoryType(part.binding.getDtype());
+      std::pair<Value, Value> batches = batchRange(part), heads = headRange(part);
+      sum = b.loop(batches.first, batches.second, 1, sum, [&](Value batch, ValueRange outer) {
+        return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
+          Value x =
+              b.make<LLVM::LoadOp>(VectorType::get(width, element), address(part, batch, head),
+                                   std::min(16, width * bytesOf(element)));
+          return Code::Values{b.addf(inner[0], fromMemory(b, x, real))};
+        });
+      });
+    }
+    Type stored = output.binding.getDtype();
+    LLVM::StoreOp::create(b, toMemory(b, sum[0], stored),
+                          address(output, position[kBatch], position[kHead]),
+                          std::min(output.binding.getAlignment(), width * bytesOf(stored)));
+  }
+
+  Frame &frame;
+  AxisAnalysis &axes;
+  Code &b;
+  Type real;
+  BoundTensor output;
+  AxisSet has;
+  Axis last = -1;
+  int width = 1;
+  std::array<Value, kFirstFeature + kMaxFeatures> position;
+};
+
+} // namespace
+
+void emitTotal(Frame &frame, Code &b, Value index, int workers, Type real) {
+  TotalEmitter(frame, b, real).run(index, workers);
+}
+
+Type memoryType(Type stored) {
+  return stored.isBF16() ? IntegerType::get(stored.getContext(), 16) : stored;
+}
+
+Value fromMemory(Code &b, Value x, Type real) {
+  if (getElementTypeOrSelf(x).isInteger())
+    x = b.bitcast(b.shiftLeft(b.make<arith::ExtUIOp>(shapedLike(x, b.getI32Type()), x), 16),
+                  shapedLike(x, b.getF32Type()));
+  return convertFloat(b, x, real);
+}
+
+Value toMemory(Code &b, Value x, Type stored) {
+  if (bytesOf(stored) == 2)
+    x = convertFloat(b, x, b.getF32Type());
+  if (!stored.isBF16())
+    return convertFloat(b, x, stored);
+  Value bits = b.bitcast(x, shapedLike(x, b.getI32Type()));
+  Value toNearestEven = b.add(b.add(bits, 0x7fff), b.bitAnd(b.shiftRight(bits, 16), 1));
+  Value isNaN = b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, x, x);
+  Value rounded = b.select(isNaN, b.integer(0x7fc00000, bits.getType()), toNearestEven);
+  return b.make<arith::TruncIOp>(shapedLike(x, b.getI16Type()), b.shiftRight(rounded, 16));
+}
+
+} // namespace recurc

@@ -1,0 +1,186 @@
+#include "lowering/backward/Adjoints.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <numbers>
+
+using namespace mlir;
+using namespace recurc::rec;
+using Compare = arith::CmpFPredicate;
+
+namespace recurc {
+namespace {
+
+/// For 1 + exp(y), returns y. Its derivative by the chain rule would be 0 · ∞ where the power
+/// overflows.
+Value logisticExponent(Value divisor) {
+  auto sum = divisor.getDefiningOp<arith::AddFOp>();
+  if (!sum)
+    return {};
+  for (int side : {0, 1}) {
+    auto one = sum->getOperand(side).getDefiningOp<ConstantOp>();
+    auto power = sum->getOperand(1 - side).getDefiningOp<math::ExpOp>();
+    if (one && one.getValue().isExactlyValue(1) && power)
+      return power.getOperand();
+  }
+  return {};
+}
+
+Value timesSigmoid(Algebra &b, Value term, Value y) {
+  Value power = b.make<math::ExpOp>(b.sub({}, y)), one = b.number(1);
+  return b.mul(term, b.div(one, b.add(one, power)));
+}
+
+} // namespace
+
+Adjoints::Adjoints(Graph &graph, ArrayRef<Value> sources) : graph(graph), b(graph.b) {
+  for (Value source : sources)
+    activity[source] = true;
+}
+
+bool Adjoints::isActive(Value value) {
+  if (auto found = activity.find(value); found != activity.end())
+    return found->second;
+  Operation *op = value.getDefiningOp();
+  bool active = value.getType().isF32() && !isa<DetachOp>(op) &&
+                llvm::any_of(op->getOperands(), [&](Value operand) { return isActive(operand); });
+  return activity[value] = active;
+}
+
+void Adjoints::add(Value value, Value term, AxisSet from) {
+  if (!term || !isActive(value))
+    return;
+  for (Axis axis : ((from - b.axes.of(value)) & b.axes.tiled()).list()) {
+    auto product = term.getDefiningOp<arith::MulFOp>();
+    term =
+        b.contract(product ? product.getLhs() : term, product ? product.getRhs() : Value(), axis);
+  }
+  Value sum = b.add(of(value), term);
+  adjoints[value] = sum;
+}
+
+Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
+  if (!isActive(value))
+    return nullptr;
+  Operation *op = value.getDefiningOp();
+  if (isa<math::ExpOp, math::Exp2Op>(op)) {
+    add(op->getOperand(0), isa<math::ExpOp>(op) ? term : b.mul(term, b.number(std::numbers::ln2)),
+        from);
+    return nullptr;
+  }
+  if (Value exponent = logisticExponent(value)) {
+    add(exponent, timesSigmoid(b, term, exponent), from);
+    return nullptr;
+  }
+  if (!isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op))
+    return op;
+  if (Operation *other = addLogarithmic(op->getOperand(0), term, from);
+      other != nullptr || isa<arith::NegFOp>(op))
+    return other;
+  return addLogarithmic(op->getOperand(1), isa<arith::DivFOp>(op) ? b.sub({}, term) : term, from);
+}
+
+Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
+  Value result = op->getResult(0), x = op->getOperand(operand);
+  Value other = op->getNumOperands() >= 2 && operand < 2 ? op->getOperand(1 - operand) : Value();
+  auto times = [&](Value factor) { return b.mul(adjoint, factor); };
+  auto sign = [&](Value v) {
+    Value zero = b.number(0), positive = b.indicator(Compare::OGT, v, zero);
+    return b.sub(positive, b.indicator(Compare::OLT, v, zero));
+  };
+  // Operands that tie share the adjoint.
+  auto winning = [&](Compare beats) {
+    Value outright = b.indicator(beats, x, other);
+    return times(b.add(outright, b.mul(b.isEqual(x, other), b.number(0.5))));
+  };
+  return TypeSwitch<Operation *, Value>(op)
+      .Case([&](arith::AddFOp) { return adjoint; })
+      .Case([&](arith::SubFOp) { return operand == 0 ? adjoint : b.sub({}, adjoint); })
+      .Case([&](arith::NegFOp) { return b.sub({}, adjoint); })
+      .Case([&](arith::MulFOp) { return times(other); })
+      .Case([&](math::FmaOp) { return times(other); })
+      .Case([&](arith::DivFOp) {
+        return operand == 0 ? b.div(adjoint, other) : times(b.div(b.sub({}, result), x));
+      })
+      .Case<arith::MaximumFOp, arith::MaxNumFOp>([&](auto) { return winning(Compare::OGT); })
+      .Case<arith::MinimumFOp, arith::MinNumFOp>([&](auto) { return winning(Compare::OLT); })
+      .Case([&](arith::SelectOp select) {
+        Value zero = b.number(0);
+        return b.make<arith::SelectOp>(select.getCondition(), operand == 1 ? adjoint : zero,
+                                       operand == 1 ? zero : adjoint);
+      })
+      .Case([&](math::ExpOp) { return times(result); })
+      .Case([&](math::Exp2Op) { return times(b.mul(result, b.number(std::numbers::ln2))); })
+      .Case([&](math::ExpM1Op) { return times(b.make<math::ExpOp>(x)); })
+      .Case([&](math::LogOp) { return b.div(adjoint, x); })
+      .Case([&](math::Log2Op) { return b.div(times(b.number(std::numbers::log2e)), x); })
+      .Case([&](math::Log1pOp) { return b.div(adjoint, b.add(x, b.number(1))); })
+      .Case([&](math::TanhOp) {
+        Value square = b.mul(result, result);
+        return times(b.sub(b.number(1), square));
+      })
+      .Case([&](math::SqrtOp) { return times(b.div(b.number(0.5), result)); })
+      .Case([&](math::RsqrtOp) { return times(b.div(b.mul(result, b.number(-0.5)), x)); })
+      .Case([&](math::AbsFOp) { return times(sign(x)); })
+      .Case([&](math::SinOp) { return times(b.make<math::CosOp>(x)); })
+      .Case([&](math::CosOp) { return times(b.sub({}, b.make<math::SinOp>(x))); })
+      .Case([&](math::ErfOp) {
+        Value bell = b.make<math::ExpOp>(b.sub({}, b.mul(x, x)));
+        return times(b.mul(bell, b.number(2 * std::numbers::inv_sqrtpi)));
+      })
+      .Case([&](math::PowFOp) {
+        if (operand == 1)
+          return times(b.mul(result, b.make<math::LogOp>(other)));
+        return times(b.mul(other, b.make<math::PowFOp>(x, b.sub(other, b.number(1)))));
+      })
+      .Case(
+          [&](math::CopySignOp) { return operand == 0 ? times(sign(b.mul(x, result))) : Value(); })
+      .Default(Value());
+}
+
+LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
+  Value result = op->getResult(0);
+  AxisSet from;
+  for (Value operand : op->getOperands())
+    from = from | b.axes.of(operand);
+  if (isa<math::FloorOp, math::CeilOp>(op))
+    return emitError(op->getLoc())
+           << "'" << op->getName() << "' has no derivative; to let no gradient through it, "
+           << "pass its operand through rec.detach";
+
+  if (auto sum = dyn_cast<ContractOp>(op)) {
+    add(sum.getLhs(), b.mul(adjoint, sum.getRhs()), from);
+    add(sum.getRhs(), b.mul(adjoint, sum.getLhs()), from);
+  } else if (auto extreme = dyn_cast<ReduceOp>(op)) {
+    Value wins = b.isEqual(extreme.getInput(), result);
+    add(extreme.getInput(),
+        b.mul(wins, b.div(adjoint, b.contract(wins, {}, b.axes.axis(extreme.getAxis())))), from);
+  } else if (auto partner = dyn_cast<PartnerOp>(op)) {
+    add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
+  } else if (Value exponent =
+                 isa<arith::DivFOp>(op) ? logisticExponent(op->getOperand(1)) : Value()) {
+    add(op->getOperand(0), elementwise(op, 0, adjoint), from);
+    add(exponent, timesSigmoid(b, b.mul(adjoint, b.sub({}, result)), exponent), from);
+  } else {
+    for (OpOperand &operand : op->getOpOperands())
+      if (isActive(operand.get()))
+        add(operand.get(), elementwise(op, operand.getOperandNumber(), adjoint), from);
+  }
+  return success();
+}
+
+LogicalResult Adjoints::sweep(function_ref<bool(Operation *)> intercept) {
+  auto ops = llvm::to_vector(llvm::make_pointer_range(*graph.func.getBody()));
+  for (Operation *op : llvm::reverse(ops)) {
+    if (op->getNumResults() != 1 || op->getNumRegions() != 0)
+      continue;
+    b.setLoc(op->getLoc());
+    if (intercept && intercept(op))
+      continue;
+    if (Value adjoint = of(op->getResult(0)); adjoint && failed(propagate(op, adjoint)))
+      return failure();
+  }
+  return success();
+}
+
+} // namespace recurc

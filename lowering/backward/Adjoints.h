@@ -1,0 +1,40 @@
+// Reverse-mode differentiation of index notation. Tokens, sequences and heads are never summed
+// here: an adjoint keeps those axes, and the tensor that it is added to says which to sum.
+#pragma once
+
+#include "lowering/Obstacle.h"
+#include "lowering/stage/Graph.h"
+
+namespace recurc {
+
+class Adjoints {
+public:
+  /// `sources` are the values whose adjoints are wanted.
+  Adjoints(Graph &graph, llvm::ArrayRef<mlir::Value> sources);
+
+  /// Null where nothing has been added.
+  [[nodiscard]] mlir::Value of(mlir::Value value) const { return adjoints.lookup(value); }
+  /// Adds a term that came from a value with the axes `from`, summed along those that `value`
+  /// lacks.
+  void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
+  /// The same for the adjoint of log |value|, which takes no division where the value is a product
+  /// of exponentials and sigmoids. Returns the op that is neither, or null.
+  mlir::Operation *addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from);
+
+  /// Passes adjoints from each op of the graph to its operands, last first. `intercept` may take an
+  /// op over by returning true. Fails, with a diagnostic, at an op that has no derivative.
+  mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr);
+
+private:
+  bool isActive(mlir::Value value);
+  mlir::LogicalResult propagate(mlir::Operation *op, mlir::Value adjoint);
+  /// The term for one operand of an elementwise op, or null if there is none.
+  mlir::Value elementwise(mlir::Operation *op, unsigned operand, mlir::Value adjoint);
+
+  Graph &graph;
+  Algebra &b;
+  llvm::DenseMap<mlir::Value, bool> activity;
+  llvm::DenseMap<mlir::Value, mlir::Value> adjoints;
+};
+
+} // namespace recurc

@@ -1,0 +1,189 @@
+#include "lowering/chunk/LinearStep.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+bool hasOnly(const Factors &factors, rec::Axis axis) {
+  return llvm::all_of(factors, [&](const Factor *x) { return x->axes.features().within({axis}); });
+}
+
+} // namespace
+
+std::variant<SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func) {
+  auto scan = cast<rec::ScanOp>(rec::findRecurrence(func));
+  rec::AxisAnalysis axes(func);
+  if (scan.getInits().size() != 1)
+    return Obstacle{scan.getLoc(), "only a step with one state is chunked"};
+  SmallVector<rec::Axis> both = axes.of(scan.getStates()[0]).features().list();
+  if (both.size() != 2)
+    return Obstacle{scan.getLoc(), "the state is not a matrix, so there are no matrix products"};
+  SmallVector<Sides> ways{{both[0], both[1]}, {both[1], both[0]}};
+  if (StringAttr rows = rec::Stage::of(func).rows)
+    return SmallVector<Sides>{ways[axes.axis(rows) == both[1] ? 0 : 1]};
+  LinearForms forms(scan, axes, both[0]);
+  for (auto sum : scan.getOps<rec::ContractOp>())
+    for (Sides way : ways)
+      if (forms.dependsOnState(sum) && axes.axis(sum.getAxis()) == way.key)
+        return SmallVector<Sides>{way};
+  return ways;
+}
+
+LinearStep::LinearStep(rec::FuncOp func, Sides sides)
+    : scan(cast<rec::ScanOp>(rec::findRecurrence(func))), axes(func), b(scan, axes), key(sides.key),
+      row(sides.row), forms(scan, axes, key) {}
+
+bool LinearStep::block(Operation *op, const Twine &reason) {
+  if (!obstacle)
+    obstacle = Obstacle{op->getLoc(), reason.str()};
+  return false;
+}
+
+bool LinearStep::sortTerms() {
+  std::optional<Terms> terms = forms.expand(scan.getNextStates()[0]);
+  if (!terms) {
+    obstacle = forms.obstacle;
+    return false;
+  }
+  Terms kept;
+  Factors allKept;
+  for (Term term : *terms) {
+    if (term.base != Term::Base::One && !term.isRead) {
+      allKept = merge(allKept, term.factors);
+      if (!hasOnly(allKept, key) && !hasOnly(allKept, row))
+        return block(term.origin, "the decay varies along both axes of the state");
+      kept.push_back(term);
+      continue;
+    }
+    auto [keyFactors, others] = splitBy(term.factors, key);
+    if (!hasOnly(keyFactors, key) || !hasOnly(others, row))
+      return block(term.origin, "this write is not an outer product of two vectors");
+    if (term.isRead && !hasOnly(others, key))
+      return block(term.origin,
+                   "what this reads is fed back with a weight that varies along " + axes.name(row));
+    auto write = std::ranges::find(writes, keyFactors, &Write::keyFactors);
+    if (write == writes.end())
+      write = writes.insert(write, {keyFactors});
+    term.factors = others;
+    (term.isRead ? write->recalled : write->given).push_back(term);
+  }
+  if (kept.empty())
+    return block(&scan.getBody()->back(), "the next state does not carry the last one over");
+  isDecayASum = kept.size() > 1 || kept[0].isNegative; // as in S − g ⊙ S
+  decayFactors = kept[0].factors;
+  decay = isDecayASum ? sum(kept, [&](const Term &term) { return b.orOne(product(term.factors)); })
+                      : product(decayFactors);
+  return true;
+}
+
+bool LinearStep::takeDecayFrom(Term &read) const {
+  Term rest = read;
+  for (const Factor *factor : decayFactors) {
+    Factors &from = factor->axes.has(key) ? rest.reader : rest.factors;
+    auto found = llvm::find(from, factor);
+    if (found == from.end())
+      return false;
+    from.erase(found);
+  }
+  if (!isDecayASum)
+    read = rest;
+  return !isDecayASum;
+}
+
+bool LinearStep::analyze() {
+  if (!sortTerms())
+    return false;
+  for (Write &write : writes) {
+    write.key = b.orOne(product(write.keyFactors));
+    write.update = sum(write.given, [&](const Term &x) { return b.orOne(product(x.factors)); });
+    if (write.recalled.empty())
+      continue;
+    if (fedBack != nullptr)
+      return block(write.recalled[0].origin, "reads are fed back into more than one write");
+    if (decay && axes.of(decay).has(row))
+      return block(write.recalled[0].origin,
+                   "this read is fed back, and the decay varies along " + axes.name(row));
+    fedBack = &write;
+  }
+  if (fedBack == nullptr)
+    return true;
+  Terms reads = fedBack->recalled;
+  if (!llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); }))
+    reads = fedBack->recalled, erased = Moment::Previous;
+  for (Term &term : reads)
+    term.isNegative = !term.isNegative;
+  eraser = sum(reads, [&](const Term &term) {
+    Value reader = product(term.reader);
+    return b.orOne(b.mul(product(term.factors), reader));
+  });
+  return true;
+}
+
+Value LinearStep::sum(const Terms &terms, function_ref<Value(const Term &)> magnitude) {
+  Value total;
+  for (const Term &term : terms)
+    total = term.isNegative ? b.sub(total, magnitude(term)) : b.add(total, magnitude(term));
+  return total;
+}
+
+Value LinearStep::product(Factors factors) {
+  // Factors with fewer axes go first, which keeps the partial products small.
+  std::ranges::sort(factors, {},
+                    [](const Factor *x) { return std::pair(x->axes.size(), x->rank); });
+  Value result;
+  for (const Factor *factor : factors) {
+    Value value = factor->kind == Factor::Kind::Dot
+                      ? b.contract(product(factor->summed), Value(), key)
+                      : copy(factor->value);
+    result =
+        b.mul(result, factor->kind == Factor::Kind::Reciprocal ? b.div(b.number(1), value) : value);
+  }
+  return result;
+}
+
+/// The same op where `b` inserts, on the lowered operands.
+Value LinearStep::copy(Value value) {
+  if (value.getParentBlock() != scan.getBody())
+    return value;
+  if (Value known = lowered.lookupOrNull(value))
+    return known;
+  Operation *op = value.getDefiningOp();
+  for (Value operand : op->getOperands())
+    lowered.map(operand, lower(operand));
+  return b.clone(*op, lowered)->getResult(0);
+}
+
+Value LinearStep::lower(Value value) {
+  if (!forms.dependsOnState(value) || lowered.contains(value))
+    return copy(value);
+  std::optional<Terms> terms = forms.expand(value);
+  if (!terms) {
+    auto isMatrix = [&](Value x) {
+      return forms.dependsOnState(x) && rec::AxisSet{key, row}.within(axes.of(x));
+    };
+    if (llvm::any_of(value.getDefiningOp()->getOperands(), isMatrix) && !obstacle)
+      obstacle = forms.obstacle;
+    return obstacle ? value : copy(value);
+  }
+  Value result = sum(*terms, [&](Term term) {
+    if (term.base == Term::Base::One)
+      return b.orOne(product(term.factors));
+    if (!term.isRead)
+      block(term.origin, "an output needs the whole state at each token");
+    Moment moment = term.base == Term::Base::Next ? Moment::Next
+                    : takeDecayFrom(term)         ? Moment::Decayed
+                                                  : Moment::Previous;
+    Value found = read(b.orOne(product(term.reader)), moment);
+    return b.mul(product(term.factors), found);
+  });
+  lowered.map(value, result);
+  return result;
+}
+
+SmallVector<Value> LinearStep::lowerOutputs() {
+  forms.stopAtNextState();
+  return llvm::map_to_vector(scan.getYieldedOutputs(), [&](Value output) { return lower(output); });
+}
+
+} // namespace recurc

@@ -1,0 +1,34 @@
+// Tokens i > j first differ in some bit h. Their decay is then the product from the start of i's
+// block of h tokens, times the product to the end of j's. So a matmul with a decay is a sum over h
+// of plain matmuls, each of which takes the entries of one level.
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Algebra.h"
+
+using namespace mlir;
+
+void recurc::splitDecayedMatmuls(rec::FuncOp func, int chunkTokens) {
+  rec::AxisAnalysis axes(func);
+  for (auto op : cast<chunk::LoopOp>(rec::findRecurrence(func)).getOps<chunk::MatmulOp>()) {
+    if (!op.getFactor())
+      continue;
+    Algebra b(op, axes);
+    auto level = [&](int bit, Value tokens) {
+      return b.make<chunk::MatmulOp>(b.make<chunk::LevelOp>(op.getMatrix(), bit), tokens, Value(),
+                                     false);
+    };
+    auto pair = op.getMatrix().getDefiningOp<chunk::PairOp>();
+    Value sum =
+        pair && pair.getTriangle() != chunk::Triangle::Lower ? Value() : level(0, op.getTokens());
+    for (int bit = 1; bit < chunkTokens; bit *= 2) {
+      auto within = [&](chunk::Span span) {
+        bool isEmpty = bit == 1 && span != chunk::Span::Prefix;
+        return isEmpty ? Value()
+                       : b.make<chunk::DecayOp>(span, op.getFactor(), b.getI32IntegerAttr(bit));
+      };
+      Value product = level(bit, b.mul(op.getTokens(), within(chunk::Span::Suffix)));
+      sum = b.add(
+          sum, b.mul(within(op.getEarly() ? chunk::Span::Before : chunk::Span::Prefix), product));
+    }
+    op.replaceAllUsesWith(sum);
+  }
+}

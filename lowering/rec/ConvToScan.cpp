@@ -1,0 +1,41 @@
+#include "lowering/rec/Algebra.h"
+#include "lowering/rec/Passes.h"
+
+using namespace mlir;
+
+void recurc::convolutionToScan(rec::FuncOp func) {
+  auto conv = cast<rec::ConvOp>(rec::findRecurrence(func));
+  rec::AxisAnalysis axes(func);
+  Algebra b(conv, axes);
+  rec::Axis taps = axes.axis(conv.getTapAxis()), history = axes.axis(conv.getHistoryAxis());
+  auto isAt = [&](rec::Axis axis, int64_t position) {
+    Value index = b.make<rec::IndexOp>(axes.name(axis));
+    return b.isEqual(index, b.number(static_cast<double>(position)));
+  };
+  int64_t columns = axes.size(history);
+  SmallVector<Value> inits;
+  for (int64_t column = 0; column < columns; ++column)
+    inits.push_back(b.contract(conv.getState(), isAt(history, column), history));
+
+  auto scan =
+      rec::ScanOp::create(b, SmallVector<Type>(columns + 1, b.getF32Type()), inits,
+                          b.getArrayAttr(SmallVector<Attribute>(columns, b.getArrayAttr({}))));
+  Block *body = b.createBlock(&scan.getRegion(), {}, ValueRange(inits).getTypes(),
+                              SmallVector<Location>(columns, b.getLoc()));
+  SmallVector<Value> window(body->getArguments());
+  window.push_back(conv.getInput());
+  Value sum;
+  for (auto [tap, input] : llvm::enumerate(ArrayRef(window).take_back(axes.size(taps))))
+    sum =
+        b.add(sum, b.mul(b.contract(conv.getWeight(), isAt(taps, static_cast<int64_t>(tap)), taps),
+                         input));
+  window.push_back(sum);
+  rec::YieldOp::create(b, ArrayRef(window).drop_front());
+
+  b.setInsertionPointAfter(scan);
+  Value last;
+  for (int64_t column = 0; column < columns; ++column)
+    last = b.add(last, b.mul(scan.getResult(column), isAt(history, column)));
+  conv->replaceAllUsesWith(ValueRange{b.orZero(last), scan.getResults().back()});
+  conv.erase();
+}

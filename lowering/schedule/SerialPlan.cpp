@@ -1,0 +1,211 @@
+#include "lowering/schedule/SerialPlan.h"
+
+#include "lowering/Frame.h"
+
+#include <set>
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+constexpr int kLaneBits = 5, kUsualBits = 7, kMostBits = 10;
+constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16;
+/// Leaves room for several blocks on a multiprocessor.
+constexpr int kUsualSharedBytes = 44 * 1024;
+
+/// The axes of an op's operands and results together.
+AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
+  AxisSet touched;
+  for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    touched = touched | axes.of(value);
+  if (auto output = dyn_cast<OutputOp>(op))
+    touched = touched | axes.of(output.getDims());
+  return touched & axes.tiled();
+}
+
+} // namespace
+
+int SerialPlan::perThread(Axis axis) const {
+  if (axis == split)
+    return 1;
+  // An even count keeps each pair of partners in one thread.
+  auto count = static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
+  return count > 1 ? count + count % 2 : 1;
+}
+
+int SerialPlan::groupBits(Axis axis) const {
+  return std::min<int>(innerBits, llvm::Log2_32_Ceil(extent(axis)));
+}
+
+int SerialPlan::columns(AxisSet has) const {
+  SmallVector<Axis> inner = (has & axes.tiled()).list();
+  if (inner.empty())
+    return 1;
+  int lanes = 1 << groupBits(inner[0]);
+  return static_cast<int>(
+      llvm::alignTo(extent(inner[0]), extent(inner[0]) > lanes ? 2 * lanes : lanes));
+}
+
+/// Where a warp's lanes lie along tokens, rows that start in different banks save it time.
+int SerialPlan::pitch(AxisSet has) const {
+  return columns(has) + (isTimeMajor && columns(has) % 8 == 0 ? 4 : 0);
+}
+
+int SerialPlan::partsOf(Value value) const {
+  auto sum = value.getDefiningOp<ContractOp>();
+  if (!sum || !exported.contains(value) || llvm::any_of(value.getUsers(), [&](Operation *user) {
+        return isa<YieldOp>(user)
+                   ? llvm::is_contained(scan.getNextStates(), value)
+                   : user->getNumResults() == 1 && stepwise.contains(user->getResult(0));
+      }))
+    return 1;
+  int used = 0;
+  for (Axis axis : order)
+    used += bits.at(axis);
+  Axis axis = axes.axis(sum.getAxis());
+  bool ownsAllWarps =
+      axis == order.back() && used == threadBits && used - bits.at(axis) <= kLaneBits;
+  return ownsAllWarps ? threads() >> kLaneBits : 1;
+}
+
+int SerialPlan::bufferBytes(Value value) const {
+  return static_cast<int>(llvm::alignTo(4 * partsOf(value) * group * pitch(axes.of(value)), 16));
+}
+
+void SerialPlan::spread(FuncOp func) {
+  std::set<AxisSet> shapes{{}};
+  AxisSet used, free = axes.allFeatures();
+  func.getBody()->walk([&](Operation *op) {
+    for (StringRef key : {"axis", "along"})
+      if (auto name = op->getAttrOfType<StringAttr>(key))
+        free = free - AxisSet{axes.axis(name)};
+    if (auto output = dyn_cast<OutputOp>(op))
+      free = free & axes.of(output.getDims());
+    if (!isa<ScanOp, YieldOp>(op))
+      used = used | *shapes.insert(touchedBy(op, axes)).first;
+  });
+  for (Value state : scan.getStates()) {
+    used = used | *shapes.insert(axes.of(state) & axes.tiled()).first;
+    free = free & axes.of(state);
+  }
+  if (!free.empty() && stage.strip == 1)
+    split = free.list().back();
+  // Summed features take the low bits, so that their sums stay within a warp where they can.
+  order = used.list();
+  std::ranges::sort(order, {},
+                    [&](Axis axis) { return std::pair(axis == split || axis == kHead, axis); });
+  for (Axis axis : order)
+    threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(stage.strip)) : 0;
+
+  auto count = [&](AxisSet shape) {
+    uint64_t product = 1;
+    for (Axis axis : shape.list())
+      product = llvm::SaturatingMultiply<uint64_t>(product, perThread(axis));
+    return static_cast<int64_t>(std::min<uint64_t>(product, INT32_MAX));
+  };
+  // Halves the longest axis of the largest value, until values are small enough.
+  auto shrinkTo = [&](int64_t wanted, int mostBits) {
+    for (AxisSet largest;
+         (registers = count(largest = std::ranges::max(shapes, {}, count))) > wanted &&
+         threadBits < mostBits;
+         ++threadBits)
+      ++bits[std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); })];
+  };
+  if (stage.strip > 1)
+    shrinkTo(kStripRegisters, kUsualBits + 1);
+  shrinkTo(stage.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, kMostBits);
+  for (; split && threadBits < kUsualBits && extent(*split) < axes.size(*split); ++threadBits)
+    ++bits[*split];
+  shrinkTo(1, kLaneBits);
+  threadBits = std::max(threadBits, stage.parallel ? kUsualBits : kLaneBits);
+}
+
+bool SerialPlan::isWide(Value value) const {
+  Operation *op = value.getDefiningOp();
+  return op != nullptr && touchedBy(op, axes).size() > 1;
+}
+
+void SerialPlan::divide() {
+  DenseMap<Value, bool> known;
+  std::function<bool(Value)> isDependent = [&](Value value) {
+    if (auto found = known.find(value); found != known.end())
+      return found->second;
+    Operation *op = value.getDefiningOp();
+    bool result = op == nullptr || isWide(value) || llvm::any_of(op->getOperands(), isDependent);
+    return known[value] = result;
+  };
+  std::function<void(Value)> needInStep = [&](Value value) {
+    Operation *op = value.getDefiningOp();
+    if (!isDependent(value) && value.getType().isF32()) {
+      if (axes.of(value).has(kTime))
+        staged.insert(value);
+    } else if (stepwise.insert(value).second && op != nullptr) {
+      llvm::for_each(op->getOperands(), needInStep);
+    }
+  };
+  DenseSet<Value> seen;
+  SmallVector<Value> late;
+  std::function<void(Value)> findWide = [&](Value value) {
+    if (!isDependent(value) || !seen.insert(value).second)
+      return;
+    if (!value.getDefiningOp() || isWide(value))
+      needInStep(value);
+    else
+      llvm::for_each(value.getDefiningOp()->getOperands(), findWide);
+  };
+  std::function<void(Value)> needInGroup = [&](Value value) {
+    if (stepwise.contains(value) && value.getType().isF32())
+      exported.insert(value);
+    else if (isDependent(value) && seen.insert(value).second)
+      llvm::for_each(value.getDefiningOp()->getOperands(), needInGroup);
+  };
+
+  llvm::for_each(scan.getNextStates(), needInStep);
+  for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
+    bool isWideOutput = touchedBy(*result.user_begin(), axes).size() > 1;
+    isWideOutput ? needInStep(value) : findWide(late.emplace_back(value));
+  }
+  seen.clear();
+  llvm::for_each(late, needInGroup);
+}
+
+bool SerialPlan::fit(int sharedBytes) {
+  int widest = 1;
+  for (Axis axis : order)
+    widest = std::max(widest, extent(axis));
+  for (group = stage.replayed != 0 ? stage.span : 32; group >= 4; group /= 2) {
+    if (stage.span != 0 && !stage.parallel)
+      group = std::min(group, stage.span);
+    int tokenBits = static_cast<int>(llvm::Log2_32(group));
+    innerBits = isTimeMajor ? std::min(threadBits - tokenBits, kLaneBits)
+                            : std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits);
+    int bytes = 4 * threads();
+    for (Value value : llvm::concat<const Value>(staged, exported))
+      bytes += bufferBytes(value);
+    bool isLight = int64_t{group} * widest <= int64_t{kGroupRegisters} * threads();
+    if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && isLight)
+      return true;
+    if (stage.replayed != 0)
+      break;
+  }
+  return false;
+}
+
+SerialPlan::SerialPlan(FuncOp func, int sharedBytes)
+    : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)) {
+  spread(func);
+  for (auto input : func.getOps<InputOp>())
+    isTimeMajor |=
+        axes.of(input).has(kHead) && BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
+  divide();
+  if (fit(sharedBytes))
+    return;
+  group = stage.span != 0 && !stage.parallel ? stage.span : 32;
+  isGrouped = false;
+  staged.clear();
+  exported.clear();
+}
+
+} // namespace recurc::schedule

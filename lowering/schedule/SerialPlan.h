@@ -1,0 +1,62 @@
+// How a serial kernel spreads a step over its threads. One layout covers every axis of a token, and
+// each value takes its projection. That repeats a value with few axes in many threads, so where
+// shared memory allows, those that no state needs at once are computed for a group of tokens
+// together, each element by one thread: some before the group's steps, and the rest after.
+#pragma once
+
+#include "dialect/rec/Axes.h"
+
+#include "llvm/ADT/SetVector.h"
+
+#include <map>
+
+namespace recurc::schedule {
+
+struct SerialPlan {
+  SerialPlan(rec::FuncOp func, int sharedBytes);
+
+  /// The elements along an axis that a thread holds in a step, and that its block does.
+  [[nodiscard]] int perThread(rec::Axis axis) const;
+  [[nodiscard]] int extent(rec::Axis axis) const { return perThread(axis) << bits.at(axis); }
+  /// Of a row of the value's buffer, and of the rows' distance.
+  [[nodiscard]] int columns(rec::AxisSet has) const;
+  [[nodiscard]] int pitch(rec::AxisSet has) const;
+  /// The lane bits that a group's layout has along an axis.
+  [[nodiscard]] int groupBits(rec::Axis axis) const;
+  /// How many warps each leave their own part of a value that is summed along them.
+  [[nodiscard]] int partsOf(mlir::Value value) const;
+  [[nodiscard]] int threads() const { return 1 << threadBits; }
+  [[nodiscard]] int bufferBytes(mlir::Value value) const;
+
+  mutable rec::AxisAnalysis axes;
+  mutable rec::ScanOp scan;
+  rec::Stage stage;
+  /// The axes that tiles have, in the order in which they take the bits of a thread's number.
+  llvm::SmallVector<rec::Axis> order;
+  std::map<rec::Axis, int> bits;
+  /// An axis that blocks divide among them.
+  std::optional<rec::Axis> split;
+  int threadBits = 0;
+  /// The most elements of one value that a thread holds in a step.
+  int64_t registers = 0;
+
+  /// The tokens between barriers. Unless `isGrouped`, all is computed a token at a time.
+  int group = 32;
+  bool isGrouped = true;
+  /// Whether a group's layout gives its low bits to tokens, as the inputs' strides suggest.
+  bool isTimeMajor = false;
+  /// The bits of a group's layout that lie along a value's one axis beside T.
+  int innerBits = 0;
+  /// The values that are computed a token at a time.
+  llvm::DenseSet<mlir::Value> stepwise;
+  /// What passes through shared memory into the steps, and out of them.
+  llvm::SetVector<mlir::Value> staged, exported;
+
+private:
+  void spread(rec::FuncOp func);
+  bool isWide(mlir::Value value) const;
+  void divide();
+  bool fit(int sharedBytes);
+};
+
+} // namespace recurc::schedule

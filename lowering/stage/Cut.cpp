@@ -1,0 +1,214 @@
+// Copies each stage's part of the graph into a function. The last stage goes first, since it tells
+// the earlier ones what to write.
+#include "lowering/stage/Graph.h"
+
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+namespace {
+
+Value createInput(OpBuilder &b, Location location, const Port &port) {
+  return InputOp::create(b, location, b.getF32Type(), port.name, port.dims, nullptr, nullptr,
+                         nullptr, nullptr, nullptr, port.binding);
+}
+
+void createOutput(OpBuilder &b, Value value, const Port &port) {
+  OutputOp::create(b, value.getLoc(), value, port.name, port.dims, nullptr, nullptr, nullptr,
+                   nullptr, port.binding);
+}
+
+SmallVector<StringRef> tensorsOf(FuncOp func) {
+  SmallVector<StringRef> names;
+  for (Operation &op : *func.getBody())
+    if (isa<InputOp, OutputOp>(op))
+      names.push_back(op.getAttrOfType<StringAttr>("name"));
+  return names;
+}
+
+} // namespace
+
+class Graph::Extractor {
+public:
+  Extractor(Graph &graph, int stage)
+      : graph(graph), stage(stage), func(graph.startFunction(graph.stages[stage].rules)),
+        b(OpBuilder::atBlockEnd(func.getBody())) {}
+
+  FuncOp run() {
+    const std::vector<Result> &results = graph.results[stage];
+    if (auto conv = dyn_cast<ConvOp>(findRecurrence(graph.func))) {
+      copy(conv.getOutput());
+      for (const Result &result : results)
+        createOutput(b, copy(result.value), result.port);
+      return func;
+    }
+    for (const Result &result : results)
+      findCarries(result.value);
+    SmallVector<const Carry *> own;
+    for (const Carry &carry : graph.carries)
+      if (needed.contains(&carry) ||
+          (carry.stage == stage && graph.stages[stage].rules.replayed != 0))
+        own.push_back(&carry);
+    SmallVector<Value> inits, yielded;
+    SmallVector<Attribute> stateAxes;
+    for (const Carry *carry : own) {
+      inits.push_back(copy(carry->init));
+      stateAxes.push_back(
+          b.getStrArrayAttr(llvm::map_to_vector(graph.axes.of(carry->final).features().list(),
+                                                [&](Axis axis) { return graph.axes.name(axis); })));
+    }
+    auto isOfTokens = [&](const Result &x) { return graph.axes.of(x.value).has(kTime); };
+    Location location = findRecurrence(graph.func)->getLoc();
+    auto scan = ScanOp::create(
+        b, location,
+        SmallVector<Type>(own.size() + llvm::count_if(results, isOfTokens), b.getF32Type()), inits,
+        b.getArrayAttr(stateAxes));
+    Block *body = b.createBlock(&scan.getRegion());
+    IRMapping outside = copies;
+    for (const Carry *carry : own)
+      copies.map(carry->current, body->addArgument(b.getF32Type(), location));
+    for (const Carry *carry : own)
+      yielded.push_back(copy(carry->next));
+    for (const Result &result : llvm::make_filter_range(results, isOfTokens))
+      yielded.push_back(copy(result.value));
+    YieldOp::create(b, location, yielded);
+
+    copies = outside;
+    b.setInsertionPointAfter(scan);
+    for (auto [carry, final] : llvm::zip(own, scan.getResults()))
+      copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
+    size_t next = own.size();
+    for (const Result &result : results)
+      createOutput(b, isOfTokens(result) ? scan.getResult(next++) : copy(result.value),
+                   result.port);
+    return func;
+  }
+
+private:
+  bool isForeign(Value value) { return graph.stageOf(value) >= 0 && graph.stageOf(value) != stage; }
+
+  void findCarries(Value value) {
+    if (isForeign(value) || !seen.insert(value).second)
+      return;
+    for (const Carry &carry : graph.carries)
+      if (llvm::is_contained({carry.current, carry.final, carry.edge}, value) &&
+          needed.insert(&carry).second)
+        findCarries(carry.next);
+    for (Value operand : value.getDefiningOp()->getOperands())
+      findCarries(operand);
+  }
+
+  Value input(const Port &port) {
+    Value &value = inputs[port.name];
+    OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
+    return value ? value : value = createInput(top, func.getLoc(), port);
+  }
+
+  /// The parts of a partial sum lie along an axis that this function gains for them.
+  Value receive(Value value) {
+    Port port = graph.transfer(value);
+    auto last = cast<DimAttr>(port.dims.getValue().back());
+    if (last.getBlock() == 0)
+      return input(port);
+    std::string parts = last.getAxis().str() + " parts";
+    if (!llvm::is_contained(func.getFeatureAxes(), b.getStringAttr(parts))) {
+      SmallVector<Attribute> names(func.getFeatureAxes().getValue());
+      SmallVector<int64_t> sizes(func.getFeatureSizes());
+      names.push_back(b.getStringAttr(parts));
+      sizes.push_back(llvm::divideCeilSigned(graph.axes.size(graph.axes.axis(last.getAxis())),
+                                             last.getBlock()));
+      func.setFeatureAxesAttr(b.getArrayAttr(names));
+      func.setFeatureSizes(sizes);
+    }
+    SmallVector<Attribute> dims(port.dims.getValue());
+    dims.back() = DimAttr::get(b.getContext(), parts, "", false, false, 0);
+    port.dims = b.getArrayAttr(dims);
+    port.binding = BindingAttr::get(b.getContext(), port.binding.getDtype(), parts, 4, false);
+    return ReduceOp::create(b, value.getLoc(), b.getF32Type(), Reduction::Sum, input(port), parts);
+  }
+
+  Value copy(Value value) {
+    if (Value known = copies.lookupOrNull(value))
+      return known;
+    Operation *op = value.getDefiningOp();
+    Value result;
+    if (isForeign(value)) {
+      result = receive(value);
+    } else if (auto tensor = dyn_cast<InputOp>(op)) {
+      result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()});
+    } else if (isa<DetachOp>(op)) {
+      result = copy(op->getOperand(0));
+    } else {
+      for (Value operand : op->getOperands())
+        copy(operand);
+      result = b.clone(*op, copies)->getResult(cast<OpResult>(value).getResultNumber());
+    }
+    copies.map(value, result);
+    return result;
+  }
+
+  Graph &graph;
+  int stage;
+  FuncOp func;
+  OpBuilder b;
+  IRMapping copies;
+  llvm::StringMap<Value> inputs;
+  DenseSet<Value> seen;
+  DenseSet<const Carry *> needed;
+};
+
+FuncOp Graph::startFunction(Stage rules) {
+  OpBuilder outside(func);
+  auto copy = cast<FuncOp>(outside.cloneWithoutRegions(*func));
+  copy.getRegion().emplaceBlock();
+  rules.applyTo(copy);
+  return copy;
+}
+
+StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
+  FuncOp total = startFunction({});
+  OpBuilder inside = OpBuilder::atBlockEnd(total.getBody());
+  auto inputs = llvm::map_to_vector(
+      parts, [&](const Port &part) { return createInput(inside, func.getLoc(), part); });
+  createOutput(inside, TotalOp::create(inside, func.getLoc(), inside.getF32Type(), inputs), port);
+  return {total, "the sum of " + port.name};
+}
+
+void Graph::recordLifetimes(ArrayRef<StageFunction> functions) {
+  for (auto [index, function] : llvm::enumerate(functions)) {
+    for (Temporary &temporary : plan.temporaries) {
+      if (!llvm::is_contained(tensorsOf(function.func), temporary.name))
+        continue;
+      temporary.lastStep = static_cast<int>(index);
+      temporary.firstStep = std::min(temporary.firstStep, temporary.lastStep);
+    }
+  }
+}
+
+SmallVector<StageFunction> Graph::cut() {
+  SmallVector<StageFunction> totals, functions;
+  for (const Contributions &tensor : tensors)
+    if (SmallVector<Port> parts = route(tensor); !parts.empty())
+      totals.push_back(makeTotal(tensor.port, parts));
+  for (int stage = static_cast<int>(stages.size()) - 1; stage >= 0; --stage) {
+    if (results[stage].empty())
+      continue;
+    // A sum follows its last part at once, which frees that memory for the next stage.
+    for (StageFunction &total : totals) {
+      if (total.func && llvm::any_of(results[stage], [&](const Result &x) {
+            return llvm::is_contained(tensorsOf(total.func), x.port.name);
+          }))
+        functions.push_back(std::exchange(total, {}));
+    }
+    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose});
+  }
+  std::ranges::reverse(functions);
+  for (StageFunction &function : functions)
+    function.func->moveBefore(func);
+  recordLifetimes(functions);
+  return functions;
+}
+
+} // namespace recurc

@@ -1,0 +1,111 @@
+// Several recurrences as one graph of values, which is then cut into stages: functions that each
+// become a kernel, and pass tensors to one another through the workspace.
+#pragma once
+
+#include "dialect/contract/Plan.h"
+#include "lowering/rec/Algebra.h"
+
+#include <deque>
+#include <map>
+
+namespace recurc {
+
+/// A state of some stage's loop. `current`, `final` and `edge` stand for it in the graph: as a
+/// token finds it, after the last token, and before the first token of each span.
+struct Carry {
+  int stage = 0;
+  mlir::Value init, next, current, final, edge;
+};
+
+/// A tensor that a stage reads or writes.
+struct Port {
+  std::string name;
+  mlir::ArrayAttr dims;
+  rec::BindingAttr binding;
+};
+
+struct StagePlan {
+  rec::Stage rules;
+  std::string purpose;
+  /// It makes only what is pinned to it.
+  bool isClosed = false;
+};
+
+/// One kernel's function. The module holds it.
+struct StageFunction {
+  rec::FuncOp func;
+  std::string purpose;
+};
+
+class Graph {
+public:
+  /// Takes over a normalized function, to hold the graph's ops.
+  Graph(rec::FuncOp func, bool isDouble, Plan &plan);
+
+  /// Whether the results are due only 16 bits, so that a token's vectors pass between stages as
+  /// bf16.
+  [[nodiscard]] bool isNarrow() const { return tile.isBF16(); }
+  int addStage(rec::Stage rules, std::string purpose, bool isClosed = false);
+  Carry &addCarry(int stage, rec::AxisSet features);
+  /// A new input of the graph.
+  mlir::Value read(const Port &port);
+
+  /// An op runs in the last stage that makes any of its operands. If that stage cannot take it, it
+  /// runs in the last of all. One that needs no state is repeated in each stage that uses it.
+  int stageOf(mlir::Value value);
+  /// Gives the op that makes this value a stage.
+  mlir::Value pin(mlir::Value value, int stage);
+  /// Keeps all the value's bits on its way between stages.
+  mlir::Value keepPrecise(mlir::Value value);
+  /// Adds the value to a tensor. It is summed over the tokens, sequences and heads that the tensor
+  /// lacks or groups.
+  void contribute(mlir::Value value, const Port &port);
+
+  /// Makes the stages that the contributions need, in order, and records their temporaries.
+  llvm::SmallVector<StageFunction> cut();
+
+  rec::FuncOp func;
+  rec::AxisAnalysis axes;
+  /// Appends to the graph.
+  Algebra b;
+  /// How many rows a chunked stage sums at a time, or 0 if it sums them all.
+  int rowsInPart = 0;
+
+private:
+  struct Result {
+    mlir::Value value;
+    Port port;
+  };
+  struct Contributions {
+    Port port;
+    llvm::SmallVector<mlir::Value> values;
+  };
+  class Extractor;
+
+  rec::DimAttr dim(rec::Axis axis, int block = 0);
+  mlir::Value placeholder(rec::AxisSet has, int stage);
+  int infer(mlir::Operation *op);
+  /// The axis of which this value is a partial sum, if it is one.
+  std::optional<rec::Axis> partialAxis(mlir::Value value);
+  Port makeTemporary(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
+  /// The temporary that brings a value to later stages.
+  const Port &transfer(mlir::Value value);
+  /// Returns the temporaries that still have to be added up.
+  llvm::SmallVector<Port> route(const Contributions &contributions);
+  rec::FuncOp startFunction(rec::Stage rules);
+  StageFunction makeTotal(const Port &port, llvm::ArrayRef<Port> parts);
+  void recordLifetimes(llvm::ArrayRef<StageFunction> functions);
+
+  mlir::Type real, tile;
+  Plan &plan;
+  int strip;
+  std::vector<StagePlan> stages;
+  std::deque<Carry> carries;
+  llvm::DenseMap<mlir::Value, int> owners;
+  llvm::DenseSet<mlir::Value> precise;
+  std::vector<Contributions> tensors;
+  std::map<int, std::vector<Result>> results;
+  llvm::DenseMap<mlir::Value, Port> transfers;
+};
+
+} // namespace recurc

@@ -1,0 +1,28 @@
+// Where a plan's temporaries lie in the memory that the caller lends.
+#pragma once
+
+#include "runtime/Call.h"
+
+namespace recurc::runtime {
+
+/// Temporaries whose steps do not overlap share their bytes.
+class Workspace {
+public:
+  Workspace(const Plan &plan, const Call &call);
+
+  [[nodiscard]] size_t bytes() const { return total; }
+  /// Adds the temporaries to the call's views. Throws unless the memory will do.
+  void lend(Call &call, void *memory, size_t size) const;
+
+private:
+  struct Place {
+    const Temporary *temporary;
+    Shape shape;
+    size_t offset, end;
+  };
+
+  std::vector<Place> places;
+  size_t total = 0;
+};
+
+} // namespace recurc::runtime
