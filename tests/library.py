@@ -147,9 +147,13 @@ def launch(spec, config, arrays, on_gpu):
 
     tensors = describe(arrays, device, address)
     kernel = create("prepare", spec, config, *tensors)
-    call("launch", kernel, *tensors, None, 0, None)
+    size = create("kernel_workspace", kernel, *tensors).value or 0
+    workspace, poison = create("allocate", device, size), np.full(size, 0xFF, np.uint8)
+    call("copy_to_device", device, workspace, poison.ctypes._as_parameter_, size)
+    call("launch", kernel, *tensors, workspace, size, None)
     for key, (start, mirror) in mirrors.items():
         call("copy_to_host", device, owners[key].ctypes._as_parameter_, mirror, owners[key].nbytes)
         call("deallocate", device, start)
+    call("deallocate", device, workspace)
     variant = create("kernel_variant", kernel, *tensors).value or 0
-    return query("kernel_plan", kernel) | {"variant": variant}
+    return query("kernel_plan", kernel) | {"variant": variant, "workspace": size}

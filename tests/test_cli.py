@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from harness import assert_close, make_inputs, reference
+from harness import assert_close, make_inputs, reference, run
 from library import gpu_target
 from safetensors.numpy import load_file, save_file
 
@@ -35,6 +35,25 @@ def test_run(run_files, inputs):
     got = run_files(inputs, "--set", "scale=0.5")
     assert {name: array.dtype for name, array in got.items()} == {"out": "f2", "final_state": "f4"}
     assert_close(got, reference("gdn2", inputs, {"scale": 0.5}), 1e-2)
+
+
+def test_run_writes_gradients_when_given_one(run_files, inputs):
+    inputs["grad_out"] = inputs["v"].copy()
+    got = run_files(inputs)
+    want = run("gdn2", inputs, backward=True, form="serial", f64=True)
+    assert got.keys() == want.keys() | {"out", "final_state"}
+    assert_close({name: got[name] for name in want}, want, 2e-2)
+    inputs["grad_out"] = inputs["v"][:1]
+    assert "in 'grad_out'" in run_files(inputs, status=1)
+
+
+def test_check_bench_and_explain_take_the_backward_pass(recurc):
+    flags = ["gla", *SMALL, "--set", "T=40", "--backward", "--without", "final_state,grad_k"]
+    checked = recurc("check", *flags).stdout
+    assert "grad_g" in checked and "grad_k" not in checked
+    [result] = json.loads(recurc("bench", *flags, "--json").stdout)
+    assert result["backward_milliseconds"] > 0 and result["errors"]["grad_q"] < 2e-2
+    assert "the gradients of the readers" in recurc("explain", *flags).stdout
 
 
 def test_run_in_f64(run_files, inputs):

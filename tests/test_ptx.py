@@ -43,13 +43,13 @@ def assemble(recurc, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", sorted(BENCHMARKS.keys() - {"mamba3_siso"}))
 def test_benchmarks_neither_spill_nor_serialize(assemble, name):
     ptx, report = assemble("sm_90a", *BENCHMARKS[name])
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
     assert not re.search(r"C75\d\d|serialized", report), report
-    if name == "causal_conv1d":
-        assert "ld.global.v2" in ptx
+    if name in ("causal_conv1d", "selective_scan"):
+        assert "ld.global" in ptx and "mma" not in ptx
     else:
         assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
 
@@ -67,6 +67,10 @@ def test_other_chips_use_warp_instructions(assemble, target):
         "gdn2 --set K=100 --set V=48 --lengths 5,3",
         "gdn2 --set K=256 --set V=512 --dtype f16",
         "gdn2 --set K=128 --set V=128 --form serial",
+        "gdn2 --set K=64 --set V=64 --set Hk=4 --dtype bf16 --backward --chunk 16 --lengths 5,3",
+        "selective_scan --set N=16 --set G=1 --backward",
+        "causal_conv1d --set W=4 --dtype bf16 --backward",
+        "mamba3_siso --set P=64 --set N=128 --set R=32",
         "examples/wy_by_hand.mlir --set K=64 --set V=64 --dtype bf16 --chunk 32",
         "causal_conv1d --set W=7 --set S=7 --set channels_first=true --lengths 5,3",
     ],

@@ -7,7 +7,8 @@ from library import DTYPES, launch, load_spec, make_config
 
 MAIN = ["ssd", "gated_delta_rule", "gdn2"]
 EXAMPLES = [
-    f"examples/{name}.mlir" for name in ("gated_retention", "normalized_delta", "wy_by_hand")
+    f"examples/{name}.mlir"
+    for name in ("gated_retention", "normalized_delta", "rwkv7", "wy_by_hand")
 ]
 
 
@@ -79,6 +80,53 @@ def test_optional_inputs_and_options(target, without):
 @pytest.mark.parametrize("spec", [*MAIN, "gla"])
 def test_one_output(target, spec, unwanted):
     check(spec, inputs_for(spec), target, present={unwanted: False}, expect="chunked")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "groups", "entries"), [(64, 1, 16), (70, 70, 16), (6, 2, 100)]
+)
+def test_selective_scan(target, dtype, channels_first, channels, groups, entries):
+    options = {"channels_first": channels_first, "dt_softplus": True}
+    for size in ({"B": 2, "T": 103}, {"B": 1, "T": 0}, {"lengths": [0, 37, 1, 64]}):
+        inputs = make_inputs(
+            "selective_scan", dtype, D=channels, G=groups, N=entries, **size, **options
+        )
+        check("selective_scan", inputs, target, options=options, expect="serial")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_mamba3(target, dtype):
+    inputs = make_inputs("mamba3_siso", dtype, B=2, T=70, H=4, G=2, Ha=1, P=24, N=40, R=12)
+    check("mamba3_siso", inputs, target, expect="chunked")
+    check("mamba3_siso", inputs, target, form="serial")
+
+
+def test_mimo_is_a_sum_of_siso_terms(target):
+    inputs = make_inputs("examples/mamba3_mimo.mlir", T=20, M=2)
+    biases = dict.fromkeys(("q_bias", "k_bias"), np.zeros((4, 32)))
+
+    def term(read, write):
+        ranks = {"q": read, "k": write, "v": write}
+        chosen = {name: inputs[name][..., rank, :] for name, rank in ranks.items()}
+        return reference("mamba3_siso", inputs | chosen | biases)["out"]
+
+    want = np.stack([term(read, 0) + term(read, 1) for read in (0, 1)], -2)
+    assert_close(run("examples/mamba3_mimo.mlir", inputs, target), {"out": want}, 1e-4)
+
+
+@pytest.mark.parametrize("bound", [-np.inf, -5.0])
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "kda", "gdn2"])
+def test_fused_norm_and_gate(target, spec, bound):
+    plain = {name: x.astype(np.float64) for name, x in inputs_for(spec, "f32").items()}
+    raw = {name: x.astype(np.float32) for name, x in (plain | {"k": 3 * plain["k"]}).items()}
+    x = plain["g"] + plain.pop("dt_bias")
+    rate = np.exp(plain.pop("a_log")).reshape(-1, *[1] * (x.ndim - 3))
+    plain["g"] = bound / (1 + np.exp(-rate * x)) if bound > -np.inf else -rate * np.logaddexp(0, x)
+    options = {"qk_l2norm": True, "gate_activation": True, "lower_bound": bound}
+    got = run(spec, raw, target, options=options, form="chunked")
+    assert_close(got, reference(spec, plain), 1e-4)
 
 
 def test_mixed_types(target):
@@ -172,7 +220,7 @@ def test_state_beyond_the_range_of_f16(target, spec):
 
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 def test_pieces_with_the_state_in_place(target, form):
-    inputs = inputs_for("gdn2", "f32", T=15)
+    inputs = inputs_for("gdn2", "f32", T=15, without=["a_log", "dt_bias"])
     want = reference("gdn2", inputs)
     state, out = inputs.pop("state"), np.zeros_like(inputs["v"])
     for piece in (np.s_[:, :10], np.s_[:, 10:14], np.s_[:, 14:]):
@@ -197,7 +245,7 @@ def test_more_blocks_than_a_grid_axis_of_16_bits(target):
 def test_small_shared_memory(gpu, kilobytes):
     inputs = inputs_for("gated_delta_rule", "bf16", 128, 128)
     plan = check("gated_delta_rule", inputs, gpu, shared_memory=kilobytes << 10, expect="chunked")
-    assert all(v["kernels"][0]["shared_bytes"] <= kilobytes << 10 for v in plan["variants"])
+    assert all(v["shared_bytes"] <= kilobytes << 10 for v in plan["steps"][0]["variants"])
 
 
 @pytest.mark.parametrize("form", ["chunked", "serial"])
@@ -215,6 +263,6 @@ def test_offsets_beyond_32_bits(target, form):
 
 
 def test_wy_by_hand_matches_gdn2(target):
-    inputs = inputs_for("gdn2", "f32")
+    inputs = inputs_for("gdn2", "f32", without=["a_log", "dt_bias"])
     by_hand = run("examples/wy_by_hand.mlir", inputs, target, form="chunked")
     assert_close(by_hand, reference("gdn2", inputs), 1e-5)

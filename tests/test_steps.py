@@ -154,7 +154,7 @@ def test_random_linear_steps(target, seed):
     ("step", "reason"),
     [
         (reading(lambda S, k, v, **_: (S + k * v).math("tanh")), "not linear"),
-        (reading(lambda S, k, v, fk, fv, **_: fk * fv * S + k * v), "decay varies along V"),
+        (reading(lambda S, k, v, fk, fv, **_: fk * fv * S + k * v), "varies along both axes"),
         (reading(lambda S, k, v, fv, **_: S + k * (fv * (v - k @ S))), "weight that varies"),
         (lambda S, k, v, **_: (S + k * v, S.reduce("max")), "not linear"),
         (reading(lambda S, k, v, **_: S + k * v - S.reduce("sum", "V") * 0.01), "both of its axes"),
@@ -166,6 +166,21 @@ def test_other_steps_run_serially_with_a_remark(target, step, reason, sizes):
     plan = check(spec, make_inputs(spec, T=20, **sizes), target, expect="serial")
     assert reason in plan["remarks"][0]
     assert plan["remarks"][0].startswith("test.mlir:")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda S, q, k, v, fk, **_: (fk * S + k * v, q @ S),
+        lambda S, q, k, v, f, **_: (f * S + k * (v - k @ S), q @ S),
+        lambda S, q, k, v, fv, **_: (fv * S + k * v, q @ S),
+        reading(lambda S, k, v, f, fv, **_: fv * (f * S + k * v)),
+    ],
+)
+def test_reads_before_the_decay_and_decays_of_rows(target, step, dtype):
+    spec = spec_of(step)
+    check(spec, make_inputs(spec, dtype, T=53), target, expect="chunked")
 
 
 def test_several_states_and_heads_without_features(target):

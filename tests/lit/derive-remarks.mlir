@@ -51,14 +51,15 @@ rec.func @quotient heads(H = 2) features(K = 4, V = 4) {
 
 // -----
 
-rec.func @decay_of_rows heads(H = 2) features(K = 4, V = 4) {
+rec.func @full_decay heads(H = 2) features(K = 4, V = 4) {
   %k = rec.input "k" [B, T, H, K]
   %v = rec.input "v" [B, T, H, V]
   %f = rec.input "f" [B, T, H]
   %zero = rec.constant 0.0
   %final, %out = rec.scan (%S : [K, V] = %zero) {
-    // expected-remark @+1 {{the decay varies along V}}
-    %next = arith.mulf %v, %S : f32
+    %kv = rec.outer %k, %v
+    // expected-remark @+1 {{the decay varies along both axes}}
+    %next = arith.mulf %kv, %S : f32
     %o = rec.contract %k, %next over K
     rec.yield %next, %o
   }

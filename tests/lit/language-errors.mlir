@@ -393,3 +393,35 @@ rec.func @f heads(H = 2) features(K = 4, V = 4) {
     rec.yield %x
   }
 }
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4, V = 3) {
+  %x = rec.input "x" [B, T, H, K]
+  // expected-error @+1 {{pairs need an axis of even size, but V is 3}}
+  %a = rec.partner %x along V
+}
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4, V = 3) {
+  %x = rec.input "x" [B, T, H, K]
+  // expected-error @+1 {{V counts pairs, so it must be at most half of K}}
+  %a = rec.rotate %x along K by %x along V
+}
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4, V = 3) {
+  %x = rec.input "x" [B, T, H, K]
+  // expected-error @+1 {{are for gradients}}
+  %a = rec.input "grad_x" [H]
+}
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4, V = 3) {
+  %x = rec.input "x" [B, T, H, K]
+  // expected-error @+1 {{a group's count is a name}}
+  %a = rec.input "a" [H/2]
+}

@@ -62,6 +62,22 @@ TEST_F(Api, LaunchRefusesWhatTheKernelDidNotAssume) {
   EXPECT_THAT(data.out, testing::Each(0));
 }
 
+TEST_F(Api, ComputesGradientsInTheWorkspaceThatItIsLent) {
+  Ones data({1, 40, 1, 4});
+  std::vector<float> gradient(data.x.size());
+  Tensors tensors{data.tensors[0], data.tensors[0], data.tensors[1]};
+  tensors[1].name = "grad_out", tensors[2].name = "grad_x", tensors[2].data = gradient.data();
+  PreparedKernel kernel = spec.prepare(tensors, Config().backward());
+  DeviceBuffer workspace(kCpu, kernel.workspaceBytes(tensors));
+  EXPECT_THAT([&] { kernel.launch(tensors); }, failsWith("needs a workspace of"));
+  kernel.launch(tensors, nullptr, workspace.data(), workspace.size());
+  EXPECT_EQ(gradient.front(), 40);
+  EXPECT_EQ(gradient.back(), 1);
+  tensors[2].shape[1] = 39;
+  EXPECT_THAT([&] { return spec.prepare(tensors, Config().backward()); },
+              failsWith("'grad_x' has the shape [1, 39, 1, 4]"));
+}
+
 TEST_F(Api, InfersOutputs) {
   std::vector<int32_t> offsets{0, 2, 2, 7};
   Tensors inputs{{"x", nullptr, RECURC_BF16, {1, 7, 5, 4}},
