@@ -3,8 +3,8 @@
 #include "dialect/rec/Syntax.h"
 
 using namespace mlir;
-using recurc::rec::parseAxis;
-using recurc::rec::printAxis;
+// The generated parsers and printers call parseAxis and printAxis.
+using namespace recurc::rec;
 
 #include "dialect/chunk/ChunkDialect.cpp.inc"
 #include "dialect/chunk/ChunkEnums.cpp.inc"

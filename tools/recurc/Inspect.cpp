@@ -149,7 +149,7 @@ void warmCache(const Request &request) {
       Config config = settings.config();
       json plan =
           json::parse(spec.prepare(placeholders(spec, config, device.device), config).planJson());
-      if (plan["cache_problem"] != "")
+      if (!text(plan["cache_problem"]).empty())
         throw std::runtime_error("cannot write to the cache (" + text(plan["cache_problem"]) +
                                  "); set RECURC_CACHE_DIR to a writable folder");
       reportRemarks(plan);
