@@ -112,7 +112,7 @@ Registers Thread::warpgroupProduct(tile::MmaOp op) {
     int offset = overRows ? k * type.panelRowBytes()
                           : k / type.panelColumns() * type.panelBytes() +
                                 k % type.panelColumns() * type.elementBytes();
-    Registers inputs(ArrayRef(left).slice(k / 4, 4));
+    Registers inputs(ArrayRef<Value>(left).slice(k / 4, 4));
     inputs.push_back(
         b.bitOr(b.make<arith::ExtUIOp>(b.getI64Type(), b.add(lower, offset / 16)), upper));
     sums = ptx("wgmma.mma_async.sync.aligned.m64n" + Twine(2 * count) + "k16.f32." + name + "." +
