@@ -87,7 +87,7 @@ LayoutAttr LayoutAttr::without(StringAttr axis) const {
 }
 
 LayoutAttr LayoutAttr::scattered(StringAttr axis) const {
-  constexpr size_t kLaneBits = 5;
+
   SmallVector<Digit> registers(without(axis).getRegisters()), threads(without(axis).getThreads());
   for (auto [bit, digit] : llvm::zip(threads, getThreads().take_front(kLaneBits))) {
     auto top = std::ranges::find_if(registers.rbegin(), registers.rend(),

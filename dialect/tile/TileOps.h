@@ -10,6 +10,9 @@
 
 namespace recurc::tile {
 
+/// The low bits of a thread's number are its lane.
+inline constexpr int kLaneBits = 5;
+
 /// One digit of a register's or a thread's number. Without an axis, it moves nowhere.
 struct Digit {
   mlir::StringAttr axis;

@@ -48,9 +48,8 @@ public:
     decayedByRows = graph.pin(b.mul(b.orOne(decay), stateByRows->current), stateByRows->stage);
     stateByRows->next = decayedByRows;
     for (const Write &write : writes)
-      stateByRows->next = graph.pin(
-          b.add(stateByRows->next, graph.pin(b.mul(write.key, write.update), stateByRows->stage)),
-          stateByRows->stage);
+      stateByRows->next =
+          addProduct(stateByRows->next, write.key, write.update, stateByRows->stage);
 
     Adjoints adjoints = backward.seedTokens(outputs, state->current);
     LogicalResult swept = adjoints.sweep([&](Operation *op) {
@@ -118,6 +117,11 @@ private:
                                           "entry at a time, and the final state as it is"};
   }
 
+  /// sum + x·y, with both ops in one scan.
+  Value addProduct(Value sum, Value x, Value y, int stage) {
+    return graph.pin(b.add(sum, graph.pin(b.mul(x, y), stage)), stage);
+  }
+
   Value inFirstScan(Value value) { return graph.pin(value, state->stage); }
 
   Value read(Value reader, Moment moment) override {
@@ -138,7 +142,7 @@ private:
       fedBack->update = b.sub(fedBack->update, read(eraser, erased));
     Value written;
     for (const Write &write : writes)
-      written = inFirstScan(b.add(written, inFirstScan(b.mul(write.key, write.update))));
+      written = addProduct(written, write.key, write.update, state->stage);
     state->next = inFirstScan(b.add(decayed, b.orZero(written)));
     return lowerOutputs();
   }
@@ -147,8 +151,7 @@ private:
   Value withReads(Value carried, Moment moment, int stage) {
     for (const Read &entry : reads)
       if (entry.adjoint && entry.moment == moment)
-        carried =
-            graph.pin(b.add(carried, graph.pin(b.mul(entry.reader, entry.adjoint), stage)), stage);
+        carried = addProduct(carried, entry.reader, entry.adjoint, stage);
     return carried;
   }
 
@@ -168,11 +171,8 @@ private:
     Value gradient = entry.fromPast;
     for (const Write &write : writes)
       if (entry.moment == Moment::Next)
-        gradient = graph.pin(
-            b.add(gradient,
-                  graph.pin(b.mul(dot(entry.adjoint, write.update, stateByRows), write.key),
-                            stateByRows->stage)),
-            stateByRows->stage);
+        gradient = addProduct(gradient, dot(entry.adjoint, write.update, stateByRows), write.key,
+                              stateByRows->stage);
     adjoints.add(entry.reader, gradient, {key});
   }
 
@@ -186,11 +186,8 @@ private:
       gained = b.add(gained, b.mul(write.key, gradient));
       for (const Read &entry : reads)
         if (entry.adjoint && entry.moment == Moment::Next)
-          gradient = graph.pin(
-              b.add(gradient,
-                    graph.pin(b.mul(dot(entry.adjoint, write.update, adjointByRows), entry.reader),
-                              stage)),
-              stage);
+          gradient = addProduct(gradient, dot(entry.adjoint, write.update, adjointByRows),
+                                entry.reader, stage);
       adjoints.add(write.key, gradient, {key});
     }
   }

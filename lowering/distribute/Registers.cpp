@@ -6,7 +6,7 @@ using namespace mlir;
 namespace recurc::distribute {
 namespace {
 
-constexpr int kLaneBits = 5;
+using tile::kLaneBits;
 
 Registers eachRegister(LayoutAttr layout, function_ref<Value(int)> make) {
   return llvm::map_to_vector(llvm::seq(layout.registerCount()), make);

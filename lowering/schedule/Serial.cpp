@@ -12,7 +12,7 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-constexpr int kLaneBits = 5;
+using tile::kLaneBits;
 constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
 
 /// An output, and the value that a step yields for it.

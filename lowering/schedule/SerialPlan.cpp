@@ -1,5 +1,6 @@
 #include "lowering/schedule/SerialPlan.h"
 
+#include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
 
 #include <set>
@@ -10,7 +11,8 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-constexpr int kLaneBits = 5, kUsualBits = 7, kMostBits = 10;
+using tile::kLaneBits;
+constexpr int kUsualBits = 7, kMostBits = 10;
 constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16;
 /// Leaves room for several blocks on a multiprocessor.
 constexpr int kUsualSharedBytes = 44 * 1024;

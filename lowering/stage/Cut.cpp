@@ -10,11 +10,6 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-Value createInput(OpBuilder &b, Location location, const Port &port) {
-  return InputOp::create(b, location, b.getF32Type(), port.name, port.dims, nullptr, nullptr,
-                         nullptr, nullptr, nullptr, port.binding);
-}
-
 void createOutput(OpBuilder &b, Value value, const Port &port) {
   OutputOp::create(b, value.getLoc(), value, port.name, port.dims, nullptr, nullptr, nullptr,
                    nullptr, port.binding);
@@ -103,7 +98,7 @@ private:
   Value input(const Port &port) {
     Value &value = inputs[port.name];
     OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
-    return value ? value : value = createInput(top, func.getLoc(), port);
+    return value ? value : value = port.createInput(top, func.getLoc());
   }
 
   /// The parts of a partial sum lie along an axis that this function gains for them.
@@ -171,7 +166,7 @@ StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
   FuncOp total = startFunction({});
   OpBuilder inside = OpBuilder::atBlockEnd(total.getBody());
   auto inputs = llvm::map_to_vector(
-      parts, [&](const Port &part) { return createInput(inside, func.getLoc(), part); });
+      parts, [&](const Port &part) { return part.createInput(inside, func.getLoc()); });
   createOutput(inside, TotalOp::create(inside, func.getLoc(), inside.getF32Type(), inputs), port);
   return {total, "the sum of " + port.name};
 }

@@ -27,6 +27,11 @@ bool isDueSixteenBits(FuncOp func) {
 
 } // namespace
 
+Value Port::createInput(OpBuilder &b, Location location) const {
+  return InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,
+                         nullptr, nullptr, binding);
+}
+
 Graph::Graph(FuncOp func, bool isDouble, Plan &plan)
     : func(func), axes(func), b(findRecurrence(func), axes),
       real(isDouble ? b.getF64Type() : b.getF32Type()),
@@ -47,8 +52,7 @@ DimAttr Graph::dim(Axis axis, int block) {
 
 Value Graph::read(const Port &port) {
   OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
-  return InputOp::create(top, func.getLoc(), top.getF32Type(), port.name, port.dims, nullptr,
-                         nullptr, nullptr, nullptr, nullptr, port.binding);
+  return port.createInput(top, func.getLoc());
 }
 
 Value Graph::placeholder(AxisSet has, int stage) {

@@ -19,6 +19,8 @@ struct Carry {
 
 /// A tensor that a stage reads or writes.
 struct Port {
+  mlir::Value createInput(mlir::OpBuilder &b, mlir::Location location) const;
+
   std::string name;
   mlir::ArrayAttr dims;
   rec::BindingAttr binding;
