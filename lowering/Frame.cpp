@@ -20,6 +20,8 @@ rec::DimAttr BoundTensor::dim(StringRef axis) const {
   return {};
 }
 
+rec::Pick BoundTensor::token() const { return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick(); }
+
 bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
 
 Value Frame::argument(const Argument &argument) {
@@ -41,7 +43,9 @@ Value Frame::stride(const BoundTensor &tensor, rec::Axis axis) {
     return b.i64(0);
   if (tensor.binding.getUnitAxis() == axes.name(axis))
     return b.i64(1);
-  return argument({Argument::Kind::Stride, tensor.name, axes.name(axis).str()});
+  // What a loop over spans steps along, other stages know as the batch.
+  bool isOfSpans = axis == rec::kTime && tensor.dim(kTimeAxis).getBlock() != 0;
+  return argument({Argument::Kind::Stride, tensor.name, axes.name(isOfSpans ? rec::kBatch : axis).str()});
 }
 
 Value Frame::size(StringRef name) {
@@ -89,12 +93,23 @@ Sequence Frame::piece(Value index) {
   Sequence found = stage.parallel ? sequenceOfSpan(index, stage.span) : sequence(index);
   if (stage.span != 0)
     found.span = firstSpan(found.index, stage.span);
+  if (stage.overSpans != 0) {
+    found.start = found.span = firstSpan(index, stage.overSpans);
+    found.length = b.max(b.sub(firstSpan(b.add(index, 1), stage.overSpans), found.start), 0);
+  }
   if (!stage.parallel)
     return found;
   Value skipped = b.mul(b.sub(index, found.span), stage.span);
   Value length = b.min(b.sub(found.length, skipped), stage.span);
   return {found.index, found.batch, b.add(found.start, skipped),
-          b.select(b.inRange(skipped, found.length), length, b.i32(0)), index};
+          b.select(b.inRange(skipped, found.length), length, b.i32(0)), index, found.start, found.length};
+}
+
+Value Frame::pickToken(rec::Pick pick, const Sequence &sequence, Value current) {
+  Value anchor = pick.anchor == rec::Anchor::First  ? b.i32(0)
+                 : pick.anchor == rec::Anchor::Last ? b.sub(sequence.wholeLength, 1)
+                 : b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
+  return b.add(anchor, pick.distance);
 }
 
 Value Frame::headEntry(const BoundTensor &tensor, Value head) {
@@ -115,7 +130,10 @@ Value Frame::offset(const BoundTensor &tensor, const Sequence &sequence, Value h
   advance(rec::kBatch, tensor.dim(kTimeAxis) ? sequence.batch
                        : tensor.isPerSpan()  ? sequence.span
                                              : sequence.index);
-  advance(rec::kTime, sequence.start);
+  advance(rec::kTime, tensor.token() == rec::Pick() ? sequence.start : sequence.wholeStart);
+  for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
+    if (dim.getPick().isFixed() && dim.getAxis() != kTimeAxis)
+      advance(axes.axis(dim.getAxis()), b.i32(dim.getPick().distance));
   if (head)
     advance(rec::kHead, headEntry(tensor, head));
   return total;

@@ -13,6 +13,7 @@ struct BoundTensor {
 
   /// Null if the tensor lacks the axis.
   [[nodiscard]] rec::DimAttr dim(llvm::StringRef axis) const;
+  [[nodiscard]] rec::Pick token() const;
   /// Whether it has an entry for each span, not each sequence.
   [[nodiscard]] bool isPerSpan() const;
 
@@ -28,6 +29,8 @@ struct Sequence {
   mlir::Value index, batch, start, length;
   /// The entry to use of a tensor that has one for each span.
   mlir::Value span;
+  /// Those of the whole sequence, where this is a piece of it.
+  mlir::Value wholeStart = start, wholeLength = length;
 };
 
 class Frame {
@@ -57,9 +60,12 @@ public:
   [[nodiscard]] Count pieces() const;
   /// One of those. For a sequence, `span` is its first.
   Sequence piece(mlir::Value index);
+  /// A token's number in its whole sequence. `current` is counted in the piece, and null is zero.
+  mlir::Value pickToken(rec::Pick pick, const Sequence &sequence, mlir::Value current);
   /// The entry of the tensor's head axis that a head, or its strip, uses.
   mlir::Value headEntry(const BoundTensor &tensor, mlir::Value head);
-  /// The i64 offset of the sequence's first token, at a head unless that is null.
+  /// The i64 offset of the sequence's first token, at a head unless that is null, and at the
+  /// features that the tensor picks. If it picks tokens, that is the whole sequence's first.
   mlir::Value offset(const BoundTensor &tensor, const Sequence &sequence, mlir::Value head);
 
   rec::FuncOp func;

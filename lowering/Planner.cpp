@@ -36,10 +36,7 @@ LogicalResult Planner::differentiate(bool isChunked) {
     return failure();
   }
   stages = backward.graph.cut();
-  return success(llvm::all_of(stages, [&](StageFunction &stage) {
-    return succeeded(normalize(stage.func)) &&
-           (!rec::Stage::of(stage.func).rows || succeeded(chunk(stage.func)));
-  }));
+  return chunkStages();
 }
 
 LogicalResult Planner::makeStages(bool isChunked) {
@@ -53,18 +50,26 @@ LogicalResult Planner::makeStages(bool isChunked) {
     convolutionToScan(func);
   if (failed(normalize(func)))
     return failure();
+  if (isChunked)
+    if (unrollRanks(func); failed(normalize(func)))
+      return failure();
   if (options.backward)
     return differentiate(isChunked);
   stages = isChunked ? separateFeeders(func, options, plan)
                      : SmallVector<StageFunction>{{func, "the outputs"}};
-  if (stages.size() > 1 &&
-      llvm::any_of(stages, [](StageFunction &stage) { return failed(normalize(stage.func)); }))
-    return failure();
-  return isChunked ? chunk(stages.back().func) : success();
+  if (!isChunked)
+    return success();
+  return stages.empty() ? chunk(stages.emplace_back(func, "the outputs").func) : chunkStages();
+}
+
+LogicalResult Planner::chunkStages() {
+  return success(llvm::all_of(stages, [&](StageFunction &stage) {
+    return succeeded(normalize(stage.func)) && (!stage.isChunked || succeeded(chunk(stage.func)));
+  }));
 }
 
 LogicalResult Planner::lower(const Target *target) {
-  for (auto [stage, purpose] : stages) {
+  for (auto [stage, purpose, isChunked] : stages) {
     Operation *recurrence = rec::findRecurrence(stage);
     if (isa<rec::ScanOp>(recurrence) && !stage.getStage())
       takeStrips(stage, signature.strip);

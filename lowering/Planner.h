@@ -25,7 +25,8 @@ public:
 
 private:
   mlir::LogicalResult chunk(rec::FuncOp stage);
-  mlir::LogicalResult differentiate(bool isChunked);
+  mlir::LogicalResult chunkStages();
+ mlir::LogicalResult differentiate(bool isChunked);
 
   rec::FuncOp func;
   const Signature &signature;

@@ -76,7 +76,7 @@ private:
     for (auto dim : tensor.dims.getAsRange<DimAttr>()) {
       Axis axis = axes.axis(dim.getAxis());
       offset = b.add(offset, b.mul(axis == kBatch  ? batch
-                                   : axis == kHead ? head
+                                   : axis == kHead ? head : dim.getPick().isFixed() ? b.i64(dim.getPick().distance)
                                                    : position[axis],
                                    frame.stride(tensor, axis)));
     }

@@ -19,7 +19,6 @@ rec.func @mamba3_siso heads(H = 32) features(P = 64, N = 128, R = 32) {
   %first_k = rec.input "state.k" [B, H, N] default 0.0 as f32
   %first_v = rec.input "state.v" [B, H, P] default 0.0 as f32
   %pi = rec.constant 3.141592653589793
-  %turn = rec.constant 6.283185307179586
 
   %final_S, %final_phase, %final_k, %final_v, %y = rec.scan (
       %S : [P, N] = %first_S, %last_phase : [R] = %first_phase,
@@ -28,11 +27,7 @@ rec.func @mamba3_siso heads(H = 32) features(P = 64, N = 128, R = 32) {
     %half_turns = arith.mulf %rate, %dt : f32
     %advance = arith.mulf %pi, %half_turns : f32
     %unwrapped = arith.addf %last_phase, %advance : f32
-    %turns = arith.divf %unwrapped, %turn : f32
-    %counted = rec.detach %turns
-    %whole_turns = math.floor %counted : f32
-    %wrap = arith.mulf %whole_turns, %turn : f32
-    %phase = arith.subf %unwrapped, %wrap : f32
+    %phase = rec.wrap %unwrapped by 6.283185307179586
     %biased_k = arith.addf %k, %k_bias : f32
     %biased_q = arith.addf %q, %q_bias : f32
     %key = rec.rotate %biased_k along N by %phase along R

@@ -22,7 +22,7 @@ OPERATORS = {
         {"channels_first": True},
     ),
     "ssd": ("ssd", "chunked", {"H": 4, "G": 2, "P": 24, "N": 40}, {"dt_softplus": True}),
-    "mamba3": ("mamba3_siso", "serial", {"H": 2, "G": 1, "P": 8, "N": 12, "R": 4}, {}),
+    "mamba3": ("mamba3_siso", "chunked", {"H": 2, "G": 1, "P": 8, "N": 12, "R": 4}, {}),
     "gdn": ("gated_delta_rule", "chunked", DELTA | {"Hq": 2, "Hk": 2}, {}),
     "gdn_fused": (
         "gated_delta_rule",
@@ -36,7 +36,8 @@ OPERATORS = {
     "rwkv7": ("examples/rwkv7.mlir", "chunked", DELTA, {}),
     "retention": ("examples/gated_retention.mlir", "chunked", DELTA, {}),
     "wy_by_hand": ("examples/wy_by_hand.mlir", "chunked", DELTA, {}),
-    "mimo": ("examples/mamba3_mimo.mlir", "serial", {"H": 2, "M": 2, "P": 4, "N": 6, "R": 2}, {}),
+    "mimo": ("examples/mamba3_mimo.mlir", "chunked", {"H": 2, "M": 2, "P": 4, "N": 6, "R": 2}, {}),
+    "delta_product": ("examples/delta_product.mlir", "chunked", DELTA, {}),
     "tanh": ("examples/tanh_memory.mlir", "serial", DELTA, {}),
 }
 
@@ -52,7 +53,7 @@ def with_gradients(spec, inputs, options=()):
 
 def problem(name, dtype, **settings):
     spec, _, sizes, options = OPERATORS[name]
-    usual = {} if "lengths" in settings else {"B": 2, "T": 300}
+    usual = {} if "lengths" in settings else {"B": 2, "T": 550}
     inputs = make_inputs(spec, dtype, **(usual | sizes | options | settings))
     return spec, with_gradients(spec, inputs, options), options
 
@@ -92,9 +93,9 @@ def test_directional_differences(name):
         check_by_differences(*problem(name, "f64"), form=form)
 
 
-@pytest.mark.parametrize("name", ["conv", "mamba1", "ssd", "gdn2"])
+@pytest.mark.parametrize("name", ["conv", "mamba1", "ssd", "mamba3", "gdn2"])
 def test_directional_differences_of_packed_sequences(name):
-    check_by_differences(*problem(name, "f64", lengths=[0, 261, 1, 0, 37]))
+    check_by_differences(*problem(name, "f64", lengths=[0, 517, 1, 0, 37]))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
@@ -103,16 +104,16 @@ def test_operators(target, name, dtype):
     check_gradients(*problem(name, dtype), target, dtype, expect=OPERATORS[name][1])
 
 
-@pytest.mark.parametrize("name", ["ssd", "gdn", "gdn2"])
+@pytest.mark.parametrize("name", ["ssd", "mamba3", "gdn", "gdn2"])
 def test_serial_form(target, name):
     check_gradients(*problem(name, "f32", T=70), target, "f32", form="serial", expect="serial")
 
 
-@pytest.mark.parametrize("name", ["conv", "mamba1", "ssd", "gdn", "gdn2"])
+@pytest.mark.parametrize("name", ["conv", "mamba1", "ssd", "mamba3", "gdn", "gdn2"])
 def test_lengths(target, name):
-    for tokens in (0, 1, 17, 256, 513):
+    for tokens in (0, 1, 17, 512, 1025):
         check_gradients(*problem(name, "bf16", T=tokens), target, "bf16")
-    for lengths in ([0, 0], [0, 261, 1, 0, 37, 300]):
+    for lengths in ([0, 0], [0, 517, 1, 0, 37, 600]):
         check_gradients(*problem(name, "bf16", lengths=lengths), target, "bf16")
 
 
@@ -132,7 +133,7 @@ def test_sizes(target, name, keys, values):
 def test_any_decay(target, name):
     spec, tensors, options = problem(name, "bf16")
     usual = tensors["g"]
-    token = np.arange(300).reshape(-1, *[1] * (usual.ndim - 2))
+    token = np.arange(550).reshape(-1, *[1] * (usual.ndim - 2))
     for g in (0, -20, -1000 * (token % 2), np.where(token % 37 == 20, -np.inf, usual)):
         tensors["g"] = np.broadcast_to(g, usual.shape).astype(usual.dtype)
         check_gradients(spec, tensors, options, target, "bf16", expect="chunked")

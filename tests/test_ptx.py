@@ -43,7 +43,7 @@ def assemble(recurc, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(BENCHMARKS.keys() - {"mamba3_siso"}))
+@pytest.mark.parametrize("name", BENCHMARKS)
 def test_benchmarks_neither_spill_nor_serialize(assemble, name):
     ptx, report = assemble("sm_90a", *BENCHMARKS[name])
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report

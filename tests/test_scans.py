@@ -104,7 +104,7 @@ def test_mamba3(target, dtype):
 
 
 def test_mimo_is_a_sum_of_siso_terms(target):
-    inputs = make_inputs("examples/mamba3_mimo.mlir", T=20, M=2)
+    inputs = make_inputs("examples/mamba3_mimo.mlir", T=20, H=4, M=2, P=16, N=32, R=8)
     biases = dict.fromkeys(("q_bias", "k_bias"), np.zeros((4, 32)))
 
     def term(read, write):
@@ -113,7 +113,7 @@ def test_mimo_is_a_sum_of_siso_terms(target):
         return reference("mamba3_siso", inputs | chosen | biases)["out"]
 
     want = np.stack([term(read, 0) + term(read, 1) for read in (0, 1)], -2)
-    assert_close(run("examples/mamba3_mimo.mlir", inputs, target), {"out": want}, 1e-4)
+    assert_close(run("examples/mamba3_mimo.mlir", inputs, target, form="chunked"), {"out": want}, 1e-4)
 
 
 @pytest.mark.parametrize("bound", [-np.inf, -5.0])

@@ -76,7 +76,7 @@ def spec_of(step):
 
 def reading(update):
     def step(q, **values):
-        state = update(**values)
+        state = update(q=q, **values)
         return state, q @ state
 
     return step

@@ -91,6 +91,17 @@ def Chunk_InverseOp : Chunk_Op<"inverse"> {
   let assemblyFormat = "$matrix attr-dict";
 }
 
+def Chunk_ComposeOp : Chunk_Op<"compose"> {
+  let summary = "Σ lhs[i, m] rhs[m, j] over j ≤ m ≤ i";
+  let description = [{
+    ```mlir
+    %M = chunk.compose %L, %W
+    ```
+  }];
+  let arguments = (ins F32:$lhs, F32:$rhs);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict";
+}
+
 def Chunk_MatmulOp : Chunk_Op<"matmul"> {
   let summary = "Σ matrix[i, j] tokens[j] over j ≤ i";
   let description = [{

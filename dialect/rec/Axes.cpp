@@ -38,8 +38,8 @@ AxisSet AxisAnalysis::of(ArrayAttr dimsOrNames) const {
   AxisSet axes;
   for (Attribute entry : dimsOrNames) {
     auto dim = dyn_cast<DimAttr>(entry);
-    if (dim && dim.getAxis() != kBatchAxis &&
-        (dim.getBlock() != 0 || (strip > 1 && !dim.getGroup().empty())))
+    if (dim && (dim.getPick().isFixed() || (strip > 1 && !dim.getGroup().empty()) ||
+                (dim.getBlock() != 0 && axis(dim.getAxis()) >= kHead)))
       continue;
     axes = axes | AxisSet{axis(dim ? dim.getAxis() : cast<StringAttr>(entry).getValue())};
   }
@@ -80,6 +80,15 @@ AxisSet AxisAnalysis::infer(Value value) {
       .Case([&](RotateOp rotate) {
         return (all - AxisSet{axis(rotate.getAngleAxis())}) | AxisSet{axis(rotate.getAlong())};
       })
+      .Case([&](TwistOp twist) {
+        return (all - AxisSet{axis(twist.getAlong())}) | AxisSet{axis(twist.getAngleAxis())};
+      })
+      .Case<AtOp, HasTokenOp>([&](auto token) {
+        return (all - time) | AxisSet{kBatch} | (token.getPick().isFixed() ? AxisSet() : time);
+      })
+      .Case([&](RunningOp running) {
+        return perHead | of(running.getStateAxes()) | (index == 0 ? time : AxisSet());
+      })
       .Case<ContractOp, ReduceOp>([&](auto sum) { return all - AxisSet{axis(sum.getAxis())}; })
       .Case([&](ConvOp conv) {
         return perHead | (index == 0 ? AxisSet{axis(conv.getHistoryAxis())} : time);
@@ -95,7 +104,7 @@ AxisSet AxisAnalysis::infer(Value value) {
       })
       .Case(
           [&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
-      .Case<chunk::InverseOp, chunk::LevelOp>([&](auto) { return all | time | source; })
+      .Case<chunk::InverseOp, chunk::ComposeOp, chunk::LevelOp>([&](auto) { return all | time | source; })
       .Case([&](chunk::MatmulOp) { return (all | time) - source; })
       .Case([&](chunk::SourceOp) { return (all - time) | source; })
       .Default(all);

@@ -55,7 +55,7 @@ public:
 
   AxisSet of(mlir::Value value);
   /// The axes of a tensor's value, or the feature axes that a loop lists for a state. The value
-  /// lacks an axis along which it is the same for a whole block or strip.
+  /// lacks an axis along which it is the same for a whole block or strip, or has one entry.
   [[nodiscard]] AxisSet of(mlir::ArrayAttr dimsOrNames) const;
 
   [[nodiscard]] std::optional<Axis> find(llvm::StringRef name) const;

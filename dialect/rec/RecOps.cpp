@@ -22,12 +22,12 @@ void recurc::rec::RecDialect::initialize() {
 
 recurc::rec::Stage recurc::rec::Stage::of(FuncOp func) {
   StageAttr x = func.getStageAttr();
-  return x ? Stage{x.getReverse(), x.getSpan(), x.getParallel(), x.getReplayed(),
+  return x ? Stage{x.getReverse(), x.getSpan(), x.getParallel(), x.getOverSpans(), x.getReplayed(),
                    x.getStrip(),   x.getRows(), x.getNarrow(),   x.getSplit()}
            : Stage();
 }
 
 void recurc::rec::Stage::applyTo(FuncOp func) const {
-  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, replayed, strip,
+  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, overSpans, replayed, strip,
                                    rows, narrow, split));
 }

@@ -8,6 +8,30 @@
 
 #include "dialect/rec/RecDialect.h.inc"
 #include "dialect/rec/RecEnums.h.inc"
+
+namespace recurc::rec {
+
+/// Which entry along an axis is meant. The default is the current one.
+struct Pick {
+  Anchor anchor = Anchor::Current;
+  int distance = 0;
+
+  /// Whether it is the same entry wherever the current one is.
+  [[nodiscard]] bool isFixed() const { return anchor != Anchor::Current; }
+  /// What `next` picks when this entry is the current one.
+  [[nodiscard]] Pick then(Pick next) const {
+    return next.isFixed() ? next : Pick{anchor, distance + next.distance};
+  }
+  auto operator<=>(const Pick &) const = default;
+  friend llvm::hash_code hash_value(const Pick &x) { return llvm::hash_combine(x.anchor, x.distance); }
+};
+
+inline constexpr Pick kPrevious{Anchor::Current, -1}, kNext{Anchor::Current, 1},
+    kFirst{Anchor::First}, kLast{Anchor::Last};
+
+} // namespace recurc::rec
+
+
 #define GET_ATTRDEF_CLASSES
 #include "dialect/rec/RecAttrs.h.inc"
 #define GET_OP_CLASSES
@@ -26,7 +50,7 @@ struct Stage {
   bool reverse = false;
   int span = 0;
   bool parallel = false;
-  int replayed = 0, strip = 1;
+  int overSpans = 0, replayed = 0, strip = 1;
   mlir::StringAttr rows;
   bool narrow = false, split = false;
 };

@@ -29,11 +29,20 @@ def Rec_DimAttr : AttrDef<Rec_Dialect, "Dim"> {
     | `K?` | may have length 1, or be left out when it is last |
     | `H/G` | has `G` entries, a divisor of the head count `H`; head h reads entry ⌊hG/H⌋ |
     | `B...` | any number of leading axes, which act as one batch axis |
-    | `V/16` | in a stage only: one entry for each block of 16; for `B`, for each span of tokens |
+    | `V/16` | in a stage only: one entry for each block of 16; for `B` and `T`, for each span of tokens |
+    | `T@1`, `M@first@2`, `T@last@0` | in a stage only: the entry at that distance from the current, first or last one |
   }];
   let parameters = (ins StringRefParameter<>:$axis, StringRefParameter<>:$group,
-                        "bool":$optional, "bool":$variadic, "int":$block);
+                        "bool":$optional, "bool":$variadic, "int":$block, "Pick":$pick);
   let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    static DimAttr plain(::mlir::MLIRContext *context, ::llvm::StringRef axis, int block = 0) {
+      return get(context, axis, "", false, false, block, {});
+    }
+    DimAttr picking(Pick pick) const {
+      return get(getContext(), getAxis(), getGroup(), false, getVariadic(), getBlock(), pick);
+    }
+  }];
 }
 def Rec_Dims : TypedArrayAttrBase<Rec_DimAttr, "axes of a tensor">;
 
@@ -62,6 +71,7 @@ def Rec_StageAttr : AttrDef<Rec_Dialect, "Stage"> {
     | `reverse` | The loop starts from the last token. |
     | `span` | Sequences are cut into spans of this many tokens. A final state that is written for each span is the state at the edge before the span's first token. |
     | `parallel` | Each span is a sequence of its own. |
+    | `overSpans` | The loop takes a step for each span of this many tokens, not for each token. |
     | `replayed` | So many of the first states run forwards, from the value that their span has in a tensor, while the rest run in reverse. |
     | `strip` | A kernel takes this many heads at once, and a grouped input is the same for all of them. |
     | `rows` | The state's axis that reads do not sum over. |
@@ -70,6 +80,7 @@ def Rec_StageAttr : AttrDef<Rec_Dialect, "Stage"> {
   let parameters = (ins DefaultValuedParameter<"bool", "false">:$reverse,
                         DefaultValuedParameter<"int", "0">:$span,
                         DefaultValuedParameter<"bool", "false">:$parallel,
+                        DefaultValuedParameter<"int", "0">:$overSpans,
                         DefaultValuedParameter<"int", "0">:$replayed,
                         DefaultValuedParameter<"int", "1">:$strip,
                         OptionalParameter<"::mlir::StringAttr">:$rows,
@@ -81,6 +92,12 @@ def Rec_StageAttr : AttrDef<Rec_Dialect, "Stage"> {
 def Rec_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
     I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Max", 1, "max">,
     I32EnumAttrCase<"Min", 2, "min">]> {
+  let cppNamespace = "::recurc::rec";
+}
+
+def Rec_Anchor : I32EnumAttr<"Anchor", "where an entry is counted from", [
+    I32EnumAttrCase<"Current", 0, "current">, I32EnumAttrCase<"First", 1, "first">,
+    I32EnumAttrCase<"Last", 2, "last">]> {
   let cppNamespace = "::recurc::rec";
 }
 
@@ -341,17 +358,66 @@ def Rec_RotateOp : Rec_Op<"rotate", [Pure]> {
   let summary = "Turns each pair of entries by an angle";
   let description = [{
     The pair (x[2r], x[2r + 1]) along the first axis turns by angle[r] along the second. Entries past
-    the last pair stay as they are.
+    the last pair stay as they are. With `back`, it turns the other way.
 
     ```mlir
     %turned = rec.rotate %k along N by %phase along R
     ```
   }];
-  let arguments = (ins F32:$input, StrAttr:$along, F32:$angle, StrAttr:$angleAxis);
+  let arguments = (ins F32:$input, StrAttr:$along, F32:$angle, StrAttr:$angleAxis, UnitAttr:$back);
   let results = (outs F32:$result);
   let assemblyFormat = [{
-    $input `along` custom<Axis>($along) `by` $angle `along` custom<Axis>($angleAxis) attr-dict
+    $input `along` custom<Axis>($along) `by` $angle `along` custom<Axis>($angleAxis)
+    (`back` $back^)? attr-dict
   }];
+}
+
+def Rec_WrapOp : Rec_Op<"wrap", [Pure]> {
+  let summary = "x − period ⌊x / period⌋, whose derivative is 1";
+  let description = [{
+    A state that is added to and then wrapped is still a running sum, and is computed in parallel.
+
+    ```mlir
+    %phase = rec.wrap %unwrapped by 6.283185307179586
+    ```
+  }];
+  let arguments = (ins F32:$input, F64Attr:$period);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input `by` custom<Number>($period) attr-dict";
+}
+
+def Rec_TwistOp : Rec_Op<"twist", [Pure]> {
+  let summary = "In a stage only: x[2r] y[2r + 1] − x[2r + 1] y[2r], the gradient of an angle";
+  let arguments = (ins F32:$lhs, F32:$rhs, StrAttr:$along, StrAttr:$angleAxis);
+  let results = (outs F32:$result);
+  let assemblyFormat = [{
+    $lhs `,` $rhs `along` custom<Axis>($along) `to` custom<Axis>($angleAxis) attr-dict
+  }];
+}
+
+class Rec_TokenOp<string mnemonic> : Rec_Op<mnemonic, [Pure]> {
+  let results = (outs F32:$result);
+  let extraClassDeclaration = [{
+    Pick getPick() { return {getAnchor(), static_cast<int>(getDistanceAttr().getInt())}; }
+  }];
+}
+def Rec_AtOp : Rec_TokenOp<"at"> {
+  let summary = "Only for the compiler: a value at another token, or `fallback` if there is none";
+  let arguments = (ins Rec_Anchor:$anchor, I32Attr:$distance, F32:$input, F32:$fallback);
+  let assemblyFormat = "$anchor $distance `of` $input `or` $fallback attr-dict";
+}
+def Rec_HasTokenOp : Rec_TokenOp<"has_token"> {
+  let summary = "In a stage only: 1 if the sequence has that token, and otherwise 0";
+  let arguments = (ins Rec_Anchor:$anchor, I32Attr:$distance);
+  let assemblyFormat = "$anchor $distance attr-dict";
+}
+
+def Rec_RunningOp : Rec_Op<"running", [Pure]> {
+  let summary = "Only for the compiler: the state of s ← factor ⊙ s + term, before each token and at the end";
+  let arguments = (ins F32:$init, F32:$term, Optional<F32>:$factor, StrArrayAttr:$stateAxes,
+                       UnitAttr:$reverse);
+  let results = (outs F32:$current, F32:$final);
+  let assemblyFormat = "$term `from` $init (`decay` $factor^)? attr-dict";
 }
 
 def Rec_TotalOp : Rec_Op<"total", [Pure, HasParent<"FuncOp">]> {

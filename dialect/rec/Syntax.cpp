@@ -18,7 +18,7 @@ static ParseResult parseDim(AsmParser &parser, DimAttr &dim) {
       parser.parseInteger(block))
     return failure();
   bool optional = succeeded(parser.parseOptionalQuestion());
-  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic, block);
+  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic, block, {});
   return success();
 }
 
@@ -28,6 +28,10 @@ static void printDim(AsmPrinter &printer, DimAttr dim) {
           << (dim.getOptional() ? "?" : "");
   if (dim.getBlock() != 0)
     printer << "/" << dim.getBlock();
+  if (dim.getPick().isFixed())
+    printer << "@" << stringifyAnchor(dim.getPick().anchor);
+  if (dim.getPick() != Pick())
+    printer << "@" << dim.getPick().distance;
 }
 
 Attribute DimAttr::parse(AsmParser &parser, Type) {

@@ -307,8 +307,8 @@ private:
         .Case([&](IndexOp index) { return feature(op, index.getAlong()); })
         .Case([&](PartnerOp partner) { return verifyPairs(op, partner.getAlong()); })
         .Case([&](RotateOp rotate) { return verifyRotation(rotate); })
-        .Case([&](chunk::InverseOp inverse) {
-          return within(op, inverse.getMatrix(), matrix, "the matrix");
+        .Case<chunk::InverseOp, chunk::ComposeOp>([&](auto) {
+          return success(llvm::all_of(op->getOperands(), [&](Value x) { return succeeded(within(op, x, matrix, "the matrix")); }));
         })
         .Case([&](chunk::MatmulOp matmul) {
           return success(succeeded(within(op, matmul.getMatrix(), matrix, "the matrix")) &&
@@ -318,6 +318,11 @@ private:
         })
         .Case([&](chunk::SourceOp source) {
           return within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
+        })
+        .Case([&](WrapOp wrap) -> LogicalResult {
+          if (wrap.getPeriod().isNormal() && !wrap.getPeriod().isNegative())
+            return success();
+          return error(op) << "the period must be positive and finite";
         })
         .Case<ConstantOp, DetachOp, SigmoidOp, SiluOp, SoftplusOp>([](auto) { return success(); })
         .Case([&](YieldOp) -> LogicalResult {

@@ -168,6 +168,16 @@ def Tile_ExchangeOp : Tile_Op<"exchange", "Element i takes the value of element 
   let assemblyFormat = "$input `along` $axis `by` $distance attr-dict `:` type($result)";
 }
 
+def Tile_SpreadOp : Tile_Op<"spread", "Element i along `to` takes element i / 2 along `from`", [Pure]> {
+  let description = [{
+    `from` lies in a thread's registers and then in the lowest bits of its lane, and the other axes
+    keep their layout. Elements past its end are undefined.
+  }];
+  let arguments = (ins Tile_F32:$input, StrAttr:$from, StrAttr:$to);
+  let results = (outs Tile_F32:$result);
+  let assemblyFormat = "$input `from` $from `to` $to attr-dict `:` type($input) `to` type($result)";
+}
+
 def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
   let description = [{
     `any` is for elements that are all equal. Where the axis spans warps, the whole block takes

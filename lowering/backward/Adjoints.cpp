@@ -33,8 +33,8 @@ Value timesSigmoid(Algebra &b, Value term, Value y) {
 
 } // namespace
 
-Adjoints::Adjoints(Graph &graph, ArrayRef<Value> sources) : graph(graph), b(graph.b) {
-  for (Value source : sources)
+void Adjoints::activate(ValueRange sources) {
+for (Value source : sources)
     activity[source] = true;
 }
 
@@ -55,8 +55,8 @@ void Adjoints::add(Value value, Value term, AxisSet from) {
     term =
         b.contract(product ? product.getLhs() : term, product ? product.getRhs() : Value(), axis);
   }
-  Value sum = b.add(of(value), term);
-  adjoints[value] = sum;
+  Value &sum = (b.axes.of(term).has(kTime) ? perToken : once)[value];
+  sum = b.add(sum, term);
 }
 
 Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
@@ -94,11 +94,11 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
     return times(b.add(outright, b.mul(b.isEqual(x, other), b.number(0.5))));
   };
   return TypeSwitch<Operation *, Value>(op)
-      .Case([&](arith::AddFOp) { return adjoint; })
+      .Case<arith::AddFOp, WrapOp>([&](auto) { return adjoint; })
       .Case([&](arith::SubFOp) { return operand == 0 ? adjoint : b.sub({}, adjoint); })
       .Case([&](arith::NegFOp) { return b.sub({}, adjoint); })
       .Case([&](arith::MulFOp) { return times(other); })
-      .Case([&](math::FmaOp) { return times(other); })
+      
       .Case([&](arith::DivFOp) {
         return operand == 0 ? b.div(adjoint, other) : times(b.div(b.sub({}, result), x));
       })
@@ -138,6 +138,33 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
       .Default(Value());
 }
 
+/// The adjoint goes to the token that was read, or to the fallback where there was none.
+void Adjoints::propagate(AtOp op, Value adjoint) {
+  Pick token = op.getPick();
+  AxisSet from = b.axes.of(op);
+  if (!token.isFixed()) {
+    add(op.getInput(), b.at(token == kPrevious ? kNext : kPrevious, adjoint, {}), from);
+    add(op.getFallback(), b.at(token == kPrevious ? kFirst : kLast, adjoint, {}), from);
+    return;
+  }
+  add(op.getInput(), b.axes.of(op.getInput()).has(kTime) ? b.at(token == kFirst ? kPrevious : kNext, {}, adjoint) : b.at(kFirst, adjoint, {}), from);
+  add(op.getFallback(), b.at(kFirst, {}, adjoint), from);
+}
+
+/// The adjoint of the next state runs the same recurrence backwards.
+void Adjoints::propagate(RunningOp op) {
+  Value ofCurrent = perToken.lookup(op.getCurrent()), ofFinal = once.lookup(op.getFinal());
+  if (!ofCurrent && !ofFinal)
+    return;
+  AxisSet from = b.axes.of(op.getFinal());
+  ofCurrent = b.orZero(ofCurrent);
+  RunningOp back = graph.addRunning(b.orZero(ofFinal), op.getFactor(), ofCurrent, from.features(), !op.getReverse());
+  add(op.getTerm(), back.getCurrent(), from);
+  if (op.getFactor())
+    add(op.getFactor(), b.mul(back.getCurrent(), op.getCurrent()), from);
+  add(op.getInit(), back.getFinal(), from);
+}
+
 LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
   Value result = op->getResult(0);
   AxisSet from;
@@ -155,6 +182,14 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     Value wins = b.isEqual(extreme.getInput(), result);
     add(extreme.getInput(),
         b.mul(wins, b.div(adjoint, b.contract(wins, {}, b.axes.axis(extreme.getAxis())))), from);
+  } else if (auto at = dyn_cast<AtOp>(op)) {
+    propagate(at, adjoint);
+  } else if (auto turn = dyn_cast<RotateOp>(op)) {
+    StringRef entries = turn.getAlong(), angles = turn.getAngleAxis();
+    add(turn.getInput(), b.make<RotateOp>(adjoint, entries, turn.getAngle(), angles, !turn.getBack()), b.axes.of(result));
+    // From the result as the matrix took it, so that the terms of keys and queries cancel exactly.
+    Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
+    add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
   } else if (auto partner = dyn_cast<PartnerOp>(op)) {
     add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
   } else if (Value exponent =
@@ -169,16 +204,19 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
   return success();
 }
 
-LogicalResult Adjoints::sweep(function_ref<bool(Operation *)> intercept) {
+LogicalResult Adjoints::sweep(function_ref<bool(Operation *)> intercept, Operation *end) {
   auto ops = llvm::to_vector(llvm::make_pointer_range(*graph.func.getBody()));
   for (Operation *op : llvm::reverse(ops)) {
-    if (op->getNumResults() != 1 || op->getNumRegions() != 0)
-      continue;
+    if (op == end)
+      break;
     b.setLoc(op->getLoc());
-    if (intercept && intercept(op))
+    if (auto running = dyn_cast<RunningOp>(op))
+      propagate(running);
+    if (op->getNumResults() != 1 || op->getNumRegions() != 0 || isa<InputOp>(op) || (intercept && intercept(op)))
       continue;
-    if (Value adjoint = of(op->getResult(0)); adjoint && failed(propagate(op, adjoint)))
-      return failure();
+    for (auto *terms : {&perToken, &once})
+      if (Value adjoint = std::exchange((*terms)[op->getResult(0)], Value()); adjoint && failed(propagate(op, adjoint)))
+        return failure();
   }
   return success();
 }

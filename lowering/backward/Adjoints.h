@@ -9,11 +9,14 @@ namespace recurc {
 
 class Adjoints {
 public:
-  /// `sources` are the values whose adjoints are wanted.
-  Adjoints(Graph &graph, llvm::ArrayRef<mlir::Value> sources);
+  explicit Adjoints(Graph &graph) : graph(graph), b(graph.b) {}
 
-  /// Null where nothing has been added.
-  [[nodiscard]] mlir::Value of(mlir::Value value) const { return adjoints.lookup(value); }
+  /// Null where nothing has been added. A value without T has two: terms for each token, and a term
+  /// that counts once.
+  [[nodiscard]] mlir::Value of(mlir::Value value) const { return perToken.lookup(value); }
+  [[nodiscard]] mlir::Value onceOf(mlir::Value value) const { return once.lookup(value); }
+  /// Marks values whose adjoints are wanted.
+ void activate(mlir::ValueRange sources);
   /// Adds a term that came from a value with the axes `from`, summed along those that `value`
   /// lacks.
   void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
@@ -21,20 +24,23 @@ public:
   /// of exponentials and sigmoids. Returns the op that is neither, or null.
   mlir::Operation *addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from);
 
-  /// Passes adjoints from each op of the graph to its operands, last first. `intercept` may take an
-  /// op over by returning true. Fails, with a diagnostic, at an op that has no derivative.
-  mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr);
+  /// Moves adjoints from each op of the graph to its operands, last first, and stops at `end`.
+  /// `intercept` may take an op over by returning true. Fails, with a diagnostic, at an op that has
+  /// no derivative.
+  mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr, mlir::Operation *end = nullptr);
 
 private:
   bool isActive(mlir::Value value);
   mlir::LogicalResult propagate(mlir::Operation *op, mlir::Value adjoint);
-  /// The term for one operand of an elementwise op, or null if there is none.
+  void propagate(rec::AtOp op, mlir::Value adjoint);
+ void propagate(rec::RunningOp op);
+/// The term for one operand of an elementwise op, or null if there is none.
   mlir::Value elementwise(mlir::Operation *op, unsigned operand, mlir::Value adjoint);
 
   Graph &graph;
   Algebra &b;
   llvm::DenseMap<mlir::Value, bool> activity;
-  llvm::DenseMap<mlir::Value, mlir::Value> adjoints;
+  llvm::DenseMap<mlir::Value, mlir::Value> perToken, once;
 };
 
 } // namespace recurc

@@ -12,7 +12,7 @@ public:
   /// Uses up a normalized function with a `rec.scan` or `rec.conv`, whose outputs stand for their
   /// gradients.
   Backward(rec::FuncOp func, const Signature &signature, const CompileOptions &options, Plan &plan);
-  ~Backward() { graph.func.erase(); }
+  
 
   /// Any step: the forward pass saves a state for each span, and each span is replayed from it.
   mlir::LogicalResult replay();
@@ -32,19 +32,16 @@ private:
   /// Sends the gradients of the outputs without T back to the final states, for which these values
   /// stand. Returns the adjoint of each.
   mlir::FailureOr<llvm::SmallVector<mlir::Value>> seedFinalStates(mlir::ValueRange finals);
-  /// Starts the adjoints of one token, whose outputs these are.
-  Adjoints seedTokens(mlir::ValueRange outputs, mlir::ValueRange states);
-  /// Takes the adjoints of the initial states back to the inputs, and hands in all gradients.
-  mlir::LogicalResult finish(const Adjoints &ofTokens, mlir::ValueRange ofInitialStates);
-  void handIn(const Adjoints &ofTokens);
+  /// Starts the adjoints of one token, whose outputs these are, and of the initial states.
+  void seedLoop(mlir::ValueRange outputs, mlir::ValueRange ofInitialStates);
+  void handIn();
   mlir::Value gradientOf(rec::OutputOp output);
 
   /// Null for a convolution.
   rec::ScanOp scan;
   const Signature &signature;
   llvm::SmallVector<mlir::Value> wanted;
-  /// Adjoints of values without T, one set for each sweep outside the loop.
-  std::vector<Adjoints> outside;
+  Adjoints adjoints;
 };
 
 } // namespace recurc

@@ -11,6 +11,8 @@
 // states.
 #include "lowering/backward/Backward.h"
 #include "lowering/chunk/LinearStep.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/stage/Feeders.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -20,7 +22,7 @@ namespace recurc {
 class Transposition : public LinearStep {
 public:
   Transposition(Backward &backward, Sides sides)
-      : LinearStep(backward.graph.func, sides), backward(backward), graph(backward.graph) {
+      : LinearStep(backward.graph.func, sides), backward(backward), graph(backward.graph), adjoints(backward.adjoints) {
     b.setInsertionPointToEnd(graph.func.getBody());
   }
 
@@ -51,27 +53,29 @@ public:
       stateByRows->next =
           addProduct(stateByRows->next, write.key, write.update, stateByRows->stage);
 
-    Adjoints adjoints = backward.seedTokens(outputs, state->current);
+    adjoints.activate(state->current);
+ backward.seedLoop(outputs, adjoint->final);
     LogicalResult swept = adjoints.sweep([&](Operation *op) {
       b.setLoc(op->getLoc());
       Value value = op->getResult(0);
       if (auto *found = std::ranges::find(reads, value, &Read::result); found != reads.end())
-        passRead(*found, adjoints);
+        passRead(*found);
       else if (value == state->next)
-        passWrites(adjoints);
+        passWrites();
       else if (value == decayed)
-        passDecay(adjoints);
+        passDecay();
       else
         return false;
       return true;
     });
     if (obstacle || failed(swept))
       return failure();
-    return backward.finish(adjoints, adjoint->final);
+    backward.handIn();
+ return success();
   }
 
 private:
-  static constexpr int kSpan = 256;
+  
 
   struct Read {
     Value reader, result;
@@ -84,30 +88,27 @@ private:
     auto scanOver = [&](Axis rows, bool isReverse, const char *purpose) {
       bool isNarrow = graph.isNarrow();
       return &graph.addCarry(graph.addStage({.reverse = isReverse,
-                                             .span = kSpan,
-                                             .rows = b.getStringAttr(axes.name(rows)),
+                                             .span = graph.span, .rows = b.getStringAttr(axes.name(rows)),
                                              .narrow = isNarrow,
                                              .split = isNarrow && rows == key && decay},
                                             purpose),
                              {key, row});
     };
-    sumStage = graph.addStage({.span = kSpan, .parallel = true}, "the sums within tokens",
-                              /*isClosed=*/true);
-    state = scanOver(row, false, "the updates and reads");
+    graph.addParallelStage("what each token computes by itself", Access::Feeder);
+state = scanOver(row, false, "the updates and reads");
     adjoint = scanOver(row, true, "the gradients of the updates");
     stateByRows = scanOver(key, false, "the gradients of the readers");
     adjointByRows = scanOver(key, true, "the gradients of the keys");
-    anchorStage = graph.addStage({.span = kSpan, .parallel = true},
-                                 "the decay's gradient at each span's start");
-    lastStage = graph.addStage({.span = kSpan, .parallel = true}, "the remaining gradients");
-  }
+    anchorStage = graph.addParallelStage("the decay's gradient at each span's start");
+    graph.tail = graph.addParallelStage("the remaining gradients");
+}
 
   /// A scan's warps split one axis, so a token's own sums, such as norms, are taken beforehand.
   void pinSums() {
     for (Operation &op : *graph.func.getBody())
       if (isa<ContractOp, ReduceOp>(op) && axes.of(op.getResult(0)).has(kTime) &&
           graph.stageOf(op.getResult(0)) < 0)
-        graph.pin(op.getResult(0), sumStage);
+        graph.pinToFeeder(op.getResult(0));
   }
 
   /// The scans cannot wait for what only the last stage computes.
@@ -138,8 +139,9 @@ private:
   /// The step again, with one op for the decay, one for all the writes and one for each read.
   SmallVector<Value> writeStep() {
     decayed = inFirstScan(b.mul(b.orOne(decay), state->current));
-    if (fedBack != nullptr)
-      fedBack->update = b.sub(fedBack->update, read(eraser, erased));
+    for (Write &write : writes)
+      if (write.eraser)
+        write.update = b.sub(write.update, read(write.eraser, write.erased));
     Value written;
     for (const Write &write : writes)
       written = addProduct(written, write.key, write.update, state->stage);
@@ -160,11 +162,20 @@ private:
     return graph.pin(b.make<ContractOp>(x, y, axes.name(row)), carry->stage);
   }
 
-  void passRead(Read &entry, Adjoints &adjoints) {
+  bool isScaledTensor(Value value) {
+    Operation *op = value.getDefiningOp();
+    auto wide = llvm::filter_to_vector(op->getOperands(), [&](Value x) { return !axes.of(x).features().empty(); });
+    return wide.empty() || (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) && wide.size() == 1 && isScaledTensor(wide[0]));
+  }
+
+  void passRead(Read &entry) {
     entry.adjoint = adjoints.of(entry.result);
     if (!entry.adjoint)
       return;
     requireEarly(entry.adjoint);
+    // Three scans would each compute it, and two of them would have to split it.
+    if (graph.isNarrow() && graph.stageOf(entry.adjoint) < 0 && !isScaledTensor(entry.adjoint))
+      graph.pinToFeeder(entry.adjoint);
     entry.fromPast =
         dot(entry.adjoint, entry.moment == Moment::Previous ? stateByRows->current : decayedByRows,
             stateByRows);
@@ -176,7 +187,7 @@ private:
     adjoints.add(entry.reader, gradient, {key});
   }
 
-  void passWrites(Adjoints &adjoints) {
+  void passWrites() {
     afterWrites = withReads(adjoint->current, Moment::Next, adjoint->stage);
     int stage = adjointByRows->stage;
     for (const Write &write : writes) {
@@ -192,7 +203,7 @@ private:
     }
   }
 
-  void passDecay(Adjoints &adjoints) {
+  void passDecay() {
     for (Carry *carry : {adjoint, adjointByRows}) {
       Value later =
           carry == adjoint ? afterWrites : withReads(carry->current, Moment::Next, carry->stage);
@@ -213,7 +224,7 @@ private:
       if (entry.adjoint)
         sum = b.add(sum, b.mul(entry.reader, entry.fromPast));
     }
-    Carry &running = graph.addCarry(lastStage, has);
+    Carry &running = graph.addCarry(graph.tail, has);
     running.init = graph.pin(b.contract(stateByRows->edge, adjointByRows->edge, row), anchorStage);
     if (!has.has(key))
       running.init = b.contract(running.init, {}, key);
@@ -228,8 +239,9 @@ private:
 
   Backward &backward;
   Graph &graph;
+ Adjoints &adjoints;
   Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
-  int sumStage = 0, anchorStage = 0, lastStage = 0;
+  int anchorStage = 0;
   Value decayed, decayedByRows, afterWrites;
   /// Σ k ⊙ dk, without the token's own reads.
   Value gained;
@@ -237,6 +249,10 @@ private:
 };
 
 LogicalResult Backward::transpose() {
+  graph.span = 512;
+  if (hoistFeeders(graph))
+    retimeWrites(graph.func);
+  scan = cast<ScanOp>(findRecurrence(graph.func));
   auto found = findSides(graph.func);
   if (auto *reason = std::get_if<Obstacle>(&found)) {
     obstacle = *reason;

@@ -47,13 +47,36 @@ private:
                                  decaysRows() ? Value() : decay);
   }
 
+  Value times(Value matrix, Value tokens) { return b.make<chunk::MatmulOp>(matrix, tokens, Value(), false); }
+
+  /// U_w + Σ_v L_wv U_v = X_w, by Gaussian elimination on the blocks, which are strictly lower.
   void solveFeedback() {
-    if (fedBack == nullptr)
-      return;
-    Value given = std::exchange(fedBack->update, Value());
-    Value residual = b.sub(given, read(eraser, erased));
-    Value inverse = b.make<chunk::InverseOp>(pair(erased, eraser, fedBack->key));
-    fedBack->update = b.make<chunk::MatmulOp>(inverse, residual, Value(), false);
+    SmallVector<Write *> unknown;
+    SmallVector<Value> residuals, inverses;
+    for (Write &write : writes)
+      if (write.eraser)
+        unknown.push_back(&write), residuals.push_back(std::exchange(write.update, Value()));
+    size_t count = unknown.size();
+    SmallVector<SmallVector<Value>> blocks(count);
+    for (auto [write, residual, line] : llvm::zip(unknown, residuals, blocks)) {
+      residual = b.sub(residual, read(write->eraser, write->erased));
+      for (Write *source : unknown)
+        line.push_back(pair(write->erased, write->eraser, source->key));
+    }
+    for (size_t pivot = 0; pivot < count; ++pivot) {
+      inverses.push_back(b.make<chunk::InverseOp>(blocks[pivot][pivot]));
+      for (size_t i = pivot + 1; i < count; ++i) {
+        Value weight = b.make<chunk::ComposeOp>(blocks[i][pivot], inverses[pivot]);
+        residuals[i] = b.sub(residuals[i], times(weight, residuals[pivot]));
+        for (size_t j = pivot + 1; j < count; ++j)
+          blocks[i][j] = b.sub(blocks[i][j], b.make<chunk::ComposeOp>(weight, blocks[pivot][j]));
+      }
+    }
+    for (size_t i = count; i-- > 0;) {
+      for (size_t j = i + 1; j < count; ++j)
+        residuals[i] = b.sub(residuals[i], times(blocks[i][j], unknown[j]->update));
+      unknown[i]->update = times(inverses[i], residuals[i]);
+    }
   }
 
   /// Counts the writes whose updates are known.

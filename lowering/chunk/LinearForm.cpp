@@ -18,6 +18,14 @@ Terms negated(Terms terms) {
 
 } // namespace
 
+DenseSet<Value> dependentsOf(Value state) {
+  DenseSet<Value> dependent{state};
+  for (Operation &op : *state.getParentBlock())
+    if (llvm::any_of(op.getOperands(), [&](Value x) { return dependent.contains(x); }))
+      dependent.insert_range(op.getResults());
+  return dependent;
+}
+
 Factors merge(const Factors &x, const Factors &y) {
   Factors both;
   std::ranges::merge(x, y, std::back_inserter(both), {}, &Factor::rank, &Factor::rank);
@@ -32,12 +40,8 @@ std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis) {
 }
 
 LinearForms::LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key)
-    : scan(scan), axes(axes), key(key) {
-  dependent.insert(scan.getStates()[0]);
-  for (Operation &op : *scan.getBody())
-    if (llvm::any_of(op.getOperands(), [&](Value operand) { return dependsOnState(operand); }))
-      dependent.insert_range(op.getResults());
-  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
+    : scan(scan), axes(axes), key(key), dependent(dependentsOf(scan.getStates()[0])) {
+expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
 }
 
 void LinearForms::stopAtNextState() {

@@ -40,6 +40,9 @@ struct Term {
 };
 using Terms = std::vector<Term>;
 
+/// A state, and the values of its step that depend on it.
+llvm::DenseSet<mlir::Value> dependentsOf(mlir::Value state);
+
 Factors merge(const Factors &x, const Factors &y);
 /// The factors that have the axis, and those that lack it.
 std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis);

@@ -22,10 +22,10 @@ std::variant<SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func) {
   SmallVector<Sides> ways{{both[0], both[1]}, {both[1], both[0]}};
   if (StringAttr rows = rec::Stage::of(func).rows)
     return SmallVector<Sides>{ways[axes.axis(rows) == both[1] ? 0 : 1]};
-  LinearForms forms(scan, axes, both[0]);
+  DenseSet<Value> dependent = dependentsOf(scan.getStates()[0]);
   for (auto sum : scan.getOps<rec::ContractOp>())
     for (Sides way : ways)
-      if (forms.dependsOnState(sum) && axes.axis(sum.getAxis()) == way.key)
+      if (dependent.contains(sum) && axes.axis(sum.getAxis()) == way.key)
         return SmallVector<Sides>{way};
   return ways;
 }
@@ -77,17 +77,17 @@ bool LinearStep::sortTerms() {
   return true;
 }
 
-bool LinearStep::takeDecayFrom(Term &read) const {
-  Term rest = read;
+bool LinearStep::takeDecayFrom(Term &term) const {
+  Term rest = term;
   for (const Factor *factor : decayFactors) {
-    Factors &from = factor->axes.has(key) ? rest.reader : rest.factors;
+    Factors &from = term.isRead && factor->axes.has(key) ? rest.reader : rest.factors;
     auto found = llvm::find(from, factor);
     if (found == from.end())
       return false;
     from.erase(found);
   }
   if (!isDecayASum)
-    read = rest;
+    term = rest;
   return !isDecayASum;
 }
 
@@ -96,28 +96,43 @@ bool LinearStep::analyze() {
     return false;
   for (Write &write : writes) {
     write.key = b.orOne(product(write.keyFactors));
-    write.update = sum(write.given, [&](const Term &x) { return b.orOne(product(x.factors)); });
+    write.update = sumOfProducts(write.given);
     if (write.recalled.empty())
       continue;
-    if (fedBack != nullptr)
-      return block(write.recalled[0].origin, "reads are fed back into more than one write");
     if (decay && axes.of(decay).has(row))
-      return block(write.recalled[0].origin,
-                   "this read is fed back, and the decay varies along " + axes.name(row));
-    fedBack = &write;
+      return block(write.recalled[0].origin, "this read is fed back, and the decay varies along " + axes.name(row));
+    Terms reads = write.recalled;
+    if (!llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); }))
+      reads = write.recalled, write.erased = Moment::Previous;
+    for (Term &term : reads)
+      term.isNegative = !term.isNegative;
+    write.eraser = sum(reads, [&](const Term &term) {
+      Value reader = product(term.reader);
+      return b.orOne(b.mul(product(term.factors), reader));
+    });
   }
-  if (fedBack == nullptr)
-    return true;
-  Terms reads = fedBack->recalled;
-  if (!llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); }))
-    reads = fedBack->recalled, erased = Moment::Previous;
-  for (Term &term : reads)
-    term.isNegative = !term.isNegative;
-  eraser = sum(reads, [&](const Term &term) {
-    Value reader = product(term.reader);
-    return b.orOne(b.mul(product(term.factors), reader));
-  });
   return true;
+}
+
+Value LinearStep::sumOfProducts(const Terms &terms) {
+  Terms distinct;
+  std::map<Factors, Terms> scales;
+  for (Term term : terms) {
+    Factors wide = splitBy(term.factors, row).first;
+    if (!scales.contains(wide))
+      distinct.push_back(term);
+    scales[wide].push_back(term);
+  }
+  return sum(distinct, [&](const Term &first) {
+    Factors wide = splitBy(first.factors, row).first;
+    Terms alike = scales[wide];
+    if (alike.size() == 1)
+      return b.orOne(product(first.factors));
+    for (Term &term : alike)
+      term.isNegative ^= first.isNegative;
+    Value scale = sum(alike, [&](const Term &term) { return b.orOne(product(splitBy(term.factors, row).second)); });
+    return b.mul(scale, product(wide));
+  });
 }
 
 Value LinearStep::sum(const Terms &terms, function_ref<Value(const Term &)> magnitude) {

@@ -1,6 +1,6 @@
 // The structure of a step that is linear in its one state:
 //     S̄ = f ⊙ S,   S ← S̄ + Σ_w k_w u_wᵀ,
-// where one update u may subtract a read of the state, and outputs are any function of reads. A
+// where an update u may subtract a read of the state, and outputs are any function of reads. A
 // subclass says what a read is, and so writes the step again in a form of its own.
 #pragma once
 
@@ -37,10 +37,12 @@ protected:
     Factors keyFactors;
     Terms given, recalled;
     mlir::Value key, update;
+    /// The update subtracts a read by this, unless it is null.
+    mlir::Value eraser;
+    Moment erased = Moment::Decayed;
   };
 
-  /// Finds the decay, the writes and the eraser, and computes them where `b` inserts. The update of
-  /// `fedBack` is then only its given part, or null.
+  /// Finds the decay, the writes and their erasers, and computes them where `b` inserts. An update is then only its given part, or null.
   bool analyze();
   virtual mlir::Value read(mlir::Value reader, Moment moment) = 0;
   /// The step's outputs. Call it once the updates are final.
@@ -53,18 +55,17 @@ protected:
   /// Null if there is none. It has the key axis or the row axis, or neither.
   mlir::Value decay;
   std::vector<Write> writes;
-  /// The write whose update subtracts a read by `eraser`, if any does.
-  Write *fedBack = nullptr;
-  mlir::Value eraser;
-  Moment erased = Moment::Decayed;
+  
+  /// Where the term includes the decay, takes it out. That leaves a read of the decayed state.
+  bool takeDecayFrom(Term &term) const;
+  mlir::Value product(Factors factors);
+  /// Terms that differ only in factors without feature axes share one product.
+  mlir::Value sumOfProducts(const Terms &terms);
 
 private:
   bool block(mlir::Operation *op, const llvm::Twine &reason);
   bool sortTerms();
-  /// Where the read includes the decay, takes it out, which leaves a read of the decayed state.
-  bool takeDecayFrom(Term &read) const;
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
-  mlir::Value product(Factors factors);
   mlir::Value copy(mlir::Value value);
   mlir::Value lower(mlir::Value value);
 

@@ -7,6 +7,10 @@
 
 namespace recurc {
 
+/// A write with the previous token's key, made before the decay, becomes a part of that token's own
+/// write, which the reads take out again. It takes a function whose delays are `rec.at`.
+void retimeWrites(rec::FuncOp func);
+
 /// Replaces the `rec.scan` by a `chunk.loop`, or leaves it and says what is in the way.
 std::optional<Obstacle> deriveChunks(rec::FuncOp func);
 

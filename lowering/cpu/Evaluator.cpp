@@ -1,5 +1,7 @@
 #include "lowering/cpu/Evaluator.h"
 
+#include "lowering/rec/Passes.h"
+
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -25,6 +27,8 @@ Value Evaluator::apply(Operation *op, const Point &point) {
   if (isa<arith::ConstantOp>(op))
     return arrays.broadcast(b.clone(*op)->getResult(0), point);
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return at(x, point); });
+  if (auto wrap = dyn_cast<WrapOp>(op))
+    return wrapped(b, operands[0], arrays.splat(wrap.getPeriodAttr().getValueAsDouble(), point));
   Type element = op->getResult(0).getType();
   return b.remake(op, operands, VectorType::get(point.lanes, element.isF32() ? real : element));
 }
@@ -158,6 +162,20 @@ void Evaluator::inverse(chunk::InverseOp op) {
   });
 }
 
+void Evaluator::compose(chunk::ComposeOp op) {
+  Array result = define(op);
+  arrays.forEach(result.axes, kSource, [&](const Point &point) {
+    Value i = point.index[kTime], zero = arrays.splat(0, point);
+    Value row = fold(b.add(i, 1), 1, zero, [&](Value m, Value sum) {
+      Value weight = at(op.getLhs(), Point().with(kTime, i).with(kSource, m));
+      weight = arrays.broadcast(b.make<vector::ExtractOp>(weight, int64_t{0}), point);
+      Value isLower = b.atLeast(arrays.broadcast(b.narrow(m), point), arrays.laneIndices(point));
+      return b.select(isLower, multiplyAdd(weight, at(op.getRhs(), point.with(kTime, m)), sum), sum);
+    });
+    arrays.store(row, result, point);
+  });
+}
+
 void Evaluator::matmul(chunk::MatmulOp op) {
   Array result = define(op);
   arrays.forEach(result.axes, arrays.last(result.axes.features()), [&](const Point &point) {
@@ -221,7 +239,8 @@ void Evaluator::evaluate(Operation *op) {
       .Case([&](chunk::DecayOp product) { decay(product); })
       .Case([&](chunk::PairOp matrix) { pair(matrix); })
       .Case([&](chunk::InverseOp matrix) { inverse(matrix); })
-      .Case([&](chunk::MatmulOp product) { matmul(product); })
+      .Case([&](chunk::ComposeOp product) { compose(product); })
+.Case([&](chunk::MatmulOp product) { matmul(product); })
       .Case([&](ConvOp conv) { convolve(conv); })
       .Case([&](PartnerOp partner) { swapPartners(partner); })
       .Case([&](IndexOp index) {

@@ -5,6 +5,7 @@
 #include "lowering/Total.h"
 #include "lowering/Types.h"
 #include "lowering/cpu/Evaluator.h"
+#include "lowering/rec/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -200,6 +201,12 @@ private:
           Value x = fromMemory(b, b.make<LLVM::LoadOp>(memoryType(stored), address), real);
           arrays.store(arrays.broadcast(x, point), array, point);
         });
+      } else if (auto query = dyn_cast<HasTokenOp>(op)) {
+        Array array = values.define(query);
+        arrays.forEach(array.axes, kNoAxis, [&](const Point &point) {
+          Value exists = b.inRange(pickToken(query.getPick(), point), sequence.wholeLength);
+          arrays.store(arrays.broadcast(b.make<arith::UIToFPOp>(real, exists), point), array, point);
+        });
       } else if (auto output = dyn_cast<OutputOp>(op)) {
         emitOutput(output);
       } else {
@@ -227,25 +234,41 @@ private:
     });
   }
 
-  /// Scalar loops, which LLVM vectorizes where the tensor's stride is one.
+  /// The point's token within the piece.
+  Value tokenAt(const Point &point) {
+    Value index = point.index[kTime];
+    if (!index)
+      return token;
+    return b.add(token, stage.reverse ? b.sub(b.sub(arrays.count(kTime), 1), index) : index);
+  }
+
+  Value pickToken(Pick pick, const Point &point) {
+    return frame.pickToken(pick, sequence, pick.isFixed() ? Value() : b.narrow(tokenAt(point)));
+  }
+
+  /// Scalar loops, which LLVM vectorizes where the tensor's stride is one. They skip a token that
+  /// the sequence does not have.
   void forEachElement(const BoundTensor &tensor,
                       function_ref<void(const Point &, Value address, Type stored)> visit) {
     AxisSet looped = arrays.active(axes.of(tensor.dims));
     Value base = frame.offset(tensor, sequence, looped.has(kHead) ? Value() : head);
-    if (token)
-      base = b.add(base, b.mul(token, frame.stride(tensor, kTime)));
     arrays.forEach(looped, kNoAxis, [&](const Point &point) {
       Value offset = base;
-      for (Axis axis : looped.list()) {
+      for (Axis axis : (looped - AxisSet{kTime}).list()) {
         Value index = point.index[axis];
         if (axis == kHead)
           index = b.widen(frame.headEntry(tensor, b.add(head, b.narrow(index))));
-        if (axis == kTime && stage.reverse)
-          index = b.sub(b.sub(arrays.count(kTime), 1), index);
         offset = b.add(offset, b.mul(index, frame.stride(tensor, axis)));
       }
-      Type stored = tensor.binding.getDtype();
-      visit(point, b.element(frame.pointer(tensor), memoryType(stored), offset), stored);
+      auto visitAt = [&](Value position) {
+        Type stored = tensor.binding.getDtype();
+        Value element = position ? b.add(offset, b.mul(position, frame.stride(tensor, kTime))) : offset;
+        visit(point, b.element(frame.pointer(tensor), memoryType(stored), element), stored);
+      };
+      if (tensor.token() == Pick())
+        return visitAt(tensor.dim(kTimeAxis) ? tokenAt(point) : Value());
+      Value picked = pickToken(tensor.token(), point);
+      b.when(b.inRange(picked, sequence.wholeLength), [&] { visitAt(b.widen(picked)); });
     });
   }
 
@@ -272,6 +295,8 @@ private:
 } // namespace recurc::cpu
 
 LogicalResult recurc::lowerToCpu(FuncOp func, const CompileOptions &options, Plan &plan) {
+  if (failed(expandRotations(func)))
+    return failure();
   Code b(func.getLoc(), func);
   Operation *recurrence = findRecurrence(func);
   int chunk = 0;

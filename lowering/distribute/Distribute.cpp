@@ -113,7 +113,7 @@ private:
         return refuse(op, "has an operand that no tile op made");
     replaced.push_back(op);
     TypeSwitch<Operation *>(op)
-        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, ReduceOp,
+        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, SpreadOp, ReduceOp,
               ViewOp, LoadOp, ReadOp, MmaOp>([&](auto tileOp) {
           Registers result = thread.lower(tileOp);
           thread.registers[op->getResult(0)] = result;

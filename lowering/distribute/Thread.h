@@ -61,7 +61,8 @@ public:
   Registers lower(tile::PackOp op);
   Registers lower(tile::SpliceOp op);
   Registers lower(tile::ExchangeOp op);
-  Registers lower(tile::ReduceOp op);
+  Registers lower(tile::SpreadOp op);
+ Registers lower(tile::ReduceOp op);
 
   // Shared.cpp
   Registers lower(tile::ViewOp op);

@@ -40,6 +40,16 @@ public:
     return result;
   }
 
+  /// x at another token, or else `fallback`.
+  Value at(rec::Pick token, Value x, Value fallback) {
+    x = orZero(x), fallback = orZero(fallback);
+    return make<rec::AtOp>(token.anchor, token.distance, x, fallback);
+  }
+  static bool isZero(Value x) {
+    auto constant = x ? x.getDefiningOp<rec::ConstantOp>() : nullptr;
+    return !x || (constant && constant.getValue().isZero());
+  }
+
   /// Σ x·y. Along a feature axis that neither has, the terms are all equal.
   Value contract(Value x, Value y, rec::Axis axis) {
     x = orOne(x), y = orOne(y);

@@ -18,23 +18,6 @@ std::optional<bool> knownTruth(Value value) {
   return std::nullopt;
 }
 
-/// x cos θ ± partner(x) sin θ, where each entry picks its pair's angle out by a sum.
-Value expandRotation(rec::RotateOp op, Algebra &b) {
-  Value entry = b.make<rec::IndexOp>(op.getAlong()),
-        angle = b.make<rec::IndexOp>(op.getAngleAxis());
-  Value even = b.mul(angle, b.number(2));
-  // −1 for entry 2r, 1 for entry 2r + 1, and otherwise 0.
-  Value isSecond = b.isEqual(entry, b.add(even, b.number(1)));
-  Value sign = b.sub(isSecond, b.isEqual(entry, even)), isOwn = b.make<math::AbsFOp>(sign);
-  rec::Axis angles = b.axes.axis(op.getAngleAxis());
-  Value one = b.number(1), shortfall = b.sub(b.make<math::CosOp>(op.getAngle()), one);
-  Value cosine = b.add(one, b.contract(isOwn, shortfall, angles));
-  Value sine = b.contract(sign, b.make<math::SinOp>(op.getAngle()), angles);
-  Value x = op.getInput(), straight = b.mul(x, cosine);
-  bool varies = b.axes.of(x).has(b.axes.axis(op.getAlong()));
-  return b.add(straight, b.mul(varies ? b.make<rec::PartnerOp>(x, op.getAlong()) : x, sine));
-}
-
 /// What stands for `op` in the normal form, or null if it stays.
 Value simplify(Operation *op, Algebra &b) {
   auto logisticDivisor = [&](Value x) {
@@ -44,13 +27,15 @@ Value simplify(Operation *op, Algebra &b) {
   auto lacks = [&](Value value, StringRef axis) {
     return axis != kTimeAxis && !b.axes.of(value).has(b.axes.axis(axis));
   };
+
   return TypeSwitch<Operation *, Value>(op)
       .Case([&](arith::ConstantOp constant) {
         auto number = dyn_cast<FloatAttr>(constant.getValue());
         return number ? b.number(number.getValueAsDouble()) : Value();
       })
-      .Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
-      .Case([&](rec::RotateOp rotate) { return expandRotation(rotate, b); })
+      .Case([&](math::FmaOp fma) { return b.add(b.mul(fma.getA(), fma.getB()), fma.getC()); })
+.Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
+      
       .Case([&](rec::PartnerOp partner) {
         return lacks(partner.getInput(), partner.getAlong()) ? partner.getInput() : Value();
       })
@@ -191,6 +176,7 @@ private:
       return value;
     auto contraction = dyn_cast<rec::ContractOp>(op);
     bool varies = isa<chunk::ChunkDialect>(op->getDialect()) ||
+  (isa<rec::HasTokenOp>(op) && axes.of(value).has(rec::kTime)) ||
                   (contraction && contraction.getAxis() == kTimeAxis);
     for (Value operand : op->getOperands()) {
       Value moved = place(operand);

@@ -19,6 +19,15 @@ void takeStrips(rec::FuncOp func, int widest);
 /// Replaces the `rec.conv` by a scan with a state for each column of its history.
 void convolutionToScan(rec::FuncOp func);
 
+/// Writes rotations and their gradients as sums over masks.
+mlir::LogicalResult expandRotations(rec::FuncOp func);
+/// x − period ⌊x / period⌋, for a number or a tile. 
+mlir::Value wrapped(mlir::ImplicitLocOpBuilder &b, mlir::Value x, mlir::Value period);
+
+/// Where a small axis only numbers several reads and writes of one matrix state, repeats the ops
+/// for each of its entries.
+void unrollRanks(rec::FuncOp func);
+
 /// Removes what `specialize` recorded of the tensors, which leaves a spec again.
 void unbind(rec::FuncOp func);
 

@@ -17,7 +17,7 @@ void bind(TensorOp op, const TensorBinding &binding, const llvm::StringMap<bool>
         !llvm::is_contained(binding.droppedAxes, dim.getAxis()))
       kept.push_back(rec::DimAttr::get(context, dim.getAxis(),
                                        binding.isUngrouped ? "" : dim.getGroup(), false,
-                                       dim.getVariadic(), 0));
+                                       dim.getVariadic(), 0, {}));
   op.setDimsAttr(ArrayAttr::get(context, kept));
   op.removeAlternateDimsAttr();
   op.removeAlternateOptionAttr();

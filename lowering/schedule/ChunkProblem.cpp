@@ -115,6 +115,11 @@ std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
     AxisSet has = output ? axes.of(output.getDims()) : axes.of(op->getResult(0)), touched = has;
     for (Value operand : op->getOperands())
       touched = touched | axes.of(operand);
+    Value made = output ? Value(output.getValue()) : op->getResult(0);
+    if (output && made.getDefiningOp() == problem.loop)
+      made = problem.loop.getBody()->back().getOperand(cast<OpResult>(made).getResultNumber());
+    if (made.getDefiningOp<TwistOp>()) // the graph sends it straight to a later stage
+      return;
     if (!has.features().within(sides))
       block(op, "has no feature axes but those of its state");
     else if (cube.within(touched) && !problem.productOf(op, axes))

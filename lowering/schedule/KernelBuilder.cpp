@@ -66,16 +66,21 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   SmallVector<Value> starts, sizes, strides;
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>()) {
     Axis axis = axes.axis(dim.getAxis());
-    if (axis == rec::kBatch)
+    if (axis == rec::kBatch || (axis != rec::kTime && dim.getPick().isFixed()))
       continue;
-    int block = std::max(dim.getBlock(), 1);
+    int block = axis == rec::kTime ? 1 : std::max(dim.getBlock(), 1);
     Value origin = origins[axis] ? origins[axis] : b.i32(0);
     names.push_back(nameOf(axis));
+    strides.push_back(frame.stride(tensor, axis));
+    if (dim.getPick() != rec::Pick()) {
+      starts.push_back(frame.pickToken(dim.getPick(), sequence, origin));
+      sizes.push_back(sequence.wholeLength);
+      continue;
+    }
     starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : b.div(origin, block));
     sizes.push_back(b.ceilDiv(axis == rec::kHead && !tensor.group.empty() ? frame.size(tensor.group)
                                                                           : endOf(axis),
                               block));
-    strides.push_back(frame.stride(tensor, axis));
   }
 
   Type element = tensor.binding.getDtype();
@@ -85,7 +90,7 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   if (isFeature)
     width = std::gcd(width, sizeOf(*unit));
   // A packed sequence may start at any token.
-  if (!unit || (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
+  if (!unit || !tensor.dim(axes.name(*unit)) || tensor.dim(axes.name(*unit)).getPick() != rec::Pick() || (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
     width = 1;
   Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,

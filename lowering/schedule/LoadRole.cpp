@@ -56,7 +56,10 @@ private:
     addAxis(columns, slot.type.panelColumns(), origins()[columns]);
     if (axes.of(tensor.dims).has(kHead))
       addAxis(kHead, 1, kernel.frame.headEntry(tensor, origins()[kHead]));
-    addAxis(kTime, schedule.chunk, b.add(kernel.sequence.start, origins()[kTime]));
+    for (auto dim : tensor.dims.getAsRange<DimAttr>())
+      if (dim.getPick().isFixed())
+        addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
+    addAxis(kTime, schedule.chunk, b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
     addAxis(kBatch, 1, kernel.sequence.batch);
     Value argument = kernel.frame.argument(map);
     tile::FetchMappedOp::create(b, argument, coordinates, view(slot), pipeline.loaded, chunk);

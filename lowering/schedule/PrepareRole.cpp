@@ -176,6 +176,13 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
                                      : emit(input, layout);
   }
   Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
+  if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
+    auto operand = [&](Value x) { return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0); };
+    Value left = operand(product.getLhs()), right = operand(product.getRhs()), buffer = view(scratch);
+    tile::StoreOp::create(b, right, buffer, b.i32(0));
+    tile::SyncOp::create(b);
+    return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(), true);
+  }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
   if (problem.stage.reverse)
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
@@ -212,7 +219,7 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return load(vectorOf(value), {}, layout);
   if (isa<InputOp>(op) && has.has(key))
     return load(inputSlot(value), origins()[key], layout);
-  if (isa<chunk::SourceOp, chunk::InverseOp>(op))
+  if (isa<chunk::SourceOp, chunk::InverseOp, chunk::ComposeOp>(op))
     return produceMatrix(op, layout);
   if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
     return multiplyTokens(matmul);

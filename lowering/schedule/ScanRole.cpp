@@ -99,7 +99,7 @@ private:
     for (Value value : loop.getNextStates())
       next.push_back(emit(value, byKey));
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs()))
-      outputs.push_back(
+      outputs.push_back(value.getDefiningOp<TwistOp>() ? twist(value.getDefiningOp<TwistOp>()) :
           emit(value, project(byToken, axes.of(cast<OutputOp>(*result.user_begin()).getDims()))));
     tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
     for (auto [tile, result] : llvm::zip(outputs, loop.getOutputs()))
@@ -109,6 +109,21 @@ private:
     if (problem.stage.reverse)
       saveAtEdge(next);
     return next;
+  }
+
+  /// The two rows of a pair are in neighbouring lanes, and both get its result.
+  Value twist(TwistOp op) {
+    auto swapped = [&](Value tile) { return b.make<tile::ExchangeOp>(tile, op.getAlong(), 1); };
+    Value left = swapped(emit(op.getLhs(), byToken));
+    Value terms = negateEvenEntries(b.mulf(left, emit(op.getRhs(), byToken)), row);
+    auto halved = [&](ArrayRef<tile::Digit> digits) {
+      return llvm::map_to_vector(digits, [&](tile::Digit x) {
+        return x.axis != op.getAlongAttr() ? x : x.stride == 1 ? tile::Digit() : tile::Digit{op.getAngleAxisAttr(), x.count, x.stride / 2};
+      });
+    };
+    origins()[axes.axis(op.getAngleAxis())] = b.div(origins()[row], 2);
+    auto layout = LayoutAttr::of(b.getContext(), halved(byToken.getRegisters()), halved(byToken.getThreads()));
+    return b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), b.addf(terms, swapped(terms)));
   }
 
   /// Writes the outputs that have a state for each span, if this chunk is the first of one.

@@ -1,6 +1,7 @@
 // Any step, one token at a time, with its states in registers.
 #include "dialect/contract/Interface.h"
 #include "lowering/Backends.h"
+#include "lowering/rec/Passes.h"
 #include "lowering/schedule/SerialPlan.h"
 #include "lowering/schedule/TileEmitter.h"
 
@@ -69,16 +70,19 @@ public:
     Value *next = carried.begin();
     for (Value result : scan.getFinalStates().drop_front(stage.replayed))
       remember(result, *next++);
-    // A final state may overwrite the initial one, which other threads may still have to read.
-    gpu::BarrierOp::create(b);
+    SmallVector<std::pair<OutputOp, Value>> written;
     for (bool isStepwise : {true, false})
       for (Yielded &yield : yields)
         if (yield.isSummed && yield.isStepwise == isStepwise)
-          write(yield.output, isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+          written.emplace_back(yield.output, isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
     for (auto output : kernel.frame.func.getOps<OutputOp>())
       if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
-        write(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
-  }
+        written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
+    // A final state may overwrite the initial one, which other threads may still have to read.
+    gpu::BarrierOp::create(b);
+    for (auto [output, tile] : written)
+      write(output, tile);
+}
 
 private:
   void locateBlock() {
@@ -182,7 +186,7 @@ private:
         Code::Values moved(current);
         for (int i = 0; i < step; ++i)
           moved = isReplay ? replayStep(first, b.add(row, i), moved)
-                           : fullStep(first, b.add(row, i), {}, moved);
+                           : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i), {}, moved);
         flushStores();
         return moved;
       });
@@ -376,7 +380,15 @@ private:
 
 LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &plan) {
   using namespace schedule;
+  // An expansion may put another rotation in the steps, so it is all or none.
   SerialPlan spread(func, target.sharedBytes);
+  if (func.walk([&](Operation *op) {
+        return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt() : WalkResult::advance();
+      }).wasInterrupted()) {
+    if (failed(expandRotations(func)))
+      return failure();
+    spread = SerialPlan(func, target.sharedBytes);
+  }
   if (spread.registers > kMostRegisters)
     return emitError(spread.scan.getLoc(),
                      "one head's values are too large for a block's registers; "

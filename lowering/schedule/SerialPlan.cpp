@@ -19,6 +19,8 @@ constexpr int kUsualSharedBytes = 44 * 1024;
 
 /// The axes of an op's operands and results together.
 AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
+    if (isa<RotateOp>(op)) // no value has both its axes
+    return axes.of(op->getResult(0)) & axes.tiled();
   AxisSet touched;
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
     touched = touched | axes.of(value);
@@ -77,16 +79,23 @@ int SerialPlan::bufferBytes(Value value) const {
 }
 
 void SerialPlan::spread(FuncOp func) {
+  bits.clear();
+  threadBits = 0;
   std::set<AxisSet> shapes{{}};
   AxisSet used, free = axes.allFeatures();
   func.getBody()->walk([&](Operation *op) {
-    for (StringRef key : {"axis", "along"})
+    for (StringRef key : {"axis", "along", "angleAxis"})
       if (auto name = op->getAttrOfType<StringAttr>(key))
         free = free - AxisSet{axes.axis(name)};
     if (auto output = dyn_cast<OutputOp>(op))
       free = free & axes.of(output.getDims());
-    if (!isa<ScanOp, YieldOp>(op))
-      used = used | *shapes.insert(touchedBy(op, axes)).first;
+    if (isa<ScanOp, YieldOp>(op))
+      return;
+    used = used | touchedBy(op, axes);
+    auto output = dyn_cast<OutputOp>(op);
+    if (!isGrouped || touchedBy(op, axes).size() > 1 ||
+        (output ? !axes.of(output.getValue()).has(kTime) : stepwise.contains(op->getResult(0))))
+      shapes.insert(touchedBy(op, axes));
   });
   for (Value state : scan.getStates()) {
     used = used | *shapes.insert(axes.of(state) & axes.tiled()).first;
@@ -197,17 +206,24 @@ bool SerialPlan::fit(int sharedBytes) {
 
 SerialPlan::SerialPlan(FuncOp func, int sharedBytes)
     : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)) {
-  spread(func);
   for (auto input : func.getOps<InputOp>())
     isTimeMajor |=
         axes.of(input).has(kHead) && BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
   divide();
-  if (fit(sharedBytes))
+ spread(func);
+ if (fit(sharedBytes))
     return;
   group = stage.span != 0 && !stage.parallel ? stage.span : 32;
   isGrouped = false;
   staged.clear();
   exported.clear();
+  split.reset();
+  spread(func);
+}
+
+bool SerialPlan::canRotate(Operation *op) const {
+  return isa<RotateOp>(op) && isGrouped && !isTimeMajor && axes.of(op->getResult(0)).has(kTime) &&
+         !stepwise.contains(op->getResult(0));
 }
 
 } // namespace recurc::schedule

@@ -28,6 +28,9 @@ struct SerialPlan {
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
 
+  /// Whether the op is a rotation in a group's layout, where a warp holds all of a token's angles.
+  [[nodiscard]] bool canRotate(mlir::Operation *op) const;
+
   mutable rec::AxisAnalysis axes;
   mutable rec::ScanOp scan;
   rec::Stage stage;

@@ -1,6 +1,7 @@
 #include "lowering/schedule/TileEmitter.h"
 
 #include "dialect/chunk/ChunkOps.h"
+#include "lowering/rec/Passes.h"
 
 using namespace mlir;
 
@@ -120,6 +121,33 @@ Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
   return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
 }
 
+Value TileEmitter::negateEvenEntries(Value tile, Axis axis) {
+  LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
+  Value one = splat(b.i32(1), line);
+  Value isOdd = b.equal(b.bitAnd(indexAlong(axis, line), one), one);
+  return b.select(broadcast(isOdd, layout), tile, b.make<arith::NegFOp>(tile));
+}
+
+/// x cos θ ± partner(x) sin θ. A warp must hold all the angles.
+Value TileEmitter::rotate(rec::RotateOp op, LayoutAttr layout) {
+  Axis entries = axes.axis(op.getAlong()), angles = axes.axis(op.getAngleAxis());
+  Value angle = emit(op.getAngle(), layoutFor(axes.of(op.getAngle()) | AxisSet{angles}));
+  LayoutAttr spread = project(layout, axes.of(op.getAngle()) | AxisSet{entries}), line = project(layout, {entries});
+  Value isTurned = broadcast(b.less(indexAlong(entries, line), splat(b.i32(int64_t{2} * kernel.sizeOf(angles)), line)), spread);
+  auto forEntries = [&](Value tile, double rest) {
+    tile = b.make<tile::SpreadOp>(spread.tileOf(b.getF32Type()), tile, op.getAngleAxis(), op.getAlong());
+    return broadcast(b.select(isTurned, tile, splat(rest, spread)), layout);
+  };
+  // A wrapped angle has only an absolute accuracy, which the special-function unit keeps.
+  auto wrap = op.getAngle().getDefiningOp<rec::WrapOp>();
+  auto flags = wrap && wrap.getPeriodAttr().getValueAsDouble() < 7 ? arith::FastMathFlags::afn : arith::FastMathFlags::none;
+  Value cosine = forEntries(b.make<math::CosOp>(angle, flags), 1);
+  Value sine = negateEvenEntries(forEntries(b.make<math::SinOp>(angle, flags), 0), entries);
+  Value x = emit(op.getInput(), layout), straight = b.mulf(x, cosine);
+  Value crossed = b.mulf(b.make<tile::ExchangeOp>(x, op.getAlong(), 1), sine);
+  return op.getBack() ? b.subf(straight, crossed) : b.addf(straight, crossed);
+}
+
 Value TileEmitter::produce(Value value, LayoutAttr layout) {
   Operation *op = value.getDefiningOp();
   if (auto constant = dyn_cast<rec::ConstantOp>(op))
@@ -136,6 +164,19 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
       position = b.add(position, splat(origins()[axis], layout));
     return b.make<arith::SIToFPOp>(layout.tileOf(b.getF32Type()), position);
   }
+  if (auto query = dyn_cast<rec::HasTokenOp>(op)) {
+    Value token = splat(kernel.frame.pickToken(query.getPick(), kernel.sequence, origins()[rec::kTime]), layout);
+    if (!query.getPick().isFixed())
+      token = b.add(token, indexAlong(rec::kTime, layout));
+    Value exists = b.inRange(token, splat(kernel.sequence.wholeLength, layout));
+    return b.make<arith::UIToFPOp>(layout.tileOf(b.getF32Type()), exists);
+  }
+  if (auto wrap = dyn_cast<rec::WrapOp>(op)) {
+    Value x = emit(wrap.getInput(), layout);
+    return wrapped(b, x, splat(wrap.getPeriodAttr().getValueAsDouble(), layout));
+  }
+  if (auto rotation = dyn_cast<rec::RotateOp>(op))
+    return rotate(rotation, layout);
   if (auto partner = dyn_cast<rec::PartnerOp>(op))
     return b.make<tile::ExchangeOp>(emit(partner.getInput(), layout), partner.getAlong(), 1);
   if (isa<rec::ContractOp, rec::ReduceOp>(op)) {

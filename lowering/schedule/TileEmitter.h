@@ -55,6 +55,8 @@ protected:
   Value reduce(tile::Combiner kind, Value tile, Axis axis);
   /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
+  Value negateEvenEntries(Value tile, Axis axis);
+  Value rotate(rec::RotateOp op, LayoutAttr layout);
   void write(rec::OutputOp output, Value tile);
 
   KernelBuilder &kernel;

@@ -61,7 +61,7 @@ public:
         SmallVector<Type>(own.size() + llvm::count_if(results, isOfTokens), b.getF32Type()), inits,
         b.getArrayAttr(stateAxes));
     Block *body = b.createBlock(&scan.getRegion());
-    IRMapping outside = copies;
+    std::map<Pick, IRMapping> outside = copiesAt;
     for (const Carry *carry : own)
       copies.map(carry->current, body->addArgument(b.getF32Type(), location));
     for (const Carry *carry : own)
@@ -70,7 +70,8 @@ public:
       yielded.push_back(copy(result.value));
     YieldOp::create(b, location, yielded);
 
-    copies = outside;
+    for (auto &[token, mapping] : copiesAt)
+ mapping = outside[token];
     b.setInsertionPointAfter(scan);
     for (auto [carry, final] : llvm::zip(own, scan.getResults()))
       copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
@@ -82,7 +83,12 @@ public:
   }
 
 private:
-  bool isForeign(Value value) { return graph.stageOf(value) >= 0 && graph.stageOf(value) != stage; }
+  bool isForeign(Value value) {
+    int owner = graph.stageOf(value);
+    const Stage &rules = graph.stages[stage].rules;
+    return owner >= 0 && owner != stage &&
+           !(graph.stages[owner].access == Access::Feeder && value.getDefiningOp<RunningOp>() && rules.parallel && !rules.reverse);
+  }
 
   void findCarries(Value value) {
     if (isForeign(value) || !seen.insert(value).second)
@@ -91,22 +97,29 @@ private:
       if (llvm::is_contained({carry.current, carry.final, carry.edge}, value) &&
           needed.insert(&carry).second)
         findCarries(carry.next);
-    for (Value operand : value.getDefiningOp()->getOperands())
+    // Another token's value comes through memory.
+    Operation *op = value.getDefiningOp();
+    for (Value operand : op->getOperands().drop_front(isa<AtOp>(op) ? 1 : 0))
       findCarries(operand);
   }
 
-  Value input(const Port &port) {
-    Value &value = inputs[port.name];
+  Value input(Port port, Pick token) {
+    port.dims = b.getArrayAttr(llvm::map_to_vector(port.dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
+      return dim.getAxis() == kTimeAxis ? dim.picking(token) : dim;
+    }));
+    Value &value = inputs[{port.name, port.dims.getAsOpaquePointer()}];
     OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
     return value ? value : value = port.createInput(top, func.getLoc());
   }
 
   /// The parts of a partial sum lie along an axis that this function gains for them.
-  Value receive(Value value) {
+  Value receive(Value value, Pick token) {
     Port port = graph.transfer(value);
+    if (graph.stages[stage].rules.overSpans != 0 && graph.stageOf(value) == stage - 1)
+      port = graph.alongSpans(port);
     auto last = cast<DimAttr>(port.dims.getValue().back());
     if (last.getBlock() == 0)
-      return input(port);
+      return input(port, token);
     std::string parts = last.getAxis().str() + " parts";
     if (!llvm::is_contained(func.getFeatureAxes(), b.getStringAttr(parts))) {
       SmallVector<Attribute> names(func.getFeatureAxes().getValue());
@@ -118,29 +131,44 @@ private:
       func.setFeatureSizes(sizes);
     }
     SmallVector<Attribute> dims(port.dims.getValue());
-    dims.back() = DimAttr::get(b.getContext(), parts, "", false, false, 0);
+    dims.back() = DimAttr::plain(b.getContext(), parts);
     port.dims = b.getArrayAttr(dims);
     port.binding = BindingAttr::get(b.getContext(), port.binding.getDtype(), parts, 4, false);
-    return ReduceOp::create(b, value.getLoc(), b.getF32Type(), Reduction::Sum, input(port), parts);
+    return ReduceOp::create(b, value.getLoc(), b.getF32Type(), Reduction::Sum, input(port, token), parts);
   }
 
-  Value copy(Value value) {
-    if (Value known = copies.lookupOrNull(value))
-      return known;
+  Value copyAt(AtOp op, Pick token) {
+    Location location = op.getLoc();
+    Value exists = HasTokenOp::create(b, location, b.getF32Type(), token.anchor, token.distance);
+    Value zero = ConstantOp::create(b, location, b.getF32Type(), b.getF64FloatAttr(0));
+    Value condition = arith::CmpFOp::create(b, location, arith::CmpFPredicate::OGT, exists, zero);
+    Value found = copy(op.getInput(), token);
+    return arith::SelectOp::create(b, location, condition, found, copy(op.getFallback()));
+  }
+
+  /// A value at another token is computed from tensors that are read there.
+  Value copy(Value value, Pick token = {}) {
+    if (!graph.axes.of(value).has(kTime))
+      token = {};
+    IRMapping &known = copiesAt[token];
+    if (known.contains(value))
+      return known.lookup(value);
     Operation *op = value.getDefiningOp();
     Value result;
-    if (isForeign(value)) {
-      result = receive(value);
+    if (token == Pick() ? isForeign(value) : graph.stageOf(value) >= 0) {
+      result = receive(value, token);
     } else if (auto tensor = dyn_cast<InputOp>(op)) {
-      result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()});
+      result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()}, token);
+    } else if (auto at = dyn_cast<AtOp>(op)) {
+      result = copyAt(at, token.then(at.getPick()));
     } else if (isa<DetachOp>(op)) {
-      result = copy(op->getOperand(0));
+      result = copy(op->getOperand(0), token);
     } else {
       for (Value operand : op->getOperands())
-        copy(operand);
-      result = b.clone(*op, copies)->getResult(cast<OpResult>(value).getResultNumber());
+        known.map(operand, copy(operand, token));
+      result = b.clone(*op, known)->getResult(cast<OpResult>(value).getResultNumber());
     }
-    copies.map(value, result);
+    known.map(value, result);
     return result;
   }
 
@@ -148,8 +176,9 @@ private:
   int stage;
   FuncOp func;
   OpBuilder b;
-  IRMapping copies;
-  llvm::StringMap<Value> inputs;
+  std::map<Pick, IRMapping> copiesAt;
+  IRMapping &copies = copiesAt[{}];
+  std::map<std::pair<std::string, const void *>, Value> inputs;
   DenseSet<Value> seen;
   DenseSet<const Carry *> needed;
 };
@@ -197,7 +226,7 @@ SmallVector<StageFunction> Graph::cut() {
           }))
         functions.push_back(std::exchange(total, {}));
     }
-    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose});
+    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose, stage == matrixStage || stages[stage].rules.rows});
   }
   std::ranges::reverse(functions);
   for (StageFunction &function : functions)

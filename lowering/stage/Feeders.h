@@ -1,3 +1,4 @@
+// A scan's feeders are the states beside its one matrix, which never read that matrix.
 #pragma once
 
 #include "dialect/contract/Signature.h"
@@ -5,9 +6,12 @@
 
 namespace recurc {
 
-/// Where a scan has one matrix state, and others that feed it but never read it, gives those others
-/// a stage of their own, so that the matrix can be chunked. Otherwise the function is the only
-/// stage.
+/// Where each feeder is a delay or is affine in itself, computes them outside the scan and in
+/// parallel over time, which leaves the matrix as the only state. Rotations go with them. Returns
+/// whether the scan was replaced.
+bool hoistFeeders(Graph &graph);
+
+/// The stages of a forward pass whose matrix is to be chunked. Empty if it has nothing to separate.
 llvm::SmallVector<StageFunction> separateFeeders(rec::FuncOp func, const CompileOptions &options,
                                                  Plan &plan);
 

@@ -40,15 +40,17 @@ Graph::Graph(FuncOp func, bool isDouble, Plan &plan)
   b.setInsertionPointToEnd(func.getBody());
 }
 
-int Graph::addStage(Stage rules, std::string purpose, bool isClosed) {
+int Graph::addStage(Stage rules, std::string purpose, Access access) {
   rules.strip = strip;
-  stages.push_back({rules, std::move(purpose), isClosed});
+  stages.push_back({rules, std::move(purpose), access});
   return static_cast<int>(stages.size()) - 1;
 }
 
-DimAttr Graph::dim(Axis axis, int block) {
-  return DimAttr::get(b.getContext(), axes.name(axis), "", false, false, block);
+int Graph::addParallelStage(std::string purpose, Access access, bool isReverse) {
+  return addStage({.reverse = isReverse, .span = span, .parallel = true}, std::move(purpose), access);
 }
+
+DimAttr Graph::dim(Axis axis, int block) { return DimAttr::plain(b.getContext(), axes.name(axis), block); }
 
 Value Graph::read(const Port &port) {
   OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
@@ -73,6 +75,39 @@ Value Graph::pin(Value value, int stage) {
   return value;
 }
 
+Value Graph::pinToFeeder(Value value) {
+  for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size(); ++stage)
+    if (stages[stage].access == Access::Feeder)
+      return pin(value, static_cast<int>(stage));
+  return pin(value, addParallelStage("what each token computes by itself", Access::Feeder));
+}
+
+RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet features, bool isReverse, FloatAttr period) {
+  auto names = llvm::map_to_vector(features.list(), [&](Axis axis) { return axes.name(axis); });
+  auto running = RunningOp::create(b, b.getF32Type(), b.getF32Type(), init, keepPrecise(term), keepPrecise(factor),
+                                   b.getStrArrayAttr(names), isReverse ? b.getUnitAttr() : nullptr);
+  firstUse(running->getOperands()); // any stage that they need comes before these
+  auto follow = [&](Carry &carry, Value start, Value times, Value plus) -> Carry & {
+    carry.init = start;
+    Value kept = times ? pin(b.mul(times, carry.current), carry.stage) : carry.current;
+    carry.next = plus ? pin(b.add(kept, plus), carry.stage) : kept;
+    if (period)
+      carry.next = pin(b.make<WrapOp>(carry.next, period), carry.stage);
+    return carry;
+  };
+  int summary = addParallelStage("what each span does to a running state", Access::Closed, isReverse);
+  int chain = addStage({.reverse = isReverse, .overSpans = span}, "that state at each span's edge", Access::Closed);
+  int body = addParallelStage("that state at each token, and what needs it", isReverse ? Access::Open : Access::Feeder, isReverse);
+  Value added = follow(addCarry(summary, features), b.number(0), factor, term).final;
+  Value kept = factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final : Value();
+  Carry &overSpans = addCarry(chain, features), &withinSpan = addCarry(body, features);
+  overSpans.final = pin(running.getFinal(), chain);
+  withinSpan.current = keepPrecise(pin(running.getCurrent(), body));
+  follow(overSpans, init, kept, added);
+  follow(withinSpan, overSpans.edge, factor, term);
+  return running;
+}
+
 Value Graph::keepPrecise(Value value) {
   precise.insert(value);
   return value;
@@ -86,20 +121,50 @@ std::optional<Axis> Graph::partialAxis(Value value) {
   return axes.axis(sum.getAxis());
 }
 
+int Graph::firstUse(ValueRange values) {
+  int first = 0;
+  for (Value value : values)
+    first = std::max(first, firstUse(value));
+  return first;
+}
+
+int Graph::firstUse(Value value, bool isShifted) {
+  if (int stage = stageOf(value); stage >= 0)
+    return stage + (isShifted || stages[stage].access == Access::Closed || partialAxis(value) ? 1 : 0);
+  if (auto found = firstUses[isShifted].find(value); found != firstUses[isShifted].end())
+    return found->second;
+  int first = 0;
+  for (OpOperand &operand : value.getDefiningOp()->getOpOperands())
+    first = std::max(first, firstUse(operand.get(), isShifted || (isa<AtOp>(operand.getOwner()) && operand.getOperandNumber() == 0)));
+  return firstUses[isShifted][value] = first;
+}
+
+int Graph::leftover(int first) {
+  for (int stage = std::max(first, tail); stage < static_cast<int>(stages.size()); ++stage)
+    if (stages[stage].access == Access::Open)
+      return stage;
+  return addParallelStage("what needs a neighbouring token");
+}
+
 int Graph::infer(Operation *op) {
-  int stage = -1, last = static_cast<int>(stages.size()) - 1;
+  int stage = -1;
   for (Value operand : op->getOperands())
-    if (int owner = stageOf(operand); owner >= 0 && !stages[owner].isClosed)
-      stage = std::max(stage, partialAxis(operand) ? last : owner);
-  if (stage < 0 || !stages[stage].rules.rows)
+    if (int owner = stageOf(operand); owner >= 0 && stages[owner].access == Access::Open)
+      stage = std::max(stage, owner);
+  if (stage < 0 || isa<AtOp>(op))
+    return -1;
+  int first = firstUse(op->getOperands());
+  if (first > stage || llvm::any_of(op->getOperands(), [&](Value x) { return partialAxis(x).has_value(); }))
+    return leftover(first);
+  if (!stages[stage].rules.rows)
     return stage;
-  // A chunked stage takes elementwise work on a token's rows, and their sum.
+  // A chunked stage takes elementwise work on a token's rows, and their sums.
   AxisSet touched, rows{axes.axis(stages[stage].rules.rows)};
   for (Value operand : op->getOperands())
     touched = touched | axes.of(operand);
   bool fits = touched.has(kTime) && touched.features() == rows &&
-              (isElementwise(op) || isa<ContractOp>(op));
-  return fits ? stage : last;
+              (isElementwise(op) || isa<ContractOp, TwistOp>(op));
+  return fits ? stage : leftover(first);
 }
 
 int Graph::stageOf(Value value) {
@@ -111,7 +176,7 @@ int Graph::stageOf(Value value) {
 
 void Graph::contribute(Value value, const Port &port) {
   auto tensor =
-      llvm::find_if(tensors, [&](const Contributions &x) { return x.port.name == port.name; });
+      llvm::find_if(tensors, [&](const Contributions &x) { return x.port.name == port.name && x.port.dims == port.dims; });
   if (tensor == tensors.end())
     tensor = tensors.insert(tensor, {port});
   tensor->values.push_back(value);
@@ -143,21 +208,29 @@ Port Graph::makeTemporary(ArrayRef<DimAttr> dims, Type type) {
                            endsInFeature ? alignment : bytesOf(type), endsInFeature)};
 }
 
+Port Graph::alongSpans(Port port) {
+  SmallVector<Attribute> dims(port.dims.getValue());
+  dims[0] = dim(kTime, span);
+  port.dims = b.getArrayAttr(dims);
+  return port;
+}
+
 const Port &Graph::transfer(Value value) {
   if (auto found = transfers.find(value); found != transfers.end())
     return found->second;
   int stage = stageOf(value);
+  const Stage &rules = stages[stage].rules;
   AxisSet has = axes.of(value);
   auto edgeOf = std::ranges::find(carries, value, &Carry::edge);
-  bool isPerSpan = edgeOf != carries.end() || (stages[stage].rules.parallel && !has.has(kTime));
-  SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? stages[stage].rules.span : 0)};
+  bool isPerSpan = edgeOf != carries.end() || (rules.parallel && !has.has(kTime));
+  SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(rules.span, rules.overSpans) : 0)};
   for (Axis axis : ((has | AxisSet{kHead}) - AxisSet{kBatch}).list())
     dims.push_back(dim(axis));
   if (std::optional<Axis> summed = partialAxis(value); summed && rowsInPart != 0)
     dims.push_back(dim(*summed, rowsInPart));
   bool isTile = has.has(kTime) && !has.features().empty() && !precise.contains(value);
   Port port = makeTemporary(dims, isTile ? tile : real);
-  results[stage].push_back({value, port});
+  results[stage].push_back(isPerSpan && rules.overSpans != 0 ? Result{edgeOf->current, alongSpans(port)} : Result{value, port});
   return transfers[value] = port;
 }
 
@@ -170,10 +243,10 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
   for (Value value : contributions.values) {
     int stage = stageOf(value);
     bool sumsTokens = axes.of(value).has(kTime) && !wanted.has(kTime);
-    if (stage < 0 || stages[stage].isClosed ||
+    if (stage < 0 || stages[stage].access != Access::Open ||
         (stages[stage].rules.rows &&
          (sumsTokens || !wanted.has(axes.axis(stages[stage].rules.rows)))))
-      stage = static_cast<int>(stages.size()) - 1;
+      stage = leftover(firstUse(value));
     const Stage &rules = stages[stage].rules;
     bool isPerSpan = sumsTokens && rules.parallel;
     if (contributions.values.size() == 1 && AxisSet{kBatch, kHead}.within(wanted) && !isGrouped &&

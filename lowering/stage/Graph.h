@@ -26,37 +26,54 @@ struct Port {
   rec::BindingAttr binding;
 };
 
+enum class Access {
+  /// It takes the ops that use its values, where it can.
+  Open,
+  /// It makes only what is pinned to it.
+  Closed,
+  /// Closed, parallel and forwards, so that any later stage of that kind can run its carries again.
+  Feeder,
+};
+
 struct StagePlan {
   rec::Stage rules;
   std::string purpose;
-  /// It makes only what is pinned to it.
-  bool isClosed = false;
+  Access access = Access::Open;
 };
 
 /// One kernel's function. The module holds it.
 struct StageFunction {
   rec::FuncOp func;
-  std::string purpose;
+ std::string purpose;
+ bool isChunked = false;
 };
 
 class Graph {
 public:
   /// Takes over a normalized function, to hold the graph's ops.
   Graph(rec::FuncOp func, bool isDouble, Plan &plan);
+ ~Graph() { func.erase(); }
 
   /// Whether the results are due only 16 bits, so that a token's vectors pass between stages as
   /// bf16.
   [[nodiscard]] bool isNarrow() const { return tile.isBF16(); }
-  int addStage(rec::Stage rules, std::string purpose, bool isClosed = false);
+  int addStage(rec::Stage rules, std::string purpose, Access access = Access::Open);
+  int addParallelStage(std::string purpose, Access access = Access::Open, bool isReverse = false);
   Carry &addCarry(int stage, rec::AxisSet features);
+  /// s ← factor ⊙ s + term in three stages: what each span does to s, a loop over the spans, and the
+  /// spans in parallel. A factor may be null. With a period instead, s is wrapped after each token.
+  rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term, rec::AxisSet features,
+                            bool isReverse, mlir::FloatAttr period = {});
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 
   /// An op runs in the last stage that makes any of its operands. If that stage cannot take it, it
-  /// runs in the last of all. One that needs no state is repeated in each stage that uses it.
+  /// runs in `tail` or after it. One that needs no state is repeated in each stage that uses it.
   int stageOf(mlir::Value value);
   /// Gives the op that makes this value a stage.
   mlir::Value pin(mlir::Value value, int stage);
+  /// Gives it the first feeder stage that can make it.
+  mlir::Value pinToFeeder(mlir::Value value);
   /// Keeps all the value's bits on its way between stages.
   mlir::Value keepPrecise(mlir::Value value);
   /// Adds the value to a tensor. It is summed over the tokens, sequences and heads that the tensor
@@ -72,6 +89,12 @@ public:
   Algebra b;
   /// How many rows a chunked stage sums at a time, or 0 if it sums them all.
   int rowsInPart = 0;
+  /// The tokens that a block of a parallel stage takes.
+  int span = 256;
+  /// A stage to be chunked, beside those that name their rows.
+  int matrixStage = -1;
+  /// The stage for what no other can take.
+  int tail = 0;
 
 private:
   struct Result {
@@ -87,9 +110,16 @@ private:
   rec::DimAttr dim(rec::Axis axis, int block = 0);
   mlir::Value placeholder(rec::AxisSet has, int stage);
   int infer(mlir::Operation *op);
+  /// The first stage that can use the value, and the first that can use it at another token.
+  int firstUse(mlir::Value value, bool isShifted = false);
+  int firstUse(mlir::ValueRange values);
+  /// `tail`, or a parallel stage after it, that is no earlier than `first`.
+  int leftover(int first);
   /// The axis of which this value is a partial sum, if it is one.
   std::optional<rec::Axis> partialAxis(mlir::Value value);
   Port makeTemporary(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
+  /// A temporary with an entry for each span, as a loop over spans sees it.
+  Port alongSpans(Port port);
   /// The temporary that brings a value to later stages.
   const Port &transfer(mlir::Value value);
   /// Returns the temporaries that still have to be added up.
@@ -101,10 +131,11 @@ private:
   mlir::Type real, tile;
   Plan &plan;
   int strip;
-  std::vector<StagePlan> stages;
+  std::deque<StagePlan> stages;
   std::deque<Carry> carries;
   llvm::DenseMap<mlir::Value, int> owners;
-  llvm::DenseSet<mlir::Value> precise;
+  std::array<llvm::DenseMap<mlir::Value, int>, 2> firstUses;
+ llvm::DenseSet<mlir::Value> precise;
   std::vector<Contributions> tensors;
   std::map<int, std::vector<Result>> results;
   llvm::DenseMap<mlir::Value, Port> transfers;
