@@ -20,7 +20,9 @@ rec::DimAttr BoundTensor::dim(StringRef axis) const {
   return {};
 }
 
-rec::Pick BoundTensor::token() const { return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick(); }
+rec::Pick BoundTensor::token() const {
+  return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick();
+}
 
 bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
 
@@ -45,7 +47,9 @@ Value Frame::stride(const BoundTensor &tensor, rec::Axis axis) {
     return b.i64(1);
   // What a loop over spans steps along, other stages know as the batch.
   bool isOfSpans = axis == rec::kTime && tensor.dim(kTimeAxis).getBlock() != 0;
-  return argument({Argument::Kind::Stride, tensor.name, axes.name(isOfSpans ? rec::kBatch : axis).str()});
+  StringRef name = axes.name(isOfSpans ? rec::kBatch : axis);
+  name.consume_back(kPartsSuffix);
+  return argument({Argument::Kind::Stride, tensor.name, name.str()});
 }
 
 Value Frame::size(StringRef name) {
@@ -101,14 +105,21 @@ Sequence Frame::piece(Value index) {
     return found;
   Value skipped = b.mul(b.sub(index, found.span), stage.span);
   Value length = b.min(b.sub(found.length, skipped), stage.span);
-  return {found.index, found.batch, b.add(found.start, skipped),
-          b.select(b.inRange(skipped, found.length), length, b.i32(0)), index, found.start, found.length};
+  return {found.index,
+          found.batch,
+          b.add(found.start, skipped),
+          b.select(b.inRange(skipped, found.length), length, b.i32(0)),
+          index,
+          found.start,
+          found.length};
 }
 
 Value Frame::pickToken(rec::Pick pick, const Sequence &sequence, Value current) {
-  Value anchor = pick.anchor == rec::Anchor::First  ? b.i32(0)
-                 : pick.anchor == rec::Anchor::Last ? b.sub(sequence.wholeLength, 1)
-                 : b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
+  Value anchor =
+      pick.anchor == rec::Anchor::First ? b.i32(0)
+      : pick.anchor == rec::Anchor::Last
+          ? b.sub(sequence.wholeLength, 1)
+          : b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
   return b.add(anchor, pick.distance);
 }
 

@@ -7,6 +7,9 @@
 
 namespace recurc {
 
+/// A stage that adds up the parts of a sum along "V" has them along the axis "V parts".
+inline constexpr llvm::StringLiteral kPartsSuffix = " parts";
+
 /// A bound `rec.input` or `rec.output`.
 struct BoundTensor {
   explicit BoundTensor(mlir::Operation *op);

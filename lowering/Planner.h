@@ -26,7 +26,7 @@ public:
 private:
   mlir::LogicalResult chunk(rec::FuncOp stage);
   mlir::LogicalResult chunkStages();
- mlir::LogicalResult differentiate(bool isChunked);
+  mlir::LogicalResult differentiate(bool isChunked);
 
   rec::FuncOp func;
   const Signature &signature;

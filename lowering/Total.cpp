@@ -75,9 +75,10 @@ private:
     Value offset = b.i64(0);
     for (auto dim : tensor.dims.getAsRange<DimAttr>()) {
       Axis axis = axes.axis(dim.getAxis());
-      offset = b.add(offset, b.mul(axis == kBatch  ? batch
-                                   : axis == kHead ? head : dim.getPick().isFixed() ? b.i64(dim.getPick().distance)
-                                                   : position[axis],
+      offset = b.add(offset, b.mul(axis == kBatch            ? batch
+                                   : axis == kHead           ? head
+                                   : dim.getPick().isFixed() ? b.i64(dim.getPick().distance)
+                                                             : position[axis],
                                    frame.stride(tensor, axis)));
     }
     return b.element(frame.pointer(tensor), memoryType(tensor.binding.getDtype()), offset);

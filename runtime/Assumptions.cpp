@@ -112,7 +112,10 @@ Signature signatureOf(const Call &call, bool isForGpu) {
         bindingOf(view, chooseUnitAxis(view, interface));
     binding.mappable &=
         isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
-    if (!isForGpu || (interface.takesStrips && !signature.features.contains(binding.unitAxis))) {
+    // Heads that lie along lanes are never read as vectors.
+    if (interface.takesStrips && !signature.features.contains(binding.unitAxis))
+      binding.mappable = false;
+    if (!isForGpu || (interface.takesStrips && binding.unitAxis == interface.heads.name)) {
       binding.alignment = bytesOf(binding.dtype);
       binding.mappable = false;
     }

@@ -113,7 +113,9 @@ def test_mimo_is_a_sum_of_siso_terms(target):
         return reference("mamba3_siso", inputs | chosen | biases)["out"]
 
     want = np.stack([term(read, 0) + term(read, 1) for read in (0, 1)], -2)
-    assert_close(run("examples/mamba3_mimo.mlir", inputs, target, form="chunked"), {"out": want}, 1e-4)
+    assert_close(
+        run("examples/mamba3_mimo.mlir", inputs, target, form="chunked"), {"out": want}, 1e-4
+    )
 
 
 @pytest.mark.parametrize("bound", [-np.inf, -5.0])

@@ -104,7 +104,8 @@ AxisSet AxisAnalysis::infer(Value value) {
       })
       .Case(
           [&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
-      .Case<chunk::InverseOp, chunk::ComposeOp, chunk::LevelOp>([&](auto) { return all | time | source; })
+      .Case<chunk::InverseOp, chunk::ComposeOp, chunk::LevelOp>(
+          [&](auto) { return all | time | source; })
       .Case([&](chunk::MatmulOp) { return (all | time) - source; })
       .Case([&](chunk::SourceOp) { return (all - time) | source; })
       .Default(all);

@@ -28,6 +28,6 @@ recurc::rec::Stage recurc::rec::Stage::of(FuncOp func) {
 }
 
 void recurc::rec::Stage::applyTo(FuncOp func) const {
-  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, overSpans, replayed, strip,
-                                   rows, narrow, split));
+  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, overSpans, replayed,
+                                   strip, rows, narrow, split));
 }

@@ -23,14 +23,15 @@ struct Pick {
     return next.isFixed() ? next : Pick{anchor, distance + next.distance};
   }
   auto operator<=>(const Pick &) const = default;
-  friend llvm::hash_code hash_value(const Pick &x) { return llvm::hash_combine(x.anchor, x.distance); }
+  friend llvm::hash_code hash_value(const Pick &x) {
+    return llvm::hash_combine(x.anchor, x.distance);
+  }
 };
 
 inline constexpr Pick kPrevious{Anchor::Current, -1}, kNext{Anchor::Current, 1},
     kFirst{Anchor::First}, kLast{Anchor::Last};
 
 } // namespace recurc::rec
-
 
 #define GET_ATTRDEF_CLASSES
 #include "dialect/rec/RecAttrs.h.inc"

@@ -308,7 +308,9 @@ private:
         .Case([&](PartnerOp partner) { return verifyPairs(op, partner.getAlong()); })
         .Case([&](RotateOp rotate) { return verifyRotation(rotate); })
         .Case<chunk::InverseOp, chunk::ComposeOp>([&](auto) {
-          return success(llvm::all_of(op->getOperands(), [&](Value x) { return succeeded(within(op, x, matrix, "the matrix")); }));
+          return success(llvm::all_of(op->getOperands(), [&](Value x) {
+            return succeeded(within(op, x, matrix, "the matrix"));
+          }));
         })
         .Case([&](chunk::MatmulOp matmul) {
           return success(succeeded(within(op, matmul.getMatrix(), matrix, "the matrix")) &&

@@ -287,6 +287,11 @@ def Tile_WriteOp : Tile_Op<"write", "Writes a tile to device memory"> {
   let assemblyFormat = "$tile `,` $window attr-dict `:` type($tile) `to` qualified(type($window))";
 }
 
+def Tile_PrefetchOp : Tile_Op<"prefetch", "Hints that a tile will soon be read"> {
+  let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout);
+  let assemblyFormat = "qualified($layout) `of` $window attr-dict `:` qualified(type($window))";
+}
+
 def Tile_FetchOp : Tile_Op<"fetch", "One warp starts to fill a buffer from device memory"> {
   let description = [{ The next `tile.arrive` with `fetches` also waits for the data. }];
   let arguments = (ins Tile_WindowType:$window, Tile_BufferType:$buffer);

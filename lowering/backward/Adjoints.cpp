@@ -34,7 +34,7 @@ Value timesSigmoid(Algebra &b, Value term, Value y) {
 } // namespace
 
 void Adjoints::activate(ValueRange sources) {
-for (Value source : sources)
+  for (Value source : sources)
     activity[source] = true;
 }
 
@@ -97,8 +97,7 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
       .Case<arith::AddFOp, WrapOp>([&](auto) { return adjoint; })
       .Case([&](arith::SubFOp) { return operand == 0 ? adjoint : b.sub({}, adjoint); })
       .Case([&](arith::NegFOp) { return b.sub({}, adjoint); })
-      .Case([&](arith::MulFOp) { return times(other); })
-      
+
       .Case([&](arith::DivFOp) {
         return operand == 0 ? b.div(adjoint, other) : times(b.div(b.sub({}, result), x));
       })
@@ -147,7 +146,10 @@ void Adjoints::propagate(AtOp op, Value adjoint) {
     add(op.getFallback(), b.at(token == kPrevious ? kFirst : kLast, adjoint, {}), from);
     return;
   }
-  add(op.getInput(), b.axes.of(op.getInput()).has(kTime) ? b.at(token == kFirst ? kPrevious : kNext, {}, adjoint) : b.at(kFirst, adjoint, {}), from);
+  add(op.getInput(),
+      b.axes.of(op.getInput()).has(kTime) ? b.at(token == kFirst ? kPrevious : kNext, {}, adjoint)
+                                          : b.at(kFirst, adjoint, {}),
+      from);
   add(op.getFallback(), b.at(kFirst, {}, adjoint), from);
 }
 
@@ -158,7 +160,8 @@ void Adjoints::propagate(RunningOp op) {
     return;
   AxisSet from = b.axes.of(op.getFinal());
   ofCurrent = b.orZero(ofCurrent);
-  RunningOp back = graph.addRunning(b.orZero(ofFinal), op.getFactor(), ofCurrent, from.features(), !op.getReverse());
+  RunningOp back = graph.addRunning(b.orZero(ofFinal), op.getFactor(), ofCurrent, from.features(),
+                                    !op.getReverse());
   add(op.getTerm(), back.getCurrent(), from);
   if (op.getFactor())
     add(op.getFactor(), b.mul(back.getCurrent(), op.getCurrent()), from);
@@ -186,12 +189,23 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     propagate(at, adjoint);
   } else if (auto turn = dyn_cast<RotateOp>(op)) {
     StringRef entries = turn.getAlong(), angles = turn.getAngleAxis();
-    add(turn.getInput(), b.make<RotateOp>(adjoint, entries, turn.getAngle(), angles, !turn.getBack()), b.axes.of(result));
+    add(turn.getInput(),
+        b.make<RotateOp>(adjoint, entries, turn.getAngle(), angles, !turn.getBack()),
+        b.axes.of(result));
     // From the result as the matrix took it, so that the terms of keys and queries cancel exactly.
     Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
     add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
   } else if (auto partner = dyn_cast<PartnerOp>(op)) {
     add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
+  } else if (isa<arith::MulFOp>(op)) {
+    // The result is its own derivative by a factor's exponent.
+    for (unsigned side : {0, 1}) {
+      Value factor = op->getOperand(side);
+      if (auto power = factor.getDefiningOp<math::ExpOp>())
+        add(power.getOperand(), b.mul(adjoint, result), from);
+      else
+        add(factor, b.mul(adjoint, op->getOperand(1 - side)), from);
+    }
   } else if (Value exponent =
                  isa<arith::DivFOp>(op) ? logisticExponent(op->getOperand(1)) : Value()) {
     add(op->getOperand(0), elementwise(op, 0, adjoint), from);
@@ -212,10 +226,12 @@ LogicalResult Adjoints::sweep(function_ref<bool(Operation *)> intercept, Operati
     b.setLoc(op->getLoc());
     if (auto running = dyn_cast<RunningOp>(op))
       propagate(running);
-    if (op->getNumResults() != 1 || op->getNumRegions() != 0 || isa<InputOp>(op) || (intercept && intercept(op)))
+    if (op->getNumResults() != 1 || op->getNumRegions() != 0 || isa<InputOp>(op) ||
+        (intercept && intercept(op)))
       continue;
     for (auto *terms : {&perToken, &once})
-      if (Value adjoint = std::exchange((*terms)[op->getResult(0)], Value()); adjoint && failed(propagate(op, adjoint)))
+      if (Value adjoint = std::exchange((*terms)[op->getResult(0)], Value());
+          adjoint && failed(propagate(op, adjoint)))
         return failure();
   }
   return success();

@@ -16,7 +16,7 @@ public:
   [[nodiscard]] mlir::Value of(mlir::Value value) const { return perToken.lookup(value); }
   [[nodiscard]] mlir::Value onceOf(mlir::Value value) const { return once.lookup(value); }
   /// Marks values whose adjoints are wanted.
- void activate(mlir::ValueRange sources);
+  void activate(mlir::ValueRange sources);
   /// Adds a term that came from a value with the axes `from`, summed along those that `value`
   /// lacks.
   void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
@@ -27,14 +27,15 @@ public:
   /// Moves adjoints from each op of the graph to its operands, last first, and stops at `end`.
   /// `intercept` may take an op over by returning true. Fails, with a diagnostic, at an op that has
   /// no derivative.
-  mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr, mlir::Operation *end = nullptr);
+  mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr,
+                            mlir::Operation *end = nullptr);
 
 private:
   bool isActive(mlir::Value value);
   mlir::LogicalResult propagate(mlir::Operation *op, mlir::Value adjoint);
   void propagate(rec::AtOp op, mlir::Value adjoint);
- void propagate(rec::RunningOp op);
-/// The term for one operand of an elementwise op, or null if there is none.
+  void propagate(rec::RunningOp op);
+  /// The term for one operand of an elementwise op, or null if there is none.
   mlir::Value elementwise(mlir::Operation *op, unsigned operand, mlir::Value adjoint);
 
   Graph &graph;

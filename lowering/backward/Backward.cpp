@@ -38,13 +38,15 @@ FailureOr<SmallVector<Value>> Backward::seedFinalStates(ValueRange finals) {
       adjoints.add(output.getValue(), gradientOf(output), has);
   if (failed(adjoints.sweep(nullptr, findRecurrence(graph.func))))
     return failure();
-  return llvm::map_to_vector(finals, [&](Value final) { return graph.b.orZero(adjoints.onceOf(final)); });
+  return llvm::map_to_vector(finals,
+                             [&](Value final) { return graph.b.orZero(adjoints.onceOf(final)); });
 }
 
 void Backward::seedLoop(ValueRange outputs, ValueRange ofInitialStates) {
   for (auto [value, result] : llvm::zip(outputs, scan.getOutputs()))
     for (Operation *user : result.getUsers())
-      adjoints.add(value, gradientOf(cast<OutputOp>(user)), graph.axes.of(cast<OutputOp>(user).getDims()));
+      adjoints.add(value, gradientOf(cast<OutputOp>(user)),
+                   graph.axes.of(cast<OutputOp>(user).getDims()));
   for (auto [init, adjoint] : llvm::zip(scan.getInits(), ofInitialStates))
     adjoints.add(init, adjoint, graph.axes.of(adjoint));
 }
@@ -53,7 +55,8 @@ void Backward::handIn() {
   for (Value value : wanted) {
     auto input = value.getDefiningOp<InputOp>();
     std::string name = gradientName(input.getName());
-    Port port{name, input.getDims(), bindingAttribute(signature.tensors.at(name), value.getContext())};
+    Port port{name, input.getDims(),
+              bindingAttribute(signature.tensors.at(name), value.getContext())};
     Value perToken = adjoints.of(value), once = adjoints.onceOf(value);
     if (perToken)
       graph.contribute(perToken, port);
@@ -70,14 +73,15 @@ LogicalResult Backward::convolve() {
   for (auto output : llvm::to_vector(graph.func.getOps<OutputOp>()))
     if (AxisSet has = graph.axes.of(output.getDims()); has.has(kTime))
       adjoints.add(output.getValue(), gradientOf(output), has);
-  
+
   FailureOr<SmallVector<Value>> seed = seedFinalStates(conv.getFinalState());
   if (failed(seed))
     return failure();
 
   Type f32 = graph.b.getF32Type();
   Value ofOutput = graph.b.orZero(adjoints.of(conv.getOutput()));
-  auto adjoint = ConvAdjointOp::create(graph.b, f32, f32, f32, conv.getOutput(), seed->front(), ofOutput);
+  auto adjoint =
+      ConvAdjointOp::create(graph.b, f32, f32, f32, conv.getOutput(), seed->front(), ofOutput);
   for (auto [operand, term] : llvm::zip(conv->getOperands(), adjoint->getResults()))
     adjoints.add(operand, term, graph.axes.of(term));
   if (failed(adjoints.sweep()))
@@ -91,7 +95,8 @@ LogicalResult Backward::replay() {
   int span = Stage::of(graph.func).strip > 1 ? 16 : 32;
   auto count = static_cast<int>(scan.getInits().size());
   int saving = graph.addStage({.span = span}, "the state at each span's start");
-  int reversing = graph.tail = graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
+  int reversing = graph.tail =
+      graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
 
   // Returns the copies of the step's outputs.
   auto copyStep = [&](int stage, SmallVector<Carry *> &carries) {
@@ -132,7 +137,7 @@ LogicalResult Backward::replay() {
   for (int i = 0; i < count; ++i)
     carried[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));
   handIn();
- return success();
+  return success();
 }
 
 } // namespace recurc

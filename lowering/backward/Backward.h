@@ -12,7 +12,6 @@ public:
   /// Uses up a normalized function with a `rec.scan` or `rec.conv`, whose outputs stand for their
   /// gradients.
   Backward(rec::FuncOp func, const Signature &signature, const CompileOptions &options, Plan &plan);
-  
 
   /// Any step: the forward pass saves a state for each span, and each span is replayed from it.
   mlir::LogicalResult replay();

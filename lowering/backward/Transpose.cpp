@@ -22,7 +22,8 @@ namespace recurc {
 class Transposition : public LinearStep {
 public:
   Transposition(Backward &backward, Sides sides)
-      : LinearStep(backward.graph.func, sides), backward(backward), graph(backward.graph), adjoints(backward.adjoints) {
+      : LinearStep(backward.graph.func, sides), backward(backward), graph(backward.graph),
+        adjoints(backward.adjoints) {
     b.setInsertionPointToEnd(graph.func.getBody());
   }
 
@@ -54,7 +55,7 @@ public:
           addProduct(stateByRows->next, write.key, write.update, stateByRows->stage);
 
     adjoints.activate(state->current);
- backward.seedLoop(outputs, adjoint->final);
+    backward.seedLoop(outputs, adjoint->final);
     LogicalResult swept = adjoints.sweep([&](Operation *op) {
       b.setLoc(op->getLoc());
       Value value = op->getResult(0);
@@ -71,12 +72,10 @@ public:
     if (obstacle || failed(swept))
       return failure();
     backward.handIn();
- return success();
+    return success();
   }
 
 private:
-  
-
   struct Read {
     Value reader, result;
     Moment moment;
@@ -88,20 +87,21 @@ private:
     auto scanOver = [&](Axis rows, bool isReverse, const char *purpose) {
       bool isNarrow = graph.isNarrow();
       return &graph.addCarry(graph.addStage({.reverse = isReverse,
-                                             .span = graph.span, .rows = b.getStringAttr(axes.name(rows)),
+                                             .span = graph.span,
+                                             .rows = b.getStringAttr(axes.name(rows)),
                                              .narrow = isNarrow,
                                              .split = isNarrow && rows == key && decay},
                                             purpose),
                              {key, row});
     };
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
-state = scanOver(row, false, "the updates and reads");
+    state = scanOver(row, false, "the updates and reads");
     adjoint = scanOver(row, true, "the gradients of the updates");
     stateByRows = scanOver(key, false, "the gradients of the readers");
     adjointByRows = scanOver(key, true, "the gradients of the keys");
     anchorStage = graph.addParallelStage("the decay's gradient at each span's start");
     graph.tail = graph.addParallelStage("the remaining gradients");
-}
+  }
 
   /// A scan's warps split one axis, so a token's own sums, such as norms, are taken beforehand.
   void pinSums() {
@@ -164,8 +164,10 @@ state = scanOver(row, false, "the updates and reads");
 
   bool isScaledTensor(Value value) {
     Operation *op = value.getDefiningOp();
-    auto wide = llvm::filter_to_vector(op->getOperands(), [&](Value x) { return !axes.of(x).features().empty(); });
-    return wide.empty() || (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) && wide.size() == 1 && isScaledTensor(wide[0]));
+    auto wide = llvm::filter_to_vector(op->getOperands(),
+                                       [&](Value x) { return !axes.of(x).features().empty(); });
+    return wide.empty() || (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) &&
+                            wide.size() == 1 && isScaledTensor(wide[0]));
   }
 
   void passRead(Read &entry) {
@@ -239,7 +241,7 @@ state = scanOver(row, false, "the updates and reads");
 
   Backward &backward;
   Graph &graph;
- Adjoints &adjoints;
+  Adjoints &adjoints;
   Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
   int anchorStage = 0;
   Value decayed, decayedByRows, afterWrites;

@@ -47,7 +47,9 @@ private:
                                  decaysRows() ? Value() : decay);
   }
 
-  Value times(Value matrix, Value tokens) { return b.make<chunk::MatmulOp>(matrix, tokens, Value(), false); }
+  Value times(Value matrix, Value tokens) {
+    return b.make<chunk::MatmulOp>(matrix, tokens, Value(), false);
+  }
 
   /// U_w + Σ_v L_wv U_v = X_w, by Gaussian elimination on the blocks, which are strictly lower.
   void solveFeedback() {

@@ -20,6 +20,10 @@ Scaled split(Value value, Algebra &b) {
     if (x.scale || y.scale)
       return {b.mul(x.scale, y.scale), b.mul(x.rest, y.rest)};
   }
+  if (isa_and_present<arith::NegFOp>(op)) {
+    Scaled x = split(op->getOperand(0), b);
+    return {b.sub({}, b.orOne(x.scale)), x.rest};
+  }
   if (isa_and_present<arith::DivFOp>(op) && b.axes.of(op->getOperand(1)).features().empty()) {
     Scaled x = split(op->getOperand(0), b);
     return {b.make<arith::DivFOp>(b.orOne(x.scale), op->getOperand(1)), x.rest};
@@ -38,15 +42,32 @@ Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
   return b.mul(reader.scale, bare);
 }
 
+/// A stored operand needs no second part, so in a split stage the matrix takes its scale.
+Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
+  Scaled tokens = split(matmul.getTokens(), b);
+  if (matmul.getFactor() || !tokens.scale || !tokens.rest ||
+      !tokens.rest.getDefiningOp<rec::InputOp>())
+    return {};
+  Value matrix = b.mul(b.make<chunk::SourceOp>(tokens.scale), matmul.getMatrix());
+  return b.make<chunk::MatmulOp>(matrix, tokens.rest, Value(), false);
+}
+
 /// The operand that has the key axis alone is the tile. Its scale moves to the result of a read, or
 /// to the other operand of a sum over tokens.
 Value hoistFromContraction(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
   Value tile = sum.getLhs(), other = sum.getRhs();
   if (b.axes.of(tile).features() != keys)
     std::swap(tile, other);
-  if (b.axes.of(tile).features() != keys || b.axes.of(other).features().within(keys))
+  if (b.axes.of(tile).features() != keys)
     return {};
   Scaled scaled = split(tile, b);
+  if (b.axes.of(other).features().within(keys)) { // a sum within one token
+    Scaled second = split(other, b);
+    if (sum.getAxis() == kTimeAxis || !second.rest || (!scaled.scale && !second.scale))
+      return {};
+    return b.mul(b.mul(scaled.scale, second.scale),
+                 b.contract(scaled.rest, second.rest, b.axes.axis(sum.getAxis())));
+  }
   if (!scaled.scale)
     return {};
   rec::Axis axis = b.axes.axis(sum.getAxis());
@@ -71,6 +92,8 @@ void hoistScales(rec::FuncOp func) {
     Value hoisted;
     if (auto pair = dyn_cast<chunk::PairOp>(op))
       hoisted = hoistFromPair(pair, b);
+    else if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && rec::Stage::of(func).split)
+      hoisted = hoistFromMatmul(matmul, b);
     else if (auto sum = dyn_cast<rec::ContractOp>(op); sum && keys.size() == 1)
       hoisted = hoistFromContraction(sum, keys, b);
     if (hoisted)

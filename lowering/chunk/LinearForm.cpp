@@ -41,7 +41,7 @@ std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis) {
 
 LinearForms::LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key)
     : scan(scan), axes(axes), key(key), dependent(dependentsOf(scan.getStates()[0])) {
-expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
+  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
 }
 
 void LinearForms::stopAtNextState() {

@@ -100,7 +100,8 @@ bool LinearStep::analyze() {
     if (write.recalled.empty())
       continue;
     if (decay && axes.of(decay).has(row))
-      return block(write.recalled[0].origin, "this read is fed back, and the decay varies along " + axes.name(row));
+      return block(write.recalled[0].origin,
+                   "this read is fed back, and the decay varies along " + axes.name(row));
     Terms reads = write.recalled;
     if (!llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); }))
       reads = write.recalled, write.erased = Moment::Previous;
@@ -130,7 +131,9 @@ Value LinearStep::sumOfProducts(const Terms &terms) {
       return b.orOne(product(first.factors));
     for (Term &term : alike)
       term.isNegative ^= first.isNegative;
-    Value scale = sum(alike, [&](const Term &term) { return b.orOne(product(splitBy(term.factors, row).second)); });
+    Value scale = sum(alike, [&](const Term &term) {
+      return b.orOne(product(splitBy(term.factors, row).second));
+    });
     return b.mul(scale, product(wide));
   });
 }
@@ -172,14 +175,17 @@ Value LinearStep::copy(Value value) {
 Value LinearStep::lower(Value value) {
   if (!forms.dependsOnState(value) || lowered.contains(value))
     return copy(value);
+  // What follows the reads stays as it was written.
+  auto isMatrix = [&](Value x) {
+    return forms.dependsOnState(x) && rec::AxisSet{key, row}.within(axes.of(x));
+  };
+  if (Operation *op = value.getDefiningOp();
+      op != nullptr && llvm::none_of(op->getOperands(), isMatrix))
+    return copy(value);
   std::optional<Terms> terms = forms.expand(value);
   if (!terms) {
-    auto isMatrix = [&](Value x) {
-      return forms.dependsOnState(x) && rec::AxisSet{key, row}.within(axes.of(x));
-    };
-    if (llvm::any_of(value.getDefiningOp()->getOperands(), isMatrix) && !obstacle)
-      obstacle = forms.obstacle;
-    return obstacle ? value : copy(value);
+    obstacle = obstacle ? obstacle : forms.obstacle;
+    return value;
   }
   Value result = sum(*terms, [&](Term term) {
     if (term.base == Term::Base::One)

@@ -42,7 +42,8 @@ protected:
     Moment erased = Moment::Decayed;
   };
 
-  /// Finds the decay, the writes and their erasers, and computes them where `b` inserts. An update is then only its given part, or null.
+  /// Finds the decay, the writes and their erasers, and computes them where `b` inserts. An update
+  /// is then only its given part, or null.
   bool analyze();
   virtual mlir::Value read(mlir::Value reader, Moment moment) = 0;
   /// The step's outputs. Call it once the updates are final.
@@ -55,7 +56,7 @@ protected:
   /// Null if there is none. It has the key axis or the row axis, or neither.
   mlir::Value decay;
   std::vector<Write> writes;
-  
+
   /// Where the term includes the decay, takes it out. That leaves a read of the decayed state.
   bool takeDecayFrom(Term &term) const;
   mlir::Value product(Factors factors);

@@ -26,7 +26,8 @@ void recurc::serializeChunks(rec::FuncOp func) {
                                    : b.contract(operand(0), operand(1), axes.axis(pair.getAxis()));
                       })
                       .Case([&](chunk::InverseOp) { return b.number(1); })
-                      .Case<chunk::MatmulOp, chunk::ComposeOp>([&](auto) { return b.mul(operand(0), operand(1)); })
+                      .Case<chunk::MatmulOp, chunk::ComposeOp>(
+                          [&](auto) { return b.mul(operand(0), operand(1)); })
                       .Case([&](chunk::SourceOp) { return operand(0); })
                       .Case([&](rec::ContractOp sum) {
                         return sum.getAxis() == kTimeAxis ? b.mul(operand(0), operand(1)) : Value();

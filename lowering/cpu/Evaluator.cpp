@@ -170,7 +170,8 @@ void Evaluator::compose(chunk::ComposeOp op) {
       Value weight = at(op.getLhs(), Point().with(kTime, i).with(kSource, m));
       weight = arrays.broadcast(b.make<vector::ExtractOp>(weight, int64_t{0}), point);
       Value isLower = b.atLeast(arrays.broadcast(b.narrow(m), point), arrays.laneIndices(point));
-      return b.select(isLower, multiplyAdd(weight, at(op.getRhs(), point.with(kTime, m)), sum), sum);
+      return b.select(isLower, multiplyAdd(weight, at(op.getRhs(), point.with(kTime, m)), sum),
+                      sum);
     });
     arrays.store(row, result, point);
   });
@@ -240,7 +241,7 @@ void Evaluator::evaluate(Operation *op) {
       .Case([&](chunk::PairOp matrix) { pair(matrix); })
       .Case([&](chunk::InverseOp matrix) { inverse(matrix); })
       .Case([&](chunk::ComposeOp product) { compose(product); })
-.Case([&](chunk::MatmulOp product) { matmul(product); })
+      .Case([&](chunk::MatmulOp product) { matmul(product); })
       .Case([&](ConvOp conv) { convolve(conv); })
       .Case([&](PartnerOp partner) { swapPartners(partner); })
       .Case([&](IndexOp index) {

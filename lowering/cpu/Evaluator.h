@@ -33,7 +33,7 @@ private:
   void pair(chunk::PairOp op);
   void inverse(chunk::InverseOp op);
   void compose(chunk::ComposeOp op);
- void matmul(chunk::MatmulOp op);
+  void matmul(chunk::MatmulOp op);
   void swapPartners(rec::PartnerOp op);
   void convolve(rec::ConvOp op);
   /// Folds `step` over the indices from 0 to `count`.

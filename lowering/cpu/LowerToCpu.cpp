@@ -205,7 +205,8 @@ private:
         Array array = values.define(query);
         arrays.forEach(array.axes, kNoAxis, [&](const Point &point) {
           Value exists = b.inRange(pickToken(query.getPick(), point), sequence.wholeLength);
-          arrays.store(arrays.broadcast(b.make<arith::UIToFPOp>(real, exists), point), array, point);
+          arrays.store(arrays.broadcast(b.make<arith::UIToFPOp>(real, exists), point), array,
+                       point);
         });
       } else if (auto output = dyn_cast<OutputOp>(op)) {
         emitOutput(output);
@@ -262,7 +263,8 @@ private:
       }
       auto visitAt = [&](Value position) {
         Type stored = tensor.binding.getDtype();
-        Value element = position ? b.add(offset, b.mul(position, frame.stride(tensor, kTime))) : offset;
+        Value element =
+            position ? b.add(offset, b.mul(position, frame.stride(tensor, kTime))) : offset;
         visit(point, b.element(frame.pointer(tensor), memoryType(stored), element), stored);
       };
       if (tensor.token() == Pick())

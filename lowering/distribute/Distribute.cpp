@@ -113,13 +113,13 @@ private:
         return refuse(op, "has an operand that no tile op made");
     replaced.push_back(op);
     TypeSwitch<Operation *>(op)
-        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, SpreadOp, ReduceOp,
-              ViewOp, LoadOp, ReadOp, MmaOp>([&](auto tileOp) {
+        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, SpreadOp,
+              ReduceOp, ViewOp, LoadOp, ReadOp, MmaOp>([&](auto tileOp) {
           Registers result = thread.lower(tileOp);
           thread.registers[op->getResult(0)] = result;
         })
-        .Case<StoreOp, InvertOp, WriteOp, FetchOp, FetchMappedOp, FenceOp, WaitOp, SyncOp, InitOp,
-              ArriveOp, AwaitOp>([&](auto tileOp) { thread.lower(tileOp); })
+        .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, FetchOp, FetchMappedOp, FenceOp, WaitOp,
+              SyncOp, InitOp, ArriveOp, AwaitOp>([&](auto tileOp) { thread.lower(tileOp); })
         .Case([](WindowOp) {})
         .Case([&](RolesOp roles) {
           if (Operation *branches = thread.branchToRoles(roles))

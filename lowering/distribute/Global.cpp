@@ -125,6 +125,14 @@ void Thread::lower(tile::WriteOp op) {
     write(width);
 }
 
+void Thread::lower(tile::PrefetchOp op) {
+  tile::WindowOp window = windowOf(op.getWindow());
+  forEachRun(window, op.getLayout(), kWarpSize / bytesOf(window.getType().getElementType()),
+             [&](const Run &, Value address, Value isInside) {
+               ptx("@$1 prefetch.global.L2 [$0];", {}, {address, isInside}, Effect::Ordered);
+             });
+}
+
 void Thread::lower(tile::FetchOp op) {
   tile::WindowOp window = windowOf(op.getWindow());
   BufferType type = op.getBuffer().getType();

@@ -80,20 +80,23 @@ Registers Thread::lower(tile::ExchangeOp op) {
 Registers Thread::lower(tile::SpreadOp op) {
   LayoutAttr from = tile::layoutOf(op.getInput()), to = tile::layoutOf(op.getType());
   StringAttr source = op.getFromAttr(), destination = op.getToAttr();
-  int lanes = 1 << llvm::count_if(from.getThreads(), [&](tile::Digit x) { return x.axis == source; });
+  int lanes =
+      1 << llvm::count_if(from.getThreads(), [&](tile::Digit x) { return x.axis == source; });
   int held = from.extent(source) / lanes;
   Value first = threadCoordinate(to, destination);
   Registers result;
   for (int i = 0; i < to.registerCount(); ++i) {
     int position = to.coordinate(i, destination);
     if (position % 2 == 1) {
-      result.push_back(result[to.find([&](StringAttr x) { return to.coordinate(i, x) - (x == destination ? 1 : 0); })]);
+      result.push_back(result[to.find(
+          [&](StringAttr x) { return to.coordinate(i, x) - (x == destination ? 1 : 0); })]);
       continue;
     }
     Value wanted = b.div(b.add(first, position), 2), value;
     Value owner = b.bitOr(b.bitAnd(lane(), -lanes), b.rem(b.div(wanted, held), lanes));
     for (int slot = 0; slot < held; ++slot) {
-      Value offered = registers[op.getInput()][from.find([&](StringAttr x) { return x == source ? slot : to.coordinate(i, x); })];
+      Value offered = registers[op.getInput()][from.find(
+          [&](StringAttr x) { return x == source ? slot : to.coordinate(i, x); })];
       Value taken = b.make<gpu::ShuffleOp>(offered, owner, b.i32(kWarpSize), gpu::ShuffleMode::IDX);
       value = value ? b.select(b.equal(b.rem(wanted, held), slot), taken, value) : taken;
     }

@@ -24,6 +24,10 @@ void forEachBlock(LayoutAttr layout, function_ref<void(int row, int column)> vis
       visit(row, column);
 }
 
+int widestRun(BufferType buffer) {
+  return std::gcd(kWidestAccess / buffer.elementBytes(), buffer.getPitch());
+}
+
 bool movesAsMatrices(BufferType buffer, LayoutAttr layout) {
   return buffer.elementBytes() == 2 && buffer.isSwizzled() && layout.isFragment();
 }
@@ -143,7 +147,7 @@ Registers Thread::lower(tile::LoadOp op) {
   Value first = addressIn(op.getBuffer(), threadCoordinate(layout, type.getRowAxis()),
                           b.add(op.getColumn(), threadCoordinate(layout, type.getColumnAxis())));
   Registers values(layout.registerCount());
-  for (const Run &run : runsOf(layout, type.getColumnAxis(), kWidestAccess / type.elementBytes())) {
+  for (const Run &run : runsOf(layout, type.getColumnAxis(), widestRun(type))) {
     Value pointer = displaced(type, first, layout.coordinate(run.members[0], type.getRowAxis()),
                               layout.coordinate(run.members[0], type.getColumnAxis()));
     Registers loaded =
@@ -174,7 +178,7 @@ void Thread::lower(tile::StoreOp op) {
   Value first = addressIn(op.getBuffer(), threadCoordinate(layout, type.getRowAxis()),
                           b.add(op.getColumn(), threadCoordinate(layout, type.getColumnAxis())));
   b.when(isFirstCopy(layout), [&] {
-    for (const Run &run : runsOf(layout, type.getColumnAxis(), kWidestAccess / type.elementBytes()))
+    for (const Run &run : runsOf(layout, type.getColumnAxis(), widestRun(type)))
       storeShared(displaced(type, first, layout.coordinate(run.members[0], type.getRowAxis()),
                             layout.coordinate(run.members[0], type.getColumnAxis())),
                   llvm::map_to_vector(run.members, [&](int member) { return values[member]; }),

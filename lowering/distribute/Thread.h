@@ -62,7 +62,7 @@ public:
   Registers lower(tile::SpliceOp op);
   Registers lower(tile::ExchangeOp op);
   Registers lower(tile::SpreadOp op);
- Registers lower(tile::ReduceOp op);
+  Registers lower(tile::ReduceOp op);
 
   // Shared.cpp
   Registers lower(tile::ViewOp op);
@@ -73,6 +73,7 @@ public:
   // Global.cpp
   Registers lower(tile::ReadOp op);
   void lower(tile::WriteOp op);
+  void lower(tile::PrefetchOp op);
   void lower(tile::FetchOp op);
   void lower(tile::FetchMappedOp op);
 

@@ -31,7 +31,9 @@ bool isLogisticDivisor(Value value) {
   return sum && (matches(sum.getLhs(), sum.getRhs()) || matches(sum.getRhs(), sum.getLhs()));
 }
 
-bool isRough(arith::FastMathFlags flags) { return arith::bitEnumContainsAll(flags, arith::FastMathFlags::afn); }
+bool isRough(arith::FastMathFlags flags) {
+  return arith::bitEnumContainsAll(flags, arith::FastMathFlags::afn);
+}
 
 class Expander {
 public:
@@ -48,9 +50,15 @@ public:
         .Case([&](math::Log1pOp) { return log(add(x[0], number(1)), x[0], 1); })
         .Case([&](math::TanhOp) { return tanh(x[0]); })
         .Case([&](math::ErfOp) { return erf(x[0]); })
-        .Case([&](math::SinOp sin) { return isRough(sin.getFastmath()) ? call("llvm.nvvm.sin.approx.ftz.f", x) : sine(x[0], /*isCosine=*/false); })
-.Case([&](math::CosOp cos) { return isRough(cos.getFastmath()) ? call("llvm.nvvm.cos.approx.ftz.f", x) : sine(x[0], /*isCosine=*/true); })
-.Case([&](math::PowFOp) { return pow(x[0], x[1]); })
+        .Case([&](math::SinOp sin) {
+          return isRough(sin.getFastmath()) ? call("llvm.nvvm.sin.approx.ftz.f", x)
+                                            : sine(x[0], /*isCosine=*/false);
+        })
+        .Case([&](math::CosOp cos) {
+          return isRough(cos.getFastmath()) ? call("llvm.nvvm.cos.approx.ftz.f", x)
+                                            : sine(x[0], /*isCosine=*/true);
+        })
+        .Case([&](math::PowFOp) { return pow(x[0], x[1]); })
         .Case([&](math::SqrtOp) { return call("llvm.nvvm.sqrt.approx.f", x); })
         .Case([&](math::RsqrtOp) { return call("llvm.nvvm.rsqrt.approx.f", x); })
         .Case([&](math::AbsFOp) { return abs(x[0]); })

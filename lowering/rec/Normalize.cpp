@@ -34,8 +34,8 @@ Value simplify(Operation *op, Algebra &b) {
         return number ? b.number(number.getValueAsDouble()) : Value();
       })
       .Case([&](math::FmaOp fma) { return b.add(b.mul(fma.getA(), fma.getB()), fma.getC()); })
-.Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
-      
+      .Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
+
       .Case([&](rec::PartnerOp partner) {
         return lacks(partner.getInput(), partner.getAlong()) ? partner.getInput() : Value();
       })
@@ -53,6 +53,10 @@ Value simplify(Operation *op, Algebra &b) {
         return b.add(large, b.make<math::Log1pOp>(small));
       })
       .Case([&](rec::ContractOp sum) {
+        auto product = sum.getLhs().getDefiningOp<arith::MulFOp>();
+        if (auto one = sum.getRhs().getDefiningOp<rec::ConstantOp>();
+            product && one && one.getValue().isExactlyValue(1))
+          return b.contract(product.getLhs(), product.getRhs(), b.axes.axis(sum.getAxis()));
         if (!lacks(sum.getLhs(), sum.getAxis()) || !lacks(sum.getRhs(), sum.getAxis()))
           return Value();
         return b.contract(sum.getLhs(), sum.getRhs(), b.axes.axis(sum.getAxis()));
@@ -176,7 +180,7 @@ private:
       return value;
     auto contraction = dyn_cast<rec::ContractOp>(op);
     bool varies = isa<chunk::ChunkDialect>(op->getDialect()) ||
-  (isa<rec::HasTokenOp>(op) && axes.of(value).has(rec::kTime)) ||
+                  (isa<rec::HasTokenOp>(op) && axes.of(value).has(rec::kTime)) ||
                   (contraction && contraction.getAxis() == kTimeAxis);
     for (Value operand : op->getOperands()) {
       Value moved = place(operand);

@@ -21,8 +21,11 @@ void convolutionToScan(rec::FuncOp func);
 
 /// Writes rotations and their gradients as sums over masks.
 mlir::LogicalResult expandRotations(rec::FuncOp func);
-/// x − period ⌊x / period⌋, for a number or a tile. 
+/// x − period ⌊x / period⌋, for a number or a tile.
 mlir::Value wrapped(mlir::ImplicitLocOpBuilder &b, mlir::Value x, mlir::Value period);
+
+/// Rewrites exp(x · a), where a is the same for all tokens, as exp2(x · (a log₂e)).
+void foldExponentScales(rec::FuncOp func);
 
 /// Where a small axis only numbers several reads and writes of one matrix state, repeats the ops
 /// for each of its entries.

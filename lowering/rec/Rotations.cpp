@@ -18,7 +18,8 @@ Value signsOfPairs(Algebra &b, StringRef entries, StringRef angles) {
 
 /// x cos θ ± partner(x) sin θ
 Value expand(rec::RotateOp op, Algebra &b) {
-  Value sign = signsOfPairs(b, op.getAlong(), op.getAngleAxis()), isOwn = b.make<math::AbsFOp>(sign);
+  Value sign = signsOfPairs(b, op.getAlong(), op.getAngleAxis()),
+        isOwn = b.make<math::AbsFOp>(sign);
   rec::Axis angles = b.axes.axis(op.getAngleAxis());
   Value one = b.number(1), shortfall = b.sub(b.make<math::CosOp>(op.getAngle()), one);
   Value cosine = b.add(one, b.contract(isOwn, shortfall, angles));
@@ -41,7 +42,6 @@ LogicalResult expandRotations(rec::FuncOp func) {
   bool hasChanged = false;
   func.getBody()->walk([&](Operation *op) {
     TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp>([&](auto rotation) {
-      
       Algebra b(op, axes);
       rotation.replaceAllUsesWith(expand(rotation, b));
       hasChanged = true;

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int64_t kHighestRank = 8;
 
-/// A small axis that the loop's one matrix lacks, and that some value has beside one of the matrix's.
+/// A small axis that the loop's one matrix lacks, and that some value has beside one of the
+/// matrix's.
 std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
   AxisSet paired;
   func.walk([&](Operation *op) {
@@ -27,8 +28,10 @@ std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
     auto matrices = llvm::filter_to_vector(scan.getStates(), [&](Value state) {
       return (axes.of(state).features() - AxisSet{rank}).size() > 1;
     });
-    if (axes.size(rank) <= kHighestRank && matrices.size() == 1 && !axes.of(matrices[0]).has(rank) &&
-        llvm::any_of(scan.getBody()->without_terminator(), [&](Operation &op) { return axes.of(op.getResult(0)).has(rank); }))
+    if (axes.size(rank) <= kHighestRank && matrices.size() == 1 &&
+        !axes.of(matrices[0]).has(rank) &&
+        llvm::any_of(scan.getBody()->without_terminator(),
+                     [&](Operation &op) { return axes.of(op.getResult(0)).has(rank); }))
       return rank;
   }
   return std::nullopt;
@@ -37,7 +40,8 @@ std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
 class Unroller {
 public:
   Unroller(ScanOp scan, AxisAnalysis &axes, Axis rank)
-      : axes(axes), b(scan, axes), rank(rank), name(b.getStringAttr(axes.name(rank))), entries(axes.size(rank)) {}
+      : axes(axes), b(scan, axes), rank(rank), name(b.getStringAttr(axes.name(rank))),
+        entries(axes.size(rank)) {}
 
   void unroll(Operation *op) {
     b.setLoc(op->getLoc());
@@ -70,9 +74,10 @@ private:
   }
 
   ArrayAttr pick(ArrayAttr dims, int entry) {
-    return b.getArrayAttr(llvm::map_to_vector(dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
-      return dim.getAxis() == name ? dim.picking({Anchor::First, entry}) : dim;
-    }));
+    return b.getArrayAttr(
+        llvm::map_to_vector(dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
+          return dim.getAxis() == name ? dim.picking({Anchor::First, entry}) : dim;
+        }));
   }
 
   Value combine(Operation *op) {
@@ -84,7 +89,9 @@ private:
       else if (!total)
         total = x;
       else
-        total = cast<ReduceOp>(op).getKind() == Reduction::Max ? b.make<arith::MaximumFOp>(total, x) : b.make<arith::MinimumFOp>(total, x);
+        total = cast<ReduceOp>(op).getKind() == Reduction::Max
+                    ? b.make<arith::MaximumFOp>(total, x)
+                    : b.make<arith::MinimumFOp>(total, x);
     }
     return total;
   }
@@ -108,14 +115,18 @@ private:
 
   void unrollLoop(ScanOp old) {
     SmallVector<Attribute> stateAxes;
-    for (auto [state, names] : llvm::zip(old.getStates(), old.getStateAxes().getAsRange<ArrayAttr>()))
-      stateAxes.append(countOf(state), b.getArrayAttr(llvm::filter_to_vector(names, [&](Attribute x) { return x != name; })));
+    for (auto [state, names] :
+         llvm::zip(old.getStates(), old.getStateAxes().getAsRange<ArrayAttr>()))
+      stateAxes.append(countOf(state), b.getArrayAttr(llvm::filter_to_vector(
+                                           names, [&](Attribute x) { return x != name; })));
     size_t results = 0;
     for (Value result : old.getResults())
       results += countOf(result);
     SmallVector<Value> inits = flatten(old.getInits(), old.getStates());
-    auto scan = ScanOp::create(b, SmallVector<Type>(results, b.getF32Type()), inits, b.getArrayAttr(stateAxes));
-    Block *body = b.createBlock(&scan.getRegion(), {}, ValueRange(inits).getTypes(), SmallVector<Location>(inits.size(), old.getLoc()));
+    auto scan = ScanOp::create(b, SmallVector<Type>(results, b.getF32Type()), inits,
+                               b.getArrayAttr(stateAxes));
+    Block *body = b.createBlock(&scan.getRegion(), {}, ValueRange(inits).getTypes(),
+                                SmallVector<Location>(inits.size(), old.getLoc()));
     deal(body->getArguments(), old.getStates());
     for (Operation &op : old.getBody()->without_terminator())
       unroll(&op);

@@ -129,6 +129,7 @@ std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
     else if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
              matmul && matmul.getFactor() && !axes.of(matmul.getFactor()).has(problem.row))
       block(op, "takes a matmul's decay only along " + axes.name(problem.row));
+    problem.pairs += isa<chunk::PairOp>(op) ? 1 : 0;
     problem.hasInverse |= isa<chunk::InverseOp>(op);
     problem.decaysRows |= isa<chunk::DecayOp>(op) && has.has(problem.row);
     problem.hasWideWork |=

@@ -36,6 +36,12 @@ struct ChunkProblem {
   /// Whether elementwise work on [T, key] tiles, such as a decay for each key, dominates.
   bool hasWideWork = false;
 
+  int pairs = 0;
+
+  /// Whether a chunk takes little preparation, so that longer ones pay.
+  [[nodiscard]] bool isLight() const {
+    return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;
+  }
   /// Tiles are cut along the key axis into whole panels.
   [[nodiscard]] int paddedKeys() const {
     return static_cast<int>(llvm::alignTo(keys, keys <= 16 ? 16 : 32));

@@ -107,8 +107,7 @@ public:
     // Longer chunks share the scan's fixed costs among more tokens, but inverses and split pairs
     // grow faster than that saves.
     bool isLight =
-        isNarrow && !problem.hasInverse && !problem.hasWideWork && !problem.decaysRows &&
-        !hasManyKeys() &&
+        isNarrow && problem.isLight() && !hasManyKeys() &&
         (!problem.stage.split || (target.hasWarpgroups && problem.paddedKeys() <= kWarpgroupRows));
     base.chunk = options.chunk != 0 ? options.chunk : isLight ? 32 : 16;
     base.usesTensorMaps = target.hasWarpgroups;
@@ -170,8 +169,9 @@ private:
         (isRoomy && (!isCrowded || rows > kWarpgroupRows) ? 12 : 8) - schedule.scanWarps() - 1;
     schedule.prepareWarps = kWarpsInGroup - 1;
     schedule.blocksPerProcessor = 2;
-    if (base.atom != tile::Atom::Warpgroup || rows != kWarpgroupRows || !isRoomy ||
-        problem.hasWideWork || problem.hasInverse || problem.decaysRows || problem.stage.split ||
+    bool isPaired = base.atom == tile::Atom::Warpgroup && rows == kWarpgroupRows && isRoomy &&
+                    !isCrowded && problem.isLight();
+    if (!isPaired ||
         !fit(schedule, footprint, (target.sharedBytes - kReservedBytes) / 2, kWarpsInGroup)) {
       schedule.prepareWarps = std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1);
       schedule.blocksPerProcessor = 1;
@@ -188,8 +188,10 @@ private:
     Variant variant{.kernel = emitKernel(problem, schedule, plan, footprint, /*isTrial=*/false),
                     .blocksPerProcessor = schedule.blocksPerProcessor};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
+    // Split operands leave the scan waiting so often that a second block is hidden in it.
+    double preparation = problem.stage.split && schedule.blocksPerProcessor == 2 ? 0.4 : 1;
     variant.waveCost =
-        schedule.blocksPerProcessor * (1.0 + static_cast<double>(rows) / kWarpgroupRows);
+        schedule.blocksPerProcessor * (preparation + static_cast<double>(rows) / kWarpgroupRows);
     variant.notes = describe(schedule, footprint);
     plan.steps.back().variants.push_back(variant);
   }

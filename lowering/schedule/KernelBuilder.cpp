@@ -90,7 +90,9 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   if (isFeature)
     width = std::gcd(width, sizeOf(*unit));
   // A packed sequence may start at any token.
-  if (!unit || !tensor.dim(axes.name(*unit)) || tensor.dim(axes.name(*unit)).getPick() != rec::Pick() || (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
+  if (!unit || !tensor.dim(axes.name(*unit)) ||
+      tensor.dim(axes.name(*unit)).getPick() != rec::Pick() ||
+      (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
     width = 1;
   Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,

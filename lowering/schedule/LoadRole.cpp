@@ -59,7 +59,8 @@ private:
     for (auto dim : tensor.dims.getAsRange<DimAttr>())
       if (dim.getPick().isFixed())
         addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
-    addAxis(kTime, schedule.chunk, b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
+    addAxis(kTime, schedule.chunk,
+            b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
     addAxis(kBatch, 1, kernel.sequence.batch);
     Value argument = kernel.frame.argument(map);
     tile::FetchMappedOp::create(b, argument, coordinates, view(slot), pipeline.loaded, chunk);

@@ -17,7 +17,7 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
 /// some bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
   auto plain = [&](Value value, bool isWriter) -> Code::Values {
-    if (!isStoredOperand(value))
+    if (!isStoredOperand(value, key))
       return llvm::map_to_vector(partsOf(summand(value, byPanel, key), isWriter),
                                  [&](Value x) { return asOperand(x); });
     Value buffer = view(inputSlot(value));

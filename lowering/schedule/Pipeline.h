@@ -102,12 +102,14 @@ protected:
   Slot inputSlot(Value input);
   Slot vectorSlot(Value value);
   /// Whether the value is an input that the tensor cores can take as it is stored.
-  bool isStoredOperand(Value value);
+  bool isStoredOperand(Value value, Axis axis);
   Value load(Slot slot, Value column, LayoutAttr layout);
   /// An f32 tile, as the tensor cores take it.
   Value asOperand(Value tile);
   LayoutAttr fragment(Axis rowAxis, int rows, Axis columnAxis, int columns);
   bool isPadded(Axis axis) override;
+  /// A token's scalars reach wider tiles through vectors, which hold zeros past the end.
+  bool isFiniteOnPadding(Value value, Axis axis) override;
   /// The f32 tiles that add up to this one as operands: itself, or two in a split stage. Where only
   /// one side of a product rounds its first part, the product of the second parts has no bias.
   Code::Values partsOf(Value tile, bool isRounded);

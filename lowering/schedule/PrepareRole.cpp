@@ -44,21 +44,31 @@ void PrepareRole::run(Value warp) {
     plan(value);
   for (const auto &[operand, slots] : pipeline.operands)
     plan(operand.first);
-  scopedLoop(warp, pipeline.chunks, schedule.prepareWarps, {}, [&](Value chunk, ValueRange) {
-    prepareChunk(chunk);
-    return Code::Values();
-  });
+  // A token's scalars come straight from device memory, and are read one turn ahead.
+  SmallVector<Value> scalars;
+  for (Value value : llvm::make_first_range(depths))
+    if (value.getDefiningOp<InputOp>() && axes.of(value).has(kTime) && !axes.of(value).has(key))
+      scalars.push_back(value);
+  auto readScalars = [&](Value chunk) {
+    enterChunk(chunk);
+    return llvm::map_to_vector(scalars,
+                               [&](Value value) { return TileEmitter::produce(value, byLane); });
+  };
+  scopedLoop(warp, pipeline.chunks, schedule.prepareWarps, readScalars(warp),
+             [&](Value chunk, ValueRange current) {
+               Code::Values next = readScalars(b.add(chunk, schedule.prepareWarps));
+               for (auto [value, tile] : llvm::zip(scalars, current))
+                 remember(value, tile);
+               prepareChunk(chunk);
+               return next;
+             });
 }
 
 void PrepareRole::prepareChunk(Value chunk) {
   enterChunk(chunk);
-  // A token's scalars come straight from device memory, while the tiles are still on their way.
   int deepest = 0;
-  for (auto [value, depth] : depths) {
+  for (int depth : llvm::make_second_range(depths))
     deepest = std::max(deepest, depth);
-    if (value.getDefiningOp<InputOp>() && axes.of(value).has(kTime) && !axes.of(value).has(key))
-      emit(value, byLane);
-  }
   tile::AwaitOp::create(b, pipeline.loaded, chunk);
   for (int depth = 0; depth <= deepest; ++depth) {
     supply(depth, false);
@@ -100,6 +110,19 @@ void PrepareRole::sweep(int depth) {
   for (Operation *op : sums)
     if (depths[op->getResult(0)] == depth + 1)
       isa<chunk::PairOp>(op) ? pairs.push_back(cast<chunk::PairOp>(op)) : reductions.push_back(op);
+  // A token's own product is on the diagonal of a pair that has the same operands.
+  SmallVector<std::pair<Operation *, size_t>> diagonals;
+  llvm::erase_if(reductions, [&](Operation *op) {
+    auto *pair = llvm::find_if(pairs, [&](chunk::PairOp x) {
+      return isa<ContractOp>(op) && (!x.getFactor() || !axes.of(x.getFactor()).has(key)) &&
+             llvm::all_of(op->getOperands(), [&](Value y) { return isStoredOperand(y, key); }) &&
+             std::ranges::is_permutation(llvm::to_vector(op->getOperands()),
+                                         llvm::to_vector(x->getOperands().take_front(2)));
+    });
+    if (pair != pairs.end())
+      diagonals.emplace_back(op, pair - pairs.begin());
+    return pair != pairs.end();
+  });
   auto kindOf = [](Operation *op) {
     return isa<ReduceOp>(op) ? cast<ReduceOp>(op).getKind() : Reduction::Sum;
   };
@@ -124,29 +147,33 @@ void PrepareRole::sweep(int depth) {
         return next;
       });
 
+  for (auto [op, pair] : diagonals) {
+    Value i = indexAlong(kTime, bySource), isDiagonal = b.equal(i, indexAlong(kSource, bySource));
+    storeVector(op->getResult(0),
+                reduce(tile::Combiner::Sum,
+                       b.select(isDiagonal, totals[pair], splat(-0.0, bySource)), kSource));
+  }
   for (auto [pair, total] : llvm::zip(pairs, totals))
     remember(pair, finishPair(pair, total));
-  for (auto [op, total] : llvm::zip(reductions, llvm::drop_begin(totals, pairs.size()))) {
-    Value value = op->getResult(0);
-    tile::StoreOp::create(b, remember(value, total), view(vectorSlot(value)), b.i32(0));
-    tile::SyncOp::create(b);
-    storedVectors.insert(value);
-  }
+  for (auto [op, total] : llvm::zip(reductions, llvm::drop_begin(totals, pairs.size())))
+    storeVector(op->getResult(0), total);
 }
 
 /// The stage's copy of a value that has at most the axis T.
 Slot PrepareRole::vectorOf(Value value) {
-  Slot slot = vectorSlot(value);
-  if (!storedVectors.contains(value)) {
-    inScope(kChunkScope, [&] {
-      Value tile = emit(value, project(byLane, axes.of(value)));
-      tile::StoreOp::create(b, tile, view(slot), b.i32(0));
-      tile::SyncOp::create(b);
-      return tile;
-    });
-    storedVectors.insert(value);
-  }
-  return slot;
+  if (!storedVectors.contains(value))
+    inScope(kChunkScope,
+            [&] { return storeVector(value, emit(value, project(byLane, axes.of(value)))); });
+  return vectorSlot(value);
+}
+
+Value PrepareRole::storeVector(Value value, Value tile) {
+  if (axes.of(value).has(kTime))
+    tile = fillPadding(tile, kTime, 0);
+  tile::StoreOp::create(b, remember(value, tile), view(vectorSlot(value)), b.i32(0));
+  tile::SyncOp::create(b);
+  storedVectors.insert(value);
+  return tile;
 }
 
 /// Stores a tile along T in a vector of its own.
@@ -177,8 +204,11 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   }
   Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
   if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
-    auto operand = [&](Value x) { return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0); };
-    Value left = operand(product.getLhs()), right = operand(product.getRhs()), buffer = view(scratch);
+    auto operand = [&](Value x) {
+      return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
+    };
+    Value left = operand(product.getLhs()), right = operand(product.getRhs()),
+          buffer = view(scratch);
     tile::StoreOp::create(b, right, buffer, b.i32(0));
     tile::SyncOp::create(b);
     return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(), true);

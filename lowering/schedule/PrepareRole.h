@@ -19,6 +19,7 @@ private:
   void sweep(int depth);
   void supply(int depth, bool inSweep);
   Slot vectorOf(Value value);
+  Value storeVector(Value value, Value tile);
   Slot stash(Value tile);
   Value loadAlong(Axis axis, Slot vector, LayoutAttr layout);
   Value produceMatrix(mlir::Operation *op, LayoutAttr layout);

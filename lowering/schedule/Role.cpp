@@ -50,9 +50,9 @@ Slot Role::vectorSlot(Value value) {
   return pipeline.vectors[value];
 }
 
-bool Role::isStoredOperand(Value value) {
+bool Role::isStoredOperand(Value value, Axis axis) {
   auto input = value.getDefiningOp<InputOp>();
-  return input && AxisSet{kTime, key}.within(axes.of(value)) &&
+  return input && AxisSet{kTime, axis}.within(axes.of(value)) &&
          BoundTensor(input).binding.getDtype() == problem.operand;
 }
 
@@ -62,7 +62,7 @@ Value Role::load(Slot slot, Value column, LayoutAttr layout) {
 }
 
 Value Role::asOperand(Value tile) {
-  if (problem.operand.isF32())
+  if (getElementTypeOrSelf(tile) == problem.operand)
     return tile;
   return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(problem.operand), tile);
 }
@@ -82,6 +82,14 @@ LayoutAttr Role::fragment(Axis rowAxis, int rows, Axis columnAxis, int columns) 
   return LayoutAttr::fragment(kernel.nameOf(rowAxis), rows, kernel.nameOf(columnAxis), columns);
 }
 
-bool Role::isPadded(Axis axis) { return axis != key || problem.keys != problem.paddedKeys(); }
+bool Role::isPadded(Axis axis) {
+  return axis == key ? problem.keys != problem.paddedKeys()
+                     : axis != row || problem.rows % schedule.rows != 0;
+}
+
+bool Role::isFiniteOnPadding(Value value, Axis axis) {
+  return TileEmitter::isFiniteOnPadding(value, axis) || value.getDefiningOp<chunk::DecayOp>() ||
+         (axis == kTime && axes.of(value).features().empty());
+}
 
 } // namespace recurc::schedule

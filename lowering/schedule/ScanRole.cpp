@@ -11,7 +11,7 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-constexpr int kProductsInWave = 3;
+constexpr int kProductsInWave = 3, kKeysBesideParts = 64;
 
 /// A product, with the addition that it absorbs: result = addend + left · right.
 struct Multiplication {
@@ -34,15 +34,23 @@ public:
     planWaves();
     auto states =
         llvm::map_to_vector(loop.getInits(), [&](Value init) { return emit(init, byKey); });
+    for (auto output : kernel.frame.func.getOps<OutputOp>()) {
+      if (AxisSet has = axes.of(output.getDims());
+          !has.has(kTime) && axes.of(output.getValue()).has(kTime)) {
+        summed.push_back(output);
+        states.push_back(splat(0, summingLayout(byToken)));
+      }
+    }
     Code::Values finals =
         scopedLoop(b.i32(0), pipeline.chunks, 1, states,
                    [&](Value chunk, ValueRange current) { return step(chunk, current); });
     for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
       remember(result, tile);
+    for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
+      write(output, reduce(tile::Combiner::Sum, tile, kTime));
     for (auto output : kernel.frame.func.getOps<OutputOp>())
-      if (AxisSet has = axes.of(output.getDims());
-          !has.has(kTime) && !BoundTensor(output).isPerSpan())
-        write(output, emit(output.getValue(), project(byKey, has)));
+      if (!axes.of(output.getValue()).has(kTime) && !BoundTensor(output).isPerSpan())
+        write(output, emit(output.getValue(), project(byKey, axes.of(output.getDims()))));
   }
 
 private:
@@ -95,20 +103,35 @@ private:
         if (waves[sum] == wave && axes.of(sum).has(kTime))
           emit(sum, byToken);
     }
-    Code::Values next, outputs;
+    Code::Values next;
+    SmallVector<std::pair<OutputOp, Value>> outputs;
     for (Value value : loop.getNextStates())
       next.push_back(emit(value, byKey));
-    for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs()))
-      outputs.push_back(value.getDefiningOp<TwistOp>() ? twist(value.getDefiningOp<TwistOp>()) :
-          emit(value, project(byToken, axes.of(cast<OutputOp>(*result.user_begin()).getDims()))));
+    for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
+      auto output = cast<OutputOp>(*result.user_begin());
+      if (!llvm::is_contained(summed, output))
+        outputs.emplace_back(output, outputTile(value, axes.of(output.getDims())));
+    }
+    for (OutputOp output : summed) {
+      Value value =
+          loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
+      next.push_back(addOwnTokens(current[next.size()], summand(value, byToken, kTime)));
+    }
     tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
-    for (auto [tile, result] : llvm::zip(outputs, loop.getOutputs()))
-      for (Operation *user : result.getUsers())
-        tile::layoutOf(tile) == byToken ? writeTokens(cast<OutputOp>(user), tile)
-                                        : write(cast<OutputOp>(user), tile);
+    for (auto [output, tile] : outputs)
+      tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
     if (problem.stage.reverse)
       saveAtEdge(next);
     return next;
+  }
+
+  Value outputTile(Value value, AxisSet has) {
+    if (auto op = value.getDefiningOp<TwistOp>())
+      return twist(op);
+    auto sum = value.getDefiningOp<ContractOp>();
+    if (!sum || sum.getAxis() != axes.name(row))
+      return emit(value, project(byToken, has));
+    return scatteredSum(termsOf(sum, byToken), row);
   }
 
   /// The two rows of a pair are in neighbouring lanes, and both get its result.
@@ -118,11 +141,14 @@ private:
     Value terms = negateEvenEntries(b.mulf(left, emit(op.getRhs(), byToken)), row);
     auto halved = [&](ArrayRef<tile::Digit> digits) {
       return llvm::map_to_vector(digits, [&](tile::Digit x) {
-        return x.axis != op.getAlongAttr() ? x : x.stride == 1 ? tile::Digit() : tile::Digit{op.getAngleAxisAttr(), x.count, x.stride / 2};
+        return x.axis != op.getAlongAttr() ? x
+               : x.stride == 1 ? tile::Digit()
+                               : tile::Digit{op.getAngleAxisAttr(), x.count, x.stride / 2};
       });
     };
     origins()[axes.axis(op.getAngleAxis())] = b.div(origins()[row], 2);
-    auto layout = LayoutAttr::of(b.getContext(), halved(byToken.getRegisters()), halved(byToken.getThreads()));
+    auto layout = LayoutAttr::of(b.getContext(), halved(byToken.getRegisters()),
+                                 halved(byToken.getThreads()));
     return b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), b.addf(terms, swapped(terms)));
   }
 
@@ -160,6 +186,10 @@ private:
 
   Left leftOperand(const Product &product) {
     Axis along = product.axis == key ? key : kTime;
+    if (along == kTime && !problem.operand.isF32() && isStoredOperand(product.left, row)) {
+      Value buffer = view(inputSlot(product.left));
+      return {{b.make<tile::LoadOp>(byToken.tileOf(problem.operand), buffer, firstRow)}};
+    }
     Value tile = summand(product.left, along == key ? byKey : byToken, along);
     if (!problem.operand.isF16())
       return {partsOf(tile, false)};
@@ -172,7 +202,7 @@ private:
   }
 
   SmallVector<Slot, 2> rightOperand(const Product &product) {
-    if (product.axis != kSource && isStoredOperand(product.right))
+    if (product.axis != kSource && isStoredOperand(product.right, key))
       return {inputSlot(product.right)};
     SmallVector<Slot, 2> &slots = pipeline.operands[{product.right, product.axis}];
     while (slots.size() < (problem.stage.split ? 2U : 1U))
@@ -193,6 +223,8 @@ private:
     llvm::SetVector<Value> operands;
     for (auto [left, sum] : llvm::zip(lefts, sums)) {
       for (size_t part : parts) {
+        if (part >= left.parts.size())
+          continue;
         if (!packed.contains(left.parts[part]))
           packed.map(left.parts[part], asOperand(left.parts[part]));
         operands.insert(packed.lookup(left.parts[part]));
@@ -212,7 +244,7 @@ private:
     }
     for (auto [x, left, rights, sum] : llvm::zip(wave, lefts, buffers, sums))
       for (size_t part : parts)
-        for (Value right : ArrayRef(rights).take_front(2 - part))
+        for (Value right : ArrayRef(rights).take_front(part < left.parts.size() ? 2 - part : 0))
           sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
                                     fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
                                     fenced.lookupOrDefault(sum), x.product.axis == kTime);
@@ -236,7 +268,8 @@ private:
     }
     if (!problem.stage.split) {
       issueParts(wave, lefts, {0}, sums);
-    } else if (llvm::none_of(wave, [&](auto &x) { return x.product.axis == key; })) {
+    } else if (problem.paddedKeys() <= kKeysBesideParts ||
+               llvm::none_of(wave, [&](auto &x) { return x.product.axis == key; })) {
       issueParts(wave, lefts, {0, 1}, sums);
     } else { // Both parts of a state would not fit in the registers beside it.
       issueParts(wave, lefts, {0}, sums);
@@ -288,6 +321,8 @@ private:
   chunk::LoopOp loop;
   Value firstRow;
   LayoutAttr byKey, byToken;
+  /// The outputs that are sums over tokens.
+  SmallVector<OutputOp> summed;
   SmallVector<Multiplication> multiplications;
   /// After which wave each value is known.
   DenseMap<Value, int> waves;

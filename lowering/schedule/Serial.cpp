@@ -15,6 +15,7 @@ namespace {
 
 using tile::kLaneBits;
 constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
+constexpr size_t kMostPrefetched = 6;
 
 /// An output, and the value that a step yields for it.
 struct Yielded {
@@ -59,8 +60,8 @@ public:
       for (Yielded &yield : yields)
         if (AxisSet has = axes.of(yield.output.getDims());
             yield.isSummed && yield.isStepwise == isStepwise)
-          carried.push_back(
-              splat(0, isStepwise ? layoutFor(has) : groupLayout(has | AxisSet{kTime})));
+          carried.push_back(splat(
+              0, isStepwise ? layoutFor(has) : summingLayout(groupLayout(has | AxisSet{kTime}))));
     Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
     if (scan.getNumResults() != 0)
       carried = scopedLoop(b.i32(0), groups, 1, carried, [&](Value index, ValueRange current) {
@@ -74,7 +75,8 @@ public:
     for (bool isStepwise : {true, false})
       for (Yielded &yield : yields)
         if (yield.isSummed && yield.isStepwise == isStepwise)
-          written.emplace_back(yield.output, isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+          written.emplace_back(yield.output,
+                               isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
     for (auto output : kernel.frame.func.getOps<OutputOp>())
       if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
         written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
@@ -82,7 +84,7 @@ public:
     gpu::BarrierOp::create(b);
     for (auto [output, tile] : written)
       write(output, tile);
-}
+  }
 
 private:
   void locateBlock() {
@@ -121,10 +123,12 @@ private:
           TileEmitter::produce(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
           layoutFor(axes.of(scan.getStates()[i]))));
 
-    inGroupLayout([&] {
+    inGroupLayout(first, [&] {
       Code::Values tiles;
       for (Value value : plan.staged)
         tiles.push_back(emit(value, groupLayout(axes.of(value))));
+      if (plan.isGrouped && (stage.parallel || plan.isTimeMajor))
+        prefetch(b.add(first, stage.reverse ? -plan.group : plan.group));
       for (auto [value, tile] : llvm::zip(plan.staged, tiles))
         tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
     });
@@ -133,12 +137,35 @@ private:
     Code::Values next(current.drop_back(groupSums));
     if (!plan.stepwise.empty() || !plan.staged.empty() || !plan.isGrouped || !next.empty()) {
       synchronize();
+      // Warps that would only repeat the first one's steps leave them out.
+      if (plan.isGrouped && llvm::none_of(whole.getThreads().drop_front(kLaneBits),
+                                          [](tile::Digit x) { return x.axis; }))
+        count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
       next = stage.replayed != 0 ? replay(first, count, saved, next)
                                  : advance(first, count, next, false);
       synchronize();
     }
-    inGroupLayout([&] { finishGroup(current.take_back(groupSums), next); });
+    inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
     return next;
+  }
+
+  /// Brings another group's inputs into the cache: if there are many, only those that the steps
+  /// need.
+  void prefetch(Value first) {
+    Origins ahead = origins();
+    ahead[kTime] = first;
+    llvm::SetVector<Value> needed = plan.staged;
+    auto inputs = llvm::filter_to_vector(kernel.frame.func.getOps<InputOp>(), [&](InputOp x) {
+      return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1;
+    });
+    if (inputs.size() <= kMostPrefetched)
+      needed.insert_range(inputs);
+    for (size_t i = 0; i < needed.size(); ++i) {
+      Operation *op = needed[i].getDefiningOp();
+      needed.insert_range(op->getOperands());
+      if (AxisSet has = axes.of(needed[i]); isa<InputOp>(op) && has.has(kTime))
+        tile::PrefetchOp::create(b, kernel.window(BoundTensor(op), ahead), groupLayout(has));
+    }
   }
 
   void synchronize() {
@@ -146,10 +173,15 @@ private:
       gpu::BarrierOp::create(b);
   }
 
-  /// Its values are forgotten afterwards, since the steps need the registers.
-  void inGroupLayout(function_ref<void()> body) {
+  /// Its values are forgotten afterwards, since the steps need the registers. A replay cannot even
+  /// spare them for addresses, so those depend on the sign of a number that is never negative.
+  void inGroupLayout(Value positive, function_ref<void()> body) {
     llvm::SaveAndRestore phase(isInGroup, true);
-    scoped(body);
+    scoped([&] {
+      if (stage.replayed != 0 && plan.isTimeMajor)
+        origins()[kHead] = b.add(origins()[kHead], b.shiftRight(positive, 31));
+      body();
+    });
   }
 
   void finishGroup(ValueRange sums, Code::Values &next) {
@@ -157,12 +189,22 @@ private:
     for (Yielded &yield : yields) {
       if (yield.isStepwise)
         continue;
-      Value tile = emit(yield.value, groupLayout(axes.of(yield.output.getDims()) | AxisSet{kTime}));
+      AxisSet has = axes.of(yield.output.getDims()) | AxisSet{kTime};
+      // What only passes through takes the layout that suits its own tensor.
+      bool isByRows = !yield.isSummed && plan.exported.contains(yield.value) &&
+                      BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
+      Value tile =
+          emit(yield.value,
+               isByRows ? groupLayout(has,
+                                      std::min(plan.innerBits,
+                                               std::max(plan.threadBits - plan.tokenBits(), 0)),
+                                      false)
+                        : groupLayout(has));
       if (!yield.isSummed) {
         written.emplace_back(yield.output, tile);
         continue;
       }
-      next.push_back(b.addf(sums.front(), fillPadding(tile, kTime, 0)));
+      next.push_back(addOwnTokens(sums.front(), fillPadding(tile, kTime, 0)));
       sums = sums.drop_front();
     }
     for (auto [output, tile] : written)
@@ -185,8 +227,11 @@ private:
       carried = scopedLoop(from, to, step, carried, [&](Value row, ValueRange current) {
         Code::Values moved(current);
         for (int i = 0; i < step; ++i)
-          moved = isReplay ? replayStep(first, b.add(row, i), moved)
-                           : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i), {}, moved);
+          moved =
+              isReplay
+                  ? replayStep(first, b.add(row, i), moved)
+                  : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i),
+                             {}, moved);
         flushStores();
         return moved;
       });
@@ -271,16 +316,14 @@ private:
     if (!tile && sum) {
       Axis axis = axes.axis(sum.getAxis());
       LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
-      Value left = summand(sum.getLhs(), layout, axis),
-            terms = b.mulf(left, summand(sum.getRhs(), layout, axis));
+      Value terms = termsOf(sum, layout);
       if (plan.partsOf(value) > 1) {
         layout = LayoutAttr::get(b.getContext(), layout.getRegisters(),
                                  layout.getThreads().take_front(kLaneBits));
         terms = b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), terms);
         part = b.shiftRight(kernel.threadIndex(), kLaneBits);
       }
-      tile = b.make<tile::ReduceOp>(layout.scattered(kernel.nameOf(axis)).tileOf(b.getF32Type()),
-                                    tile::Combiner::Sum, terms, axes.name(axis));
+      tile = scatteredSum(terms, axis);
     }
     pendingStores.emplace_back(tile ? tile : emit(value, layoutFor(axes.of(value))),
                                rowOf(value, b.add(b.mul(part, plan.group), tokenRow)));
@@ -312,20 +355,22 @@ private:
   }
 
   /// Every inner axis takes the same lane bits, so that values without one agree on their layout.
-  LayoutAttr groupLayout(AxisSet has) {
+  LayoutAttr groupLayout(AxisSet has) { return groupLayout(has, plan.innerBits, plan.isTimeMajor); }
+  LayoutAttr groupLayout(AxisSet has, int innerBits, bool isTimeMajor) {
     StringAttr time = kernel.nameOf(kTime);
-    SmallVector<tile::Digit> registers, inner(plan.innerBits),
-        tokens(plan.threadBits - plan.innerBits);
+    SmallVector<tile::Digit> registers, inner(innerBits), tokens(plan.threadBits - innerBits);
     for (Axis axis : (has & axes.tiled()).list()) {
-      registers.push_back({kernel.nameOf(axis), plan.columns({axis}) >> plan.groupBits(axis), 1});
-      for (int bit = 0; bit < plan.groupBits(axis); ++bit)
+      int bits = std::min(innerBits, plan.groupBits(axis));
+      registers.push_back({kernel.nameOf(axis), plan.columns({axis}) >> bits, 1});
+      for (int bit = 0; bit < bits; ++bit)
         inner[bit] = {kernel.nameOf(axis), 2, registers.back().count << bit};
     }
-    int covered = 1;
-    for (size_t bit = 0; bit < tokens.size() && covered < plan.group; ++bit, covered *= 2)
-      tokens[bit] = {time, 2, covered};
-    registers.push_back({time, plan.group / covered, covered});
-    if (plan.isTimeMajor)
+    // Where tokens are contiguous in memory, a thread's own are neighbours.
+    int lanes = std::min(plan.group, 1 << tokens.size()), own = plan.group / lanes;
+    for (int bit = 0; 1 << bit < lanes; ++bit)
+      tokens[bit] = {time, 2, (isTimeMajor ? own : 1) << bit};
+    registers.push_back({time, own, isTimeMajor ? 1 : lanes});
+    if (isTimeMajor)
       std::swap(inner, tokens);
     inner.append(tokens);
     return project(LayoutAttr::of(b.getContext(), registers, inner), has);
@@ -380,11 +425,16 @@ private:
 
 LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &plan) {
   using namespace schedule;
+  foldExponentScales(func);
+  if (failed(normalize(func)))
+    return failure();
   // An expansion may put another rotation in the steps, so it is all or none.
   SerialPlan spread(func, target.sharedBytes);
   if (func.walk([&](Operation *op) {
-        return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt() : WalkResult::advance();
-      }).wasInterrupted()) {
+            return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt()
+                                                                       : WalkResult::advance();
+          })
+          .wasInterrupted()) {
     if (failed(expandRotations(func)))
       return failure();
     spread = SerialPlan(func, target.sharedBytes);
@@ -399,7 +449,9 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
                   .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
                             " of " + func.getHeadAxis().str() + " in a block"}};
   // Small states hide their latency only among many warps.
-  if (spread.registers <= 4 && spread.threads() == 128)
+  if (spread.stage.parallel && spread.threads() == 128)
+    variant.blocksPerProcessor = 4;
+  else if (spread.registers <= 4 && spread.threads() == 128)
     variant.blocksPerProcessor = 5;
   if (spread.isGrouped)
     variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +

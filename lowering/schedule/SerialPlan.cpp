@@ -2,6 +2,7 @@
 
 #include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
+#include "lowering/gpu/Target.h"
 
 #include <set>
 
@@ -13,13 +14,13 @@ namespace {
 
 using tile::kLaneBits;
 constexpr int kUsualBits = 7, kMostBits = 10;
-constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16;
+constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16, kVectorElements = 8;
 /// Leaves room for several blocks on a multiprocessor.
 constexpr int kUsualSharedBytes = 44 * 1024;
 
 /// The axes of an op's operands and results together.
 AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
-    if (isa<RotateOp>(op)) // no value has both its axes
+  if (isa<RotateOp>(op)) // no value has both its axes
     return axes.of(op->getResult(0)) & axes.tiled();
   AxisSet touched;
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
@@ -54,7 +55,10 @@ int SerialPlan::columns(AxisSet has) const {
 
 /// Where a warp's lanes lie along tokens, rows that start in different banks save it time.
 int SerialPlan::pitch(AxisSet has) const {
-  return columns(has) + (isTimeMajor && columns(has) % 8 == 0 ? 4 : 0);
+  SmallVector<Axis> inner = (has & axes.tiled()).list();
+  if (!isTimeMajor || columns(has) % 8 != 0)
+    return columns(has);
+  return columns(has) + (perThread(inner[0]) == 1 && columns(has) <= kWarpSize ? 1 : 4);
 }
 
 int SerialPlan::partsOf(Value value) const {
@@ -189,9 +193,12 @@ bool SerialPlan::fit(int sharedBytes) {
   for (group = stage.replayed != 0 ? stage.span : 32; group >= 4; group /= 2) {
     if (stage.span != 0 && !stage.parallel)
       group = std::min(group, stage.span);
-    int tokenBits = static_cast<int>(llvm::Log2_32(group));
-    innerBits = isTimeMajor ? std::min(threadBits - tokenBits, kLaneBits)
-                            : std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits);
+
+    innerBits = isTimeMajor ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
+                            : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
+                                                widest, stage.strip > 1 ? 1 : kVectorElements)),
+                                            kLaneBits);
+    innerBits = std::max(innerBits, std::min(threadBits - tokenBits(), kLaneBits));
     int bytes = 4 * threads();
     for (Value value : llvm::concat<const Value>(staged, exported))
       bytes += bufferBytes(value);
@@ -206,12 +213,18 @@ bool SerialPlan::fit(int sharedBytes) {
 
 SerialPlan::SerialPlan(FuncOp func, int sharedBytes)
     : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)) {
-  for (auto input : func.getOps<InputOp>())
-    isTimeMajor |=
-        axes.of(input).has(kHead) && BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
+  // The input with the most to read decides.
+  int64_t most = 0;
+  for (auto input : func.getOps<InputOp>()) {
+    int64_t elements = AxisSet{kHead, kTime}.within(axes.of(input)) ? 1 : 0;
+    for (Axis axis : axes.of(input).features().list())
+      elements *= axes.size(axis);
+    if (elements > most)
+      most = elements, isTimeMajor = BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
+  }
   divide();
- spread(func);
- if (fit(sharedBytes))
+  spread(func);
+  if (fit(sharedBytes))
     return;
   group = stage.span != 0 && !stage.parallel ? stage.span : 32;
   isGrouped = false;

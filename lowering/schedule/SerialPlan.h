@@ -25,6 +25,7 @@ struct SerialPlan {
   [[nodiscard]] int groupBits(rec::Axis axis) const;
   /// How many warps each leave their own part of a value that is summed along them.
   [[nodiscard]] int partsOf(mlir::Value value) const;
+  [[nodiscard]] int tokenBits() const { return static_cast<int>(llvm::Log2_32(group)); }
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
 

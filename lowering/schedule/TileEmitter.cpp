@@ -1,6 +1,5 @@
 #include "lowering/schedule/TileEmitter.h"
 
-#include "dialect/chunk/ChunkOps.h"
 #include "lowering/rec/Passes.h"
 
 using namespace mlir;
@@ -90,8 +89,8 @@ bool TileEmitter::vanishesOnPadding(Value value, Axis axis) {
   if (!isa<arith::MulFOp>(op))
     return isa<rec::InputOp>(op);
   // Any other factor might be infinite or NaN there.
-  auto isTame = [&](Value x) { return !axes.of(x).has(axis) || x.getDefiningOp<chunk::DecayOp>(); };
-  auto wild = llvm::filter_to_vector(op->getOperands(), [&](Value x) { return !isTame(x); });
+  auto wild = llvm::filter_to_vector(op->getOperands(),
+                                     [&](Value x) { return !isFiniteOnPadding(x, axis); });
   return !wild.empty() && llvm::all_of(wild, [&](Value x) { return vanishesOnPadding(x, axis); });
 }
 
@@ -105,17 +104,36 @@ Value TileEmitter::reduce(tile::Combiner kind, Value tile, Axis axis) {
   return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis));
 }
 
+LayoutAttr TileEmitter::summingLayout(LayoutAttr layout) {
+  return LayoutAttr::get(b.getContext(), layout.without(kernel.nameOf(rec::kTime)).getRegisters(),
+                         layout.getThreads());
+}
+
+Value TileEmitter::addOwnTokens(Value sum, Value tile) {
+  auto own = LayoutAttr::get(b.getContext(), tile::layoutOf(tile).getRegisters(), {});
+  tile = reduce(tile::Combiner::Sum, b.make<tile::RenameOp>(own.tileOf(b.getF32Type()), tile),
+                rec::kTime);
+  return b.addf(sum, b.make<tile::RenameOp>(sum.getType(), tile));
+}
+
+Value TileEmitter::scatteredSum(Value tile, Axis axis) {
+  LayoutAttr result = tile::layoutOf(tile).scattered(kernel.nameOf(axis));
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), tile::Combiner::Sum, tile,
+                                axes.name(axis));
+}
+
+Value TileEmitter::termsOf(rec::ContractOp sum, LayoutAttr layout) {
+  Axis axis = axes.axis(sum.getAxis());
+  Value left = summand(sum.getLhs(), layout, axis);
+  return b.mulf(left, summand(sum.getRhs(), layout, axis));
+}
+
 Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
   Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
   layout = project(layout, axes.of(op->getResult(0)) | AxisSet{axis});
-  auto operand = [&](int index) { return summand(op->getOperand(index), layout, axis); };
   auto reduction = dyn_cast<rec::ReduceOp>(op);
-  if (!reduction) {
-    Value left = operand(0);
-    return reduce(tile::Combiner::Sum, b.mulf(left, operand(1)), axis);
-  }
-  if (reduction.getKind() == rec::Reduction::Sum)
-    return reduce(tile::Combiner::Sum, operand(0), axis);
+  if (!reduction)
+    return reduce(tile::Combiner::Sum, termsOf(cast<rec::ContractOp>(op), layout), axis);
   bool isMax = reduction.getKind() == rec::Reduction::Max;
   Value tile = fillPadding(emit(reduction.getInput(), layout), axis, isMax ? -INFINITY : INFINITY);
   return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
@@ -132,15 +150,20 @@ Value TileEmitter::negateEvenEntries(Value tile, Axis axis) {
 Value TileEmitter::rotate(rec::RotateOp op, LayoutAttr layout) {
   Axis entries = axes.axis(op.getAlong()), angles = axes.axis(op.getAngleAxis());
   Value angle = emit(op.getAngle(), layoutFor(axes.of(op.getAngle()) | AxisSet{angles}));
-  LayoutAttr spread = project(layout, axes.of(op.getAngle()) | AxisSet{entries}), line = project(layout, {entries});
-  Value isTurned = broadcast(b.less(indexAlong(entries, line), splat(b.i32(int64_t{2} * kernel.sizeOf(angles)), line)), spread);
+  LayoutAttr spread = project(layout, axes.of(op.getAngle()) | AxisSet{entries}),
+             line = project(layout, {entries});
+  Value isTurned = broadcast(
+      b.less(indexAlong(entries, line), splat(b.i32(int64_t{2} * kernel.sizeOf(angles)), line)),
+      spread);
   auto forEntries = [&](Value tile, double rest) {
-    tile = b.make<tile::SpreadOp>(spread.tileOf(b.getF32Type()), tile, op.getAngleAxis(), op.getAlong());
+    tile = b.make<tile::SpreadOp>(spread.tileOf(b.getF32Type()), tile, op.getAngleAxis(),
+                                  op.getAlong());
     return broadcast(b.select(isTurned, tile, splat(rest, spread)), layout);
   };
   // A wrapped angle has only an absolute accuracy, which the special-function unit keeps.
   auto wrap = op.getAngle().getDefiningOp<rec::WrapOp>();
-  auto flags = wrap && wrap.getPeriodAttr().getValueAsDouble() < 7 ? arith::FastMathFlags::afn : arith::FastMathFlags::none;
+  auto flags = wrap && wrap.getPeriodAttr().getValueAsDouble() < 7 ? arith::FastMathFlags::afn
+                                                                   : arith::FastMathFlags::none;
   Value cosine = forEntries(b.make<math::CosOp>(angle, flags), 1);
   Value sine = negateEvenEntries(forEntries(b.make<math::SinOp>(angle, flags), 0), entries);
   Value x = emit(op.getInput(), layout), straight = b.mulf(x, cosine);
@@ -165,7 +188,8 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
     return b.make<arith::SIToFPOp>(layout.tileOf(b.getF32Type()), position);
   }
   if (auto query = dyn_cast<rec::HasTokenOp>(op)) {
-    Value token = splat(kernel.frame.pickToken(query.getPick(), kernel.sequence, origins()[rec::kTime]), layout);
+    Value token = splat(
+        kernel.frame.pickToken(query.getPick(), kernel.sequence, origins()[rec::kTime]), layout);
     if (!query.getPick().isFixed())
       token = b.add(token, indexAlong(rec::kTime, layout));
     Value exists = b.inRange(token, splat(kernel.sequence.wholeLength, layout));

@@ -25,6 +25,7 @@ protected:
   virtual size_t scopeFor(Value value) { return scopes.size() - 1; }
   /// Whether a tile may reach past the end of the axis.
   virtual bool isPadded(Axis axis) = 0;
+  virtual bool isFiniteOnPadding(Value value, Axis axis) { return !axes.of(value).has(axis); }
 
   /// Records a value's tile in the current scope. `part` tells apart several tiles of one value.
   Value remember(Value value, Value tile, int part = 0);
@@ -53,6 +54,12 @@ protected:
   /// The value with zeros past the end of the axis, ready to be summed along it.
   Value summand(Value value, LayoutAttr layout, Axis axis);
   Value reduce(tile::Combiner kind, Value tile, Axis axis);
+  /// A running sum over tokens keeps one register for all of a thread's tokens in a tile.
+  LayoutAttr summingLayout(LayoutAttr layout);
+  Value addOwnTokens(Value sum, Value tile);
+  /// Lanes share the totals out, which takes fewer exchanges.
+  Value scatteredSum(Value tile, Axis axis);
+  Value termsOf(rec::ContractOp sum, LayoutAttr layout);
   /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
   Value negateEvenEntries(Value tile, Axis axis);

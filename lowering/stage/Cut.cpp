@@ -2,6 +2,8 @@
 // the earlier ones what to write.
 #include "lowering/stage/Graph.h"
 
+#include "lowering/Frame.h"
+
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -71,7 +73,7 @@ public:
     YieldOp::create(b, location, yielded);
 
     for (auto &[token, mapping] : copiesAt)
- mapping = outside[token];
+      mapping = outside[token];
     b.setInsertionPointAfter(scan);
     for (auto [carry, final] : llvm::zip(own, scan.getResults()))
       copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
@@ -87,7 +89,8 @@ private:
     int owner = graph.stageOf(value);
     const Stage &rules = graph.stages[stage].rules;
     return owner >= 0 && owner != stage &&
-           !(graph.stages[owner].access == Access::Feeder && value.getDefiningOp<RunningOp>() && rules.parallel && !rules.reverse);
+           !(graph.stages[owner].access == Access::Feeder && value.getDefiningOp<RunningOp>() &&
+             rules.parallel && !rules.reverse);
   }
 
   void findCarries(Value value) {
@@ -104,9 +107,10 @@ private:
   }
 
   Value input(Port port, Pick token) {
-    port.dims = b.getArrayAttr(llvm::map_to_vector(port.dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
-      return dim.getAxis() == kTimeAxis ? dim.picking(token) : dim;
-    }));
+    port.dims = b.getArrayAttr(
+        llvm::map_to_vector(port.dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
+          return dim.getAxis() == kTimeAxis ? dim.picking(token) : dim;
+        }));
     Value &value = inputs[{port.name, port.dims.getAsOpaquePointer()}];
     OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
     return value ? value : value = port.createInput(top, func.getLoc());
@@ -117,24 +121,24 @@ private:
     Port port = graph.transfer(value);
     if (graph.stages[stage].rules.overSpans != 0 && graph.stageOf(value) == stage - 1)
       port = graph.alongSpans(port);
-    auto last = cast<DimAttr>(port.dims.getValue().back());
-    if (last.getBlock() == 0)
+    std::optional<Axis> summed = graph.partialAxis(value);
+    if (!summed || graph.rowsInPart == 0)
       return input(port, token);
-    std::string parts = last.getAxis().str() + " parts";
+    std::string parts = (graph.axes.name(*summed) + kPartsSuffix).str();
     if (!llvm::is_contained(func.getFeatureAxes(), b.getStringAttr(parts))) {
       SmallVector<Attribute> names(func.getFeatureAxes().getValue());
       SmallVector<int64_t> sizes(func.getFeatureSizes());
       names.push_back(b.getStringAttr(parts));
-      sizes.push_back(llvm::divideCeilSigned(graph.axes.size(graph.axes.axis(last.getAxis())),
-                                             last.getBlock()));
+      sizes.push_back(llvm::divideCeilSigned(graph.axes.size(*summed), graph.rowsInPart));
       func.setFeatureAxesAttr(b.getArrayAttr(names));
       func.setFeatureSizes(sizes);
     }
     SmallVector<Attribute> dims(port.dims.getValue());
-    dims.back() = DimAttr::plain(b.getContext(), parts);
+    std::ranges::replace(dims, graph.dim(*summed, graph.rowsInPart),
+                         DimAttr::plain(b.getContext(), parts));
     port.dims = b.getArrayAttr(dims);
-    port.binding = BindingAttr::get(b.getContext(), port.binding.getDtype(), parts, 4, false);
-    return ReduceOp::create(b, value.getLoc(), b.getF32Type(), Reduction::Sum, input(port, token), parts);
+    return ReduceOp::create(b, value.getLoc(), b.getF32Type(), Reduction::Sum, input(port, token),
+                            parts);
   }
 
   Value copyAt(AtOp op, Pick token) {
@@ -213,9 +217,12 @@ void Graph::recordLifetimes(ArrayRef<StageFunction> functions) {
 
 SmallVector<StageFunction> Graph::cut() {
   SmallVector<StageFunction> totals, functions;
-  for (const Contributions &tensor : tensors)
-    if (SmallVector<Port> parts = route(tensor); !parts.empty())
-      totals.push_back(makeTotal(tensor.port, parts));
+  // Tensors with tokens go first, since they decide which scans run.
+  for (bool hasTokens : {true, false})
+    for (const Contributions &tensor : tensors)
+      if (axes.of(tensor.port.dims).has(kTime) == hasTokens)
+        if (SmallVector<Port> parts = route(tensor); !parts.empty())
+          totals.push_back(makeTotal(tensor.port, parts));
   for (int stage = static_cast<int>(stages.size()) - 1; stage >= 0; --stage) {
     if (results[stage].empty())
       continue;
@@ -226,7 +233,8 @@ SmallVector<StageFunction> Graph::cut() {
           }))
         functions.push_back(std::exchange(total, {}));
     }
-    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose, stage == matrixStage || stages[stage].rules.rows});
+    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
+                         stage == matrixStage || stages[stage].rules.rows});
   }
   std::ranges::reverse(functions);
   for (StageFunction &function : functions)

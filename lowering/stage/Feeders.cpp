@@ -27,14 +27,16 @@ BlockArgument findFedState(FuncOp func) {
   for (auto [state, next] : llvm::zip(scan.getStates(), scan.getNextStates()))
     if (state != matrix && isRead(next))
       return {};
-  bool isUsed = llvm::any_of(scan.getYieldedOutputs(), isRead) || !scan.getResult(matrix.getArgNumber()).use_empty();
+  bool isUsed = llvm::any_of(scan.getYieldedOutputs(), isRead) ||
+                !scan.getResult(matrix.getArgNumber()).use_empty();
   return isUsed ? matrix : nullptr;
 }
 
 class Hoister {
 public:
   Hoister(Graph &graph, BlockArgument matrix)
-      : graph(graph), b(graph.b), scan(cast<ScanOp>(matrix.getOwner()->getParentOp())), matrix(matrix) {}
+      : graph(graph), b(graph.b), scan(cast<ScanOp>(matrix.getOwner()->getParentOp())),
+        matrix(matrix) {}
 
   bool run() {
     OpBuilder::InsertionGuard guard(b);
@@ -50,9 +52,12 @@ public:
       return false;
 
     unsigned index = matrix.getArgNumber();
-    auto loop = ScanOp::create(b, scan.getLoc(), SmallVector<Type>(1 + scan.getOutputs().size(), b.getF32Type()),
+    auto loop = ScanOp::create(b, scan.getLoc(),
+                               SmallVector<Type>(1 + scan.getOutputs().size(), b.getF32Type()),
                                scan.getInits()[index], b.getArrayAttr(scan.getStateAxes()[index]));
-    copies.map(matrix, b.createBlock(&loop.getRegion(), {}, matrix.getType(), matrix.getLoc())->getArgument(0));
+    copies.map(
+        matrix,
+        b.createBlock(&loop.getRegion(), {}, matrix.getType(), matrix.getLoc())->getArgument(0));
     for (Operation &op : scan.getBody()->without_terminator())
       if (dependent.contains(op.getResult(0)))
         b.clone(op, copies);
@@ -102,8 +107,9 @@ private:
     auto wrap = next.getDefiningOp<WrapOp>();
     Affine step = affine(wrap ? wrap.getInput() : next, dependent);
     isTangled |= wrap && step.factor;
-    RunningOp running = graph.addRunning(init, step.factor, b.orZero(step.term), graph.axes.of(state).features(),
-                                         /*isReverse=*/false, wrap ? wrap.getPeriodAttr() : nullptr);
+    RunningOp running =
+        graph.addRunning(init, step.factor, b.orZero(step.term), graph.axes.of(state).features(),
+                         /*isReverse=*/false, wrap ? wrap.getPeriodAttr() : nullptr);
     // A sequence without tokens wraps nothing.
     finals[index] = wrap ? b.at(kLast, running.getFinal(), init) : running.getFinal();
     return running.getCurrent();
@@ -116,7 +122,9 @@ private:
       return {};
     auto varies = [&](int i) { return dependent.contains(op->getOperand(i)); };
     auto part = [&](int i) { return affine(op->getOperand(i), dependent); };
-    auto scaled = [&](Affine x, Value by) { return Affine{b.mul(x.factor, by), x.term ? b.mul(x.term, by) : x.term}; };
+    auto scaled = [&](Affine x, Value by) {
+      return Affine{b.mul(x.factor, by), x.term ? b.mul(x.term, by) : x.term};
+    };
     auto plus = [&](Affine x, int i, Value sign) {
       if (!varies(i))
         return Affine{x.factor, b.add(x.term, b.mul(hoist(op->getOperand(i)), sign))};
@@ -177,7 +185,8 @@ SmallVector<StageFunction> separateFeeders(FuncOp func, const CompileOptions &op
   AxisSet sides;
   IRMapping copies;
   SmallVector<Carry *> carries;
-  for (auto [state, init, final] : llvm::zip(scan.getStates(), scan.getInits(), scan.getResults())) {
+  for (auto [state, init, final] :
+       llvm::zip(scan.getStates(), scan.getInits(), scan.getResults())) {
     AxisSet has = graph.axes.of(state).features();
     sides = has.size() > 1 ? has : sides;
     carries.push_back(&graph.addCarry(has.size() > 1 ? graph.matrixStage : feeding, has));
@@ -193,7 +202,8 @@ SmallVector<StageFunction> separateFeeders(FuncOp func, const CompileOptions &op
   for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))
     result.replaceAllUsesWith(copies.lookupOrDefault(value));
   for (auto output : func.getOps<OutputOp>())
-    graph.contribute(output.getValue(), {output.getName().str(), output.getDims(), output.getBindingAttr()});
+    graph.contribute(output.getValue(),
+                     {output.getName().str(), output.getDims(), output.getBindingAttr()});
   return graph.cut();
 }
 

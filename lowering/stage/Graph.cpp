@@ -47,10 +47,13 @@ int Graph::addStage(Stage rules, std::string purpose, Access access) {
 }
 
 int Graph::addParallelStage(std::string purpose, Access access, bool isReverse) {
-  return addStage({.reverse = isReverse, .span = span, .parallel = true}, std::move(purpose), access);
+  return addStage({.reverse = isReverse, .span = span, .parallel = true}, std::move(purpose),
+                  access);
 }
 
-DimAttr Graph::dim(Axis axis, int block) { return DimAttr::plain(b.getContext(), axes.name(axis), block); }
+DimAttr Graph::dim(Axis axis, int block) {
+  return DimAttr::plain(b.getContext(), axes.name(axis), block);
+}
 
 Value Graph::read(const Port &port) {
   OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
@@ -76,30 +79,42 @@ Value Graph::pin(Value value, int stage) {
 }
 
 Value Graph::pinToFeeder(Value value) {
-  for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size(); ++stage)
+  for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size();
+       ++stage)
     if (stages[stage].access == Access::Feeder)
       return pin(value, static_cast<int>(stage));
   return pin(value, addParallelStage("what each token computes by itself", Access::Feeder));
 }
 
-RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet features, bool isReverse, FloatAttr period) {
+RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet features, bool isReverse,
+                            FloatAttr period) {
   auto names = llvm::map_to_vector(features.list(), [&](Axis axis) { return axes.name(axis); });
-  auto running = RunningOp::create(b, b.getF32Type(), b.getF32Type(), init, keepPrecise(term), keepPrecise(factor),
-                                   b.getStrArrayAttr(names), isReverse ? b.getUnitAttr() : nullptr);
+  auto running = RunningOp::create(b, b.getF32Type(), b.getF32Type(), init, keepPrecise(term),
+                                   keepPrecise(factor), b.getStrArrayAttr(names),
+                                   isReverse ? b.getUnitAttr() : nullptr);
   firstUse(running->getOperands()); // any stage that they need comes before these
   auto follow = [&](Carry &carry, Value start, Value times, Value plus) -> Carry & {
     carry.init = start;
-    Value kept = times ? pin(b.mul(times, carry.current), carry.stage) : carry.current;
-    carry.next = plus ? pin(b.add(kept, plus), carry.stage) : kept;
+    // A feeder's steps are left free, for other stages to repeat.
+    auto own = [&](Value x) {
+      return stages[carry.stage].access == Access::Feeder ? x : pin(x, carry.stage);
+    };
+    Value kept = times ? own(b.mul(times, carry.current)) : carry.current;
+    carry.next = plus ? own(b.add(kept, plus)) : kept;
     if (period)
-      carry.next = pin(b.make<WrapOp>(carry.next, period), carry.stage);
+      carry.next = own(b.make<WrapOp>(carry.next, period));
     return carry;
   };
-  int summary = addParallelStage("what each span does to a running state", Access::Closed, isReverse);
-  int chain = addStage({.reverse = isReverse, .overSpans = span}, "that state at each span's edge", Access::Closed);
-  int body = addParallelStage("that state at each token, and what needs it", isReverse ? Access::Open : Access::Feeder, isReverse);
+  int summary =
+      addParallelStage("what each span does to a running state", Access::Closed, isReverse);
+  int chain = addStage({.reverse = isReverse, .overSpans = span}, "that state at each span's edge",
+                       Access::Closed);
+  int body = addParallelStage("that state at each token, and what needs it",
+                              isReverse ? Access::Open : Access::Feeder, isReverse);
   Value added = follow(addCarry(summary, features), b.number(0), factor, term).final;
-  Value kept = factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final : Value();
+  Value kept =
+      factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
+             : Value();
   Carry &overSpans = addCarry(chain, features), &withinSpan = addCarry(body, features);
   overSpans.final = pin(running.getFinal(), chain);
   withinSpan.current = keepPrecise(pin(running.getCurrent(), body));
@@ -130,12 +145,15 @@ int Graph::firstUse(ValueRange values) {
 
 int Graph::firstUse(Value value, bool isShifted) {
   if (int stage = stageOf(value); stage >= 0)
-    return stage + (isShifted || stages[stage].access == Access::Closed || partialAxis(value) ? 1 : 0);
+    return stage +
+           (isShifted || stages[stage].access == Access::Closed || partialAxis(value) ? 1 : 0);
   if (auto found = firstUses[isShifted].find(value); found != firstUses[isShifted].end())
     return found->second;
   int first = 0;
   for (OpOperand &operand : value.getDefiningOp()->getOpOperands())
-    first = std::max(first, firstUse(operand.get(), isShifted || (isa<AtOp>(operand.getOwner()) && operand.getOperandNumber() == 0)));
+    first =
+        std::max(first, firstUse(operand.get(), isShifted || (isa<AtOp>(operand.getOwner()) &&
+                                                              operand.getOperandNumber() == 0)));
   return firstUses[isShifted][value] = first;
 }
 
@@ -154,7 +172,8 @@ int Graph::infer(Operation *op) {
   if (stage < 0 || isa<AtOp>(op))
     return -1;
   int first = firstUse(op->getOperands());
-  if (first > stage || llvm::any_of(op->getOperands(), [&](Value x) { return partialAxis(x).has_value(); }))
+  if (first > stage ||
+      llvm::any_of(op->getOperands(), [&](Value x) { return partialAxis(x).has_value(); }))
     return leftover(first);
   if (!stages[stage].rules.rows)
     return stage;
@@ -175,8 +194,9 @@ int Graph::stageOf(Value value) {
 }
 
 void Graph::contribute(Value value, const Port &port) {
-  auto tensor =
-      llvm::find_if(tensors, [&](const Contributions &x) { return x.port.name == port.name && x.port.dims == port.dims; });
+  auto tensor = llvm::find_if(tensors, [&](const Contributions &x) {
+    return x.port.name == port.name && x.port.dims == port.dims;
+  });
   if (tensor == tensors.end())
     tensor = tensors.insert(tensor, {port});
   tensor->values.push_back(value);
@@ -228,10 +248,31 @@ const Port &Graph::transfer(Value value) {
     dims.push_back(dim(axis));
   if (std::optional<Axis> summed = partialAxis(value); summed && rowsInPart != 0)
     dims.push_back(dim(*summed, rowsInPart));
+  // A block takes one head, so its scalars are neighbours only along T.
+  if (has.has(kTime) && has.features().empty())
+    std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool isTile = has.has(kTime) && !has.features().empty() && !precise.contains(value);
   Port port = makeTemporary(dims, isTile ? tile : real);
-  results[stage].push_back(isPerSpan && rules.overSpans != 0 ? Result{edgeOf->current, alongSpans(port)} : Result{value, port});
+  results[stage].push_back(isPerSpan && rules.overSpans != 0
+                               ? Result{edgeOf->current, alongSpans(port)}
+                               : Result{value, port});
   return transfers[value] = port;
+}
+
+void Graph::joinScan(Value value) {
+  for (auto &[stage, made] : llvm::reverse(results)) {
+    StringAttr rows = stages[stage].rules.rows;
+    Operation *op = value.getDefiningOp();
+    if (!rows || made.empty() || firstUse(value) > stage || !isa<arith::MulFOp, ContractOp>(op))
+      continue;
+    if (llvm::all_of(op->getOperands(), [&](Value x) {
+          return (stageOf(x) >= 0 || x.getDefiningOp<InputOp>()) && axes.of(x).has(kTime) &&
+                 axes.of(x).features() == AxisSet{axes.axis(rows)};
+        })) {
+      pin(value, stage);
+      return;
+    }
+  }
 }
 
 SmallVector<Port> Graph::route(const Contributions &contributions) {
@@ -241,11 +282,12 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
                                 [](DimAttr x) { return !x.getGroup().empty(); });
   SmallVector<Port> parts;
   for (Value value : contributions.values) {
-    int stage = stageOf(value);
     bool sumsTokens = axes.of(value).has(kTime) && !wanted.has(kTime);
+    if (sumsTokens && stageOf(value) < 0)
+      joinScan(value);
+    int stage = stageOf(value);
     if (stage < 0 || stages[stage].access != Access::Open ||
-        (stages[stage].rules.rows &&
-         (sumsTokens || !wanted.has(axes.axis(stages[stage].rules.rows)))))
+        (stages[stage].rules.rows && !wanted.has(axes.axis(stages[stage].rules.rows))))
       stage = leftover(firstUse(value));
     const Stage &rules = stages[stage].rules;
     bool isPerSpan = sumsTokens && rules.parallel;

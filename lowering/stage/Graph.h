@@ -44,15 +44,15 @@ struct StagePlan {
 /// One kernel's function. The module holds it.
 struct StageFunction {
   rec::FuncOp func;
- std::string purpose;
- bool isChunked = false;
+  std::string purpose;
+  bool isChunked = false;
 };
 
 class Graph {
 public:
   /// Takes over a normalized function, to hold the graph's ops.
   Graph(rec::FuncOp func, bool isDouble, Plan &plan);
- ~Graph() { func.erase(); }
+  ~Graph() { func.erase(); }
 
   /// Whether the results are due only 16 bits, so that a token's vectors pass between stages as
   /// bf16.
@@ -60,10 +60,11 @@ public:
   int addStage(rec::Stage rules, std::string purpose, Access access = Access::Open);
   int addParallelStage(std::string purpose, Access access = Access::Open, bool isReverse = false);
   Carry &addCarry(int stage, rec::AxisSet features);
-  /// s ← factor ⊙ s + term in three stages: what each span does to s, a loop over the spans, and the
-  /// spans in parallel. A factor may be null. With a period instead, s is wrapped after each token.
-  rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term, rec::AxisSet features,
-                            bool isReverse, mlir::FloatAttr period = {});
+  /// s ← factor ⊙ s + term in three stages: what each span does to s, a loop over the spans, and
+  /// the spans in parallel. A factor may be null. With a period instead, s is wrapped after each
+  /// token.
+  rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term,
+                            rec::AxisSet features, bool isReverse, mlir::FloatAttr period = {});
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 
@@ -122,6 +123,9 @@ private:
   Port alongSpans(Port port);
   /// The temporary that brings a value to later stages.
   const Port &transfer(mlir::Value value);
+  /// Gives a product of two tensors to a chunked stage that runs anyway and has their axis as its
+  /// rows, which saves the tail from reading them.
+  void joinScan(mlir::Value value);
   /// Returns the temporaries that still have to be added up.
   llvm::SmallVector<Port> route(const Contributions &contributions);
   rec::FuncOp startFunction(rec::Stage rules);
@@ -135,7 +139,7 @@ private:
   std::deque<Carry> carries;
   llvm::DenseMap<mlir::Value, int> owners;
   std::array<llvm::DenseMap<mlir::Value, int>, 2> firstUses;
- llvm::DenseSet<mlir::Value> precise;
+  llvm::DenseSet<mlir::Value> precise;
   std::vector<Contributions> tensors;
   std::map<int, std::vector<Result>> results;
   llvm::DenseMap<mlir::Value, Port> transfers;
