@@ -1,7 +1,8 @@
 # What the compiler and the runtime tell each other. It uses neither LLVM nor MLIR.
 file(GLOB contract_sources CONFIGURE_DEPENDS contract/*.cpp)
 add_library(recurc-contract STATIC ${contract_sources})
-target_link_libraries(recurc-contract PUBLIC nlohmann_json::nlohmann_json)
+target_include_directories(recurc-contract SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(recurc-contract PUBLIC nlohmann_json::nlohmann_json PRIVATE LLVMSupport)
 
 add_custom_target(recurc-tablegen)
 foreach(name Rec Chunk Tile)

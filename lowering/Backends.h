@@ -25,13 +25,20 @@ mlir::LogicalResult scheduleStream(rec::FuncOp func, const Target &target, Plan 
 /// Whether the stream can take this convolution's gradients. Otherwise it is differentiated as a
 /// scan.
 bool streamsBackwards(rec::FuncOp func);
-void scheduleTotal(rec::FuncOp func, Plan &plan);
+void scheduleTotal(rec::FuncOp func, const Target &target, Plan &plan);
 
 /// Replaces each tile by the registers that one thread holds of it.
 mlir::LogicalResult distributeTiles(mlir::ModuleOp module, const Target &target);
-/// Rewrites f32 math as NVVM intrinsics and branch-free arithmetic.
-mlir::LogicalResult expandMath(mlir::ModuleOp module);
+/// Rewrites f32 math as branch-free arithmetic on what the target has: NVVM intrinsics, or else a
+/// few `math` ops.
+mlir::LogicalResult expandMath(mlir::ModuleOp module, bool isVulkan = false);
 /// Compiles the module's `gpu.module` to PTX.
 mlir::FailureOr<std::string> emitPtx(mlir::ModuleOp module, const Target &target, const Plan &plan);
+/// The same for Vulkan, as one SPIR-V module with an entry point for each kernel, or as a module
+/// for each, end to end.
+mlir::FailureOr<std::string> emitSpirv(mlir::ModuleOp module, Plan &plan, bool isSeparate);
+/// Fills an empty module and plan for compileMatrixProbe.
+mlir::FailureOr<std::string> emitMatrixProbe(mlir::ModuleOp module, const Target &target,
+                                             Plan &plan);
 
 } // namespace recurc

@@ -7,6 +7,7 @@ target_link_libraries(recurc-lowering PUBLIC recurc-dialect
   MLIRArithToLLVM MLIRControlFlowToLLVM MLIRFuncToLLVM MLIRIndexToLLVM MLIRMathToLLVM
   MLIRMemRefToLLVM MLIRUBToLLVM MLIRVectorToLLVM MLIRVectorToLLVMPass MLIRSCFToControlFlow
   MLIRGPUToNVVMTransforms MLIRNVVMToLLVM MLIRReconcileUnrealizedCasts
+  MLIRArithToSPIRV MLIRMathToSPIRV MLIRSCFToSPIRV MLIRSPIRVSerialization
   MLIRTargetLLVMIRExport MLIRBuiltinToLLVMIRTranslation MLIRGPUToLLVMIRTranslation
   MLIRLLVMToLLVMIRTranslation MLIRNVVMToLLVMIRTranslation
   ${RECURC_LLVM_LIBRARIES})

@@ -4,9 +4,18 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Iterators.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace recurc {
+
+/// Erases the ops of a function that nothing needs.
+inline void eraseUnused(mlir::Operation *function) {
+  function->walk<mlir::WalkOrder::PostOrder, mlir::ReverseIterator>([&](mlir::Operation *op) {
+    if (op != function && mlir::isOpTriviallyDead(op))
+      op->erase();
+  });
+}
 
 class Code : public mlir::ImplicitLocOpBuilder {
 public:

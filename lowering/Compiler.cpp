@@ -62,7 +62,8 @@ public:
 
   Compiled run(const Signature &signature, const CompileOptions &options, Level level) {
     context.loadAllAvailableDialects();
-    const Target *target = findTarget(options, level);
+    std::optional<Target> found = findTarget(options, level);
+    const Target *target = found ? &*found : nullptr;
     if (!func) {
       resume(options, level);
     } else {
@@ -80,8 +81,11 @@ public:
       check(distributeTiles(*module, *target));
       check(verify(*module));
     }
-    if (level == Level::Code)
-      return {plan, take(emitPtx(*module, *target, plan))};
+    if (level == Level::Code) {
+      std::string code = take(target->vulkan ? emitSpirv(*module, plan, options.isForLoading)
+                                             : emitPtx(*module, *target, plan));
+      return {plan, code};
+    }
     (*module)->setAttr(kTargetAttribute, StringAttr::get(&context, target->chip));
     (*module)->setAttr(kPlanAttribute, StringAttr::get(&context, toJson(plan)));
     return printModule();
@@ -89,11 +93,7 @@ public:
 
 private:
   [[nodiscard]] std::string at(Location location, const std::string &text) const {
-    auto place = location->findInstanceOf<FileLineColLoc>();
-    if (!place || place.getLine() == 0)
-      return name + ":1:1: " + text;
-    return place.getFilename().str() + ":" + std::to_string(place.getLine()) + ":" +
-           std::to_string(place.getColumn()) + ": " + text;
+    return located(location, name, text);
   }
 
   void check(LogicalResult result, Error::Kind kind = Error::Kind::Internal) const {
@@ -126,19 +126,20 @@ private:
     return compiled;
   }
 
-  /// Null for the CPU.
-  static const Target *findTarget(const CompileOptions &options, Level level) {
+  /// Empty for the CPU.
+  static std::optional<Target> findTarget(const CompileOptions &options, Level level) {
     if (options.target == "cpu") {
       if (level == Level::Tile || level == Level::Gpu)
         throw Error(Error::Kind::InvalidArgument,
                     "the CPU has no tile or gpu level; choose a target such as sm_90a");
-      return nullptr;
+      return std::nullopt;
     }
-    const Target *target = Target::find(options.target);
-    if (target == nullptr) {
+    std::optional<Target> target = Target::find(options.target);
+    if (!target) {
       auto chips = llvm::map_to_vector(Target::all(), [](const Target &x) { return x.chip; });
       throw Error(Error::Kind::Unsupported, "unknown target '" + options.target +
-                                                "'; expected cpu, " + llvm::join(chips, ", "));
+                                                "'; expected cpu, vulkan, " +
+                                                llvm::join(chips, ", "));
     }
     if (options.doublePrecision)
       throw Error(Error::Kind::Unsupported, "f64 arithmetic runs on the CPU only");
@@ -173,8 +174,9 @@ private:
     Plan made = plan;
     Planner planner(*copy, signature, options, made);
     Target target = chip != nullptr ? *chip : Target{};
-    if (options.sharedMemoryLimit > 0 && options.sharedMemoryLimit < target.sharedBytes)
-      target.sharedBytes = static_cast<int>(options.sharedMemoryLimit);
+    if (int64_t limit = options.sharedMemoryLimit - target.reservedBytes;
+        options.sharedMemoryLimit > 0 && limit < target.sharedBytes)
+      target.sharedBytes = static_cast<int>(limit);
     bool isDone =
         succeeded(planner.makeStages(isChunked)) &&
         (level <= Level::Chunk || succeeded(planner.lower(chip != nullptr ? &target : nullptr)));
@@ -213,6 +215,21 @@ private:
 };
 
 } // namespace
+
+Compiled compileMatrixProbe(const std::string &target) {
+  MLIRContext context(makeRegistry(), MLIRContext::Threading::DISABLED);
+  context.loadAllAvailableDialects();
+  OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(&context));
+  Compiled compiled;
+  std::optional<Target> found = Target::find(target);
+  FailureOr<std::string> code = failure();
+  if (found)
+    code = emitMatrixProbe(*module, *found, compiled.plan);
+  if (failed(code))
+    throw Error(Error::Kind::Internal, "cannot compile the probe for " + target);
+  compiled.output = *code;
+  return compiled;
+}
 
 std::optional<Interface> describe(const Source &source) { return Compilation(source).interface(); }
 

@@ -15,7 +15,7 @@ struct Source {
   std::string text;
 };
 
-/// The levels of the compiler, in order. `Code` is PTX, or an object file for the CPU.
+/// The levels of the compiler, in order. `Code` is PTX, SPIR-V, or an object file for the CPU.
 enum class Level { Rec, Chunk, Tile, Gpu, Code };
 
 struct Compiled {
@@ -31,6 +31,11 @@ std::optional<Interface> describe(const Source &source);
 /// Lowers IR of any level down to `level`. IR below the chunk level ignores `signature`.
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level = Level::Code);
+
+/// A Vulkan kernel of 32 threads that shows how cooperative matrices lie in registers. It makes
+/// each from a fragment whose element (i, j) is 16 i + j, and writes f32 [3 uses][32 lanes][8
+/// elements] to the tensor "probe". The uses are left, right and result.
+Compiled compileMatrixProbe(const std::string &target);
 
 /// The best target for a device of this compute capability, such as "sm_90a" for 9.0, or
 /// empty for one that is too old.

@@ -69,7 +69,11 @@ LogicalResult Planner::chunkStages() {
 }
 
 LogicalResult Planner::lower(const Target *target) {
+  // A stage may take two steps, and lifetimes count steps.
+  size_t betweenStages = plan.temporaries.size();
+  SmallVector<int> firstSteps;
   for (auto [stage, purpose, isChunked] : stages) {
+    firstSteps.push_back(static_cast<int>(plan.steps.size()));
     Operation *recurrence = rec::findRecurrence(stage);
     if (isa<rec::ScanOp>(recurrence) && !stage.getStage())
       takeStrips(stage, signature.strip);
@@ -84,10 +88,15 @@ LogicalResult Planner::lower(const Target *target) {
     else if (isa<rec::ConvOp>(recurrence))
       result = scheduleStream(stage, *target, plan);
     else
-      scheduleTotal(stage, plan);
+      scheduleTotal(stage, *target, plan);
     if (obstacle || failed(result))
       return failure();
   }
+  firstSteps.push_back(static_cast<int>(plan.steps.size()));
+  for (Temporary &temporary : MutableArrayRef(plan.temporaries).take_front(betweenStages))
+    if (temporary.firstStep <= temporary.lastStep)
+      temporary.firstStep = firstSteps[temporary.firstStep],
+      temporary.lastStep = firstSteps[temporary.lastStep + 1] - 1;
   return success();
 }
 

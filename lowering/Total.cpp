@@ -3,8 +3,6 @@
 #include "dialect/contract/Interface.h"
 #include "lowering/Types.h"
 
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -13,24 +11,10 @@ namespace {
 
 constexpr int kWidestPiece = 8;
 
-/// `element`, or a vector of them as long as `model`.
-Type shapedLike(Value model, Type element) {
-  auto vector = dyn_cast<VectorType>(model.getType());
-  return vector ? vector.clone(element) : element;
-}
-
-Value convertFloat(Code &b, Value x, Type to) {
-  Type from = getElementTypeOrSelf(x);
-  if (from == to)
-    return x;
-  return bytesOf(from) < bytesOf(to) ? b.make<arith::ExtFOp>(shapedLike(x, to), x)
-                                     : b.make<arith::TruncFOp>(shapedLike(x, to), x);
-}
-
 class TotalEmitter {
 public:
-  TotalEmitter(Frame &frame, Code &b, Type real)
-      : frame(frame), axes(frame.axes), b(b), real(real),
+  TotalEmitter(Frame &frame, Code &b, Pieces &pieces)
+      : frame(frame), axes(frame.axes), b(b), pieces(pieces),
         output(*frame.func.getOps<OutputOp>().begin()), has(axes.of(output.dims)) {
     if (has.features().empty())
       return;
@@ -44,6 +28,7 @@ public:
   void run(Value index, int workers) {
     Kernel &kernel = frame.kernel;
     kernel.gridDivisor = workers;
+    kernel.isTotal = true;
     Value total = b.i64(1);
     SmallVector<std::pair<Axis, Value>> counts;
     for (SmallVector<Axis> list = has.list(); Axis axis : llvm::reverse(list)) {
@@ -81,7 +66,7 @@ private:
                                                              : position[axis],
                                    frame.stride(tensor, axis)));
     }
-    return b.element(frame.pointer(tensor), memoryType(tensor.binding.getDtype()), offset);
+    return b.element(frame.pointer(tensor), tensor.binding.getDtype(), offset);
   }
 
   /// The entries along B that this output element sums.
@@ -107,30 +92,28 @@ private:
   }
 
   void sumAndStore() {
-    Code::Values sum{b.make<vector::BroadcastOp>(VectorType::get(width, real), b.real(0, real))};
+    Code::Values sum{pieces.zero(width)};
     for (auto input : frame.func.getOps<InputOp>()) {
       BoundTensor part(input);
-      Type element = memoryType(part.binding.getDtype());
+      Type element = part.binding.getDtype();
       std::pair<Value, Value> batches = batchRange(part), heads = headRange(part);
       sum = b.loop(batches.first, batches.second, 1, sum, [&](Value batch, ValueRange outer) {
         return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
-          Value x =
-              b.make<LLVM::LoadOp>(VectorType::get(width, element), address(part, batch, head),
-                                   std::min(16, width * bytesOf(element)));
-          return Code::Values{b.addf(inner[0], fromMemory(b, x, real))};
+          Value x = pieces.load(address(part, batch, head), element, width,
+                                std::min(16, width * bytesOf(element)));
+          return Code::Values{b.addf(inner[0], x)};
         });
       });
     }
     Type stored = output.binding.getDtype();
-    LLVM::StoreOp::create(b, toMemory(b, sum[0], stored),
-                          address(output, position[kBatch], position[kHead]),
-                          std::min(output.binding.getAlignment(), width * bytesOf(stored)));
+    pieces.store(sum[0], address(output, position[kBatch], position[kHead]), stored, width,
+                 std::min(output.binding.getAlignment(), width * bytesOf(stored)));
   }
 
   Frame &frame;
   AxisAnalysis &axes;
   Code &b;
-  Type real;
+  Pieces &pieces;
   BoundTensor output;
   AxisSet has;
   Axis last = -1;
@@ -140,31 +123,8 @@ private:
 
 } // namespace
 
-void emitTotal(Frame &frame, Code &b, Value index, int workers, Type real) {
-  TotalEmitter(frame, b, real).run(index, workers);
-}
-
-Type memoryType(Type stored) {
-  return stored.isBF16() ? IntegerType::get(stored.getContext(), 16) : stored;
-}
-
-Value fromMemory(Code &b, Value x, Type real) {
-  if (getElementTypeOrSelf(x).isInteger())
-    x = b.bitcast(b.shiftLeft(b.make<arith::ExtUIOp>(shapedLike(x, b.getI32Type()), x), 16),
-                  shapedLike(x, b.getF32Type()));
-  return convertFloat(b, x, real);
-}
-
-Value toMemory(Code &b, Value x, Type stored) {
-  if (bytesOf(stored) == 2)
-    x = convertFloat(b, x, b.getF32Type());
-  if (!stored.isBF16())
-    return convertFloat(b, x, stored);
-  Value bits = b.bitcast(x, shapedLike(x, b.getI32Type()));
-  Value toNearestEven = b.add(b.add(bits, 0x7fff), b.bitAnd(b.shiftRight(bits, 16), 1));
-  Value isNaN = b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, x, x);
-  Value rounded = b.select(isNaN, b.integer(0x7fc00000, bits.getType()), toNearestEven);
-  return b.make<arith::TruncIOp>(shapedLike(x, b.getI16Type()), b.shiftRight(rounded, 16));
+void emitTotal(Frame &frame, Code &b, Value index, int workers, Pieces &pieces) {
+  TotalEmitter(frame, b, pieces).run(index, workers);
 }
 
 } // namespace recurc

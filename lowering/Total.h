@@ -5,15 +5,18 @@
 
 namespace recurc {
 
+/// How a back end holds a few neighbouring elements. Alignments are in bytes.
+class Pieces {
+public:
+  virtual ~Pieces() = default;
+  virtual mlir::Value zero(int width) = 0;
+  virtual mlir::Value load(mlir::Value address, mlir::Type stored, int width, int alignment) = 0;
+  virtual void store(mlir::Value piece, mlir::Value address, mlir::Type stored, int width,
+                     int alignment) = 0;
+};
+
 /// Sets the kernel's grid to one block for each `workers` pieces of the output, and emits the sum
 /// of piece number `index`, an i64 that may lie past the end. Parts are added in a fixed order.
-void emitTotal(Frame &frame, Code &b, mlir::Value index, int workers, mlir::Type real);
-
-/// How a stored element is loaded. bf16 moves as an integer, since not every system library has the
-/// routines that LLVM would call for it.
-mlir::Type memoryType(mlir::Type stored);
-/// Both take scalars or vectors.
-mlir::Value fromMemory(Code &b, mlir::Value x, mlir::Type real);
-mlir::Value toMemory(Code &b, mlir::Value x, mlir::Type stored);
+void emitTotal(Frame &frame, Code &b, mlir::Value index, int workers, Pieces &pieces);
 
 } // namespace recurc

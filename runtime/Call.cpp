@@ -21,7 +21,10 @@ std::string describe(const View &view) {
 }
 
 std::string describe(recurc_device device) {
-  return device.backend == RECURC_CPU ? "the CPU" : "CUDA device " + std::to_string(device.index);
+  if (device.backend == RECURC_CPU)
+    return "the CPU";
+  return (device.backend == RECURC_CUDA ? "CUDA device " : "Vulkan device ") +
+         std::to_string(device.index);
 }
 
 int64_t product(const Shape &shape) {
@@ -72,8 +75,9 @@ Tensor Tensor::from(const recurc_tensor &tensor) {
   std::string name = tensor.name;
   if (tensor.dtype < 0 || tensor.dtype >= static_cast<int>(kDTypeNames.size()))
     throw invalid("'" + name + "' has no known dtype; use one of RECURC_F32 to RECURC_I64");
-  if (tensor.device.backend != RECURC_CPU && tensor.device.backend != RECURC_CUDA)
-    throw invalid("'" + name + "' has no known backend; use RECURC_CPU or RECURC_CUDA");
+  if (tensor.device.backend < RECURC_CPU || tensor.device.backend > RECURC_VULKAN)
+    throw invalid("'" + name +
+                  "' has no known backend; use RECURC_CPU, RECURC_CUDA or RECURC_VULKAN");
   if (tensor.rank < 0 || tensor.rank > kMostAxes || (tensor.rank > 0 && tensor.shape == nullptr))
     throw invalid("'" + name + "' needs a shape of at most " + std::to_string(kMostAxes) + " axes");
   Shape shape(tensor.shape, tensor.shape + tensor.rank);
@@ -138,6 +142,8 @@ void Call::checkGradients() const {
 int64_t Call::count(const Count &count) const {
   if (count.size.empty())
     return count.divisor;
+  if (count.size == kSlab)
+    return size(kTimeAxis) > count.divisor ? 1 : 0;
   if (count.size != kSpanCount)
     return llvm::divideCeilSigned(size(count.size), count.divisor);
   int64_t spans = llvm::divideCeilSigned(size(kTimeAxis), count.divisor),

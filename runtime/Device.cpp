@@ -7,8 +7,10 @@ namespace recurc::runtime {
 Device &Device::get(recurc_device device) {
   if (device.backend == RECURC_CUDA)
     return cudaDevice(device.index);
+  if (device.backend == RECURC_VULKAN)
+    return vulkanDevice(device.index);
   if (device.backend != RECURC_CPU)
-    throw invalid("unknown backend; use RECURC_CPU or RECURC_CUDA");
+    throw invalid("unknown backend; use RECURC_CPU, RECURC_CUDA or RECURC_VULKAN");
   return cpuDevice();
 }
 
@@ -22,21 +24,43 @@ nlohmann::json Device::list() {
   };
   nlohmann::json devices = nlohmann::json::array({describe(cpuDevice(), "cpu", 0)});
   std::vector<std::string> notes;
-  try {
-    for (int index = 0; index < cudaDeviceCount(); ++index) {
-      const Device &device = cudaDevice(index);
-      if (device.target.empty()) {
-        notes.push_back(device.name + " is older than sm_80");
-        continue;
+  auto add = [&](const char *backend, int (*count)(), Device &(*find)(int)) {
+    try {
+      for (int index = 0; index < count(); ++index) {
+        const Device &device = find(index);
+        if (!device.problem.empty()) {
+          notes.push_back(device.problem);
+          continue;
+        }
+        devices.push_back(describe(device, backend, index));
+        devices.back().update({{"memory_bytes", device.memoryBytes},
+                               {"shared_bytes", device.sharedBytes},
+                               {"software", device.isSoftware}});
       }
-      devices.push_back(describe(device, "cuda", index));
-      devices.back().update(
-          {{"memory_bytes", device.memoryBytes}, {"shared_bytes", device.sharedBytes}});
+    } catch (const Error &error) {
+      notes.emplace_back(error.what());
     }
-  } catch (const Error &error) {
-    notes.emplace_back(error.what());
-  }
+  };
+  add("cuda", cudaDeviceCount, cudaDevice);
+  add("vulkan", vulkanDeviceCount, vulkanDevice);
   return {{"devices", devices}, {"notes", notes}};
+}
+
+void Device::requireUsable() const {
+  if (!problem.empty())
+    throw Error(Error::Kind::Unsupported, problem);
+}
+
+Error Device::wrongTarget(const std::string &asked) const {
+  return invalid("the target is " + asked + ", but the tensors are on " + name +
+                 "; choose a target for that device, or none");
+}
+
+std::string Device::chooseTarget(const std::string &asked) {
+  requireUsable();
+  if (!asked.empty() && ((asked == "cpu") != (target == "cpu") || asked.starts_with("vulkan")))
+    throw wrongTarget(asked);
+  return asked.empty() ? target : asked;
 }
 
 std::shared_ptr<void> Device::borrow(size_t bytes) {

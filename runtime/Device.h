@@ -16,11 +16,13 @@ public:
 
   virtual ~Device() = default;
 
+  /// The target to compile for: the best if `asked` is empty. Throws if it cannot run here.
+  virtual std::string chooseTarget(const std::string &asked);
   virtual std::shared_ptr<Program> load(const Binary &binary) = 0;
   virtual void *allocate(size_t bytes) = 0;
   virtual void deallocate(void *data) = 0;
-  /// Between the device and the host, in either direction.
-  virtual void copy(void *to, const void *from, size_t bytes) = 0;
+  virtual void upload(void *to, const void *from, size_t bytes) = 0;
+  virtual void download(void *to, const void *from, size_t bytes) { upload(to, from, bytes); }
   /// Within the device, in the order of a stream.
   virtual void copyWithin(void *to, const void *from, size_t bytes, void *stream) = 0;
   virtual void synchronize() = 0;
@@ -34,19 +36,27 @@ public:
 
   recurc_device place{RECURC_CPU, 0};
   std::string name;
-  /// Empty for a device that no target serves.
   std::string target;
+  /// Why no target serves the device, if none does.
+  std::string problem;
+  bool isSoftware = false;
   int processors = 1;
   int64_t memoryBytes = 0, sharedBytes = 0;
 
 protected:
-  static constexpr int kTimings = 15;
+  static constexpr int kTimings = 15, kCallsInGraph = 4;
+  void requireUsable() const;
+  [[nodiscard]] Error wrongTarget(const std::string &asked) const;
   static double median(std::vector<double> values);
 };
 
 Device &cpuDevice();
-/// Both throw where the driver is missing.
+/// These throw where the driver is missing.
 int cudaDeviceCount();
 Device &cudaDevice(int index);
+int vulkanDeviceCount();
+Device &vulkanDevice(int index);
+recurc_device attachVulkanDevice(const recurc_vulkan_device &given);
+void detachVulkanDevice(recurc_device device);
 
 } // namespace recurc::runtime

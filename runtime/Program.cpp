@@ -30,12 +30,14 @@ size_t Program::chooseVariant(size_t step, const Call &call) const {
 }
 
 void Program::launch(const Call &call, void *stream) const {
+  std::vector<Dispatch> dispatches;
   for (size_t step = 0; step < plan.steps.size(); ++step) {
     const Kernel &kernel = plan.steps[step].variants[chooseVariant(step, call)].kernel;
     if (int64_t blocks = blocksOf(kernel, call); blocks > 0)
       for (int64_t row = 0; row < call.launches(); ++row)
-        run(kernel, blocks, call, row, stream);
+        dispatches.push_back({&kernel, blocks, row});
   }
+  run(dispatches, call, stream);
 }
 
 int64_t Program::valueOf(const Argument &argument, const Call &call, int64_t row) {

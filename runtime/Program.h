@@ -13,7 +13,7 @@ namespace recurc::runtime {
 /// What the compiler made, and the cache keeps.
 struct Binary {
   Plan plan;
-  /// PTX, an object file, or printed IR.
+  /// PTX, SPIR-V, an object file, or printed IR.
   std::string code;
 };
 
@@ -31,8 +31,12 @@ public:
   const Plan plan;
 
 protected:
-  /// `row` says which of the call's launches this is.
-  virtual void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+  struct Dispatch {
+    const Kernel *kernel;
+    /// `row` says which of the call's launches this is.
+    int64_t blocks, row;
+  };
+  virtual void run(const std::vector<Dispatch> &dispatches, const Call &call,
                    void *stream) const = 0;
   /// The value of any argument but a tensor map.
   static int64_t valueOf(const Argument &argument, const Call &call, int64_t row);

@@ -1,8 +1,13 @@
+import ctypes
 import os
+
 import subprocess
 
 import pytest
-from library import BUILD, ROOT, gpu_target
+from library import BUILD, ROOT, VULKAN_TARGETS, device_target
+
+# The loader passes over a layer that is not installed. test_vulkan.py checks that this one is.
+os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
 
 
 def pytest_addoption(parser):
@@ -20,23 +25,31 @@ def private_cache(tmp_path_factory):
     os.environ["RECURC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-def require_gpu(target):
-    if gpu_target() is None:
-        pytest.skip("needs a CUDA GPU")
-    if target == "sm_90a" and gpu_target() != target:
-        pytest.skip("needs a Hopper GPU")
+def require(target):
+    if target.startswith("vulkan"):
+        if device_target("vulkan") is None:
+            pytest.skip("needs a Vulkan device")
+        if target != "vulkan" and "f16=1" not in device_target("vulkan"):
+            pytest.skip("needs a Vulkan device with cooperative matrices")
+    elif target != "cpu":
+        if device_target("cuda") is None:
+            pytest.skip("needs a CUDA GPU")
+        if target == "sm_90a" and device_target("cuda") != target:
+            pytest.skip("needs a Hopper GPU")
     return target
 
 
-@pytest.fixture(params=["cpu", "sm_80", "sm_90a"])
-def target(request):
+@pytest.fixture(params=["cpu", "sm_80", "sm_90a", *VULKAN_TARGETS])
+def target(request, capfd):
     """Every backend. A later GPU also runs the PTX for sm_80."""
-    return request.param if request.param == "cpu" else require_gpu(request.param)
+    yield require(request.param)
+    ctypes.CDLL(None).fflush(None)
+    assert "Validation" not in "".join(capfd.readouterr())
 
 
 @pytest.fixture(params=["sm_80", "sm_90a"])
 def gpu(request):
-    return require_gpu(request.param)
+    return require(request.param)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def run(spec, inputs, target="cpu", *, layout="plain", options=(), plan=None, **
         output["name"]: guarded(output["shape"], DTYPES[output["dtype"]], layout)
         for output in query("infer_outputs", spec, config, *describe(arrays, Device(0, 0)))
     }
-    found = launch(spec, config, arrays | outputs, target != "cpu")
+    found = launch(spec, config, arrays | outputs, target)
     if plan is not None:
         plan.update(found)
     results = {name: output.copy() for name, output in outputs.items()}

@@ -20,6 +20,8 @@ DTYPES = {
     "i64": np.dtype(np.int64),
 }
 FORMS = ["auto", "serial", "chunked"]
+#: The device's best; and on a GPU also what every device has, and matrices of unknown layout.
+VULKAN_TARGETS = {"vulkan": "", "vulkan_portable": "vulkan", "vulkan_opaque": None}
 
 
 class Device(ctypes.Structure):
@@ -72,9 +74,16 @@ def query(name, *arguments):
 
 
 @functools.cache
-def gpu_target():
-    """The best target of the first GPU, or None."""
-    return next((d["target"] for d in query("devices")["devices"] if d["backend"] == "cuda"), None)
+def device_target(backend):
+    """The best target of the backend's first device, or None."""
+    return next((d["target"] for d in query("devices")["devices"] if d["backend"] == backend), None)
+
+
+def resolve(target):
+    """The backend's number, and the name that the library has for the target."""
+    if target in VULKAN_TARGETS:
+        return 2, device_target("vulkan") if target == "vulkan_opaque" else VULKAN_TARGETS[target]
+    return 0 if target in ("", "cpu") else 2 if target.startswith("vulkan") else 1, target
 
 
 def load_spec(spec):
@@ -96,7 +105,7 @@ def make_config(
         call("config_drop_axis", config, name, axis)
     for name, is_present in dict(present).items():
         call("config_set_present", config, name, is_present)
-    call("config_set_target", config, target)
+    call("config_set_target", config, resolve(target)[1])
     call("config_set_form", config, FORMS.index(form))
     call("config_set_chunk", config, chunk)
     for name, value in switches.items():
@@ -129,9 +138,10 @@ def owner_of(array):
     return array
 
 
-def launch(spec, config, arrays, on_gpu):
+def launch(spec, config, arrays, target):
     """Runs in place and returns the plan. A GPU gets a copy of all the memory around each view."""
-    device = Device(int(on_gpu), 0)
+    device = Device(resolve(target)[0], 0)
+    on_gpu = device.backend != 0
     owners = {id(owner_of(array)): owner_of(array) for array in arrays.values()}
     mirrors = {}
     for key, owner in owners.items() if on_gpu else ():

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from harness import assert_close, make_inputs, reference, run
-from library import gpu_target
+from library import device_target
 from safetensors.numpy import load_file, save_file
 
 SMALL = ["--set", "H=2", "--set", "K=16", "--set", "V=16"]
@@ -109,7 +109,7 @@ def test_bad_settings(run_files, inputs, flags, status, message):
 
 
 def test_a_missing_gpu_is_an_error(recurc):
-    if gpu_target():
+    if device_target("cuda"):
         pytest.skip("needs a machine without a GPU")
     assert "CUDA" in recurc("check", "gla", "--backend", "cuda", status=1).stderr
 

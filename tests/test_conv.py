@@ -81,5 +81,5 @@ def test_state_in_place(target, order, tokens):
     inputs = make_inputs(SPEC, B=3, T=tokens, D=40, **order)
     want = convolve(**inputs, **order)
     outputs = {"out": np.zeros_like(inputs["x"]), "final_state": inputs["state"]}
-    launch(load_spec(SPEC), make_config(order, target=target), inputs | outputs, target != "cpu")
+    launch(load_spec(SPEC), make_config(order, target=target), inputs | outputs, target)
     assert_close(outputs, want, 1e-6)

@@ -228,7 +228,7 @@ def test_pieces_with_the_state_in_place(target, form):
     for piece in (np.s_[:, :10], np.s_[:, 10:14], np.s_[:, 14:]):
         arrays = {name: array[piece] for name, array in (inputs | {"out": out}).items()}
         arrays |= {"state": state, "final_state": state}
-        launch(load_spec("gdn2"), make_config(target=target, form=form), arrays, target != "cpu")
+        launch(load_spec("gdn2"), make_config(target=target, form=form), arrays, target)
     assert_close({"out": out, "final_state": state}, want, 1e-4)
 
 
@@ -253,13 +253,15 @@ def test_small_shared_memory(gpu, kilobytes):
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 def test_offsets_beyond_32_bits(target, form):
     """On the CPU, only the pages under the views are ever touched."""
+    if target.startswith("vulkan"):
+        pytest.skip("a Vulkan buffer has at most 4 GiB on most devices")
     inputs = inputs_for("gated_delta_rule", "bf16", B=1, T=66)
     memory = np.zeros((66, 1 << 25), DTYPES["bf16"])
     values, out = (memory[:, i : i + 64].reshape(1, 66, 2, 32) for i in (0, 64))
     values[...] = inputs["v"]
     config = make_config(target=target, form=form)
     launch(
-        load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target != "cpu"
+        load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target
     )
     assert_close({"out": out}, reference("gated_delta_rule", inputs), 1e-2)
 

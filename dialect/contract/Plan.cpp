@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, s
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, firstStep, lastStep)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, gridDivisor,
-                                   threads, sharedBytes)
+                                   threads, sharedBytes, slabTokens, isTotal, codeStart, codeBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, form, chunk, steps, temporaries, remarks)

@@ -17,6 +17,10 @@ inline constexpr const char *kRowCount = "#rows";
 /// they are packed, sequence s has those from s + ⌊its start / divisor⌋, and some may be empty.
 inline constexpr const char *kSpanCount = "#spans";
 
+/// As an argument, which slab of tokens a dispatch takes. With a divisor, 1 if there are more
+/// tokens than that, and otherwise 0.
+inline constexpr const char *kSlab = "#slab";
+
 /// One kernel parameter. A tensor map takes 128 bytes, and everything else 64 bits.
 struct Argument {
   enum class Kind {
@@ -64,6 +68,12 @@ struct Kernel {
   int threads = 1;
   /// Dynamic shared memory; on the CPU, scratch for one thread, aligned to 64 bytes.
   int64_t sharedBytes = 0;
+  /// Unless it is zero, the kernel is dispatched in turn for each slab of this many tokens.
+  int slabTokens = 0;
+  /// Whether each thread adds up its share of the temporaries in one loop.
+  bool isTotal = false;
+  /// Where its SPIR-V module lies in the code.
+  size_t codeStart = 0, codeBytes = 0;
 };
 
 /// One way to take a step.

@@ -54,6 +54,8 @@ struct CompileOptions {
   bool allowTf32 = false;
   /// Computes in f64. CPU only.
   bool doublePrecision = false;
+  /// Gives each SPIR-V kernel a module of its own, since Vulkan limits a module's shared memory.
+  bool isForLoading = false;
   /// A cap on a block's shared memory in bytes, or 0 for all that the target has.
   int64_t sharedMemoryLimit = 0;
 

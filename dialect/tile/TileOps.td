@@ -197,7 +197,8 @@ def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
 def Tile_MmaOp : Tile_Op<"mma", "addend + left · rightᵀ", [Pure]> {
   let description = [{
     `left` and the result are fragments. `right` is a fragment or a buffer; with `over_rows`, a
-    buffer is not transposed. `split_tf32` takes three tf32 products for the accuracy of f32. With
+    buffer is not transposed. `split_tf32` takes three tf32 products for the accuracy of f32; a
+    target without tf32 takes both of those atoms as plain f32 arithmetic. With
     `warpgroup`, four warps issue it together, between a `tile.fence` and a `tile.wait`.
   }];
   let arguments = (ins Tile_Atom:$atom, Tile_Any:$left,
@@ -229,9 +230,14 @@ def Tile_InvertOp : Tile_Op<"invert", "Replaces a buffer by (I + its strictly lo
 //===--- Shared memory ---===//
 
 def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in shared memory", [Pure]> {
-  let arguments = (ins I32:$offset);
+  let description = [{ With `pointer`, it lies in device memory instead, and is not swizzled. }];
+  let arguments = (ins I32:$offset, Optional<LLVM_AnyPointer>:$pointer);
   let results = (outs Tile_BufferType:$result);
-  let assemblyFormat = "$offset attr-dict `:` qualified(type($result))";
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "::mlir::Value":$offset),
+                            [{ build($_builder, $_state, type, offset, ::mlir::Value()); }]>];
+  let assemblyFormat = [{
+    $offset (`in` $pointer^ `:` type($pointer))? attr-dict `:` qualified(type($result))
+  }];
 }
 
 def Tile_LoadOp : Tile_Op<"load", "Reads a tile from a buffer"> {

@@ -2,9 +2,10 @@
 // serial form is the chunked one without the axis T.
 #include "dialect/contract/Interface.h"
 #include "lowering/Backends.h"
-#include "lowering/Total.h"
+
 #include "lowering/Types.h"
 #include "lowering/cpu/Evaluator.h"
+#include "lowering/cpu/Storage.h"
 #include "lowering/rec/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -319,9 +320,10 @@ LogicalResult recurc::lowerToCpu(FuncOp func, const CompileOptions &options, Pla
   frame.kernel.name = function.getName();
   Type real = options.doublePrecision ? b.getF64Type() : b.getF32Type();
   if (isa<TotalOp>(recurrence)) {
+    cpu::VectorPieces pieces(b, real);
     Value first = b.mul(entry.getArgument(1), cpu::kPiecesInBlock);
     b.loop(first, b.add(first, cpu::kPiecesInBlock), 1,
-           [&](Value index) { emitTotal(frame, b, index, cpu::kPiecesInBlock, real); });
+           [&](Value index) { emitTotal(frame, b, index, cpu::kPiecesInBlock, pieces); });
   } else {
     cpu::KernelEmitter(frame, b, entry, real, chunk).emit();
   }

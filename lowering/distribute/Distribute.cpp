@@ -1,6 +1,7 @@
 // Walks a tile kernel, and gives each op to the code that knows one thread's share of it.
 #include "lowering/Backends.h"
-#include "lowering/distribute/Thread.h"
+#include "lowering/ptx/PtxThread.h"
+#include "lowering/spirv/SpirvThread.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -17,8 +18,8 @@ bool hasTile(TypeRange types) {
 
 class Distributor {
 public:
-  Distributor(gpu::GPUFuncOp kernel, const Target &target)
-      : kernel(kernel), thread(kernel, target), b(thread.b) {}
+  Distributor(gpu::GPUFuncOp kernel, Thread &thread)
+      : kernel(kernel), thread(thread), b(thread.b) {}
 
   LogicalResult run() {
     lowerBlock(kernel.getBody().front());
@@ -118,19 +119,23 @@ private:
           Registers result = thread.lower(tileOp);
           thread.registers[op->getResult(0)] = result;
         })
-        .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, FetchOp, FetchMappedOp, FenceOp, WaitOp,
-              SyncOp, InitOp, ArriveOp, AwaitOp>([&](auto tileOp) { thread.lower(tileOp); })
+        .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, SyncOp>(
+            [&](auto tileOp) { thread.lower(tileOp); })
         .Case([](WindowOp) {})
-        .Case([&](RolesOp roles) {
-          if (Operation *branches = thread.branchToRoles(roles))
-            lowerRegions(branches);
-        })
         .Case([&](scf::ForOp loop) { lowerLoop(loop); })
-        .Default([&](Operation *) { lowerElementwise(op); });
+        .Default([&](Operation *) {
+          if (!isa<TileDialect>(op->getDialect()))
+            return lowerElementwise(op);
+          FailureOr<Operation *> branches = thread.lowerOwn(op);
+          if (failed(branches))
+            refuse(op, "does not exist on this target");
+          else if (*branches != nullptr)
+            lowerRegions(*branches);
+        });
   }
 
   gpu::GPUFuncOp kernel;
-  Thread thread;
+  Thread &thread;
   Code &b;
   SmallVector<Operation *> replaced;
 };
@@ -144,16 +149,6 @@ bool isTileKernel(gpu::GPUFuncOp kernel) {
       .wasInterrupted();
 }
 
-/// An external array without a size is how PTX names the block's dynamic shared memory.
-void declareSharedMemory(gpu::GPUModuleOp module) {
-  if (SymbolTable::lookupSymbolIn(module, kSharedMemorySymbol) != nullptr)
-    return;
-  OpBuilder b = OpBuilder::atBlockBegin(module.getBody());
-  LLVM::GlobalOp::create(b, module.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
-                         LLVM::Linkage::External, kSharedMemorySymbol, Attribute(),
-                         /*alignment=*/1024, /*addrSpace=*/3);
-}
-
 } // namespace
 } // namespace recurc::distribute
 
@@ -162,8 +157,13 @@ LogicalResult recurc::distributeTiles(ModuleOp module, const Target &target) {
     for (auto kernel : kernels.getOps<gpu::GPUFuncOp>()) {
       if (!distribute::isTileKernel(kernel))
         continue;
-      distribute::declareSharedMemory(kernels);
-      if (failed(distribute::Distributor(kernel, target).run()))
+
+      std::unique_ptr<distribute::Thread> thread;
+      if (target.vulkan)
+        thread = std::make_unique<distribute::SpirvThread>(kernel, target);
+      else
+        thread = std::make_unique<distribute::PtxThread>(kernel, target);
+      if (failed(distribute::Distributor(kernel, *thread).run()))
         return failure();
     }
   }

@@ -33,7 +33,7 @@ Registers Thread::lower(tile::BroadcastOp op) {
 }
 
 Registers Thread::lower(tile::PackOp op) {
-  return toWords(registers[op.getInput()], op.getType().getElementType());
+  return asOperand(registers[op.getInput()], op.getType().getElementType());
 }
 
 Registers Thread::lower(tile::SpliceOp op) {
@@ -55,8 +55,16 @@ Registers Thread::lower(tile::SpliceOp op) {
   });
 }
 
-Value Thread::shuffleXor(Value value, int lanes) {
-  return b.make<gpu::ShuffleOp>(value, lanes, kWarpSize, gpu::ShuffleMode::XOR);
+Registers Thread::shuffle(ArrayRef<Value> values, Value source, int) {
+  return llvm::map_to_vector(values, [&](Value x) {
+    return b.make<gpu::ShuffleOp>(x, source, b.i32(kWarpSize), gpu::ShuffleMode::IDX);
+  });
+}
+
+Registers Thread::shuffleXor(ArrayRef<Value> values, int lanes) {
+  return llvm::map_to_vector(values, [&](Value x) {
+    return b.make<gpu::ShuffleOp>(x, lanes, kWarpSize, gpu::ShuffleMode::XOR);
+  });
 }
 
 Registers Thread::lower(tile::ExchangeOp op) {
@@ -66,9 +74,9 @@ Registers Thread::lower(tile::ExchangeOp op) {
   const Registers &input = registers[op.getInput()];
   ArrayRef<tile::Digit> lanes = layout.getThreads().take_front(kLaneBits);
   const auto *bit = llvm::find(lanes, tile::Digit{axis, 2, distance});
+  if (bit != lanes.end())
+    return shuffleXor(input, 1 << (bit - lanes.begin()));
   return eachRegister(layout, [&](int i) {
-    if (bit != lanes.end())
-      return shuffleXor(input[i], 1 << (bit - lanes.begin()));
     int partner = layout.find(
         [&](StringAttr x) { return layout.coordinate(i, x) ^ (x == axis ? distance : 0); });
     if (partner < 0 && !std::exchange(isBroken, true))
@@ -94,12 +102,12 @@ Registers Thread::lower(tile::SpreadOp op) {
     }
     Value wanted = b.div(b.add(first, position), 2), value;
     Value owner = b.bitOr(b.bitAnd(lane(), -lanes), b.rem(b.div(wanted, held), lanes));
-    for (int slot = 0; slot < held; ++slot) {
-      Value offered = registers[op.getInput()][from.find(
-          [&](StringAttr x) { return x == source ? slot : to.coordinate(i, x); })];
-      Value taken = b.make<gpu::ShuffleOp>(offered, owner, b.i32(kWarpSize), gpu::ShuffleMode::IDX);
+    Registers offered;
+    for (int slot = 0; slot < held; ++slot)
+      offered.push_back(registers[op.getInput()][from.find(
+          [&](StringAttr x) { return x == source ? slot : to.coordinate(i, x); })]);
+    for (auto [slot, taken] : llvm::enumerate(shuffle(offered, owner, lanes - 1)))
       value = value ? b.select(b.equal(b.rem(wanted, held), slot), taken, value) : taken;
-    }
     result.push_back(value);
   }
   return result;
@@ -130,13 +138,13 @@ Value Thread::combineWarps(tile::ReduceOp op, Value value) {
   if (warpBits == 0)
     return value;
   auto slot = [&](Value owner) { return sharedAddress(b.add(b.mul(owner, 4), op.getScratch())); };
-  storeShared(sharedPointer(slot(thread)), value, b.getF32Type());
+  storeRun(sharedPointer(slot(thread)), value, b.getF32Type());
   gpu::BarrierOp::create(b);
   Value first = slot(b.bitAnd(thread, ~warpBits)), total;
   for (int other = 0; other <= warpBits; ++other)
     if ((other & ~warpBits) == 0)
       total = combine(op.getKind(), total,
-                      loadShared(sharedPointer(first, 4 * other), 1, b.getF32Type())[0]);
+                      loadRun(sharedPointer(first, 4 * other), 1, b.getF32Type())[0]);
   gpu::BarrierOp::create(b);
   return total;
 }
@@ -154,21 +162,25 @@ Registers Thread::lower(tile::ReduceOp op) {
     return totals;
   for (auto [index, bit] : llvm::enumerate(from.getThreads().take_front(kLaneBits))) {
     tile::Digit taken = to.getThreads()[index];
+    SmallVector<int> live;
+    Registers sent;
     for (int i = 0; bit.axis == op.getAxisAttr() && i < held.registerCount(); ++i) {
       if (!totals[i])
         continue;
-      Value kept = totals[i], sent = kept;
+      live.push_back(i);
+      sent.push_back(totals[i]);
       if (taken.axis) { // Of two totals, each lane keeps one and sends the other.
         int upper = held.find([&](StringAttr x) {
           return held.coordinate(i, x) + (x == taken.axis ? taken.stride : 0);
         });
         Value other = std::exchange(totals[upper], Value()),
               isLower = b.equal(b.bitAnd(thread, 1 << index), 0);
-        kept = b.select(isLower, totals[i], other);
-        sent = b.select(isLower, other, totals[i]);
+        sent.back() = b.select(isLower, other, totals[i]);
+        totals[i] = b.select(isLower, totals[i], other);
       }
-      totals[i] = combine(op.getKind(), kept, shuffleXor(sent, 1 << index));
     }
+    for (auto [i, received] : llvm::zip(live, shuffleXor(sent, 1 << index)))
+      totals[i] = combine(op.getKind(), totals[i], received);
   }
   llvm::erase(totals, Value());
   for (Value &total : totals)

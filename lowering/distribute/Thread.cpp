@@ -25,48 +25,20 @@ SmallVector<Run> runsOf(LayoutAttr layout, StringAttr axis, int widest) {
   return runs;
 }
 
-std::string operandList(int first, int count) {
-  auto names = llvm::map_to_vector(llvm::seq(first, first + count),
-                                   [](int index) { return "$" + std::to_string(index); });
-  return "{" + llvm::join(names, ", ") + "}";
+void Thread::declare(StringRef symbol, unsigned addressSpace) {
+  auto module = kernel->getParentOfType<gpu::GPUModuleOp>();
+  if (SymbolTable::lookupSymbolIn(module, symbol) != nullptr)
+    return;
+  OpBuilder top = OpBuilder::atBlockBegin(module.getBody());
+  LLVM::GlobalOp::create(top, module.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), 0), false,
+                         LLVM::Linkage::External, symbol, Attribute(), /*alignment=*/1024,
+                         addressSpace);
 }
 
 Thread::Thread(gpu::GPUFuncOp kernel, const Target &target)
     : b(kernel.getLoc(), &kernel.getBody()), target(target), kernel(kernel) {
+  declare(kSharedMemorySymbol, kSharedSpace);
   thread = b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::ThreadIdOp>(gpu::Dimension::x));
-}
-
-Registers Thread::ptx(const Twine &text, TypeRange results, ValueRange inputs, Effect effect,
-                      ValueRange updated) {
-  auto letter = [](Type type) -> std::string {
-    if (auto pointer = dyn_cast<LLVM::LLVMPointerType>(type))
-      return pointer.getAddressSpace() == 0 ? "l" : "r";
-    return type.isF32() ? "f" : type.isInteger(64) ? "l" : type.isInteger(1) ? "b" : "r";
-  };
-  SmallVector<Type> types(updated.empty() ? results : TypeRange(updated));
-  SmallVector<std::string> constraints;
-  for (Type type : types)
-    constraints.push_back("=" + letter(type));
-  for (Value input : inputs)
-    constraints.push_back(letter(input.getType()));
-  for (size_t i = 0; i < updated.size(); ++i)
-    constraints.push_back(std::to_string(i));
-  if (effect == Effect::Memory)
-    constraints.push_back("~{memory}");
-
-  Registers operands(inputs);
-  llvm::append_range(operands, updated);
-  SmallVector<Type> returned = types;
-  if (types.size() > 1)
-    returned = {LLVM::LLVMStructType::getLiteral(b.getContext(), types)};
-  auto call = LLVM::InlineAsmOp::create(b, returned, operands, text.str(),
-                                        llvm::join(constraints, ","), effect != Effect::None, false,
-                                        LLVM::TailCallKind::None, nullptr, nullptr);
-  if (types.size() <= 1)
-    return call->getResults();
-  return llvm::map_to_vector(
-      llvm::seq<int64_t>(static_cast<int64_t>(types.size())),
-      [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
 }
 
 Value Thread::threadCoordinate(LayoutAttr layout, StringAttr axis) {
@@ -100,8 +72,8 @@ Registers Thread::toWords(ArrayRef<Value> values, Type type) {
       continue;
     }
     Value high = values[std::min(i + 1, values.size() - 1)];
-    words.push_back(ptx(Twine("cvt.rn.") + (type.isBF16() ? "bf16" : "f16") + "x2.f32 $0, $1, $2;",
-                        b.getI32Type(), {high, values[i]}, Effect::None)[0]);
+    auto [word, source] = widened.lookup({values[i], high});
+    words.push_back(source == type ? word : packPair(values[i], high, type));
   }
   return words;
 }
@@ -116,9 +88,10 @@ Registers Thread::fromWords(ArrayRef<Value> words, Type type, size_t count) {
       Value bits = i % 2 == 0 ? b.shiftLeft(word, 16) : b.bitAnd(word, -0x10000);
       values.push_back(b.bitcast(bits, b.getF32Type()));
     } else {
-      Value bits = b.make<arith::TruncIOp>(b.getI16Type(), b.shiftRight(words[i / 2], i % 2 * 16));
-      values.push_back(b.make<arith::ExtFOp>(b.getF32Type(), b.bitcast(bits, type)));
+      values.push_back(widenF16(words[i / 2], static_cast<int>(i % 2)));
     }
+    if (!type.isF32() && i % 2 == 1)
+      widened[{values[i - 1], values[i]}] = {words[i / 2], type};
   }
   return values;
 }

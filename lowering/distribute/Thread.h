@@ -1,5 +1,5 @@
 // One thread's view of a tile kernel. The methods that take a tile op emit what the thread does
-// for it; their files are named after the groups below.
+// for it; their files are named after the groups below. A back end supplies the instructions.
 #pragma once
 
 #include "dialect/tile/TileOps.h"
@@ -15,13 +15,11 @@ using mlir::Value;
 using tile::BufferType;
 using tile::LayoutAttr;
 
-/// A tile's registers in the order of its layout. 16-bit elements come as an i32 for each pair.
+/// A tile's registers in the order of its layout. A back end may pack those of a 16-bit tile.
 using Registers = Code::Values;
 
 inline constexpr llvm::StringLiteral kSharedMemorySymbol = "shared_memory";
-
-/// How an instruction is ordered against its neighbours.
-enum class Effect { None, Ordered, Memory };
+inline constexpr unsigned kSharedSpace = 3;
 
 /// Registers that are neighbours in memory, and so move in one access.
 struct Run {
@@ -29,21 +27,15 @@ struct Run {
 };
 llvm::SmallVector<Run> runsOf(LayoutAttr layout, StringAttr axis, int widest);
 
-/// "{$first, $first+1, ...}"
-std::string operandList(int first, int count);
-
 class Thread {
 public:
   Thread(mlir::gpu::GPUFuncOp kernel, const Target &target);
+  virtual ~Thread() = default;
 
   Code b;
   llvm::DenseMap<Value, Registers> registers;
 
   // Thread.cpp
-  /// One PTX instruction. Results come first among its operands, then `inputs`; `updated` are
-  /// results that start from these values.
-  Registers ptx(const llvm::Twine &text, mlir::TypeRange results, mlir::ValueRange inputs,
-                Effect effect, mlir::ValueRange updated = {});
   /// The coordinate of the thread's first element.
   Value threadCoordinate(LayoutAttr layout, StringAttr axis);
   /// True in one of the threads that hold the same elements.
@@ -66,34 +58,41 @@ public:
 
   // Shared.cpp
   Registers lower(tile::ViewOp op);
-  Registers lower(tile::LoadOp op);
-  void lower(tile::StoreOp op);
+  virtual Registers lower(tile::LoadOp op);
+  virtual void lower(tile::StoreOp op);
   void lower(tile::InvertOp op);
 
   // Global.cpp
   Registers lower(tile::ReadOp op);
   void lower(tile::WriteOp op);
-  void lower(tile::PrefetchOp op);
-  void lower(tile::FetchOp op);
-  void lower(tile::FetchMappedOp op);
 
-  // Matrix.cpp
-  Registers lower(tile::MmaOp op);
-  void lower(tile::FenceOp op);
-  void lower(tile::WaitOp op);
-
-  // Roles.cpp
+  // The back end.
+  virtual Registers lower(tile::MmaOp op) = 0;
+  virtual void lower(tile::PrefetchOp) {}
   void lower(tile::SyncOp) { syncWarp(); }
-  void lower(tile::InitOp op);
-  void lower(tile::ArriveOp op);
-  void lower(tile::AwaitOp op);
-  /// Moves the regions into branches, which the caller goes on to lower.
-  mlir::Operation *branchToRoles(tile::RolesOp op);
+  virtual void syncWarp() = 0;
+  /// An op that only some back ends have. Returns an op whose regions the caller goes on to lower,
+  /// or null.
+  virtual mlir::FailureOr<mlir::Operation *> lowerOwn(mlir::Operation *) { return mlir::failure(); }
 
   bool isBroken = false;
 
-private:
-  Value shuffleXor(Value value, int lanes);
+protected:
+  virtual Value packPair(Value low, Value high, mlir::Type type) = 0;
+  virtual Value widenF16(Value word, int half) = 0;
+  /// The registers of a 16-bit tile.
+  virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
+  /// The words of a run of `bytes`, or zeros.
+  virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;
+  virtual void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words,
+                           int bytes) = 0;
+  /// Each value as the warp's lane `source` has it. The two lanes differ only in the bits of
+  /// `reach`.
+  virtual Registers shuffle(llvm::ArrayRef<Value> values, Value source, int reach);
+  virtual Registers shuffleXor(llvm::ArrayRef<Value> values, int lanes);
+
+  /// An external array without a size, which is how PTX names the dynamic shared memory.
+  void declare(llvm::StringRef symbol, unsigned addressSpace);
   Value combine(tile::Combiner kind, Value x, Value y);
   Value combineWarps(tile::ReduceOp op, Value value);
 
@@ -101,33 +100,22 @@ private:
   Value sharedPointer(Value address, int displacement = 0);
   Value addressIn(Value buffer, Value row, Value column);
   /// The pointer to an element that lies a constant distance from the one at `address`.
-  Value displaced(BufferType type, Value address, int rows, int columns);
-  Registers loadShared(Value pointer, int count, mlir::Type type);
-  void storeShared(Value pointer, llvm::ArrayRef<Value> values, mlir::Type type);
-  Value fragmentAddress(Value buffer, Value column, bool isTransposed);
-  /// The 16 by 16 block at (row, column) of a fragment; with `isTransposed`, the fragment's rows
-  /// are the buffer's columns. It gives 4 words of 16-bit pairs, or 8 f32 values.
-  Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row, int column);
+  Value displaced(Value buffer, Value address, int rows, int columns);
+  Registers loadRun(Value pointer, int count, mlir::Type type);
+  void storeRun(Value pointer, llvm::ArrayRef<Value> values, mlir::Type type);
 
   /// Calls `access` with the address and predicate of each run.
   void forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
                   llvm::function_ref<void(const Run &, Value address, Value isInside)> access);
   Value isWhollyInside(tile::WindowOp window, LayoutAttr layout);
-  /// The words of a run of `bytes`, or zeros.
-  Registers loadGlobal(Value address, Value isInside, int bytes);
-
-  Registers warpgroupProduct(tile::MmaOp op);
-  void multiplyBlock(tile::MmaOp op, llvm::ArrayRef<Value> left, llvm::ArrayRef<Value> right,
-                     llvm::MutableArrayRef<Value> sums);
-  void pin(mlir::ValueRange tiles, mlir::ValueRange results);
-
-  void syncWarp();
-  Value elect();
-  Value barrierAddress(tile::RingAttr ring, Value step);
 
   const Target &target;
   mlir::gpu::GPUFuncOp kernel;
   Value thread, shared;
+
+private:
+  /// The word and the type that a pair of values was widened from.
+  llvm::DenseMap<std::pair<Value, Value>, std::pair<Value, mlir::Type>> widened;
 };
 
 } // namespace recurc::distribute

@@ -17,9 +17,19 @@ llvm::ArrayRef<Target> Target::all() {
   return kTargets;
 }
 
-const Target *Target::find(llvm::StringRef chip) {
-  const auto *found = std::ranges::find(all().begin(), all().end(), chip, &Target::chip);
-  return found == all().end() ? nullptr : found;
+std::optional<Target> Target::find(const std::string &name) {
+  if (std::optional<VulkanTraits> traits = VulkanTraits::parse(name)) {
+    // For exchanges between subgroups, and for matrices whose layout is unknown.
+    bool hasMatrices = traits->f16 + traits->bf16 > 0;
+    int reserved = traits->lanes < kWarpSize || (hasMatrices && traits->result == 0) ? 4096 : 0;
+    return Target{.chip = name,
+                  .sharedBytes = traits->shared - reserved,
+                  .vulkan = traits,
+                  .reservedBytes = reserved};
+  }
+  const auto *found =
+      std::ranges::find(all().begin(), all().end(), llvm::StringRef(name), &Target::chip);
+  return found == all().end() ? std::nullopt : std::optional(*found);
 }
 
 std::string cudaTargetFor(int major, int minor) {

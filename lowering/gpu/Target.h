@@ -1,6 +1,9 @@
 // What a chip offers.
 #pragma once
 
+#include "dialect/contract/VulkanTraits.h"
+
+#include "mlir/IR/Types.h"
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 
@@ -21,9 +24,27 @@ struct Target {
   /// `wgmma`, TMA, `stmatrix` and `setmaxnreg`. Other chips use `mma.sync` and `cp.async`.
   bool hasWarpgroups = false;
 
+  /// Empty for an NVIDIA chip, to which the fields above apply.
+  std::optional<VulkanTraits> vulkan;
+  /// Shared memory that the back end keeps for itself, beside `sharedBytes`.
+  int reservedBytes = 0;
+
+  /// A block is whole subgroups, of any size that the device may have.
+  [[nodiscard]] int leastThreads() const { return vulkan ? 2 * kWarpSize : kWarpSize; }
+  [[nodiscard]] int mostThreads() const { return vulkan ? vulkan->threads : 1024; }
+  /// Otherwise a warp's lanes meet only at barriers of the whole block, so all warps must take the
+  /// same branches.
+  [[nodiscard]] bool hasWholeWarps() const { return !vulkan || vulkan->lanes >= kWarpSize; }
+
+  /// Whether tensor cores take this 16-bit type.
+  [[nodiscard]] bool multiplies(mlir::Type type) const {
+    return !vulkan || (type.isBF16() ? vulkan->bf16 : vulkan->f16) != 0;
+  }
+
+  /// The NVIDIA chips.
   static llvm::ArrayRef<Target> all();
-  /// Null for an unknown name.
-  static const Target *find(llvm::StringRef chip);
+  /// Empty for an unknown name. The target refers to the name's text.
+  static std::optional<Target> find(const std::string &name);
 };
 
 } // namespace recurc

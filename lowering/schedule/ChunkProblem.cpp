@@ -62,6 +62,17 @@ std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes
   return product;
 }
 
+void ChunkProblem::widenOperands() {
+  operand = Float32Type::get(func.getContext());
+  stage.split = false;
+}
+
+Obstacle ChunkProblem::lacksMemory(int chunk, int needed, int available) const {
+  return {loop.getLoc(), ("a chunk of " + Twine(chunk) + " tokens needs " + Twine(needed) +
+                          " bytes of shared memory, and a block has " + Twine(available))
+                             .str()};
+}
+
 bool ChunkProblem::isInvariant(Value value, AxisAnalysis &axes) const {
   return value.getParentBlock() != loop.getBody() && !axes.of(value).has(kTime);
 }

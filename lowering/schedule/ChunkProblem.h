@@ -38,6 +38,11 @@ struct ChunkProblem {
 
   int pairs = 0;
 
+  /// Makes the products f32, which needs no split.
+  void widenOperands();
+  [[nodiscard]] Obstacle lacksMemory(int chunk, int needed, int available) const;
+  /// Then the state takes so many registers that a block has room for only two warpgroups.
+  [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
   /// Whether a chunk takes little preparation, so that longer ones pay.
   [[nodiscard]] bool isLight() const {
     return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;

@@ -47,12 +47,12 @@ SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule) {
 }
 
 /// Lays shared memory out as `footprint` says, and leaves in it what the kernel really took.
-Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, const Plan &plan,
-                  Footprint &footprint, bool isTrial) {
+Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, const Target &target,
+                  Plan &plan, Footprint &footprint, bool isTrial) {
   KernelBuilder kernel(problem.func, plan.kernelName("chunked_" + std::to_string(schedule.rows)),
-                       schedule.threads());
+                       schedule.threads(), target);
   Code &b = kernel.b;
-  Frame &frame = kernel.frame;
+
   Pipeline pipeline{kernel,
                     problem,
                     schedule,
@@ -72,14 +72,8 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, co
   pipeline.scanned = ring("scanned", schedule.stages, schedule.scanWarps());
   tile::InitOp::create(b, b.getArrayAttr({pipeline.loaded, pipeline.prepared, pipeline.scanned}));
 
-  frame.kernel.gridMultiplier = llvm::divideCeil(problem.rows, schedule.rows);
-  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
-  frame.kernel.sharedBytes = barriers;
-  pipeline.origins[problem.row] =
-      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), schedule.rows);
-  pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
-  kernel.sequence = frame.piece(kernel.lastBlockIndex());
-  pipeline.chunks = b.ceilDiv(kernel.sequence.length, schedule.chunk);
+  kernel.frame.kernel.sharedBytes = barriers;
+  locateScanBlock(pipeline);
 
   SmallVector<Block *> groups =
       createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.prepareWarps + 1},
@@ -93,56 +87,47 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, co
   b.setInsertionPointToStart(suppliers[1]);
   emitLoadRole(pipeline);
   footprint = {pipeline.stage, pipeline.common};
-  Kernel made = kernel.finish();
-  if (isTrial)
-    kernel.function.erase();
-  return made;
+  return isTrial ? kernel.discard() : kernel.finish(plan);
+}
+
+ChunkSchedule chooseChunkAndAtom(const ChunkProblem &problem, const Target &target,
+                                 const CompileOptions &options) {
+  bool isNarrow = !problem.operand.isF32();
+  // Longer chunks share the scan's fixed costs among more tokens, but inverses and split pairs
+  // grow faster than that saves.
+  bool isLong =
+      isNarrow && problem.isLight() && !problem.hasManyKeys() &&
+      (!problem.stage.split || (target.hasWarpgroups && problem.paddedKeys() <= kWarpgroupRows));
+  return {.chunk = options.chunk != 0 ? options.chunk
+                   : isLong           ? 32
+                                      : 16,
+          .atom = !isNarrow ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
+                  : target.hasWarpgroups ? tile::Atom::Warpgroup
+                                         : tile::Atom::Warp,
+          .usesTensorMaps = target.hasWarpgroups};
 }
 
 class VariantChooser {
 public:
-  VariantChooser(const ChunkProblem &problem, const Target &target, const CompileOptions &options)
-      : problem(problem), target(target) {
-    bool isNarrow = !problem.operand.isF32();
-    // Longer chunks share the scan's fixed costs among more tokens, but inverses and split pairs
-    // grow faster than that saves.
-    bool isLight =
-        isNarrow && problem.isLight() && !hasManyKeys() &&
-        (!problem.stage.split || (target.hasWarpgroups && problem.paddedKeys() <= kWarpgroupRows));
-    base.chunk = options.chunk != 0 ? options.chunk : isLight ? 32 : 16;
-    base.usesTensorMaps = target.hasWarpgroups;
-    base.atom = !isNarrow ? options.allowTf32 ? tile::Atom::Tf32 : tile::Atom::SplitTf32
-                : target.hasWarpgroups ? tile::Atom::Warpgroup
-                                       : tile::Atom::Warp;
-  }
+  VariantChooser(const ChunkProblem &problem, const ChunkSchedule &base, const Target &target)
+      : problem(problem), target(target), base(base) {}
 
   std::optional<Obstacle> run(Plan &plan) {
-    splitDecayedMatmuls(problem.func, base.chunk);
-    problem.loop = cast<chunk::LoopOp>(
-        succeeded(normalize(problem.func)) ? findRecurrence(problem.func) : problem.loop);
     int fewest = base.atom == tile::Atom::Warpgroup ? kWarpgroupRows : kRowsPerWarp;
-    int most = hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
+    int most =
+        problem.hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
     int widest = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewest, most);
     // Narrower blocks repeat the preparation, but fill a GPU that has few heads to work on.
     for (int rows = widest;
          rows >= fewest && (rows >= kWarpgroupRows || plan.steps.back().variants.empty());
          rows /= 2)
       addVariant(rows, plan);
-    if (plan.steps.back().variants.empty()) {
-
-      return Obstacle{problem.loop.getLoc(),
-                      llvm::formatv("a chunk of {0} tokens needs {1} bytes of shared memory, and a "
-                                    "block has {2}",
-                                    base.chunk, leastBytes, target.sharedBytes)};
-    }
-    plan.chunk = base.chunk;
+    if (plan.steps.back().variants.empty())
+      return problem.lacksMemory(base.chunk, leastBytes, target.sharedBytes);
     return std::nullopt;
   }
 
 private:
-  /// Then the state takes so many registers that a block has room for only two warpgroups.
-  [[nodiscard]] bool hasManyKeys() const { return problem.paddedKeys() > 128; }
-
   /// Takes as many stages as fit, and no more prepare warps than they can keep busy.
   static bool fit(ChunkSchedule &schedule, const Footprint &footprint, int bytes,
                   int fewestStages) {
@@ -159,11 +144,11 @@ private:
     ChunkSchedule schedule = base;
     schedule.rows = rows;
     Footprint footprint;
-    emitKernel(problem, schedule, plan, footprint, /*isTrial=*/true);
+    emitKernel(problem, schedule, target, plan, footprint, /*isTrial=*/true);
     leastBytes = footprint.bytes(schedule);
 
     // Twelve warps leave 168 registers a thread, and eight leave 255.
-    bool isRoomy = !hasManyKeys() && !problem.operand.isF32() && base.chunk <= 32;
+    bool isRoomy = !problem.hasManyKeys() && !problem.operand.isF32() && base.chunk <= 32;
     bool isCrowded = problem.stage.split && problem.paddedKeys() > kWarpgroupRows;
     int spareWarps =
         (isRoomy && (!isCrowded || rows > kWarpgroupRows) ? 12 : 8) - schedule.scanWarps() - 1;
@@ -185,7 +170,8 @@ private:
              schedule.prepareWarps == kWarpsInGroup - 1)
       schedule.borrowedRegisters = 48;
 
-    Variant variant{.kernel = emitKernel(problem, schedule, plan, footprint, /*isTrial=*/false),
+    Variant variant{.kernel =
+                        emitKernel(problem, schedule, target, plan, footprint, /*isTrial=*/false),
                     .blocksPerProcessor = schedule.blocksPerProcessor};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
     // Split operands leave the scan waiting so often that a second block is hidden in it.
@@ -225,7 +211,16 @@ std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, const Target
   if (auto *obstacle = std::get_if<Obstacle>(&analyzed))
     return *obstacle;
   auto &problem = std::get<schedule::ChunkProblem>(analyzed);
-  std::optional<Obstacle> obstacle = schedule::VariantChooser(problem, target, options).run(plan);
+  if (!target.multiplies(problem.operand))
+    problem.widenOperands();
+  schedule::ChunkSchedule base = schedule::chooseChunkAndAtom(problem, target, options);
+  plan.chunk = base.chunk;
+  splitDecayedMatmuls(func, base.chunk);
+  if (succeeded(normalize(func)))
+    problem.loop = cast<chunk::LoopOp>(findRecurrence(func));
+  std::optional<Obstacle> obstacle =
+      target.vulkan ? scheduleChunkPair(problem, base, target, plan)
+                    : schedule::VariantChooser(problem, base, target).run(plan);
   if (!obstacle)
     func.erase();
   return obstacle;

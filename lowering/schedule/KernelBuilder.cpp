@@ -2,8 +2,6 @@
 
 #include "lowering/Types.h"
 
-#include "mlir/IR/Iterators.h"
-
 using namespace mlir;
 
 namespace recurc::schedule {
@@ -33,16 +31,18 @@ Value appendParameter(gpu::GPUFuncOp function, const Argument &argument) {
 
 } // namespace
 
-KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int threads)
-    : function(createKernel(func, name, threads)), b(func.getLoc(), &function.getBody()),
-      frame(func, b,
-            [this](const Argument &argument, unsigned) {
-              return appendParameter(function, argument);
-            }),
+KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int threads,
+                             const Target &target)
+    : target(target), function(createKernel(func, name, threads)),
+      b(func.getLoc(), &function.getBody()), frame(func, b,
+                                                   [this](const Argument &argument, unsigned) {
+                                                     return appendParameter(function, argument);
+                                                   }),
       axes(frame.axes) {
   frame.kernel.name = name;
   frame.kernel.threads = threads;
-  block = b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
+  block = wholeBlock =
+      b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
 }
 
 Value KernelBuilder::threadIndex() {
@@ -100,13 +100,39 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
                                 tensor.binding.getUnitAxis(), width, unit && !isFeature);
 }
 
-Kernel KernelBuilder::finish() {
+Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
+  Value origin = b.i32(0), stride = b.i64(1);
+  return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), b.getF32Type()), pointer,
+                                offset, b.getStrArrayAttr({"word"}), origin, size, stride, "word",
+                                4, false);
+}
+
+Value KernelBuilder::savedWindow(int firstWord, int words, Value isUsed) {
+  Value owner = b.add(b.mul(b.widen(wholeBlock), frame.kernel.threads), b.widen(threadIndex()));
+  Value pointer = frame.argument({Argument::Kind::Pointer, "~" + frame.kernel.name});
+  Value offset = b.add(b.mul(owner, savedWords), firstWord);
+  return wordWindow(pointer, offset, b.select(isUsed, b.i32(words), b.i32(0)));
+}
+
+Kernel KernelBuilder::discard() {
+  function.erase();
+  return frame.kernel;
+}
+
+Kernel KernelBuilder::finish(Plan &plan) {
+  Kernel &made = frame.kernel;
+  made.sharedBytes += target.reservedBytes;
+  if (savedWords != 0) {
+    auto step = static_cast<int>(plan.steps.size()) - 1;
+    std::vector<Count> shape = made.grid;
+    shape.push_back({kSlab, made.slabTokens});
+    shape.push_back({"", made.gridMultiplier * made.threads * savedWords});
+    plan.temporaries.push_back(
+        {"~" + made.name, 4, std::vector<std::string>(shape.size()), shape, step, step});
+  }
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);
-  function.getBody().walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-    if (isOpTriviallyDead(op))
-      op->erase();
-  });
+  eraseUnused(function);
   return frame.kernel;
 }
 

@@ -22,7 +22,7 @@ using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 class KernelBuilder {
 public:
   /// Adds to the `gpu.module` beside `func`, which it makes if there is none.
-  KernelBuilder(rec::FuncOp func, const std::string &name, int threads);
+  KernelBuilder(rec::FuncOp func, const std::string &name, int threads, const Target &target);
 
   StringAttr nameOf(Axis axis) { return b.getStringAttr(axes.name(axis)); }
   /// The size of a feature axis.
@@ -39,9 +39,19 @@ public:
   /// may be any number.
   Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true);
 
-  /// Ends the function.
-  Kernel finish();
+  /// `size` f32 words along the axis "word", aligned to 16 bytes.
+  Value wordWindow(Value pointer, Value offset, Value size);
+  /// Memory of this thread's own, which lasts from one slab to the next.
+  Value savedWindow(int firstWord, int words, Value isUsed);
 
+  /// Ends the function, as a kernel of the plan's last step.
+  Kernel finish(Plan &plan);
+  /// Erases the function of a trial.
+  Kernel discard();
+
+  const Target &target;
+  /// What each thread saves between slabs.
+  int savedWords = 0;
   mlir::gpu::GPUFuncOp function;
   Code b;
   Frame frame;
@@ -49,7 +59,7 @@ public:
   Sequence sequence;
 
 private:
-  Value block;
+  Value block, wholeBlock;
 };
 
 } // namespace recurc::schedule

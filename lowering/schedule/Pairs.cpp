@@ -9,8 +9,16 @@ namespace recurc::schedule {
 
 Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr result) {
   tile::Atom atom = schedule.atom == tile::Atom::Warpgroup ? tile::Atom::Warp : schedule.atom;
-  return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend,
-                             isa<BufferType>(right.getType()));
+  bool isBuffer = isa<BufferType>(right.getType());
+  if (!isBuffer && schedule.supply == Supply::Direct) {
+    if (!passage)
+      passage = ownSlot(matrixType(b.getF32Type(), key, byPanel.extent(kernel.nameOf(key))));
+    Value buffer = view(*passage);
+    tile::SyncOp::create(b);
+    tile::StoreOp::create(b, std::exchange(right, buffer), buffer, b.i32(0));
+    tile::SyncOp::create(b);
+  }
+  return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend, isBuffer);
 }
 
 /// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in

@@ -3,6 +3,7 @@
 //   prepare  warps take chunks in turn, and compute all that lacks the row axis;
 //   scan     each warp carries 16 rows of the state through every chunk.
 // The roles are emitted from last to first, and each supplies what the later ones asked for.
+// Where warps cannot wait for one another, prepare and scan are two kernels instead.
 #pragma once
 
 #include "lowering/schedule/ChunkProblem.h"
@@ -12,7 +13,15 @@
 
 namespace recurc::schedule {
 
+/// How a chunk reaches the scan.
+enum class Supply {
+  Ring,   ///< from the other roles of its block
+  Copied, ///< from an earlier kernel, through shared memory
+  Direct, ///< from an earlier kernel, in device memory
+};
+
 struct ChunkSchedule {
+  Supply supply = Supply::Ring;
   int chunk = 16;
   /// The rows of the state that one block carries.
   int rows = 64;
@@ -24,12 +33,16 @@ struct ChunkSchedule {
   bool usesTensorMaps = false;
 
   [[nodiscard]] int scanWarps() const { return rows / kRowsPerWarp; }
+  /// What the scan's threads copy at once.
+  [[nodiscard]] int copyBytes() const { return scanWarps() * kWarpSize * 16; }
   [[nodiscard]] int threads() const { return (scanWarps() + prepareWarps + 1) * kWarpSize; }
 };
 
 struct Slot {
   BufferType type;
   int offset = 0;
+  /// Otherwise it belongs to a chunk's stage.
+  bool isCommon = false;
 };
 
 /// Hands out shared memory, with matrices first so that their alignment wastes none.
@@ -66,6 +79,9 @@ struct Pipeline {
   tile::RingAttr loaded, prepared, scanned;
   Origins origins;
   Value chunks;
+  /// Between two kernels: the image of the head's first chunk, and where a warp's common slots
+  /// start.
+  Value images, commonOffset;
 
   /// Inputs as they are stored.
   llvm::MapVector<Value, Slot> inputs;
@@ -80,6 +96,14 @@ struct Pipeline {
 void emitScanRole(Pipeline &pipeline, Value warp);
 void emitPrepareRole(Pipeline &pipeline, Value warp);
 void emitLoadRole(Pipeline &pipeline);
+/// One warp prepares the chunk with this number.
+void emitPreparation(Pipeline &pipeline, Value chunk);
+/// Adds to the scan's loop the copies of all that it has asked for.
+void emitChunkCopies(Pipeline &pipeline, mlir::scf::ForOp loop);
+/// Gives the block its rows, its head and its sequence.
+void locateScanBlock(Pipeline &pipeline);
+std::optional<Obstacle> scheduleChunkPair(ChunkProblem problem, ChunkSchedule schedule,
+                                          const Target &target, Plan &plan);
 
 class Role : public TileEmitter {
 public:
@@ -98,6 +122,12 @@ protected:
   /// Moves the current scope to the chunk and the stage of this step.
   void enterChunk(Value step);
   Value view(Slot slot);
+  Slot commonSlot(BufferType type);
+  /// For what only this role reads back.
+  Slot ownSlot(BufferType type);
+  BufferType vectorType(AxisSet has);
+  /// A tile of an input with T, from the stage if it is there.
+  Value inputTile(Value input, Value column, LayoutAttr layout);
   BufferType matrixType(mlir::Type element, Axis columnAxis, int columns);
   Slot inputSlot(Value input);
   Slot vectorSlot(Value value);
@@ -126,7 +156,9 @@ protected:
   const ChunkProblem &problem;
   const ChunkSchedule &schedule;
   const Axis key, row;
-  Value stageOffset;
+  Value stageOffset, image;
+  /// Whether this role finds the stage, inputs included, in shared memory.
+  bool isStaged;
 };
 
 } // namespace recurc::schedule

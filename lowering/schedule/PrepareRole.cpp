@@ -14,6 +14,11 @@ constexpr size_t kChunkScope = 1, kPanelScope = 2;
 PrepareRole::PrepareRole(Pipeline &pipeline)
     : Role(pipeline), byPanel(fragment(kTime, schedule.chunk, key, kPanelKeys)),
       bySource(fragment(kTime, schedule.chunk, kSource, schedule.chunk)) {
+  isStaged = schedule.supply == Supply::Ring;
+  for (auto [value, slot] : pipeline.vectors)
+    plan(value);
+  for (const auto &[operand, slots] : pipeline.operands)
+    plan(operand.first);
   StringAttr time = kernel.nameOf(kTime);
   SmallVector<tile::Digit> lanes;
   for (int stride = 1; stride < kWarpSize; stride *= 2)
@@ -39,11 +44,14 @@ void PrepareRole::plan(Value value) {
   depths[value] = depth;
 }
 
+void PrepareRole::runOnce(Value chunk) {
+  scoped([&] {
+    enterChunk(problem.stage.reverse ? b.sub(b.sub(pipeline.chunks, 1), chunk) : chunk);
+    prepareChunk();
+  });
+}
+
 void PrepareRole::run(Value warp) {
-  for (auto [value, slot] : pipeline.vectors)
-    plan(value);
-  for (const auto &[operand, slots] : pipeline.operands)
-    plan(operand.first);
   // A token's scalars come straight from device memory, and are read one turn ahead.
   SmallVector<Value> scalars;
   for (Value value : llvm::make_first_range(depths))
@@ -59,23 +67,23 @@ void PrepareRole::run(Value warp) {
                Code::Values next = readScalars(b.add(chunk, schedule.prepareWarps));
                for (auto [value, tile] : llvm::zip(scalars, current))
                  remember(value, tile);
-               prepareChunk(chunk);
+               enterChunk(chunk);
+               tile::AwaitOp::create(b, pipeline.loaded, chunk);
+               prepareChunk();
+               tile::ArriveOp::create(b, pipeline.prepared, chunk, false,
+                                      schedule.atom == tile::Atom::Warpgroup);
                return next;
              });
 }
 
-void PrepareRole::prepareChunk(Value chunk) {
-  enterChunk(chunk);
+void PrepareRole::prepareChunk() {
   int deepest = 0;
   for (int depth : llvm::make_second_range(depths))
     deepest = std::max(deepest, depth);
-  tile::AwaitOp::create(b, pipeline.loaded, chunk);
   for (int depth = 0; depth <= deepest; ++depth) {
     supply(depth, false);
     sweep(depth);
   }
-  tile::ArriveOp::create(b, pipeline.prepared, chunk, false,
-                         schedule.atom == tile::Atom::Warpgroup);
 }
 
 /// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
@@ -164,23 +172,24 @@ Slot PrepareRole::vectorOf(Value value) {
   if (!storedVectors.contains(value))
     inScope(kChunkScope,
             [&] { return storeVector(value, emit(value, project(byLane, axes.of(value)))); });
-  return vectorSlot(value);
+  return storedVectors[value];
 }
 
 Value PrepareRole::storeVector(Value value, Value tile) {
   if (axes.of(value).has(kTime))
     tile = fillPadding(tile, kTime, 0);
-  tile::StoreOp::create(b, remember(value, tile), view(vectorSlot(value)), b.i32(0));
+  Slot slot = storedVectors[value] =
+      isStaged ? vectorSlot(value) : commonSlot(vectorType(axes.of(value)));
+  tile::StoreOp::create(b, remember(value, tile), view(slot), b.i32(0));
+  if (!isStaged && pipeline.vectors.contains(value))
+    tile::StoreOp::create(b, tile, view(vectorSlot(value)), b.i32(0));
   tile::SyncOp::create(b);
-  storedVectors.insert(value);
   return tile;
 }
 
 /// Stores a tile along T in a vector of its own.
 Slot PrepareRole::stash(Value tile) {
-  Slot slot =
-      pipeline.stage.allocate(BufferType::get(b.getContext(), b.getF32Type(), b.getStringAttr(""),
-                                              1, kernel.nameOf(kTime), schedule.chunk, 0));
+  Slot slot = ownSlot(vectorType({kTime}));
   tile::StoreOp::create(b, tile, view(slot), b.i32(0));
   tile::SyncOp::create(b);
   return slot;
@@ -202,7 +211,7 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout)
                                      : emit(input, layout);
   }
-  Slot scratch = pipeline.stage.allocate(matrixType(b.getF32Type(), kSource, schedule.chunk));
+  Slot scratch = ownSlot(matrixType(b.getF32Type(), kSource, schedule.chunk));
   if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
     auto operand = [&](Value x) {
       return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
@@ -231,7 +240,7 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   }
   // The right operand is summed over its rows, so it is transposed on its way through the stage.
   Value tokens = summand(op.getTokens(), byPanel, kTime);
-  Value buffer = view(pipeline.stage.allocate(matrixType(problem.operand, key, kPanelKeys)));
+  Value buffer = view(ownSlot(matrixType(problem.operand, key, kPanelKeys)));
   tile::StoreOp::create(b, tokens, buffer, b.i32(0));
   tile::SyncOp::create(b);
   Value product = multiply(asOperand(matrix), buffer, {}, byPanel);
@@ -248,7 +257,7 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
   if (isVector && (layout != project(byLane, has) || storedVectors.contains(value)))
     return load(vectorOf(value), {}, layout);
   if (isa<InputOp>(op) && has.has(key))
-    return load(inputSlot(value), origins()[key], layout);
+    return inputTile(value, origins()[key], layout);
   if (isa<chunk::SourceOp, chunk::InverseOp, chunk::ComposeOp>(op))
     return produceMatrix(op, layout);
   if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
@@ -271,6 +280,8 @@ LayoutAttr PrepareRole::layoutFor(AxisSet has) {
 size_t PrepareRole::scopeFor(Value value) {
   return axes.of(value).has(key) ? kPanelScope : problem.isInvariant(value, axes) ? 0 : kChunkScope;
 }
+
+void emitPreparation(Pipeline &pipeline, Value chunk) { PrepareRole(pipeline).runOnce(chunk); }
 
 void emitPrepareRole(Pipeline &pipeline, Value warp) { PrepareRole(pipeline).run(warp); }
 

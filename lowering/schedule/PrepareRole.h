@@ -10,12 +10,14 @@ namespace recurc::schedule {
 class PrepareRole : public Role {
 public:
   explicit PrepareRole(Pipeline &pipeline);
+  /// As a role of the ring, and as a kernel that takes one chunk.
   void run(Value warp);
+  void runOnce(Value chunk);
 
 private:
   // PrepareRole.cpp
   void plan(Value value);
-  void prepareChunk(Value chunk);
+  void prepareChunk();
   void sweep(int depth);
   void supply(int depth, bool inSweep);
   Slot vectorOf(Value value);
@@ -41,7 +43,9 @@ private:
   llvm::MapVector<Value, int> depths;
   /// The ops that sum along the key axis.
   llvm::SmallVector<mlir::Operation *> sums;
-  llvm::DenseSet<Value> storedVectors;
+  llvm::DenseMap<Value, Slot> storedVectors;
+  /// Where a right operand passes through, on a target that takes none from registers.
+  std::optional<Slot> passage;
 };
 
 } // namespace recurc::schedule

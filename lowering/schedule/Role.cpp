@@ -1,3 +1,4 @@
+#include "lowering/Types.h"
 #include "lowering/schedule/Pipeline.h"
 
 using namespace mlir;
@@ -5,9 +6,24 @@ using namespace recurc::rec;
 
 namespace recurc::schedule {
 
+void locateScanBlock(Pipeline &pipeline) {
+  KernelBuilder &kernel = pipeline.kernel;
+  Frame &frame = kernel.frame;
+  Code &b = kernel.b;
+  int rows = pipeline.schedule.rows;
+  frame.kernel.gridMultiplier = llvm::divideCeil(pipeline.problem.rows, rows);
+  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
+  pipeline.origins[pipeline.problem.row] =
+      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
+  pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
+  kernel.sequence = frame.piece(kernel.lastBlockIndex());
+  pipeline.chunks = b.ceilDiv(kernel.sequence.length, pipeline.schedule.chunk);
+}
+
 Role::Role(Pipeline &pipeline)
     : TileEmitter(pipeline.kernel), pipeline(pipeline), problem(pipeline.problem),
-      schedule(pipeline.schedule), key(problem.key), row(problem.row) {
+      schedule(pipeline.schedule), key(problem.key), row(problem.row),
+      isStaged(schedule.supply != Supply::Direct) {
   origins() = pipeline.origins;
 }
 
@@ -15,44 +31,68 @@ void Role::enterChunk(Value step) {
   Value chunk = problem.stage.reverse ? b.sub(b.sub(pipeline.chunks, 1), step) : step;
   origins()[kTime] = b.mul(chunk, schedule.chunk);
   stageOffset = b.mul(b.rem(step, schedule.stages), pipeline.stageBytes);
+  if (pipeline.images)
+    image = b.element(
+        pipeline.images, b.getI8Type(),
+        b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), pipeline.stageBytes));
 }
 
 Value Role::view(Slot slot) {
+  if (slot.isCommon)
+    return b.make<tile::ViewOp>(
+        slot.type, b.add(pipeline.commonOffset ? pipeline.commonOffset : b.i32(0), slot.offset));
+  if (!isStaged)
+    return b.make<tile::ViewOp>(slot.type, b.i32(slot.offset), image);
   return b.make<tile::ViewOp>(slot.type, b.add(stageOffset, pipeline.stageStart + slot.offset));
 }
 
+Slot Role::commonSlot(BufferType type) {
+  return {type, pipeline.common.allocate(type).offset, true};
+}
+
+Slot Role::ownSlot(BufferType type) {
+  return schedule.supply == Supply::Ring ? pipeline.stage.allocate(type) : commonSlot(type);
+}
+
 BufferType Role::matrixType(Type element, Axis columnAxis, int columns) {
+  // Without a swizzle, rows start in different banks.
+  int pitch = schedule.supply == Supply::Ring ? 0 : columns + 16 / bytesOf(element);
   return BufferType::get(b.getContext(), element, kernel.nameOf(kTime), schedule.chunk,
-                         kernel.nameOf(columnAxis), columns, 0);
+                         kernel.nameOf(columnAxis), columns, pitch);
 }
 
 Slot Role::inputSlot(Value input) {
   if (!pipeline.inputs.contains(input)) {
     Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
-    pipeline.inputs[input] = pipeline.stage.allocate(
-        axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
-                                : matrixType(element, row, schedule.rows));
+    pipeline.inputs[input] =
+        ownSlot(axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
+                                        : matrixType(element, row, schedule.rows));
   }
   return pipeline.inputs[input];
 }
 
+Value Role::inputTile(Value input, Value column, LayoutAttr layout) {
+  return isStaged ? load(inputSlot(input), column, layout) : TileEmitter::produce(input, layout);
+}
+
+BufferType Role::vectorType(AxisSet has) {
+  StringAttr none = b.getStringAttr("");
+  StringAttr axis = has.has(key)     ? kernel.nameOf(key)
+                    : has.has(kTime) ? kernel.nameOf(kTime)
+                                     : none;
+  int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
+  return BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length, 0);
+}
+
 Slot Role::vectorSlot(Value value) {
-  if (!pipeline.vectors.contains(value)) {
-    AxisSet has = axes.of(value);
-    StringAttr none = b.getStringAttr("");
-    StringAttr axis = has.has(key)     ? kernel.nameOf(key)
-                      : has.has(kTime) ? kernel.nameOf(kTime)
-                                       : none;
-    int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
-    pipeline.vectors[value] = pipeline.stage.allocate(
-        BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length, 0));
-  }
+  if (!pipeline.vectors.contains(value))
+    pipeline.vectors[value] = pipeline.stage.allocate(vectorType(axes.of(value)));
   return pipeline.vectors[value];
 }
 
 bool Role::isStoredOperand(Value value, Axis axis) {
   auto input = value.getDefiningOp<InputOp>();
-  return input && AxisSet{kTime, axis}.within(axes.of(value)) &&
+  return isStaged && input && AxisSet{kTime, axis}.within(axes.of(value)) &&
          BoundTensor(input).binding.getDtype() == problem.operand;
 }
 

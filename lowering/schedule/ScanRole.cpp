@@ -42,8 +42,10 @@ public:
       }
     }
     Code::Values finals =
-        scopedLoop(b.i32(0), pipeline.chunks, 1, states,
-                   [&](Value chunk, ValueRange current) { return step(chunk, current); });
+        loopOverTokens(pipeline.chunks, schedule.chunk, states,
+                       [&](Value chunk, ValueRange current) { return step(chunk, current); });
+    if (schedule.supply == Supply::Copied)
+      emitChunkCopies(pipeline, finals[0].getDefiningOp<scf::ForOp>());
     for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
       remember(result, tile);
     for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
@@ -95,7 +97,8 @@ private:
       remember(state, tile);
     if (!problem.stage.reverse)
       saveAtEdge(current);
-    tile::AwaitOp::create(b, pipeline.prepared, chunk);
+    if (schedule.supply == Supply::Ring)
+      tile::AwaitOp::create(b, pipeline.prepared, chunk);
     for (int wave = 1; wave <= lastWave; ++wave) {
       issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.wave == wave; }));
       // Sums are taken at once, which frees the registers of their terms.
@@ -117,7 +120,8 @@ private:
           loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
       next.push_back(addOwnTokens(current[next.size()], summand(value, byToken, kTime)));
     }
-    tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
+    if (schedule.supply == Supply::Ring)
+      tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
     for (auto [output, tile] : outputs)
       tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
     if (problem.stage.reverse)
@@ -283,8 +287,11 @@ private:
   /// columns that only this warp uses, gives each lane 16 contiguous bytes.
   void writeTokens(OutputOp output, Value tile) {
     Type element = BoundTensor(output).binding.getDtype();
-    Slot slot = pipeline.common.allocate(matrixType(element, row, schedule.rows));
-    Value buffer = b.make<tile::ViewOp>(slot.type, b.i32(slot.offset));
+    // Vulkan has no 16-bit stores to shared memory, so its outputs share one f32 buffer.
+    bool isShared = schedule.supply != Supply::Ring;
+    if (!isShared || !transposing)
+      transposing = commonSlot(matrixType(isShared ? b.getF32Type() : element, row, schedule.rows));
+    Value buffer = view(*transposing);
     tile::StoreOp::create(b, tile, buffer, firstRow);
     tile::SyncOp::create(b);
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
@@ -297,6 +304,8 @@ private:
     auto layout = LayoutAttr::of(
         b.getContext(), {{rows, width, 1}, {time, schedule.chunk / tokens, tokens}}, lanes);
     write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, firstRow));
+    if (isShared)
+      tile::SyncOp::create(b);
   }
 
   Value produce(Value value, LayoutAttr layout) override {
@@ -309,7 +318,7 @@ private:
         !(sum && sum.getAxis() == axes.name(row)))
       return load(vectorSlot(value), {}, layout);
     if (value.getDefiningOp<InputOp>())
-      return load(inputSlot(value), firstRow, layout);
+      return inputTile(value, firstRow, layout);
     return TileEmitter::produce(value, layout);
   }
 
@@ -321,6 +330,7 @@ private:
   chunk::LoopOp loop;
   Value firstRow;
   LayoutAttr byKey, byToken;
+  std::optional<Slot> transposing;
   /// The outputs that are sums over tokens.
   SmallVector<OutputOp> summed;
   SmallVector<Multiplication> multiplications;

@@ -63,10 +63,12 @@ public:
           carried.push_back(splat(
               0, isStepwise ? layoutFor(has) : summingLayout(groupLayout(has | AxisSet{kTime}))));
     Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
+    auto step = [&](Value index, ValueRange current) {
+      return runGroup(stage.reverse ? b.sub(b.sub(groups, 1), index) : index, current);
+    };
     if (scan.getNumResults() != 0)
-      carried = scopedLoop(b.i32(0), groups, 1, carried, [&](Value index, ValueRange current) {
-        return runGroup(stage.reverse ? b.sub(b.sub(groups, 1), index) : index, current);
-      });
+      carried = stage.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
+                               : loopOverTokens(groups, plan.group, carried, step);
 
     Value *next = carried.begin();
     for (Value result : scan.getFinalStates().drop_front(stage.replayed))
@@ -138,8 +140,9 @@ private:
     if (!plan.stepwise.empty() || !plan.staged.empty() || !plan.isGrouped || !next.empty()) {
       synchronize();
       // Warps that would only repeat the first one's steps leave them out.
-      if (plan.isGrouped && llvm::none_of(whole.getThreads().drop_front(kLaneBits),
-                                          [](tile::Digit x) { return x.axis; }))
+      if (plan.isGrouped && kernel.target.hasWholeWarps() &&
+          llvm::none_of(whole.getThreads().drop_front(kLaneBits),
+                        [](tile::Digit x) { return x.axis; }))
         count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
       next = stage.replayed != 0 ? replay(first, count, saved, next)
                                  : advance(first, count, next, false);
@@ -429,7 +432,7 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
   if (failed(normalize(func)))
     return failure();
   // An expansion may put another rotation in the steps, so it is all or none.
-  SerialPlan spread(func, target.sharedBytes);
+  SerialPlan spread(func, target);
   if (func.walk([&](Operation *op) {
             return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt()
                                                                        : WalkResult::advance();
@@ -437,15 +440,15 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
           .wasInterrupted()) {
     if (failed(expandRotations(func)))
       return failure();
-    spread = SerialPlan(func, target.sharedBytes);
+    spread = SerialPlan(func, target);
   }
   if (spread.registers > kMostRegisters)
     return emitError(spread.scan.getLoc(),
                      "one head's values are too large for a block's registers; "
                      "use smaller feature sizes, or the CPU");
-  KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads());
+  KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads(), target);
   SerialEmitter(kernel, spread).run();
-  Variant variant{.kernel = kernel.finish(),
+  Variant variant{.kernel = kernel.finish(plan),
                   .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
                             " of " + func.getHeadAxis().str() + " in a block"}};
   // Small states hide their latency only among many warps.

@@ -2,7 +2,6 @@
 
 #include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
-#include "lowering/gpu/Target.h"
 
 #include <set>
 
@@ -13,7 +12,7 @@ namespace recurc::schedule {
 namespace {
 
 using tile::kLaneBits;
-constexpr int kUsualBits = 7, kMostBits = 10;
+constexpr int kUsualBits = 7;
 constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16, kVectorElements = 8;
 /// Leaves room for several blocks on a multiprocessor.
 constexpr int kUsualSharedBytes = 44 * 1024;
@@ -82,7 +81,7 @@ int SerialPlan::bufferBytes(Value value) const {
   return static_cast<int>(llvm::alignTo(4 * partsOf(value) * group * pitch(axes.of(value)), 16));
 }
 
-void SerialPlan::spread(FuncOp func) {
+void SerialPlan::spread(FuncOp func, const Target &target) {
   bits.clear();
   threadBits = 0;
   std::set<AxisSet> shapes{{}};
@@ -124,17 +123,18 @@ void SerialPlan::spread(FuncOp func) {
   auto shrinkTo = [&](int64_t wanted, int mostBits) {
     for (AxisSet largest;
          (registers = count(largest = std::ranges::max(shapes, {}, count))) > wanted &&
-         threadBits < mostBits;
+         threadBits < mostBits && threads() < target.mostThreads();
          ++threadBits)
       ++bits[std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); })];
   };
   if (stage.strip > 1)
     shrinkTo(kStripRegisters, kUsualBits + 1);
-  shrinkTo(stage.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, kMostBits);
+  shrinkTo(stage.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, INT_MAX);
   for (; split && threadBits < kUsualBits && extent(*split) < axes.size(*split); ++threadBits)
     ++bits[*split];
   shrinkTo(1, kLaneBits);
-  threadBits = std::max(threadBits, stage.parallel ? kUsualBits : kLaneBits);
+  threadBits = std::max(
+      threadBits, stage.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads()));
 }
 
 bool SerialPlan::isWide(Value value) const {
@@ -211,7 +211,7 @@ bool SerialPlan::fit(int sharedBytes) {
   return false;
 }
 
-SerialPlan::SerialPlan(FuncOp func, int sharedBytes)
+SerialPlan::SerialPlan(FuncOp func, const Target &target)
     : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)) {
   // The input with the most to read decides.
   int64_t most = 0;
@@ -223,15 +223,15 @@ SerialPlan::SerialPlan(FuncOp func, int sharedBytes)
       most = elements, isTimeMajor = BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
   }
   divide();
-  spread(func);
-  if (fit(sharedBytes))
+  spread(func, target);
+  if (fit(target.sharedBytes))
     return;
   group = stage.span != 0 && !stage.parallel ? stage.span : 32;
   isGrouped = false;
   staged.clear();
   exported.clear();
   split.reset();
-  spread(func);
+  spread(func, target);
 }
 
 bool SerialPlan::canRotate(Operation *op) const {

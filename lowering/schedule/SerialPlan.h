@@ -5,6 +5,7 @@
 #pragma once
 
 #include "dialect/rec/Axes.h"
+#include "lowering/gpu/Target.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -13,7 +14,7 @@
 namespace recurc::schedule {
 
 struct SerialPlan {
-  SerialPlan(rec::FuncOp func, int sharedBytes);
+  SerialPlan(rec::FuncOp func, const Target &target);
 
   /// The elements along an axis that a thread holds in a step, and that its block does.
   [[nodiscard]] int perThread(rec::Axis axis) const;
@@ -57,7 +58,7 @@ struct SerialPlan {
   llvm::SetVector<mlir::Value> staged, exported;
 
 private:
-  void spread(rec::FuncOp func);
+  void spread(rec::FuncOp func, const Target &target);
   bool isWide(mlir::Value value) const;
   void divide();
   bool fit(int sharedBytes);

@@ -325,7 +325,7 @@ LogicalResult recurc::scheduleStream(FuncOp func, const Target &target, Plan &pl
     return emitError(conv.getLoc(), "on a GPU, a convolution has at most ")
            << kMostTaps << " taps, since they stay in registers; use the CPU";
   StreamShape shape = chooseShape(func, taps);
-  KernelBuilder kernel(func, plan.kernelName("streaming"), kThreads);
+  KernelBuilder kernel(func, plan.kernelName("streaming"), kThreads, target);
   bool isAdjoint = func.getStage().has_value();
   if (isAdjoint) {
     // A longer tile reads its earlier inputs again less often, and takes the registers of half the
@@ -338,7 +338,7 @@ LogicalResult recurc::scheduleStream(FuncOp func, const Target &target, Plan &pl
     StreamEmitter(kernel, conv, shape).run();
   }
   plan.steps.back().variants = {
-      {.kernel = kernel.finish(),
+      {.kernel = kernel.finish(plan),
        .blocksPerProcessor = taps > 4                         ? 1
                              : isAdjoint || shape.isTimeMajor ? 4
                                                               : 5,

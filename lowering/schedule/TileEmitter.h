@@ -35,6 +35,10 @@ protected:
   /// Runs `body` in a new scope, at the start of a loop's body.
   Code::Values scopedLoop(Value from, Code::Operand to, int step, mlir::ValueRange carried,
                           llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
+  /// The loop through a whole sequence. Where a dispatch takes one slab of it, what is carried
+  /// waits in memory for the next, and the rest of the kernel runs only after the last.
+  Code::Values loopOverTokens(Value steps, int tokensInStep, mlir::ValueRange inits,
+                              llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
   /// Runs `body` in a new scope, in place.
   void scoped(llvm::function_ref<void()> body);
   /// Runs `body` in an enclosing scope, before the loop that leads from it to the current one.

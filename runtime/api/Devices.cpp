@@ -4,11 +4,12 @@ using namespace recurc::runtime;
 
 namespace {
 
-recurc_status copyBytes(recurc_device device, void *to, const void *from, size_t bytes) {
+recurc_status copyBytes(decltype(&Device::upload) copy, recurc_device device, void *to,
+                        const void *from, size_t bytes) {
   return guarded([&] {
     if (bytes != 0)
-      Device::get(device).copy(&required(static_cast<char *>(to), "to"),
-                               &required(static_cast<const char *>(from), "from"), bytes);
+      (Device::get(device).*copy)(&required(static_cast<char *>(to), "to"),
+                                  &required(static_cast<const char *>(from), "from"), bytes);
   });
 }
 
@@ -31,11 +32,11 @@ recurc_status recurc_deallocate(recurc_device device, void *data) {
 
 recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from,
                                     size_t bytes) {
-  return copyBytes(device, to, from, bytes);
+  return copyBytes(&Device::upload, device, to, from, bytes);
 }
 
 recurc_status recurc_copy_to_host(recurc_device device, void *to, const void *from, size_t bytes) {
-  return copyBytes(device, to, from, bytes);
+  return copyBytes(&Device::download, device, to, from, bytes);
 }
 
 recurc_status recurc_synchronize(recurc_device device) {
@@ -45,4 +46,20 @@ recurc_status recurc_synchronize(recurc_device device) {
 recurc_status recurc_copy_bandwidth(recurc_device device, double *bytesPerSecond) {
   return guarded(
       [&] { required(bytesPerSecond, "bytes_per_second") = Device::get(device).copyBandwidth(); });
+}
+
+recurc_status recurc_vulkan_attach(const recurc_vulkan_device *given, recurc_device *device) {
+  return guarded([&] {
+    recurc_device &result = required(device, "device");
+    if (required(given, "given").struct_size != sizeof *given ||
+        given->get_instance_proc_addr == nullptr || given->instance == nullptr ||
+        given->physical_device == nullptr || given->device == nullptr || given->queue == nullptr)
+      throw invalid("a Vulkan device needs all its handles, and a struct_size of "
+                    "sizeof(recurc_vulkan_device)");
+    result = attachVulkanDevice(*given);
+  });
+}
+
+recurc_status recurc_vulkan_detach(recurc_device device) {
+  return guarded([&] { detachVulkanDevice(device); });
 }

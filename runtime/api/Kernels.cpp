@@ -26,17 +26,12 @@ struct recurc_kernel {
 
 namespace {
 
-CompileOptions optionsFor(const Config &config, const Call &call, const Device &device) {
+CompileOptions optionsFor(const Config &config, const Call &call, Device &device) {
   CompileOptions options = config.compile;
-  if (device.target.empty())
-    throw Error(Error::Kind::Unsupported, device.name + " is older than sm_80; use the CPU");
-  if (options.target.empty())
-    options.target = device.target;
-  if ((options.target == "cpu") != (device.target == "cpu"))
-    throw invalid("the target is " + options.target + ", but the tensors are on " + device.name +
-                  "; choose a target for that device, or none");
+  options.target = device.chooseTarget(options.target);
   if (options.sharedMemoryLimit == 0 || options.sharedMemoryLimit > device.sharedBytes)
     options.sharedMemoryLimit = device.sharedBytes;
+  options.isForLoading = true;
   options.doublePrecision |= call.hasF64();
   return options;
 }

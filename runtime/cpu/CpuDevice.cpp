@@ -40,8 +40,12 @@ public:
       : Program(binary.plan, processors), functions(linkHostCode(binary)) {}
 
 private:
-  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
-           void *) const override {
+  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *) const override {
+    for (const auto &[kernel, blocks, row] : dispatches)
+      runKernel(*kernel, blocks, call, row);
+  }
+
+  void runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row) const {
     std::vector<int64_t> arguments;
     arguments.reserve(kernel.arguments.size());
     for (const Argument &argument : kernel.arguments)
@@ -70,15 +74,15 @@ public:
   }
   void *allocate(size_t bytes) override { return new CacheLine[linesFor(bytes)]; }
   void deallocate(void *data) override { delete[] static_cast<CacheLine *>(data); }
-  void copy(void *to, const void *from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void upload(void *to, const void *from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void synchronize() override {}
 
   void copyWithin(void *to, const void *from, size_t bytes, void *) override {
     size_t share = bytes / processors + 1;
     runBlocks(processors, processors, 0, [&](int64_t part, void *) {
       size_t first = std::min(part * share, bytes);
-      copy(static_cast<char *>(to) + first, static_cast<const char *>(from) + first,
-           std::min(share, bytes - first));
+      upload(static_cast<char *>(to) + first, static_cast<const char *>(from) + first,
+             std::min(share, bytes - first));
     });
   }
 

@@ -23,6 +23,8 @@ public:
     name = text.data();
     target = targetOfChip(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    if (target.empty())
+      problem = name + " is older than sm_80; use Vulkan or the CPU";
     processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     sharedBytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     size_t total = 0;
@@ -46,7 +48,7 @@ public:
     RECURC_CUDA(cuMemFree, addressOf(data));
   }
 
-  void copy(void *to, const void *from, size_t bytes) override {
+  void upload(void *to, const void *from, size_t bytes) override {
     ContextGuard guard(context());
     RECURC_CUDA(cuMemcpy, addressOf(to), addressOf(from), bytes);
     RECURC_CUDA(cuStreamSynchronize, nullptr);
@@ -95,8 +97,6 @@ public:
   }
 
 private:
-  static constexpr int kCallsInGraph = 4;
-
   [[nodiscard]] int attribute(CUdevice_attribute which) const {
     int value = 0;
     RECURC_CUDA(cuDeviceGetAttribute, &value, which, device);

@@ -79,9 +79,15 @@ void CudaProgram::report(const Kernel &kernel, nlohmann::json &entry) const {
   }
 }
 
-void CudaProgram::run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+void CudaProgram::run(const std::vector<Dispatch> &dispatches, const Call &call,
                       void *stream) const {
   ContextGuard guard(context);
+  for (const auto &[kernel, blocks, row] : dispatches)
+    runKernel(*kernel, blocks, call, row, stream);
+}
+
+void CudaProgram::runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+                            void *stream) const {
   std::vector<Parameter> parameters(kernel.arguments.size());
   std::vector<void *> pointers(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {

@@ -12,8 +12,9 @@ public:
   void report(const Kernel &kernel, nlohmann::json &entry) const override;
 
 private:
-  void run(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
-           void *stream) const override;
+  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *stream) const override;
+  void runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
+                 void *stream) const;
 
   CUcontext context;
   std::shared_ptr<CUmod_st> module;

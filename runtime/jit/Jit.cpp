@@ -64,6 +64,11 @@ Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOp
   return {std::move(compiled.plan), std::move(compiled.output)};
 }
 
+Binary compileProbe(const std::string &target) {
+  Compiled compiled = compileMatrixProbe(target);
+  return {std::move(compiled.plan), std::move(compiled.output)};
+}
+
 std::string targetOfChip(int major, int minor) { return cudaTargetFor(major, minor); }
 
 std::string hostFeatures() { return hostDescription(); }

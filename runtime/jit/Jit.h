@@ -23,6 +23,9 @@ struct Spec {
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,
                    recurc_level level);
 
+/// See compileMatrixProbe.
+Binary compileProbe(const std::string &target);
+
 /// Empty for a chip that is too old.
 std::string targetOfChip(int major, int minor);
 /// What CPU code depends on, beside its target's name.

@@ -40,8 +40,12 @@ std::string assemble(const std::string &ptx, const std::string &target) {
 
 void compile(const Request &request) {
   const Case &settings = request.settings;
-  if (settings.target == "cpu" && (request.emit == "ptx" || request.emit == "cubin"))
-    throw std::runtime_error("--emit " + request.emit + " needs a GPU target, such as sm_90a");
+  bool isVulkan = settings.target.starts_with("vulkan");
+  if ((settings.target == "cpu" || isVulkan) && (request.emit == "ptx" || request.emit == "cubin"))
+    throw std::runtime_error("--emit " + request.emit +
+                             " needs a GPU target of NVIDIA's, such as sm_90a");
+  if (request.emit == "spirv" && !isVulkan)
+    throw std::runtime_error("--emit spirv needs --target vulkan");
   const std::map<std::string, recurc_level> levels{{"rec", RECURC_LEVEL_REC},
                                                    {"chunk", RECURC_LEVEL_CHUNK},
                                                    {"tile", RECURC_LEVEL_TILE},

@@ -73,12 +73,13 @@ void explain(const Request &request) {
   // A named target needs no device. Otherwise the kernel is loaded, which tells its registers.
   bool loads = settings.target.empty();
   ChosenDevice device = loads ? request.device() : ChosenDevice();
-  if (loads)
-    settings.target = device.target;
+
+  Tensors tensors = placeholders(spec, settings.config(), device.device);
+  json plan =
+      json::parse(loads ? spec.prepare(tensors, settings.config()).planJson()
+                        : spec.emit(RECURC_LEVEL_CODE, settings.config(), tensors).planJson);
+  settings.target = plan["target"];
   Config config = settings.config();
-  Tensors tensors = placeholders(spec, config, device.device);
-  json plan = json::parse(loads ? spec.prepare(tensors, config).planJson()
-                                : spec.emit(RECURC_LEVEL_CODE, config, tensors).planJson);
   if (request.asJson) {
     std::cout << plan.dump(2) << "\n";
     return;
@@ -118,8 +119,10 @@ void listDevices(const Request &request) {
   }
   for (const json &device : found["devices"])
     std::cout << text(device["backend"]) << " " << device["index"] << ": " << text(device["name"])
-              << ", target " << text(device["target"]) << ", " << device["processors"]
-              << " processors\n";
+              << ", target " << text(device["target"])
+              << (device["processors"] == 0 ? ""
+                                            : ", " + device["processors"].dump() + " processors")
+              << "\n";
   for (const json &note : found["notes"])
     std::cout << "note: " << text(note) << "\n";
 }

@@ -10,17 +10,20 @@ namespace recurc::cli {
 
 ChosenDevice chooseDevice(const std::string &backend, int index) {
   json found = json::parse(devicesJson());
+  // CUDA's devices are listed first.
   for (const json &device : found["devices"])
-    if (backend != "cpu" && device["backend"] == "cuda" && device["index"] == index)
-      return {cuda(index), device["name"], device["target"]};
-  if (backend == "cuda" || index != 0) {
+    if (device["backend"] != "cpu" && device["index"] == index &&
+        (backend == "auto" ? !device["software"].get<bool>() : device["backend"] == backend))
+      return {device["backend"] == "cuda" ? cuda(index) : vulkan(index), device["name"],
+              device["software"]};
+  if ((backend != "auto" && backend != "cpu") || index != 0) {
     std::string reasons;
     for (const json &note : found["notes"])
       reasons += ": " + note.get<std::string>();
     throw std::runtime_error("cannot use device " + std::to_string(index) + " of the backend '" +
                              backend + "'" + reasons + "; `recurc devices` lists what there is");
   }
-  return {kCpu, found["devices"][0]["name"], "cpu"};
+  return {kCpu, found["devices"][0]["name"]};
 }
 
 void reportRemarks(const json &plan) {

@@ -9,12 +9,12 @@ namespace recurc::cli {
 
 struct ChosenDevice {
   recurc_device device = kCpu;
-  std::string name, target;
-
-  [[nodiscard]] bool isCpu() const { return device.backend == RECURC_CPU; }
+  std::string name;
+  bool isSoftware = true;
 };
 
-/// `backend` is "auto", "cuda" or "cpu". Only "auto" settles for the CPU.
+/// `backend` is "auto", "cuda", "vulkan" or "cpu". Only "auto" settles for the CPU, and it passes
+/// over a software Vulkan device.
 ChosenDevice chooseDevice(const std::string &backend, int index);
 
 /// Prints the remarks of a kernel's plan to stderr.

@@ -66,7 +66,7 @@ std::string formOf(const json &plan) {
 /// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
 std::vector<Case> benchCases(const Request &request, const ChosenDevice &device) {
   Request sized = request;
-  if (device.isCpu() && !request.settings.spec.ends_with(".json"))
+  if (device.isSoftware && !request.settings.spec.ends_with(".json"))
     sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
   std::vector<Case> cases = selectCases(sized);
   if (cases.empty()) {

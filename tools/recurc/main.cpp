@@ -37,8 +37,8 @@ public:
     compiler.get_option("--target")->required();
     compiler
         .add_option("--emit", request.emit,
-                    "What to write; by default PTX, or an object file for the CPU")
-        ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin"}));
+                    "What to write; by default PTX, SPIR-V, or an object file for the CPU")
+        ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin", "spirv"}));
     compiler
         .add_option("-o,--out", request.output, "The file to write, or - for the standard output")
         ->required();
@@ -134,8 +134,10 @@ private:
   }
 
   void addDeviceFlags(CLI::App &command) {
-    command.add_option("--backend", request.backend, "By default a GPU if there is one")
-        ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
+    command
+        .add_option("--backend", request.backend,
+                    "By default CUDA, else a Vulkan GPU, else the CPU")
+        ->check(CLI::IsMember({"auto", "cuda", "vulkan", "cpu"}));
     command.add_option("--device", request.deviceIndex, "Which GPU");
   }
 

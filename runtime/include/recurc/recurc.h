@@ -29,12 +29,12 @@ typedef int32_t recurc_dtype;
 enum { RECURC_F32, RECURC_BF16, RECURC_F16, RECURC_F64, RECURC_I32, RECURC_I64 };
 
 typedef int32_t recurc_backend;
-enum { RECURC_CPU, RECURC_CUDA };
+enum { RECURC_CPU, RECURC_CUDA, RECURC_VULKAN };
 
 typedef int32_t recurc_form;
 enum { RECURC_FORM_AUTO, RECURC_FORM_SERIAL, RECURC_FORM_CHUNKED };
 
-/* The levels of the compiler. CODE is PTX, or an object file for the CPU. */
+/* The levels of the compiler. CODE is PTX, SPIR-V, or an object file for the CPU. */
 typedef int32_t recurc_level;
 enum {
   RECURC_LEVEL_REC,
@@ -53,7 +53,7 @@ typedef struct recurc_device {
 typedef struct recurc_tensor {
   size_t struct_size; /* sizeof(recurc_tensor), so that fields can be added */
   const char *name;
-  void *data;
+  void *data; /* on Vulkan, a VkDeviceAddress */
   recurc_device device;
   recurc_dtype dtype;
   int32_t rank;
@@ -122,7 +122,7 @@ recurc_status recurc_config_set_f64(recurc_config *config, int enable);
 recurc_status recurc_config_set_backward(recurc_config *config, int enable);
 /* Caps a block's shared memory. 0 means all that the device has. */
 recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes);
-/* "cpu" or a chip such as "sm_80". The default is the best for the tensors' device. */
+/* "cpu", "vulkan" or a chip such as "sm_80". The default is the best for the tensors' device. */
 recurc_status recurc_config_set_target(recurc_config *config, const char *target);
 
 /* The next three describe tensors that recurc has not been shown. They serve recurc_example,
@@ -172,8 +172,8 @@ recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_
  * and at least their alignment. An output without T may be the input that it follows, such as a
  * state; no other output may overlap anything.
  * On CUDA, `stream` is a CUstream of the device's primary context, or NULL; the call does not
- * compile, synchronize or allocate device memory, so a graph may capture it. On the CPU, it returns
- * when done. */
+ * compile, synchronize or allocate device memory, so a graph may capture it. On Vulkan, it is a
+ * VkCommandBuffer to record into. With NULL there, and on the CPU, the call returns when done. */
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspace_bytes, void *stream);
 
@@ -191,11 +191,11 @@ recurc_status recurc_cache_list(recurc_text **json);
 /* Empties the cache, in memory and on disk. Prepared kernels go on working. */
 recurc_status recurc_cache_clear(void);
 
-/* ---- Devices, for programs that have no CUDA code of their own ---- */
+/* ---- Devices, for programs that have no CUDA or Vulkan code of their own ---- */
 
-/* {"devices": [{"backend": "cpu" | "cuda", "index", "name", "target", "processors"}], "notes"}.
- * The CPU comes first. GPUs add "memory_bytes" and "shared_bytes". "notes" is a list that says why
- * a backend or a device is missing. */
+/* {"devices": [{"backend": "cpu" | "cuda" | "vulkan", "index", "name", "target", "processors"}],
+ * "notes"}. The CPU comes first. GPUs add "memory_bytes", "shared_bytes" and "software", and Vulkan
+ * counts no processors. "notes" is a list that says why a backend or a device is missing. */
 recurc_status recurc_devices(recurc_text **json);
 recurc_status recurc_allocate(recurc_device device, size_t bytes, void **data);
 recurc_status recurc_deallocate(recurc_device device, void *data);
@@ -203,12 +203,34 @@ recurc_status recurc_deallocate(recurc_device device, void *data);
 recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from, size_t bytes);
 recurc_status recurc_copy_to_host(recurc_device device, void *to, const void *from, size_t bytes);
 recurc_status recurc_synchronize(recurc_device device);
-/* The time of one launch: on CUDA from the median of 15 replays of a graph of 4 launches, and on
+/* The time of one launch: on a GPU from the median of 15 replays of a graph of 4 launches, and on
  * the CPU the median of up to 15 launches. */
 recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                  size_t count, double *seconds);
 /* Bytes read plus bytes written, per second, by a large copy within the device. */
 recurc_status recurc_copy_bandwidth(recurc_device device, double *bytes_per_second);
+
+/* ---- An application's own Vulkan device ---- */
+
+/* The instance needs apiVersion 1.3, and the device these features enabled: shaderInt64,
+ * storageBuffer16BitAccess, bufferDeviceAddress, vulkanMemoryModel, subgroupSizeControl and
+ * computeFullSubgroups. */
+typedef struct recurc_vulkan_device {
+  size_t struct_size;                   /* sizeof(recurc_vulkan_device) */
+  void (*get_instance_proc_addr)(void); /* a PFN_vkGetInstanceProcAddr */
+  void *instance, *physical_device, *device;
+  /* A compute queue. Command buffers that hold launches must go to this one. recurc also submits to
+   * it in every call but recurc_launch with a command buffer, so do not use it during those. */
+  void *queue;
+  uint32_t queue_family;
+  /* Whether cooperativeMatrix is enabled, with shaderFloat16, or with shaderBFloat16Type and
+   * shaderBFloat16CooperativeMatrix. */
+  int32_t f16_matrices, bf16_matrices;
+} recurc_vulkan_device;
+
+recurc_status recurc_vulkan_attach(const recurc_vulkan_device *given, recurc_device *device);
+/* Waits for the queue, and destroys all that recurc made on the device. Its kernels then fail. */
+recurc_status recurc_vulkan_detach(recurc_device device);
 
 #ifdef __cplusplus
 }

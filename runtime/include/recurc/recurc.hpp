@@ -23,6 +23,7 @@ public:
 
 inline constexpr recurc_device kCpu{RECURC_CPU, 0};
 constexpr recurc_device cuda(int index = 0) { return {RECURC_CUDA, index}; }
+constexpr recurc_device vulkan(int index = 0) { return {RECURC_VULKAN, index}; }
 
 /// A view of memory that the caller owns.
 struct Tensor {

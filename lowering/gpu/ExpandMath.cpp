@@ -5,6 +5,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SPIRV/IR/SPIRVOps.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -31,13 +32,9 @@ bool isLogisticDivisor(Value value) {
   return sum && (matches(sum.getLhs(), sum.getRhs()) || matches(sum.getRhs(), sum.getLhs()));
 }
 
-bool isRough(arith::FastMathFlags flags) {
-  return arith::bitEnumContainsAll(flags, arith::FastMathFlags::afn);
-}
-
 class Expander {
 public:
-  explicit Expander(Operation *op) : b(op->getLoc(), op) {}
+  Expander(Operation *op, bool isVulkan) : b(op->getLoc(), op), isVulkan(isVulkan) {}
 
   /// The value of `op` for scalar operands `x`, or null for an op that has no expansion.
   Value expand(Operation *op, ArrayRef<Value> x) {
@@ -59,15 +56,24 @@ public:
                                             : sine(x[0], /*isCosine=*/true);
         })
         .Case([&](math::PowFOp) { return pow(x[0], x[1]); })
-        .Case([&](math::SqrtOp) { return call("llvm.nvvm.sqrt.approx.f", x); })
-        .Case([&](math::RsqrtOp) { return call("llvm.nvvm.rsqrt.approx.f", x); })
+        .Case(
+            [&](math::SqrtOp) { return primitive<math::SqrtOp>("llvm.nvvm.sqrt.approx.f", x[0]); })
+        .Case([&](math::RsqrtOp) {
+          return primitive<math::RsqrtOp>("llvm.nvvm.rsqrt.approx.f", x[0]);
+        })
         .Case([&](math::AbsFOp) { return abs(x[0]); })
         .Case([&](math::FloorOp) { return floor(x[0]); })
-        .Case([&](math::CeilOp) { return call("llvm.ceil.f32", x); })
+        .Case([&](math::CeilOp) { return primitive<math::CeilOp>("llvm.ceil.f32", x[0]); })
         .Case([&](math::CopySignOp) { return copySign(x[0], x[1]); })
         .Case([&](math::FmaOp) { return fma(x[0], x[1], x[2]); })
-        .Case([&](arith::MaxNumFOp) { return LLVM::MaxNumOp::create(b, x[0], x[1]); })
-        .Case([&](arith::MinNumFOp) { return LLVM::MinNumOp::create(b, x[0], x[1]); })
+        .Case([&](arith::MaxNumFOp) {
+          return isVulkan ? unlessNaN(x[0], x[1], make<arith::MaximumFOp>(x[0], x[1]))
+                          : make<LLVM::MaxNumOp>(x[0], x[1]);
+        })
+        .Case([&](arith::MinNumFOp) {
+          return isVulkan ? unlessNaN(x[0], x[1], make<arith::MinimumFOp>(x[0], x[1]))
+                          : make<LLVM::MinNumOp>(x[0], x[1]);
+        })
         .Case([&](arith::DivFOp) { return divide(x[0], x[1]); })
         .Default(Value());
   }
@@ -88,15 +94,34 @@ private:
   Value make(auto... operands) {
     return Op::create(b, operands...);
   }
+  template <class Op>
+  Value primitive(StringRef intrinsic, auto... operands) {
+    return isVulkan ? make<Op>(operands...) : call(intrinsic, {operands...});
+  }
+  Value unlessNaN(Value x, Value y, Value result) {
+    return select(is(x, Compare::UNO, 0), y, select(is(y, Compare::UNO, 0), x, result));
+  }
+  /// Vulkan promises its sine only 11 bits.
+  bool isRough(arith::FastMathFlags flags) const {
+    return !isVulkan && arith::bitEnumContainsAll(flags, arith::FastMathFlags::afn);
+  }
   Value add(Value x, Value y) { return make<arith::AddFOp>(x, y); }
   Value mul(Value x, Value y) { return make<arith::MulFOp>(x, y); }
-  Value fma(Value x, Value y, Value z) { return make<LLVM::FMAOp>(x, y, z); }
+  Value fma(Value x, Value y, Value z) {
+    return isVulkan ? make<math::FmaOp>(x, y, z) : make<LLVM::FMAOp>(x, y, z);
+  }
   Value negate(Value x) { return make<arith::NegFOp>(x); }
-  Value abs(Value x) { return call("llvm.fabs.f32", x); }
-  Value floor(Value x) { return call("llvm.floor.f32", x); }
-  Value copySign(Value x, Value sign) { return call("llvm.copysign.f32", {x, sign}); }
-  Value reciprocal(Value x) { return call("llvm.nvvm.rcp.approx.ftz.f", x); }
-  Value exp2(Value x) { return call("llvm.nvvm.ex2.approx.ftz.f32", x); }
+  Value abs(Value x) { return primitive<math::AbsFOp>("llvm.fabs.f32", x); }
+  Value floor(Value x) { return primitive<math::FloorOp>("llvm.floor.f32", x); }
+  Value copySign(Value x, Value sign) {
+    return primitive<math::CopySignOp>("llvm.copysign.f32", x, sign);
+  }
+  Value reciprocal(Value x) {
+    return isVulkan ? make<arith::DivFOp>(number(1), x) : call("llvm.nvvm.rcp.approx.ftz.f", x);
+  }
+  Value exp2(Value x) {
+    return isVulkan ? make<spirv::GLExp2Op>(x) : call("llvm.nvvm.ex2.approx.ftz.f32", x);
+  }
   Value exp(Value x) { return exp2(mul(x, number(std::numbers::log2e))); }
   Value is(Value x, Compare how, double y) { return make<arith::CmpFOp>(how, x, number(y)); }
   Value both(Value x, Value y) { return make<arith::AndIOp>(x, y); }
@@ -122,7 +147,7 @@ private:
       return mul(x, number(1.0 / constant.convertToFloat()));
     if (matchPattern(x, m_OneFloat()) || isLogisticDivisor(y))
       return mul(x, reciprocal(y));
-    return call("llvm.nvvm.div.full", {x, y});
+    return primitive<arith::DivFOp>("llvm.nvvm.div.full", x, y);
   }
 
   Value expm1(Value x) {
@@ -135,7 +160,8 @@ private:
     Value inverse = reciprocal(add(f, number(2)));
     Value s = mul(f, inverse);
     Value terms = series(mul(s, s), 6, [&](int n) { return 2 * scale / (2 * n + 1); });
-    Value far = mul(call("llvm.nvvm.lg2.approx.f", x), number(scale * std::numbers::ln2));
+    Value far = mul(isVulkan ? make<spirv::GLLog2Op>(x) : call("llvm.nvvm.lg2.approx.f", x),
+                    number(scale * std::numbers::ln2));
     Value isNear = is(abs(add(f, number(-0.25))), Compare::OLE, 0.75);
     return select(isNear, mul(f, mul(inverse, terms)), far);
   }
@@ -186,7 +212,10 @@ private:
                           word(kTurnsPerRadian[first + i]), words[i]);
     }
     auto product = [&](int i) {
-      Value window = call("llvm.fshl.i32", {words[i], words[i + 1], skipped});
+      Value shift = make<arith::AndIOp>(skipped, word(31));
+      Value below = make<arith::ShRUIOp>(make<arith::ShRUIOp>(words[i + 1], word(1)),
+                                         make<arith::SubIOp>(word(31), shift));
+      Value window = make<arith::OrIOp>(make<arith::ShLIOp>(words[i], shift), below);
       return make<arith::MulIOp>(make<arith::ExtUIOp>(b.getI64Type(), mantissa),
                                  make<arith::ExtUIOp>(b.getI64Type(), window));
     };
@@ -213,6 +242,7 @@ private:
   }
 
   ImplicitLocOpBuilder b;
+  bool isVulkan;
 };
 
 bool needsExpansion(Operation *op) {
@@ -225,11 +255,11 @@ bool needsExpansion(Operation *op) {
                                      isa<arith::MaxNumFOp, arith::MinNumFOp>(op));
 }
 
-LogicalResult expand(Operation *op) {
+LogicalResult expand(Operation *op, bool isVulkan) {
   Type type = op->getResult(0).getType();
   Value result;
   if (type.isF32())
-    result = Expander(op).expand(op, llvm::to_vector(op->getOperands()));
+    result = Expander(op, isVulkan).expand(op, llvm::to_vector(op->getOperands()));
   if (!result)
     return op->emitOpError() << "on " << type << " has no GPU implementation; "
                              << "write it in f32, with the ops that a spec may use";
@@ -240,13 +270,13 @@ LogicalResult expand(Operation *op) {
 
 } // namespace
 
-LogicalResult recurc::expandMath(ModuleOp module) {
+LogicalResult recurc::expandMath(ModuleOp module, bool isVulkan) {
   SmallVector<Operation *> ops;
   module.walk([&](Operation *op) {
     if (needsExpansion(op))
       ops.push_back(op);
   });
   // Users go first, so that a division still sees the ops that make its divisor.
-  return success(
-      llvm::all_of(llvm::reverse(ops), [](Operation *op) { return succeeded(expand(op)); }));
+  return success(llvm::all_of(llvm::reverse(ops),
+                              [&](Operation *op) { return succeeded(expand(op, isVulkan)); }));
 }

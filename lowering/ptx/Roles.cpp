@@ -1,5 +1,5 @@
 // Warp roles, and the mbarriers between them.
-#include "lowering/distribute/Thread.h"
+#include "lowering/ptx/PtxThread.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -12,19 +12,19 @@ constexpr int kBarrierBytes = 8;
 
 } // namespace
 
-void Thread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
+void PtxThread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
 
-Value Thread::elect() {
+Value PtxThread::elect() {
   if (target.capability < 90)
     return b.equal(lane(), 0);
   return ptx("elect.sync _|$0, 0xffffffff;", b.getI1Type(), {}, Effect::Ordered)[0];
 }
 
-Value Thread::barrierAddress(tile::RingAttr ring, Value step) {
+Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
   return sharedAddress(b.add(b.mul(b.rem(step, ring.getSlots()), kBarrierBytes), ring.getOffset()));
 }
 
-void Thread::lower(tile::InitOp op) {
+void PtxThread::lower(tile::InitOp op) {
   for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
     b.when(b.less(thread, ring.getSlots()), [&] {
       ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals()) + ";", {},
@@ -35,7 +35,7 @@ void Thread::lower(tile::InitOp op) {
   gpu::BarrierOp::create(b);
 }
 
-void Thread::lower(tile::ArriveOp op) {
+void PtxThread::lower(tile::ArriveOp op) {
   Value barrier = barrierAddress(op.getRing(), op.getStep());
   if (op.getFetches())
     ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier, Effect::Memory);
@@ -45,7 +45,7 @@ void Thread::lower(tile::ArriveOp op) {
   ptx("@$1 mbarrier.arrive.shared.b64 _, [$0];", {}, {barrier, elect()}, Effect::Memory);
 }
 
-void Thread::lower(tile::AwaitOp op) {
+void PtxThread::lower(tile::AwaitOp op) {
   Value barrier = barrierAddress(op.getRing(), op.getStep());
   Value parity = b.bitAnd(b.div(op.getStep(), op.getRing().getSlots()), 1);
   ptx(Twine("{ .reg .pred done; again: mbarrier.") +
@@ -57,7 +57,7 @@ void Thread::lower(tile::AwaitOp op) {
     syncWarp();
 }
 
-Operation *Thread::branchToRoles(tile::RolesOp op) {
+Operation *PtxThread::branchToRoles(tile::RolesOp op) {
   // The shuffle shows ptxas that the number is the same in every lane, so that what depends on it
   // can stay in uniform registers.
   Value warp = op.getWarp() ? op.getWarp()

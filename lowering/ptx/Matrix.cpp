@@ -1,6 +1,6 @@
 // Matrix products. A fragment's 16 by 16 block is four quarters in the order (0, 0), (8, 0), (0,
 // 8), (8, 8), and a thread holds two neighbouring columns of each.
-#include "lowering/distribute/Thread.h"
+#include "lowering/ptx/PtxThread.h"
 
 using namespace mlir;
 using recurc::tile::Atom;
@@ -16,8 +16,8 @@ std::string operandName(Type type) {
 
 } // namespace
 
-void Thread::multiplyBlock(tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
-                           MutableArrayRef<Value> sums) {
+void PtxThread::multiplyBlock(tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
+                              MutableArrayRef<Value> sums) {
   Type element = op.getLeft().getType().getElementType();
   std::string name = operandName(element);
   auto issue = [&](ArrayRef<Value> x, ArrayRef<Value> y, ArrayRef<Value> addend) {
@@ -61,7 +61,7 @@ void Thread::multiplyBlock(tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value>
   }
 }
 
-Registers Thread::lower(tile::MmaOp op) {
+Registers PtxThread::lower(tile::MmaOp op) {
   if (op.getAtom() == Atom::Warpgroup)
     return warpgroupProduct(op);
   LayoutAttr left = tile::layoutOf(op.getLeft()), result = tile::layoutOf(op.getType());
@@ -91,7 +91,7 @@ Registers Thread::lower(tile::MmaOp op) {
   return sums;
 }
 
-Registers Thread::warpgroupProduct(tile::MmaOp op) {
+Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
   if (!target.hasWarpgroups && !std::exchange(isBroken, true))
     op.emitOpError("needs warpgroup instructions, which ") << target.chip << " lacks";
   auto type = cast<BufferType>(op.getRight().getType());
@@ -125,19 +125,19 @@ Registers Thread::warpgroupProduct(tile::MmaOp op) {
 }
 
 /// Keeps LLVM from moving the arithmetic on these registers across this point.
-void Thread::pin(ValueRange tiles, ValueRange results) {
+void PtxThread::pin(ValueRange tiles, ValueRange results) {
   for (auto [tile, result] : llvm::zip(tiles, results)) {
     Registers pinned = ptx("", {}, {}, Effect::Ordered, registers[tile]);
     registers[result] = pinned;
   }
 }
 
-void Thread::lower(tile::FenceOp op) {
+void PtxThread::lower(tile::FenceOp op) {
   pin(op.getTiles(), op.getReady());
   ptx("wgmma.fence.sync.aligned;", {}, {}, Effect::Memory);
 }
 
-void Thread::lower(tile::WaitOp op) {
+void PtxThread::lower(tile::WaitOp op) {
   ptx("wgmma.commit_group.sync.aligned;", {}, {}, Effect::Memory);
   ptx("wgmma.wait_group.sync.aligned 0;", {}, {}, Effect::Memory);
   pin(op.getTiles(), op.getReady());

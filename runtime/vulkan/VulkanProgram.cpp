@@ -1,0 +1,134 @@
+#include "runtime/vulkan/VulkanProgram.h"
+
+#include "llvm/Support/MathExtras.h"
+
+namespace recurc::runtime::vulkan {
+namespace {
+
+/// What every device allows along an axis of a grid, and what bounds the work of a slab's dispatch.
+constexpr int64_t kMostBlocks = 65535, kMostSlabBlocks = 4096;
+/// No device aligns a uniform buffer more strictly than to 256 bytes.
+constexpr size_t kArgumentAlignment = 256 / sizeof(int64_t);
+/// A driver's time limit applies to a whole submission.
+constexpr size_t kCommandsInSubmission = 32;
+/// With the turns of two nested loops, this is within a software device's limit.
+constexpr int64_t kMostSoftwareTerms = 20000;
+
+} // namespace
+
+VulkanProgram::VulkanProgram(const Binary &binary, Context &context)
+    : Program(binary.plan, 1), context(context) {
+  for (const Step &step : plan.steps) {
+    const Kernel &kernel = step.variants.front().kernel;
+    if ((kernel.arguments.size() + 1) * sizeof(int64_t) > Context::kArgumentRange)
+      throw Error(
+          Error::Kind::Unsupported,
+          "a kernel of this spec has too many tensors for Vulkan; join some, or use the CPU");
+    pipelines[kernel.name] = {
+        context.createPipeline(binary.code.substr(kernel.codeStart, kernel.codeBytes), kernel.name),
+        [&context](VkPipeline x) { context.destroyPipeline(x); }};
+  }
+}
+
+void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
+  double terms = 0, results = 1;
+  for (const Argument &argument : kernel.arguments) {
+    if (argument.kind != Argument::Kind::Pointer || argument.tensor == kSequenceOffsets)
+      continue;
+    const Tensor &tensor = call.view(argument.tensor).tensor;
+    double elements = 1, reach = 1;
+    for (size_t i = 0; i < tensor.shape.size(); ++i) {
+      elements *= static_cast<double>(tensor.shape[i]);
+      reach += static_cast<double>(tensor.shape[i] - 1) *
+               std::abs(static_cast<double>(tensor.strides[i]));
+    }
+    if (elements > 0 &&
+        reach * bytesOf(tensor.dtype) > static_cast<double>(context.adapter.largestBuffer))
+      throw Error(Error::Kind::Unsupported,
+                  "'" + tensor.name + "' is past the limit of " +
+                      std::to_string(context.adapter.largestBuffer) +
+                      " bytes for a buffer on this device; split the batch or the sequence");
+    call.view(argument.tensor).isOutput ? results = elements : terms += elements;
+  }
+  if (kernel.isTotal && context.adapter.isSoftware() && terms > kMostSoftwareTerms * results)
+    throw Error(Error::Kind::Unsupported,
+                "a gradient is the sum of more parts than a software Vulkan device adds in one "
+                "loop; split the batch, or use the CPU");
+}
+
+void VulkanProgram::run(const std::vector<Dispatch> &dispatches, const Call &call,
+                        void *stream) const {
+  std::vector<Bound> kernels;
+  for (const auto &[kernel, blocks, row] : dispatches) {
+    checkLimits(*kernel, call);
+    Bound &bound = kernels.emplace_back(Bound{.kernel = kernel, .blocks = blocks});
+    for (const Argument &argument : kernel->arguments)
+      bound.arguments.push_back(argument.axis == kSlab ? 0 : valueOf(argument, call, row));
+    if (kernel->slabTokens != 0)
+      bound.slabs = std::max<int64_t>(call.count({kTimeAxis, kernel->slabTokens}), 1);
+  }
+  dispatch(kernels, static_cast<VkCommandBuffer>(stream));
+}
+
+void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer commands) const {
+  context.requireOpen();
+  const Instance &vk = context.vk;
+  // The values travel in the command buffer, so it may be submitted at any time, and again.
+  std::vector<std::vector<int64_t>> updates;
+  struct Piece {
+    size_t update;
+    uint32_t offset, blocks;
+    VkPipeline pipeline;
+    PushConstants place;
+  };
+  std::vector<Piece> pieces;
+  for (const Bound &bound : kernels) {
+    if (updates.empty() ||
+        updates.back().size() * sizeof(int64_t) + Context::kArgumentRange > Context::kArgumentBytes)
+      updates.emplace_back();
+    std::vector<int64_t> &values = updates.back();
+    auto offset = static_cast<uint32_t>(values.size() * sizeof(int64_t));
+    values.push_back(static_cast<int64_t>(context.zeros.address));
+    values.insert(values.end(), bound.arguments.begin(), bound.arguments.end());
+    values.resize(llvm::alignTo(values.size(), kArgumentAlignment));
+    int64_t most = bound.kernel->slabTokens != 0 ? kMostSlabBlocks : kMostBlocks;
+    for (uint32_t slab = 0; slab < bound.slabs; ++slab)
+      for (int64_t first = 0; first < bound.blocks; first += most)
+        pieces.push_back({updates.size() - 1,
+                          offset,
+                          static_cast<uint32_t>(std::min(most, bound.blocks - first)),
+                          pipelines.at(bound.kernel->name).get(),
+                          {static_cast<uint32_t>(first), slab}});
+  }
+
+  auto record = [&](VkCommandBuffer into, size_t from, size_t to) {
+    for (size_t i = from; i < to; ++i) {
+      const Piece &piece = pieces[i];
+      if (i == from || piece.update != pieces[i - 1].update) {
+        context.recordBarrier(into);
+        vk.vkCmdUpdateBuffer(into, context.arguments.handle, 0,
+                             updates[piece.update].size() * sizeof(int64_t),
+                             updates[piece.update].data());
+      }
+      if (i == from || piece.place.firstBlock == 0)
+        context.recordBarrier(into);
+      vk.vkCmdBindPipeline(into, VK_PIPELINE_BIND_POINT_COMPUTE, piece.pipeline);
+      vk.vkCmdBindDescriptorSets(into, VK_PIPELINE_BIND_POINT_COMPUTE, context.pipelineLayout, 0, 1,
+                                 &context.argumentSet, 1, &piece.offset);
+      vk.vkCmdPushConstants(into, context.pipelineLayout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                            sizeof piece.place, &piece.place);
+      vk.vkCmdDispatch(into, piece.blocks, 1, 1);
+    }
+  };
+  if (commands != nullptr) {
+    record(commands, 0, pieces.size());
+    context.recordBarrier(commands);
+    return;
+  }
+  for (size_t first = 0; first < pieces.size(); first += kCommandsInSubmission)
+    context.submit([&](VkCommandBuffer own) {
+      record(own, first, std::min(pieces.size(), first + kCommandsInSubmission));
+    });
+}
+
+} // namespace recurc::runtime::vulkan

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/Program.h"
+#include "runtime/vulkan/Context.h"
+
+namespace recurc::runtime::vulkan {
+
+class VulkanProgram : public Program {
+public:
+  VulkanProgram(const Binary &binary, Context &context);
+
+  /// A kernel with the values of its arguments.
+  struct Bound {
+    const Kernel *kernel;
+    std::vector<int64_t> arguments;
+    int64_t blocks = 1, slabs = 1;
+  };
+  /// Records them in order, or with no command buffer runs them and waits.
+  void dispatch(const std::vector<Bound> &kernels, VkCommandBuffer commands) const;
+
+private:
+  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *stream) const override;
+  void checkLimits(const Kernel &kernel, const Call &call) const;
+
+  Context &context;
+  std::map<std::string, std::shared_ptr<std::remove_pointer_t<VkPipeline>>> pipelines;
+};
+
+} // namespace recurc::runtime::vulkan
