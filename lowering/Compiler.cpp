@@ -1,11 +1,15 @@
 #include "lowering/Compiler.h"
 
 #include "dialect/contract/Error.h"
+#include "dialect/contract/Indices.h"
 #include "lowering/Backends.h"
+
 #include "lowering/Planner.h"
 #include "lowering/Registration.h"
 #include "lowering/gpu/Target.h"
 #include "lowering/rec/Passes.h"
+#include "lowering/split/Segments.h"
+#include "lowering/split/StateParts.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/IR/Verifier.h"
@@ -60,6 +64,28 @@ public:
     return func ? std::optional(interfaceOf(func)) : std::nullopt;
   }
 
+  std::vector<PartSummary> summarize() {
+    if (!func)
+      throw Error(Error::Kind::Unsupported, name + " is below the chunk level; use its spec");
+    context.loadAllAvailableDialects();
+    check(normalize(func), Error::Kind::InvalidSpec);
+    auto found = findAffineParts(func);
+    if (auto *obstacle = std::get_if<Obstacle>(&found))
+      throw cannotSplit(*obstacle);
+    std::vector<PartSummary> summaries;
+    for (StatePart &part : std::get<0>(found)) {
+      PartSummary &summary = summaries.emplace_back(
+          PartSummary{part.input ? part.input.getName().str() : "",
+                      part.output ? part.output.getName().str() : "", part.mixed.str(),
+                      part.period ? part.period.getValueAsDouble() : 0});
+      OwningOpRef<rec::FuncOp> transition(func.clone());
+      makeTransition(*transition, part, "transition");
+      llvm::raw_string_ostream stream(summary.transition);
+      transition.get()->print(stream, OpPrintingFlags().useLocalScope());
+    }
+    return summaries;
+  }
+
   Compiled run(const Signature &signature, const CompileOptions &options, Level level) {
     context.loadAllAvailableDialects();
     std::optional<Target> found = findTarget(options, level);
@@ -67,10 +93,13 @@ public:
     if (!func) {
       resume(options, level);
     } else {
-      specialize(func, signature, options.backward);
+      specialize(func, signature, options);
       check(verify(*module), Error::Kind::InvalidArgument);
       check(normalize(func), Error::Kind::InvalidSpec);
-      chooseForm(signature, options, target, level);
+      // The module is left with what the function is lowered to.
+      func->remove();
+      OwningOpRef<rec::FuncOp> specialized(func);
+      makePlan({func, signature, options}, target, level);
       check(verify(*module));
       if (level <= Level::Chunk)
         return printStages();
@@ -164,18 +193,27 @@ private:
       throw Error(Error::Kind::Unsupported,
                   at(obstacle.location, "error: there is no chunked form: " + obstacle.reason +
                                             "; ask for the serial form, or leave the choice open"));
-    plan.remarks.push_back(at(obstacle.location, "remark: runs serially: " + obstacle.reason));
+    std::string remark = at(obstacle.location, "remark: runs serially: " + obstacle.reason);
+    if (!llvm::is_contained(plan.remarks, remark))
+      plan.remarks.push_back(remark);
+  }
+
+  [[nodiscard]] Error cannotSplit(const Obstacle &obstacle) const {
+    return {Error::Kind::Unsupported,
+            at(obstacle.location, "error: time cannot be split: " + obstacle.reason)};
   }
 
   /// On a copy of the module, which replaces it if all goes well.
-  std::optional<Obstacle> attempt(bool isChunked, const Signature &signature,
-                                  const CompileOptions &options, const Target *chip, Level level) {
+  std::optional<Obstacle> attempt(bool isChunked, Problem problem, const Target *chip,
+                                  Level level) {
     OwningOpRef<ModuleOp> copy = module->clone();
+    rec::FuncOp own = problem.func.clone();
+    copy->push_back(own);
     Plan made = plan;
-    Planner planner(*copy, signature, options, made);
+    Planner planner(own, problem.signature, problem.options, made);
     Target target = chip != nullptr ? *chip : Target{};
-    if (int64_t limit = options.sharedMemoryLimit - target.reservedBytes;
-        options.sharedMemoryLimit > 0 && limit < target.sharedBytes)
+    if (int64_t limit = problem.options.sharedMemoryLimit - target.reservedBytes;
+        problem.options.sharedMemoryLimit > 0 && limit < target.sharedBytes)
       target.sharedBytes = static_cast<int>(limit);
     bool isDone =
         succeeded(planner.makeStages(isChunked)) &&
@@ -188,21 +226,38 @@ private:
     return std::nullopt;
   }
 
-  void chooseForm(const Signature &signature, const CompileOptions &options, const Target *target,
-                  Level level) {
-    Operation *recurrence = rec::findRecurrence(func);
-    if (options.form == Form::Serial && options.chunk != 0)
+  void chooseForm(const Problem &problem, const Target *target, Level level) {
+    const CompileOptions &options = problem.options;
+    Operation *recurrence = rec::findRecurrence(problem.func);
+    bool isSerial = options.form == Form::Serial || options.form == Form::Decode;
+    if (isSerial && options.chunk != 0)
       throw Error(Error::Kind::InvalidArgument, "the serial form has no chunks; drop one setting");
     if (isa<rec::ConvOp>(recurrence)) {
       if (options.form == Form::Chunked || options.chunk != 0)
         fallBack({recurrence->getLoc(), "a convolution streams its tokens"}, options);
-    } else if (options.form != Form::Serial && level != Level::Rec) {
-      std::optional<Obstacle> obstacle = attempt(true, signature, options, target, level);
+    } else if (!isSerial && level != Level::Rec) {
+      std::optional<Obstacle> obstacle = attempt(true, problem, target, level);
       if (!obstacle)
         return;
       fallBack(*obstacle, options);
     }
-    attempt(false, signature, options, target, level);
+    attempt(false, problem, target, level);
+  }
+
+  void makePlan(const Problem &problem, const Target *target, Level level) {
+    if (problem.signature.indices.contains(kCheckpointSlots))
+      if (std::optional<Obstacle> obstacle = findUnpooledState(func))
+        throw Error(Error::Kind::Unsupported,
+                    at(obstacle->location, "error: there are no checkpoints: " + obstacle->reason));
+    Split split = problem.options.split;
+    if (split != Split::Always)
+      chooseForm(problem, target, level);
+    if (split == Split::Never || (split == Split::Optional && level <= Level::Chunk))
+      return;
+    std::optional<Obstacle> obstacle =
+        planSegments(problem, plan, [&](const Problem &part) { chooseForm(part, target, level); });
+    if (obstacle && split == Split::Always)
+      throw cannotSplit(*obstacle);
   }
 
   std::string name;
@@ -232,6 +287,8 @@ Compiled compileMatrixProbe(const std::string &target) {
 }
 
 std::optional<Interface> describe(const Source &source) { return Compilation(source).interface(); }
+
+std::vector<PartSummary> summarize(const Source &source) { return Compilation(source).summarize(); }
 
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level) {

@@ -5,8 +5,6 @@
 #include "dialect/contract/Plan.h"
 #include "dialect/contract/Signature.h"
 
-#include <memory>
-
 namespace recurc {
 
 struct Source {
@@ -28,6 +26,23 @@ struct Compiled {
 /// Parses and verifies a spec. Empty for IR below the chunk level, which is already specialized.
 std::optional<Interface> describe(const Source &source);
 
+/// How a stretch of tokens changes one of a spec's states: s ↦ M s + N, once the parts before it
+/// are known. N is the final state from a zero one.
+struct PartSummary {
+  /// The names of the state's tensors. Either may be empty.
+  std::string input, output;
+  /// The axis along which M mixes entries, or empty if M multiplies each by a number.
+  std::string mixed;
+  /// The state is wrapped by this, unless it is zero.
+  double period = 0;
+  /// A spec with the same inputs and options, whose one output "transition" is M. If it mixes, its
+  /// last axis is the old state's, and the one before it the new state's.
+  std::string transition;
+};
+
+/// Throws Error unless the spec's step is affine in each state.
+std::vector<PartSummary> summarize(const Source &source);
+
 /// Lowers IR of any level down to `level`. IR below the chunk level ignores `signature`.
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level = Level::Code);
@@ -43,19 +58,5 @@ std::string cudaTargetFor(int major, int minor);
 
 /// Names the processor and features that CPU code is compiled for. It belongs in a cache key.
 std::string hostDescription();
-
-/// An object file from `compile`, linked into this process for as long as it lives.
-class HostCode {
-public:
-  using Function = void (*)(const int64_t *arguments, int64_t block, void *scratch);
-
-  explicit HostCode(const std::string &object);
-  ~HostCode();
-  [[nodiscard]] Function lookup(const std::string &kernel) const;
-
-private:
-  struct Linked;
-  std::unique_ptr<Linked> linked;
-};
 
 } // namespace recurc

@@ -1,6 +1,6 @@
 #include "lowering/Frame.h"
 
-#include "dialect/contract/Interface.h"
+#include "dialect/contract/Indices.h"
 
 using namespace mlir;
 
@@ -63,17 +63,41 @@ Value Frame::sequenceStart(Value index) {
   return b.narrow(b.min(b.max(start, 0), b.widen(size(kTimeAxis))));
 }
 
+Value Frame::segmentLength(Value wholeLength) {
+  Value blocks = b.ceilDiv(wholeLength, kSegmentAlignment), count = size(kSegmentCount);
+  return b.mul(b.div(b.add(blocks, b.sub(count, 1)), count), kSegmentAlignment);
+}
+
+Sequence Frame::tokensOf(Value index) {
+  bool isSegmented = func->hasAttr(kSegmentedAttribute);
+  Value whole = isSegmented ? b.div(index, size(kSegmentCount)) : index;
+  Value batch = whole, start = b.i32(0), length = size(kTimeAxis);
+  if (func.getPacked()) {
+    Value next = isSegmented ? b.min(b.add(whole, 1), size(kWholeCount)) : b.add(whole, 1);
+    batch = b.i32(0), start = sequenceStart(whole);
+    length = b.max(b.sub(sequenceStart(next), start), 0);
+  }
+  if (!isSegmented)
+    return {index, batch, start, length};
+  Value each = segmentLength(length);
+  Value skipped = b.min(b.mul(b.rem(index, size(kSegmentCount)), each), length);
+  return {index, batch, b.add(start, skipped), b.min(b.sub(length, skipped), each)};
+}
+
 Sequence Frame::sequence(Value index) {
-  if (!func.getPacked())
-    return {index, index, b.i32(0), size(kTimeAxis)};
-  Value start = sequenceStart(index);
-  return {index, b.i32(0), start, b.max(b.sub(sequenceStart(b.add(index, 1)), start), 0)};
+  Sequence found = tokensOf(index);
+  if (indexType(kReadSlots))
+    findSlots(found,
+              func->hasAttr(kSegmentedAttribute) ? b.div(index, size(kSegmentCount)) : index);
+  return found;
 }
 
 Value Frame::firstSpan(Value index, int tokens) {
+  bool isSegmented = func->hasAttr(kSegmentedAttribute);
   if (func.getPacked())
-    return b.add(index, b.div(sequenceStart(index), tokens));
-  return b.mul(index, b.ceilDiv(b.max(size(kTimeAxis), 1), tokens));
+    return b.add(index, b.div(isSegmented ? tokensOf(index).start : sequenceStart(index), tokens));
+  Value longest = isSegmented ? segmentLength(size(kTimeAxis)) : size(kTimeAxis);
+  return b.mul(index, b.ceilDiv(b.max(longest, 1), tokens));
 }
 
 Sequence Frame::sequenceOfSpan(Value span, int tokens) {
@@ -105,13 +129,10 @@ Sequence Frame::piece(Value index) {
     return found;
   Value skipped = b.mul(b.sub(index, found.span), stage.span);
   Value length = b.min(b.sub(found.length, skipped), stage.span);
-  return {found.index,
-          found.batch,
-          b.add(found.start, skipped),
-          b.select(b.inRange(skipped, found.length), length, b.i32(0)),
-          index,
-          found.start,
-          found.length};
+  found.start = b.add(found.start, skipped);
+  found.length = b.select(b.inRange(skipped, found.length), length, b.i32(0));
+  found.span = index;
+  return found;
 }
 
 Value Frame::pickToken(rec::Pick pick, const Sequence &sequence, Value current) {
@@ -138,9 +159,12 @@ Value Frame::offset(const BoundTensor &tensor, const Sequence &sequence, Value h
     Value step = stride(tensor, axis);
     total = b.add(total, b.mul(b.widen(index), step));
   };
-  advance(rec::kBatch, tensor.dim(kTimeAxis) ? sequence.batch
-                       : tensor.isPerSpan()  ? sequence.span
-                                             : sequence.index);
+  bool isPooled = static_cast<bool>(sequence.isLive);
+  advance(rec::kBatch, tensor.dim(kTimeAxis)                     ? sequence.batch
+                       : tensor.isPerSpan()                      ? sequence.span
+                       : isPooled && isInitialState(tensor.name) ? sequence.readSlot
+                       : isPooled && isFinalState(tensor.name)   ? sequence.writeSlot
+                                                                 : sequence.index);
   advance(rec::kTime, tensor.token() == rec::Pick() ? sequence.start : sequence.wholeStart);
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
     if (dim.getPick().isFixed() && dim.getAxis() != kTimeAxis)

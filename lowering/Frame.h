@@ -10,6 +10,14 @@ namespace recurc {
 /// A stage that adds up the parts of a sum along "V" has them along the axis "V parts".
 inline constexpr llvm::StringLiteral kPartsSuffix = " parts";
 
+/// Attributes of a specialized function, which its stages inherit: the types of the integer tensors
+/// other than `cu_seqlens`; that each segment is a sequence; that results are due only 16 bits,
+/// whatever the outputs; and that there are few tokens.
+inline constexpr llvm::StringLiteral kSlotsAttribute = "rec.slots",
+                                     kSegmentedAttribute = "rec.segmented",
+                                     kNarrowAttribute = "rec.narrow",
+                                     kDecodeAttribute = "rec.decode";
+
 /// A bound `rec.input` or `rec.output`.
 struct BoundTensor {
   explicit BoundTensor(mlir::Operation *op);
@@ -34,6 +42,8 @@ struct Sequence {
   mlir::Value span;
   /// Those of the whole sequence, where this is a piece of it.
   mlir::Value wholeStart = start, wholeLength = length;
+  /// With a pool: where its states lie, and an i1 that is false if it is to be left out.
+  mlir::Value readSlot, writeSlot, isLive;
 };
 
 class Frame {
@@ -54,6 +64,12 @@ public:
 
   /// Entry `index` of `cu_seqlens`, clamped so that a wrong one reaches nothing out of bounds.
   mlir::Value sequenceStart(mlir::Value index);
+  /// Its last entry.
+  mlir::Value packedEnd() {
+    return sequenceStart(size(func->hasAttr(kSegmentedAttribute) ? kWholeCount : kSequenceCount));
+  }
+  /// Whether a sequence may start at any token, and end before its tensors do.
+  [[nodiscard]] bool isRagged();
   Sequence sequence(mlir::Value index);
   /// Spans of `tokens` are numbered as kSpanCount says. This finds a span's sequence.
   Sequence sequenceOfSpan(mlir::Value span, int tokens);
@@ -71,12 +87,29 @@ public:
   /// features that the tensor picks. If it picks tokens, that is the whole sequence's first.
   mlir::Value offset(const BoundTensor &tensor, const Sequence &sequence, mlir::Value head);
 
+  /// Makes all that was emitted since the sequence was found depend on its being live.
+  void skipUnlessLive(const Sequence &sequence);
+
   rec::FuncOp func;
   rec::Stage stage;
   rec::AxisAnalysis axes;
   Kernel kernel;
 
 private:
+  /// Null if the tensor is not given.
+  mlir::Type indexType(llvm::StringRef tensor);
+  /// An i64. A vector has no column.
+  mlir::Value loadIndex(llvm::StringRef tensor, mlir::Value row, mlir::Value column = {});
+  /// An i32, which is negative for padding and for what lies outside the pool.
+  mlir::Value loadSlot(llvm::StringRef tensor, mlir::Value row, mlir::Value column = {});
+
+  mlir::Value segmentLength(mlir::Value wholeLength);
+  /// The tokens of a sequence or segment. The index may be their count.
+  Sequence tokensOf(mlir::Value index);
+  void findSlots(Sequence &sequence, mlir::Value row);
+  /// Narrows the sequence to the tokens between two checkpoints.
+  void takeLeg(Sequence &sequence, mlir::Value row, bool hasFinalSlot);
+
   Code &b;
   Declare declare;
   llvm::SmallVector<mlir::Value> values;

@@ -10,10 +10,10 @@ using namespace mlir;
 
 namespace recurc {
 
-Planner::Planner(ModuleOp module, const Signature &signature, const CompileOptions &options,
+Planner::Planner(rec::FuncOp func, const Signature &signature, const CompileOptions &options,
                  Plan &plan)
-    : func(*module.getOps<rec::FuncOp>().begin()), signature(signature), options(options),
-      plan(plan) {}
+    : func(func), signature(signature), options(options), plan(plan),
+      firstTemporary(plan.temporaries.size()) {}
 
 LogicalResult Planner::chunk(rec::FuncOp stage) {
   if (isa<rec::ScanOp>(rec::findRecurrence(stage)))
@@ -93,7 +93,8 @@ LogicalResult Planner::lower(const Target *target) {
       return failure();
   }
   firstSteps.push_back(static_cast<int>(plan.steps.size()));
-  for (Temporary &temporary : MutableArrayRef(plan.temporaries).take_front(betweenStages))
+  for (Temporary &temporary :
+       MutableArrayRef(plan.temporaries).take_front(betweenStages).drop_front(firstTemporary))
     if (temporary.firstStep <= temporary.lastStep)
       temporary.firstStep = firstSteps[temporary.firstStep],
       temporary.lastStep = firstSteps[temporary.lastStep + 1] - 1;

@@ -9,12 +9,11 @@
 
 namespace recurc {
 
-/// One try at one form, on a module whose function is specialized and normalized. After a failure,
+/// One try at one form, for a specialized and normalized function of a module. After a failure,
 /// which leaves either a diagnostic or `obstacle`, the module and the plan are of no further use.
 class Planner {
 public:
-  Planner(mlir::ModuleOp module, const Signature &signature, const CompileOptions &options,
-          Plan &plan);
+  Planner(rec::FuncOp func, const Signature &signature, const CompileOptions &options, Plan &plan);
 
   /// Leaves a function for each stage.
   mlir::LogicalResult makeStages(bool isChunked);
@@ -32,6 +31,8 @@ private:
   const Signature &signature;
   const CompileOptions &options;
   Plan &plan;
+  /// The plan may already hold those of other functions.
+  size_t firstTemporary;
   llvm::SmallVector<StageFunction> stages;
 };
 

@@ -51,7 +51,12 @@ public:
         position[axis] = b.mul(b.rem(index, count), axis == last ? width : 1);
         index = b.div(index, count);
       }
-      sumAndStore();
+      if (!has.has(kTime) || !frame.func.getPacked())
+        return sumAndStore();
+      // No stage has written the parts of a token that lies outside every sequence.
+      Value first = frame.sequenceStart(b.i32(0)), end = frame.packedEnd();
+      b.when(b.inRange(b.sub(b.narrow(position[kTime]), first), b.max(b.sub(end, first), 0)),
+             [&] { sumAndStore(); });
     });
   }
 

@@ -57,6 +57,13 @@ TensorBinding bindingOf(const View &view, const std::string &unitAxis) {
   return binding;
 }
 
+std::map<std::string, DType> indexTypes(const Call &call) {
+  std::map<std::string, DType> types;
+  for (const auto &[name, tensor] : call.indices)
+    types[name] = tensor.dtype;
+  return types;
+}
+
 Error needsAnotherKernel(const std::string &difference) {
   return invalid(difference + "; prepare a kernel for these tensors");
 }
@@ -71,8 +78,7 @@ void checkTensor(const View &view, const TensorBinding &assumed) {
     throw needsAnotherKernel(name + " has other optional axes than the kernel takes");
   if (view.tensor.isEmpty())
     return;
-  if (view.tensor.data == nullptr)
-    throw invalid(name + " has elements, but no data");
+
   if (auto unit = view.axes.find(assumed.unitAxis);
       unit != view.axes.end() && unit->second.size > 1 && unit->second.stride != 1)
     throw needsAnotherKernel(name + " is not contiguous along " + assumed.unitAxis);
@@ -80,21 +86,6 @@ void checkTensor(const View &view, const TensorBinding &assumed) {
     throw needsAnotherKernel(name +
                              " needs positive strides, and those and its address aligned to " +
                              std::to_string(assumed.alignment) + " bytes, as the kernel's had");
-}
-
-/// Overlaps in general cannot be told from interleaved views, but equal addresses can.
-void checkAliases(const View &output, const Call &call) {
-  for (const auto &[name, other] : call.views) {
-    if (&other == &output || other.tensor.data != output.tensor.data || other.tensor.isEmpty() ||
-        output.tensor.isEmpty())
-      continue;
-    if (other.isOutput || call.settings.isBackward || hasAxis(*output.dims, kTimeAxis) ||
-        hasAxis(*other.dims, kTimeAxis) ||
-        std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) !=
-            std::tie(output.tensor.dtype, output.tensor.shape, output.tensor.strides))
-      throw invalid("the output '" + output.tensor.name + "' shares memory with '" + name +
-                    "'; only a state can be updated in place, in the same dtype and layout");
-  }
 }
 
 } // namespace
@@ -127,8 +118,7 @@ Signature signatureOf(const Call &call, bool isForGpu) {
   }
   if (llvm::none_of(call.views, [](const auto &entry) { return entry.second.isOutput; }))
     throw invalid("no output is wanted; give at least '" + interface.outputs[0].name + "'");
-  if (call.sequenceOffsets)
-    signature.sequenceOffsets = call.sequenceOffsets->dtype;
+  signature.indices = indexTypes(call);
   return signature;
 }
 
@@ -140,21 +130,19 @@ void checkAssumptions(const Signature &signature, const Call &call) {
   if (!llvm::equal(llvm::make_first_range(signature.tensors), llvm::make_first_range(call.views)))
     throw needsAnotherKernel("the kernel takes exactly the tensors " +
                              llvm::join(llvm::make_first_range(signature.tensors), ", "));
-  if (signature.sequenceOffsets !=
-      (call.sequenceOffsets ? std::optional(call.sequenceOffsets->dtype) : std::nullopt))
-    throw needsAnotherKernel("the kernel differs in whether it takes 'cu_seqlens', or in its type");
-  if (call.sequenceOffsets && call.sequenceOffsets->data == nullptr)
-    throw invalid("'cu_seqlens' has elements, but no data");
+  std::map<std::string, DType> given = indexTypes(call);
+  for (const auto &index :
+       llvm::concat<const std::pair<const std::string, DType>>(signature.indices, given))
+    if (!llvm::is_contained(signature.indices, index) || !llvm::is_contained(given, index))
+      throw needsAnotherKernel("the kernel differs in whether it takes '" + index.first +
+                               "', or in its type");
   for (const auto &[name, view] : call.views) {
     const TensorBinding &assumed = signature.tensors.at(name);
     checkTensor(view, assumed);
     if (int64_t heads = call.groupSize(view);
         !view.tensor.isEmpty() && (assumed.isUngrouped ? heads != 1 : heads % signature.strip != 0))
       throw needsAnotherKernel("'" + name + "' groups its heads otherwise than the kernel takes");
-    if (view.isOutput)
-      checkAliases(view, call);
   }
-  call.checkSequenceOffsets();
 }
 
 } // namespace recurc::runtime

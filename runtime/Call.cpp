@@ -9,15 +9,9 @@ namespace {
 
 constexpr int kMostAxes = 32;
 
-std::string describe(const Shape &shape) {
-  return "[" +
-         llvm::join(llvm::map_range(shape, [](int64_t x) { return std::to_string(x); }), ", ") +
-         "]";
-}
-
 std::string describe(const View &view) {
   return "'" + view.tensor.name + "' " + runtime::describe(*view.dims) + " of shape " +
-         describe(view.tensor.shape);
+         runtime::describe(view.tensor.shape);
 }
 
 std::string describe(recurc_device device) {
@@ -31,7 +25,7 @@ int64_t product(const Shape &shape) {
   int64_t count = 1;
   for (int64_t size : shape)
     if (llvm::MulOverflow(count, size, count) || count > int64_t{1} << 59)
-      throw invalid("the shape " + describe(shape) + " has too many elements");
+      throw invalid("the shape " + runtime::describe(shape) + " has too many elements");
   return count;
 }
 
@@ -58,6 +52,12 @@ std::optional<int64_t> commonStride(const std::vector<Extent> &axes) {
 }
 
 } // namespace
+
+std::string describe(const Shape &shape) {
+  return "[" +
+         llvm::join(llvm::map_range(shape, [](int64_t x) { return std::to_string(x); }), ", ") +
+         "]";
+}
 
 Shape contiguousStrides(const Shape &shape) {
   Shape strides(shape.size()), inner;
@@ -95,8 +95,10 @@ Tensor Tensor::from(const recurc_tensor &tensor) {
 
 bool Tensor::isEmpty() const { return llvm::is_contained(shape, 0); }
 
-Call::Call(const Settings &settings, std::span<const Tensor> tensors) : settings(settings) {
-  for (const Tensor &tensor : tensors) {
+Call::Call(const Settings &settings, std::span<const Tensor> tensors)
+    : settings(settings), tensorCount(static_cast<int>(tensors.size())) {
+  for (int position = 0; Tensor tensor : tensors) {
+    tensor.position = position++;
     device = tensors[0].device;
     if (describe(tensor.device) != describe(device))
       throw invalid("'" + tensor.name + "' is on " + describe(tensor.device) + ", but '" +
@@ -111,11 +113,18 @@ Call::Call(const Settings &settings, std::span<const Tensor> tensors) : settings
     unify(name, size, "the settings");
   if (settings.isBackward)
     checkGradients();
+  bindSlots();
   bindBatch();
   bindFeatures();
   bindGroups();
   foldLeadingAxes();
-  sizes[kRowCount] = sequenceOffsets ? 1 : size(kSequenceCount);
+  sizes[kRowCount] = isPacked() ? 1 : size(kSequenceCount);
+}
+
+void Call::takeSegments(int64_t count) {
+  sizes[kSegmentCount] = count;
+  sizes[kWholeCount] = size(kSequenceCount);
+  sizes[kSequenceCount] *= count;
 }
 
 void Call::checkGradients() const {
@@ -146,10 +155,13 @@ int64_t Call::count(const Count &count) const {
     return size(kTimeAxis) > count.divisor ? 1 : 0;
   if (count.size != kSpanCount)
     return llvm::divideCeilSigned(size(count.size), count.divisor);
-  int64_t spans = llvm::divideCeilSigned(size(kTimeAxis), count.divisor),
-          sequences = size(kSequenceCount);
-  return sequenceOffsets && sequences > 0 ? spans + sequences
-                                          : std::max<int64_t>(spans, 1) * sequences;
+  int64_t tokens = size(kTimeAxis), sequences = size(kSequenceCount);
+  if (isPacked())
+    return sequences > 0 ? llvm::divideCeilSigned(tokens, count.divisor) + sequences : 0;
+  if (sizes.contains(kSegmentCount))
+    tokens =
+        llvm::divideCeilSigned(tokens, kSegmentAlignment * size(kSegmentCount)) * kSegmentAlignment;
+  return std::max<int64_t>(llvm::divideCeilSigned(tokens, count.divisor), 1) * sequences;
 }
 
 int64_t Call::groupSize(const View &view) const {
@@ -162,16 +174,10 @@ int64_t Call::groupSize(const View &view) const {
 void Call::add(const Tensor &tensor) {
   const std::string &name = tensor.name;
   bool isInteger = tensor.dtype == DType::I32 || tensor.dtype == DType::I64;
-  if (views.contains(name) || (name == kSequenceOffsets && sequenceOffsets))
+  if (views.contains(name) || indices.contains(name))
     throw invalid("the tensor '" + name + "' is given twice");
-  if (name == kSequenceOffsets) {
-    if (!isInteger || tensor.shape.size() != 1 || tensor.shape[0] < 1 ||
-        (tensor.shape[0] > 1 && tensor.strides[0] != 1))
-      throw invalid("'cu_seqlens' must be a contiguous i32 or i64 vector, with one entry more "
-                    "than there are sequences");
-    sequenceOffsets = tensor;
-    return;
-  }
+  if (settings.isIndex(name))
+    return addIndex(tensor);
   const TensorDecl &decl = settings.tensor(name);
   if (!settings.isEnabled(decl))
     throw invalid("the output '" + name + "' exists only with " + decl.enabledBy + "=true");
@@ -213,19 +219,24 @@ void Call::unify(const std::string &name, int64_t size, const std::string &sourc
 }
 
 void Call::bindBatch() {
-  if (sequenceOffsets)
-    unify(kBatchAxis, sequenceOffsets->shape[0] - 1, "the count of sequences in 'cu_seqlens'");
+  for (const auto &[name, tensor] : indices)
+    unify(kBatchAxis, tensor.shape[0] - (name == kSequenceOffsets ? 1 : 0),
+          "the count of sequences in '" + name + "'");
   const View *model = nullptr;
   for (const auto &[name, view] : views) {
     if (!hasAxis(*view.dims, kBatchAxis))
       continue;
     Shape shape = sizesOf(view.leading);
-    bool isPacked = sequenceOffsets && hasAxis(*view.dims, kTimeAxis);
-    if (isPacked && product(shape) != 1)
+    if (isInPool(name)) {
+      unify(kSlotCount, product(shape), describe(view));
+      continue;
+    }
+    bool isRow = isPacked() && hasAxis(*view.dims, kTimeAxis);
+    if (isRow && product(shape) != 1)
       throw invalid("with 'cu_seqlens' the batch must be 1, but it is not in " + describe(view));
-    if (!isPacked)
+    if (!isRow)
       unify(kBatchAxis, product(shape), describe(view));
-    if (!(*view.dims)[0].variadic || (sequenceOffsets && !isPacked))
+    if (!(*view.dims)[0].variadic || (isPacked() && !isRow))
       continue;
     if (model != nullptr && shape != batchShape)
       throw invalid("the leading axes differ between " + describe(view) + " and " +
@@ -237,7 +248,8 @@ void Call::bindBatch() {
     throw invalid("there are more than " + std::to_string(kLargestSize) +
                   " sequences; split the call");
   if (model == nullptr)
-    batchShape = {sequenceOffsets ? 1 : size(kBatchAxis)};
+    batchShape = {isPacked() ? 1 : size(kBatchAxis)};
+  sizes.try_emplace(kSlotCount, size(kBatchAxis));
   sizes[kSequenceCount] = size(kBatchAxis);
 }
 
@@ -293,8 +305,8 @@ void Call::foldLeadingAxes() {
   if (!folds && settings.isBackward)
     throw Error(Error::Kind::Unsupported, "the backward pass needs leading axes that one stride "
                                           "steps through; make those axes contiguous");
-  if (!folds && sequenceOffsets)
-    throw invalid("with 'cu_seqlens', a state needs one leading axis");
+  if (!folds && !indices.empty())
+    throw invalid("with '" + indices.begin()->first + "', each tensor needs one leading axis");
   if (!folds) {
     launchCount = size(kBatchAxis) / batchShape.back();
     sizes[kSequenceCount] = batchShape.back();
@@ -306,49 +318,32 @@ void Call::foldLeadingAxes() {
                 : Extent{batchShape.back(), view.leading.back().stride};
 }
 
-char *Call::address(const std::string &tensor, int64_t launch) const {
-  if (sequenceOffsets && tensor == kSequenceOffsets)
-    return sequenceOffsets->data;
-  const View &found = view(tensor);
+int64_t Call::offsetOfRow(const View &view, int64_t launch) const {
   int64_t index = launch * size(kSequenceCount), offset = 0;
-  for (const Extent &axis : llvm::reverse(found.leading)) {
+  for (const Extent &axis : llvm::reverse(view.leading)) {
     offset += index % std::max<int64_t>(axis.size, 1) * axis.stride;
     index /= std::max<int64_t>(axis.size, 1);
   }
-  return found.tensor.data + offset * bytesOf(found.tensor.dtype);
+  return offset * bytesOf(view.tensor.dtype);
 }
 
-Shape Call::shapeOf(const std::vector<Dim> &dims) const {
+Shape Call::shapeOf(const TensorDecl &output) const {
+  const std::vector<Dim> &dims = settings.dimsOf(output);
   Shape shape;
   bool hasTokens = hasAxis(dims, kTimeAxis);
   for (const Dim &dim : dims)
-    if (dim.variadic && (hasTokens || !sequenceOffsets))
+    if (dim.axis == kBatchAxis && isInPool(output.name))
+      shape.push_back(size(kSlotCount));
+    else if (dim.variadic && (hasTokens || !isPacked()))
       llvm::append_range(shape, batchShape);
     else
-      shape.push_back(dim.axis == kBatchAxis && hasTokens && sequenceOffsets ? 1 : size(dim.axis));
+      shape.push_back(dim.axis == kBatchAxis && hasTokens && isPacked() ? 1 : size(dim.axis));
   return shape;
 }
 
 bool Call::hasF64() const {
   return llvm::any_of(views,
                       [](const auto &entry) { return entry.second.tensor.dtype == DType::F64; });
-}
-
-void Call::checkSequenceOffsets() const {
-  if (!sequenceOffsets || device.backend != RECURC_CPU || sequenceOffsets->data == nullptr)
-    return;
-  int64_t previous = 0;
-  for (int64_t i = 0; i < sequenceOffsets->shape[0]; ++i) {
-    const char *data = sequenceOffsets->data;
-    int64_t offset = sequenceOffsets->dtype == DType::I32
-                         ? reinterpret_cast<const int32_t *>(data)[i]
-                         : reinterpret_cast<const int64_t *>(data)[i];
-    if (offset < previous || offset > size(kTimeAxis))
-      throw invalid("cu_seqlens[" + std::to_string(i) + "] is " + std::to_string(offset) +
-                    "; offsets must not decrease, and must lie from 0 to T = " +
-                    std::to_string(size(kTimeAxis)));
-    previous = offset;
-  }
 }
 
 } // namespace recurc::runtime

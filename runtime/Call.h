@@ -1,6 +1,7 @@
 // A caller's tensors, matched to a spec's axes.
 #pragma once
 
+#include "dialect/contract/Indices.h"
 #include "dialect/contract/Plan.h"
 #include "recurc/recurc.h"
 #include "runtime/Config.h"
@@ -18,6 +19,9 @@ struct Tensor {
   DType dtype = DType::F32;
   /// Strides count elements.
   Shape shape, strides;
+  /// It starts `offset` bytes from the launch's address of this number. The last is the workspace.
+  int position = 0;
+  int64_t offset = 0;
 
   /// Checks and copies what the C API was given.
   static Tensor from(const recurc_tensor &tensor);
@@ -25,6 +29,7 @@ struct Tensor {
 };
 
 Shape contiguousStrides(const Shape &shape);
+std::string describe(const Shape &shape);
 
 struct Extent {
   int64_t size = 1, stride = 0;
@@ -51,23 +56,35 @@ public:
   [[nodiscard]] int64_t groupSize(const View &view) const;
   [[nodiscard]] const View &view(const std::string &name) const { return views.at(name); }
   /// The shape that an output must have.
-  [[nodiscard]] Shape shapeOf(const std::vector<Dim> &dims) const;
+  [[nodiscard]] Shape shapeOf(const TensorDecl &output) const;
   [[nodiscard]] bool hasF64() const;
-  /// Throws if `cu_seqlens` is on the CPU, and runs backwards or past the tokens.
-  void checkSequenceOffsets() const;
+  [[nodiscard]] bool isPacked() const { return indices.contains(kSequenceOffsets); }
+  [[nodiscard]] bool isPooled() const { return indices.contains(kReadSlots); }
+  /// Throws if an integer tensor is on the CPU and has an entry that is out of range. The data are
+  /// by position.
+  void checkIndices(std::span<void *const> data) const;
+  /// From here on, each segment counts as a sequence.
+  void takeSegments(int64_t count);
+  void takeLeg(int64_t leg) { sizes[kLeg] = leg; }
 
   /// Leading axes that no single stride describes are launched a row at a time.
   [[nodiscard]] int64_t launches() const { return launchCount; }
-  [[nodiscard]] char *address(const std::string &tensor, int64_t launch) const;
+  /// The bytes from a view's start to that launch's row.
+  [[nodiscard]] int64_t offsetOfRow(const View &view, int64_t launch) const;
 
   const Settings &settings;
   recurc_device device{};
   std::map<std::string, View> views;
-  std::optional<Tensor> sequenceOffsets;
+  std::map<std::string, Tensor> indices;
+  /// Of the tensors that the caller gave.
+  int tensorCount;
 
 private:
   void add(const Tensor &tensor);
   void unify(const std::string &name, int64_t size, const std::string &source);
+  void addIndex(const Tensor &tensor);
+  void bindSlots();
+  [[nodiscard]] bool isInPool(const std::string &tensor) const;
   void bindBatch();
   void bindFeatures();
   void bindGroups();

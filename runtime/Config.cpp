@@ -1,5 +1,7 @@
 #include "runtime/Config.h"
 
+#include "dialect/contract/Indices.h"
+
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -31,7 +33,8 @@ std::string describe(const std::vector<Dim> &dims) {
 }
 
 Settings::Settings(const Interface &interface, const Config &config)
-    : interface(interface), isBackward(config.compile.backward) {
+    : interface(interface), isBackward(config.compile.backward), segments(config.segments),
+      padSlot(config.padSlot), checkpointTokens(config.checkpointTokens) {
   std::vector<std::string> names{kBatchAxis, kTimeAxis, interface.heads.name};
   for (const SizeDecl &feature : interface.features)
     names.push_back(feature.name);
@@ -67,7 +70,7 @@ Settings::Settings(const Interface &interface, const Config &config)
 
   for (const auto &name : llvm::concat<const std::string>(llvm::make_first_range(config.dtypes),
                                                           llvm::make_first_range(config.present)))
-    if (name != kSequenceOffsets)
+    if (!isIndex(name))
       std::ignore = tensor(name);
   for (const auto &[name, axes] : config.droppedAxes)
     for (const std::string &axis : axes)
@@ -102,8 +105,14 @@ const TensorDecl &Settings::tensor(const std::string &name) const {
       return decl;
     known.push_back(decl.name);
   }
-  known.emplace_back(kSequenceOffsets);
+  known.insert(known.end(), kIndexTensors.begin(), kIndexTensors.end());
   throw unknownName("tensor", name, known);
+}
+
+bool Settings::isIndex(const std::string &name) const {
+  return llvm::is_contained(kIndexTensors, name) &&
+         llvm::none_of(llvm::concat<const TensorDecl>(interface.inputs, interface.outputs),
+                       [&](const TensorDecl &decl) { return decl.name == name; });
 }
 
 bool Settings::isOutput(const TensorDecl &tensor) const {

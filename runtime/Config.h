@@ -13,6 +13,9 @@ struct Config {
   std::map<std::string, OptionValue> values;
   /// An empty target leaves the choice to the device.
   CompileOptions compile{.target = ""};
+  /// Of each sequence, or 0 to choose.
+  int segments = 0;
+  int64_t padSlot = -1, checkpointTokens = 0;
   std::optional<DType> dtype;
   std::map<std::string, DType> dtypes;
   std::map<std::string, bool> present;
@@ -29,9 +32,13 @@ struct Settings {
   /// Throws for a name that is neither an input nor an output.
   [[nodiscard]] const TensorDecl &tensor(const std::string &name) const;
   [[nodiscard]] bool isOutput(const TensorDecl &tensor) const;
+  /// Whether the name is one of kIndexTensors, and not of a tensor that the spec declares.
+  [[nodiscard]] bool isIndex(const std::string &name) const;
 
   const Interface &interface;
   bool isBackward;
+  int segments;
+  int64_t padSlot, checkpointTokens;
   std::map<std::string, int64_t> sizes;
   /// Those that differ from their defaults.
   std::map<std::string, OptionValue> options;
@@ -39,6 +46,8 @@ struct Settings {
 
 /// Kernels count tokens, heads and sequences in 32 bits, with room to round them up.
 inline constexpr int64_t kLargestSize = (int64_t{1} << 31) - (1 << 20);
+
+inline constexpr int kMostSegments = 1024;
 
 inline Error invalid(const std::string &message) { return {Error::Kind::InvalidArgument, message}; }
 /// "unknown tensor 'x'; did you mean 'y'? Expected one of: ..."

@@ -17,10 +17,34 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
   return static_cast<int64_t>(blocks);
 }
 
+Operand operandOf(const Argument &argument, const Call &call, int64_t row) {
+  if (argument.kind == Argument::Kind::Size)
+    return {argument.axis == kSlab ? 0 : call.size(argument.axis)};
+  bool isStride = argument.kind == Argument::Kind::Stride;
+  if (auto index = call.indices.find(argument.tensor); index != call.indices.end()) {
+    const Tensor &tensor = index->second;
+    return isStride ? Operand{tensor.strides.at(argument.axis == kIndexAxes[0] ? 0 : 1)}
+                    : Operand{0, tensor.position};
+  }
+  const View &view = call.view(argument.tensor);
+  if (isStride)
+    return {view.axes.at(argument.axis).stride};
+  Operand address{view.tensor.offset + call.offsetOfRow(view, row),
+                  view.tensor.position,
+                  {},
+                  bytesOf(view.tensor.dtype)};
+  if (!view.tensor.isEmpty())
+    for (const std::string &axis : argument.mapAxes)
+      address.extents.push_back(view.axes.at(axis));
+  return address;
+}
+
 } // namespace
 
 size_t Program::chooseVariant(size_t step, const Call &call) const {
   const std::vector<Variant> &variants = plan.steps[step].variants;
+  if (variants.size() == 1)
+    return 0;
   auto cost = [&](const Variant &variant) {
     uint64_t waves =
         llvm::divideCeil(blocksOf(variant.kernel, call), processors * variant.blocksPerProcessor);
@@ -29,23 +53,15 @@ size_t Program::chooseVariant(size_t step, const Call &call) const {
   return std::ranges::min_element(variants, {}, cost) - variants.begin();
 }
 
-void Program::launch(const Call &call, void *stream) const {
-  std::vector<Dispatch> dispatches;
-  for (size_t step = 0; step < plan.steps.size(); ++step) {
-    const Kernel &kernel = plan.steps[step].variants[chooseVariant(step, call)].kernel;
-    if (int64_t blocks = blocksOf(kernel, call); blocks > 0)
-      for (int64_t row = 0; row < call.launches(); ++row)
-        dispatches.push_back({&kernel, blocks, row});
+void Program::bindStep(size_t step, const Call &call, std::vector<Dispatch> &dispatches) const {
+  const Kernel &kernel = plan.steps[step].variants[chooseVariant(step, call)].kernel;
+  int64_t blocks = blocksOf(kernel, call);
+  for (int64_t row = 0; blocks > 0 && row < call.launches(); ++row) {
+    checkLimits(kernel, call);
+    dispatches.push_back({&kernel, blocks, call.size(kTimeAxis)});
+    for (const Argument &argument : kernel.arguments)
+      dispatches.back().operands.push_back(operandOf(argument, call, row));
   }
-  run(dispatches, call, stream);
-}
-
-int64_t Program::valueOf(const Argument &argument, const Call &call, int64_t row) {
-  if (argument.kind == Argument::Kind::Pointer)
-    return reinterpret_cast<intptr_t>(call.address(argument.tensor, row));
-  if (argument.kind == Argument::Kind::Stride)
-    return call.view(argument.tensor).axes.at(argument.axis).stride;
-  return call.size(argument.axis);
 }
 
 nlohmann::json describePlan(const Plan &plan, const Program *loaded) {
@@ -60,7 +76,9 @@ nlohmann::json describePlan(const Plan &plan, const Program *loaded) {
       if (loaded != nullptr)
         loaded->report(kernel, variants.back());
     }
-    steps.push_back({{"purpose", step.purpose}, {"variants", variants}});
+    steps.push_back({{"purpose", step.purpose},
+                     {"variants", variants},
+                     {"segmented", std::ssize(steps) >= plan.firstSplitStep}});
   }
   return {{"form", plan.form}, {"chunk", plan.chunk}, {"remarks", plan.remarks}, {"steps", steps}};
 }

@@ -17,6 +17,25 @@ struct Binary {
   std::string code;
 };
 
+/// A kernel's argument: a number, or the bytes from one of a launch's addresses.
+struct Operand {
+  int64_t number = 0;
+  int position = -1;
+  /// For a tensor map: its axes, innermost first, and the size of an element.
+  std::vector<Extent> extents;
+  int elementBytes = 0;
+
+  [[nodiscard]] int64_t valueAt(std::span<void *const> addresses) const {
+    return position < 0 ? number : reinterpret_cast<intptr_t>(addresses[position]) + number;
+  }
+};
+
+struct Dispatch {
+  const Kernel *kernel;
+  int64_t blocks, tokens;
+  std::vector<Operand> operands;
+};
+
 class Program {
 public:
   Program(Plan plan, int processors) : plan(std::move(plan)), processors(processors) {}
@@ -24,24 +43,18 @@ public:
   virtual ~Program() = default;
 
   [[nodiscard]] size_t chooseVariant(size_t step, const Call &call) const;
-  void launch(const Call &call, void *stream) const;
+  /// Appends what runs one step. The call has its temporaries.
+  void bindStep(size_t step, const Call &call, std::vector<Dispatch> &dispatches) const;
+  virtual void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
+                   void *stream) const = 0;
   /// Adds to a kernel's JSON what only the device knows.
   virtual void report(const Kernel &kernel, nlohmann::json &entry) const {}
 
   const Plan plan;
+  const int processors;
 
 protected:
-  struct Dispatch {
-    const Kernel *kernel;
-    /// `row` says which of the call's launches this is.
-    int64_t blocks, row;
-  };
-  virtual void run(const std::vector<Dispatch> &dispatches, const Call &call,
-                   void *stream) const = 0;
-  /// The value of any argument but a tensor map.
-  static int64_t valueOf(const Argument &argument, const Call &call, int64_t row);
-
-  const int processors;
+  virtual void checkLimits(const Kernel &kernel, const Call &call) const {}
 };
 
 nlohmann::json describePlan(const Plan &plan, const Program *loaded);

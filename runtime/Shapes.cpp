@@ -99,10 +99,17 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
     }
     inputs.push_back(contiguous(input.name, lookup(config.dtypes, input.name, usual), shape));
   }
-  if (isPacked)
-    inputs.push_back(contiguous(kSequenceOffsets,
-                                lookup(config.dtypes, kSequenceOffsets, DType::I32),
-                                {sizes.at(kBatchAxis) + 1}));
+  auto isGiven = [&](const std::string &name) {
+    return settings.isIndex(name) && lookup(config.present, name, false);
+  };
+  for (std::string_view index : kIndexTensors) {
+    std::string name(index);
+    Shape shape{sizes.at(kBatchAxis) + (name == kSequenceOffsets ? 1 : 0)};
+    if (name == kCheckpointSlots || (name == kReadSlots && isGiven(kAccepted)))
+      shape.push_back(1);
+    if (isGiven(name))
+      inputs.push_back(contiguous(name, lookup(config.dtypes, name, DType::I32), shape));
+  }
   return inputs;
 }
 
@@ -117,9 +124,9 @@ std::vector<Tensor> outputsFor(const Call &inputs, const Config &config) {
     DType usual = config.compile.doublePrecision || inputs.hasF64() ? DType::F64 : DType::F32;
     if (inputs.views.contains(output.like) && !config.compile.doublePrecision)
       usual = inputs.view(output.like).tensor.dtype;
-    outputs.push_back(contiguous(output.name, lookup(config.dtypes, output.name, usual),
-                                 isGradient ? inputs.view(output.like).tensor.shape
-                                            : inputs.shapeOf(inputs.settings.dimsOf(output))));
+    outputs.push_back(
+        contiguous(output.name, lookup(config.dtypes, output.name, usual),
+                   isGradient ? inputs.view(output.like).tensor.shape : inputs.shapeOf(output)));
     outputs.back().device = inputs.device;
   }
   return outputs;
@@ -129,8 +136,7 @@ json toJson(const std::vector<Tensor> &tensors, const Settings &settings) {
   const TensorDecl offsets{.dims = {{kBatchAxis}}};
   json list = json::array();
   for (const Tensor &tensor : tensors) {
-    const TensorDecl &decl =
-        tensor.name == kSequenceOffsets ? offsets : settings.tensor(tensor.name);
+    const TensorDecl &decl = settings.isIndex(tensor.name) ? offsets : settings.tensor(tensor.name);
     json axes = json::array();
     for (const Dim &dim : settings.dimsOf(decl))
       for (size_t i = dim.variadic ? tensor.shape.size() + 1 - decl.dims.size() : 1; i > 0; --i)

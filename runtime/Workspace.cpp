@@ -7,12 +7,14 @@
 namespace recurc::runtime {
 namespace {
 
-constexpr size_t kPlacement = 256, kLeastAlignment = 16;
+constexpr size_t kPlacement = 256;
 
 } // namespace
 
-Workspace::Workspace(const Plan &plan, const Call &call) {
+Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
   for (const Temporary &temporary : plan.temporaries) {
+    if (temporary.firstStep < first || temporary.firstStep >= end)
+      continue;
     Place place{&temporary, {}, 0, 0};
     uint64_t size = temporary.elementBytes;
     for (const Count &count : temporary.shape)
@@ -32,21 +34,18 @@ Workspace::Workspace(const Plan &plan, const Call &call) {
   }
 }
 
-void Workspace::lend(Call &call, void *memory, size_t size) const {
-  if (total > 0 && (memory == nullptr || size < total ||
-                    reinterpret_cast<uintptr_t>(memory) % kLeastAlignment != 0))
-    throw invalid("this launch needs a workspace of " + std::to_string(total) +
-                  " bytes, aligned to " + std::to_string(kLeastAlignment) +
-                  "; recurc_kernel_workspace gives the size");
+void Workspace::lend(Call &call) const {
   for (const auto &[temporary, shape, offset, end] : places) {
     View &view = call.views[temporary->name];
     view.tensor = {.name = temporary->name,
-                   .data = static_cast<char *>(memory) + offset,
+
                    .dtype = temporary->elementBytes == 2   ? DType::BF16
                             : temporary->elementBytes == 4 ? DType::F32
                                                            : DType::F64,
                    .shape = shape,
-                   .strides = contiguousStrides(shape)};
+                   .strides = contiguousStrides(shape),
+                   .position = call.tensorCount,
+                   .offset = static_cast<int64_t>(offset)};
     for (size_t i = 0; i < shape.size(); ++i)
       view.axes[temporary->axes[i]] = {shape[i], view.tensor.strides[i]};
   }

@@ -8,11 +8,12 @@ namespace recurc::runtime {
 /// Temporaries whose steps do not overlap share their bytes.
 class Workspace {
 public:
-  Workspace(const Plan &plan, const Call &call);
+  /// For the steps from `first` to before `end`.
+  Workspace(const Plan &plan, int first, int end, const Call &call);
 
   [[nodiscard]] size_t bytes() const { return total; }
-  /// Adds the temporaries to the call's views. Throws unless the memory will do.
-  void lend(Call &call, void *memory, size_t size) const;
+  /// Adds the temporaries to the call's views.
+  void lend(Call &call) const;
 
 private:
   struct Place {

@@ -1,6 +1,5 @@
 import ctypes
 import os
-
 import subprocess
 
 import pytest
@@ -65,3 +64,14 @@ def recurc():
         return result
 
     return invoke
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """For the tests of the Python package."""
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)
+    return request.param

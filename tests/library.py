@@ -19,7 +19,7 @@ DTYPES = {
     "i32": np.dtype(np.int32),
     "i64": np.dtype(np.int64),
 }
-FORMS = ["auto", "serial", "chunked"]
+FORMS = ["auto", "serial", "chunked", "decode"]
 #: The device's best; and on a GPU also what every device has, and matrices of unknown layout.
 VULKAN_TARGETS = {"vulkan": "", "vulkan_portable": "vulkan", "vulkan_opaque": None}
 
@@ -90,7 +90,7 @@ def load_spec(spec):
     """A built-in's name, a path from the project's root, or a spec's text."""
     if "rec.func" in spec:
         return create("spec_parse", "test.mlir", spec, len(spec.encode()))
-    return create("spec_load", str(ROOT / spec) if spec.endswith(".mlir") else spec)
+    return create("spec_load", str(ROOT / spec) if spec.endswith((".mlir", ".bundle")) else spec)
 
 
 def make_config(
@@ -166,4 +166,5 @@ def launch(spec, config, arrays, target):
         call("deallocate", device, start)
     call("deallocate", device, workspace)
     variant = create("kernel_variant", kernel, *tensors).value or 0
-    return query("kernel_plan", kernel) | {"variant": variant, "workspace": size}
+    segments = library().recurc_call_segments(create("bind", kernel, *tensors))
+    return query("kernel_plan", kernel) | {"variant": variant, "workspace": size, "segments": segments}

@@ -260,9 +260,7 @@ def test_offsets_beyond_32_bits(target, form):
     values, out = (memory[:, i : i + 64].reshape(1, 66, 2, 32) for i in (0, 64))
     values[...] = inputs["v"]
     config = make_config(target=target, form=form)
-    launch(
-        load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target
-    )
+    launch(load_spec("gated_delta_rule"), config, inputs | {"v": values, "out": out}, target)
     assert_close({"out": out}, reference("gated_delta_rule", inputs), 1e-2)
 
 

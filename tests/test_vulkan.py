@@ -29,7 +29,7 @@ def test_modules_are_valid_and_fit(recurc, tmp_path, name, kind):
     if VALIDATOR is None:
         pytest.skip("needs spirv-val")
     version = subprocess.run([VALIDATOR, "--version"], capture_output=True, text=True).stdout
-    if "matrices" in kind and re.search(r"v(\d+\.\d)", version)[1] < "2025.2":
+    if "matrices" in kind and re.search(r"v?(20\d\d\.\d)", version)[1] < "2025.2":
         pytest.skip("needs spirv-val 2025.2")
     for passes in ([], ["--backward"]):
         flags = [*BENCHMARKS[name], "--target", TARGETS[kind], *passes]

@@ -17,7 +17,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier
                                    threads, sharedBytes, slabTokens, isTotal, codeStart, codeBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, form, chunk, steps, temporaries, remarks)
+// Printed IR from before there were segments lacks `firstSplitStep`.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
+                                                temporaries, remarks)
 
 std::string toJson(const Plan &plan) {
   return nlohmann::json(plan).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);

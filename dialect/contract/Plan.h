@@ -17,6 +17,12 @@ inline constexpr const char *kRowCount = "#rows";
 /// they are packed, sequence s has those from s + ⌊its start / divisor⌋, and some may be empty.
 inline constexpr const char *kSpanCount = "#spans";
 
+/// Where time is split, each segment counts as a sequence. These are then the count of whole
+/// sequences, and of the segments of each.
+inline constexpr const char *kWholeCount = "#wholes", *kSegmentCount = "#segments";
+/// The segments of a sequence are equal multiples of this many tokens, until its tokens run out.
+inline constexpr int kSegmentAlignment = 64;
+
 /// As an argument, which slab of tokens a dispatch takes. With a divisor, 1 if there are more
 /// tokens than that, and otherwise 0.
 inline constexpr const char *kSlab = "#slab";
@@ -104,6 +110,8 @@ struct Plan {
   int chunk = 0;
   /// They run in order.
   std::vector<Step> steps;
+  /// The steps from this one on take segments. A launch runs either those or the ones before.
+  int firstSplitStep = INT32_MAX;
   std::vector<Temporary> temporaries;
   /// Why a slower path was taken, each as "file:line:column: text".
   std::vector<std::string> remarks;

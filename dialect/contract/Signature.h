@@ -32,15 +32,20 @@ struct Signature {
   std::map<std::string, OptionValue> options;
   /// The inputs that are given and the outputs that are wanted.
   std::map<std::string, TensorBinding> tensors;
-  /// The type of `cu_seqlens`, which is contiguous, when sequences are packed.
-  std::optional<DType> sequenceOffsets;
+  /// The types of the integer tensors of Indices.h that are given.
+  std::map<std::string, DType> indices;
   /// A power of two, up to kWidestStrip, that divides the size of every group of heads.
   int strip = 1;
 
   bool operator==(const Signature &) const = default;
 };
 
-enum class Form { Auto, Serial, Chunked };
+/// `Decode` is the serial form, laid out for a few tokens.
+enum class Form { Auto, Serial, Chunked, Decode };
+
+/// Whether a plan cuts sequences into segments. With `Optional`, it also holds the steps for whole
+/// sequences, and only those if the step is not affine.
+enum class Split { Never, Optional, Always };
 
 struct CompileOptions {
   /// "cpu", or a chip such as "sm_90a".
@@ -52,6 +57,11 @@ struct CompileOptions {
   bool backward = false;
   /// Lets f32 matrix products round their operands to tf32.
   bool allowTf32 = false;
+  /// Lets matrix products take 16-bit inputs as they are, even with no 16-bit output of tokens.
+  bool allowNarrow = false;
+  Split split = Split::Never;
+  /// Compiles CPU code for any x86-64-v3 processor, instead of this one.
+  bool isPortable = false;
   /// Computes in f64. CPU only.
   bool doublePrecision = false;
   /// Gives each SPIR-V kernel a module of its own, since Vulkan limits a module's shared memory.

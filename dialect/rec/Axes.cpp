@@ -89,7 +89,8 @@ AxisSet AxisAnalysis::infer(Value value) {
       .Case([&](RunningOp running) {
         return perHead | of(running.getStateAxes()) | (index == 0 ? time : AxisSet());
       })
-      .Case<ContractOp, ReduceOp>([&](auto sum) { return all - AxisSet{axis(sum.getAxis())}; })
+      .Case<ContractOp, ReduceOp, ApplyOp>(
+          [&](auto sum) { return all - AxisSet{axis(sum.getAxis())}; })
       .Case([&](ConvOp conv) {
         return perHead | (index == 0 ? AxisSet{axis(conv.getHistoryAxis())} : time);
       })

@@ -420,6 +420,16 @@ def Rec_RunningOp : Rec_Op<"running", [Pure]> {
   let assemblyFormat = "$term `from` $init (`decay` $factor^)? attr-dict";
 }
 
+def Rec_ApplyOp : Rec_Op<"apply", [Pure]> {
+  let summary = "In a stage only: y[i] = Σ_j matrix[i, j] x[j], where x and y share an axis";
+  let description = [{ The matrix is an input, whose columns lie along a second axis of that size. }];
+  let arguments = (ins F32:$matrix, F32:$input, StrAttr:$along, StrAttr:$axis);
+  let results = (outs F32:$result);
+  let assemblyFormat = [{
+    $matrix `,` $input `along` custom<Axis>($along) `over` custom<Axis>($axis) attr-dict
+  }];
+}
+
 def Rec_TotalOp : Rec_Op<"total", [Pure, HasParent<"FuncOp">]> {
   let summary = "In a stage only: adds inputs up, over the spans and heads that the output lacks";
   let arguments = (ins Variadic<F32>:$parts);

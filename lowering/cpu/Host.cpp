@@ -1,5 +1,5 @@
-// From a CPU kernel to machine code in this process.
-#include "dialect/contract/Error.h"
+// From a CPU kernel to an object file.
+
 #include "lowering/Backends.h"
 #include "lowering/Compiler.h"
 #include "lowering/llvm/CodeGen.h"
@@ -13,20 +13,11 @@
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
-#include "llvm/ExecutionEngine/Orc/LLJIT.h"
 
 using namespace mlir;
 
 namespace recurc {
 namespace {
-
-template <class Result>
-Result orThrow(llvm::Expected<Result> result) {
-  if (!result)
-    throw Error(Error::Kind::Internal,
-                "cannot load the CPU kernel: " + llvm::toString(result.takeError()));
-  return std::move(*result);
-}
 
 /// In f32, these polynomials vectorize and hold their precision on the whole line. In f64 the math
 /// library does all but rsqrt, which it lacks.
@@ -62,33 +53,14 @@ FailureOr<std::string> emitHostObject(ModuleOp module, const CompileOptions &opt
   program->module = translateModuleToLLVMIR(module, program->context);
   if (!program->module)
     return failure();
-  llvm::Expected<std::string> object = generateCode(std::move(program), hostMachine());
+  llvm::Expected<std::string> object =
+      generateCode(std::move(program),
+                   options.isPortable ? Machine{hostMachine().triple, "x86-64-v3"} : hostMachine());
   if (!object)
     return emitError(module.getLoc(), llvm::toString(object.takeError()));
   return *object;
 }
 
 std::string hostDescription() { return hostMachine().processor + " " + hostMachine().features; }
-
-struct HostCode::Linked {
-  std::unique_ptr<llvm::orc::LLJIT> jit;
-};
-
-HostCode::HostCode(const std::string &object) : linked(std::make_unique<Linked>()) {
-  initializeLlvm();
-  linked->jit = orThrow(
-      llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create());
-  // The host may have opened this library, and so libm, without making their symbols global.
-  linked->jit->getMainJITDylib().addGenerator(
-      orThrow(llvm::orc::DynamicLibrarySearchGenerator::Load("libm.so.6", 0)));
-  if (llvm::Error error = linked->jit->addObjectFile(llvm::MemoryBuffer::getMemBufferCopy(object)))
-    orThrow<int>(std::move(error));
-}
-
-HostCode::~HostCode() = default;
-
-HostCode::Function HostCode::lookup(const std::string &kernel) const {
-  return orThrow(linked->jit->lookup(kernel)).toPtr<Function>();
-}
 
 } // namespace recurc

@@ -59,6 +59,7 @@ public:
     for (auto [output, sum] : sums)
       store(output, [&](const Point &point) { return arrays.load(sum, point); });
     run(after);
+    frame.skipUnlessLive(sequence);
     frame.kernel.grid = {frame.pieces(), {frame.func.getHeadAxis().str(), strip}};
     frame.kernel.sharedBytes = arrays.bytes();
   }
@@ -224,9 +225,10 @@ private:
     if (!sums.contains(output))
       return store(output, [&](const Point &point) { return values.at(value, point); });
     Array sum = sums[output];
-    arrays.forEach(sum.axes, arrays.last(sum.axes), [&](const Point &point) {
-      arrays.store(b.addf(arrays.load(sum, point), values.at(value, point)), sum, point);
-    });
+    arrays.forEach(
+        arrays.active(sum.axes | AxisSet{kTime}), arrays.last(sum.axes), [&](const Point &point) {
+          arrays.store(b.addf(arrays.load(sum, point), values.at(value, point)), sum, point);
+        });
   }
 
   void store(OutputOp output, function_ref<Value(const Point &)> at) {
@@ -298,7 +300,7 @@ private:
 } // namespace recurc::cpu
 
 LogicalResult recurc::lowerToCpu(FuncOp func, const CompileOptions &options, Plan &plan) {
-  if (failed(expandRotations(func)))
+  if (failed(expandToSums(func)))
     return failure();
   Code b(func.getLoc(), func);
   Operation *recurrence = findRecurrence(func);

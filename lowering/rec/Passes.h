@@ -10,7 +10,7 @@ namespace recurc {
 Interface interfaceOf(rec::FuncOp func);
 
 /// Fixes feature sizes and options, binds each tensor, and removes those that are absent.
-void specialize(rec::FuncOp func, const Signature &signature, bool isBackward);
+void specialize(rec::FuncOp func, const Signature &signature, const CompileOptions &options);
 rec::BindingAttr bindingAttribute(const TensorBinding &binding, mlir::MLIRContext *context);
 
 /// Makes the function a stage that takes up to `widest` heads at once.
@@ -19,8 +19,8 @@ void takeStrips(rec::FuncOp func, int widest);
 /// Replaces the `rec.conv` by a scan with a state for each column of its history.
 void convolutionToScan(rec::FuncOp func);
 
-/// Writes rotations and their gradients as sums over masks.
-mlir::LogicalResult expandRotations(rec::FuncOp func);
+/// Writes `rec.rotate`, `rec.twist` and `rec.apply` as sums over masks.
+mlir::LogicalResult expandToSums(rec::FuncOp func);
 /// x − period ⌊x / period⌋, for a number or a tile.
 mlir::Value wrapped(mlir::ImplicitLocOpBuilder &b, mlir::Value x, mlir::Value period);
 

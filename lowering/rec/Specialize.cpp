@@ -1,3 +1,4 @@
+#include "lowering/Frame.h"
 #include "lowering/Types.h"
 #include "lowering/rec/Algebra.h"
 #include "lowering/rec/Passes.h"
@@ -26,15 +27,25 @@ void bind(TensorOp op, const TensorBinding &binding, const llvm::StringMap<bool>
 
 } // namespace
 
-void specialize(rec::FuncOp func, const Signature &signature, bool isBackward) {
+void specialize(rec::FuncOp func, const Signature &signature, const CompileOptions &options) {
+  bool isBackward = options.backward;
   SmallVector<int64_t> sizes;
   for (StringRef name : func.getFeatureAxes().getAsValueRange<StringAttr>())
     sizes.push_back(signature.features.at(name.str()));
   func.setFeatureSizes(sizes);
   func.setFixed(true);
   func.removePackedAttr();
-  if (signature.sequenceOffsets)
-    func.setPacked(typeOf(*signature.sequenceOffsets, func.getContext()));
+  NamedAttrList slots;
+  for (const auto &[name, dtype] : signature.indices)
+    if (Type type = typeOf(dtype, func.getContext()); name == kSequenceOffsets)
+      func.setPacked(type);
+    else
+      slots.append(name, TypeAttr::get(type));
+  func->setAttr(kSlotsAttribute, slots.getDictionary(func.getContext()));
+  if (options.allowNarrow)
+    func->setAttr(kNarrowAttribute, UnitAttr::get(func.getContext()));
+  if (options.form == Form::Decode && !isBackward)
+    func->setAttr(kDecodeAttribute, UnitAttr::get(func.getContext()));
 
   auto isPresent = [&](StringRef name) { return signature.tensors.contains(name.str()); };
   llvm::StringMap<bool> flags;

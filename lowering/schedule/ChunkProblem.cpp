@@ -35,7 +35,7 @@ Type chooseOperandType(FuncOp func, AxisAnalysis &axes) {
   for (auto input : func.getOps<InputOp>())
     if (Type type = typeOfTiles(input); type && bytesOf(type) == 2 && (!narrow || type.isBF16()))
       narrow = type;
-  bool writesTokens = false;
+  bool writesTokens = func->hasAttr(kNarrowAttribute);
   for (auto output : func.getOps<OutputOp>()) {
     Type type = typeOfTiles(output);
     writesTokens |= static_cast<bool>(type);

@@ -92,7 +92,7 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   // A packed sequence may start at any token.
   if (!unit || !tensor.dim(axes.name(*unit)) ||
       tensor.dim(axes.name(*unit)).getPick() != rec::Pick() ||
-      (unit == rec::kTime && frame.func.getPacked()) || (unit != rec::kHead && !isAligned))
+      (unit == rec::kTime && frame.isRagged()) || (unit != rec::kHead && !isAligned))
     width = 1;
   Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
@@ -130,6 +130,7 @@ Kernel KernelBuilder::finish(Plan &plan) {
     plan.temporaries.push_back(
         {"~" + made.name, 4, std::vector<std::string>(shape.size()), shape, step, step});
   }
+  frame.skipUnlessLive(sequence);
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);
   eraseUnused(function);

@@ -15,7 +15,7 @@ public:
       enterChunk(chunk);
       b.when(b.atLeast(chunk, schedule.stages),
              [&] { tile::AwaitOp::create(b, pipeline.scanned, b.sub(chunk, schedule.stages)); });
-      if (!schedule.usesTensorMaps || !kernel.frame.func.getPacked()) {
+      if (!schedule.usesTensorMaps || !kernel.frame.isRagged()) {
         fill(chunk, schedule.usesTensorMaps);
       } else { // A map clips at the end of the tensor, not of the sequence.
         Value isWhole = b.atLeast(b.sub(kernel.sequence.length, origins()[kTime]), schedule.chunk);

@@ -47,6 +47,9 @@ public:
     int offset = 4 * plan.threads();
     for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
       offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
+    if (ApplyOp op = plan.applied)
+      offsets[op] =
+          std::exchange(offset, offset + 4 * plan.extent(axes.axis(op.getAlong())) * plan.splitRun);
     kernel.frame.kernel.sharedBytes = offset;
   }
 
@@ -379,7 +382,47 @@ private:
     return project(LayoutAttr::of(b.getContext(), registers, inner), has);
   }
 
+  /// The operand goes to shared memory, where every thread reads one row of it after another.
+  Value apply(ApplyOp op, LayoutAttr layout) {
+    constexpr int kColumnsAtOnce = 64;
+    Axis rows = axes.axis(op.getAlong()), columns = axes.axis(op.getAxis());
+    StringAttr none = b.getStringAttr(""), other = plan.split ? kernel.nameOf(*plan.split) : none;
+    int width = plan.split ? plan.splitRun : 1, start = offsets[op];
+    auto view = [&](StringAttr axis, int count, Value offset) {
+      return b.make<tile::ViewOp>(
+          BufferType::get(b.getContext(), b.getF32Type(), axis, count, other, width, width),
+          offset);
+    };
+    Value operand = emit(op.getInput(), layout);
+    gpu::BarrierOp::create(b);
+    tile::StoreOp::create(b, operand, view(kernel.nameOf(rows), plan.extent(rows), b.i32(start)),
+                          b.i32(0));
+    gpu::BarrierOp::create(b);
+
+    LayoutAttr ofColumn = project(layout, {rows}), ofRow = layout.without(kernel.nameOf(rows));
+    int step = std::gcd(kernel.sizeOf(columns), kColumnsAtOnce);
+    auto addColumns = [&](Value first, ValueRange sums) {
+      Code::Values entries;
+      for (int i = 0; i < step; ++i) {
+        origins()[columns] = b.add(first, i);
+        Value window = kernel.window(BoundTensor(op.getMatrix().getDefiningOp()), origins(), false);
+        entries.push_back(b.make<tile::ReadOp>(ofColumn.tileOf(b.getF32Type()), window));
+      }
+      Value sum = sums[0];
+      for (int i = 0; i < step; ++i) {
+        Value buffer = view(none, 1, b.add(b.mul(b.add(first, i), 4 * width), start));
+        Value row = b.make<tile::LoadOp>(ofRow.tileOf(b.getF32Type()), buffer, b.i32(0));
+        Value entry = broadcast(entries[i], layout);
+        sum = b.addf(sum, b.mulf(entry, broadcast(row, layout)));
+      }
+      return Code::Values{sum};
+    };
+    return scopedLoop(b.i32(0), kernel.sizeOf(columns), step, splat(0, layout), addColumns)[0];
+  }
+
   Value produce(Value value, LayoutAttr layout) override {
+    if (auto op = value.getDefiningOp<ApplyOp>())
+      return apply(op, layout);
     auto load = [&](Value buffer, LayoutAttr as) {
       return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
     };
@@ -438,7 +481,7 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
                                                                        : WalkResult::advance();
           })
           .wasInterrupted()) {
-    if (failed(expandRotations(func)))
+    if (failed(expandToSums(func)))
       return failure();
     spread = SerialPlan(func, target);
   }

@@ -2,6 +2,7 @@
 
 #include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
+#include "lowering/Types.h"
 
 #include <set>
 
@@ -19,7 +20,7 @@ constexpr int kUsualSharedBytes = 44 * 1024;
 
 /// The axes of an op's operands and results together.
 AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
-  if (isa<RotateOp>(op)) // no value has both its axes
+  if (isa<RotateOp, ApplyOp>(op)) // no tile has both its axes
     return axes.of(op->getResult(0)) & axes.tiled();
   AxisSet touched;
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
@@ -33,7 +34,7 @@ AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
 
 int SerialPlan::perThread(Axis axis) const {
   if (axis == split)
-    return 1;
+    return splitRun;
   // An even count keeps each pair of partners in one thread.
   auto count = static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
   return count > 1 ? count + count % 2 : 1;
@@ -92,7 +93,7 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
         free = free - AxisSet{axes.axis(name)};
     if (auto output = dyn_cast<OutputOp>(op))
       free = free & axes.of(output.getDims());
-    if (isa<ScanOp, YieldOp>(op))
+    if (isa<ScanOp, YieldOp>(op) || (applied && op == applied.getMatrix().getDefiningOp()))
       return;
     used = used | touchedBy(op, axes);
     auto output = dyn_cast<OutputOp>(op);
@@ -113,6 +114,15 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
   for (Axis axis : order)
     threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(stage.strip)) : 0;
 
+  if (applied) { // a thread takes one row of the matrix, and uses each entry several times
+    Axis rows = axes.axis(applied.getAlong());
+    splitRun = kVectorElements;
+    threadBits += bits[rows] = static_cast<int>(
+        llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads())));
+  } else if (func->hasAttr(kDecodeAttribute) && stage.strip == 1) {
+    followMemory(func);
+  }
+
   auto count = [&](AxisSet shape) {
     uint64_t product = 1;
     for (Axis axis : shape.list())
@@ -130,11 +140,34 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
   if (stage.strip > 1)
     shrinkTo(kStripRegisters, kUsualBits + 1);
   shrinkTo(stage.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, INT_MAX);
-  for (; split && threadBits < kUsualBits && extent(*split) < axes.size(*split); ++threadBits)
+  for (; split && !applied && threadBits < kUsualBits && extent(*split) < axes.size(*split);
+       ++threadBits)
     ++bits[*split];
   shrinkTo(1, kLaneBits);
   threadBits = std::max(
       threadBits, stage.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads()));
+}
+
+void SerialPlan::followMemory(FuncOp func) {
+  constexpr int kVectorBytes = 16, kLineBits = 3, kRows = 8;
+  for (Operation &op : *func.getBody()) {
+    if (!isa<InputOp, OutputOp>(op))
+      continue;
+    BoundTensor tensor(&op);
+    std::optional<Axis> unit = axes.find(tensor.binding.getUnitAxis());
+    if (axes.of(tensor.dims).has(kTime) || axes.of(tensor.dims).features().size() < 2 || !unit ||
+        !bits.contains(*unit))
+      continue;
+    int run = kVectorBytes / bytesOf(tensor.binding.getDtype());
+    splitRun = unit == split ? run : kRows * 4 / run;
+    // Where nothing sums along the axis, a line of the cache is enough, and leaves more blocks.
+    threadBits += bits[*unit] =
+        std::min<int>(llvm::Log2_64_Ceil(llvm::divideCeil(axes.size(*unit), run)),
+                      unit == split ? kLineBits : kLaneBits);
+    auto *place = llvm::find(order, *unit);
+    std::rotate(order.begin(), place, place + 1);
+    return;
+  }
 }
 
 bool SerialPlan::isWide(Value value) const {
@@ -222,10 +255,13 @@ SerialPlan::SerialPlan(FuncOp func, const Target &target)
     if (elements > most)
       most = elements, isTimeMajor = BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
   }
-  divide();
-  spread(func, target);
-  if (fit(target.sharedBytes))
-    return;
+  func.walk([&](ApplyOp op) { applied = op; });
+  if (!applied && !func->hasAttr(kDecodeAttribute)) {
+    divide();
+    spread(func, target);
+    if (fit(target.sharedBytes))
+      return;
+  }
   group = stage.span != 0 && !stage.parallel ? stage.span : 32;
   isGrouped = false;
   staged.clear();

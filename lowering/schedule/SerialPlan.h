@@ -41,6 +41,10 @@ struct SerialPlan {
   std::map<rec::Axis, int> bits;
   /// An axis that blocks divide among them.
   std::optional<rec::Axis> split;
+  /// The elements that a thread holds along it.
+  int splitRun = 1;
+  /// The op, if the step has one.
+  rec::ApplyOp applied;
   int threadBits = 0;
   /// The most elements of one value that a thread holds in a step.
   int64_t registers = 0;
@@ -59,6 +63,8 @@ struct SerialPlan {
 
 private:
   void spread(rec::FuncOp func, const Target &target);
+  /// With few tokens the states' traffic is all the cost, so lanes follow their contiguous axis.
+  void followMemory(rec::FuncOp func);
   bool isWide(mlir::Value value) const;
   void divide();
   bool fit(int sharedBytes);

@@ -9,9 +9,6 @@ using namespace recurc::rec;
 
 namespace recurc {
 
-namespace {
-
-/// The tokens' outputs and some of their inputs have 16 bits.
 bool isDueSixteenBits(FuncOp func) {
   auto widths = [&](auto ops) {
     SmallVector<int> found;
@@ -21,11 +18,9 @@ bool isDueSixteenBits(FuncOp func) {
     return found;
   };
   SmallVector<int> outputs = widths(func.getOps<OutputOp>());
-  return !outputs.empty() && *llvm::max_element(outputs) == 2 &&
+  return (outputs.empty() ? func->hasAttr(kNarrowAttribute) : *llvm::max_element(outputs) == 2) &&
          llvm::is_contained(widths(func.getOps<InputOp>()), 2);
 }
-
-} // namespace
 
 Value Port::createInput(OpBuilder &b, Location location) const {
   return InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,

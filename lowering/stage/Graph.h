@@ -26,6 +26,9 @@ struct Port {
   rec::BindingAttr binding;
 };
 
+/// The tokens' outputs and some of their inputs have 16 bits.
+bool isDueSixteenBits(rec::FuncOp func);
+
 enum class Access {
   /// It takes the ops that use its values, where it can.
   Open,

@@ -51,6 +51,13 @@ std::vector<Tensor> tensorsFrom(const recurc_tensor *tensors, size_t count) {
   return copies;
 }
 
+std::vector<void *> addressesOf(const recurc_tensor *tensors, size_t count) {
+  std::vector<void *> addresses;
+  for (const recurc_tensor &tensor : std::span(tensors, count))
+    addresses.push_back(tensor.data);
+  return addresses;
+}
+
 void giveJson(const nlohmann::json &value, recurc_text **result) {
   recurc_text *&text = required(result, "json");
   text = new recurc_text{value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)};

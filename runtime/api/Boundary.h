@@ -41,6 +41,7 @@ inline std::string requiredText(const char *text, const char *name) {
 
 const Config &orDefault(const recurc_config *config);
 std::vector<Tensor> tensorsFrom(const recurc_tensor *tensors, size_t count);
+std::vector<void *> addressesOf(const recurc_tensor *tensors, size_t count);
 void giveJson(const nlohmann::json &value, recurc_text **result);
 
 } // namespace recurc::runtime

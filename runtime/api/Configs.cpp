@@ -50,9 +50,8 @@ recurc_status recurc_config_set_number(recurc_config *config, const char *name, 
 
 recurc_status recurc_config_set_form(recurc_config *config, recurc_form form) {
   return change(config, [&](Config &to) {
-    if (form < RECURC_FORM_AUTO || form > RECURC_FORM_CHUNKED)
-      throw invalid(
-          "unknown form; use RECURC_FORM_AUTO, RECURC_FORM_SERIAL or RECURC_FORM_CHUNKED");
+    if (form < RECURC_FORM_AUTO || form > RECURC_FORM_DECODE)
+      throw invalid("unknown form; use one of RECURC_FORM_AUTO to RECURC_FORM_DECODE");
     to.compile.form = static_cast<Form>(form);
   });
 }
@@ -63,6 +62,32 @@ recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens) {
       throw invalid("a chunk has 16, 32 or 64 tokens, not " + std::to_string(tokens));
     to.compile.chunk = tokens;
   });
+}
+
+recurc_status recurc_config_set_segments(recurc_config *config, int32_t count) {
+  return change(config, [&](Config &to) {
+    if (count < 0 || count > kMostSegments)
+      throw invalid("a sequence has from 1 to " + std::to_string(kMostSegments) +
+                    " segments, not " + std::to_string(count));
+    to.segments = count;
+  });
+}
+
+recurc_status recurc_config_set_pad_slot(recurc_config *config, int64_t slot) {
+  return change(config, [&](Config &to) { to.padSlot = slot; });
+}
+
+recurc_status recurc_config_set_checkpoint_every(recurc_config *config, int64_t tokens) {
+  return change(config, [&](Config &to) {
+    if (tokens < 0 || tokens > kLargestSize)
+      throw invalid("checkpoints lie from 1 to " + std::to_string(kLargestSize) +
+                    " tokens apart, not " + std::to_string(tokens));
+    to.checkpointTokens = tokens;
+  });
+}
+
+recurc_status recurc_config_set_narrow(recurc_config *config, int allow) {
+  return change(config, [&](Config &to) { to.compile.allowNarrow = allow != 0; });
 }
 
 recurc_status recurc_config_set_tf32(recurc_config *config, int allow) {

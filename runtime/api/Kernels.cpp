@@ -1,12 +1,15 @@
 #include "runtime/Assumptions.h"
-#include "runtime/Workspace.h"
+#include "runtime/BoundCall.h"
+#include "runtime/Bundle.h"
 #include "runtime/api/Boundary.h"
 #include "runtime/jit/DiskCache.h"
 
 using namespace recurc;
 using namespace recurc::runtime;
 
-struct recurc_kernel {
+namespace {
+
+struct Prepared {
   /// Keeps alive the interface that `settings` refers to.
   std::shared_ptr<const Spec> spec;
   Settings settings;
@@ -15,47 +18,66 @@ struct recurc_kernel {
   std::string target;
   Obtained obtained;
 
-  [[nodiscard]] Call bind(const recurc_tensor *tensors, size_t count) const {
+  [[nodiscard]] BoundCall bind(const recurc_tensor *tensors, size_t count) const {
     Call call(settings, tensorsFrom(tensors, count));
     if (&Device::get(call.device) != device)
       throw invalid(
           "the kernel is loaded on another device than the tensors'; prepare one for theirs");
-    return call;
+    return {*obtained.program, signature, std::move(call)};
   }
 };
 
-namespace {
-
-CompileOptions optionsFor(const Config &config, const Call &call, Device &device) {
+CompileOptions optionsFor(const Config &config, const Call &call, const Signature &signature,
+                          Device &device) {
   CompileOptions options = config.compile;
   options.target = device.chooseTarget(options.target);
   if (options.sharedMemoryLimit == 0 || options.sharedMemoryLimit > device.sharedBytes)
     options.sharedMemoryLimit = device.sharedBytes;
   options.isForLoading = true;
   options.doublePrecision |= call.hasF64();
+  options.split =
+      chooseSplit(call, signature, device.place.backend == RECURC_CUDA ? device.processors : 0);
   return options;
 }
 
 } // namespace
+
+struct recurc_kernel {
+  std::shared_ptr<const Prepared> prepared;
+};
+
+struct recurc_call {
+  std::shared_ptr<const Prepared> prepared;
+  BoundCall bound;
+};
 
 recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *config,
                              const recurc_tensor *tensors, size_t count, recurc_kernel **kernel) {
   return guarded([&] {
     std::shared_ptr<const Spec> spec = required(handle, "spec").spec;
     recurc_kernel *&result = required(kernel, "kernel");
-    Settings settings(spec->interfaceFor(orDefault(config)), orDefault(config));
-    Call call(settings, tensorsFrom(tensors, count));
-    Device &device = Device::get(call.device);
-    CompileOptions options = optionsFor(orDefault(config), call, device);
-    Signature signature = signatureOf(call, options.target != "cpu");
-    Obtained obtained = obtain(*spec, signature, options, device);
+    auto made = std::make_shared<Prepared>(
+        Prepared{spec, Settings(spec->interfaceFor(orDefault(config)), orDefault(config))});
+    Call call(made->settings, tensorsFrom(tensors, count));
+    Device &device = *(made->device = &Device::get(call.device));
+    if (spec->compiled.empty()) {
+      made->signature = signatureOf(call, device.place.backend != RECURC_CPU);
+      CompileOptions options = optionsFor(orDefault(config), call, made->signature, device);
+      made->target = options.target;
+      made->obtained = obtain(*spec, made->signature, options, device);
+    } else {
+      const Precompiled &found = findInBundle(*spec, orDefault(config), call, device);
+      made->signature = found.signature;
+      made->target = found.options.target;
+      made->obtained = {device.load(found.binary), "bundle"};
+    }
     // A launch may have any batch, length and head count.
-    settings.sizes = signature.features;
-    for (const auto &[name, size] : signature.features)
+    made->settings.sizes = made->signature.features;
+    for (const auto &[name, size] : made->signature.features)
       if (std::ranges::any_of(call.views,
                               [&](auto &entry) { return entry.second.axes.contains(name); }))
-        settings.sizes.erase(name);
-    result = new recurc_kernel{spec, settings, signature, &device, options.target, obtained};
+        made->settings.sizes.erase(name);
+    result = new recurc_kernel{made};
   });
 }
 
@@ -63,9 +85,10 @@ void recurc_kernel_free(recurc_kernel *kernel) { delete kernel; }
 
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **result) {
   return guarded([&] {
-    const Obtained &obtained = required(kernel, "kernel").obtained;
+    const Prepared &prepared = *required(kernel, "kernel").prepared;
+    const Obtained &obtained = prepared.obtained;
     nlohmann::json plan = describePlan(obtained.program->plan, obtained.program.get());
-    plan.update({{"target", kernel->target},
+    plan.update({{"target", prepared.target},
                  {"origin", obtained.origin},
                  {"cache_problem", obtained.diskProblem}});
     giveJson(plan, result);
@@ -75,40 +98,65 @@ recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **resu
 recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                     size_t count, size_t *variant) {
   return guarded([&] {
-    Call call = required(kernel, "kernel").bind(tensors, count);
-    required(variant, "variant") = kernel->obtained.program->chooseVariant(0, call);
+    required(variant, "variant") =
+        required(kernel, "kernel").prepared->bind(tensors, count).firstVariant();
   });
 }
 
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes) {
   return guarded([&] {
-    Call call = required(kernel, "kernel").bind(tensors, count);
-    required(bytes, "bytes") = Workspace(kernel->obtained.program->plan, call).bytes();
+    required(bytes, "bytes") =
+        required(kernel, "kernel").prepared->bind(tensors, count).workspaceBytes();
   });
 }
 
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspaceBytes, void *stream) {
   return guarded([&] {
-    Call call = required(kernel, "kernel").bind(tensors, count);
-    checkAssumptions(kernel->signature, call);
-    Workspace(kernel->obtained.program->plan, call).lend(call, workspace, workspaceBytes);
-    kernel->obtained.program->launch(call, stream);
+    required(kernel, "kernel")
+        .prepared->bind(tensors, count)
+        .launch(addressesOf(tensors, count), workspace, workspaceBytes, stream);
+  });
+}
+
+recurc_status recurc_bind(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
+                          recurc_call **call) {
+  return guarded([&] {
+    recurc_call *&result = required(call, "call");
+    result = new recurc_call{required(kernel, "kernel").prepared,
+                             kernel->prepared->bind(tensors, count)};
+  });
+}
+
+void recurc_call_free(recurc_call *call) { delete call; }
+
+size_t recurc_call_workspace(const recurc_call *call) {
+  return call != nullptr ? call->bound.workspaceBytes() : 0;
+}
+
+int32_t recurc_call_segments(const recurc_call *call) {
+  return call != nullptr ? call->bound.segmentCount() : 0;
+}
+
+recurc_status recurc_call_launch(const recurc_call *call, void *const *data, size_t count,
+                                 void *workspace, size_t workspaceBytes, void *stream) {
+  return guarded([&] {
+    required(call, "call")
+        .bound.launch({&required(data, "data"), count}, workspace, workspaceBytes, stream);
   });
 }
 
 recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                  size_t count, double *seconds) {
   return guarded([&] {
-    Call call = required(kernel, "kernel").bind(tensors, count);
-    checkAssumptions(kernel->signature, call);
-    const Program &program = *kernel->obtained.program;
-    Workspace workspace(program.plan, call);
-    std::shared_ptr<void> memory = kernel->device->borrow(workspace.bytes());
-    workspace.lend(call, memory.get(), workspace.bytes());
-    required(seconds, "seconds") =
-        kernel->device->time([&](void *stream) { program.launch(call, stream); }, /*asGraph=*/true);
+    const Prepared &prepared = *required(kernel, "kernel").prepared;
+    BoundCall bound = prepared.bind(tensors, count);
+    std::shared_ptr<void> memory = prepared.device->borrow(bound.workspaceBytes());
+    auto work = [&](void *stream) {
+      bound.launch(addressesOf(tensors, count), memory.get(), bound.workspaceBytes(), stream);
+    };
+    required(seconds, "seconds") = prepared.device->time(work, /*asGraph=*/true);
   });
 }
 

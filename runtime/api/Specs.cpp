@@ -1,4 +1,6 @@
 #include "runtime/Assumptions.h"
+#include "runtime/BoundCall.h"
+#include "runtime/Bundle.h"
 #include "runtime/Embedded.h"
 #include "runtime/Shapes.h"
 #include "runtime/api/Boundary.h"
@@ -21,6 +23,26 @@ void requireFeatureSizes(const Settings &settings) {
         !settings.sizes.contains(feature.name))
       throw invalid("kernels are specialized on " + feature.name + "; set it, as in " +
                     feature.name + "=" + std::to_string(feature.example));
+}
+
+/// What to compile, where there is no device to ask.
+std::pair<Signature, CompileOptions> problemOf(const Spec &spec, const Config &config,
+                                               const std::vector<Tensor> &tensors) {
+  constexpr int kUsualProcessors = 128;
+  CompileOptions options = config.compile;
+  if (options.target.empty())
+    throw invalid("there is no device to choose a target by; set one, such as sm_90a or cpu");
+  if (!spec.interface)
+    return {{}, options};
+  Settings settings(spec.interfaceFor(config), config);
+  if (tensors.empty())
+    requireFeatureSizes(settings);
+  Call call(settings, tensors.empty() ? exampleTensors(settings, config) : tensors);
+  Signature signature = signatureOf(call, options.target != "cpu");
+  options.doublePrecision |= call.hasF64();
+  options.split =
+      chooseSplit(call, signature, options.target.starts_with("sm_") ? kUsualProcessors : 0);
+  return {signature, options};
 }
 
 } // namespace
@@ -60,6 +82,10 @@ recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **resul
   });
 }
 
+recurc_status recurc_spec_summary(const recurc_spec *spec, recurc_text **result) {
+  return guarded([&] { giveJson(summarizeSpec(*required(spec, "spec").spec), result); });
+}
+
 recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
                              recurc_text **result) {
   return guarded([&] {
@@ -79,7 +105,7 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
     for (const auto &[name, view] : call.views)
       if (view.isOutput)
         throw invalid("'" + name + "' is an output; give only inputs");
-    call.checkSequenceOffsets();
+    call.checkIndices(addressesOf(inputs, count));
     giveJson(toJson(outputsFor(call, orDefault(config)), settings), result);
   });
 }
@@ -93,19 +119,7 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
     recurc_text *&result = required(output, "output");
     if (level < RECURC_LEVEL_REC || level > RECURC_LEVEL_CODE)
       throw invalid("unknown level; use one of RECURC_LEVEL_REC to RECURC_LEVEL_CODE");
-    CompileOptions options = config.compile;
-    if (options.target.empty())
-      throw invalid("there is no device to choose a target by; set one, such as sm_90a or cpu");
-    Signature signature;
-    if (spec.interface) {
-      Settings settings(spec.interfaceFor(config), config);
-      if (count == 0)
-        requireFeatureSizes(settings);
-      Call call(settings,
-                count == 0 ? exampleTensors(settings, config) : tensorsFrom(tensors, count));
-      signature = signatureOf(call, options.target != "cpu");
-      options.doublePrecision |= call.hasF64();
-    }
+    auto [signature, options] = problemOf(spec, config, tensorsFrom(tensors, count));
     Binary binary = compileSpec(spec, signature, options, level);
     if (plan != nullptr) {
       json described = describePlan(binary.plan, nullptr);
@@ -113,5 +127,24 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
       giveJson(described, plan);
     }
     result = new recurc_text{std::move(binary.code)};
+  });
+}
+
+recurc_status recurc_bundle(const recurc_spec *handle, const recurc_config *const *configs,
+                            size_t count, recurc_text **bundle) {
+  return guarded([&] {
+    const Spec &spec = *required(handle, "spec").spec;
+    recurc_text *&result = required(bundle, "bundle");
+    if (count == 0)
+      throw invalid("a bundle needs at least one config");
+    const Interface &interface = spec.interfaceFor({});
+    std::vector<Precompiled> kernels;
+    for (const recurc_config *config : std::span(&required(configs, "configs"), count)) {
+      auto [signature, options] = problemOf(spec, orDefault(config), {});
+      options.isForLoading = options.isPortable = true;
+      kernels.push_back(
+          {signature, options, compileSpec(spec, signature, options, RECURC_LEVEL_CODE)});
+    }
+    result = new recurc_text{writeBundle(interface, kernels)};
   });
 }

@@ -1,5 +1,5 @@
 #include "runtime/Device.h"
-#include "runtime/jit/Jit.h"
+#include "runtime/cpu/LoadedObject.h"
 
 #include "llvm/Support/Threading.h"
 #include "llvm/TargetParser/Host.h"
@@ -37,28 +37,27 @@ void runBlocks(int64_t blocks, int64_t threads, size_t scratchBytes,
 class CpuProgram : public Program {
 public:
   CpuProgram(const Binary &binary, int processors)
-      : Program(binary.plan, processors), functions(linkHostCode(binary)) {}
+      : Program(binary.plan, processors), object(binary.code) {}
 
 private:
-  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *) const override {
-    for (const auto &[kernel, blocks, row] : dispatches)
-      runKernel(*kernel, blocks, call, row);
+  void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
+           void *) const override {
+    for (const auto &[kernel, blocks, tokens, operands] : dispatches) {
+      std::vector<int64_t> arguments;
+      arguments.reserve(operands.size());
+      for (const Operand &operand : operands)
+        arguments.push_back(operand.valueAt(addresses));
+      // A thread costs about as much to start as this many tokens of one head take.
+      constexpr int64_t kTokensPerThread = 16;
+      int64_t worthwhile = 1 + blocks * tokens / kTokensPerThread;
+      auto *function =
+          reinterpret_cast<void (*)(const int64_t *, int64_t, void *)>(object.find(kernel->name));
+      runBlocks(blocks, std::min<int64_t>({blocks, processors, worthwhile}), kernel->sharedBytes,
+                [&](int64_t block, void *scratch) { function(arguments.data(), block, scratch); });
+    }
   }
 
-  void runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row) const {
-    std::vector<int64_t> arguments;
-    arguments.reserve(kernel.arguments.size());
-    for (const Argument &argument : kernel.arguments)
-      arguments.push_back(valueOf(argument, call, row));
-    // A thread costs about as much to start as this many tokens of one head take.
-    constexpr int64_t kTokensPerThread = 16;
-    int64_t worthwhile = 1 + blocks * call.size(kTimeAxis) / kTokensPerThread;
-    const HostFunction &function = functions.at(kernel.name);
-    runBlocks(blocks, std::min<int64_t>({blocks, processors, worthwhile}), kernel.sharedBytes,
-              [&](int64_t block, void *scratch) { function(arguments.data(), block, scratch); });
-  }
-
-  std::map<std::string, HostFunction> functions;
+  LoadedObject object;
 };
 
 class CpuDevice : public Device {

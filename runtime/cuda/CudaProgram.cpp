@@ -10,16 +10,16 @@ union Parameter {
   int64_t number;
 };
 
-CUtensorMap encodeMap(const Argument &argument, const View &view, void *address) {
+CUtensorMap encodeMap(const Argument &argument, const Operand &operand, int64_t address) {
   CUtensorMap map{};
-  if (view.tensor.isEmpty())
+  if (operand.extents.empty())
     return map;
   constexpr size_t kMostAxes = 5;
   std::array<cuuint64_t, kMostAxes> sizes{}, strides{};
   std::array<cuuint32_t, kMostAxes> box{}, steps{1, 1, 1, 1, 1};
-  int bytes = bytesOf(view.tensor.dtype);
+  int bytes = operand.elementBytes;
   for (size_t i = 0; i < argument.mapAxes.size(); ++i) {
-    Extent extent = view.axes.at(argument.mapAxes[i]);
+    Extent extent = operand.extents[i];
     sizes.at(i) = extent.size;
     // The stride of a single entry is never used, but must still be valid.
     strides[i] = extent.size > 1 ? extent.stride * bytes : 16;
@@ -27,8 +27,8 @@ CUtensorMap encodeMap(const Argument &argument, const View &view, void *address)
   }
   RECURC_CUDA(cuTensorMapEncodeTiled, &map,
               bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-              argument.mapAxes.size(), address, sizes.data(), &strides[1], box.data(), steps.data(),
-              CU_TENSOR_MAP_INTERLEAVE_NONE,
+              argument.mapAxes.size(), reinterpret_cast<void *>(address), sizes.data(), &strides[1],
+              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
               argument.swizzleBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
               : argument.swizzleBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                             : CU_TENSOR_MAP_SWIZZLE_32B,
@@ -61,7 +61,7 @@ CudaProgram::CudaProgram(const Binary &binary, CUcontext context, int processors
   for (const Step &step : plan.steps) {
     for (const Variant &variant : step.variants) {
       const Kernel &kernel = variant.kernel;
-      CUfunction &function = functions[kernel.name];
+      CUfunction &function = functions[&kernel];
       RECURC_CUDA(cuModuleGetFunction, &function, module.get(), kernel.name.c_str());
       RECURC_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                   static_cast<int>(kernel.sharedBytes));
@@ -74,33 +74,28 @@ void CudaProgram::report(const Kernel &kernel, nlohmann::json &entry) const {
   for (auto [key, attribute] : {std::pair("registers", CU_FUNC_ATTRIBUTE_NUM_REGS),
                                 {"local_bytes", CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES}}) {
     int value = 0;
-    RECURC_CUDA(cuFuncGetAttribute, &value, attribute, functions.at(kernel.name));
+    RECURC_CUDA(cuFuncGetAttribute, &value, attribute, functions.at(&kernel));
     entry[key] = value;
   }
 }
 
-void CudaProgram::run(const std::vector<Dispatch> &dispatches, const Call &call,
+void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                       void *stream) const {
   ContextGuard guard(context);
-  for (const auto &[kernel, blocks, row] : dispatches)
-    runKernel(*kernel, blocks, call, row, stream);
-}
-
-void CudaProgram::runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
-                            void *stream) const {
-  std::vector<Parameter> parameters(kernel.arguments.size());
-  std::vector<void *> pointers(parameters.size());
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const Argument &argument = kernel.arguments[i];
-    if (argument.kind == Argument::Kind::TensorMap)
-      parameters[i].map =
-          encodeMap(argument, call.view(argument.tensor), call.address(argument.tensor, row));
-    else
-      parameters[i].number = valueOf(argument, call, row);
-    pointers[i] = &parameters[i];
+  for (const auto &[kernel, blocks, tokens, operands] : dispatches) {
+    std::vector<Parameter> parameters(operands.size());
+    std::vector<void *> pointers(operands.size());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      int64_t value = operands[i].valueAt(addresses);
+      if (kernel->arguments[i].kind == Argument::Kind::TensorMap)
+        parameters[i].map = encodeMap(kernel->arguments[i], operands[i], value);
+      else
+        parameters[i].number = value;
+      pointers[i] = &parameters[i];
+    }
+    RECURC_CUDA(cuLaunchKernel, functions.at(kernel), blocks, 1, 1, kernel->threads, 1, 1,
+                kernel->sharedBytes, static_cast<CUstream>(stream), pointers.data(), nullptr);
   }
-  RECURC_CUDA(cuLaunchKernel, functions.at(kernel.name), blocks, 1, 1, kernel.threads, 1, 1,
-              kernel.sharedBytes, static_cast<CUstream>(stream), pointers.data(), nullptr);
 }
 
 } // namespace recurc::runtime::cuda

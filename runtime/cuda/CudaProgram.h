@@ -12,13 +12,12 @@ public:
   void report(const Kernel &kernel, nlohmann::json &entry) const override;
 
 private:
-  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *stream) const override;
-  void runKernel(const Kernel &kernel, int64_t blocks, const Call &call, int64_t row,
-                 void *stream) const;
+  void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
+           void *stream) const override;
 
   CUcontext context;
   std::shared_ptr<CUmod_st> module;
-  std::map<std::string, CUfunction> functions;
+  std::map<const Kernel *, CUfunction> functions;
 };
 
 } // namespace recurc::runtime::cuda

@@ -1,5 +1,6 @@
 #include "runtime/jit/Cache.h"
 
+#include "runtime/Digest.h"
 #include "runtime/Embedded.h"
 #include "runtime/jit/DiskCache.h"
 
@@ -37,8 +38,8 @@ std::string summarize(const Signature &signature) {
     std::visit([&](auto plain) { text << name << "=" << plain << " "; }, value);
   for (const auto &[name, tensor] : signature.tensors)
     text << name << ":" << nameOf(tensor.dtype) << " ";
-  if (signature.sequenceOffsets)
-    text << kSequenceOffsets << ":" << nameOf(*signature.sequenceOffsets) << " ";
+  for (const auto &[name, dtype] : signature.indices)
+    text << name << ":" << nameOf(dtype) << " ";
   return text.str().substr(0, text.view().size() - 1);
 }
 
@@ -53,6 +54,8 @@ std::string keyOf(const Spec &spec, const Signature &signature, const CompileOpt
                        options.backward,
                        signature.strip,
                        options.allowTf32,
+                       options.allowNarrow,
+                       options.split,
                        options.doublePrecision,
                        options.sharedMemoryLimit};
   for (const auto &[name, tensor] : signature.tensors)
@@ -60,7 +63,7 @@ std::string keyOf(const Spec &spec, const Signature &signature, const CompileOpt
                      tensor.isUngrouped});
   std::string bytes;
   nlohmann::json::to_cbor(parts, bytes);
-  return disk::digestOf(bytes);
+  return digestOf(bytes);
 }
 
 } // namespace

@@ -1,11 +1,13 @@
 // An entry is the digest of its key and body, then the body in CBOR.
 #include "runtime/jit/DiskCache.h"
 
+#include "runtime/Digest.h"
+
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
-#include "llvm/Support/SHA256.h"
+
 #include "llvm/Support/raw_ostream.h"
 
 #include <nlohmann/json.hpp>
@@ -18,7 +20,6 @@ using nlohmann::json;
 namespace recurc::runtime::disk {
 namespace {
 
-constexpr size_t kDigestLength = 64;
 constexpr const char *kExtension = ".kernel";
 
 fs::path directory() {
@@ -61,10 +62,6 @@ std::vector<fs::path> files() {
 }
 
 } // namespace
-
-std::string digestOf(std::string_view text) {
-  return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true);
-}
 
 std::optional<Binary> find(const std::string &key) {
   json entry = read(key);

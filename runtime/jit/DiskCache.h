@@ -6,8 +6,6 @@
 
 namespace recurc::runtime::disk {
 
-std::string digestOf(std::string_view text);
-
 std::optional<Binary> find(const std::string &key);
 /// `about` is what `list` shows of the entry. Returns why it could not be written, or nothing.
 std::string store(const std::string &key, const Binary &binary, const nlohmann::json &about);

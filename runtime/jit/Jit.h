@@ -1,24 +1,17 @@
 // The one place where the runtime meets the compiler.
 #pragma once
 
-#include "runtime/Program.h"
-
-#include <functional>
+#include "runtime/Spec.h"
 
 namespace recurc::runtime {
 
-struct Spec {
-  /// The built-in of this name, or else the file at this path.
-  static std::shared_ptr<const Spec> load(const std::string &nameOrPath);
-  static std::shared_ptr<const Spec> parse(const std::string &name, const std::string &text);
+/// False in the small library, where what needs the compiler throws.
+extern const bool kHasCompiler;
 
-  /// That of the backward pass, if the config asks for it. Throws for IR that is already
-  /// specialized.
-  [[nodiscard]] const Interface &interfaceFor(const Config &config) const;
-
-  std::string name, text;
-  std::optional<Interface> interface, backwardInterface;
-};
+/// Parses and verifies a spec. Empty for IR below the chunk level.
+std::optional<Interface> describeSource(const std::string &name, const std::string &text);
+/// The JSON of recurc_spec_summary.
+nlohmann::json summarizeSpec(const Spec &spec);
 
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,
                    recurc_level level);
@@ -30,9 +23,5 @@ Binary compileProbe(const std::string &target);
 std::string targetOfChip(int major, int minor);
 /// What CPU code depends on, beside its target's name.
 std::string hostFeatures();
-
-using HostFunction = std::function<void(const int64_t *arguments, int64_t block, void *scratch)>;
-/// The code stays in memory while any of its functions exists.
-std::map<std::string, HostFunction> linkHostCode(const Binary &binary);
 
 } // namespace recurc::runtime

@@ -49,7 +49,8 @@ public:
 
   std::string chooseTarget(const std::string &asked) override {
     requireUsable();
-    std::call_once(probing, [&] { probeMatrices(); });
+    if (kHasCompiler)
+      std::call_once(probing, [&] { probeMatrices(); });
     if (asked.empty())
       return adapter.traits.name();
     std::optional<VulkanTraits> traits = VulkanTraits::parse(asked);

@@ -33,7 +33,7 @@ VulkanProgram::VulkanProgram(const Binary &binary, Context &context)
 void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
   double terms = 0, results = 1;
   for (const Argument &argument : kernel.arguments) {
-    if (argument.kind != Argument::Kind::Pointer || argument.tensor == kSequenceOffsets)
+    if (argument.kind != Argument::Kind::Pointer || call.indices.contains(argument.tensor))
       continue;
     const Tensor &tensor = call.view(argument.tensor).tensor;
     double elements = 1, reach = 1;
@@ -56,16 +56,15 @@ void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
                 "loop; split the batch, or use the CPU");
 }
 
-void VulkanProgram::run(const std::vector<Dispatch> &dispatches, const Call &call,
+void VulkanProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                         void *stream) const {
   std::vector<Bound> kernels;
-  for (const auto &[kernel, blocks, row] : dispatches) {
-    checkLimits(*kernel, call);
+  for (const auto &[kernel, blocks, tokens, operands] : dispatches) {
     Bound &bound = kernels.emplace_back(Bound{.kernel = kernel, .blocks = blocks});
-    for (const Argument &argument : kernel->arguments)
-      bound.arguments.push_back(argument.axis == kSlab ? 0 : valueOf(argument, call, row));
+    for (const Operand &operand : operands)
+      bound.arguments.push_back(operand.valueAt(addresses));
     if (kernel->slabTokens != 0)
-      bound.slabs = std::max<int64_t>(call.count({kTimeAxis, kernel->slabTokens}), 1);
+      bound.slabs = std::max<int64_t>(llvm::divideCeilSigned(tokens, kernel->slabTokens), 1);
   }
   dispatch(kernels, static_cast<VkCommandBuffer>(stream));
 }

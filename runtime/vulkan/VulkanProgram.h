@@ -19,8 +19,9 @@ public:
   void dispatch(const std::vector<Bound> &kernels, VkCommandBuffer commands) const;
 
 private:
-  void run(const std::vector<Dispatch> &dispatches, const Call &call, void *stream) const override;
-  void checkLimits(const Kernel &kernel, const Call &call) const;
+  void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
+           void *stream) const override;
+  void checkLimits(const Kernel &kernel, const Call &call) const override;
 
   Context &context;
   std::map<std::string, std::shared_ptr<std::remove_pointer_t<VkPipeline>>> pipelines;

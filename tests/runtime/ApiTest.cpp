@@ -90,7 +90,7 @@ TEST_F(Api, InfersOutputs) {
 }
 
 TEST_F(Api, RunsOnTheGpuInAGraph) {
-  if (nlohmann::json::parse(devicesJson())["devices"].size() < 2)
+  if (devicesJson().find(R"("backend":"cuda")") == std::string::npos)
     GTEST_SKIP() << "needs a CUDA GPU";
   Ones data({2, 9, 3, 4});
   std::vector<DeviceBuffer> buffers;

@@ -12,7 +12,7 @@ endforeach()
 set_target_properties(LLVMSupport PROPERTIES
   INTERFACE_LINK_LIBRARIES "m;LLVMDemangle;-l:libz.a;-l:libzstd.a")
 llvm_map_components_to_libnames(RECURC_LLVM_LIBRARIES
-  Passes OrcJIT IRReader Linker FrontendOpenMP NVPTXCodeGen NVPTXDesc NVPTXInfo native)
+  Passes IRReader Linker FrontendOpenMP NVPTXCodeGen NVPTXDesc NVPTXInfo native)
 
 # recurc_tablegen(<target> <file.td> <output> <mlir-tblgen flags>...) writes generated/<output>.
 function(recurc_tablegen target source output)

@@ -72,9 +72,9 @@ void registerSteps() {
   addRewrite<chunk::LoopOp>("chunk-serialize", "Take chunks of one token",
                             [](rec::FuncOp func) { serializeChunks(func); });
   addStep("tile-distribute", "Replace tiles by one thread's registers", [](ModuleOp module) {
-    const Target *target = Target::find(chip);
-    return target != nullptr ? distributeTiles(module, *target)
-                             : emitError(module.getLoc(), "unknown chip '" + chip + "'");
+    std::optional<Target> target = Target::find(chip);
+    return target ? distributeTiles(module, *target)
+                  : emitError(module.getLoc(), "unknown chip '" + chip + "'");
   });
   addStep("gpu-expand-math", "Rewrite f32 math as NVVM intrinsics",
           [](ModuleOp module) { return expandMath(module); });

@@ -77,6 +77,7 @@ Case parseCase(const json &object, const std::string &place, const std::string &
               [](const json &x) { return x.is_array() && llvm::all_of(x, isCount); });
   fields.read("form", result.form);
   fields.read("chunk", result.chunk, "16, 32 or 64", isCount);
+  fields.read("segments", result.segments, "a count", isCount);
   fields.read("tf32", result.tf32, "true or false", [](const json &x) { return x.is_boolean(); });
   fields.read("backward", result.backward, "true or false",
               [](const json &x) { return x.is_boolean(); });
@@ -133,6 +134,7 @@ void Case::overlay(const Case &other) {
       this->*field = other.*field;
   };
   take(&Case::lengths), take(&Case::form), take(&Case::target), take(&Case::chunk);
+  take(&Case::segments), take(&Case::with), take(&Case::checkpointEvery);
   take(&Case::sharedMemory), take(&Case::tf32), take(&Case::f64), take(&Case::backward);
 }
 
@@ -150,11 +152,16 @@ Config Case::config() const {
     config.present("cu_seqlens", true)
         .set("B", std::to_string(lengths.size()))
         .set("T", std::to_string(std::reduce(lengths.begin(), lengths.end())));
-  if (!form.empty() && form != "auto" && form != "serial" && form != "chunked")
-    throw std::runtime_error("unknown form '" + form + "'; expected auto, serial or chunked");
-  config.form(form == "serial"    ? RECURC_FORM_SERIAL
-              : form == "chunked" ? RECURC_FORM_CHUNKED
-                                  : RECURC_FORM_AUTO);
+  for (const std::string &tensor : with)
+    config.present(tensor, true);
+  const auto *named = llvm::find(kForms, form.empty() ? "auto" : form);
+  if (named == kForms.end())
+    throw std::runtime_error("unknown form '" + form +
+                             "'; expected auto, serial, chunked or decode");
+  config.form(static_cast<recurc_form>(named - kForms.begin()))
+      .segments(segments)
+      .padSlot(padSlot)
+      .checkpointEvery(checkpointEvery);
   config.chunk(chunk)
       .sharedMemory(sharedMemory)
       .tf32(tf32)

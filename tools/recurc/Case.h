@@ -3,10 +3,14 @@
 
 #include "recurc/recurc.hpp"
 
+#include <array>
 #include <map>
 #include <optional>
 
 namespace recurc::cli {
+
+/// In the order of recurc_form.
+inline constexpr std::array<std::string_view, 4> kForms{"auto", "serial", "chunked", "decode"};
 
 struct Case {
   std::string name, spec;
@@ -15,13 +19,15 @@ struct Case {
   /// By tensor. The empty name stands for all that the spec leaves open.
   std::map<std::string, std::string> dtypes;
   std::vector<std::string> without;
+  /// Integer tensors, for `compile` and `explain`.
+  std::vector<std::string> with;
   /// The optional axis that a tensor lacks.
   std::map<std::string, std::string> dropped;
   /// The lengths of packed sequences.
   std::vector<int64_t> lengths;
   std::string form, target;
-  int chunk = 0;
-  int64_t sharedMemory = 0;
+  int chunk = 0, segments = 0;
+  int64_t sharedMemory = 0, padSlot = -1, checkpointEvery = 0;
   bool tf32 = false, f64 = false, backward = false;
 
   /// Takes whatever `other` sets.

@@ -10,6 +10,8 @@ struct Request {
   /// What the flags set. Its `spec` is the command's argument.
   Case settings;
   std::string backend = "auto", emit, input, output, caseName;
+  /// The first is that of `settings`.
+  std::vector<std::string> targets;
   int deviceIndex = 0;
   uint64_t seed = 0;
   bool asJson = false, skipsCheck = false;
@@ -17,10 +19,11 @@ struct Request {
   /// A target or f64 arithmetic narrows the backend "auto".
   [[nodiscard]] ChosenDevice device() const {
     bool needsCpu = settings.f64 || settings.target == "cpu";
-    return chooseDevice(backend != "auto"         ? backend
-                        : needsCpu                ? "cpu"
-                        : settings.target.empty() ? "auto"
-                                                  : "cuda",
+    return chooseDevice(backend != "auto"                       ? backend
+                        : needsCpu                              ? "cpu"
+                        : settings.target.empty()               ? "auto"
+                        : settings.target.starts_with("vulkan") ? "vulkan"
+                                                                : "cuda",
                         deviceIndex);
   }
 };

@@ -36,9 +36,30 @@ std::string assemble(const std::string &ptx, const std::string &target) {
   return readFile(cubin)->getBuffer().str();
 }
 
+/// Each case for each target, in both directions where it has the backward pass.
+void compileBundle(const Request &request) {
+  bool isCaseFile = request.settings.spec.ends_with(".json");
+  std::vector<Case> cases = isCaseFile ? selectCases(request) : std::vector{request.settings};
+  Spec spec = Spec::load(cases[0].spec);
+  std::vector<Config> configs;
+  for (const std::string &target : request.targets)
+    for (Case each : cases) {
+      each.target = target;
+      for (const Case &pass : each.passes(spec)) {
+        reportRemarks(nlohmann::json::parse(spec.emit(RECURC_LEVEL_CHUNK, pass.config()).planJson));
+        configs.push_back(pass.config());
+      }
+    }
+  writeFile(request.output, {spec.bundle(configs)});
+}
+
 } // namespace
 
 void compile(const Request &request) {
+  if (request.emit == "bundle")
+    return compileBundle(request);
+  if (request.targets.size() > 1)
+    throw std::runtime_error("only --emit bundle takes more than one --target");
   const Case &settings = request.settings;
   bool isVulkan = settings.target.starts_with("vulkan");
   if ((settings.target == "cpu" || isVulkan) && (request.emit == "ptx" || request.emit == "cubin"))

@@ -38,7 +38,7 @@ public:
     compiler
         .add_option("--emit", request.emit,
                     "What to write; by default PTX, SPIR-V, or an object file for the CPU")
-        ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin", "spirv"}));
+        ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin", "spirv", "bundle"}));
     compiler
         .add_option("-o,--out", request.output, "The file to write, or - for the standard output")
         ->required();
@@ -67,6 +67,13 @@ public:
       addShapeFlags(*command);
       addDeviceFlags(*command);
     }
+    for (CLI::App *command : {&compiler, &explainer})
+      command
+          ->add_option("--with", request.settings.with,
+                       "Take an integer tensor, such as state_slots")
+          ->type_name("TENSOR")
+          ->allow_extra_args(false)
+          ->delimiter(',');
     for (CLI::App *command : {&checker, &timer})
       command->add_option("--seed", request.seed, "Seeds the random inputs");
     for (CLI::App *command : {&timer, &warmer})
@@ -106,9 +113,24 @@ private:
         ->type_name("TENSOR")
         ->allow_extra_args(false)
         ->delimiter(',');
-    command.add_option("--target", settings.target, "cpu, or a chip such as sm_80 or sm_90a");
+    CLI::Option *target = command.add_option_function<std::vector<std::string>>(
+        "--target",
+        [this](const std::vector<std::string> &names) {
+          request.settings.target = (request.targets = names).front();
+        },
+        "cpu, vulkan, or a chip such as sm_90a; a bundle may have several");
+    target->allow_extra_args(false)->type_name("TARGET");
+    if (name != "compile")
+      target->expected(1);
+    command
+        .add_option("--segments", settings.segments,
+                    "Cut each sequence into so many, which run in parallel")
+        ->check(CLI::Range(1, 1024));
+    command.add_option("--pad-slot", settings.padSlot, "The slot that marks padding");
+    command.add_option("--checkpoint-every", settings.checkpointEvery,
+                       "Tokens between the columns of checkpoint_slots");
     command.add_option("--form", settings.form, "A form that cannot be had is an error")
-        ->check(CLI::IsMember({"auto", "serial", "chunked"}));
+        ->check(CLI::IsMember(std::vector<std::string>(kForms.begin(), kForms.end())));
     command.add_option("--chunk", settings.chunk, "Tokens in a chunk")
         ->check(CLI::IsMember({16, 32, 64}));
     command.add_option("--shared-memory", settings.sharedMemory, "Cap a block's shared memory")

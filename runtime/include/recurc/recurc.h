@@ -31,8 +31,9 @@ enum { RECURC_F32, RECURC_BF16, RECURC_F16, RECURC_F64, RECURC_I32, RECURC_I64 }
 typedef int32_t recurc_backend;
 enum { RECURC_CPU, RECURC_CUDA, RECURC_VULKAN };
 
+/* DECODE is the serial form, laid out for one or a few tokens. */
 typedef int32_t recurc_form;
-enum { RECURC_FORM_AUTO, RECURC_FORM_SERIAL, RECURC_FORM_CHUNKED };
+enum { RECURC_FORM_AUTO, RECURC_FORM_SERIAL, RECURC_FORM_CHUNKED, RECURC_FORM_DECODE };
 
 /* The levels of the compiler. CODE is PTX, SPIR-V, or an object file for the CPU. */
 typedef int32_t recurc_level;
@@ -64,6 +65,7 @@ typedef struct recurc_tensor {
 typedef struct recurc_spec recurc_spec;
 typedef struct recurc_config recurc_config;
 typedef struct recurc_kernel recurc_kernel;
+typedef struct recurc_call recurc_call;
 typedef struct recurc_text recurc_text;
 
 /* "MAJOR.MINOR.PATCH". */
@@ -85,9 +87,9 @@ void recurc_text_free(recurc_text *text);
 
 /* [{"name", "source", "cases"}], where "cases" is the text of its case file. */
 recurc_status recurc_builtins(recurc_text **json);
-/* Loads the built-in of this name, or else the file at this path. */
+/* Loads the built-in of this name, or else the spec or bundle at this path. */
 recurc_status recurc_spec_load(const char *name_or_path, recurc_spec **spec);
-/* `name` is what diagnostics call the text. */
+/* `name` is what diagnostics call the text, which may also be the bytes of a bundle. */
 recurc_status recurc_spec_parse(const char *name, const char *text, size_t size,
                                 recurc_spec **spec);
 void recurc_spec_free(recurc_spec *spec);
@@ -98,6 +100,14 @@ void recurc_spec_free(recurc_spec *spec);
  * "optional", "variadic"}. An absent name is "", and an absent dtype or default is null.
  * The whole is null for IR below the chunk level, which only recurc_emit accepts. */
 recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **json);
+
+/* How a stretch of tokens changes each state, s -> M s + N, for a step that is affine in it:
+ * [{"input", "output", "mixed", "period", "transition"}]. N is the final state from a zero one,
+ * with the states listed before it at their true values. "transition" is a spec with the same
+ * inputs and options, whose output is M. M multiplies elementwise, unless "mixed" names an axis A.
+ * It is then [B, H, A, A.old], and the size A.old must be set to A's. A "period" above 0 wraps the
+ * state. */
+recurc_status recurc_spec_summary(const recurc_spec *spec, recurc_text **json);
 
 /* ---- Configs. Wherever one is read, NULL means all defaults. Names are checked on use. ---- */
 
@@ -112,6 +122,15 @@ recurc_status recurc_config_set_number(recurc_config *config, const char *name, 
 recurc_status recurc_config_set_form(recurc_config *config, recurc_form form);
 /* 16, 32 or 64, or 0 to let the compiler choose. */
 recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens);
+/* Cuts each sequence into this many segments, up to 1024, which run in parallel. With 0, that
+ * happens where a call would leave most of a CUDA GPU idle. */
+recurc_status recurc_config_set_segments(recurc_config *config, int32_t count);
+/* The slot that marks padding, beside any negative one. */
+recurc_status recurc_config_set_pad_slot(recurc_config *config, int64_t slot);
+/* The tokens from one column of checkpoint_slots to the next. */
+recurc_status recurc_config_set_checkpoint_every(recurc_config *config, int64_t tokens);
+/* Lets matrix products work in the 16 bits of their inputs even where no output has tokens. */
+recurc_status recurc_config_set_narrow(recurc_config *config, int allow);
 /* Lets f32 matrix products round their operands to tf32. */
 recurc_status recurc_config_set_tf32(recurc_config *config, int allow);
 /* Computes in f64, as is done anyway when a tensor is f64. CPU only. */
@@ -131,8 +150,9 @@ recurc_status recurc_config_set_target(recurc_config *config, const char *target
 /* The dtype of one tensor or, if `tensor` is NULL, of all that the spec leaves open (else f32). */
 recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor,
                                       recurc_dtype dtype);
-/* Leaves out an optional input or an output, or adds cu_seqlens. Otherwise all but cu_seqlens are
- * present. With cu_seqlens, the size B counts sequences, and T all their tokens together. */
+/* Leaves out an optional input or an output, or adds an integer tensor. Otherwise all but
+ * those are present. With cu_seqlens, the size B counts sequences, and T all their tokens together.
+ */
 recurc_status recurc_config_set_present(recurc_config *config, const char *tensor, int present);
 /* Makes a tensor lack an axis that the spec marks optional, as in `K?`. */
 recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor, const char *axis);
@@ -144,22 +164,32 @@ recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor,
  * or "small". */
 recurc_status recurc_example(const recurc_spec *spec, const recurc_config *config,
                              recurc_text **json);
-/* The outputs for these inputs. No data is read, except that cu_seqlens is checked if it is on
- * the CPU. */
+/* The outputs for these inputs. No data is read, except that integer tensors are checked if they
+ * are on the CPU. */
 recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config *config,
                                    const recurc_tensor *inputs, size_t count, recurc_text **json);
 
 /* ---- Kernels ---- */
+
+/* Beside its own tensors, every spec takes these in i32 or i64, with a row for each sequence:
+ *   cu_seqlens [B + 1]       where packed sequences start and end
+ *   state_slots [B]          makes `state` and `final_state` pools, and says where each starts
+ *   final_slots [B]          where each ends, if elsewhere
+ *   checkpoint_slots [B, C]  where the states after each checkpoint_every tokens go
+ *   accepted [B]             with state_slots [B, N]: which column, counted from 1
+ * A sequence whose first or final slot is padding, or outside the pool, reads and writes nothing.
+ */
 
 /* Finds or compiles the kernel for these inputs and wanted outputs, and loads it on their device.
  * Data pointers count only for their alignment, so they may be NULL, which means fully aligned. */
 recurc_status recurc_prepare(const recurc_spec *spec, const recurc_config *config,
                              const recurc_tensor *tensors, size_t count, recurc_kernel **kernel);
 void recurc_kernel_free(recurc_kernel *kernel);
-/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler", "cache_problem"
- * (why a new kernel was not kept on disk, or ""), "steps": [{"purpose", "variants": [{"name",
- * "notes", "threads", "shared_bytes"}]}]}. A launch runs one variant of each step. On a GPU, a
- * variant also has "registers" and "local_bytes", which counts spills. */
+/* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler" | "bundle",
+ * "cache_problem" (why a new kernel was not kept on disk, or ""), "steps": [{"purpose",
+ * "segmented", "variants": [{"name", "notes", "threads", "shared_bytes"}]}]}. A launch runs one
+ * variant of each step that is segmented, or else of each that is not. On a GPU, a variant also has
+ * "registers" and "local_bytes", which counts spills. */
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
 /* The index of the variant that a launch on these tensors takes for the plan's first step. */
 recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
@@ -177,12 +207,30 @@ recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspace_bytes, void *stream);
 
+/* Does once what recurc_launch does with names, shapes and strides. The call outlives the kernel,
+ * and may be used by many threads at once. */
+recurc_status recurc_bind(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
+                          recurc_call **call);
+void recurc_call_free(recurc_call *call);
+size_t recurc_call_workspace(const recurc_call *call);
+/* The segments that each sequence is cut into. */
+int32_t recurc_call_segments(const recurc_call *call);
+/* recurc_launch, with a new address for each of the bound tensors, in their order. */
+recurc_status recurc_call_launch(const recurc_call *call, void *const *data, size_t count,
+                                 void *workspace, size_t workspace_bytes, void *stream);
+
 /* Compiles down to `level` for the config's target, with no device and no cache. With no tensors,
  * it takes them to be contiguous and aligned, and the config must set every feature size.
  * `plan`, which may be NULL, receives the JSON of recurc_kernel_plan. */
 recurc_status recurc_emit(const recurc_spec *spec, const recurc_config *config,
                           const recurc_tensor *tensors, size_t count, recurc_level level,
                           recurc_text **output, recurc_text **plan);
+
+/* Compiles a kernel for each config, as recurc_emit does without tensors, and writes them as one
+ * bundle. Loaded as a spec, that serves recurc_prepare with no compiler: the first kernel that
+ * suits the device, the options and the tensors is taken. */
+recurc_status recurc_bundle(const recurc_spec *spec, const recurc_config *const *configs,
+                            size_t count, recurc_text **bundle);
 
 /* ---- The cache ---- */
 

@@ -95,6 +95,12 @@ public:
   }
   Config &form(recurc_form form) { return apply(recurc_config_set_form, form); }
   Config &chunk(int tokens) { return apply(recurc_config_set_chunk, tokens); }
+  Config &segments(int count) { return apply(recurc_config_set_segments, count); }
+  Config &padSlot(int64_t slot) { return apply(recurc_config_set_pad_slot, slot); }
+  Config &checkpointEvery(int64_t tokens) {
+    return apply(recurc_config_set_checkpoint_every, tokens);
+  }
+  Config &narrow(bool allow = true) { return apply(recurc_config_set_narrow, allow); }
   Config &tf32(bool allow = true) { return apply(recurc_config_set_tf32, allow); }
   Config &f64(bool enable = true) { return apply(recurc_config_set_f64, enable); }
   Config &backward(bool enable = true) { return apply(recurc_config_set_backward, enable); }
@@ -123,6 +129,24 @@ private:
   detail::Owner<recurc_config> handle;
 };
 
+class BoundLaunch {
+public:
+  explicit BoundLaunch(recurc_call *call) : handle(call, recurc_call_free) {}
+
+  void operator()(const std::vector<void *> &data, void *stream = nullptr,
+                  void *workspace = nullptr, size_t workspaceBytes = 0) const {
+    detail::check(
+        recurc_call_launch(get(), data.data(), data.size(), workspace, workspaceBytes, stream));
+  }
+  [[nodiscard]] size_t workspaceBytes() const { return recurc_call_workspace(get()); }
+  [[nodiscard]] int segments() const { return recurc_call_segments(get()); }
+
+  [[nodiscard]] recurc_call *get() const { return handle.get(); }
+
+private:
+  detail::Owner<recurc_call> handle;
+};
+
 class PreparedKernel {
 public:
   explicit PreparedKernel(recurc_kernel *kernel) : handle(kernel, recurc_kernel_free) {}
@@ -131,6 +155,9 @@ public:
               size_t workspaceBytes = 0) const {
     detail::check(recurc_launch(get(), detail::views(tensors).data(), tensors.size(), workspace,
                                 workspaceBytes, stream));
+  }
+  [[nodiscard]] BoundLaunch bind(const Tensors &tensors) const {
+    return BoundLaunch(query<recurc_call *>(recurc_bind, tensors));
   }
   [[nodiscard]] std::string planJson() const { return detail::text(recurc_kernel_plan, get()); }
   [[nodiscard]] size_t variant(const Tensors &tensors) const {
@@ -170,6 +197,14 @@ public:
 
   [[nodiscard]] std::string interfaceJson() const {
     return detail::text(recurc_spec_interface, get());
+  }
+  [[nodiscard]] std::string summaryJson() const { return detail::text(recurc_spec_summary, get()); }
+  [[nodiscard]] std::string bundle(const std::vector<Config> &configs) const {
+    std::vector<const recurc_config *> handles;
+    handles.reserve(configs.size());
+    for (const Config &config : configs)
+      handles.push_back(config.get());
+    return detail::text(recurc_bundle, get(), handles.data(), handles.size());
   }
   [[nodiscard]] std::string exampleJson(const Config &config = {}) const {
     return detail::text(recurc_example, get(), config.get());

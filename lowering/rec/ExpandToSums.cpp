@@ -1,5 +1,5 @@
-// Rotations in terms of sums, which every schedule can take whatever its layout. Each entry picks
-// its pair's angle out by a mask, so this costs the product of the two axes' sizes.
+// Ops that move entries between axes, in terms of sums, which every schedule can take whatever its
+// layout. Each entry is picked out by a mask, so this costs the product of the two axes' sizes.
 #include "lowering/rec/Algebra.h"
 #include "lowering/rec/Passes.h"
 
@@ -35,15 +35,21 @@ Value expand(rec::TwistOp op, Algebra &b) {
                     b.axes.axis(op.getAlong()));
 }
 
+Value expand(rec::ApplyOp op, Algebra &b) {
+  Value row = b.make<rec::IndexOp>(op.getAlong()), column = b.make<rec::IndexOp>(op.getAxis());
+  Value moved = b.contract(b.isEqual(row, column), op.getInput(), b.axes.axis(op.getAlong()));
+  return b.contract(op.getMatrix(), moved, b.axes.axis(op.getAxis()));
+}
+
 } // namespace
 
-LogicalResult expandRotations(rec::FuncOp func) {
+LogicalResult expandToSums(rec::FuncOp func) {
   rec::AxisAnalysis axes(func);
   bool hasChanged = false;
   func.getBody()->walk([&](Operation *op) {
-    TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp>([&](auto rotation) {
+    TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp, rec::ApplyOp>([&](auto mover) {
       Algebra b(op, axes);
-      rotation.replaceAllUsesWith(expand(rotation, b));
+      mover.replaceAllUsesWith(expand(mover, b));
       hasChanged = true;
     });
   });

@@ -1,0 +1,298 @@
+#include "lowering/split/StateParts.h"
+
+#include "dialect/contract/Indices.h"
+#include "lowering/chunk/LinearForm.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Algebra.h"
+#include "lowering/rec/Passes.h"
+
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+namespace {
+
+/// The values of the step that `roots` need.
+DenseSet<Value> neededBy(ValueRange roots, Block &body) {
+  DenseSet<Value> needed(roots.begin(), roots.end());
+  for (Operation &op : llvm::reverse(body.without_terminator()))
+    if (needed.contains(op.getResult(0)))
+      needed.insert_range(op.getOperands());
+  return needed;
+}
+
+/// The ops through which a state reaches its next value, in order.
+SmallVector<Operation *> pathOf(ScanOp scan, unsigned index) {
+  DenseSet<Value> dependent = dependentsOf(scan.getStates()[index]),
+                  needed = neededBy(scan.getNextStates()[index], *scan.getBody());
+  SmallVector<Operation *> path;
+  for (Operation &op : scan.getBody()->without_terminator())
+    if (dependent.contains(op.getResult(0)) && needed.contains(op.getResult(0)))
+      path.push_back(&op);
+  return path;
+}
+
+bool readsTensor(Value value) {
+  Operation *op = value.getDefiningOp();
+  return isa<InputOp>(op) || llvm::any_of(op->getOperands(), readsTensor);
+}
+
+/// Finds each state's tensors. No other may have an entry for each sequence and none for a token.
+std::variant<SmallVector<StatePart>, Obstacle> findPlainParts(FuncOp func) {
+  AxisAnalysis axes(func);
+  Operation *loop = findRecurrence(func);
+  ValueRange inits = isa<ConvOp>(loop) ? loop->getOperands().take_back() : loop->getOperands();
+  SmallVector<StatePart> parts;
+  DenseSet<Operation *> claimed;
+  for (auto [index, init] : llvm::enumerate(inits)) {
+    Value final = loop->getResult(index);
+    StatePart &part = parts.emplace_back(
+        StatePart{.index = static_cast<unsigned>(index), .input = init.getDefiningOp<InputOp>()});
+    for (Axis axis : axes.of(final).features().list())
+      part.axes.push_back(axes.name(axis));
+    if (final.hasOneUse())
+      part.output = dyn_cast<OutputOp>(*final.user_begin());
+    auto isGrouped = [](DimAttr dim) { return !dim.getGroup().empty(); };
+    if (part.input ? !init.hasOneUse() || axes.of(init) != axes.of(final) ||
+                         llvm::any_of(part.input.getDims().getAsRange<DimAttr>(), isGrouped)
+                   : readsTensor(init))
+      return Obstacle{init.getLoc(), "a state must start from a constant, or from an input of its "
+                                     "own shape that has no other use"};
+    if (part.output ? axes.of(part.output.getDims()) != axes.of(final) : !final.use_empty())
+      return Obstacle{final.user_begin()->getLoc(), "a final state must be written once, as it is"};
+    claimed.insert(part.input);
+    claimed.insert(part.output);
+  }
+  for (Operation &op : *func.getBody())
+    if (auto dims = op.getAttrOfType<ArrayAttr>("dims");
+        dims && axes.of(dims).has(kBatch) && !axes.of(dims).has(kTime) && !claimed.contains(&op))
+      return Obstacle{op.getLoc(), "only a state may have the axis B without T"};
+  return parts;
+}
+
+/// Fills in the structure of M.
+std::optional<Obstacle> analyzeStep(StatePart &part, ScanOp scan, AxisAnalysis &axes) {
+  Value state = scan.getStates()[part.index];
+  DenseSet<Value> dependent = dependentsOf(state);
+  AxisSet mixed, factors;
+  bool isScaled = false;
+  for (Operation *op : pathOf(scan, part.index)) {
+    auto varies = [&](int i) { return dependent.contains(op->getOperand(i)); };
+    bool isSum = isa<arith::AddFOp, arith::SubFOp>(op);
+    bool isLinear =
+        TypeSwitch<Operation *, bool>(op)
+            .Case<arith::NegFOp, PartnerOp>([](auto) { return true; })
+            .Case<arith::MulFOp, ContractOp>([&](auto) { return varies(0) != varies(1); })
+            .Case<arith::DivFOp, RotateOp>([&](auto) { return !varies(1); })
+            .Case([&](arith::SelectOp) { return !varies(0); })
+            .Case([&](WrapOp wrap) {
+              part.period = wrap.getPeriodAttr();
+              return !isScaled && wrap.getResult() == scan.getNextStates()[part.index];
+            })
+            .Default(isSum);
+    if (!isLinear)
+      return Obstacle{op->getLoc(), "this op is not linear in the state"};
+    isScaled |= !isSum || varies(0) == varies(1) || (isa<arith::SubFOp>(op) && varies(1));
+    for (StringRef key : {"axis", "along"})
+      if (auto name = op->getAttrOfType<StringAttr>(key))
+        mixed = mixed | (axes.of(state) & AxisSet{axes.axis(name)});
+    for (Value operand : op->getOperands().take_front(isSum ? 0 : isa<arith::SelectOp>(op) ? 1 : 2))
+      if (!dependent.contains(operand))
+        factors = factors | (axes.of(operand) & axes.of(state)).features();
+  }
+  if (!mixed.empty() && (mixed | factors).size() > 1)
+    return Obstacle{scan.getLoc(), "a step that mixes a state along one axis must be the same "
+                                   "along its others"};
+  if (!mixed.empty() && axes.of(state).features().size() > 2)
+    return Obstacle{scan.getLoc(), "a state that is mixed may have at most two axes"};
+  if (!mixed.empty())
+    part.mixed = axes.name(mixed.list()[0]);
+  else
+    for (Axis axis : factors.list())
+      part.factorAxes.push_back(axes.name(axis));
+  return std::nullopt;
+}
+
+/// A scan with these of the old one's states and all its outputs. `extend` may add a last state.
+ScanOp rebuild(ScanOp old, ArrayRef<unsigned> kept, Value extraInit, ArrayAttr extraAxes,
+               function_ref<Value(Value state, IRMapping &copies, OpBuilder &b)> extend) {
+  OpBuilder b(old);
+  SmallVector<Value> inits, yielded;
+  SmallVector<Attribute> stateAxes;
+  for (unsigned index : kept) {
+    inits.push_back(old.getInits()[index]);
+    stateAxes.push_back(old.getStateAxes()[index]);
+    yielded.push_back(old.getNextStates()[index]);
+  }
+  if (extraInit)
+    inits.push_back(extraInit), stateAxes.push_back(extraAxes);
+  auto scan = ScanOp::create(
+      b, old.getLoc(), SmallVector<Type>(inits.size() + old.getOutputs().size(), b.getF32Type()),
+      inits, b.getArrayAttr(stateAxes));
+  Block *body = b.createBlock(&scan.getRegion());
+  IRMapping copies;
+  for (Value state : old.getStates())
+    copies.map(state, ConstantOp::create(b, old.getLoc(), b.getF32Type(), b.getF64FloatAttr(0)));
+  for (auto [position, index] : llvm::enumerate(kept)) {
+    copies.map(old.getStates()[index], body->addArgument(b.getF32Type(), old.getLoc()));
+    old.getResult(index).replaceAllUsesWith(scan.getResult(position));
+  }
+  for (Operation &op : old.getBody()->without_terminator())
+    b.clone(op, copies);
+  if (extraInit)
+    yielded.push_back(extend(body->addArgument(b.getF32Type(), old.getLoc()), copies, b));
+  llvm::append_range(yielded, old.getYieldedOutputs());
+  for (Value &value : yielded)
+    value = copies.lookupOrDefault(value);
+  YieldOp::create(b, old.getBody()->back().getLoc(), yielded);
+  for (auto [before, after] : llvm::zip(old.getOutputs(), scan.getOutputs()))
+    before.replaceAllUsesWith(after);
+  old.erase();
+  return scan;
+}
+
+} // namespace
+
+std::variant<SmallVector<StatePart>, Obstacle> findAffineParts(FuncOp func) {
+  if (Operation *loop = findRecurrence(func); isa<ConvOp>(loop))
+    return Obstacle{loop->getLoc(), "a convolution is parallel in time as it is"};
+  if (isa<chunk::LoopOp>(findRecurrence(func)))
+    if (serializeChunks(func); failed(normalize(func)))
+      return Obstacle{func.getLoc(), "the loop has no serial form"};
+  auto found = findPlainParts(func);
+  if (std::holds_alternative<Obstacle>(found))
+    return found;
+  auto scan = cast<ScanOp>(findRecurrence(func));
+  AxisAnalysis axes(func);
+  SmallVector<StatePart> waiting = std::get<0>(found), ordered;
+  while (!waiting.empty()) {
+    auto *next = llvm::find_if(waiting, [&](const StatePart &part) {
+      DenseSet<Value> needed = neededBy(scan.getNextStates()[part.index], *scan.getBody());
+      return llvm::none_of(waiting, [&](const StatePart &other) {
+        return &other != &part && needed.contains(scan.getStates()[other.index]);
+      });
+    });
+    if (next == waiting.end())
+      return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
+    if (std::optional<Obstacle> obstacle = analyzeStep(*next, scan, axes))
+      return *obstacle;
+    ordered.push_back(*next);
+    waiting.erase(next);
+  }
+  return ordered;
+}
+
+std::optional<Obstacle> findUnpooledState(FuncOp func) {
+  auto found = findPlainParts(func);
+  if (auto *obstacle = std::get_if<Obstacle>(&found))
+    return *obstacle;
+  for (StatePart &part : std::get<0>(found))
+    if (!part.input || !part.output || !isInitialState(part.input.getName()) ||
+        part.output.getName() != ("final_" + part.input.getName()).str())
+      return Obstacle{findRecurrence(func)->getLoc(),
+                      "each state must be given as 'state' or 'state.PART', and wanted as "
+                      "'final_state' or 'final_state.PART'"};
+  return std::nullopt;
+}
+
+StringAttr addOldAxis(FuncOp func, StringRef model) {
+  Builder b(func.getContext());
+  AxisAnalysis axes(func);
+  SmallVector<Attribute> names(func.getFeatureAxes().getValue());
+  SmallVector<int64_t> sizes(func.getFeatureSizes());
+  names.push_back(b.getStringAttr(model + kOldSuffix));
+  sizes.push_back(axes.size(axes.axis(model)));
+  func.setFeatureAxesAttr(b.getArrayAttr(names));
+  func.setFeatureSizes(sizes);
+  return cast<StringAttr>(names.back());
+}
+
+ArrayAttr dimsNamed(MLIRContext *context, ArrayRef<StringRef> leading,
+                    ArrayRef<StringRef> features) {
+  SmallVector<Attribute> dims;
+  for (StringRef name : llvm::concat<const StringRef>(leading, features))
+    dims.push_back(DimAttr::plain(context, name));
+  return ArrayAttr::get(context, dims);
+}
+
+/// M is a state of its own, which starts as the identity and takes the step's linear part.
+OutputOp makeTransition(FuncOp func, const StatePart &part, StringRef name) {
+  for (auto output : llvm::to_vector(func.getOps<OutputOp>()))
+    output.erase();
+  SmallVector<StringRef> features = part.factorAxes;
+  if (!part.mixed.empty())
+    features = {part.mixed, addOldAxis(func, part.mixed)};
+  auto old = cast<ScanOp>(findRecurrence(func));
+  AxisAnalysis axes(func);
+  Algebra before(old, axes);
+  Value identity = before.number(1);
+  if (!part.mixed.empty()) {
+    Value row = before.make<IndexOp>(features[0]);
+    identity = before.isEqual(row, before.make<IndexOp>(features[1]));
+  }
+
+  auto linearPart = [&](Value state, IRMapping &copies, OpBuilder &b) {
+    auto zero = [&] {
+      return ConstantOp::create(b, old.getLoc(), b.getF32Type(), b.getF64FloatAttr(0));
+    };
+    IRMapping tangents;
+    tangents.map(old.getStates()[part.index], state);
+    for (Operation *op : pathOf(old, part.index)) {
+      auto operands =
+          llvm::map_to_vector(op->getOperands(), [&](Value x) { return tangents.lookupOrNull(x); });
+      if (isa<WrapOp>(op) ||
+          (isa<arith::AddFOp, arith::SubFOp>(op) && !(operands[0] && operands[1]))) {
+        Value only = operands[0] ? operands[0] : operands[1];
+        bool isNegated = isa<arith::SubFOp>(op) && !operands[0];
+        tangents.map(op->getResult(0),
+                     isNegated ? arith::NegFOp::create(b, op->getLoc(), only) : only);
+        continue;
+      }
+      for (auto [index, operand] : llvm::enumerate(operands))
+        if (!operand)
+          operand = isa<arith::SelectOp>(op) && index > 0
+                        ? zero()
+                        : copies.lookupOrDefault(op->getOperand(index));
+      Operation *copy = b.clone(*op);
+      copy->setOperands(operands);
+      tangents.map(op->getResult(0), copy->getResult(0));
+    }
+    Value next = tangents.lookupOrNull(old.getNextStates()[part.index]);
+    return next ? next : zero();
+  };
+  auto all = llvm::to_vector(llvm::seq<unsigned>(old.getInits().size()));
+  ScanOp scan = rebuild(old, all, identity, before.getStrArrayAttr(features), linearPart);
+
+  OpBuilder b = OpBuilder::atBlockEnd(func.getBody());
+  auto output =
+      OutputOp::create(b, scan.getLoc(), scan.getResult(all.size()), name,
+                       dimsNamed(b.getContext(), {kBatchAxis, func.getHeadAxis()}, features),
+                       nullptr, nullptr, nullptr, nullptr, nullptr);
+  dropUnusedStates(func);
+  return output;
+}
+
+void dropUnusedStates(FuncOp func) {
+  // Neither call can fail, since no output has changed since the last.
+  std::ignore = normalize(func);
+  auto scan = cast<ScanOp>(findRecurrence(func));
+  SmallVector<unsigned> kept;
+  SmallVector<Value> roots(scan.getYieldedOutputs());
+  for (bool hasGrown = true; std::exchange(hasGrown, false);) {
+    DenseSet<Value> needed = neededBy(roots, *scan.getBody());
+    for (auto [index, state] : llvm::enumerate(scan.getStates()))
+      if (!llvm::is_contained(kept, index) &&
+          (needed.contains(state) || !scan.getResult(index).use_empty())) {
+        kept.push_back(index);
+        roots.push_back(scan.getNextStates()[index]);
+        hasGrown = true;
+      }
+  }
+  llvm::sort(kept);
+  rebuild(scan, kept, {}, {}, nullptr);
+  std::ignore = normalize(func);
+}
+
+} // namespace recurc

@@ -1,0 +1,202 @@
+"""Runs a spec on real tensors. Autograd and tracing are left to the callers."""
+
+import functools
+import json
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurc import _native
+from recurc.interface import Interface, Tensors
+from recurc.settings import FORMS, Settings
+
+DTYPES = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float64: "f64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+CPU, CUDA, VULKAN = range(3)
+MOST_DECODED_TOKENS = 4
+MOST_LAUNCHES = 1024
+
+View = tuple[str, int, str, tuple[int, ...], tuple[int, ...], tuple[int, int]]
+
+
+class SerialWarning(UserWarning):
+    """A recurrence runs one token at a time, since it has no chunked form."""
+
+
+class Request(NamedTuple):
+    """All that tells one launch from another, beside its tensors."""
+
+    #: Options of the spec, and sizes that no tensor gives.
+    values: tuple[tuple[str, bool | float], ...]
+    outputs: tuple[str, ...]
+    settings: str
+    is_backward: bool = False
+    #: Each final state is written over the initial one.
+    is_in_place: bool = False
+    pad: int = -1
+    every: int = 0
+    is_narrow: bool = False
+
+
+class Launch(NamedTuple):
+    bound: _native.BoundLaunch
+    workspace_bytes: int
+    device: torch.device
+    #: The shape and type of each output, or the name of the input that it overwrites.
+    outputs: list[tuple[list[int], torch.dtype] | str]
+    #: Whether the kernel may leave some tokens unwritten.
+    needs_zeros: bool
+    #: The Vulkan device that takes copies of the tensors, if one does.
+    stage: tuple[int, int] | None
+
+
+@functools.cache
+def vulkan_device() -> tuple[int, int]:
+    found = json.loads(_native.devices())
+    usable = [(x["software"], x["index"]) for x in found["devices"] if x["backend"] == "vulkan"]
+    if not usable:
+        raise RuntimeError(f"there is no Vulkan device: {'; '.join(found['notes'])}")
+    return VULKAN, min(usable)[1]
+
+
+def view_of(name: str, x: Tensor, stage: tuple[int, int] | None) -> View:
+    if x.dtype not in DTYPES:
+        raise TypeError(f"'{name}' is {x.dtype}; expected float32, bfloat16 or float16")
+    if x.device.type not in (("cpu",) if stage else ("cpu", "cuda")) or (
+        x.is_cuda and torch.version.hip
+    ):
+        raise ValueError(
+            f"'{name}' is on {x.device}; expected an NVIDIA GPU, or the CPU for the other backends"
+        )
+    place = stage or ((CUDA, x.device.index) if x.is_cuda else (CPU, 0))
+    return name, 0 if stage else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
+
+
+def run_staged(
+    launch: Launch, place: tuple[int, int], inputs: list[Tensor], outputs: list[Tensor]
+) -> None:
+    def mirror(x: Tensor, is_read: bool) -> _native.Buffer:
+        reach = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+        buffer = _native.Buffer(place, reach * x.element_size() if x.numel() else 0)
+        if is_read and x.numel():
+            buffer.upload(x.data_ptr())
+        return buffer
+
+    buffers = {id(x): mirror(x, True) for x in inputs}
+    buffers |= {id(x): mirror(x, launch.needs_zeros) for x in outputs if id(x) not in buffers}
+    workspace = _native.Buffer(place, launch.workspace_bytes)
+    launch.bound([buffers[id(x)].address for x in inputs + outputs], workspace.address, 0)
+    for x in outputs:
+        if x.numel():
+            buffers[id(x)].download(x.data_ptr())
+
+
+class Runner:
+    def __init__(self, spec: _native.Spec, warns: bool) -> None:
+        described = json.loads(spec.interface())
+        if described is None:
+            raise ValueError("this IR is below the chunk level; load the spec that it came from")
+        self.spec, self.interface, self.warns = spec, Interface(described), warns
+        self.count = 0
+        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._remarks: set[str] = set()
+
+    def run(self, tensors: Tensors, request: Request) -> list[Tensor]:
+        addresses = [x.data_ptr() for x in tensors.values()]
+        key = (
+            request,
+            *tensors,
+            *[address & 15 for address in addresses],
+            *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors.values()],
+        )
+        launch = self._launches.get(key)
+        if launch is None:
+            if len(self._launches) >= MOST_LAUNCHES:
+                self._launches.clear()
+            launch = self._launches[key] = self._prepare(tensors, request)
+        self.count += 1
+        bound, size, device, described, needs_zeros, stage = launch
+        make = torch.zeros if needs_zeros else torch.empty
+        outputs = [
+            tensors[x] if isinstance(x, str) else make(x[0], dtype=x[1], device=device)
+            for x in described
+        ]
+        if stage:
+            run_staged(launch, stage, list(tensors.values()), outputs)
+            return outputs
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        # The public way to the stream takes longer than the launch.
+        stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+        addresses += [x.data_ptr() for x in outputs]
+        bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+        return outputs
+
+    def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
+        """The inputs, then the outputs, for the library."""
+        settings = Settings.parse(request.settings)
+        stage = vulkan_device() if settings.backend == "vulkan" else None
+        views = [view_of(name, x, stage) for name, x in tensors.items()]
+        config = _native.Config().backward(request.is_backward).narrow(request.is_narrow)
+        config.chunk(settings.chunk).segments(settings.segments).tf32(settings.tf32)
+        config.pad_slot(request.pad).checkpoint_every(request.every)
+        for name, value in request.values:
+            config.set_bool(name, value) if isinstance(value, bool) else config.set_number(
+                name, value
+            )
+        made = {x["name"]: x for x in json.loads(self.spec.outputs(views, config))}
+
+        sizes = self.interface.sizes(tensors, dict(request.values))
+        sequences = tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else 1
+        is_short = sizes["T"][0] <= MOST_DECODED_TOKENS * sequences and not request.is_backward
+        decodes = is_short and (settings.form, settings.chunk) == ("auto", 0)
+        if any(x["history_of"] for x in self.interface.features.values()):
+            # A convolution has one form, whatever the scans around it are asked to take.
+            config.chunk(0).segments(0)
+        else:
+            config.form(FORMS.index("decode" if decodes else settings.form))
+        for name in request.outputs:
+            if request.is_in_place and name not in self.interface.with_tokens:
+                views.append(view_of(name, tensors[name.removeprefix("final_")], stage))
+            else:
+                shape = tuple(made[name]["shape"])
+                views.append((name, 0, made[name]["dtype"], shape, (), views[0][5]))
+        return views, config
+
+    def _prepare(self, tensors: Tensors, request: Request) -> Launch:
+        views, config = self.describe(tensors, request)
+        kernel = self.spec.prepare(views, config)
+        plan = json.loads(kernel.plan())
+        for remark in plan["remarks"]:
+            if self.warns and remark not in self._remarks:
+                self._remarks.add(remark)
+                part = "the backward pass" if request.is_backward else "the forward pass"
+                warnings.warn(remark.replace("remark:", part), SerialWarning, stacklevel=1)
+        if plan["cache_problem"]:
+            warnings.warn(
+                "kernels are not cached on disk; set RECURC_CACHE_DIR to a writable folder",
+                stacklevel=1,
+            )
+        types = {name: dtype for dtype, name in DTYPES.items()}
+        outputs: list[tuple[list[int], torch.dtype] | str] = [
+            name.removeprefix("final_") if strides else (list(shape), types[dtype])
+            for name, _, dtype, shape, strides, _ in views[len(tensors) :]
+        ]
+        bound, place = kernel.bind(views), views[0][5]
+        device = torch.device("cuda", place[1]) if place[0] == CUDA else torch.device("cpu")
+        has_gaps = not tensors.keys().isdisjoint({"cu_seqlens", "state_slots"})
+        return Launch(
+            bound,
+            bound.workspace_bytes,
+            device,
+            outputs,
+            has_gaps,
+            place if place[0] == VULKAN else None,
+        )

@@ -1,0 +1,164 @@
+"""Makes a spec known to PyTorch, as three custom ops: NAME, NAME_backward and NAME_inplace."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from recurc.interface import Options, Tensors, is_state
+from recurc.launch import Request, Runner
+
+SLOT_TENSORS = ("state_slots", "final_slots", "checkpoint_slots", "accepted")
+
+_library = torch.library.Library("recurc", "FRAGMENT")
+
+
+class CustomOps:
+    """Each takes the spec's inputs, `cu_seqlens`, its options, the settings, and then its own."""
+
+    def __init__(self, name: str, runner: Runner, has_plain_names: bool) -> None:
+        self.runner, self.interface = runner, runner.interface
+        inputs, options = self.interface.inputs, self.interface.options
+        self.names = [*sorted(inputs, key=lambda x: inputs[x]["optional"]), "cu_seqlens"]
+        self.count = len(self.names) + len(options) + 1
+
+        def schema(own: str, mutates: bool = False) -> str:
+            kinds = []
+            for index, x in enumerate(self.names):
+                kind = f"Tensor(a{index}!)" if mutates and is_state(x) else "Tensor"
+                kinds.append(f"{kind}?" if x not in inputs or inputs[x]["optional"] else kind)
+            kinds += ["bool?" if x["boolean"] else "float?" for x in options.values()]
+            # A user's names may be keywords, or start with a digit.
+            labels = [
+                x.replace(".", "_") if has_plain_names else f"arg{i}"
+                for i, x in enumerate([*self.names, *options])
+            ]
+            listed = [
+                f"{kind} {label}" + "=None" * kind.endswith("?")
+                for kind, label in zip(kinds, labels, strict=True)
+            ]
+            return f'({", ".join(listed)}, str settings="", {own}) -> Tensor[]'
+
+        def define(op: str, signature: str, real: Any, fake: Any) -> Any:
+            _library.define(op + signature)
+            _library.impl(op, real, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"recurc::{op}", fake, lib=_library)
+            return getattr(torch.ops.recurc, op).default
+
+        gradients = "".join(f"Tensor? grad{i}=None, " for i in range(len(self.interface.outputs)))
+        slots = "".join(f"Tensor? {x}=None, " for x in SLOT_TENSORS)
+        self.forward = define(
+            name, schema("bool final_state=True"), self._forward, self._fake_forward
+        )
+        self.backward = define(
+            f"{name}_backward",
+            schema(f'{gradients}str wanted=""'),
+            self._backward,
+            self._fake_backward,
+        )
+        self.inplace = define(
+            f"{name}_inplace",
+            schema(f"{slots}int pad=-1, int every=0", True),
+            self._inplace,
+            self._fake_inplace,
+        )
+        torch.library.register_autograd(
+            self.forward, self._differentiate, setup_context=self._save, lib=_library
+        )
+        torch.library.register_autograd(self.backward, self._refuse, lib=_library)
+
+    def arguments(self, tensors: Tensors, options: Options, settings: str) -> list[Any]:
+        """Those that all three ops start with."""
+        return [
+            *[tensors.get(name) for name in self.names],
+            *[options.get(name) for name in self.interface.options],
+            settings,
+        ]
+
+    def _unpack(
+        self, arguments: Sequence[Any], *defaults: Any
+    ) -> tuple[Tensors, dict[str, bool | float], str, list[Any]]:
+        """PyTorch leaves out the last arguments where they have their defaults."""
+        usual = [*[None] * (self.count - 1), "", *defaults]
+        full = [*arguments, *usual[len(arguments) :]]
+        tensors = {name: x for name, x in zip(self.names, full, strict=False) if x is not None}
+        values = zip(self.interface.options, full[len(self.names) :], strict=False)
+        options = {name: x for name, x in values if x is not None}
+        return tensors, options, full[self.count - 1], full[self.count :]
+
+    def _forward(self, *arguments: Any) -> list[Tensor]:
+        tensors, options, settings, (final_state,) = self._unpack(arguments, True)
+        wanted = self.interface.wanted(options, final_state)
+        return self.runner.run(tensors, Request(tuple(options.items()), wanted, settings))
+
+    def _fake_forward(self, *arguments: Any) -> list[Tensor]:
+        tensors, options, _, (final_state,) = self._unpack(arguments, True)
+        wanted = self.interface.wanted(options, final_state)
+        return [self.interface.empty_output(name, tensors, options) for name in wanted]
+
+    def _inplace(self, *arguments: Any) -> list[Tensor]:
+        tensors, options, settings, (*slots, pad, every) = self._unpack(
+            arguments, *[None] * len(SLOT_TENSORS), -1, 0
+        )
+        tensors |= {name: x for name, x in zip(SLOT_TENSORS, slots, strict=True) if x is not None}
+        return self.run_in_place(tensors, options, settings, pad, every)
+
+    def run_in_place(
+        self, tensors: Tensors, options: Options, settings: str, pad: int, every: int
+    ) -> list[Tensor]:
+        """Returns the outputs that have tokens."""
+        wanted = self.interface.wanted(options, False)
+        states = [name for name in tensors if is_state(name)]
+        outputs = (*wanted, *[f"final_{name}" for name in states])
+        request = Request(tuple(options.items()), outputs, settings, False, True, pad, every)
+        results = self.runner.run(tensors, request)
+        torch.autograd.graph.increment_version(results[len(wanted) :])
+        return results[: len(wanted)]
+
+    def _fake_inplace(self, *arguments: Any) -> list[Tensor]:
+        return self._fake_forward(
+            *arguments[: self.count], *[None] * (self.count - len(arguments)), False
+        )
+
+    def _backward(self, *arguments: Any) -> list[Tensor]:
+        outputs = self.interface.outputs
+        tensors, options, settings, (*given, wanted) = self._unpack(
+            arguments, *[None] * len(outputs), ""
+        )
+        # The gradient of a sum has strides of zero, which would take a slow kernel of its own.
+        tensors |= {
+            f"grad_{name}": x.contiguous()
+            for name, x in zip(outputs, given, strict=True)
+            if x is not None
+        }
+        gradients = tuple(f"grad_{name}" for name in wanted.split())
+        return self.runner.run(tensors, Request(tuple(options.items()), gradients, settings, True))
+
+    def _fake_backward(self, *arguments: Any) -> list[Tensor]:
+        tensors, _, _, (*_, wanted) = self._unpack(
+            arguments, *[None] * len(self.interface.outputs), ""
+        )
+        return [tensors[name].new_empty(tensors[name].shape) for name in wanted.split()]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[: len(self.names)])
+        ctx.rest = inputs[len(self.names) :]
+
+    def _differentiate(self, ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        arguments = [*ctx.saved_tensors, *ctx.rest]
+        _, options, _, (final_state,) = self._unpack(arguments, True)
+        given = dict(zip(self.interface.wanted(options, final_state), gradients, strict=True))
+        needs = ctx.needs_input_grad
+        wanted = [name for name, is_needed in zip(self.names, needs, strict=False) if is_needed]
+        if all(x is None for x in gradients):
+            return (None,) * len(needs)
+        seeds = [given.get(name) for name in self.interface.outputs]
+        found = iter(self.backward(*arguments[: self.count], *seeds, " ".join(wanted)))
+        return tuple(next(found) if is_needed else None for is_needed in needs)
+
+    def _refuse(self, ctx: Any, gradients: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{self.interface.name} has no second derivative; detach its gradients"
+        )

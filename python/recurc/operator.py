@@ -1,0 +1,232 @@
+"""A spec as a differentiable function of tensors."""
+
+import hashlib
+import json
+import numbers
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from recurc import _native, settings
+from recurc.interface import Options, Tensors, is_state
+from recurc.launch import Request, Runner
+from recurc.library import CustomOps
+from recurc.slots import Slots
+
+if TYPE_CHECKING:
+    from recurc.parallel import ContextParallel
+
+CHUNK_LEVEL, CODE_LEVEL = 1, 4
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _can_skip_dispatch(tensors: Tensors) -> bool:
+    """Whether nothing in PyTorch needs to see the call. Its dispatcher costs more than a decode."""
+    if torch.compiler.is_compiling():
+        return False
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise NotImplementedError("recurc has no forward-mode derivatives; use the backward pass")
+    for x in tensors.values():
+        if type(x) not in _PLAIN or x.is_meta or x.is_neg():
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+class Operator:
+    """A compiled recurrence. `recurc.load` makes one.
+
+    Call it with the spec's tensors and options by name. It returns the outputs by name.
+    """
+
+    def __init__(self, spec: _native.Spec, name: str, is_builtin: bool, warns: bool) -> None:
+        self._runner = Runner(spec, warns)
+        self._ops = CustomOps(name, self._runner, is_builtin)
+        self._interface = self._runner.interface
+
+    @property
+    def name(self) -> str:
+        """That of its `rec.func`."""
+        return self._interface.name
+
+    @property
+    def launches(self) -> int:
+        """How many times its kernels have been launched, forwards or backwards."""
+        return self._runner.count
+
+    def __call__(
+        self,
+        *,
+        slots: Slots | None = None,
+        parallel: "ContextParallel | None" = None,
+        final_state: bool = True,
+        **arguments: Tensor | bool | float | None,
+    ) -> dict[str, Tensor]:
+        """Runs the operator. `recurc.ops` describes `cu_seqlens` and the three named arguments."""
+        return self._apply(*self._sort(arguments), slots, parallel, final_state, settings.current)
+
+    def explain(
+        self,
+        *,
+        target: str | None = None,
+        backward: bool = False,
+        **arguments: Tensor | bool | float | None,
+    ) -> str:
+        """The derived form and its kernels, for these tensors.
+
+        Args:
+            target: Such as "sm_90a". By default, that of the tensors' device.
+            backward: Explains the gradients of every input instead.
+        """
+        tensors, options = self._sort(arguments)
+        outputs = self._interface.wanted(options, True)
+        if backward:
+            inputs = [name for name in tensors if name in self._interface.inputs]
+            tensors |= {
+                f"grad_{x}": self._interface.empty_output(x, tensors, options) for x in outputs
+            }
+            outputs = tuple(f"grad_{name}" for name in inputs)
+        request = Request(tuple(options.items()), outputs, settings.current, backward)
+        views, config = self._runner.describe(tensors, request)
+        backend, index = views[0][5]
+        config.target(
+            target
+            or next(
+                x["target"]
+                for x in settings.devices()
+                if (x["backend"], x["index"]) == (("cpu", "cuda", "vulkan")[backend], index)
+            )
+        )
+        plan = json.loads(self._runner.spec.emit(CODE_LEVEL, views, config)[1])
+        lines = [self._runner.spec.emit(CHUNK_LEVEL, views, config)[0], *plan["remarks"]]
+        lines.append(f"form: {plan['form']}, on {plan['target']}")
+        for step in plan["steps"]:
+            lines.append(f"{step['purpose']}: {'; '.join(step['variants'][0]['notes'])}")
+        return "\n".join(lines)
+
+    def _sort(self, arguments: dict[str, Any]) -> tuple[Tensors, dict[str, bool | float]]:
+        """Tells tensors from options, and drops what is None."""
+        tensors, options = {}, {}
+        declared = self._interface.options
+        for name, x in arguments.items():
+            if name in self._interface.inputs or name == "cu_seqlens":
+                if isinstance(x, Tensor):
+                    tensors[name] = x
+                elif x is not None:
+                    raise TypeError(f"'{name}' is {type(x).__name__}; expected a tensor")
+            elif name not in declared:
+                known = ", ".join([*self._ops.names, *declared])
+                raise TypeError(f"{self.name} has no argument '{name}'; expected one of: {known}")
+            elif isinstance(x, (float, int, numbers.Real)):
+                if x != declared[name]["default"]:
+                    options[name] = bool(x) if declared[name]["boolean"] else float(x)
+            elif x is not None:
+                raise TypeError(f"'{name}' is {type(x).__name__}; expected a Python number or bool")
+        for name in self._ops.names:
+            if name in tensors:
+                continue
+            if name == "cu_seqlens" or self._interface.inputs[name]["optional"]:
+                break
+            raise TypeError(f"{self.name} needs the tensor '{name}'")
+        return tensors, options
+
+    def _apply(
+        self,
+        tensors: Tensors,
+        options: Options,
+        slots: Slots | None,
+        parallel: "ContextParallel | None",
+        final_state: bool,
+        chosen: str,
+    ) -> Tensors:
+        is_differentiated = torch.is_grad_enabled() and any(
+            x.requires_grad for x in tensors.values()
+        )
+        if slots is not None:
+            if is_differentiated or parallel is not None:
+                raise NotImplementedError(
+                    "'slots' updates a pool in place, which has neither gradients nor context "
+                    "parallelism; call it under torch.no_grad(), or pass plain states"
+                )
+            return self._update(tensors, options, slots, chosen)
+        if parallel is not None:
+            return parallel._run(self._runner, tensors, options, chosen)
+        wanted = self._interface.wanted(options, final_state)
+        if _can_skip_dispatch(tensors) and not is_differentiated:
+            results = self._runner.run(tensors, Request(tuple(options.items()), wanted, chosen))
+        else:
+            results = self._ops.forward(*self._ops.arguments(tensors, options, chosen), final_state)
+        return dict(zip(wanted, results, strict=True))
+
+    def _update(self, tensors: Tensors, options: Options, slots: Slots, chosen: str) -> Tensors:
+        if not isinstance(slots, Slots):
+            raise TypeError(f"'slots' is {type(slots).__name__}; expected recurc.Slots")
+        pools = {}
+        for name in self._interface.inputs:
+            if is_state(name):
+                if name not in tensors:
+                    raise ValueError(f"'slots' needs a pool to update; give it as '{name}'")
+                pools[f"final_{name}"] = tensors[name]
+        if not pools or not pools.keys() <= self._interface.outputs.keys():
+            raise ValueError("'slots' needs a spec whose 'state' has a 'final_state'")
+        indices = {
+            "state_slots": slots.read,
+            "final_slots": slots.write,
+            "checkpoint_slots": slots.checkpoints,
+            "accepted": slots.accepted,
+        }
+        every = tensors | {name: x for name, x in indices.items() if x is not None}
+        if _can_skip_dispatch(every):
+            results = self._ops.run_in_place(every, options, chosen, slots.pad, slots.every)
+        else:
+            arguments = self._ops.arguments(tensors, options, chosen)
+            results = self._ops.inplace(*arguments, *indices.values(), slots.pad, slots.every)
+        return dict(zip(self._interface.wanted(options, False), results, strict=True)) | pools
+
+
+BUILTINS = (
+    "causal_conv1d",
+    "selective_scan",
+    "ssd",
+    "mamba3_siso",
+    "gated_delta_rule",
+    "kda",
+    "gla",
+    "gdn2",
+)
+#: Mamba-1 has no chunked form, so a warning would tell nobody anything.
+_operators = {
+    name: Operator(_native.Spec.load(name), name, True, name != "selective_scan")
+    for name in BUILTINS
+}
+_lock = threading.Lock()
+
+
+def _remember(contents: bytes, make: Any) -> Operator:
+    """A custom op can be defined only once, so equal specs share an operator."""
+    name = f"spec_{hashlib.sha256(contents).hexdigest()[:32]}"
+    with _lock:
+        if name not in _operators:
+            _operators[name] = Operator(make(), name, False, True)
+        return _operators[name]
+
+
+def from_text(name: str, text: str) -> Operator:
+    return _remember(f"{name}\0{text}".encode(), lambda: _native.Spec.parse(name, text))
+
+
+def load(spec: str | os.PathLike[str]) -> Operator:
+    """The built-in of this name, or else the `.mlir` spec or the bundle at this path."""
+    if spec in BUILTINS:
+        return _operators[str(spec)]
+    path = os.path.abspath(spec)
+    return _remember(
+        os.fsencode(path) + b"\0" + Path(path).read_bytes(), lambda: _native.Spec.load(path)
+    )

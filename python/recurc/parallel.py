@@ -1,0 +1,334 @@
+"""Context parallelism: each rank holds a stretch of time, and they exchange only summaries.
+
+A stretch takes a state s to M s + N. Every rank finds its own M and N, gathers the others', and
+chains them into its true initial state. Backwards, the adjoint Λ at its end becomes Mᵀ Λ + N′.
+"""
+
+import itertools
+import json
+import string
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recurc import _native
+from recurc.interface import Options, Tensors
+from recurc.launch import Request, Runner
+
+
+class _Stretch(NamedTuple):
+    """One rank's sequences, and where its tokens are cut between them."""
+
+    sequences: range
+    offsets: list[int]
+    #: Whether the first started on an earlier rank, and whether the last ends on a later one.
+    continues: bool
+    goes_on: bool
+
+    @property
+    def passes_through(self) -> bool:
+        return self.continues and self.goes_on and len(self.sequences) == 1
+
+
+def _stretch(offsets: list[int], start: int, end: int) -> _Stretch:
+    held = [
+        index
+        for index, (first, last) in enumerate(itertools.pairwise(offsets))
+        if (first < end or first == end == offsets[-1]) and (last > start or first >= start)
+    ]
+    own = offsets[held[0] : held[-1] + 2]
+    cuts = [min(max(x, start), end) - start for x in own]
+    return _Stretch(range(held[0], held[-1] + 1), cuts, own[0] < start, own[-1] > end)
+
+
+class ContextParallel:
+    """Says that each rank of a process group holds one stretch of time, in the order of the ranks.
+
+    Making one is a collective call. Pass it as `parallel` to operators, layers and `recurc.scan`,
+    in the same order on every rank, and run the backward pass on every rank.
+
+    Initial states cover all sequences, and are the same on each rank. A rank's final states are
+    those of its own `sequences`, at the end of its stretch. The gradients of parameters and initial
+    states are each rank's share, and add up to the whole.
+
+    Args:
+        tokens: How many this rank holds; at least one.
+        group: By default, all processes.
+        cu_seqlens: Packs sequences into the tokens of all ranks together.
+    """
+
+    def __init__(
+        self,
+        tokens: int,
+        group: "dist.ProcessGroup | None" = None,
+        cu_seqlens: Tensor | Sequence[int] | None = None,
+    ) -> None:
+        self._group, self._rank = group, dist.get_rank(group)
+        lengths: list[Any] = [0] * dist.get_world_size(group)
+        dist.all_gather_object(lengths, tokens, group)
+        if min(lengths) < 1:
+            raise ValueError(f"the ranks hold {lengths} tokens; give each at least one")
+        edges = [0, *itertools.accumulate(lengths)]
+        self._is_packed = cu_seqlens is not None
+        offsets = [0, edges[-1]] if cu_seqlens is None else torch.as_tensor(cu_seqlens).tolist()
+        if offsets[:1] != [0] or offsets[-1] != edges[-1] or offsets != sorted(offsets):
+            raise ValueError(f"cu_seqlens must rise from 0 to all the ranks' {edges[-1]} tokens")
+        self._count = len(offsets) - 1
+        self._stretches = [_stretch(offsets, *edge) for edge in itertools.pairwise(edges)]
+        self._own = self._stretches[self._rank]
+        self._offsets: dict[torch.device, Tensor] = {}
+
+    @property
+    def sequences(self) -> slice:
+        """Which sequences this rank holds tokens of."""
+        own = self._own.sequences
+        return slice(own.start, own.stop) if self._is_packed else slice(None)
+
+    def _run(self, runner: Runner, tensors: Tensors, options: Options, settings: str) -> Tensors:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._run)(runner, tensors, options, settings)
+        if "cu_seqlens" in tensors:
+            raise ValueError("give 'cu_seqlens' to ContextParallel, which cuts it for each rank")
+        call = _Call(self, runner, options, settings)
+        results = _Exchange.apply(call, tuple(tensors), *tensors.values())
+        return dict(zip(call.outputs, results, strict=True))
+
+    def _gather(self, x: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(x) for _ in self._stretches]
+        dist.all_gather(gathered, x, self._group)
+        return gathered
+
+    def _local_offsets(self, device: torch.device) -> Tensors:
+        if self._is_packed and device not in self._offsets:
+            self._offsets[device] = torch.tensor(
+                self._own.offsets, dtype=torch.int32, device=device
+            )
+        return {"cu_seqlens": self._offsets[device]} if self._is_packed else {}
+
+
+class _Part(NamedTuple):
+    """One of a spec's states. A convolution's has no transition: its M is a shift."""
+
+    input: str
+    output: str
+    mixed: str = ""
+    period: float = 0.0
+    transition: Runner | None = None
+
+
+_known_parts: "weakref.WeakKeyDictionary[Runner, list[_Part]]" = weakref.WeakKeyDictionary()
+
+
+def _parts_of(runner: Runner) -> list[_Part]:
+    if runner not in _known_parts:
+        interface = runner.interface
+        if history := [name for name, x in interface.features.items() if x["history_of"]]:
+            ends = [
+                next((name for name in side if history[0] in interface.axes(name, {})), "")
+                for side in (interface.inputs, interface.outputs)
+            ]
+            parts = [_Part(ends[0], ends[1], history[0])]
+        else:
+            parts = [
+                _Part(
+                    **x
+                    | {
+                        "transition": Runner(
+                            _native.Spec.parse(interface.name, x["transition"]), False
+                        )
+                    }
+                )
+                for x in json.loads(runner.spec.summary())
+            ]
+        if not all(part.input and part.output for part in parts):
+            raise NotImplementedError(
+                f"to pass between ranks, each state of {interface.name} needs an input and an output"
+            )
+        _known_parts[runner] = parts
+    return _known_parts[runner]
+
+
+class _Call:
+    """One operator's forward and backward pass on this rank."""
+
+    def __init__(
+        self, context: ContextParallel, runner: Runner, options: Options, settings: str
+    ) -> None:
+        self.context, self.own, self.runner = context, context._own, runner
+        self.interface, self.options = runner.interface, options
+        self.parts, self.outputs = _parts_of(runner), self.interface.wanted(options, True)
+        self.request = Request(tuple(options.items()), self.outputs, settings)
+        #: For each part, every rank's M. That of a shift is its count of tokens.
+        self.transitions: list[Sequence[Any]] = []
+        self.first, self.last = (
+            (slice(0, 1), slice(-1, None)) if context._is_packed else (slice(None),) * 2
+        )
+
+    def cut(self, tensors: Tensors, start: int, end: int, rows: slice) -> Tensors:
+        """Some tokens of one sequence, with its states and their gradients."""
+        pieces = {}
+        for name, x in tensors.items():
+            own = name.removeprefix("grad_")
+            if own in self.interface.with_tokens:
+                x = x.narrow(self.interface.position("T", own, x, self.options), start, end - start)
+            elif "B" in self.interface.axes(own, self.options):
+                x = x[rows]
+            pieces[name] = x
+        return pieces
+
+    def apply(self, part: _Part, transition: Any, x: Tensor, is_transposed: bool) -> Tensor:
+        """M x, or Mᵀ x."""
+        axes = self.interface.axes(part.input, self.options)
+        if part.transition is None:
+            position = axes.index(part.mixed) - len(axes)
+            columns, blank = x.shape[position], torch.zeros_like(x)
+            shift = min(transition, columns)
+            joined = torch.cat([blank, x] if is_transposed else [x, blank], position)
+            return joined.narrow(position, columns - shift if is_transposed else shift, columns)
+        own = part.transition.interface.axes("transition", {})
+        letters = dict(zip(dict.fromkeys(own + axes), string.ascii_letters, strict=False))
+        old = [own[-1] if axis == part.mixed else axis for axis in axes]
+        factor, before, after = ("".join(letters[axis] for axis in x) for x in (own, old, axes))
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.einsum(
+                f"{factor},{after}->{before}" if is_transposed else f"{factor},{before}->{after}",
+                transition,
+                x,
+            )
+
+    def starts(self, tensors: Tensors) -> Tensors:
+        """The initial states of this rank's sequences, in full precision and free to change."""
+        context, tokens = self.context, self.interface.sizes(tensors, self.options).get("T")
+        if tokens != (self.own.offsets[-1],):
+            raise ValueError(f"T is {tokens}, but this rank holds {self.own.offsets[-1]} tokens")
+        missing = tuple(part.output for part in self.parts if part.input not in tensors)
+        # Without tokens, a final state is the initial one, whatever the spec makes that.
+        empty = self.cut(tensors, 0, 0, self.first)
+        defaults = iter(
+            self.runner.run(empty, self.request._replace(outputs=missing)) if missing else []
+        )
+        is_double = any(x.dtype == torch.float64 for x in tensors.values())
+        starts = {}
+        for part in self.parts:
+            x = tensors[part.input] if part.input in tensors else next(defaults)
+            if context._is_packed:
+                if part.input in tensors and x.shape[0] != context._count:
+                    raise ValueError(
+                        f"'{part.input}' has {x.shape[0]} states; expected one for each of the {context._count} sequences"
+                    )
+                x = x.expand(context._count, *x.shape[1:])[context.sequences]
+            x = x.to(
+                torch.float64 if is_double else torch.float32,
+                copy=True,
+                memory_format=torch.contiguous_format,
+            )
+            if self.own.continues:
+                x[self.first] = 0
+            starts[part.input] = x
+        return starts
+
+    def summarize(self, part: _Part, tensors: Tensors) -> tuple[Sequence[Any], list[Tensor]]:
+        """Every rank's M and N for its last sequence."""
+        start, end = self.own.offsets[-2:]
+        sizes = self.interface.sizes(tensors, self.options)
+        if part.transition is None:
+            start = max(start, end - sizes[part.mixed][0])
+        tail = self.cut(tensors, start, end, self.last)
+        offset = torch.zeros_like(tail[part.input])
+        if self.own.goes_on:
+            offset.copy_(self.runner.run(tail, self.request._replace(outputs=(part.output,)))[0])
+        if part.transition is None:
+            return [x.offsets[-1] for x in self.context._stretches], self.context._gather(offset)
+        values = self.request.values
+        if part.mixed:
+            values += ((f"{part.mixed}.old", sizes[part.mixed][0]),)
+            sizes[f"{part.mixed}.old"] = sizes[part.mixed]
+        if self.own.passes_through:
+            [transition] = part.transition.run(
+                tail, self.request._replace(values=values, outputs=("transition",))
+            )
+        else:
+            axes = part.transition.interface.axes("transition", {})[1:]
+            transition = offset.new_zeros(offset.shape[0], *(sizes[axis][0] for axis in axes))
+        return self.context._gather(transition), self.context._gather(offset)
+
+    def forward(self, given: Tensors) -> tuple[Tensors, list[Tensor]]:
+        tensors = given | self.starts(given)
+        dtypes = {name: self.interface.dtype_of(name, given) for name in self.outputs}
+        is_narrow = all(
+            x.itemsize == 2 for name, x in dtypes.items() if name in self.interface.with_tokens
+        )
+        self.request = self.request._replace(is_narrow=is_narrow)
+        for part in self.parts:
+            transitions, offsets = self.summarize(part, tensors)
+            self.transitions.append(transitions)
+            state = offsets[0]
+            for rank in range(1, self.context._rank):
+                carried, state = state, offsets[rank]
+                if self.context._stretches[rank].passes_through:
+                    state = state + self.apply(part, transitions[rank], carried, False)
+            if self.own.continues:
+                tensors[part.input][self.first] = state % part.period if part.period else state
+        offsets_here = self.context._local_offsets(next(iter(tensors.values())).device)
+        found = self.runner.run(tensors | offsets_here, self.request)
+        return tensors, [x.to(dtype) for x, dtype in zip(found, dtypes.values(), strict=True)]
+
+    def backward(self, tensors: Tensors, gradients: Sequence[Tensor], wanted: list[str]) -> Tensors:
+        seeds = {
+            f"grad_{name}": x.contiguous() for name, x in zip(self.outputs, gradients, strict=True)
+        }
+        request = self.request._replace(is_backward=True)
+        for part, transitions in reversed(list(zip(self.parts, self.transitions, strict=True))):
+            state = tensors[part.input]
+            seed = seeds[f"grad_{part.output}"] = seeds[f"grad_{part.output}"].to(
+                state.dtype, copy=True
+            )
+            own = torch.zeros_like(state[self.first])
+            if self.own.continues:
+                head = self.cut(tensors | seeds, 0, self.own.offsets[1], self.first)
+                [own] = self.runner.run(head, request._replace(outputs=(f"grad_{part.input}",)))
+            offsets = self.context._gather(own)
+            adjoint = offsets[-1]
+            for rank in range(len(offsets) - 2, self.context._rank, -1):
+                carried, adjoint = adjoint, offsets[rank]
+                if self.context._stretches[rank].passes_through:
+                    adjoint = adjoint + self.apply(part, transitions[rank], carried, True)
+            if self.own.goes_on:
+                seed[self.last] += adjoint
+        every = tensors | seeds | self.context._local_offsets(state.device)
+        outputs = tuple(f"grad_{name}" for name in wanted)
+        found = dict(
+            zip(wanted, self.runner.run(every, request._replace(outputs=outputs)), strict=True)
+        )
+        for name in found.keys() & {part.input for part in self.parts}:
+            local = found[name]
+            if self.own.continues:
+                local[self.first] = 0
+            if self.context._is_packed:
+                found[name] = local.new_zeros(self.context._count, *local.shape[1:])
+                found[name][self.context.sequences] = local
+        return found
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, names: tuple[str, ...], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        tensors, results = call.forward(dict(zip(names, inputs, strict=True)))
+        ctx.call, ctx.given, ctx.names = call, names, tuple(tensors)
+        ctx.save_for_backward(*tensors.values())
+        return tuple(results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [name for name, x in zip(ctx.given, ctx.needs_input_grad[2:], strict=True) if x]
+        found = ctx.call.backward(
+            dict(zip(ctx.names, ctx.saved_tensors, strict=True)), gradients, wanted
+        )
+        return None, None, *(found.get(name) for name in ctx.given)

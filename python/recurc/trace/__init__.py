@@ -1,0 +1,1 @@
+"""From a PyTorch function to a spec: `tape` records it, `rules` reads it, `emit` writes it."""

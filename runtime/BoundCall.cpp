@@ -1,0 +1,124 @@
+#include "runtime/BoundCall.h"
+
+#include "runtime/Assumptions.h"
+#include "runtime/Workspace.h"
+
+#include "llvm/Support/MathExtras.h"
+
+#include <algorithm>
+
+namespace recurc::runtime {
+namespace {
+
+constexpr size_t kWorkspaceAlignment = 16;
+
+/// As many as fill the processors, or 1 where that would not pay: segments take about three passes
+/// for each state.
+int64_t usefulSegments(const Call &call, const Signature &signature, int processors) {
+  constexpr int64_t kLeastTokens = 512, kLeastForEachState = 4;
+  const Interface &interface = call.settings.interface;
+  int64_t sequences = std::max<int64_t>(call.size(kSequenceCount), 1);
+  int64_t strips = llvm::divideCeilSigned(std::max<int64_t>(call.size(interface.heads.name), 1),
+                                          interface.takesStrips ? signature.strip : 1);
+  int64_t count =
+      std::min(processors / strips / sequences, call.size(kTimeAxis) / sequences / kLeastTokens);
+  int64_t states = std::ranges::count_if(interface.inputs, [](const TensorDecl &x) {
+    return !x.name.starts_with(kGradientPrefix) && hasAxis(x.dims, kBatchAxis) &&
+           !hasAxis(x.dims, kTimeAxis);
+  });
+  return count >= kLeastForEachState * std::max<int64_t>(states, 1) ? count : 1;
+}
+
+} // namespace
+
+Split chooseSplit(const Call &call, const Signature &signature, int processors) {
+  if (call.settings.segments != 0)
+    return call.settings.segments > 1 ? Split::Always : Split::Never;
+  return usefulSegments(call, signature, processors) > 1 ? Split::Optional : Split::Never;
+}
+
+BoundCall::BoundCall(const Program &program, const Signature &signature, Call given)
+    : program(program), call(std::move(given)) {
+  checkAssumptions(signature, call);
+  for (const auto &[name, view] : call.views)
+    if (!view.tensor.isEmpty())
+      places.push_back({view.tensor, signature.tensors.at(name).alignment, view.isOutput,
+                        !call.settings.isBackward && !hasAxis(*view.dims, kTimeAxis)});
+  for (const auto &[name, tensor] : call.indices)
+    if (!tensor.isEmpty())
+      places.push_back({tensor, bytesOf(tensor.dtype)});
+
+  const Plan &plan = program.plan;
+  int first = 0, end = static_cast<int>(plan.steps.size());
+  if (plan.firstSplitStep < end) {
+    int64_t wanted = call.settings.segments != 0
+                         ? call.settings.segments
+                         : usefulSegments(call, signature, program.processors);
+    int64_t most = std::min(llvm::divideCeilSigned(call.size(kTimeAxis), kSegmentAlignment),
+                            kLargestSize / std::max<int64_t>(call.size(kSequenceCount), 1));
+    segments = static_cast<int>(std::max<int64_t>(std::min(wanted, most), 1));
+    (segments > 1 || plan.firstSplitStep == 0 ? first : end) = plan.firstSplitStep;
+    if (first == plan.firstSplitStep)
+      call.takeSegments(segments);
+  }
+  variant = program.chooseVariant(first, call);
+  Workspace layout(plan, first, end, call);
+  workspace = layout.bytes();
+  layout.lend(call);
+  int64_t legs = call.indices.contains(kCheckpointSlots) ? call.size(kCheckpointCount) + 1 : 1;
+  for (int64_t leg = 0; leg < legs; ++leg) {
+    // No sequence is long enough for the later checkpoints.
+    if (legs > 1 && (leg + 1) * call.size(kCheckpointTokens) > call.size(kTimeAxis))
+      leg = legs - 1;
+    call.takeLeg(leg);
+    for (int step = first; step < end; ++step)
+      program.bindStep(step, call, dispatches);
+  }
+}
+
+void BoundCall::checkAddresses(std::span<void *const> data) const {
+  if (std::ssize(data) != call.tensorCount)
+    throw invalid("the call was bound to " + std::to_string(call.tensorCount) +
+                  " tensors; give an address for each");
+  for (const Place &place : places) {
+    const Tensor &tensor = place.tensor;
+    if (data[tensor.position] == nullptr)
+      throw invalid("'" + tensor.name + "' has elements, but no data");
+    if (reinterpret_cast<uintptr_t>(data[tensor.position]) % place.alignment != 0)
+      throw invalid("'" + tensor.name + "' needs an address aligned to " +
+                    std::to_string(place.alignment) + " bytes; prepare a kernel for these tensors");
+    if (!place.isOutput)
+      continue;
+    // Overlaps in general cannot be told from interleaved views, but equal addresses can.
+    bool isInPlace = false;
+    for (const Place &other : places) {
+      if (&other == &place || data[other.tensor.position] != data[tensor.position])
+        continue;
+      if (other.isOutput || !place.isState || !other.isState ||
+          std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) !=
+              std::tie(tensor.dtype, tensor.shape, tensor.strides))
+        throw invalid("the output '" + tensor.name + "' shares memory with '" + other.tensor.name +
+                      "'; only a state can be updated in place, in the same dtype and layout");
+      isInPlace |= tensor.name == "final_" + other.tensor.name;
+    }
+    if (place.isState && !isInPlace && call.indices.contains(kCheckpointSlots))
+      throw invalid("with 'checkpoint_slots', '" + tensor.name +
+                    "' must be the pool that the state comes from");
+  }
+  call.checkIndices(data);
+}
+
+void BoundCall::launch(std::span<void *const> data, void *memory, size_t bytes,
+                       void *stream) const {
+  checkAddresses(data);
+  if (workspace > 0 && (memory == nullptr || bytes < workspace ||
+                        reinterpret_cast<uintptr_t>(memory) % kWorkspaceAlignment != 0))
+    throw invalid("this launch needs a workspace of " + std::to_string(workspace) +
+                  " bytes, aligned to " + std::to_string(kWorkspaceAlignment) +
+                  "; recurc_kernel_workspace gives the size");
+  std::vector<void *> addresses(data.size() + 1, memory);
+  std::ranges::copy(data, addresses.begin());
+  program.run(dispatches, addresses, stream);
+}
+
+} // namespace recurc::runtime

@@ -1,0 +1,43 @@
+// A launch with everything worked out but its addresses.
+#pragma once
+
+#include "runtime/Program.h"
+
+namespace recurc::runtime {
+
+/// Whether a kernel for calls like this one should have steps for segments. With no processors,
+/// only if the settings ask for them.
+Split chooseSplit(const Call &call, const Signature &signature, int processors);
+
+class BoundCall {
+public:
+  /// Throws unless the tensors are like the signature's. The program must outlive this.
+  BoundCall(const Program &program, const Signature &signature, Call call);
+
+  [[nodiscard]] size_t workspaceBytes() const { return workspace; }
+  [[nodiscard]] int segmentCount() const { return segments; }
+  [[nodiscard]] size_t firstVariant() const { return variant; }
+  /// `data` has an address for each tensor, in the order in which they were given.
+  void launch(std::span<void *const> data, void *memory, size_t bytes, void *stream) const;
+
+private:
+  /// A tensor that has elements.
+  struct Place {
+    Tensor tensor;
+    int alignment;
+    bool isOutput = false;
+    /// Whether it may be updated in place.
+    bool isState = false;
+  };
+
+  void checkAddresses(std::span<void *const> data) const;
+
+  const Program &program;
+  Call call;
+  std::vector<Place> places;
+  std::vector<Dispatch> dispatches;
+  size_t workspace = 0, variant = 0;
+  int segments = 1;
+};
+
+} // namespace recurc::runtime

@@ -1,0 +1,18 @@
+// A file of compiled kernels: the line "recurc bundle VERSION", the digest of the rest, and CBOR.
+#pragma once
+
+#include "runtime/Device.h"
+#include "runtime/Spec.h"
+
+namespace recurc::runtime {
+
+bool isBundle(std::string_view bytes);
+std::string writeBundle(const Interface &interface, const std::vector<Precompiled> &kernels);
+/// Fills in the spec's interface and kernels. Throws if the bundle is damaged or too new.
+void readBundle(std::string_view bytes, Spec &spec);
+
+/// The first kernel that can take the call on the device. Otherwise throws, with each one's reason.
+const Precompiled &findInBundle(const Spec &spec, const Config &config, const Call &call,
+                                Device &device);
+
+} // namespace recurc::runtime

@@ -1,0 +1,124 @@
+// LLVM's linker would do this, but the library for bundles has none.
+#include "runtime/cpu/LoadedObject.h"
+
+#include "dialect/contract/Error.h"
+
+#include <array>
+#include <cstring>
+#include <dlfcn.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <vector>
+
+namespace recurc::runtime {
+namespace {
+
+/// Each symbol gets one, which holds its address and can jump there: jmp *2(%rip); ud2.
+struct Stub {
+  std::array<uint8_t, 8> jump{0xff, 0x25, 2, 0, 0, 0, 0x0f, 0x0b};
+  void *address;
+};
+
+Error cannotLoad(const std::string &reason) {
+  return {Error::Kind::Internal, "cannot load the CPU kernel: " + reason};
+}
+
+template <class Entry>
+std::vector<Entry> read(const std::string &file, size_t offset, size_t bytes) {
+  if (offset > file.size() || bytes > file.size() - offset)
+    throw cannotLoad("its object file is cut short");
+  std::vector<Entry> entries(bytes / sizeof(Entry));
+  file.copy(reinterpret_cast<char *>(entries.data()), entries.size() * sizeof(Entry), offset);
+  return entries;
+}
+
+template <class Entry>
+std::vector<Entry> read(const std::string &file, const Elf64_Shdr &section) {
+  return read<Entry>(file, section.sh_offset, section.sh_size);
+}
+
+void *findInLibraries(const std::string &name) {
+  // The host may have opened this library, and so libm, without making their symbols global.
+  for (const char *library : {"libm.so.6", "libgcc_s.so.1"})
+    if (void *handle = dlopen(library, RTLD_NOW);
+        void *found = handle ? dlsym(handle, name.c_str()) : nullptr)
+      return found;
+  throw cannotLoad("the system's libraries lack '" + name + "'");
+}
+
+void relocate(char *place, const Elf64_Rela &relocation, Stub &stub, bool isExternal) {
+  auto store = [&](auto value) { std::memcpy(place, &value, sizeof value); };
+  auto distanceTo = [&](void *target) {
+    return static_cast<int32_t>(static_cast<char *>(target) + relocation.r_addend - place);
+  };
+  switch (ELF64_R_TYPE(relocation.r_info)) {
+  case R_X86_64_64:
+    return store(static_cast<char *>(stub.address) + relocation.r_addend);
+  case R_X86_64_PC32:
+  case R_X86_64_PLT32:
+    return store(distanceTo(isExternal ? &stub : stub.address));
+  case R_X86_64_GOTPCREL:
+  case R_X86_64_GOTPCRELX:
+  case R_X86_64_REX_GOTPCRELX:
+    return store(distanceTo(static_cast<void *>(&stub.address)));
+  default:
+    throw cannotLoad("it has a relocation of type " +
+                     std::to_string(ELF64_R_TYPE(relocation.r_info)));
+  }
+}
+
+} // namespace
+
+LoadedObject::LoadedObject(const std::string &file) {
+  Elf64_Ehdr header = read<Elf64_Ehdr>(file, 0, sizeof(Elf64_Ehdr))[0];
+  auto sections = read<Elf64_Shdr>(file, header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
+  std::vector<Elf64_Sym> symbols;
+  std::vector<char> names;
+  for (const Elf64_Shdr &section : sections) {
+    if (section.sh_type == SHT_SYMTAB)
+      symbols = read<Elf64_Sym>(file, section),
+      names = read<char>(file, sections.at(section.sh_link));
+    if ((section.sh_flags & SHF_WRITE) != 0)
+      throw cannotLoad("it has writable data");
+  }
+  names.push_back(0);
+
+  // The file's sections keep their offsets, and so their alignment. The stubs follow.
+  size_t stubStart = (file.size() / sizeof(Stub) + 1) * sizeof(Stub),
+         bytes = stubStart + symbols.size() * sizeof(Stub);
+  void *mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED)
+    throw std::bad_alloc();
+  memory = {static_cast<char *>(mapped), [bytes](char *start) { munmap(start, bytes); }};
+  file.copy(memory.get(), file.size());
+  auto at = [&](size_t section, size_t offset) {
+    if (sections.at(section).sh_offset + offset > file.size())
+      throw cannotLoad("its object file is cut short");
+    return memory.get() + sections[section].sh_offset + offset;
+  };
+
+  std::vector<Stub *> stubs;
+  for (const Elf64_Sym &symbol : symbols) {
+    std::string name = &names.at(symbol.st_name);
+    void *address = symbol.st_shndx >= SHN_LORESERVE ? nullptr
+                    : symbol.st_shndx != SHN_UNDEF   ? at(symbol.st_shndx, symbol.st_value)
+                    : name.empty()                   ? nullptr
+                                                     : findInLibraries(name);
+    stubs.push_back(new (memory.get() + stubStart + stubs.size() * sizeof(Stub))
+                        Stub{.address = address});
+    if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC)
+      functions[name] = address;
+  }
+  for (const Elf64_Shdr &section : sections)
+    if (section.sh_type == SHT_RELA && (sections.at(section.sh_info).sh_flags & SHF_ALLOC) != 0)
+      for (const Elf64_Rela &relocation : read<Elf64_Rela>(file, section)) {
+        size_t symbol = ELF64_R_SYM(relocation.r_info);
+        relocate(at(section.sh_info, relocation.r_offset), relocation, *stubs.at(symbol),
+                 symbols[symbol].st_shndx == SHN_UNDEF);
+      }
+  if (mprotect(mapped, bytes, PROT_READ | PROT_EXEC) != 0)
+    throw Error(Error::Kind::Device, "this process may not make memory executable, which the CPU "
+                                     "backend needs; allow that, or use a GPU");
+}
+
+} // namespace recurc::runtime
