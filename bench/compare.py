@@ -1,32 +1,31 @@
-"""Times recurc beside its peers on one GPU, and measures both against the serial form in f64.
+"""Times recurc's drop-ins beside the real packages on one GPU, and prints a line of JSON for each.
 
-Needs PyTorch, safetensors, and the peers: fla-core, mamba-ssm and causal-conv1d. Each case runs in
-a process of its own, and prints a line of JSON.
+Both are measured against the serial form in f64. The peers are fla-core, mamba-ssm and
+causal-conv1d; one that is missing or that fails is reported with its reason.
 """
 
 import argparse
 import importlib
 import json
 import statistics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from peers import PEERS, Tensors
-from safetensors.torch import load_file, save_file
+from peers import PEERS, Function, Tensors, adapt
+from torch import Tensor
+
+import recurc
 
 ROOT = Path(__file__).resolve().parent.parent
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-CALLS_IN_GRAPH, REPLAYS = 4, 15
+CALLS_IN_GRAPH, REPLAYS, EAGER_CALLS = 4, 15, 2000
 #: Errors are measured on the first tokens of the first sequence.
 CHECKED_TOKENS = 2048
 
 
-def draw(distribution: str, shape: list[int]) -> torch.Tensor:
+def draw(distribution: str, shape: list[int]) -> Tensor:
     normal = torch.randn(shape, device="cuda")
     if distribution == "unit":
         return torch.nn.functional.normalize(normal, dim=-1)
@@ -58,71 +57,102 @@ def milliseconds(work: Callable[[], object]) -> float:
     return statistics.median(timings)
 
 
-def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    return float((got.cpu().double() - want).norm() / want.norm())
+def eager_microseconds(work: Callable[[], object]) -> float:
+    work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(EAGER_CALLS):
+        work()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / EAGER_CALLS
 
 
-class Comparison:
-    def __init__(self, name: str, program: str) -> None:
-        self.name, self.peer, self.program = name, PEERS[name], program
+def relative_error(got: Tensor, want: Tensor) -> float:
+    return float((got.detach().cpu().double().view(want.shape) - want).norm() / want.norm())
+
+
+class Case:
+    """One of the cases of specs/*.json."""
+
+    def __init__(self, name: str, **changes: int) -> None:
+        self.name, self.peer = name, PEERS[name]
         cases = json.loads((ROOT / "specs" / f"{self.peer.spec}.json").read_text())["cases"]
         self.case = next(case for case in cases if case["name"] == name)
-        specs = json.loads(self.recurc("list", "--json"))
-        self.interface = next(spec for spec in specs if spec["name"] == self.peer.spec)
+        self.operator = recurc.load(self.peer.spec)
+        self.interface = self.operator._interface
+        self.sizes = self.case["set"] | changes
+        self.options = {x: value for x, value in self.sizes.items() if x in self.interface.options}
 
-    def recurc(self, *arguments: object) -> str:
-        return subprocess.check_output([self.program, *map(str, arguments)], text=True)
-
-    def run_ours(self, inputs: Tensors, *flags: str) -> Tensors:
-        options = [option["name"] for option in self.interface["options"]]
-        settings = [
-            f"--set={k}={json.dumps(v)}" for k, v in self.case["set"].items() if k in options
-        ]
-        with tempfile.TemporaryDirectory() as folder:
-            source, result = Path(folder, "in"), Path(folder, "out")
-            save_file({name: x.contiguous() for name, x in inputs.items()}, source)
-            self.recurc("run", self.peer.spec, "--in", source, "--out", result, *settings, *flags)
-            return {name: x.clone() for name, x in load_file(result).items()}
-
-    def measure(self) -> dict[str, Any]:
-        flags = ("--case", self.name, "--backend", "cuda", "--no-check", "--json")
-        [ours] = json.loads(self.recurc("bench", self.peer.spec, *flags))
+    def draw(self, **changes: int) -> Tensors:
         torch.manual_seed(0)
-        inputs, prefix = {}, {}
-        for declared in self.interface["inputs"]:
-            name = declared["name"]
-            if tensor := ours["tensors"].get(name):
-                x = inputs[name] = draw(declared["distribution"], tensor["shape"]).to(
-                    DTYPES[tensor["dtype"]]
-                )
-                has_tokens = any(dim["axis"] == "T" for dim in declared["dims"])
-                prefix[name] = x[:1, :CHECKED_TOKENS].contiguous() if has_tokens else x
-        want = self.run_ours(prefix, "--f64", "--form", "serial")["out"]
-        return {
-            "case": self.name,
-            "device": ours["device"],
-            "peer": f"{self.peer.package} {importlib.import_module(self.peer.package).__version__}",
-            "ms": round(ours["milliseconds"], 4),
-            "peer_ms": round(milliseconds(lambda: self.peer.run(inputs)), 4),
-            "floor_ms": round(ours["floor_milliseconds"], 4),
-            "error": relative_error(self.run_ours(prefix)["out"], want),
-            "peer_error": relative_error(self.peer.run(inputs)[:1, :CHECKED_TOKENS], want),
-        }
+        sizes, inputs = self.sizes | changes, {}
+        for name, declared in self.interface.inputs.items():
+            if name not in self.case["without"]:
+                dims = [x for x in self.interface.dims(name, self.options) if (name, x["axis"]) != ("d", "P")]
+                shape = [sizes.get(x["group"], sizes[x["axis"]]) for x in dims]
+                dtype = torch.float32 if declared["dtype"] else torch.bfloat16
+                inputs[name] = draw(declared["distribution"], shape).to(dtype)
+        return inputs
+
+    def train(self, run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor) -> list[Tensor]:
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        out = run(leaves)
+        return [out, *torch.autograd.grad(out, list(leaves.values()), direction)]
+
+    def measure(self, function: Function) -> Iterator[tuple[str, float]]:
+        def run(x: Tensors) -> Tensor:
+            return self.peer.call(function, x)
+
+        def exact(x: Tensors) -> Tensor:
+            with recurc.configure(form="serial"):
+                return self.operator(**x, **self.options, final_state=False)["out"]  # type: ignore[arg-type]
+
+        small = self.draw(B=1, T=min(self.sizes["T"], CHECKED_TOKENS))
+        precise = {name: x.cpu().double() for name, x in small.items()}
+        inputs, small = adapt(self.name, self.draw()), adapt(self.name, small)
+        with torch.no_grad():
+            yield "error", relative_error(run(small), exact(precise))
+            yield "forward_ms", milliseconds(lambda: run(inputs))
+            if self.sizes["T"] == 1:
+                yield "batch_1_graph_us", 1000 * milliseconds(lambda: run(small))
+                yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
+                return
+            direction, probe = (torch.randn_like(run(x)) for x in (inputs, small))
+        pairs = zip(self.train(run, small, probe), self.train(exact, precise, probe.cpu().double()), strict=True)
+        yield "gradient_error", max(relative_error(*pair) for pair in list(pairs)[1:])
+        yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.train(run, inputs, direction)
+        yield "peak_mb", (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def main() -> int:
+def report(case: Case, is_ours: bool) -> dict[str, Any]:
+    module = "recurc.compat" if is_ours else case.peer.module
+    package = module.partition(".")[0]
+    line: dict[str, Any] = {"case": case.name, "package": package}
+    try:
+        line["version"] = importlib.import_module(package).__version__
+        for key, value in case.measure(getattr(importlib.import_module(module), case.peer.function)):
+            line[key] = float(f"{value:.4g}")
+    except Exception as error:
+        if is_ours:
+            raise
+        line["failure"] = f"{type(error).__name__}: {error}"[:300]
+    return line
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    parser.add_argument("--recurc", default=str(ROOT / "build/bin/recurc"), help="the program")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(PEERS):
+    parser.add_argument("--only", choices=["recurc", "peer"])
+    given = parser.parse_args()
+    if unknown := set(given.cases) - set(PEERS):
         parser.error(f"unknown cases {sorted(unknown)}; expected some of {list(PEERS)}")
-    if len(arguments.cases) == 1:
-        print(json.dumps(Comparison(arguments.cases[0], arguments.recurc).measure()), flush=True)
-        return 0
-    command = [sys.executable, __file__, "--recurc", arguments.recurc]
-    return max(abs(subprocess.call([*command, case])) for case in arguments.cases)
+    for name in given.cases:
+        for side in [given.only] if given.only else ["recurc", "peer"]:
+            print(json.dumps(report(Case(name), side == "recurc")), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

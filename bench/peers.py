@@ -1,56 +1,77 @@
-"""The hand-written kernels that people use today, each behind recurc's names and layouts."""
+"""The hand-written kernels that people use today, each behind recurc's names and layouts.
+
+recurc's drop-ins have the same signatures, so one adapter serves both.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Tensor]
+Function = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(NamedTuple):
     spec: str
-    package: str
-    #: Takes the spec's inputs, and returns its `out`.
-    run: Callable[[Tensors], torch.Tensor]
+    module: str
+    function: str
+    #: Takes that function and the spec's inputs, and returns the spec's `out`.
+    call: Callable[[Function, Tensors], Tensor]
 
 
-def conv(x: Tensors) -> torch.Tensor:
-    from causal_conv1d import causal_conv1d_fn
-
-    return causal_conv1d_fn(x["x"].mT, x["weight"], x["bias"], activation="silu").mT
+def conv(function: Function, x: Tensors) -> Tensor:
+    return function(x["x"].mT, x["weight"], x["bias"], activation="silu").mT
 
 
-def ssd(x: Tensors) -> torch.Tensor:
-    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+def mamba1(function: Function, x: Tensors) -> Tensor:
+    return function(*(x[name] for name in ("x", "dt", "a", "b", "c", "d", "z", "dt_bias")), True)
 
+
+def ssd(function: Function, x: Tensors) -> Tensor:
     inputs = (x[name] for name in ("x", "dt", "a", "b", "c"))
-    return mamba_chunk_scan_combined(
-        *inputs,
-        256,
-        D=x["d"][:, 0],
-        dt_bias=x["dt_bias"],
-        dt_softplus=True,
-        return_final_states=True,
-    )[0]
+    return function(*inputs, 256, D=x["d"], dt_bias=x["dt_bias"], dt_softplus=True)
 
 
-def fla(module: str, *names: str) -> Callable[[Tensors], torch.Tensor]:
-    def run(x: Tensors) -> torch.Tensor:
-        function = getattr(__import__(f"fla.ops.{module}", fromlist=["_"]), f"chunk_{module}")
-        return function(
-            **{name: x[name] for name in ("q", "k", "v", "g", *names)}, output_final_state=True
-        )[0]
-
-    return run
+def ssd_decode(function: Function, x: Tensors) -> Tensor:
+    return function(*(x[name] for name in ("state", "x", "dt", "a", "b", "c", "d")), None, x["dt_bias"], True)
 
 
+def mamba3(function: Function, x: Tensors) -> Tensor:
+    scalars = (x[name].mT for name in ("log_decay", "dt", "trap"))
+    return function(x["q"], x["k"], x["v"], *scalars, x["q_bias"], x["k_bias"], x["angles"], x["d"], x["z"])
+
+
+def delta(*gates: str) -> Callable[[Function, Tensors], Tensor]:
+    def call(function: Function, x: Tensors) -> Tensor:
+        inputs = (x[name] for name in ("q", "k", "v", "g", *gates))
+        return function(*inputs, initial_state=x.get("state"), output_final_state=True)[0]
+
+    return call
+
+
+TRITON = "mamba_ssm.ops.triton"
+GDN = Peer("gated_delta_rule", "fla.ops.gated_delta_rule", "chunk_gated_delta_rule", delta("beta"))
 PEERS = {
-    "conv": Peer("causal_conv1d", "causal_conv1d", conv),
-    "ssd": Peer("ssd", "mamba_ssm", ssd),
-    "gdn": Peer("gated_delta_rule", "fla", fla("gated_delta_rule", "beta")),
-    "gdn2": Peer("gdn2", "fla", fla("gdn2", "b", "w")),
-    "kda": Peer("kda", "fla", fla("kda", "beta")),
-    "gla": Peer("gla", "fla", fla("gla")),
+    "conv": Peer("causal_conv1d", "causal_conv1d", "causal_conv1d_fn", conv),
+    "mamba1": Peer("selective_scan", "mamba_ssm.ops.selective_scan_interface", "selective_scan_fn", mamba1),
+    "ssd": Peer("ssd", f"{TRITON}.ssd_combined", "mamba_chunk_scan_combined", ssd),
+    "mamba3": Peer("mamba3_siso", f"{TRITON}.mamba3.mamba3_siso_combined", "mamba3_siso_combined", mamba3),
+    "gdn": GDN,
+    "gdn_long": GDN,
+    "kda": Peer("kda", "fla.ops.kda", "chunk_kda", delta("beta")),
+    "gdn2": Peer("gdn2", "fla.ops.gdn2", "chunk_gdn2", delta("b", "w")),
+    "gla": Peer("gla", "fla.ops.gla", "chunk_gla", delta()),
+    "ssd_decode": Peer("ssd", f"{TRITON}.selective_state_update", "selective_state_update", ssd_decode),
+    "gdn2_decode": Peer("gdn2", "fla.ops.gdn2", "fused_recurrent_gdn2", delta("b", "w")),
 }
+
+
+def adapt(case: str, inputs: Tensors) -> Tensors:
+    """What is done once, outside the timing: Mamba-2's decode takes views of one token."""
+    if case != "ssd_decode":
+        return inputs
+    width, size = inputs["state"].shape[2:]
+    token = {name: inputs[name][:, 0] for name in ("x", "dt", "b", "c")}
+    spread = {name: x[..., None].expand(*x.shape, width) for name, x in (inputs | token).items() if name in ("dt", "d", "dt_bias")}
+    return inputs | token | spread | {"a": inputs["a"][:, None, None].expand(-1, width, size)}

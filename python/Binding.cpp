@@ -45,6 +45,8 @@ void translate(const std::exception_ptr &thrown, void *) {
 } // namespace
 
 NB_MODULE(_native, module) {
+  // PyTorch keeps its custom ops, and so their specs, until the process ends.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   const auto itself = nb::rv_policy::reference;

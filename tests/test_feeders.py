@@ -128,5 +128,7 @@ def two_reads_before_the_decay(S, q, k, v, f, beta, **_):
 def test_feedback_into_several_writes(target, update, dtype):
     spec = spec_of(reading(update))
     inputs = make_inputs(spec, dtype, B=2, T=53)
-    check(spec, inputs, target, expect="chunked")
-    check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect="chunked")
+    # Three writes do not fit the least shared memory that a Vulkan device has.
+    expect = None if target.startswith("vulkan") and update is three_delta_steps else "chunked"
+    check(spec, inputs, target, expect=expect)
+    check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect=expect)

@@ -262,6 +262,14 @@ def _mean(shape: Shape, x: Array, *args: Any, **kwargs: Any) -> Array:
     return _elementwise(a.mul, shape, total, math.prod(shape) / math.prod(x.shape))
 
 
+def _variance(shape: Shape, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    summed = [axis % len(x.shape) for axis in dim] if dim else range(len(x.shape))
+    mean = _mean(tuple(1 if axis in summed else n for axis, n in enumerate(x.shape)), x, dim, True)
+    squares = _elementwise(lambda y, m: _power(a.sub(y, m), 2), x.shape, x, mean)
+    count = math.prod(x.shape) // math.prod(shape) - (1 if correction is None else correction)
+    return _elementwise(a.div, shape, _reduce("sum", shape, squares, dim, keepdim), count)
+
+
 def _norm(
     shape: Shape,
     x: Array,
@@ -335,7 +343,7 @@ def _convert(shape: Shape, x: Array, dtype: torch.dtype | None = None, **_: Any)
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_elementwise, rule) for name, rule in ELEMENTWISE.items()},
-    **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), _reshape),
+    **dict.fromkeys(("view", "_unsafe_view", "squeeze", "squeeze_", "unsqueeze"), _reshape),
     **dict.fromkeys(("clone", "alias"), lambda shape, x, **_: x),
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
     **{name: functools.partial(_reduce, name.lstrip("a")) for name in ("sum", "amax", "amin")},
@@ -352,6 +360,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": _concatenate,
     "flip": _flip,
     "mean": _mean,
+    "var": _variance,
     "linalg_vector_norm": _norm,
     "cumsum": _cumulative_sum,
     "eye": lambda shape, *_, **__: Array(shape, lambda i: a.as_number(a.same(*i))),
@@ -411,7 +420,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     more = get_decompositions([
         aten.native_layer_norm, aten._softmax, aten._log_softmax, aten.gelu, aten.addmm, aten.addmv,
-        aten.var, aten.var_mean, aten.leaky_relu, aten.hardtanh, aten.constant_pad_nd, aten.log10,
+        aten.var_mean, aten.leaky_relu, aten.hardtanh, aten.constant_pad_nd, aten.log10,
     ])  # fmt: skip
     every = dict(core_aten_decompositions()) | more
     return {op: rule for op, rule in every.items() if op.overloadpacket.__name__ not in RULES}
