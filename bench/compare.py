@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import recurc
 import torch
 from peers import PEERS, Function, Tensors, adapt
 from torch import Tensor
-
-import recurc
 
 ROOT = Path(__file__).resolve().parent.parent
 CALLS_IN_GRAPH, REPLAYS, EAGER_CALLS = 4, 15, 2000
@@ -88,13 +87,19 @@ class Case:
         sizes, inputs = self.sizes | changes, {}
         for name, declared in self.interface.inputs.items():
             if name not in self.case["without"]:
-                dims = [x for x in self.interface.dims(name, self.options) if (name, x["axis"]) != ("d", "P")]
+                dims = [
+                    x
+                    for x in self.interface.dims(name, self.options)
+                    if (name, x["axis"]) != ("d", "P")
+                ]
                 shape = [sizes.get(x["group"], sizes[x["axis"]]) for x in dims]
                 dtype = torch.float32 if declared["dtype"] else torch.bfloat16
                 inputs[name] = draw(declared["distribution"], shape).to(dtype)
         return inputs
 
-    def train(self, run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor) -> list[Tensor]:
+    def train(
+        self, run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor
+    ) -> list[Tensor]:
         leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
         out = run(leaves)
         return [out, *torch.autograd.grad(out, list(leaves.values()), direction)]
@@ -118,7 +123,11 @@ class Case:
                 yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
                 return
             direction, probe = (torch.randn_like(run(x)) for x in (inputs, small))
-        pairs = zip(self.train(run, small, probe), self.train(exact, precise, probe.cpu().double()), strict=True)
+        pairs = zip(
+            self.train(run, small, probe),
+            self.train(exact, precise, probe.cpu().double()),
+            strict=True,
+        )
         yield "gradient_error", max(relative_error(*pair) for pair in list(pairs)[1:])
         yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
         torch.cuda.reset_peak_memory_stats()
@@ -133,7 +142,9 @@ def report(case: Case, is_ours: bool) -> dict[str, Any]:
     line: dict[str, Any] = {"case": case.name, "package": package}
     try:
         line["version"] = importlib.import_module(package).__version__
-        for key, value in case.measure(getattr(importlib.import_module(module), case.peer.function)):
+        for key, value in case.measure(
+            getattr(importlib.import_module(module), case.peer.function)
+        ):
             line[key] = float(f"{value:.4g}")
     except Exception as error:
         if is_ours:

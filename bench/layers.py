@@ -14,11 +14,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import plain
-import torch
-from torch import Tensor
-
 import recurc
+import torch
 from recurc import nn
+from torch import Tensor
 
 
 class Case(NamedTuple):
@@ -28,7 +27,15 @@ class Case(NamedTuple):
     chunk: int = 0
 
 
-SMALL_MAMBA3 = functools.partial(nn.Mamba3, d_model=128, d_state=16, headdim=64, ngroups=4, rope_fraction=1.0, a_activation="softplus")
+SMALL_MAMBA3 = functools.partial(
+    nn.Mamba3,
+    d_model=128,
+    d_state=16,
+    headdim=64,
+    ngroups=4,
+    rope_fraction=1.0,
+    a_activation="softplus",
+)
 CASES = {
     "mamba3_1x32": Case(SMALL_MAMBA3, 1, 32, 32),
     "mamba3_2x64": Case(SMALL_MAMBA3, 2, 64, 32),
@@ -48,7 +55,9 @@ def timed(work: Callable[[], Any], device: str) -> tuple[Any, float]:
     return result, 1000 * (time.perf_counter() - start)
 
 
-def train(layer: Any, u: Tensor, warmups: int, repetitions: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+def train(
+    layer: Any, u: Tensor, warmups: int, repetitions: int
+) -> tuple[dict[str, float], dict[str, Tensor]]:
     """The median times, and what one step computes."""
     first, last = ("in_proj", "out_proj") if hasattr(layer, "in_proj") else ("v_proj", "o_proj")
     direction, times = torch.cos(3 * u.detach()), []
@@ -60,7 +69,10 @@ def train(layer: Any, u: Tensor, warmups: int, repetitions: int) -> tuple[dict[s
         times.append((forward, backward))
     forward, backward = map(statistics.median, zip(*times[warmups:], strict=True))
     results = {"output": out, **{f"state.{name}": x for name, x in state._asdict().items()}}
-    results |= {"grad_input": u.grad, **{f"grad_{name}": getattr(layer, name).weight.grad for name in (first, last)}}
+    results |= {
+        "grad_input": u.grad,
+        **{f"grad_{name}": getattr(layer, name).weight.grad for name in (first, last)},
+    }
     speed = u.shape[0] * u.shape[1] * 1000 / (forward + backward)
     return {"forward_ms": forward, "backward_ms": backward, "tokens_per_s": speed}, results
 
@@ -70,7 +82,11 @@ def errors(name: str, got: Tensor, want: Tensor) -> dict[str, float]:
     if name == "state.angle":
         difference = (difference + torch.pi) % (2 * torch.pi) - torch.pi
     size = difference.abs()
-    return {"max_abs": float(size.max()), "mean_abs": float(size.mean()), "rmse": float(size.square().mean().sqrt())}
+    return {
+        "max_abs": float(size.max()),
+        "mean_abs": float(size.mean()),
+        "rmse": float(size.square().mean().sqrt()),
+    }
 
 
 def measure(case: Case, backend: str, warmups: int, repetitions: int) -> dict[str, Any]:
@@ -114,7 +130,9 @@ def main() -> None:
             "chunk": CASES[name].chunk or "auto",
             "warmups": given.warmups,
             "repetitions": given.repetitions,
-            "backends": {x: measure(CASES[name], x, given.warmups, given.repetitions) for x in given.backends},
+            "backends": {
+                x: measure(CASES[name], x, given.warmups, given.repetitions) for x in given.backends
+            },
         }
         for name in given.cases
     ]

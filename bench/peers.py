@@ -34,12 +34,16 @@ def ssd(function: Function, x: Tensors) -> Tensor:
 
 
 def ssd_decode(function: Function, x: Tensors) -> Tensor:
-    return function(*(x[name] for name in ("state", "x", "dt", "a", "b", "c", "d")), None, x["dt_bias"], True)
+    return function(
+        *(x[name] for name in ("state", "x", "dt", "a", "b", "c", "d")), None, x["dt_bias"], True
+    )
 
 
 def mamba3(function: Function, x: Tensors) -> Tensor:
     scalars = (x[name].mT for name in ("log_decay", "dt", "trap"))
-    return function(x["q"], x["k"], x["v"], *scalars, x["q_bias"], x["k_bias"], x["angles"], x["d"], x["z"])
+    return function(
+        x["q"], x["k"], x["v"], *scalars, x["q_bias"], x["k_bias"], x["angles"], x["d"], x["z"]
+    )
 
 
 def delta(*gates: str) -> Callable[[Function, Tensors], Tensor]:
@@ -54,15 +58,21 @@ TRITON = "mamba_ssm.ops.triton"
 GDN = Peer("gated_delta_rule", "fla.ops.gated_delta_rule", "chunk_gated_delta_rule", delta("beta"))
 PEERS = {
     "conv": Peer("causal_conv1d", "causal_conv1d", "causal_conv1d_fn", conv),
-    "mamba1": Peer("selective_scan", "mamba_ssm.ops.selective_scan_interface", "selective_scan_fn", mamba1),
+    "mamba1": Peer(
+        "selective_scan", "mamba_ssm.ops.selective_scan_interface", "selective_scan_fn", mamba1
+    ),
     "ssd": Peer("ssd", f"{TRITON}.ssd_combined", "mamba_chunk_scan_combined", ssd),
-    "mamba3": Peer("mamba3_siso", f"{TRITON}.mamba3.mamba3_siso_combined", "mamba3_siso_combined", mamba3),
+    "mamba3": Peer(
+        "mamba3_siso", f"{TRITON}.mamba3.mamba3_siso_combined", "mamba3_siso_combined", mamba3
+    ),
     "gdn": GDN,
     "gdn_long": GDN,
     "kda": Peer("kda", "fla.ops.kda", "chunk_kda", delta("beta")),
     "gdn2": Peer("gdn2", "fla.ops.gdn2", "chunk_gdn2", delta("b", "w")),
     "gla": Peer("gla", "fla.ops.gla", "chunk_gla", delta()),
-    "ssd_decode": Peer("ssd", f"{TRITON}.selective_state_update", "selective_state_update", ssd_decode),
+    "ssd_decode": Peer(
+        "ssd", f"{TRITON}.selective_state_update", "selective_state_update", ssd_decode
+    ),
     "gdn2_decode": Peer("gdn2", "fla.ops.gdn2", "fused_recurrent_gdn2", delta("b", "w")),
 }
 
@@ -73,5 +83,9 @@ def adapt(case: str, inputs: Tensors) -> Tensors:
         return inputs
     width, size = inputs["state"].shape[2:]
     token = {name: inputs[name][:, 0] for name in ("x", "dt", "b", "c")}
-    spread = {name: x[..., None].expand(*x.shape, width) for name, x in (inputs | token).items() if name in ("dt", "d", "dt_bias")}
+    spread = {
+        name: x[..., None].expand(*x.shape, width)
+        for name, x in (inputs | token).items()
+        if name in ("dt", "d", "dt_bias")
+    }
     return inputs | token | spread | {"a": inputs["a"][:, None, None].expand(-1, width, size)}

@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 import torch
+from recurc.ops import Mamba3State
 from torch import Tensor
 from torch.nn.functional import conv1d, silu, softplus
-
-from recurc.ops import Mamba3State
 
 Result = tuple[Tensor, Tensor]
 
@@ -31,33 +30,66 @@ def skip_and_gate(reads: list[Tensor], x: Tensor, d: Tensor | None, z: Tensor | 
     return (y if z is None else y * silu(wide(z))).to(x.dtype)
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, state: Tensor | None = None, *, activation: bool = False) -> Result:
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    activation: bool = False,
+) -> Result:
     channels, taps = weight.shape
-    inputs = torch.cat([x.new_zeros(len(x), channels, taps - 1) if state is None else state, x.mT], -1)
+    inputs = torch.cat(
+        [x.new_zeros(len(x), channels, taps - 1) if state is None else state, x.mT], -1
+    )
     y = conv1d(inputs, weight[:, None], bias, groups=channels).mT
     return silu(y) if activation else y, inputs[..., x.shape[1] :]
 
 
 def selective_scan(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, z: Tensor | None, dt_bias: Tensor, state: Tensor | None, *, dt_softplus: bool
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor,
+    state: Tensor | None,
+    *,
+    dt_softplus: bool,
 ) -> Result:
     dt = wide(dt) + dt_bias
     s, reads = a.new_zeros(()) if state is None else state, []
     b, c = (wide(y) if y.shape[2] == 1 else to_heads(y, x.shape[2]) for y in (b, c))
-    for x_t, step, b_t, c_t in each_token(x[..., None], (softplus(dt) if dt_softplus else dt)[..., None], b, c):
+    for x_t, step, b_t, c_t in each_token(
+        x[..., None], (softplus(dt) if dt_softplus else dt)[..., None], b, c
+    ):
         s = torch.exp(step * a) * s + step * x_t * b_t
         reads.append((s * c_t).sum(-1))
     return skip_and_gate(reads, x, d, z), s
 
 
 def ssd(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, z: Tensor | None, dt_bias: Tensor, state: Tensor | None,
-    *, dt_softplus: bool, dt_limit: tuple[float, float] = (0, math.inf),
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor,
+    state: Tensor | None,
+    *,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float] = (0, math.inf),
 ) -> Result:
     dt = wide(dt) + dt_bias
     dt = (softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     s, reads = a.new_zeros(()) if state is None else state, []
-    for u, decay, b_t, c_t in each_token(dt[..., None] * x, torch.exp(dt * a), to_heads(b, len(a)), to_heads(c, len(a))):
+    for u, decay, b_t, c_t in each_token(
+        dt[..., None] * x, torch.exp(dt * a), to_heads(b, len(a)), to_heads(c, len(a))
+    ):
         s = decay[..., None, None] * s + u[..., None] * b_t[..., None, :]
         reads.append((s * c_t[..., None, :]).sum(-1))
     return skip_and_gate(reads, x, d, z), s
@@ -71,8 +103,18 @@ def rotate(x: Tensor, angle: Tensor) -> Tensor:
 
 
 def mamba3_siso(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, dt: Tensor, trap: Tensor, q_bias: Tensor, k_bias: Tensor, angles: Tensor,
-    d: Tensor | None, z: Tensor | None, state: Mamba3State | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    angles: Tensor,
+    d: Tensor | None,
+    z: Tensor | None,
+    state: Mamba3State | None,
 ) -> tuple[Tensor, Mamba3State]:
     heads, reads = v.shape[2], []
     s, phase, last_k, last_v = state or (dt.new_zeros(1),) * 4
@@ -91,8 +133,18 @@ def mamba3_siso(
 
 
 def gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, state: Tensor | None = None,
-    *, qk_l2norm: bool = False, gate_activation: bool = False, a_log: Any = None, dt_bias: Any = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    state: Tensor | None = None,
+    *,
+    qk_l2norm: bool = False,
+    gate_activation: bool = False,
+    a_log: Any = None,
+    dt_bias: Any = None,
 ) -> Result:
     if gate_activation:
         g = -a_log.exp()[:, None] * softplus(wide(g) + dt_bias)

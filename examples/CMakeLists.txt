@@ -17,3 +17,7 @@ target_link_libraries(vulkan_record PRIVATE vulkan-application)
 add_test(NAME example.vulkan COMMAND vulkan_record)
 set_tests_properties(example.vulkan PROPERTIES FAIL_REGULAR_EXPRESSION Validation ENVIRONMENT
   "RECURC_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache;VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation")
+
+# The tests build this against the installed package. Here it only gets linted.
+add_executable(run_bundle bundle/run_bundle.c)
+target_link_libraries(run_bundle PRIVATE recurc-runtime)

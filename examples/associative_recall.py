@@ -7,18 +7,19 @@ erase gate may exceed one. It needs tqdm and matplotlib, and writes loss.png.
 import sys
 
 import matplotlib.pyplot as plt
+import recurc
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, softplus
 from tqdm import trange
 
-import recurc
-
 SYMBOLS, PAIRS, WIDTH, HEADS, BATCH, MOST_STEPS = 32, 12, 64, 2, 32, 1000
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def step(state: tuple[Tensor, Tensor], v: Tensor, q: Tensor, k: Tensor, gate: Tensor, rate: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def step(
+    state: tuple[Tensor, Tensor], v: Tensor, q: Tensor, k: Tensor, gate: Tensor, rate: Tensor
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
     S, last_key = state
     S = S * torch.exp(-softplus(rate))
     S = S + torch.outer(last_key, 2 * torch.sigmoid(gate) * (v - last_key @ S))
@@ -71,7 +72,9 @@ def main() -> int:
     plt.semilogy(losses)
     plt.gca().set(xlabel="step", ylabel="loss", title="Associative recall")
     plt.savefig("loss.png")
-    print(f"{'solved' if accuracy > 0.99 else 'gave up'} after {len(losses)} steps, at {accuracy:.1%}")
+    print(
+        f"{'solved' if accuracy > 0.99 else 'gave up'} after {len(losses)} steps, at {accuracy:.1%}"
+    )
     return 0 if accuracy > 0.99 else 1
 
 

@@ -1,15 +1,14 @@
 """Trains on one long sequence, of which each process holds a stretch.
 
-    torchrun --standalone --nproc-per-node 2 examples/context_parallel.py [--cpu]
+torchrun --standalone --nproc-per-node 2 examples/context_parallel.py [--cpu]
 """
 
 import argparse
 import os
 
+import recurc
 import torch
 import torch.distributed as dist
-
-import recurc
 
 WIDTH = 64
 

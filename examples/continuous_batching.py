@@ -10,10 +10,9 @@ import sys
 from collections import deque
 from dataclasses import dataclass
 
+import recurc
 import torch
 from torch import Tensor, nn
-
-import recurc
 
 SYMBOLS, WIDTH, SLOTS = 100, 64, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,7 +44,9 @@ class Server:
                 self.next = self.step()
 
     def step(self) -> Tensor:
-        out, _ = self.layer(self.embed(self.last[:, None]), self.pool, slots=recurc.Slots(self.slots))
+        out, _ = self.layer(
+            self.embed(self.last[:, None]), self.pool, slots=recurc.Slots(self.slots)
+        )
         return self.predict(out[:, 0]).argmax(-1)
 
     def prefill(self, new: dict[int, Request]) -> None:
@@ -53,7 +54,9 @@ class Server:
         tokens = integers([token for x in new.values() for token in x.tokens])
         slots = recurc.Slots(read=integers([0] * len(new)), write=integers(list(new)))
         out, _ = self.layer(self.embed(tokens[None]), self.pool, cu_seqlens=offsets, slots=slots)
-        for request, token in zip(new.values(), self.predict(out[0, offsets[1:] - 1]).argmax(-1).tolist(), strict=True):
+        for request, token in zip(
+            new.values(), self.predict(out[0, offsets[1:] - 1]).argmax(-1).tolist(), strict=True
+        ):
             request.tokens.append(token)
         self.running |= new
 
@@ -79,7 +82,10 @@ class Server:
     def agrees(self, request: Request) -> bool:
         """With the whole text in one call."""
         out, _ = self.layer(self.embed(integers(request.tokens[:-1])[None]))
-        return self.predict(out[0, request.prompt - 1 :]).argmax(-1).tolist() == request.tokens[request.prompt :]
+        return (
+            self.predict(out[0, request.prompt - 1 :]).argmax(-1).tolist()
+            == request.tokens[request.prompt :]
+        )
 
 
 @torch.no_grad()

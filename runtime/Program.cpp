@@ -46,9 +46,8 @@ size_t Program::chooseVariant(size_t step, const Call &call) const {
   if (variants.size() == 1)
     return 0;
   auto cost = [&](const Variant &variant) {
-    uint64_t waves =
-        llvm::divideCeil(blocksOf(variant.kernel, call), processors * variant.blocksPerProcessor);
-    return variant.waveCost * static_cast<double>(waves);
+    uint64_t onBusiest = llvm::divideCeil(blocksOf(variant.kernel, call), processors);
+    return variant.waveCost * static_cast<double>(onBusiest) / variant.blocksPerProcessor;
   };
   return std::ranges::min_element(variants, {}, cost) - variants.begin();
 }

@@ -3,7 +3,7 @@ import os
 import subprocess
 
 import pytest
-from library import BUILD, ROOT, VULKAN_TARGETS, device_target
+from library import BUILD, ROOT, SIMULATOR, VULKAN_TARGETS, device_of, device_target
 
 # The loader passes over a layer that is not installed. test_vulkan.py checks that this one is.
 os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
@@ -11,11 +11,40 @@ os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the larger cases")
+    parser.addoption("--simulate", action="store_true", help="run the CUDA tests on the simulator")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate"):
+        # Once it is loaded, it is what the name libcuda.so.1 means, here and in child processes.
+        ctypes.CDLL(str(SIMULATOR))
+        os.environ["LD_LIBRARY_PATH"] = str(SIMULATOR.parent)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--simulate") and collection_path.name == "pytorch") or None
+
+
+def target_of(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return given.get("target") or given.get("gpu") or ""
 
 
 def pytest_collection_modifyitems(config, items):
+    """A CPU that stands in for a GPU is slow, so it takes only the core unless --long is given."""
+    is_simulated = config.getoption("--simulate")
+    if is_simulated:
+        items[:] = [x for x in items if target_of(x).startswith("sm_") or "simulator" in x.keywords]
+    is_slow = {"sm": is_simulated, "vu": device_of("vulkan").get("software")}
     for item in items:
-        if "long" in item.keywords and not config.getoption("--long"):
+        if "hardware" in item.keywords and is_slow.get(target_of(item)[:2], is_simulated):
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        elif "simulator" in item.keywords and not is_simulated:
+            item.add_marker(pytest.mark.skip(reason="runs with --simulate"))
+        elif not config.getoption("--long") and (
+            "long" in item.keywords
+            or (is_slow.get(target_of(item)[:2]) and "core" not in item.keywords)
+        ):
             item.add_marker(pytest.mark.skip(reason="runs with --long"))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("RECURC_BUILD_DIR", ROOT / "build")).resolve()
+SIMULATOR = BUILD / "simulator" / "libcuda.so.1"
 DTYPES = {
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -74,9 +75,13 @@ def query(name, *arguments):
 
 
 @functools.cache
+def device_of(backend):
+    """The backend's first device, or {}."""
+    return next((x for x in query("devices")["devices"] if x["backend"] == backend), {})
+
+
 def device_target(backend):
-    """The best target of the backend's first device, or None."""
-    return next((d["target"] for d in query("devices")["devices"] if d["backend"] == backend), None)
+    return device_of(backend).get("target")
 
 
 def resolve(target):
@@ -167,4 +172,8 @@ def launch(spec, config, arrays, target):
     call("deallocate", device, workspace)
     variant = create("kernel_variant", kernel, *tensors).value or 0
     segments = library().recurc_call_segments(create("bind", kernel, *tensors))
-    return query("kernel_plan", kernel) | {"variant": variant, "workspace": size, "segments": segments}
+    return query("kernel_plan", kernel) | {
+        "variant": variant,
+        "workspace": size,
+        "segments": segments,
+    }

@@ -50,6 +50,7 @@ def test_channels_and_views(target, order, layout):
         compare(make_inputs(SPEC, "bf16", B=2, T=75, D=channels, **order), target, layout, **order)
 
 
+@pytest.mark.core
 def test_without_bias_or_state(target, order):
     inputs = make_inputs(SPEC, B=2, T=50, D=24, without=["bias", "state"], **order)
     compare(inputs, target, **order)
@@ -76,6 +77,7 @@ def test_packed_sequences(target, order, lengths):
         assert_close(part, convolve(**alone, **order), 1e-2)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("tokens", [1, 700])
 def test_state_in_place(target, order, tokens):
     inputs = make_inputs(SPEC, B=3, T=tokens, D=40, **order)

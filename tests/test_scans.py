@@ -57,6 +57,7 @@ def test_largest_serial_state(target):
     check("gdn2", inputs_for("gdn2", "f32", 256, 512, B=1, T=9), target, form="serial")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 def test_grouped_heads(target, form):
     check("gdn2", inputs_for("gdn2", H=6, Hq=2, Hk=3, Hg=1, Hb=6), target, form=form)
@@ -131,6 +132,7 @@ def test_fused_norm_and_gate(target, spec, bound):
     assert_close(got, reference(spec, plain), 1e-4)
 
 
+@pytest.mark.core
 def test_mixed_types(target):
     dtypes = {"q": "f16", "k": "f32", "g": "bf16", "b": "f32", "w": "f16", "state": "bf16"}
     inputs = inputs_for("gdn2", dtypes=dtypes)
@@ -154,6 +156,7 @@ def test_strided_views(target, spec, dtype, layout):
     check(spec, inputs_for(spec, dtype), target, layout=layout, expect="chunked")
 
 
+@pytest.mark.core
 def test_broadcast_views(target):
     inputs = inputs_for("gdn2")
     for name, index in (("k", np.s_[:1]), ("g", np.s_[:, :1]), ("w", np.s_[..., :1])):
@@ -161,6 +164,7 @@ def test_broadcast_views(target):
     check("gdn2", inputs, target, layout="as_given", expect="chunked")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 @pytest.mark.parametrize("spec", MAIN)
 def test_packed_sequences_equal_separate_runs(target, spec, form):
@@ -220,6 +224,7 @@ def test_state_beyond_the_range_of_f16(target, spec):
     check(spec, inputs, target, expect="chunked")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 def test_pieces_with_the_state_in_place(target, form):
     inputs = inputs_for("gdn2", "f32", T=15, without=["a_log", "dt_bias"])
@@ -232,6 +237,7 @@ def test_pieces_with_the_state_in_place(target, form):
     assert_close({"out": out, "final_state": state}, want, 1e-4)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "gdn2"])
 def test_each_variant(gpu, spec):
     plans = [check(spec, inputs_for(spec, "bf16", 128, 128, B=1, H=h), gpu) for h in (2, 256)]
@@ -250,6 +256,7 @@ def test_small_shared_memory(gpu, kilobytes):
     assert all(v["shared_bytes"] <= kilobytes << 10 for v in plan["steps"][0]["variants"])
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("form", ["chunked", "serial"])
 def test_offsets_beyond_32_bits(target, form):
     """On the CPU, only the pages under the views are ever touched."""

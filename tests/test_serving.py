@@ -25,7 +25,11 @@ def tokens_of(inputs, part, rows=slice(None)):
     """The inputs of some tokens of some sequences, which have more than 8 tokens in all."""
     length = next(iter(inputs.values())).shape[1]
     return {
-        name: x[rows] if name in states_of(inputs) else x[rows, part] if x.shape[1:2] == (length,) else x
+        name: x[rows]
+        if name in states_of(inputs)
+        else x[rows, part]
+        if x.shape[1:2] == (length,)
+        else x
         for name, x in inputs.items()
     }
 
@@ -61,6 +65,7 @@ def assert_untouched(pools, slots):
     assert all((pool[slots] == 7).all() for pool in pools.values())
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", BUILTINS)
 def test_prefill_split_prefill_and_decode_agree(target, name):
     spec, inputs, options = inputs_of(name, B=2, T=203)
@@ -78,7 +83,10 @@ def test_prefill_split_prefill_and_decode_agree(target, name):
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "odd"])
 @pytest.mark.parametrize("stored", ["f32", "bf16"])
-@pytest.mark.parametrize(("name", "sizes"), [("ssd", {"P": 64, "N": 128}), ("gdn2", {"K": 128, "V": 128}), ("gdn", {"K": 96, "V": 20})])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("ssd", {"P": 64, "N": 128}), ("gdn2", {"K": 128, "V": 128}), ("gdn", {"K": 96, "V": 20})],
+)
 def test_decode_layouts(target, name, sizes, stored, layout):
     spec, inputs, options = inputs_of(name, "bf16", B=2, T=2, dtypes={"state": stored}, **sizes)
     if layout == "transposed":
@@ -93,7 +101,10 @@ def test_pools(target, name, form, tokens):
     want = reference(spec, tokens_of(inputs, slice(None), [0, 3]), options)
     pools = make_pools(inputs, [5, 1, 2, 8])
     # The second row reads the marker, and the third writes to a negative slot.
-    indices = {"state_slots": np.array([[5, 0], [0, 0], [2, 0], [8, 0]])[:, 0], "final_slots": [3, 4, -1, 8]}
+    indices = {
+        "state_slots": np.array([[5, 0], [0, 0], [2, 0], [8, 0]])[:, 0],
+        "final_slots": [3, 4, -1, 8],
+    }
     out = run_on_pools(spec, inputs, pools, target, options, indices, form=form, pad_slot=0)
     assert_close({"out": out[[0, 3]]}, want, 1e-4)
     assert np.isnan(out[1:3]).all()
@@ -102,26 +113,37 @@ def test_pools(target, name, form, tokens):
     assert all((pools[state][[5, 1, 2]] == inputs[state][:3]).all() for state in pools)
 
 
-@pytest.mark.parametrize(("stored", "layout", "segments"), [("bf16", "plain", 1), ("f16", "transposed", 1), ("f32", "odd", 2)])
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("stored", "layout", "segments"),
+    [("bf16", "plain", 1), ("f16", "transposed", 1), ("f32", "odd", 2)],
+)
 def test_packed_prefill_into_a_pool(target, stored, layout, segments):
     spec, inputs, options = inputs_of("gdn", "bf16", lengths=[130, 0, 5], dtypes={"state": stored})
     want = reference(spec, inputs, options)
     pools = make_pools(inputs, [6, 0, 3], layout=layout)
-    out = run_on_pools(spec, inputs, pools, target, options, {"state_slots": [6, 0, 3]}, segments=segments)
+    out = run_on_pools(
+        spec, inputs, pools, target, options, {"state_slots": [6, 0, 3]}, segments=segments
+    )
     assert_close({"out": out}, want, 1e-2)
     assert_slots(pools, [6, 0, 3], want, 1e-2)
     assert_untouched(pools, [1, 2, 4, 5, 7, 8])
 
 
+@pytest.mark.core
 def test_a_slot_out_of_range_touches_nothing(target):
     spec, inputs, options = inputs_of("gdn2", B=3, T=9)
     pools = make_pools(inputs, [0, 1, 2])
     indices = {"state_slots": np.array([SLOTS, 2**32 + 1, -(2**32) + 2])}
     if target == "cpu":
-        with pytest.raises(RecurcError, match=r"state_slots\[0\] is 9; a slot is padding, or below"):
+        with pytest.raises(
+            RecurcError, match=r"state_slots\[0\] is 9; a slot is padding, or below"
+        ):
             run_on_pools(spec, inputs, pools, target, options, indices, form="decode")
     else:
-        assert np.isnan(run_on_pools(spec, inputs, pools, target, options, indices, form="decode")).all()
+        assert np.isnan(
+            run_on_pools(spec, inputs, pools, target, options, indices, form="decode")
+        ).all()
     assert (pools["state"][:3] == inputs["state"]).all()
     assert_untouched(pools, slice(3, None))
 
@@ -137,7 +159,9 @@ def test_checkpoints_count_from_the_start_of_each_sequence(target, name):
     assert_slots(pools, [0, 1], want)
     assert_untouched(pools, [3, 4, 7, 8])
     for slot, row, start, count in [(2, 0, 0, 20), (5, 1, 25, 20), (6, 1, 25, 60)]:
-        prefix = tokens_of(inputs, slice(start, start + count)) | {x: inputs[x][[row]] for x in pools}
+        prefix = tokens_of(inputs, slice(start, start + count)) | {
+            x: inputs[x][[row]] for x in pools
+        }
         del prefix["cu_seqlens"]
         assert_slots(pools, [slot], reference(spec, prefix, options))
 
@@ -149,7 +173,16 @@ def test_speculation_rolls_back(target, name):
     pools = make_pools(inputs, table[:, 0])
     for part, counts in ((slice(3), [1, 1]), (slice(3, 6), accepted)):
         indices = {"state_slots": table, "checkpoint_slots": table, "accepted": counts}
-        out = run_on_pools(spec, tokens_of(inputs, part), pools, target, options, indices, form="decode", checkpoint_every=1)
+        out = run_on_pools(
+            spec,
+            tokens_of(inputs, part),
+            pools,
+            target,
+            options,
+            indices,
+            form="decode",
+            checkpoint_every=1,
+        )
     for row, count in enumerate(accepted):
         for more in (1, 3):
             kept = tokens_of(inputs, [*range(count), *range(3, 3 + more)], slice(row, row + 1))
@@ -158,6 +191,7 @@ def test_speculation_rolls_back(target, name):
         assert_close({"out": out[row]}, {"out": want["out"][0, -3:]}, 1e-4)
 
 
+@pytest.mark.core
 def test_checkpoints_in_sixteen_bits(target):
     spec, inputs, options = inputs_of("ssd", "bf16", B=2, T=150, P=64, N=64)
     pools = make_pools(inputs, [0, 1], DTYPES["f32"], "plain")
@@ -171,12 +205,20 @@ def test_checkpoints_in_sixteen_bits(target):
     ("indices", "settings", "message"),
     [
         ({"final_slots": [0, 1]}, {}, "'final_slots' needs 'state_slots'"),
-        ({"state_slots": [0, 1, 2]}, {}, "B is 2 in .* but 3 in the count of sequences in 'state_slots'"),
+        (
+            {"state_slots": [0, 1, 2]},
+            {},
+            "B is 2 in .* but 3 in the count of sequences in 'state_slots'",
+        ),
         ({"state_slots": np.zeros(2, np.float32)}, {}, "'state_slots' is f32; expected i32 or i64"),
         ({"state_slots": [[0], [1]]}, {}, r"expected \[B\], or \[B, N\] with 'accepted'"),
         ({"state_slots": [[0], [1]], "accepted": [1, 2]}, {}, r"accepted\[1\] is 2"),
         ({"state_slots": [0, 1], "checkpoint_slots": [[2], [3]]}, {}, "set checkpoint_every"),
-        ({"state_slots": [0, 1], "checkpoint_slots": [[2], [3]]}, {"checkpoint_every": 2, "segments": 2}, "ask for one segment"),
+        (
+            {"state_slots": [0, 1], "checkpoint_slots": [[2], [3]]},
+            {"checkpoint_every": 2, "segments": 2},
+            "ask for one segment",
+        ),
     ],
 )
 def test_bad_slots_are_refused(indices, settings, message):
@@ -185,7 +227,18 @@ def test_bad_slots_are_refused(indices, settings, message):
         run_on_pools(spec, inputs, make_pools(inputs, [0, 1]), "cpu", options, indices, **settings)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("mamba1", "f32"), ("ssd", "bf16"), ("mamba3", "f32"), ("gdn", "bf16"), ("gdn2", "f32"), ("rwkv7", "bf16"), ("wy_by_hand", "f32")])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("mamba1", "f32"),
+        ("ssd", "bf16"),
+        ("mamba3", "f32"),
+        ("gdn", "bf16"),
+        ("gdn2", "f32"),
+        ("rwkv7", "bf16"),
+        ("wy_by_hand", "f32"),
+    ],
+)
 def test_segments(target, name, dtype):
     sizes = {"lengths": [0, 700, 1, 90]} if name in ("mamba3", "gdn") else {"B": 2, "T": 300}
     spec, tensors, options = problem(name, dtype, **sizes)
@@ -224,7 +277,10 @@ def test_a_long_sequence_is_split_by_itself(gpu):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("examples/tanh_memory.mlir", r"tanh_memory.mlir:\d+:\d+: error: time cannot be split: this op is not linear"),
+        (
+            "examples/tanh_memory.mlir",
+            r"tanh_memory.mlir:\d+:\d+: error: time cannot be split: this op is not linear",
+        ),
         ("causal_conv1d", "a convolution is parallel in time as it is"),
         (spec_with_feeders(feeders_of_each_other), "two states each need the other"),
     ],

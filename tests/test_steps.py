@@ -221,6 +221,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_elementwise_accuracy(target, name):
     spec = f"""rec.func @apply heads(D = 1) features() {{

@@ -86,7 +86,8 @@ struct Kernel {
 struct Variant {
   Kernel kernel;
   /// A launch takes the variant with the least `waveCost` times its waves, where a wave is
-  /// `blocksPerProcessor` blocks on each multiprocessor. Ties go to the first.
+  /// `blocksPerProcessor` blocks on each multiprocessor, and the last may be a part of one. Ties go
+  /// to the first.
   double waveCost = 1;
   int blocksPerProcessor = 1;
   /// The schedule in words, for `explain`.

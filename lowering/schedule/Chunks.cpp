@@ -174,8 +174,8 @@ private:
                         emitKernel(problem, schedule, target, plan, footprint, /*isTrial=*/false),
                     .blocksPerProcessor = schedule.blocksPerProcessor};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
-    // Split operands leave the scan waiting so often that a second block is hidden in it.
-    double preparation = problem.stage.split && schedule.blocksPerProcessor == 2 ? 0.4 : 1;
+    // Split operands leave the scan waiting so often that part of a second block is hidden.
+    double preparation = problem.stage.split && schedule.blocksPerProcessor == 2 ? 0.75 : 1;
     variant.waveCost =
         schedule.blocksPerProcessor * (preparation + static_cast<double>(rows) / kWarpgroupRows);
     variant.notes = describe(schedule, footprint);

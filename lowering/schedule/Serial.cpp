@@ -48,8 +48,8 @@ public:
     for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
       offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
     if (ApplyOp op = plan.applied)
-      offsets[op] =
-          std::exchange(offset, offset + 4 * plan.extent(axes.axis(op.getAlong())) * plan.splitRun);
+      offsets[op] = std::exchange(offset, offset + 4 * plan.extent(axes.axis(op.getAlong())) *
+                                                       plan.splitExtent());
     kernel.frame.kernel.sharedBytes = offset;
   }
 
@@ -387,7 +387,7 @@ private:
     constexpr int kColumnsAtOnce = 64;
     Axis rows = axes.axis(op.getAlong()), columns = axes.axis(op.getAxis());
     StringAttr none = b.getStringAttr(""), other = plan.split ? kernel.nameOf(*plan.split) : none;
-    int width = plan.split ? plan.splitRun : 1, start = offsets[op];
+    int width = plan.splitExtent(), start = offsets[op];
     auto view = [&](StringAttr axis, int count, Value offset) {
       return b.make<tile::ViewOp>(
           BufferType::get(b.getContext(), b.getF32Type(), axis, count, other, width, width),

@@ -19,6 +19,7 @@ struct SerialPlan {
   /// The elements along an axis that a thread holds in a step, and that its block does.
   [[nodiscard]] int perThread(rec::Axis axis) const;
   [[nodiscard]] int extent(rec::Axis axis) const { return perThread(axis) << bits.at(axis); }
+  [[nodiscard]] int splitExtent() const { return split ? extent(*split) : 1; }
   /// Of a row of the value's buffer, and of the rows' distance.
   [[nodiscard]] int columns(rec::AxisSet has) const;
   [[nodiscard]] int pitch(rec::AxisSet has) const;

@@ -87,7 +87,8 @@ Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
                            std::make_move_iterator(scopes.end()));
   scopes.resize(level + 1);
   OpBuilder::InsertionGuard guard(b);
-  if (auto first = llvm::find_if(inner, [](const Scope &x) { return x.loop != nullptr; }); first != inner.end())
+  if (auto first = llvm::find_if(inner, [](const Scope &x) { return x.loop != nullptr; });
+      first != inner.end())
     b.setInsertionPoint(first->loop);
   Value result = body();
   std::ranges::move(inner, std::back_inserter(scopes));

@@ -22,6 +22,7 @@ class CustomOps:
         inputs, options = self.interface.inputs, self.interface.options
         self.names = [*sorted(inputs, key=lambda x: inputs[x]["optional"]), "cu_seqlens"]
         self.count = len(self.names) + len(options) + 1
+        self.streams = [x for x in self.interface.outputs if x in self.interface.with_tokens]
 
         def schema(own: str, mutates: bool = False) -> str:
             kinds = []
@@ -38,7 +39,9 @@ class CustomOps:
                 f"{kind} {label}" + "=None" * kind.endswith("?")
                 for kind, label in zip(kinds, labels, strict=True)
             ]
-            return f'({", ".join(listed)}, str settings="", {own}) -> Tensor[]'
+            # PyTorch cannot functionalize an op that both mutates and returns a list.
+            results = f"({', '.join(['Tensor'] * len(self.streams))})" if mutates else "Tensor[]"
+            return f'({", ".join(listed)}, str settings="", {own}) -> {results}'
 
         def define(op: str, signature: str, real: Any, fake: Any) -> Any:
             _library.define(op + signature)
@@ -95,14 +98,30 @@ class CustomOps:
     def _fake_forward(self, *arguments: Any) -> list[Tensor]:
         tensors, options, _, (final_state,) = self._unpack(arguments, True)
         wanted = self.interface.wanted(options, final_state)
+        # One tensor on the meta device sends the whole call here.
+        first, *others = tensors
+        for name in others:
+            if tensors[name].device != tensors[first].device:
+                raise ValueError(
+                    f"'{name}' is on {tensors[name].device}, but '{first}' is on "
+                    f"{tensors[first].device}; move them to one device"
+                )
         return [self.interface.empty_output(name, tensors, options) for name in wanted]
 
-    def _inplace(self, *arguments: Any) -> list[Tensor]:
+    def _inplace(self, *arguments: Any) -> Any:
         tensors, options, settings, (*slots, pad, every) = self._unpack(
             arguments, *[None] * len(SLOT_TENSORS), -1, 0
         )
         tensors |= {name: x for name, x in zip(SLOT_TENSORS, slots, strict=True) if x is not None}
-        return self.run_in_place(tensors, options, settings, pad, every)
+        return self._returned(self.run_in_place(tensors, options, settings, pad, every), arguments)
+
+    def _returned(self, results: list[Tensor], arguments: Sequence[Any]) -> Any:
+        """The in-place op returns each output that has tokens. One that is switched off is empty."""
+        tensors, options, _, _ = self._unpack(arguments)
+        found = dict(zip(self.interface.wanted(options, False), results, strict=True))
+        first = next(iter(tensors.values()))
+        every = tuple(found[x] if x in found else first.new_empty(0) for x in self.streams)
+        return every[0] if len(every) == 1 else every or None
 
     def run_in_place(
         self, tensors: Tensors, options: Options, settings: str, pad: int, every: int
@@ -116,10 +135,9 @@ class CustomOps:
         torch.autograd.graph.increment_version(results[len(wanted) :])
         return results[: len(wanted)]
 
-    def _fake_inplace(self, *arguments: Any) -> list[Tensor]:
-        return self._fake_forward(
-            *arguments[: self.count], *[None] * (self.count - len(arguments)), False
-        )
+    def _fake_inplace(self, *arguments: Any) -> Any:
+        padded = [*arguments[: self.count], *[None] * (self.count - len(arguments))]
+        return self._returned(self._fake_forward(*padded, False), arguments)
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
         outputs = self.interface.outputs

@@ -187,7 +187,10 @@ class Operator:
             results = self._ops.run_in_place(every, options, chosen, slots.pad, slots.every)
         else:
             arguments = self._ops.arguments(tensors, options, chosen)
-            results = self._ops.inplace(*arguments, *indices.values(), slots.pad, slots.every)
+            returned = self._ops.inplace(*arguments, *indices.values(), slots.pad, slots.every)
+            streams = (returned,) if isinstance(returned, Tensor) else returned or ()
+            found = dict(zip(self._ops.streams, streams, strict=True))
+            results = [found[name] for name in self._interface.wanted(options, False)]
         return dict(zip(self._interface.wanted(options, False), results, strict=True)) | pools
 
 

@@ -19,7 +19,8 @@ def loss_of(results):
     """The same random direction, whatever the types and devices."""
     random = torch.Generator().manual_seed(1)
     return sum(
-        (x * torch.randn(x.shape, generator=random).to(x.device)).sum() for x in tree_leaves(results)
+        (x * torch.randn(x.shape, generator=random).to(x.device)).sum()
+        for x in tree_leaves(results)
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import recurc
 import torch
 import torch.distributed as dist
 from common import assert_close, delta_inputs
@@ -11,8 +12,6 @@ from test_scan import householder, nonlinear
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map
-
-import recurc
 
 dist.init_process_group("gloo")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -28,14 +27,21 @@ def compare(run, inputs, state, parameters, offsets):
     packing = {} if offsets is None else {"cu_seqlens": torch.tensor(offsets)}
     out, final = run(state, inputs, **packing)
     directions = [torch.randn_like(x) for x in tree_leaves((out, final))]
-    want = torch.autograd.grad(tree_leaves((out, final)), leaves, directions, materialize_grads=True)
+    want = torch.autograd.grad(
+        tree_leaves((out, final)), leaves, directions, materialize_grads=True
+    )
 
     parallel = recurc.ContextParallel(OWN.stop - OWN.start, **packing)
     own_out, own_final = run(state, [x[:, OWN] for x in inputs], parallel=parallel)
     assert_close(own_out, out[:, OWN])
     loss = (own_out * directions[0][:, OWN]).sum()
-    ends = torch.tensor([EDGES[-1]] * len(out) if offsets is None else offsets[1:])[parallel.sequences] <= OWN.stop
-    for x, whole, direction in zip(tree_leaves(own_final), tree_leaves(final), directions[1:], strict=True):
+    ends = (
+        torch.tensor([EDGES[-1]] * len(out) if offsets is None else offsets[1:])[parallel.sequences]
+        <= OWN.stop
+    )
+    for x, whole, direction in zip(
+        tree_leaves(own_final), tree_leaves(final), directions[1:], strict=True
+    ):
         assert_close(x[ends], whole[parallel.sequences][ends])
         loss = loss + (x * direction[parallel.sequences])[ends].sum()
     got = [x.contiguous() for x in torch.autograd.grad(loss, leaves, materialize_grads=True)]
@@ -55,7 +61,13 @@ for name, offsets in itertools.product(USUAL, [None, [0, 5, 20, 20, 40, 47, 47]]
     compare(run_layer, [torch.randn(batch, 47, 16)], state, list(layer.parameters()), offsets)
 
 *tokens, first = delta_inputs(tokens=47)
-compare(lambda state, x, **where: recurc.scan(householder, state, *x, **where)[::-1], tokens, first, [], None)
+compare(
+    lambda state, x, **where: recurc.scan(householder, state, *x, **where)[::-1],
+    tokens,
+    first,
+    [],
+    None,
+)
 
 stretch = recurc.ContextParallel(OWN.stop - OWN.start)
 layer, u = LAYERS["mamba2"](), torch.randn(2, 47, 16)

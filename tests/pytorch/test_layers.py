@@ -5,20 +5,23 @@ import sys
 
 import plain
 import pytest
+import recurc
 import torch
 from common import assert_close, loss_of
 from library import ROOT
-from torch.utils._pytree import tree_leaves, tree_map
-
-import recurc
 from recurc import nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 LAYERS = {
     "mamba1": lambda: nn.Mamba1(16, 8),
     "mamba2": lambda: nn.Mamba2(16, 16, headdim=8, ngroups=2),
-    "mamba2_gated_last": lambda: nn.Mamba2(16, 16, headdim=8, norm_before_gate=True, D_has_hdim=True),
+    "mamba2_gated_last": lambda: nn.Mamba2(
+        16, 16, headdim=8, norm_before_gate=True, D_has_hdim=True
+    ),
     "mamba3": lambda: nn.Mamba3(16, 16, headdim=8, a_activation="heavy_tail", is_outproj_norm=True),
-    "gdn2": lambda: nn.GatedDeltaNet2(16, 0.5, 16, 2, 4, allow_neg_eigval=True, conv_padding="first"),
+    "gdn2": lambda: nn.GatedDeltaNet2(
+        16, 0.5, 16, 2, 4, allow_neg_eigval=True, conv_padding="first"
+    ),
 }
 USUAL = ["mamba1", "mamba2", "mamba3", "gdn2"]
 
@@ -64,29 +67,55 @@ def test_a_layer_compiles_whole_and_trains_in_sixteen_bits(device):
 @pytest.mark.parametrize(
     ("layer", "shapes"),
     [
-        (nn.Mamba1(32), "A_log 64 16, D 64, in_proj.weight 128 32, conv1d.weight 64 1 4, conv1d.bias 64, x_proj.weight 34 64, "
-         "dt_proj.weight 64 2, dt_proj.bias 64, out_proj.weight 32 64"),
-        (nn.Mamba2(32), "dt_bias 1, A_log 1, D 1, in_proj.weight 385 32, conv1d.weight 320 1 4, conv1d.bias 320, "
-         "norm.weight 64, out_proj.weight 32 64"),
-        (nn.Mamba3(32, a_activation="softplus"), "dt_bias 1, B_bias 1 1 128, C_bias 1 1 128, D 1, in_proj.weight 419 32, "
-         "B_norm.weight 128, C_norm.weight 128, out_proj.weight 32 64"),
-        (nn.GatedDeltaNet2(8, 2, 3, 2), "A_log 2, dt_bias 6, q_proj.weight 6 8, k_proj.weight 6 8, v_proj.weight 12 8, "
-         "q_conv1d.weight 6 1 4, k_conv1d.weight 6 1 4, v_conv1d.weight 12 1 4, f_proj.0.weight 6 8, "
-         "f_proj.1.weight 6 6, b_proj.weight 6 8, w_proj.weight 12 8, g_proj.0.weight 6 8, "
-         "g_proj.1.weight 12 6, g_proj.1.bias 12, o_norm.weight 6, o_proj.weight 8 12"),
+        (
+            nn.Mamba1(32),
+            "A_log 64 16, D 64, in_proj.weight 128 32, conv1d.weight 64 1 4, conv1d.bias 64, x_proj.weight 34 64, "
+            "dt_proj.weight 64 2, dt_proj.bias 64, out_proj.weight 32 64",
+        ),
+        (
+            nn.Mamba2(32),
+            "dt_bias 1, A_log 1, D 1, in_proj.weight 385 32, conv1d.weight 320 1 4, conv1d.bias 320, "
+            "norm.weight 64, out_proj.weight 32 64",
+        ),
+        (
+            nn.Mamba3(32, a_activation="softplus"),
+            "dt_bias 1, B_bias 1 1 128, C_bias 1 1 128, D 1, in_proj.weight 419 32, "
+            "B_norm.weight 128, C_norm.weight 128, out_proj.weight 32 64",
+        ),
+        (
+            nn.GatedDeltaNet2(8, 2, 3, 2),
+            "A_log 2, dt_bias 6, q_proj.weight 6 8, k_proj.weight 6 8, v_proj.weight 12 8, "
+            "q_conv1d.weight 6 1 4, k_conv1d.weight 6 1 4, v_conv1d.weight 12 1 4, f_proj.0.weight 6 8, "
+            "f_proj.1.weight 6 6, b_proj.weight 6 8, w_proj.weight 12 8, g_proj.0.weight 6 8, "
+            "g_proj.1.weight 12 6, g_proj.1.bias 12, o_norm.weight 6, o_proj.weight 8 12",
+        ),
     ],
     ids=USUAL,
 )
 def test_state_dicts_have_the_authors_names_and_shapes(layer, shapes):
-    saved = {name: torch.ones(*map(int, sizes)) for name, *sizes in map(str.split, shapes.split(","))}
+    saved = {
+        name: torch.ones(*map(int, sizes)) for name, *sizes in map(str.split, shapes.split(","))
+    }
     layer.load_state_dict(saved)
     assert all((x == 1).all() for x in tree_leaves(layer.state_dict()))
 
 
 def test_the_benchmark():
-    command = [sys.executable, ROOT / "bench" / "layers.py", "mamba3_1x32", "--backends", "cpu", "--repetitions", "2"]
+    command = [
+        sys.executable,
+        ROOT / "bench" / "layers.py",
+        "mamba3_1x32",
+        "--backends",
+        "cpu",
+        "--repetitions",
+        "2",
+    ]
     [case] = json.loads(subprocess.check_output(command))
     measured = case["backends"]["cpu"]
     assert (case["chunk"], case["repetitions"]) == (32, 2)
-    assert measured["forward_speedup"] == pytest.approx(measured["plain"]["forward_ms"] / measured["compiled"]["forward_ms"])
-    assert len(measured["errors"]) == 8 and all(0 <= x["rmse"] <= x["max_abs"] < 1e-2 for x in measured["errors"].values())
+    assert measured["forward_speedup"] == pytest.approx(
+        measured["plain"]["forward_ms"] / measured["compiled"]["forward_ms"]
+    )
+    assert len(measured["errors"]) == 8 and all(
+        0 <= x["rmse"] <= x["max_abs"] < 1e-2 for x in measured["errors"].values()
+    )

@@ -4,14 +4,13 @@ import functools
 
 import plain
 import pytest
+import recurc
 import torch
 from common import assert_close, compare, delta_inputs, ssd_inputs, with_gradients
 from conftest import require
 from library import ROOT
-from torch.utils.checkpoint import checkpoint
-
-import recurc
 from recurc import ops
+from torch.utils.checkpoint import checkpoint
 
 
 def arguments_of(name):
@@ -40,7 +39,9 @@ def test_opcheck(device, name):
 def test_opcheck_in_place(device):
     arguments = [x.to(device) for x in arguments_of("gla")]
     slots = {"state_slots": torch.tensor([1, 0], device=device)}
-    assert set(torch.library.opcheck(torch.ops.recurc.gla_inplace, arguments, slots).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.recurc.gla_inplace, arguments, slots).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_values_and_gradients(device):
@@ -64,9 +65,13 @@ def test_whole_graphs_compile(device):
         out, state = ops.gdn2(*arguments, scale=0.25)
         return out.tanh(), state
 
-    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     for tokens in (37, 20, 21):
-        compare(compiled, lambda *x: model(*(y.float() for y in x)), delta_inputs(tokens=tokens), device)
+        compare(
+            compiled, lambda *x: model(*(y.float() for y in x)), delta_inputs(tokens=tokens), device
+        )
 
 
 def test_decoding_into_a_pool_compiles(device):
@@ -105,12 +110,24 @@ def test_graphs_replay_with_other_lengths_and_slots(device):
         pytest.skip("needs a CUDA GPU")
     inputs = [x.cuda() for x in delta_inputs(batch=1, tokens=200)[:-1]]
     pool = torch.randn(6, 2, 16, 16, device="cuda")
-    offsets, slots, marks = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (3, 2, (2, 1)))
-    call = functools.partial(ops.gdn2, *inputs, pool, cu_seqlens=offsets, slots=recurc.Slots(slots, checkpoints=marks, every=64))
+    offsets, slots, marks = (
+        torch.zeros(n, dtype=torch.int32, device="cuda") for n in (3, 2, (2, 1))
+    )
+    call = functools.partial(
+        ops.gdn2,
+        *inputs,
+        pool,
+        cu_seqlens=offsets,
+        slots=recurc.Slots(slots, checkpoints=marks, every=64),
+    )
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out, _ = call()
     for cuts, rows in (([0, 150, 200], [3, 1]), ([0, 7, 90], [0, 3])):
-        offsets.copy_(torch.tensor(cuts)), slots.copy_(torch.tensor(rows)), marks.copy_(torch.tensor([[4], [5]]))
+        (
+            offsets.copy_(torch.tensor(cuts)),
+            slots.copy_(torch.tensor(rows)),
+            marks.copy_(torch.tensor([[4], [5]])),
+        )
         want = ops.gdn2(*inputs, pool[rows], cu_seqlens=offsets)
         graph.replay()
         assert_close((out, pool[rows]), want)
@@ -120,21 +137,30 @@ def test_training_in_a_graph_on_a_side_stream(device):
     if device == "cpu":
         pytest.skip("needs a CUDA GPU")
     inputs = delta_inputs()
-    graphed = torch.cuda.make_graphed_callables(lambda *x: ops.gdn2(*x), tuple(x.cuda().requires_grad_() for x in inputs))
+    graphed = torch.cuda.make_graphed_callables(
+        lambda *x: ops.gdn2(*x), tuple(x.cuda().requires_grad_() for x in inputs)
+    )
     with torch.cuda.stream(torch.cuda.Stream()):
         compare(graphed, plain.gdn2, delta_inputs(), "cuda")
 
 
 def test_a_spec_from_a_file(device, tmp_path):
     path = tmp_path / "é 1.mlir"
-    path.write_bytes(b"\xef\xbb\xbf" + (ROOT / "specs" / "gla.mlir").read_bytes().replace(b"\n", b"\r\n"))
+    path.write_bytes(
+        b"\xef\xbb\xbf" + (ROOT / "specs" / "gla.mlir").read_bytes().replace(b"\n", b"\r\n")
+    )
     operator = recurc.load(path)
 
     def loaded(q, k, v, g, state):
         return tuple(operator(q=q, k=k, v=v, g=g, state=state, scale=2).values())
 
     arguments = arguments_of("gla")
-    assert_close(*(with_gradients(f, arguments, device) for f in (loaded, functools.partial(ops.gla, scale=2))))
+    assert_close(
+        *(
+            with_gradients(f, arguments, device)
+            for f in (loaded, functools.partial(ops.gla, scale=2))
+        )
+    )
     assert operator.launches == 2 and recurc.load(path) is operator
 
 
@@ -149,7 +175,10 @@ def test_a_spec_from_a_file(device, tmp_path):
         (lambda x: {"q": None}, "gla needs the tensor 'q'"),
         (lambda x: {"scale": torch.ones(())}, "'scale' is Tensor; expected a Python number"),
         (lambda x: {"scales": 1}, "no argument 'scales'"),
-        (lambda x: {"cu_seqlens": torch.tensor([0, 37])}, "count of sequences in 'cu_seqlens'|batch must be 1"),
+        (
+            lambda x: {"cu_seqlens": torch.tensor([0, 37])},
+            "count of sequences in 'cu_seqlens'|batch must be 1",
+        ),
         (lambda x: {"slots": recurc.Slots(), "state": None}, "'slots' needs a pool"),
     ],
 )
@@ -167,7 +196,9 @@ def test_mixed_devices_are_named(device):
 
 def test_what_has_no_derivative_is_refused():
     q, k, v, g, state = arguments_of("gla")
-    [gradient] = torch.autograd.grad(ops.gla(q.requires_grad_(), k.requires_grad_(), v, g)[0].sum(), q, create_graph=True)
+    [gradient] = torch.autograd.grad(
+        ops.gla(q.requires_grad_(), k.requires_grad_(), v, g)[0].sum(), q, create_graph=True
+    )
     with pytest.raises(NotImplementedError, match="no second derivative"):
         gradient.sum().backward()
     with pytest.raises(NotImplementedError, match="no forward-mode"):

@@ -4,12 +4,11 @@ import functools
 import warnings
 
 import pytest
+import recurc
 import torch
 import torch.nn.functional as F
 from common import assert_close, compare, delta_inputs
 from torch.utils._pytree import tree_map
-
-import recurc
 
 
 def loop(step, state, *inputs):
@@ -77,7 +76,15 @@ def symmetric(S, q, k, v, g, b, w):
     return S, torch.diagonal(S) + S[1]
 
 
-CHUNKED = [gated_delta, with_einsum, with_broadcasts, with_transposes, householder, with_norms, in_place]
+CHUNKED = [
+    gated_delta,
+    with_einsum,
+    with_broadcasts,
+    with_transposes,
+    householder,
+    with_norms,
+    in_place,
+]
 
 
 def check(step, state, inputs, device, **settings):
@@ -105,7 +112,13 @@ def test_tuple_states(device):
         return (total, S, k), q @ S / (1 + q.abs() @ total)
 
     q, k, v, *_, state = delta_inputs()
-    check(step, (torch.rand(2, 2, 16), state, torch.randn(2, 2, 16)), (q, k, v), device, form="chunked")
+    check(
+        step,
+        (torch.rand(2, 2, 16), state, torch.randn(2, 2, 16)),
+        (q, k, v),
+        device,
+        form="chunked",
+    )
 
 
 def test_functions(device):
@@ -133,7 +146,13 @@ def test_closed_over_parameters_get_gradients(device):
 
         return scan(step, h, x)
 
-    arguments = torch.randn(6, 6), torch.randn(6), torch.tensor(0.3), torch.randn(2, 3, 6), torch.randn(2, 9, 3, 6)
+    arguments = (
+        torch.randn(6, 6),
+        torch.randn(6),
+        torch.tensor(0.3),
+        torch.randn(2, 3, 6),
+        torch.randn(2, 9, 3, 6),
+    )
     scan = functools.partial(recurc.scan, form="serial")
     compare(functools.partial(run, scan), functools.partial(run, loop), arguments, device)
 
@@ -156,15 +175,25 @@ def test_shared_grouped_and_packed_inputs(device):
         return S, q @ S
 
     def packed(state, *inputs):
-        return recurc.scan(step, state, *inputs, cu_seqlens=torch.tensor([0, 20, 30], device=device))
+        return recurc.scan(
+            step, state, *inputs, cu_seqlens=torch.tensor([0, 20, 30], device=device)
+        )
 
     def by_hand(state, v, q, k, rate):
         inputs = v, q.repeat_interleave(2, 2), k.expand(-1, -1, 4, -1), rate.expand(1, 37, 4)
-        first, second = (loop(step, state[[n]], *(x[:, part] for x in inputs)) for n, part in enumerate([slice(20), slice(20, 30)]))
+        first, second = (
+            loop(step, state[[n]], *(x[:, part] for x in inputs))
+            for n, part in enumerate([slice(20), slice(20, 30)])
+        )
         return torch.cat([first[0], second[0]]), torch.cat([first[1], second[1], v[:, 30:] * 0], 1)
 
     q, k, v, *_ = delta_inputs(batch=1, heads=4)
-    compare(packed, by_hand, (torch.randn(2, 4, 16, 16), v, q[:, :, :2], k[:, :, :1], torch.rand(1, 1, 4)), device)
+    compare(
+        packed,
+        by_hand,
+        (torch.randn(2, 4, 16, 16), v, q[:, :, :2], k[:, :, :1], torch.rand(1, 1, 4)),
+        device,
+    )
 
 
 def test_sixteen_bits_in_a_compiled_function(device):
@@ -186,7 +215,10 @@ def test_the_serial_form_warns_once_at_the_line():
         for tokens in (9, 8):
             recurc.scan(step, state, k[:, :tokens])
     [warning] = [x for x in caught if x.category is recurc.SerialWarning]
-    assert f"test_scan.py:{step.__code__.co_firstlineno + 1}:1: the forward pass runs serially: " in str(warning.message)
+    assert (
+        f"test_scan.py:{step.__code__.co_firstlineno + 1}:1: the forward pass runs serially: "
+        in str(warning.message)
+    )
     with pytest.raises(NotImplementedError, match="there is no chunked form"):
         recurc.scan(step, state, k, form="chunked")
 
@@ -194,7 +226,9 @@ def test_the_serial_form_warns_once_at_the_line():
 def test_explain():
     *inputs, state = delta_inputs()
     text = recurc.explain(householder, state, *inputs, target="sm_90a")
-    assert all(x in text for x in ("rec.scan", "chunk.inverse", "form: chunked, on sm_90a", "scan warps"))
+    assert all(
+        x in text for x in ("rec.scan", "chunk.inverse", "form: chunked, on sm_90a", "scan warps")
+    )
     assert "the gradients of the keys" in recurc.explain(gated_delta, state, *inputs, backward=True)
 
 
@@ -229,10 +263,25 @@ def test_what_is_unsupported_is_reported_at_its_line(step, message):
     [
         (lambda h, x: (h, x), None, torch.ones(1, 9, 1), "state is NoneType"),
         (lambda h, x: (h, x), torch.ones(1, 2), torch.ones(9), r"inputs\[0\] has the shape \[9\]"),
-        (lambda h, x: (h, x), torch.ones(1, 2), torch.ones(1, 9, 3), r"inputs\[0\] .* expected \[1, 9, 2"),
-        (lambda h, x: (h, x), torch.ones(1, 2), torch.ones(1, 9, 2, device="meta"), r"inputs\[0\] is on meta"),
+        (
+            lambda h, x: (h, x),
+            torch.ones(1, 2),
+            torch.ones(1, 9, 3),
+            r"inputs\[0\] .* expected \[1, 9, 2",
+        ),
+        (
+            lambda h, x: (h, x),
+            torch.ones(1, 2),
+            torch.ones(1, 9, 2, device="meta"),
+            r"inputs\[0\] is on meta",
+        ),
         (lambda h, x: h + x, torch.ones(1, 2), torch.ones(1, 9, 2), r"must return \(state, out\)"),
-        (lambda h, x: (h + x, x), torch.ones(1, 2), torch.ones(1, 9, 2, 3), r"shapes \[\[\]\], but returns \[\[3\]\]"),
+        (
+            lambda h, x: (h + x, x),
+            torch.ones(1, 2),
+            torch.ones(1, 9, 2, 3),
+            r"shapes \[\[\]\], but returns \[\[3\]\]",
+        ),
     ],
 )
 def test_bad_arguments_are_named(step, state, x, message):

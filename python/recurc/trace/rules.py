@@ -53,7 +53,21 @@ def _not(x: Scalar) -> Node:
     return a.compare("oeq", x, 0)
 
 
-_SAME_NAME = ["exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sqrt", "rsqrt", "sin", "cos", "erf", "copysign"]
+_SAME_NAME = [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "tanh",
+    "sqrt",
+    "rsqrt",
+    "sin",
+    "cos",
+    "erf",
+    "copysign",
+]
 _COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: functools.partial(a.apply, f"math.{name}") for name in _SAME_NAME},
@@ -230,6 +244,20 @@ def _split(shapes: Sequence[Shape], x: Array, sizes: Sequence[int], dim: int = 0
     ]
 
 
+def _pad(shape: Shape, x: Array, widths: Sequence[int], value: float = 0) -> Array:
+    for back, before in enumerate(widths[::2]):
+        dim = len(shape) - 1 - back
+        wider = (*x.shape[:dim], *shape[dim:])
+        inside = _strided(wider, _full(x.shape, 1), dim, -before, 1)
+        moved = _strided(wider, x, dim, -before, 1)
+        x = _elementwise(a.select, wider, inside, moved, value) if value else moved
+    return x
+
+
+def _broadcast(shape: Shape, x: Array, _: Any, dims: Sequence[int]) -> Array:
+    return Array(shape, lambda i: x.at([i[dim] for dim in dims]))
+
+
 def _flip(shape: Shape, x: Array, dims: Sequence[int]) -> Array:
     return functools.reduce(lambda y, dim: _strided(shape, y, dim, shape[dim] - 1, -1), dims, x)
 
@@ -262,7 +290,9 @@ def _mean(shape: Shape, x: Array, *args: Any, **kwargs: Any) -> Array:
     return _elementwise(a.mul, shape, total, math.prod(shape) / math.prod(x.shape))
 
 
-def _variance(shape: Shape, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+def _variance(
+    shape: Shape, x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> Array:
     summed = [axis % len(x.shape) for axis in dim] if dim else range(len(x.shape))
     mean = _mean(tuple(1 if axis in summed else n for axis, n in enumerate(x.shape)), x, dim, True)
     squares = _elementwise(lambda y, m: _power(a.sub(y, m), 2), x.shape, x, mean)
@@ -343,6 +373,8 @@ def _convert(shape: Shape, x: Array, dtype: torch.dtype | None = None, **_: Any)
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_elementwise, rule) for name, rule in ELEMENTWISE.items()},
+    # Only PyTorch's decompositions work in place, and on values that nothing else holds.
+    **{f"{name}_": functools.partial(_elementwise, rule) for name, rule in ELEMENTWISE.items()},
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "squeeze_", "unsqueeze"), _reshape),
     **dict.fromkeys(("clone", "alias"), lambda shape, x, **_: x),
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
@@ -359,6 +391,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
     "cat": _concatenate,
     "flip": _flip,
+    "constant_pad_nd": _pad,
+    "broadcast_in_dim": _broadcast,
     "mean": _mean,
     "var": _variance,
     "linalg_vector_norm": _norm,
@@ -420,7 +454,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     more = get_decompositions([
         aten.native_layer_norm, aten._softmax, aten._log_softmax, aten.gelu, aten.addmm, aten.addmv,
-        aten.var_mean, aten.leaky_relu, aten.hardtanh, aten.constant_pad_nd, aten.log10,
+        aten.var_mean, aten.leaky_relu, aten.hardtanh,  aten.log10,
     ])  # fmt: skip
     every = dict(core_aten_decompositions()) | more
     return {op: rule for op, rule in every.items() if op.overloadpacket.__name__ not in RULES}

@@ -1,0 +1,184 @@
+#include "tests/simulator/Block.h"
+
+namespace simulator {
+namespace {
+
+constexpr uint64_t kMostInstructions = uint64_t{1} << 32;
+
+void setSpecials(Warp &warp, const Launch &launch, unsigned index) {
+  warp.active = kAllLanes;
+  for (const auto &[name, row] : launch.kernel.specials) {
+    const std::map<std::string, uint64_t> values{{"%tid.x", warp.number * kLanes},
+                                                 {"%laneid", 0},
+                                                 {"%ctaid.x", index},
+                                                 {"%ntid.x", launch.threads},
+                                                 {"%nctaid.x", launch.blocks}};
+    if (!values.contains(name))
+      throw Fault("the simulator does not know " + name);
+    uint64_t first = values.at(name), step = name == "%tid.x" || name == "%laneid";
+    warp.set(row, [&](int lane) { return first + step * lane; });
+  }
+}
+
+void start(Block &block, unsigned index) {
+  const Launch &launch = *block.launch;
+  block.shared.reset(launch.sharedBytes, block.warps.size());
+  block.barriers.clear();
+  for (Warp &warp : block.warps) {
+    unsigned lanes = launch.threads - warp.number * kLanes;
+    warp.live = lanes >= kLanes ? kAllLanes : (1U << lanes) - 1;
+    warp.paths = {{0, warp.live}};
+    warp.known = {};
+    warp.copies = {};
+    warp.productReads.clear();
+    warp.isAtBarrier = warp.isReleased = false;
+    warp.fences = warp.committedGroups = warp.finishedGroups = 0;
+    warp.stamps.assign(launch.kernel.rows, 0);
+    setSpecials(warp, launch, index);
+  }
+}
+
+/// A wgmma needs a fence after its registers were written, and a wait before they are used. The
+/// assembler removes the moves between those, so a move only passes the stamp on.
+void trackRegisters(Warp &warp, const Instruction &instruction) {
+  if (instruction.isMove && instruction.operands[1].rows.size() == 1) {
+    for (int row : instruction.operands[0].rows)
+      warp.stamps[row] = warp.stamps[instruction.row(1)];
+    return;
+  }
+  if (instruction.isWarpgroupProduct)
+    return;
+  if (!warp.productReads.empty())
+    for (size_t i = instruction.hasResult; i < instruction.operands.size(); ++i)
+      for (int row : instruction.operands[i].rows)
+        if (warp.stamps[row] >= Warp::kProduct + warp.finishedGroups)
+          throw Fault("race: a result of wgmma is used before its wait");
+  if (instruction.hasResult)
+    for (int row : instruction.operands[0].rows)
+      warp.stamps[row] = warp.fences;
+}
+
+Mask guardedLanes(const Warp &warp, const Instruction &instruction, Mask lanes) {
+  if (instruction.guard < 0)
+    return lanes;
+  Mask set = 0;
+  for (int lane = 0; lane < kLanes; ++lane)
+    set |= static_cast<Mask>(warp.rows[instruction.guard][lane] & 1) << lane;
+  return lanes & (instruction.isGuardNegated ? ~set : set);
+}
+
+void addPath(Warp &warp, Warp::Path path) {
+  if (path.lanes == 0)
+    return;
+  auto place = std::ranges::lower_bound(warp.paths, path.next, {}, &Warp::Path::next);
+  if (place != warp.paths.end() && place->next == path.next)
+    place->lanes |= path.lanes;
+  else
+    warp.paths.insert(place, path);
+}
+
+/// Runs one path until it branches, meets another or has to wait. Returns whether it moved.
+bool follow(Warp &warp, size_t index) {
+  Block &block = *warp.block;
+  Warp::Path path = warp.paths[index];
+  warp.paths.erase(warp.paths.begin() + static_cast<ptrdiff_t>(index));
+  int meeting = index < warp.paths.size() ? warp.paths[index].next : -1;
+  uint64_t before = block.progress;
+  for (; path.next != meeting; ++path.next, ++block.progress) {
+    const Instruction &instruction = block.launch->kernel.instructions[path.next];
+    warp.line = instruction.line;
+    warp.active = guardedLanes(warp, instruction, path.lanes);
+    if (warp.active == 0)
+      continue;
+    if (instruction.target >= 0 || instruction.isExit) {
+      if (instruction.isExit)
+        warp.live &= ~warp.active, releaseBarrier(block);
+      else
+        addPath(warp, {instruction.target, warp.active});
+      path = {path.next + 1, path.lanes & ~warp.active};
+      ++block.progress;
+      break;
+    }
+    try {
+      if ((instruction.isCollective && warp.active != warp.live) || !instruction.action(warp))
+        break;
+      trackRegisters(warp, instruction);
+    } catch (const Fault &fault) {
+      throw Fault(std::string(fault.what()) + "\n  in warp " + std::to_string(warp.number) +
+                  ", at line " + std::to_string(warp.line) + ": " + instruction.text);
+    }
+  }
+  addPath(warp, path);
+  return block.progress != before;
+}
+
+Fault deadlock(const Block &block) {
+  std::string text = "deadlock:";
+  for (const Warp &warp : block.warps)
+    for (Warp::Path path : warp.paths) {
+      const Instruction &instruction = block.launch->kernel.instructions[path.next];
+      text += "\n  " + std::to_string(std::popcount(path.lanes)) + " lanes of warp " +
+              std::to_string(warp.number) + " wait at line " + std::to_string(instruction.line) +
+              ": " + instruction.text;
+    }
+  return Fault(text);
+}
+
+/// Each warp gets as far ahead of the others as it can. Odd blocks start with the last one.
+void finish(Block &block, bool isReversed) {
+  block.progress = 0;
+  while (std::ranges::any_of(block.warps, [](const Warp &warp) { return warp.live != 0; })) {
+    uint64_t before = block.progress;
+    for (size_t turn = 0; turn < block.warps.size(); ++turn) {
+      Warp &warp = block.warps[isReversed ? block.warps.size() - 1 - turn : turn];
+      for (size_t index = 0; index < warp.paths.size();) {
+        index = follow(warp, index) ? 0 : index + 1;
+        if (block.progress > kMostInstructions)
+          throw Fault("deadlock: the loop at line " + std::to_string(warp.line) + " never ends");
+      }
+    }
+    if (block.progress == before)
+      throw deadlock(block);
+  }
+}
+
+} // namespace
+
+void releaseBarrier(Block &block) {
+  if (std::ranges::any_of(block.warps, [](Warp &x) { return x.live != 0 && !x.isAtBarrier; }))
+    return;
+  Knowledge joined;
+  for (Warp &warp : block.warps)
+    if (warp.isAtBarrier)
+      joined.join(warp.known);
+  for (Warp &warp : block.warps)
+    if (warp.isAtBarrier)
+      warp.known = joined, warp.isAtBarrier = false, warp.isReleased = true;
+}
+
+void run(const Launch &launch) {
+  // Its buffers are large, so launches share them.
+  static Block block;
+  block.launch = &launch;
+  block.warps.resize((launch.threads + kLanes - 1) / kLanes);
+  for (Warp &warp : block.warps) {
+    warp.block = &block;
+    warp.number = static_cast<int>(&warp - block.warps.data());
+    warp.rows.resize(std::max<size_t>(warp.rows.size(), launch.kernel.rows));
+    warp.local.assign(launch.kernel.localBytes * kLanes, 0xff);
+    for (auto [value, row] : launch.kernel.constants)
+      warp.rows[row].fill(value);
+  }
+  for (unsigned index = launch.blocks; index-- > 0;) {
+    try {
+      launch.memory.startBlock();
+      start(block, index);
+      finish(block, index % 2 != 0);
+    } catch (const Fault &fault) {
+      throw Fault(std::string(fault.what()) + "\n  in block " + std::to_string(index) + " of " +
+                  launch.kernel.name);
+    }
+  }
+}
+
+} // namespace simulator

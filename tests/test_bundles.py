@@ -1,0 +1,108 @@
+"""Kernels that are compiled ahead of time, and the library that runs only those."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from harness import assert_close, make_inputs, reference, run
+from library import BUILD, ROOT, RecurcError, load_spec, resolve
+
+SIZES = {"K": 16, "V": 16}
+ABSENT = ["a_log", "dt_bias"]
+FLAGS = ["--set", "K=16", "--set", "V=16", "--without", ",".join(ABSENT), "--emit", "bundle"]
+
+
+def inputs_of(dtype="f32", **sizes):
+    return make_inputs("gdn2", dtype, without=ABSENT, **SIZES | {"B": 2, "T": 37, "H": 2} | sizes)
+
+
+@pytest.fixture
+def bundle(recurc, tmp_path):
+    def make(*flags):
+        recurc("compile", "gdn2", *FLAGS, *flags, "-o", tmp_path / "gdn2.bundle")
+        return str(tmp_path / "gdn2.bundle")
+
+    return make
+
+
+def test_a_bundle_serves_both_passes_at_any_length(bundle, target):
+    name = resolve(target)[1] or "vulkan"
+    path = bundle("--target", "sm_120", "--target", name, "--backward")
+    for sizes in ({}, {"B": 1, "T": 3, "H": 5}):
+        inputs, plan = inputs_of(**sizes), {}
+        want = reference("gdn2", inputs)
+        assert_close(run(path, inputs, target, plan=plan), want, 1e-4)
+        assert plan["origin"] == "bundle"
+    inputs |= {f"grad_{name}": x.astype(np.float32) for name, x in want.items()}
+    want = run("gdn2", inputs, form="serial", f64=True, backward=True)
+    assert_close(run(path, inputs, target, backward=True), want, 1e-3)
+
+
+def test_a_call_that_no_kernel_suits_gets_each_reason(bundle):
+    path = bundle("--target", "sm_80", "--target", "vulkan", "--target", "cpu")
+    for inputs, settings, reason in [
+        (inputs_of("bf16"), {}, "bf16"),
+        (inputs_of(K=32), {}, "32"),
+        (inputs_of(), {"options": {"scale": 2}}, "scale=its default"),
+        (inputs_of(), {"layout": "transposed"}, "stride|contiguous"),
+    ]:
+        with pytest.raises(
+            RecurcError, match=f"sm_80: it cannot run on .*\n  vulkan: .*\n  cpu: .*({reason})"
+        ):
+            run(path, inputs, **settings)
+
+
+def test_a_damaged_or_newer_bundle_is_refused(bundle, tmp_path):
+    bundle("--target", "cpu")
+    whole, path = (tmp_path / "gdn2.bundle").read_bytes(), tmp_path / "changed.bundle"
+    middle = len(whole) // 2
+    flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
+    for changed, message in [
+        *[(x, "is damaged; copy") for x in (flipped, whole[:middle], whole[:15], whole + b"\0")],
+        (whole.replace(b"bundle 1", b"bundle 2", 1), "has version 2.*update recurc"),
+    ]:
+        path.write_bytes(changed)
+        with pytest.raises(RecurcError, match=message):
+            load_spec(str(path))
+
+
+@pytest.mark.core
+def test_a_stored_bundle_of_version_1_still_runs(target):
+    if target not in ("cpu", "sm_80", "vulkan_portable", "vulkan"):
+        pytest.skip("the stored bundle has no kernel for this target")
+    inputs = make_inputs("gla", B=2, T=37, H=2, **SIZES)
+    got = run("tests/data/gla_v1.bundle", inputs, target)
+    assert_close(got, reference("gla", inputs), 1e-4)
+
+
+def test_a_case_file_gives_a_kernel_for_each_case(recurc, tmp_path):
+    cases = [{"set": SIZES, "without": ABSENT, "dtype": dtype} for dtype in ("f32", "bf16")]
+    (tmp_path / "cases.json").write_text(json.dumps({"version": 1, "spec": "gdn2", "cases": cases}))
+    path = tmp_path / "both.bundle"
+    recurc("compile", tmp_path / "cases.json", "--target", "cpu", "--emit", "bundle", "-o", path)
+    for inputs in map(inputs_of, ("f32", "bf16")):
+        assert_close(run(str(path), inputs), reference("gdn2", inputs), 1e-2)
+
+
+def test_a_c_program_runs_a_bundle_through_the_installed_package(recurc, tmp_path):
+    if not (BUILD / "cmake_install.cmake").exists():
+        pytest.skip("needs a build folder")
+    prefix, app, example = tmp_path / "prefix", tmp_path / "app", ROOT / "examples" / "bundle"
+    path = tmp_path / "conv.bundle"
+    targets = ["--target", "sm_80", "--target", "cpu"]
+    for command in [
+        ["cmake", "--install", BUILD, "--prefix", prefix],
+        ["cmake", "-GNinja", "-S", example, "-B", app, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        ["cmake", "--build", app],
+        [prefix / "bin/recurc", "compile", example / "cases.json", *targets, "--emit=bundle"]
+        + ["-o", path],
+    ]:
+        subprocess.run(command, check=True)
+    (prefix / "lib" / "librecurc.so").unlink()
+    assert (prefix / "lib" / "librecurc-runtime.so").stat().st_size < 2_000_000
+    assert subprocess.check_output([app / "run_bundle", path], text=True).endswith("= 390\n")
+    refused = subprocess.run(
+        [app / "run_bundle", ROOT / "specs" / "gla.mlir"], capture_output=True, text=True
+    )
+    assert refused.returncode == 1 and "only runs bundles" in refused.stderr
