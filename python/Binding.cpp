@@ -1,4 +1,6 @@
 // The C++ API, as Python sees it. Tensors come as addresses, so nothing here knows of PyTorch.
+#include "Fingerprinter.h"
+
 #include <recurc/recurc.hpp>
 
 #include <nanobind/nanobind.h>
@@ -51,6 +53,10 @@ NB_MODULE(_native, module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   const auto itself = nb::rv_policy::reference;
   module.def("version", recurc_version).def("devices", devicesJson, unlocked);
+
+  nb::class_<python::Fingerprinter>(module, "Fingerprinter")
+      .def(nb::init<const nb::capsule &, nb::handle, nb::handle>())
+      .def("__call__", &python::Fingerprinter::operator());
 
   nb::class_<Config>(module, "Config")
       .def(nb::init<>())

@@ -1,6 +1,7 @@
 #include "runtime/BoundCall.h"
 
 #include "runtime/Assumptions.h"
+#include "runtime/Overlap.h"
 #include "runtime/Workspace.h"
 
 #include "llvm/Support/MathExtras.h"
@@ -74,6 +75,7 @@ BoundCall::BoundCall(const Program &program, const Signature &signature, Call gi
     for (int step = first; step < end; ++step)
       program.bindStep(step, call, dispatches);
   }
+  markOverlaps(dispatches, call);
 }
 
 void BoundCall::checkAddresses(std::span<void *const> data) const {

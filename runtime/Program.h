@@ -34,6 +34,7 @@ struct Dispatch {
   const Kernel *kernel;
   int64_t blocks, tokens;
   std::vector<Operand> operands;
+  bool startsEarly = false;
 };
 
 class Program {

@@ -164,7 +164,8 @@ def launch(spec, config, arrays, target):
     kernel = create("prepare", spec, config, *tensors)
     size = create("kernel_workspace", kernel, *tensors).value or 0
     workspace, poison = create("allocate", device, size), np.full(size, 0xFF, np.uint8)
-    call("copy_to_device", device, workspace, poison.ctypes._as_parameter_, size)
+    if not device_of("cuda").get("name", "").startswith("Simulated"):  # which has its own poison
+        call("copy_to_device", device, workspace, poison.ctypes._as_parameter_, size)
     call("launch", kernel, *tensors, workspace, size, None)
     for key, (start, mirror) in mirrors.items():
         call("copy_to_host", device, owners[key].ctypes._as_parameter_, mirror, owners[key].nbytes)

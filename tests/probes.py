@@ -166,9 +166,8 @@ def run_probe(body, kind="bits", swizzle=128):
     mode = {32: 1, 64: 2, 128: 3}[swizzle]
     driver("cuTensorMapEncodeTiled", tensor_map, 1, 2, address, *shape, 0, mode, 0, 0)
     arguments = (ctypes.c_void_p * 2)(ctypes.addressof(address), tensor_map)
-    driver(
-        "cuLaunchKernel", function, 1, 1, 1, THREADS, 1, 1, SHARED_BYTES + 16, None, arguments, None
-    )
+    config = (ctypes.c_uint32 * 14)(1, 1, 1, THREADS, 1, 1, SHARED_BYTES + 16)
+    driver("cuLaunchKernelEx", config, function, arguments, None)
     driver("cuMemcpy", data.ctypes._as_parameter_, address, size)
     driver("cuCtxPopCurrent_v2", None)
     return hashlib.sha256(data).hexdigest()[:16]

@@ -13,8 +13,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, firstStep, lastStep)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Kernel, name, arguments, grid, gridMultiplier, gridDivisor,
-                                   threads, sharedBytes, slabTokens, isTotal, codeStart, codeBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier, gridDivisor,
+                                   threads, sharedBytes, slabTokens, isTotal, codeStart, codeBytes, waitsAtStart, written)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
 // Printed IR from before there were segments lacks `firstSplitStep`.

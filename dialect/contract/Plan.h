@@ -80,6 +80,11 @@ struct Kernel {
   bool isTotal = false;
   /// Where its SPIR-V module lies in the code.
   size_t codeStart = 0, codeBytes = 0;
+  /// From sm_90, a kernel may start before the one ahead of it has ended. With `waitsAtStart`, only
+  /// the launch overlaps. One that lists the tensors that it writes waits at its end instead, and
+  /// so runs beside kernels that it does not depend on.
+  bool waitsAtStart = false;
+  std::vector<std::string> written;
 };
 
 /// One way to take a step.

@@ -47,14 +47,36 @@ bool Adjoints::isActive(Value value) {
   return activity[value] = active;
 }
 
+Value Adjoints::sumAlong(Value term, Axis axis) {
+  auto product = term.getDefiningOp<arith::MulFOp>();
+  if (!product)
+    return b.contract(term, {}, axis);
+  // Without their scalars, two such sums may be one, and a later stage needs neither vector.
+  Value scale;
+  std::array<Value, 2> sides{product.getLhs(), product.getRhs()};
+  for (Value &side : sides) {
+    while (axis != kHead && graph.stageOf(side) < 0 && b.axes.of(side).has(axis)) {
+      Operation *op = side.getDefiningOp();
+      auto scalar = llvm::find_if(op->getOperands(), [&](Value x) { return b.axes.of(x).features().empty(); });
+      if (isa<arith::NegFOp>(op))
+        scale = b.sub({}, b.orOne(scale)), side = op->getOperand(0);
+      else if (isa<arith::MulFOp>(op) && scalar != op->getOperands().end())
+        scale = b.mul(scale, *scalar), side = op->getOperand(*scalar == op->getOperand(0) ? 1 : 0);
+      else
+        break;
+    }
+  }
+  Value &sum = sums[{sides[0], sides[1], axis}];
+  if (!sum)
+    sum = b.contract(sides[0], sides[1], axis);
+  return b.mul(scale, sum);
+}
+
 void Adjoints::add(Value value, Value term, AxisSet from) {
   if (!term || !isActive(value))
     return;
-  for (Axis axis : ((from - b.axes.of(value)) & b.axes.tiled()).list()) {
-    auto product = term.getDefiningOp<arith::MulFOp>();
-    term =
-        b.contract(product ? product.getLhs() : term, product ? product.getRhs() : Value(), axis);
-  }
+  for (Axis axis : ((from - b.axes.of(value)) & b.axes.tiled()).list())
+    term = sumAlong(term, axis);
   Value &sum = (b.axes.of(term).has(kTime) ? perToken : once)[value];
   sum = b.add(sum, term);
 }

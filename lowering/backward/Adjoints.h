@@ -30,8 +30,11 @@ public:
   mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr,
                             mlir::Operation *end = nullptr);
 
-private:
+/// Whether it depends on an input whose gradient is wanted.
   bool isActive(mlir::Value value);
+
+private:
+  mlir::Value sumAlong(mlir::Value term, rec::Axis axis);
   mlir::LogicalResult propagate(mlir::Operation *op, mlir::Value adjoint);
   void propagate(rec::AtOp op, mlir::Value adjoint);
   void propagate(rec::RunningOp op);
@@ -42,6 +45,7 @@ private:
   Algebra &b;
   llvm::DenseMap<mlir::Value, bool> activity;
   llvm::DenseMap<mlir::Value, mlir::Value> perToken, once;
+  llvm::DenseMap<std::tuple<mlir::Value, mlir::Value, rec::Axis>, mlir::Value> sums;
 };
 
 } // namespace recurc

@@ -8,6 +8,9 @@
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/IntrinsicInst.h"
 
 using namespace mlir;
 
@@ -28,6 +31,30 @@ void applyLaunchRules(llvm::Function &function, const Kernel &kernel, int blocks
     parameter.addAttr(llvm::Attribute::getWithByValType(context, bytes));
     parameter.addAttr(llvm::Attribute::getWithAlignment(context, llvm::Align(kTensorMapAlignment)));
     parameter.addAttr(llvm::Attribute::get(context, "nvvm.grid_constant"));
+  }
+}
+
+/// The next kernel may start once every block of this one has. A kernel that runs beside an earlier
+/// one ends after it, since later ones wait only for the last.
+void allowOverlap(llvm::Function &function, bool waitsAtStart) {
+  // The arithmetic before the first access need not wait.
+  llvm::IRBuilder<> b(&*llvm::find_if(function.getEntryBlock(), [](llvm::Instruction &x) {
+    return x.isTerminator() || (x.mayReadOrWriteMemory() && !isa<llvm::IntrinsicInst>(x));
+  }));
+  auto issue = [&](const char *text, const char *constraints) {
+    b.CreateCall(llvm::InlineAsm::get(llvm::FunctionType::get(b.getVoidTy(), false), text,
+                                      constraints, /*hasSideEffects=*/true));
+  };
+  issue("griddepcontrol.launch_dependents;", "");
+  if (waitsAtStart)
+    return issue("griddepcontrol.wait;", "~{memory}");
+  for (llvm::BasicBlock &block : function) {
+    if (!isa<llvm::ReturnInst>(block.getTerminator()))
+      continue;
+    b.SetInsertPoint(block.getTerminator());
+    issue("{ .reg .pred last; .reg .b32 next, count; mov.u32 next, %ctaid.x; add.u32 next, next, 1; "
+          "mov.u32 count, %nctaid.x; setp.eq.u32 last, next, count; @last griddepcontrol.wait; }",
+          "");
   }
 }
 
@@ -57,6 +84,8 @@ FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan
         return emitError(module.getLoc(), "the plan does not match the kernel '")
                << kernel.name << "'; start again from the spec";
       applyLaunchRules(*function, kernel, variant.blocksPerProcessor);
+      if (kernel.waitsAtStart || (plan.steps.size() > 1 && !kernel.written.empty()))
+        allowOverlap(*function, kernel.waitsAtStart);
     }
   }
   llvm::Expected<std::string> ptx =

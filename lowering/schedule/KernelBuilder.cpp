@@ -1,5 +1,6 @@
 #include "lowering/schedule/KernelBuilder.h"
 
+#include "dialect/chunk/ChunkOps.h"
 #include "lowering/Types.h"
 
 using namespace mlir;
@@ -122,6 +123,12 @@ Kernel KernelBuilder::discard() {
 Kernel KernelBuilder::finish(Plan &plan) {
   Kernel &made = frame.kernel;
   made.sharedBytes += target.reservedBytes;
+  made.waitsAtStart = target.capability >= 90 && frame.func->hasAttr(kDecodeAttribute);
+  // Two chunked kernels would crowd the multiprocessors that come free first.
+  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty();
+  for (auto output : frame.func.getOps<rec::OutputOp>())
+    if (target.capability >= 90 && !made.waitsAtStart && !isChunked)
+      made.written.push_back(output.getName().str());
   if (savedWords != 0) {
     auto step = static_cast<int>(plan.steps.size()) - 1;
     std::vector<Count> shape = made.grid;

@@ -4,6 +4,8 @@
 #include "lowering/Frame.h"
 #include "lowering/Types.h"
 
+#include "llvm/ADT/SetVector.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -73,6 +75,11 @@ Value Graph::pin(Value value, int stage) {
   return value;
 }
 
+Value Graph::pinAlone(Value value, int stage) {
+  alone.insert(value);
+  return pin(value, stage);
+}
+
 Value Graph::pinToFeeder(Value value) {
   for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size();
        ++stage)
@@ -107,8 +114,10 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
   int body = addParallelStage("that state at each token, and what needs it",
                               isReverse ? Access::Open : Access::Feeder, isReverse);
   Value added = follow(addCarry(summary, features), b.number(0), factor, term).final;
-  Value kept =
-      factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
+  // Without a factor the tokens need no order. A period is then taken once, of a larger number.
+  if (!factor && (!period || isNarrow()) && (features | AxisSet{kTime}).within(axes.of(term)))
+    spanSums[added] = term;
+  Value kept = factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
              : Value();
   Carry &overSpans = addCarry(chain, features), &withinSpan = addCarry(body, features);
   overSpans.final = pin(running.getFinal(), chain);
@@ -162,7 +171,7 @@ int Graph::leftover(int first) {
 int Graph::infer(Operation *op) {
   int stage = -1;
   for (Value operand : op->getOperands())
-    if (int owner = stageOf(operand); owner >= 0 && stages[owner].access == Access::Open)
+    if (int owner = stageOf(operand); owner >= 0 && stages[owner].access == Access::Open && !alone.contains(operand))
       stage = std::max(stage, owner);
   if (stage < 0 || isa<AtOp>(op))
     return -1;
@@ -248,13 +257,32 @@ const Port &Graph::transfer(Value value) {
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool isTile = has.has(kTime) && !has.features().empty() && !precise.contains(value);
   Port port = makeTemporary(dims, isTile ? tile : real);
+  if (Value term = spanSums.lookup(value)) {
+    // A stage that has the terms at hand saves the summary from running.
+    int maker = stageOf(term);
+    bool isAtHand = maker >= 0 && stages[maker].rules.parallel && stages[maker].rules.span == rules.span;
+    results[isAtHand ? maker : stage].push_back({term, port});
+    return transfers[value] = port;
+  }
   results[stage].push_back(isPerSpan && rules.overSpans != 0
                                ? Result{edgeOf->current, alongSpans(port)}
                                : Result{value, port});
   return transfers[value] = port;
 }
 
-void Graph::joinScan(Value value) {
+bool Graph::isUsedBeforeTail(Value value) {
+  llvm::SetVector<Value> reached;
+  reached.insert(value);
+  for (size_t i = 0; i < reached.size(); ++i) {
+    if (int stage = stageOf(reached[i]); stage >= 0 && stage < tail)
+      return true;
+    for (Operation *user : reached[i].getUsers())
+      reached.insert_range(user->getResults());
+  }
+  return false;
+}
+
+Value Graph::joinScan(Value value) {
   for (auto &[stage, made] : llvm::reverse(results)) {
     StringAttr rows = stages[stage].rules.rows;
     Operation *op = value.getDefiningOp();
@@ -264,10 +292,14 @@ void Graph::joinScan(Value value) {
           return (stageOf(x) >= 0 || x.getDefiningOp<InputOp>()) && axes.of(x).has(kTime) &&
                  axes.of(x).features() == AxisSet{axes.axis(rows)};
         })) {
-      pin(value, stage);
-      return;
+      Value joined = pin(OpBuilder(op).clone(*op)->getResult(0), stage);
+      for (Operation *user : llvm::to_vector(value.getUsers()))
+        if (user->getNumResults() == 1 && !isUsedBeforeTail(user->getResult(0)))
+          user->replaceUsesOfWith(value, joined);
+      return joined;
     }
   }
+  return value;
 }
 
 SmallVector<Port> Graph::route(const Contributions &contributions) {
@@ -279,7 +311,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
   for (Value value : contributions.values) {
     bool sumsTokens = axes.of(value).has(kTime) && !wanted.has(kTime);
     if (sumsTokens && stageOf(value) < 0)
-      joinScan(value);
+ value = joinScan(value);
     int stage = stageOf(value);
     if (stage < 0 || stages[stage].access != Access::Open ||
         (stages[stage].rules.rows && !wanted.has(axes.axis(stages[stage].rules.rows))))

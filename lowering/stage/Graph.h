@@ -76,6 +76,8 @@ public:
   int stageOf(mlir::Value value);
   /// Gives the op that makes this value a stage.
   mlir::Value pin(mlir::Value value, int stage);
+  /// The same, without drawing the ops that use it into that stage.
+  mlir::Value pinAlone(mlir::Value value, int stage);
   /// Gives it the first feeder stage that can make it.
   mlir::Value pinToFeeder(mlir::Value value);
   /// Keeps all the value's bits on its way between stages.
@@ -126,9 +128,10 @@ private:
   Port alongSpans(Port port);
   /// The temporary that brings a value to later stages.
   const Port &transfer(mlir::Value value);
+  bool isUsedBeforeTail(mlir::Value value);
   /// Gives a product of two tensors to a chunked stage that runs anyway and has their axis as its
-  /// rows, which saves the tail from reading them.
-  void joinScan(mlir::Value value);
+  /// rows, which saves the tail from reading them. Returns the copy that it makes there.
+  mlir::Value joinScan(mlir::Value value);
   /// Returns the temporaries that still have to be added up.
   llvm::SmallVector<Port> route(const Contributions &contributions);
   rec::FuncOp startFunction(rec::Stage rules);
@@ -142,7 +145,9 @@ private:
   std::deque<Carry> carries;
   llvm::DenseMap<mlir::Value, int> owners;
   std::array<llvm::DenseMap<mlir::Value, int>, 2> firstUses;
-  llvm::DenseSet<mlir::Value> precise;
+  llvm::DenseSet<mlir::Value> precise, alone;
+  /// For the sum of each span's tokens: its terms.
+  llvm::DenseMap<mlir::Value, mlir::Value> spanSums;
   std::vector<Contributions> tensors;
   std::map<int, std::vector<Result>> results;
   llvm::DenseMap<mlir::Value, Port> transfers;

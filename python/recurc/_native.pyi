@@ -1,11 +1,17 @@
 from collections.abc import Sequence
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 _Place: TypeAlias = tuple[int, int]
 _View: TypeAlias = tuple[str, int, str, Sequence[int], Sequence[int], _Place]
 
 def version() -> str: ...
 def devices() -> str: ...
+
+class Fingerprinter:
+    def __init__(self, exchange: object, tensor: type, parameter: type) -> None: ...
+    def __call__(
+        self, args: tuple[object, ...], kwargs: dict[str, Any], has_gradients: bool
+    ) -> tuple[bytes, list[Any], list[int]] | None: ...
 
 class Config:
     def set_number(self, name: str, value: float, /) -> Self: ...

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 import warnings
 from typing import Any, NamedTuple
 
@@ -56,6 +57,32 @@ class Launch(NamedTuple):
     needs_zeros: bool
     #: The Vulkan device that takes copies of the tensors, if one does.
     stage: tuple[int, int] | None
+
+    def start(self, addresses: list[int]) -> None:
+        bound, size, device, *_ = self
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        # The public way to the stream takes longer than the launch.
+        stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+        bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+
+
+class Recording(threading.local):
+    #: Unless it is None, it takes the runner, the launch, the inputs and the outputs of each.
+    launches: list[Any] | None = None
+
+
+recorded = Recording()
+
+
+def is_observed() -> bool:
+    """Whether PyTorch is tracing or transforming calls, and so has to see each one."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 @functools.cache
@@ -123,20 +150,17 @@ class Runner:
                 self._launches.clear()
             launch = self._launches[key] = self._prepare(tensors, request)
         self.count += 1
-        bound, size, device, described, needs_zeros, stage = launch
-        make = torch.zeros if needs_zeros else torch.empty
+        make = torch.zeros if launch.needs_zeros else torch.empty
         outputs = [
-            tensors[x] if isinstance(x, str) else make(x[0], dtype=x[1], device=device)
-            for x in described
+            tensors[x] if isinstance(x, str) else make(x[0], dtype=x[1], device=launch.device)
+            for x in launch.outputs
         ]
-        if stage:
-            run_staged(launch, stage, list(tensors.values()), outputs)
-            return outputs
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        # The public way to the stream takes longer than the launch.
-        stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
-        addresses += [x.data_ptr() for x in outputs]
-        bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+        if recorded.launches is not None:
+            recorded.launches.append((self, launch, list(tensors.values()), outputs))
+        if launch.stage:
+            run_staged(launch, launch.stage, list(tensors.values()), outputs)
+        else:
+            launch.start(addresses + [x.data_ptr() for x in outputs])
         return outputs
 
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recurc import _native, settings
 from recurc.interface import Options, Tensors, is_state
-from recurc.launch import Request, Runner
+from recurc.launch import Request, Runner, is_observed
 from recurc.library import CustomOps
 from recurc.slots import Slots
 
@@ -30,13 +30,8 @@ def _can_skip_dispatch(tensors: Tensors) -> bool:
         return False
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("recurc has no forward-mode derivatives; use the backward pass")
-    for x in tensors.values():
-        if type(x) not in _PLAIN or x.is_meta or x.is_neg():
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+    return not is_observed() and not any(
+        type(x) not in _PLAIN or x.is_meta or x.is_neg() for x in tensors.values()
     )
 
 

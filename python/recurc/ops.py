@@ -19,6 +19,7 @@ from torch import Tensor
 from recurc import settings
 from recurc.operator import BUILTINS, load
 from recurc.parallel import ContextParallel
+from recurc.shortcut import with_shortcuts
 from recurc.slots import Slots
 
 _OPERATORS = {name: load(name) for name in BUILTINS}
@@ -39,6 +40,7 @@ def _run(
     return operator._apply(tensors, options, slots, parallel, True, settings.current)
 
 
+@with_shortcuts
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -69,6 +71,7 @@ def causal_conv1d(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def selective_scan(
     x: Tensor,
     dt: Tensor,
@@ -109,6 +112,7 @@ def selective_scan(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def ssd(
     x: Tensor,
     dt: Tensor,
@@ -149,6 +153,7 @@ def ssd(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def mamba3_siso(
     q: Tensor,
     k: Tensor,
@@ -197,6 +202,7 @@ def mamba3_siso(
     )
 
 
+@with_shortcuts
 def gdn2(
     q: Tensor,
     k: Tensor,
@@ -243,6 +249,7 @@ def gdn2(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def kda(
     q: Tensor,
     k: Tensor,
@@ -281,6 +288,7 @@ def kda(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -319,6 +327,7 @@ def gated_delta_rule(
     return results["out"], results["final_state"]
 
 
+@with_shortcuts
 def gla(
     q: Tensor,
     k: Tensor,

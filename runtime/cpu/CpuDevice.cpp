@@ -42,7 +42,7 @@ public:
 private:
   void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
            void *) const override {
-    for (const auto &[kernel, blocks, tokens, operands] : dispatches) {
+    for (const auto &[kernel, blocks, tokens, operands, startsEarly] : dispatches) {
       std::vector<int64_t> arguments;
       arguments.reserve(operands.size());
       for (const Operand &operand : operands)

@@ -36,6 +36,16 @@ CUtensorMap encodeMap(const Argument &argument, const Operand &operand, int64_t 
   return map;
 }
 
+/// Graphs take such launches from CUDA 12.3.
+bool capturesEarlyStarts() {
+  static const int version = [] {
+    int found = 0;
+    RECURC_CUDA(cuDriverGetVersion, &found);
+    return found;
+  }();
+  return version >= 12030;
+}
+
 CUmodule loadModule(const std::string &ptx) {
   std::array<char, 4096> log{};
   std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -82,7 +92,7 @@ void CudaProgram::report(const Kernel &kernel, nlohmann::json &entry) const {
 void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                       void *stream) const {
   ContextGuard guard(context);
-  for (const auto &[kernel, blocks, tokens, operands] : dispatches) {
+  for (const auto &[kernel, blocks, tokens, operands, startsEarly] : dispatches) {
     std::vector<Parameter> parameters(operands.size());
     std::vector<void *> pointers(operands.size());
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -93,8 +103,12 @@ void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *c
         parameters[i].number = value;
       pointers[i] = &parameters[i];
     }
-    RECURC_CUDA(cuLaunchKernel, functions.at(kernel), blocks, 1, 1, kernel->threads, 1, 1,
-                kernel->sharedBytes, static_cast<CUstream>(stream), pointers.data(), nullptr);
+    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config{static_cast<unsigned>(blocks), 1, 1, static_cast<unsigned>(kernel->threads), 1, 1,
+                          static_cast<unsigned>(kernel->sharedBytes), static_cast<CUstream>(stream), &early,
+                          startsEarly && capturesEarlyStarts() ? 1U : 0U};
+    RECURC_CUDA(cuLaunchKernelEx, &config, functions.at(kernel), pointers.data(), nullptr);
   }
 }
 

@@ -67,6 +67,7 @@ uint8_t *resolve(CUdeviceptr address, size_t size, bool isWrite) {
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char **text) { return give(text, report.c_str()); }
+CUresult cuDriverGetVersion(int *version) { return give(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int *count) { return give<int>(count, contexts.size()); }
 CUresult cuDeviceGet(CUdevice *device, int index) { return give(device, index); }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) { return give(bytes, size_t{8} << 30); }
@@ -180,13 +181,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocksY, unsigned blocksZ,
-                        unsigned threads, unsigned threadsY, unsigned threadsZ,
-                        unsigned sharedBytes, CUstream, void **arguments, void **) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **) {
+  unsigned blocks = config->gridDimX, threads = config->blockDimX, sharedBytes = config->sharedMemBytes;
   return guarded(CUDA_ERROR_LAUNCH_FAILED, [&] {
     const Kernel &kernel = *function->kernel;
     require(function->context == current.back(), "the kernel belongs to another context");
-    require(blocksY * blocksZ * threadsY * threadsZ == 1, "the simulator knows only flat grids");
+    require(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1, "the simulator knows only flat grids");
     require(blocks - 1 < INT32_MAX && threads - 1 < unsigned(kernel.mostThreads) &&
                 sharedBytes <= unsigned(kernel.mostSharedBytes),
             "the launch is empty or too large");
@@ -196,7 +196,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocksY, 
       std::memcpy(&launch.parameters[parameter.offset], *arguments++, parameter.bytes);
     }
     require(launch.parameters.size() <= 4096, "drivers before 12.1 take 4096 bytes of parameters");
-    memory.startLaunch(current.back()->device);
+    bool startsEarly = config->numAttrs == 1;
+    require(config->numAttrs == 0 || (startsEarly && config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION),
+            "the simulator does not know this attribute");
+    memory.startLaunch(current.back()->device, startsEarly);
     run(launch);
+    require(memory.hasWaited(), "race: a kernel that starts early never waits for the one before");
   });
 }

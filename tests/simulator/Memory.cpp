@@ -8,6 +8,9 @@
 namespace simulator {
 namespace {
 
+/// Since the last allocation. Until then, bits that look like poison are the host's own.
+bool hasReadUnwritten = false;
+
 bool happensBefore(const Access &early, const Access &late, const Knowledge &known) {
   return early.time < known.ordinary[early.agent] ||
          (early.agent == late.agent && early.lane == late.lane && early.lane != kManyLanes);
@@ -26,7 +29,7 @@ void SharedMemory::reset(size_t size, size_t warpCount) {
   bytes.resize(size);
   for (size_t i = 0; i < size; ++i)
     bytes[i] = static_cast<uint8_t>(kPoison >> i % 2 * 8);
-  unwrittenReads.clear();
+  
   cells.assign((size + 1) / 2, {});
   reads.resize(std::max(reads.size(), cells.size() * warpCount));
 }
@@ -44,8 +47,8 @@ const uint8_t *SharedMemory::read(uint64_t address, size_t size, Access access,
   for (size_t index = first / 2; index < (first + size + 1) / 2; ++index) {
     Cell &cell = cells[index];
     bool isWritten = cell.write.line != 0;
-    if (!isWritten)
-      unwrittenReads.insert(access.line);
+ hasReadUnwritten |= !isWritten;
+    
     if (isWritten && !happensBefore(cell.write, access, known))
       throw race("written", address, cell.write);
     if (isWritten && access.isAsyncProxy && !cell.write.isAsyncProxy &&
@@ -82,20 +85,6 @@ void SharedMemory::write(uint64_t address, std::span<const uint8_t> data, Access
   std::ranges::copy(data, &bytes[first]);
 }
 
-void SharedMemory::checkDefined(std::span<const uint8_t> stored) const {
-  // The low half of a word may be the fraction of an f32.
-  for (size_t end = stored.size(); !unwrittenReads.empty() && end >= 2;
-       end -= std::min<size_t>(end, 4)) {
-    if (!isPoison(stored[end - 1] << 8 | stored[end - 2]))
-      continue;
-    std::string lines;
-    for (int line : unwrittenReads)
-      lines += " " + std::to_string(line);
-    throw Fault("unwritten: this value comes from shared memory that was read at one of the lines" +
-                lines);
-  }
-}
-
 void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time) {
   for (Cell &cell : std::span(cells).subspan((address - kSharedStart) / 2, size / 2))
     cell.write.agent = agent, cell.write.time = time, cell.write.lane = kManyLanes;
@@ -103,10 +92,11 @@ void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time)
 
 uint64_t DeviceMemory::allocate(size_t size, int device) {
   constexpr uint64_t kGap = 1 << 20;
-  Allocation made{next,
+  hasReadUnwritten = false;
+ Allocation made{next,
                   size,
                   device,
-                  {static_cast<uint8_t *>(std::calloc(size, 1)), std::free},
+                  {static_cast<uint8_t *>(std::calloc(size + 1, 1)), std::free},
                   {static_cast<Cell *>(std::calloc(size / 2 + 1, sizeof(Cell))), std::free}};
   if (!made.bytes || !made.cells)
     throw std::bad_alloc();
@@ -146,20 +136,22 @@ DeviceMemory::Allocation &DeviceMemory::findOnDevice(uint64_t address, size_t si
 uint8_t *DeviceMemory::expose(uint64_t address, size_t size, bool isWrite) {
   Allocation &found = find(address, size);
   size_t first = address - found.start;
-  if (isWrite)
-    std::fill_n(found.cells.get() + first / 2, (size + 1) / 2, Cell{kHost, 0});
+  found.isOfHost |= isWrite;
+ if (isWrite) std::fill_n(found.cells.get() + first / 2, (size + 1) / 2, Cell{kHost, 0});
   return found.bytes.get() + first;
 }
 
-void DeviceMemory::startLaunch(int device) { currentDevice = device, firstBlock = block + 1; }
+void DeviceMemory::startLaunch(int device, bool startsEarly) {
+  currentDevice = device, firstOwn = block + 1, isOrdered = !startsEarly;
+  firstRunning = startsEarly ? firstRunning : firstOwn;
+}
 
 const uint8_t *DeviceMemory::read(uint64_t address, size_t size) {
   Allocation &found = findOnDevice(address, size);
   size_t first = address - found.start;
   for (Cell &cell : std::span(found.cells.get() + first / 2, (size + 1) / 2)) {
-    if (cell.writer == 0)
-      throw Fault("unwritten: byte " + std::to_string(first) + " of an allocation of " +
-                  std::to_string(found.size) + " is read");
+    hasReadUnwritten |= cell.writer == 0;
+ if (cell.writer == 0) std::memcpy(found.bytes.get() + 2 * (&cell - found.cells.get()), &kPoison, 2);
     if (cell.writer >= firstBlock && cell.writer != block)
       throw Fault("race: another block writes the device memory that this one reads");
     // The launch's first reader is kept, since the last one may be the block that writes.
@@ -171,6 +163,10 @@ const uint8_t *DeviceMemory::read(uint64_t address, size_t size) {
 void DeviceMemory::write(uint64_t address, std::span<const uint8_t> data) {
   Allocation &found = findOnDevice(address, data.size());
   size_t first = address - found.start;
+  // The low half of a word may be the fraction of an f32.
+  for (size_t end = data.size(); hasReadUnwritten && found.isOfHost && end >= 2; end -= std::min<size_t>(end, 4))
+    if (isPoison(data[end - 1] << 8 | data[end - 2]))
+      throw Fault("unwritten: this value comes from memory that was read before it was written");
   bool isRepeated = std::memcmp(found.bytes.get() + first, data.data(), data.size()) == 0;
   for (Cell &cell : std::span(found.cells.get() + first / 2, (data.size() + 1) / 2)) {
     if (cell.reader >= firstBlock && cell.reader != block)

@@ -4,7 +4,7 @@
 #include "tests/simulator/Ptx.h"
 
 #include <memory>
-#include <set>
+
 #include <span>
 
 namespace simulator {
@@ -45,10 +45,7 @@ public:
              const Knowledge &known);
   /// Names the author of a write that was in flight.
   void land(uint64_t address, size_t size, int agent, uint32_t time);
-  /// Padding may be read before it is written, and then dropped. It must not reach device memory.
-  void checkDefined(std::span<const uint8_t> stored) const;
-
-private:
+  private:
   void checkBounds(uint64_t address, size_t size) const;
   /// Two bytes.
   struct Cell {
@@ -61,7 +58,7 @@ private:
   std::vector<Cell> cells;
   /// By warp, then by cell.
   std::vector<Access> reads;
-  std::set<int> unwrittenReads;
+  
 };
 
 class DeviceMemory {
@@ -72,9 +69,13 @@ public:
   /// For the host's copies.
   uint8_t *expose(uint64_t address, size_t size, bool isWrite);
 
-  void startLaunch(int device);
-  void startBlock() { ++block; }
-  /// Each throws on an overrun, and on a race with another block of the launch.
+  /// A launch that starts early races with those before it, except in a block that has waited.
+  void startLaunch(int device, bool startsEarly);
+  void startBlock() { ++block, firstBlock = firstRunning; }
+  void awaitEarlierLaunches() { firstBlock = firstOwn, isOrdered = true; }
+  [[nodiscard]] bool hasWaited() const { return isOrdered; }
+  /// Each throws on an overrun, and on a race with another block of the launch. Padding may be
+  /// read before it is written, here or in shared memory, but nothing computed from it may reach a result.
   const uint8_t *read(uint64_t address, size_t size);
   void write(uint64_t address, std::span<const uint8_t> data);
 
@@ -90,6 +91,8 @@ private:
     /// From calloc, whose pages cost nothing until they are touched.
     std::unique_ptr<uint8_t, void (*)(void *)> bytes;
     std::unique_ptr<Cell, void (*)(void *)> cells;
+ /// The host has written to it, so it is no workspace.
+ bool isOfHost = false;
   };
   static constexpr uint32_t kHost = 1;
 
@@ -100,7 +103,10 @@ private:
   Allocation *recent = nullptr;
   /// No host address is this high, and none is used twice.
   uint64_t next = uint64_t{1} << 56;
-  uint32_t block = kHost, firstBlock = kHost;
+  uint32_t block = kHost;
+  /// The first block that may run beside the current one, beside its launch, and in its launch.
+  uint32_t firstBlock = kHost + 1, firstRunning = kHost + 1, firstOwn = kHost + 1;
+  bool isOrdered = true;
   int currentDevice = 0;
 };
 

@@ -31,7 +31,7 @@ uint64_t toBits(T value) {
     return static_cast<uint64_t>(value);
 }
 
-/// What unwritten shared memory holds. It is a NaN in f16, in bf16 and twice over in f32, and
+/// What unwritten memory holds. It is a NaN in f16, in bf16 and twice over in f32, and
 /// arithmetic passes a NaN's bits on.
 inline constexpr uint16_t kPoison = 0x7fd5;
 inline bool isPoison(uint32_t half) { return (half & 0x7fff) == kPoison; }

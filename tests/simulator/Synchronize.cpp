@@ -185,7 +185,9 @@ Action decodeSynchronization(const Instruction &instruction) {
     return meetBlock;
   if (name == "fence" && instruction.has("proxy"))
     return fenceProxy;
-  if (name == "setmaxnreg")
+  if (name == "griddepcontrol" && instruction.has("wait"))
+    return [](Warp &warp) { return warp.block->launch->memory.awaitEarlierLaunches(), true; };
+  if (name == "setmaxnreg" || name == "griddepcontrol")
     return [](Warp &) { return true; };
   if (name == "elect")
     return [rows = instruction.operands[0].rows](Warp &warp) {

@@ -11,6 +11,7 @@ from recurc import ops
 from recurc.compat.common import is_silu, refuse
 from recurc.nn.common import rms_norm
 from recurc.scanning import scan
+from recurc.shortcut import with_shortcuts
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -116,6 +117,7 @@ def chunk_gated_delta_rule(
     )
 
 
+@with_shortcuts
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -208,6 +210,7 @@ def chunk_kda(
     )
 
 
+@with_shortcuts
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -286,6 +289,7 @@ def chunk_gdn2(
     )
 
 
+@with_shortcuts
 def fused_recurrent_gdn2(
     q: Tensor,
     k: Tensor,
@@ -344,6 +348,7 @@ def chunk_gla(
     )
 
 
+@with_shortcuts
 def fused_recurrent_gla(
     q: Tensor,
     k: Tensor,

@@ -12,6 +12,7 @@ from recurc import ops
 from recurc.compat.common import Packing, refuse
 from recurc.compat.conv import causal_conv1d_fn
 from recurc.nn.common import rms_norm
+from recurc.shortcut import with_shortcuts
 from recurc.slots import Slots
 
 _UNLIMITED = (-math.inf, math.inf)
@@ -112,6 +113,7 @@ def mamba_inner_fn(
     )
 
 
+@with_shortcuts
 def selective_state_update(
     state: Tensor,
     x: Tensor,
