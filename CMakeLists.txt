@@ -32,6 +32,13 @@ add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initi
                     -ffunction-sections -fdata-sections)
 add_link_options(-fuse-ld=lld -B${LLVM_TOOLS_BINARY_DIR} LINKER:--gc-sections)
 
+option(RECURC_FUZZ "Instrument everything for libFuzzer, ASan and UBSan" OFF)
+if(RECURC_FUZZ)
+  # LLVM's classes have no type information for the check of vptr.
+  add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr
+                      -fno-sanitize-recover=all -gline-tables-only)
+endif()
+
 add_subdirectory(dialect)
 add_subdirectory(lowering)
 add_subdirectory(runtime)

@@ -121,7 +121,8 @@ def mamba3_siso(
     now = dt * wide(trap).sigmoid()
     for q_t, k_t, v_t, decay, late, early, turn in each_token(
         to_heads(q, heads) + q_bias, to_heads(k, heads) + k_bias, wide(v),
-        *(x[..., None, None] for x in (log_decay.exp(), now, dt - now)), math.pi * wide(angles).tanh() * dt[..., None],
+        *(x[..., None, None] for x in (log_decay.exp(), now, dt - now)),
+        math.pi * wide(angles).tanh() * dt[..., None],
     ):  # fmt: skip
         phase = (phase + turn) % (2 * math.pi)
         key = rotate(k_t, phase)

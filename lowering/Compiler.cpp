@@ -3,6 +3,7 @@
 #include "dialect/contract/Error.h"
 #include "dialect/contract/Indices.h"
 #include "lowering/Backends.h"
+#include "lowering/Limits.h"
 
 #include "lowering/Planner.h"
 #include "lowering/Registration.h"
@@ -34,6 +35,7 @@ class Compilation {
 public:
   explicit Compilation(const Source &source)
       : name(source.name), context(makeRegistry(), MLIRContext::Threading::DISABLED) {
+    checkText(source);
     context.printOpOnDiagnostic(false);
     context.getDiagEngine().registerHandler([this](Diagnostic &diagnostic) {
       if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
@@ -44,7 +46,7 @@ public:
     });
     llvm::SourceMgr sources;
     sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(source.text, name), SMLoc());
-    module = parseSourceFile<ModuleOp>(sources, &context);
+    module = parseSourceFile<ModuleOp>(sources, ParserConfig(&context, /*verifyAfterParse=*/false));
     check(success(static_cast<bool>(module)), Error::Kind::InvalidSpec);
     Block &body = *module->getBody();
     if (!llvm::hasSingleElement(body) ||
@@ -54,6 +56,14 @@ public:
                   at(body.empty() ? module->getLoc() : body.back().getLoc(),
                      "error: a spec is one rec.func, or the output of `recurc compile --emit`"));
     func = dyn_cast<rec::FuncOp>(body.front());
+    int count = 0;
+    if (func)
+      func.walk([&](Operation *op) {
+        if (++count == kMostOps + 1)
+          emitError(op->getLoc(), "a spec has at most ")
+              << kMostOps << " ops; compute some values outside it";
+      });
+    check(success(count <= kMostOps && succeeded(verify(*module))), Error::Kind::InvalidSpec);
     if (func && func.getStage())
       throw Error(Error::Kind::InvalidSpec,
                   at(func.getLoc(),
@@ -269,6 +279,16 @@ private:
   Plan plan;
 };
 
+template <class Work>
+auto withCompilation(const Source &source, Work work) {
+  std::invoke_result_t<Work, Compilation &> result;
+  runGuarded([&] {
+    Compilation compilation(source);
+    result = work(compilation);
+  });
+  return result;
+}
+
 } // namespace
 
 Compiled compileMatrixProbe(const std::string &target) {
@@ -286,13 +306,17 @@ Compiled compileMatrixProbe(const std::string &target) {
   return compiled;
 }
 
-std::optional<Interface> describe(const Source &source) { return Compilation(source).interface(); }
+std::optional<Interface> describe(const Source &source) {
+  return withCompilation(source, [](Compilation &x) { return x.interface(); });
+}
 
-std::vector<PartSummary> summarize(const Source &source) { return Compilation(source).summarize(); }
+std::vector<PartSummary> summarize(const Source &source) {
+  return withCompilation(source, [](Compilation &x) { return x.summarize(); });
+}
 
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level) {
-  return Compilation(source).run(signature, options, level);
+  return withCompilation(source, [&](Compilation &x) { return x.run(signature, options, level); });
 }
 
 } // namespace recurc

@@ -1,20 +1,28 @@
 #include "runtime/Bundle.h"
 
 #include "runtime/Assumptions.h"
-#include "runtime/Digest.h"
+#include "runtime/Sealed.h"
 
-#include <nlohmann/json.hpp>
+#include <charconv>
 
 using nlohmann::json;
 
 template <>
 struct nlohmann::adl_serializer<recurc::OptionValue> {
   // NOLINTBEGIN(readability-identifier-naming): the library calls these.
+  // A number is written as text, since JSON has no infinity.
   static void to_json(json &to, const recurc::OptionValue &value) {
-    std::visit([&](auto plain) { to = plain; }, value);
+    std::array<char, 32> text{};
+    if (const auto *number = std::get_if<double>(&value))
+      to = std::string(text.data(), std::to_chars(text.begin(), text.end(), *number).ptr);
+    else
+      to = std::get<bool>(value);
   }
   static void from_json(const json &from, recurc::OptionValue &value) {
-    value = from.is_boolean() ? recurc::OptionValue(from.get<bool>()) : from.get<double>();
+    double number = 0;
+    if (std::string text = from.is_boolean() ? "" : from.get<std::string>(); !text.empty())
+      std::from_chars(text.data(), text.data() + text.size(), number);
+    value = from.is_boolean() ? recurc::OptionValue(from.get<bool>()) : number;
   }
 };
 
@@ -86,7 +94,8 @@ void checkSettings(const Precompiled &kernel, const Config &config, const Call &
       return values.contains(option.name) ? values.at(option.name) : option.defaultValue;
     };
     if (auto own = valueIn(kernel.signature.options); own != valueIn(call.settings.options))
-      throw invalid("it has " + option.name + "=" + (own ? json(*own).dump() : "its default"));
+      throw invalid("it has " + option.name + "=" +
+                    (own ? llvm::StringRef(json(*own).dump()).trim('"').str() : "its default"));
   }
   bool isChunked = kernel.binary.plan.form == "chunked";
   if ((!asked.target.empty() && asked.target != made.target) ||
@@ -100,20 +109,40 @@ void checkSettings(const Precompiled &kernel, const Config &config, const Call &
         "it has another target, form, chunk, precision or split than the config asks for");
 }
 
+/// What the runtime takes for granted of an interface and a signature.
+bool isSound(const Spec &spec) {
+  auto isType = [](DType x) { return static_cast<size_t>(x) < kDTypeNames.size(); };
+  const Interface &interface = *spec.interface;
+  bool sound = !interface.outputs.empty();
+  for (const TensorDecl &tensor :
+       llvm::concat<const TensorDecl>(interface.inputs, interface.outputs))
+    sound &= (!tensor.dtype || isType(*tensor.dtype)) &&
+             tensor.distribution <= Distribution::Small && tensor.distribution >= Distribution();
+  for (const Precompiled &kernel : spec.compiled) {
+    sound &= kernel.signature.strip >= 1 &&
+             llvm::all_of(llvm::make_second_range(kernel.signature.indices), isType);
+    for (const TensorBinding &binding : llvm::make_second_range(kernel.signature.tensors))
+      sound &= isType(binding.dtype) && binding.alignment >= 1;
+  }
+  return sound;
+}
+
 } // namespace
 
 bool isBundle(std::string_view bytes) { return bytes.starts_with(kMagic.data()); }
 
 std::string writeBundle(const Interface &interface, const std::vector<Precompiled> &kernels) {
   json entries = json::array();
-  for (const auto &[signature, options, binary] : kernels)
+  std::string code;
+  for (const auto &[signature, options, binary] : kernels) {
     entries.push_back({{"signature", signature},
                        {"options", options},
                        {"plan", toJson(binary.plan)},
-                       {"code", json::binary({binary.code.begin(), binary.code.end()})}});
-  std::string body;
-  json::to_cbor({{"interface", interface}, {"kernels", entries}}, body);
-  return kMagic.str() + std::to_string(kVersion) + "\n" + digestOf(body) + body;
+                       {"codeBytes", binary.code.size()}});
+    code += binary.code;
+  }
+  return kMagic.str() + std::to_string(kVersion) + "\n" +
+         seal({{{"interface", interface}, {"kernels", entries}}, code});
 }
 
 void readBundle(std::string_view bytes, Spec &spec) {
@@ -130,22 +159,21 @@ void readBundle(std::string_view bytes, Spec &spec) {
                                               std::to_string(version) +
                                               ", but this recurc reads up to " +
                                               std::to_string(kVersion) + "; update recurc");
-  llvm::StringRef body = rest.substr(kDigestLength);
-  if (rest.take_front(kDigestLength) != digestOf(body))
-    throw damaged();
   try {
-    json file = json::from_cbor(body.begin(), body.end());
-    spec.interface = file.at("interface").get<Interface>();
-    for (const json &entry : file.at("kernels")) {
-      const json::binary_t &code = entry.at("code").get_binary();
-      spec.compiled.push_back({entry.at("signature").get<Signature>(),
-                               entry.at("options").get<CompileOptions>(),
-                               {planFromJson(entry.at("plan")), {code.begin(), code.end()}}});
+    Sealed file = unseal(rest);
+    spec.interface = file.header.at("interface").get<Interface>();
+    size_t start = 0;
+    for (const json &entry : file.header.at("kernels")) {
+      spec.compiled.push_back(
+          {entry.at("signature").get<Signature>(),
+           entry.at("options").get<CompileOptions>(),
+           {planFromJson(entry.at("plan")), file.code.substr(start, entry.at("codeBytes"))}});
+      start += spec.compiled.back().binary.code.size();
     }
-  } catch (const json::exception &) {
+  } catch (const std::exception &) {
     throw damaged();
   }
-  if (spec.compiled.empty())
+  if (spec.compiled.empty() || !isSound(spec))
     throw damaged();
 }
 

@@ -1,4 +1,4 @@
-// A file of compiled kernels: the line "recurc bundle VERSION", the digest of the rest, and CBOR.
+// A file of compiled kernels: the line "recurc bundle VERSION", and then sealed contents.
 #pragma once
 
 #include "runtime/Device.h"

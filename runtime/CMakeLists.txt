@@ -31,8 +31,9 @@ target_link_libraries(recurc-common PUBLIC
   recurc-contract LLVMSupport LLVMTargetParser Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB jit_sources CONFIGURE_DEPENDS jit/*.cpp)
-add_library(recurc SHARED ${jit_sources} ${embedded})
-target_link_libraries(recurc PRIVATE recurc-lowering)
+add_library(recurc-embedded STATIC ${embedded})
+add_library(recurc SHARED ${jit_sources})
+target_link_libraries(recurc PRIVATE recurc-embedded recurc-lowering)
 add_library(recurc::recurc ALIAS recurc)
 
 # The same API for bundles alone.
@@ -57,3 +58,11 @@ install(TARGETS recurc recurc-runtime EXPORT recurc DESTINATION lib)
 install(DIRECTORY include/recurc DESTINATION include)
 install(EXPORT recurc FILE recurcConfig.cmake NAMESPACE recurc:: DESTINATION lib/cmake/recurc)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/recurcConfigVersion.cmake DESTINATION lib/cmake/recurc)
+
+# For the programs that compile the runtime again, under a sanitizer.
+add_library(recurc-sources INTERFACE)
+target_sources(recurc-sources INTERFACE ${common_sources} ${jit_sources})
+target_include_directories(recurc-sources INTERFACE include)
+target_include_directories(recurc-sources SYSTEM INTERFACE
+  ${RECURC_CUDA_INCLUDE_DIR} ${RECURC_VULKAN_INCLUDE_DIR})
+target_link_libraries(recurc-sources INTERFACE recurc-embedded recurc-lowering ${CMAKE_DL_LIBS})

@@ -44,7 +44,7 @@ void markOverlaps(std::span<Dispatch> dispatches, const Call &call) {
   for (Dispatch &dispatch : dispatches) {
     const Kernel &kernel = *dispatch.kernel;
     std::vector<Use> own = kernel.written.empty() ? std::vector<Use>() : usesOf(kernel, call);
-    bool isBeside =  !own.empty() && !running.empty();
+    bool isBeside = !own.empty() && !running.empty();
     for (const Use &use : own)
       isBeside &= std::ranges::none_of(running, [&](const Use &x) { return x.conflicts(use); });
     if (!isBeside)

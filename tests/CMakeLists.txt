@@ -1,2 +1,3 @@
 add_subdirectory(runtime)
 add_subdirectory(simulator)
+add_subdirectory(fuzz)

@@ -1,8 +1,7 @@
 #include "dialect/contract/Plan.h"
 
 #include "dialect/contract/Error.h"
-
-#include <nlohmann/json.hpp>
+#include "dialect/contract/Json.h"
 
 namespace recurc {
 
@@ -13,13 +12,43 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, firstStep, lastStep)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier, gridDivisor,
-                                   threads, sharedBytes, slabTokens, isTotal, codeStart, codeBytes, waitsAtStart, written)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
+                                                gridDivisor, threads, sharedBytes, slabTokens,
+                                                isTotal, codeStart, codeBytes, waitsAtStart,
+                                                written)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
 // Printed IR from before there were segments lacks `firstSplitStep`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
                                                 temporaries, remarks)
+
+namespace {
+
+/// What the runtime divides by, indexes with or multiplies.
+bool isSound(const Plan &plan) {
+  auto isSmall = [](int64_t x) { return x >= 1 && x <= INT32_MAX; };
+  auto isCount = [&](const Count &x) {
+    return isSmall(x.divisor) || (x.size.empty() && x.divisor == 0);
+  };
+  bool sound = !plan.steps.empty() && plan.firstSplitStep >= 0;
+  for (const Step &step : plan.steps) {
+    sound &= !step.variants.empty();
+    for (const auto &[kernel, cost, blocks, notes] : step.variants) {
+      sound &= isSmall(blocks) && isSmall(kernel.gridDivisor) && isSmall(kernel.threads) &&
+               (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
+               kernel.gridMultiplier >= 0 && kernel.slabTokens >= 0 &&
+               std::ranges::all_of(kernel.grid, isCount);
+      for (const Argument &argument : kernel.arguments)
+        sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;
+    }
+  }
+  for (const Temporary &temporary : plan.temporaries)
+    sound &= !temporary.shape.empty() && temporary.shape.size() == temporary.axes.size() &&
+             isSmall(temporary.elementBytes) && std::ranges::all_of(temporary.shape, isCount);
+  return sound;
+}
+
+} // namespace
 
 std::string toJson(const Plan &plan) {
   return nlohmann::json(plan).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -27,8 +56,11 @@ std::string toJson(const Plan &plan) {
 
 Plan planFromJson(const std::string &text) {
   try {
-    return nlohmann::json::parse(text).get<Plan>();
-  } catch (const nlohmann::json::exception &error) {
+    auto plan = parseJson(text).get<Plan>();
+    if (!isSound(plan))
+      throw std::invalid_argument("a number is out of range");
+    return plan;
+  } catch (const std::exception &error) {
     throw Error(Error::Kind::InvalidSpec, std::string("the launch plan is damaged (") +
                                               error.what() + "); compile the spec again");
   }

@@ -57,7 +57,8 @@ Value Adjoints::sumAlong(Value term, Axis axis) {
   for (Value &side : sides) {
     while (axis != kHead && graph.stageOf(side) < 0 && b.axes.of(side).has(axis)) {
       Operation *op = side.getDefiningOp();
-      auto scalar = llvm::find_if(op->getOperands(), [&](Value x) { return b.axes.of(x).features().empty(); });
+      auto scalar = llvm::find_if(op->getOperands(),
+                                  [&](Value x) { return b.axes.of(x).features().empty(); });
       if (isa<arith::NegFOp>(op))
         scale = b.sub({}, b.orOne(scale)), side = op->getOperand(0);
       else if (isa<arith::MulFOp>(op) && scalar != op->getOperands().end())

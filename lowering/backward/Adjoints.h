@@ -30,7 +30,7 @@ public:
   mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr,
                             mlir::Operation *end = nullptr);
 
-/// Whether it depends on an input whose gradient is wanted.
+  /// Whether it depends on an input whose gradient is wanted.
   bool isActive(mlir::Value value);
 
 private:

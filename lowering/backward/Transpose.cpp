@@ -178,9 +178,11 @@ private:
     // Three scans would each compute it, and two of them would have to split it.
     if (graph.isNarrow() && graph.stageOf(entry.adjoint) < 0 && !isScaledTensor(entry.adjoint)) {
       // The gradient of a gate needs the read, so the first scan runs anyway, and reads the gate.
-      bool isInFirstScan = adjoints.isActive(entry.adjoint) && axes.of(entry.adjoint).features() == AxisSet{row} &&
+      bool isInFirstScan = adjoints.isActive(entry.adjoint) &&
+                           axes.of(entry.adjoint).features() == AxisSet{row} &&
                            isElementwise(entry.adjoint.getDefiningOp());
-      isInFirstScan ? graph.pinAlone(entry.adjoint, state->stage) : graph.pinToFeeder(entry.adjoint);
+      isInFirstScan ? graph.pinAlone(entry.adjoint, state->stage)
+                    : graph.pinToFeeder(entry.adjoint);
     }
     entry.fromPast =
         dot(entry.adjoint, entry.moment == Moment::Previous ? stateByRows->current : decayedByRows,

@@ -11,21 +11,24 @@ struct Scaled {
   Value scale, rest;
 };
 
-Scaled split(Value value, Algebra &b) {
+/// Products that are nested deeper stay whole, since each level may double the work.
+constexpr int kDeepestProduct = 12;
+
+Scaled split(Value value, Algebra &b, int depth = 0) {
   if (b.axes.of(value).features().empty())
     return {value, {}};
-  Operation *op = value.getDefiningOp();
+  Operation *op = depth < kDeepestProduct ? value.getDefiningOp() : nullptr;
   if (isa_and_present<arith::MulFOp>(op)) {
-    Scaled x = split(op->getOperand(0), b), y = split(op->getOperand(1), b);
+    Scaled x = split(op->getOperand(0), b, depth + 1), y = split(op->getOperand(1), b, depth + 1);
     if (x.scale || y.scale)
       return {b.mul(x.scale, y.scale), b.mul(x.rest, y.rest)};
   }
   if (isa_and_present<arith::NegFOp>(op)) {
-    Scaled x = split(op->getOperand(0), b);
+    Scaled x = split(op->getOperand(0), b, depth + 1);
     return {b.sub({}, b.orOne(x.scale)), x.rest};
   }
   if (isa_and_present<arith::DivFOp>(op) && b.axes.of(op->getOperand(1)).features().empty()) {
-    Scaled x = split(op->getOperand(0), b);
+    Scaled x = split(op->getOperand(0), b, depth + 1);
     return {b.make<arith::DivFOp>(b.orOne(x.scale), op->getOperand(1)), x.rest};
   }
   return {{}, value};

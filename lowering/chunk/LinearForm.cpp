@@ -8,7 +8,7 @@ namespace recurc {
 namespace {
 
 /// Products of sums multiply out, so an unusual step could otherwise take exponential time.
-constexpr size_t kMaxTerms = 64;
+constexpr size_t kMaxTerms = 64, kMaxFactors = 64;
 
 Terms negated(Terms terms) {
   for (Term &term : terms)
@@ -97,6 +97,8 @@ std::optional<Terms> LinearForms::multiply(Operation *op, const Terms &x, const 
       Term &term = product.emplace_back(left.base != Term::Base::One ? left : right);
       term.isNegative = left.isNegative != right.isNegative;
       term.factors = merge(left.factors, right.factors);
+      if (term.factors.size() > kMaxFactors)
+        return block(op, "the step multiplies out into a product of too many factors");
       if (!term.isRead)
         term.origin = op;
     }

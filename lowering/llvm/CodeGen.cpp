@@ -10,40 +10,23 @@
 #include "llvm/IR/Verifier.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
-#include "llvm/Support/BuryPointer.h"
 #include "llvm/Support/CommandLine.h"
-#include "llvm/Support/PrettyStackTrace.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/TargetParser/Host.h"
 
-#include <csetjmp>
 #include <mutex>
 
 using namespace llvm;
 
 namespace {
 
-/// One compilation. It lives on the heap, so that a jump out of LLVM leaves it intact.
 struct Job {
   std::unique_ptr<recurc::LlvmProgram> program;
   recurc::Machine machine;
   std::string error;
   SmallString<0> code;
-  std::jmp_buf escape;
 };
-
-thread_local Job *currentJob = nullptr;
-
-/// LLVM ends the process if this returns, and it cannot unwind, so a jump is the only way back.
-void onFatalError(void *, const char *reason, bool) {
-  if (currentJob == nullptr) {
-    errs() << "LLVM error: " << reason << "\n";
-    return;
-  }
-  currentJob->error = reason;
-  std::longjmp(currentJob->escape, 1); // NOLINT(modernize-avoid-setjmp-longjmp)
-}
 
 void onDiagnostic(const DiagnosticInfo *info, void *job) {
   if (info->getSeverity() != DS_Error)
@@ -60,7 +43,7 @@ void initializeBackEnds() {
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();
   LLVMInitializeNVPTXAsmPrinter();
-  install_fatal_error_handler(onFatalError);
+
   // Shared addresses take one register instead of two. LLVM offers this only as a flag.
   cl::Option *shortPointers = cl::getRegisteredOptions().lookup("nvptx-short-ptr");
   shortPointers->addOccurrence(0, shortPointers->ArgStr, "true");
@@ -129,20 +112,6 @@ void compile(Job &job) {
   passes.run(module);
 }
 
-/// False after a fatal error.
-bool compileGuarded(Job &job) {
-  const void *stack = SavePrettyStackState();
-  currentJob = &job;
-  if (setjmp(job.escape) != 0) { // NOLINT(modernize-avoid-setjmp-longjmp)
-    currentJob = nullptr;
-    RestorePrettyStackState(stack);
-    return false;
-  }
-  compile(job);
-  currentJob = nullptr;
-  return true;
-}
-
 } // namespace
 
 const recurc::Machine &recurc::hostMachine() {
@@ -168,9 +137,7 @@ Expected<std::string> recurc::generateCode(std::unique_ptr<LlvmProgram> program,
   job->program = std::move(program);
   job->machine = machine;
   job->program->context.setDiagnosticHandlerCallBack(onDiagnostic, job.get());
-  // Abandoned passes still point into the module, so it must outlive them.
-  if (!compileGuarded(*job))
-    BuryPointer(std::move(job->program));
+  compile(*job);
   if (!job->error.empty())
     return createStringError(StringRef(job->error).trim());
   return job->code.str().str();

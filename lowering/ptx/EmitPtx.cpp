@@ -52,9 +52,10 @@ void allowOverlap(llvm::Function &function, bool waitsAtStart) {
     if (!isa<llvm::ReturnInst>(block.getTerminator()))
       continue;
     b.SetInsertPoint(block.getTerminator());
-    issue("{ .reg .pred last; .reg .b32 next, count; mov.u32 next, %ctaid.x; add.u32 next, next, 1; "
-          "mov.u32 count, %nctaid.x; setp.eq.u32 last, next, count; @last griddepcontrol.wait; }",
-          "");
+    issue(
+        "{ .reg .pred last; .reg .b32 next, count; mov.u32 next, %ctaid.x; add.u32 next, next, 1; "
+        "mov.u32 count, %nctaid.x; setp.eq.u32 last, next, count; @last griddepcontrol.wait; }",
+        "");
   }
 }
 

@@ -445,8 +445,12 @@ private:
   }
   /// In a group, what the steps compute can only be loaded after them.
   bool isHoistable(Value value) {
-    return !plan.exported.contains(value) && llvm::all_of(value.getDefiningOp()->getOperands(),
-                                                          [&](Value x) { return isHoistable(x); });
+    if (auto found = hoistable.find(value); found != hoistable.end())
+      return found->second;
+    bool result =
+        !plan.exported.contains(value) &&
+        llvm::all_of(value.getDefiningOp()->getOperands(), [&](Value x) { return isHoistable(x); });
+    return hoistable[value] = result;
   }
   bool isPadded(Axis axis) override {
     return axis < kFirstFeature ||
@@ -460,6 +464,7 @@ private:
   LayoutAttr whole;
   SmallVector<Yielded> yields;
   DenseMap<Value, int> offsets;
+  DenseMap<Value, bool> hoistable;
   bool isInGroup = false;
   /// The current step's place in its group.
   Value tokenRow;

@@ -125,15 +125,20 @@ Value TileEmitter::fillPadding(Value tile, Axis axis, double filler) {
 }
 
 bool TileEmitter::vanishesOnPadding(Value value, Axis axis) {
-  Operation *op = value.getDefiningOp();
-  if (op == nullptr || !axes.of(value).has(axis))
-    return false;
-  if (!isa<arith::MulFOp>(op))
-    return isa<rec::InputOp>(op);
-  // Any other factor might be infinite or NaN there.
-  auto wild = llvm::filter_to_vector(op->getOperands(),
-                                     [&](Value x) { return !isFiniteOnPadding(x, axis); });
-  return !wild.empty() && llvm::all_of(wild, [&](Value x) { return vanishesOnPadding(x, axis); });
+  // Any factor that is not known to be finite there might be infinite or NaN, unless it vanishes.
+  llvm::SetVector<Value> wild;
+  wild.insert(value);
+  for (size_t i = 0; i < wild.size(); ++i) {
+    Operation *op = wild[i].getDefiningOp();
+    if (!isa_and_present<arith::MulFOp, rec::InputOp>(op) || !axes.of(wild[i]).has(axis))
+      return false;
+    auto factors = llvm::filter_to_vector(op->getOperands(),
+                                          [&](Value x) { return !isFiniteOnPadding(x, axis); });
+    if (isa<arith::MulFOp>(op) && factors.empty())
+      return false;
+    wild.insert_range(factors);
+  }
+  return true;
 }
 
 Value TileEmitter::summand(Value value, LayoutAttr layout, Axis axis) {

@@ -117,7 +117,8 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
   // Without a factor the tokens need no order. A period is then taken once, of a larger number.
   if (!factor && (!period || isNarrow()) && (features | AxisSet{kTime}).within(axes.of(term)))
     spanSums[added] = term;
-  Value kept = factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
+  Value kept =
+      factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
              : Value();
   Carry &overSpans = addCarry(chain, features), &withinSpan = addCarry(body, features);
   overSpans.final = pin(running.getFinal(), chain);
@@ -171,7 +172,8 @@ int Graph::leftover(int first) {
 int Graph::infer(Operation *op) {
   int stage = -1;
   for (Value operand : op->getOperands())
-    if (int owner = stageOf(operand); owner >= 0 && stages[owner].access == Access::Open && !alone.contains(operand))
+    if (int owner = stageOf(operand);
+        owner >= 0 && stages[owner].access == Access::Open && !alone.contains(operand))
       stage = std::max(stage, owner);
   if (stage < 0 || isa<AtOp>(op))
     return -1;
@@ -260,7 +262,8 @@ const Port &Graph::transfer(Value value) {
   if (Value term = spanSums.lookup(value)) {
     // A stage that has the terms at hand saves the summary from running.
     int maker = stageOf(term);
-    bool isAtHand = maker >= 0 && stages[maker].rules.parallel && stages[maker].rules.span == rules.span;
+    bool isAtHand =
+        maker >= 0 && stages[maker].rules.parallel && stages[maker].rules.span == rules.span;
     results[isAtHand ? maker : stage].push_back({term, port});
     return transfers[value] = port;
   }
@@ -311,7 +314,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
   for (Value value : contributions.values) {
     bool sumsTokens = axes.of(value).has(kTime) && !wanted.has(kTime);
     if (sumsTokens && stageOf(value) < 0)
- value = joinScan(value);
+      value = joinScan(value);
     int stage = stageOf(value);
     if (stage < 0 || stages[stage].access != Access::Open ||
         (stages[stage].rules.rows && !wanted.has(axes.axis(stages[stage].rules.rows))))

@@ -116,7 +116,7 @@ class CustomOps:
         return self._returned(self.run_in_place(tensors, options, settings, pad, every), arguments)
 
     def _returned(self, results: list[Tensor], arguments: Sequence[Any]) -> Any:
-        """The in-place op returns each output that has tokens. One that is switched off is empty."""
+        """The in-place op returns each output with tokens. One that is switched off is empty."""
         tensors, options, _, _ = self._unpack(arguments)
         found = dict(zip(self.interface.wanted(options, False), results, strict=True))
         first = next(iter(tensors.values()))

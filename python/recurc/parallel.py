@@ -146,7 +146,7 @@ def _parts_of(runner: Runner) -> list[_Part]:
             ]
         if not all(part.input and part.output for part in parts):
             raise NotImplementedError(
-                f"to pass between ranks, each state of {interface.name} needs an input and an output"
+                f"to cross ranks, each state of {interface.name} needs an input and an output"
             )
         _known_parts[runner] = parts
     return _known_parts[runner]
@@ -218,7 +218,8 @@ class _Call:
             if context._is_packed:
                 if part.input in tensors and x.shape[0] != context._count:
                     raise ValueError(
-                        f"'{part.input}' has {x.shape[0]} states; expected one for each of the {context._count} sequences"
+                        f"'{part.input}' has {x.shape[0]} states; expected one for each of "
+                        f"the {context._count} sequences"
                     )
                 x = x.expand(context._count, *x.shape[1:])[context.sequences]
             x = x.to(

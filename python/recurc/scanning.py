@@ -55,7 +55,7 @@ def _check(label: str, x: Any, rank: int, form: str, device: torch.device | None
 def _leading_axes(
     states: list[Tensor], inputs: tuple[Tensor, ...], has_rows: bool
 ) -> tuple[list[tuple[str, ...]], int]:
-    """Those of each argument, and the batch. An input that has one entry along an axis shares it."""
+    """Those of each argument, and the batch. An input with one entry along an axis shares it."""
     if not states or not inputs:
         raise ValueError("a scan needs a state, and at least one input")
     for index, x in enumerate(states):
@@ -65,7 +65,8 @@ def _leading_axes(
             raise TypeError(f"{label} is {x.dtype}; expected a floating type")
         if x.shape[:2] != states[0].shape[:2]:
             raise ValueError(
-                f"{label} starts with {list(x.shape[:2])}, but state[0] with {list(states[0].shape[:2])}"
+                f"{label} starts with {list(x.shape[:2])}, "
+                f"but state[0] with {list(states[0].shape[:2])}"
             )
     for index, x in enumerate(inputs):
         _check(f"inputs[{index}]", x, 3, "[batch, time, heads, ...]", states[0].device)
@@ -79,8 +80,8 @@ def _leading_axes(
             or heads % max(x.shape[2], 1)
         ):
             raise ValueError(
-                f"inputs[{index}] has the shape {list(x.shape)}; expected [{batch}, {tokens}, {heads}, "
-                "...], where any of those may be 1, and the heads a divisor"
+                f"inputs[{index}] has the shape {list(x.shape)}; expected [{batch}, {tokens}, "
+                f"{heads}, ...], where any of those may be 1, and the heads a divisor"
             )
         outer = ("B", "T") if x.shape[1] == tokens else ("B",) if x.shape[0] != 1 else ()
         leading.append((*outer, "H" if x.shape[2] == heads else f"H/G{index}"))

@@ -66,5 +66,5 @@ def configure(
 
 
 def devices() -> list[dict[str, Any]]:
-    """The CPU, then each CUDA and Vulkan device, with its "backend", "index", "name" and "target"."""
+    """The CPU, then each CUDA and Vulkan device: its "backend", "index", "name" and "target"."""
     return json.loads(_native.devices())["devices"]

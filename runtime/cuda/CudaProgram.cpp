@@ -55,9 +55,10 @@ CUmodule loadModule(const std::string &ptx) {
     RECURC_CUDA(cuModuleLoadDataEx, &module, ptx.c_str(), options.size(), options.data(),
                 values.data());
   } catch (const Error &error) {
-    throw Error(error.kind, error.what() +
-                                std::string("; check that the target suits the device\n") +
-                                log.data());
+    throw Error(error.kind,
+                error.what() +
+                    std::string(log[0] != 0 ? "; check that the target suits the device\n" : "") +
+                    log.data());
   }
   return module;
 }
@@ -67,7 +68,14 @@ CUmodule loadModule(const std::string &ptx) {
 CudaProgram::CudaProgram(const Binary &binary, CUcontext context, int processors)
     : Program(binary.plan, processors), context(context) {
   ContextGuard guard(context);
-  module = {loadModule(binary.code), RECURC_CUDA_FUNCTION(cuModuleUnload)};
+  // A module is unloaded from the current context, and its last user may be any thread.
+  module = {loadModule(binary.code),
+            [context, push = RECURC_CUDA_FUNCTION(cuCtxPushCurrent),
+             pop = RECURC_CUDA_FUNCTION(cuCtxPopCurrent),
+             unload = RECURC_CUDA_FUNCTION(cuModuleUnload)](CUmodule loaded) {
+              if (push(context) == CUDA_SUCCESS)
+                unload(loaded), pop(nullptr);
+            }};
   for (const Step &step : plan.steps) {
     for (const Variant &variant : step.variants) {
       const Kernel &kernel = variant.kernel;
@@ -105,8 +113,15 @@ void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *c
     }
     CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
     early.value.programmaticStreamSerializationAllowed = 1;
-    CUlaunchConfig config{static_cast<unsigned>(blocks), 1, 1, static_cast<unsigned>(kernel->threads), 1, 1,
-                          static_cast<unsigned>(kernel->sharedBytes), static_cast<CUstream>(stream), &early,
+    CUlaunchConfig config{static_cast<unsigned>(blocks),
+                          1,
+                          1,
+                          static_cast<unsigned>(kernel->threads),
+                          1,
+                          1,
+                          static_cast<unsigned>(kernel->sharedBytes),
+                          static_cast<CUstream>(stream),
+                          &early,
                           startsEarly && capturesEarlyStarts() ? 1U : 0U};
     RECURC_CUDA(cuLaunchKernelEx, &config, functions.at(kernel), pointers.data(), nullptr);
   }

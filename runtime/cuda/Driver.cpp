@@ -24,10 +24,17 @@ void *findFunction(const char *symbol) {
 void check(CUresult result, const char *function) {
   if (result == CUDA_SUCCESS)
     return;
+  if (result == CUDA_ERROR_OUT_OF_MEMORY)
+    throw std::bad_alloc();
   const char *text = "unknown error";
   RECURC_CUDA_FUNCTION(cuGetErrorString)(result, &text);
-  throw Error(Error::Kind::Device, std::string(function) + " failed with CUDA error " +
-                                       std::to_string(result) + ": " + (text ? text : "unknown"));
+  throw Error(Error::Kind::Device,
+              std::string(function) + " failed with CUDA error " + std::to_string(result) + ": " +
+                  (text ? text : "unknown") +
+                  (result == CUDA_ERROR_NOT_INITIALIZED
+                       ? "; CUDA does not survive a fork, so start this process by spawning"
+                   : result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION ? "; update the driver"
+                                                                  : ""));
 }
 
 } // namespace recurc::runtime::cuda

@@ -1,7 +1,7 @@
 #include "runtime/jit/Cache.h"
 
-#include "runtime/Digest.h"
 #include "runtime/Embedded.h"
+#include "runtime/Sealed.h"
 #include "runtime/jit/DiskCache.h"
 
 #include <nlohmann/json.hpp>

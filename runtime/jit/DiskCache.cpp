@@ -1,18 +1,17 @@
-// An entry is the digest of its key and body, then the body in CBOR.
+// Entries hold code, so only those are loaded that no other user can have written.
 #include "runtime/jit/DiskCache.h"
 
-#include "runtime/Digest.h"
+#include "dialect/contract/ReplaceFile.h"
+#include "runtime/Sealed.h"
 
-#include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/Error.h"
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 
-#include "llvm/Support/raw_ostream.h"
-
-#include <nlohmann/json.hpp>
-
+#include <fcntl.h>
 #include <filesystem>
+#include <sys/stat.h>
+#include <unistd.h>
 
 namespace fs = std::filesystem;
 using nlohmann::json;
@@ -35,16 +34,42 @@ fs::path directory() {
   return fs::path(home.str().str()) / ".cache" / "recurc";
 }
 
-/// Null for an entry that is missing or damaged.
-json read(const std::string &key) {
-  auto file = llvm::MemoryBuffer::getFile((directory() / (key + kExtension)).string(), false, true,
-                                          /*IsVolatile=*/true);
-  if (!file)
-    return {};
-  llvm::StringRef contents = (*file)->getBuffer();
-  std::string body = contents.substr(kDigestLength).str();
-  return contents.take_front(kDigestLength) == digestOf(key + body) ? json::from_cbor(body)
-                                                                    : json();
+uint64_t sizeLimit() {
+  uint64_t bytes = uint64_t{1} << 30;
+  if (llvm::StringRef text = std::getenv("RECURC_CACHE_BYTES");
+      !text.empty() && text.getAsInteger(10, bytes))
+    throw Error(Error::Kind::InvalidArgument,
+                "RECURC_CACHE_BYTES is '" + text.str() + "'; expected a count of bytes");
+  return bytes;
+}
+
+fs::path pathOf(const std::string &key) { return directory() / (key + kExtension); }
+
+struct Entry {
+  Binary binary;
+  json about;
+};
+
+/// Empty for an entry that is missing, damaged or open to others.
+std::optional<Entry> read(const std::string &key) {
+  int descriptor = open(pathOf(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0)
+    return std::nullopt;
+  llvm::scope_exit closing([&] { close(descriptor); });
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode) || status.st_uid != geteuid() ||
+      (status.st_mode & (S_IWGRP | S_IWOTH)) != 0)
+    return std::nullopt;
+  auto file =
+      llvm::MemoryBuffer::getOpenFile(descriptor, key, status.st_size, true, /*IsVolatile=*/true);
+  try {
+    Sealed entry = unseal(file ? (*file)->getBuffer() : "");
+    if (entry.header.at("key") != key || !entry.header.at("about").is_object())
+      return std::nullopt;
+    return Entry{{planFromJson(entry.header.at("plan")), entry.code}, entry.header["about"]};
+  } catch (const std::exception &) {
+    return std::nullopt;
+  }
 }
 
 /// The cache's own files, whole or half written. The folder may hold others.
@@ -61,34 +86,41 @@ std::vector<fs::path> files() {
   return found;
 }
 
+/// Removes the files that were used longest ago, until the rest fit.
+void trim(uint64_t limit) {
+  std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> found;
+  std::error_code removed;
+  for (const fs::path &path : files())
+    if (uintmax_t bytes = fs::file_size(path, removed); !removed)
+      found.emplace_back(fs::last_write_time(path, removed), bytes, path);
+  std::ranges::sort(found, std::greater());
+  uint64_t total = 0;
+  for (const auto &[time, bytes, path] : found)
+    if ((total += bytes) > limit)
+      fs::remove(path, removed);
+}
+
 } // namespace
 
 std::optional<Binary> find(const std::string &key) {
-  json entry = read(key);
-  if (entry.is_null())
+  std::optional<Entry> entry = read(key);
+  if (!entry)
     return std::nullopt;
-  const json::binary_t &code = entry["code"].get_binary();
-  return Binary{planFromJson(entry["plan"]), {code.begin(), code.end()}};
+  std::error_code readOnly;
+  fs::last_write_time(pathOf(key), fs::file_time_type::clock::now(), readOnly);
+  return std::move(entry->binary);
 }
 
 std::string store(const std::string &key, const Binary &binary, const json &about) {
-  std::string body;
-  json::to_cbor({{"about", about},
-                 {"plan", toJson(binary.plan)},
-                 {"code", json::binary({binary.code.begin(), binary.code.end()})}},
-                body);
-  std::error_code ignored;
-  fs::create_directories(directory(), ignored);
-  return llvm::toString(llvm::writeToOutput(
-      (directory() / (key + kExtension)).string(), [&](llvm::raw_ostream &stream) {
-        stream << digestOf(key + body) << body;
-        // A stream that is destroyed with an error pending would end the process.
-        auto &file = static_cast<llvm::raw_fd_ostream &>(stream);
-        file.flush();
-        std::error_code error = file.error();
-        file.clear_error();
-        return llvm::errorCodeToError(error);
-      }));
+  uint64_t limit = sizeLimit();
+  std::ignore =
+      llvm::sys::fs::create_directories(directory().string(), true, llvm::sys::fs::owner_all);
+  std::string bytes =
+      seal({{{"key", key}, {"about", about}, {"plan", toJson(binary.plan)}}, binary.code});
+  if (std::error_code error = replaceFile(pathOf(key).string(), {bytes}, S_IRUSR | S_IWUSR))
+    return directory().string() + ": " + error.message();
+  trim(limit);
+  return "";
 }
 
 json list() {
@@ -96,10 +128,11 @@ json list() {
   for (const fs::path &path : files()) {
     std::error_code removed;
     uintmax_t bytes = fs::file_size(path, removed);
-    json entry = path.extension() == kExtension ? read(path.stem().string()) : json();
-    if (entry.is_null() || removed)
+    std::optional<Entry> entry =
+        path.extension() == kExtension ? read(path.stem().string()) : std::nullopt;
+    if (!entry || removed)
       continue;
-    entries.push_back(entry["about"]);
+    entries.push_back(entry->about);
     entries.back().update({{"key", path.stem().string()}, {"bytes", bytes}});
   }
   return {{"directory", directory().string()}, {"entries", entries}};

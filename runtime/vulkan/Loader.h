@@ -12,13 +12,14 @@ namespace recurc::runtime::vulkan {
 #define RECURC_VULKAN_FUNCTIONS(EACH)                                                              \
   EACH(EnumeratePhysicalDevices)                                                                   \
   EACH(EnumerateDeviceExtensionProperties)                                                         \
-  EACH(GetPhysicalDeviceProperties2) EACH(GetPhysicalDeviceFeatures2) EACH(                        \
-      GetPhysicalDeviceMemoryProperties) EACH(GetPhysicalDeviceQueueFamilyProperties)              \
-      EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) EACH(               \
-          GetDeviceProcAddr) EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress)                     \
-          EACH(CreateShaderModule) EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(    \
-              DestroyPipeline) EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout)    \
-              EACH(CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool)    \
+  EACH(GetPhysicalDeviceProperties2)                                                               \
+  EACH(GetPhysicalDeviceFeatures2)                                                                 \
+  EACH(GetPhysicalDeviceMemoryProperties) EACH(GetPhysicalDeviceQueueFamilyProperties) EACH(       \
+      GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) EACH(GetDeviceProcAddr)  \
+      EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) EACH(CreateShaderModule)                   \
+          EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(DestroyPipeline)             \
+              EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout) EACH(               \
+                  CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool)     \
                   EACH(DestroyDescriptorPool) EACH(AllocateDescriptorSets)                         \
                       EACH(UpdateDescriptorSets) EACH(CreateCommandPool) EACH(DestroyCommandPool)  \
                           EACH(AllocateCommandBuffers) EACH(BeginCommandBuffer)                    \

@@ -1,4 +1,4 @@
-"""Runs small models from transformers, and saves what they compute: run_models.py DEVICE OUT [install]"""
+"""Saves what small models from transformers compute: run_models.py DEVICE OUT [install]"""
 
 import sys
 

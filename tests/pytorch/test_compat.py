@@ -73,7 +73,8 @@ def test_seq_idx(device):
 
     def by_pieces(x, dt, a, b, c, d, z, bias, state):
         outs, finals = zip(*(
-            plain.ssd(x[[n], t], dt[[n], t], a, b[[n], t], c[[n], t], d, z[[n], t], bias, None if t.start else state[[n]], dt_softplus=True)
+            plain.ssd(x[[n], t], dt[[n], t], a, b[[n], t], c[[n], t], d, z[[n], t], bias,
+                      None if t.start else state[[n]], dt_softplus=True)
             for n, t in PIECES
         ), strict=True)  # fmt: skip
         return torch.cat(outs, 1).view(x.shape), torch.cat(finals[1:])
@@ -129,8 +130,9 @@ def test_the_fused_mamba2_function_equals_the_layer(device):
         torch.randn(2, 37, 16, device=device),
     )
     out = compat.mamba_split_conv1d_scan_combined(
-        layer.in_proj(u), layer.conv1d.weight[:, 0], layer.conv1d.bias, layer.dt_bias, -layer.A_log.exp(), layer.D, 64,
-        rmsnorm_weight=layer.norm.weight, rmsnorm_eps=1e-5, outproj_weight=layer.out_proj.weight, headdim=8, ngroups=2,
+        layer.in_proj(u), layer.conv1d.weight[:, 0], layer.conv1d.bias, layer.dt_bias,
+        -layer.A_log.exp(), layer.D, 64, rmsnorm_weight=layer.norm.weight, rmsnorm_eps=1e-5,
+        outproj_weight=layer.out_proj.weight, headdim=8, ngroups=2,
     )  # fmt: skip
     assert_close(out, layer(u)[0])
 

@@ -69,12 +69,14 @@ def test_a_layer_compiles_whole_and_trains_in_sixteen_bits(device):
     [
         (
             nn.Mamba1(32),
-            "A_log 64 16, D 64, in_proj.weight 128 32, conv1d.weight 64 1 4, conv1d.bias 64, x_proj.weight 34 64, "
+            "A_log 64 16, D 64, in_proj.weight 128 32, conv1d.weight 64 1 4, "
+            "conv1d.bias 64, x_proj.weight 34 64, "
             "dt_proj.weight 64 2, dt_proj.bias 64, out_proj.weight 32 64",
         ),
         (
             nn.Mamba2(32),
-            "dt_bias 1, A_log 1, D 1, in_proj.weight 385 32, conv1d.weight 320 1 4, conv1d.bias 320, "
+            "dt_bias 1, A_log 1, D 1, in_proj.weight 385 32, conv1d.weight 320 1 4, "
+            "conv1d.bias 320, "
             "norm.weight 64, out_proj.weight 32 64",
         ),
         (
@@ -85,7 +87,8 @@ def test_a_layer_compiles_whole_and_trains_in_sixteen_bits(device):
         (
             nn.GatedDeltaNet2(8, 2, 3, 2),
             "A_log 2, dt_bias 6, q_proj.weight 6 8, k_proj.weight 6 8, v_proj.weight 12 8, "
-            "q_conv1d.weight 6 1 4, k_conv1d.weight 6 1 4, v_conv1d.weight 12 1 4, f_proj.0.weight 6 8, "
+            "q_conv1d.weight 6 1 4, k_conv1d.weight 6 1 4, v_conv1d.weight 12 1 4, "
+            "f_proj.0.weight 6 8, "
             "f_proj.1.weight 6 6, b_proj.weight 6 8, w_proj.weight 12 8, g_proj.0.weight 6 8, "
             "g_proj.1.weight 12 6, g_proj.1.bias 12, o_norm.weight 6, o_proj.weight 8 12",
         ),

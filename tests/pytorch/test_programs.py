@@ -61,6 +61,11 @@ def test_the_readme_example(tmp_path):
     assert "torch.Size([2, 256, 4, 64])" in python("-c", readme_example(), folder=tmp_path)
 
 
+def test_the_tutorial(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S)
+    assert "form: chunked" in python("-Werror::UserWarning", "-c", "".join(blocks), folder=tmp_path)
+
+
 @pytest.mark.parametrize(
     "source", ["wheel", "git", pytest.param("git_from_scratch", marks=pytest.mark.long)]
 )

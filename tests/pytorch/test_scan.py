@@ -124,13 +124,18 @@ def test_tuple_states(device):
 def test_functions(device):
     def step(h, x, reset):
         activations = (
-            F.gelu(x), F.gelu(x, approximate="tanh"), F.elu(x), F.relu(x), F.leaky_relu(x), F.mish(x), F.softplus(x, 2),
-            x.clamp(-0.5, 0.5), F.hardsigmoid(x), torch.lerp(h, x, 0.3), 1 - x**3, 2**x, x.square().log1p(), x.sign(),
-            torch.maximum(x, h), x.masked_fill(~(x > 0) & (h < 1), 2), x.std(), x.max(), x.logsumexp(0), x.detach().floor(), x % 2,
+            F.gelu(x), F.gelu(x, approximate="tanh"), F.elu(x), F.relu(x), F.leaky_relu(x),
+            F.mish(x), F.softplus(x, 2),
+            x.clamp(-0.5, 0.5), F.hardsigmoid(x), torch.lerp(h, x, 0.3),
+            1 - x**3, 2**x, x.square().log1p(), x.sign(),
+            torch.maximum(x, h), x.masked_fill(~(x > 0) & (h < 1), 2),
+            x.std(), x.max(), x.logsumexp(0), x.detach().floor(), x % 2,
         )  # fmt: skip
         moves = (
-            x.roll(1), x.flip(0), x.cumsum(0), torch.cat([h[3:], x[:3]]), x.view(2, 3).T.reshape(6), h.view(3, 2).sum(1),
-            torch.stack(x.chunk(2)), F.pad(x[:-1], (1, 0)), torch.arange(6, device=x.device) * x, x[None, :1],
+            x.roll(1), x.flip(0), x.cumsum(0), torch.cat([h[3:], x[:3]]),
+            x.view(2, 3).T.reshape(6), h.view(3, 2).sum(1),
+            torch.stack(x.chunk(2)), F.pad(x[:-1], (1, 0)),
+            torch.arange(6, device=x.device) * x, x[None, :1],
         )  # fmt: skip
         return torch.where(reset, x, 0.5 * h + x), (activations, moves)
 

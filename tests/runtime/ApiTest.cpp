@@ -1,5 +1,8 @@
 #include "tests/runtime/Fixture.h"
 
+#include <csignal>
+#include <thread>
+
 using namespace recurc;
 using Api = RuntimeTest;
 
@@ -102,4 +105,64 @@ TEST_F(Api, RunsOnTheGpuInAGraph) {
   EXPECT_GT(spec.prepare(data.tensors).secondsPerLaunch(data.tensors), 0);
   buffers[1].download(data.out.data());
   EXPECT_EQ(data.out.back(), 9);
+}
+
+TEST_F(Api, ABoundCallRunsOnNewAddresses) {
+  Ones first({1, 3, 1, 4}), second({1, 3, 1, 4});
+  BoundLaunch call = spec.prepare(first.tensors).bind(first.tensors);
+  call(std::vector<void *>{second.x.data(), second.out.data()});
+  EXPECT_EQ(first.out.back(), 0);
+  EXPECT_EQ(second.out.back(), 3);
+  EXPECT_THAT([&] { call(std::vector<void *>{second.x.data()}); }, failsWith("bound to 2 tensors"));
+  EXPECT_THAT([&] { call(std::vector<void *>(2, second.x.data())); }, failsWith("shares memory"));
+}
+
+TEST_F(Api, ThreadsShareSpecsKernelsAndCallsWhileTheCacheIsCleared) {
+  Ones model({2, 40, 2, 4});
+  PreparedKernel kernel = spec.prepare(model.tensors);
+  BoundLaunch call = kernel.bind(model.tensors);
+  std::vector<std::jthread> threads;
+  for (int i = 0; i < 8; ++i)
+    threads.emplace_back([&, i] {
+      for (int round = 0; round < 3; ++round) {
+        Ones a({2, 40, 2, 4}), b({1, 50 + i, 3, 4}), c({1, 9, 1, 4 + i % 3});
+        call(std::vector<void *>{a.x.data(), a.out.data()});
+        kernel.launch(b.tensors);
+        spec.prepare(c.tensors).launch(c.tensors);
+        EXPECT_EQ(a.out.back() + b.out.back() + c.out.back(), 99 + i);
+        EXPECT_THAT([&] { return Spec::parse("bad" + std::to_string(i), "?"); },
+                    failsWith(("bad" + std::to_string(i)).c_str()));
+        if (i == 0)
+          clearCache();
+      }
+    });
+}
+
+TEST_F(Api, CompilesALongStepOnAThreadWithASmallStack) {
+  std::string text = kRunningSum, chain = "%v0 = arith.mulf %scale, %x : f32\n";
+  for (int i = 1; i < 2000; ++i)
+    chain += "%v" + std::to_string(i) + " = arith.negf %v" + std::to_string(i - 1) + " : f32\n";
+  text.replace(text.find("%scaled = "), 0, chain)
+      .replace(text.find("%S, %scaled"), 11, "%S, %v1999");
+  pthread_attr_t attributes;
+  pthread_t thread{};
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 128 << 10);
+  auto run = [](void *source) -> void * {
+    Ones data({1, 3, 1, 4});
+    Spec::parse("long", *static_cast<std::string *>(source))
+        .prepare(data.tensors)
+        .launch(data.tensors);
+    EXPECT_EQ(data.out.back(), -3);
+    return nullptr;
+  };
+  ASSERT_EQ(pthread_create(&thread, &attributes, run, &text), 0);
+  pthread_join(thread, nullptr);
+}
+
+TEST_F(Api, LeavesTheHostsSignalHandlersAlone) {
+  std::ignore = spec.prepare(Ones({1, 3, 1, 4}).tensors);
+  struct sigaction action{};
+  sigaction(SIGINT, nullptr, &action);
+  EXPECT_TRUE(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
 }

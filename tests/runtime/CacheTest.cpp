@@ -86,3 +86,45 @@ TEST_F(Cache, CompilesEachKernelOnceForManyThreads) {
   threads.clear();
   EXPECT_EQ(compilations, 2);
 }
+
+TEST_F(Cache, IsPrivateAndIgnoresWhatOthersCouldHaveWritten) {
+  setenv("RECURC_CACHE_DIR", (folder /= "new").c_str(), 1);
+  origin();
+  fs::path entry = fs::directory_iterator(folder)->path();
+  EXPECT_EQ(fs::status(folder).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(entry).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+  fs::permissions(entry, fs::perms::others_write, fs::perm_options::add);
+  forgetMemory();
+  EXPECT_EQ(origin(), "compiler");
+  folder = folder.parent_path();
+}
+
+TEST_F(Cache, IgnoresAnEntryUnderAnotherName) {
+  origin({1, 3, 1, 5});
+  fs::path other = fs::directory_iterator(folder)->path();
+  origin();
+  for (const fs::directory_entry &entry : fs::directory_iterator(folder))
+    if (entry.path() != other)
+      fs::copy_file(other, entry.path(), fs::copy_options::overwrite_existing);
+  forgetMemory();
+  EXPECT_EQ(origin(), "compiler");
+}
+
+TEST_F(Cache, DropsWhatWasUsedLongestAgo) {
+  auto scaled = [&](double scale) {
+    return origin({1, 3, 1, 4}, Config().setNumber("scale", scale));
+  };
+  scaled(3);
+  uintmax_t bytes = fs::directory_iterator(folder)->file_size();
+  setenv("RECURC_CACHE_BYTES", std::to_string(bytes * 5 / 2).c_str(), 1);
+  scaled(5);
+  for (const fs::directory_entry &entry : fs::directory_iterator(folder))
+    fs::last_write_time(entry, entry.last_write_time() - std::chrono::hours(1));
+  forgetMemory();
+  EXPECT_EQ(scaled(3), "disk");
+  scaled(7);
+  unsetenv("RECURC_CACHE_BYTES");
+  forgetMemory();
+  EXPECT_EQ(scaled(3), "disk");
+  EXPECT_EQ(scaled(5), "compiler");
+}

@@ -37,7 +37,7 @@ const uint8_t *read(Warp &warp, int lane, Space space, uint64_t address, size_t 
 
 void write(Warp &warp, int lane, Space space, uint64_t address, std::span<const uint8_t> data) {
   if (space == Space::Global) {
-    
+
     warp.block->launch->memory.write(address, data);
   } else if (space == Space::Shared) {
     warp.block->shared.write(address, data, warp.access(lane), warp.known);

@@ -129,8 +129,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *text, unsigned, CUjit_
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-  delete module;
-  return CUDA_SUCCESS;
+  return guarded(CUDA_ERROR_INVALID_CONTEXT, [&] { delete module; });
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
@@ -181,12 +180,15 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *encoded, CUtensorMapDataType type, 
   });
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **) {
-  unsigned blocks = config->gridDimX, threads = config->blockDimX, sharedBytes = config->sharedMemBytes;
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **) {
+  unsigned blocks = config->gridDimX, threads = config->blockDimX,
+           sharedBytes = config->sharedMemBytes;
   return guarded(CUDA_ERROR_LAUNCH_FAILED, [&] {
     const Kernel &kernel = *function->kernel;
     require(function->context == current.back(), "the kernel belongs to another context");
-    require(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1, "the simulator knows only flat grids");
+    require(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1,
+            "the simulator knows only flat grids");
     require(blocks - 1 < INT32_MAX && threads - 1 < unsigned(kernel.mostThreads) &&
                 sharedBytes <= unsigned(kernel.mostSharedBytes),
             "the launch is empty or too large");
@@ -197,7 +199,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     }
     require(launch.parameters.size() <= 4096, "drivers before 12.1 take 4096 bytes of parameters");
     bool startsEarly = config->numAttrs == 1;
-    require(config->numAttrs == 0 || (startsEarly && config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION),
+    require(config->numAttrs == 0 ||
+                (startsEarly &&
+                 config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION),
             "the simulator does not know this attribute");
     memory.startLaunch(current.back()->device, startsEarly);
     run(launch);

@@ -29,7 +29,7 @@ void SharedMemory::reset(size_t size, size_t warpCount) {
   bytes.resize(size);
   for (size_t i = 0; i < size; ++i)
     bytes[i] = static_cast<uint8_t>(kPoison >> i % 2 * 8);
-  
+
   cells.assign((size + 1) / 2, {});
   reads.resize(std::max(reads.size(), cells.size() * warpCount));
 }
@@ -47,8 +47,8 @@ const uint8_t *SharedMemory::read(uint64_t address, size_t size, Access access,
   for (size_t index = first / 2; index < (first + size + 1) / 2; ++index) {
     Cell &cell = cells[index];
     bool isWritten = cell.write.line != 0;
- hasReadUnwritten |= !isWritten;
-    
+    hasReadUnwritten |= !isWritten;
+
     if (isWritten && !happensBefore(cell.write, access, known))
       throw race("written", address, cell.write);
     if (isWritten && access.isAsyncProxy && !cell.write.isAsyncProxy &&
@@ -93,7 +93,7 @@ void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time)
 uint64_t DeviceMemory::allocate(size_t size, int device) {
   constexpr uint64_t kGap = 1 << 20;
   hasReadUnwritten = false;
- Allocation made{next,
+  Allocation made{next,
                   size,
                   device,
                   {static_cast<uint8_t *>(std::calloc(size + 1, 1)), std::free},
@@ -137,7 +137,8 @@ uint8_t *DeviceMemory::expose(uint64_t address, size_t size, bool isWrite) {
   Allocation &found = find(address, size);
   size_t first = address - found.start;
   found.isOfHost |= isWrite;
- if (isWrite) std::fill_n(found.cells.get() + first / 2, (size + 1) / 2, Cell{kHost, 0});
+  if (isWrite)
+    std::fill_n(found.cells.get() + first / 2, (size + 1) / 2, Cell{kHost, 0});
   return found.bytes.get() + first;
 }
 
@@ -151,7 +152,8 @@ const uint8_t *DeviceMemory::read(uint64_t address, size_t size) {
   size_t first = address - found.start;
   for (Cell &cell : std::span(found.cells.get() + first / 2, (size + 1) / 2)) {
     hasReadUnwritten |= cell.writer == 0;
- if (cell.writer == 0) std::memcpy(found.bytes.get() + 2 * (&cell - found.cells.get()), &kPoison, 2);
+    if (cell.writer == 0)
+      std::memcpy(found.bytes.get() + 2 * (&cell - found.cells.get()), &kPoison, 2);
     if (cell.writer >= firstBlock && cell.writer != block)
       throw Fault("race: another block writes the device memory that this one reads");
     // The launch's first reader is kept, since the last one may be the block that writes.
@@ -164,7 +166,8 @@ void DeviceMemory::write(uint64_t address, std::span<const uint8_t> data) {
   Allocation &found = findOnDevice(address, data.size());
   size_t first = address - found.start;
   // The low half of a word may be the fraction of an f32.
-  for (size_t end = data.size(); hasReadUnwritten && found.isOfHost && end >= 2; end -= std::min<size_t>(end, 4))
+  for (size_t end = data.size(); hasReadUnwritten && found.isOfHost && end >= 2;
+       end -= std::min<size_t>(end, 4))
     if (isPoison(data[end - 1] << 8 | data[end - 2]))
       throw Fault("unwritten: this value comes from memory that was read before it was written");
   bool isRepeated = std::memcmp(found.bytes.get() + first, data.data(), data.size()) == 0;

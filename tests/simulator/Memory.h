@@ -45,7 +45,8 @@ public:
              const Knowledge &known);
   /// Names the author of a write that was in flight.
   void land(uint64_t address, size_t size, int agent, uint32_t time);
-  private:
+
+private:
   void checkBounds(uint64_t address, size_t size) const;
   /// Two bytes.
   struct Cell {
@@ -58,7 +59,6 @@ public:
   std::vector<Cell> cells;
   /// By warp, then by cell.
   std::vector<Access> reads;
-  
 };
 
 class DeviceMemory {
@@ -75,7 +75,8 @@ public:
   void awaitEarlierLaunches() { firstBlock = firstOwn, isOrdered = true; }
   [[nodiscard]] bool hasWaited() const { return isOrdered; }
   /// Each throws on an overrun, and on a race with another block of the launch. Padding may be
-  /// read before it is written, here or in shared memory, but nothing computed from it may reach a result.
+  /// read before it is written, here or in shared memory, but nothing computed from it may reach a
+  /// result.
   const uint8_t *read(uint64_t address, size_t size);
   void write(uint64_t address, std::span<const uint8_t> data);
 
@@ -91,8 +92,8 @@ private:
     /// From calloc, whose pages cost nothing until they are touched.
     std::unique_ptr<uint8_t, void (*)(void *)> bytes;
     std::unique_ptr<Cell, void (*)(void *)> cells;
- /// The host has written to it, so it is no workspace.
- bool isOfHost = false;
+    /// The host has written to it, so it is no workspace.
+    bool isOfHost = false;
   };
   static constexpr uint32_t kHost = 1;
 

@@ -135,7 +135,8 @@ Action integer(const Instruction &instruction) {
       return by < kBits ? x >> by : x >> (kBits - 1) >> 1;
     });
   if (name == "clz")
-    return lanewise<std::make_unsigned_t<T>>(instruction, [](auto x) { return std::countl_zero(x); });
+    return lanewise<std::make_unsigned_t<T>>(instruction,
+                                             [](auto x) { return std::countl_zero(x); });
   if (name == "bfe")
     return lanewise<T, uint8_t, uint8_t>(instruction, [](T x, uint32_t first, uint32_t count) {
       if (count == 0)

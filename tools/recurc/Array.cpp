@@ -23,7 +23,9 @@ Array Array::zeros(const nlohmann::json &description) {
   Array array{description["name"], dtypeNamed(description["dtype"]), description["shape"]};
   size_t size = recurc_dtype_bytes(array.dtype);
   for (int64_t extent : array.shape)
-    size *= extent;
+    size = llvm::SaturatingMultiply<size_t>(size, extent);
+  if (size > array.bytes.max_size())
+    throw std::bad_alloc();
   array.bytes.resize(size);
   return array;
 }

@@ -1,10 +1,9 @@
 #include "tools/recurc/Case.h"
 
+#include "dialect/contract/Json.h"
 #include "tools/recurc/Files.h"
 
 #include "llvm/ADT/StringExtras.h"
-
-#include <nlohmann/json.hpp>
 
 #include <filesystem>
 #include <numeric>
@@ -95,8 +94,8 @@ Case parseCase(const json &object, const std::string &place, const std::string &
 std::vector<Case> parseCases(llvm::StringRef text, const std::string &path, const json &builtins) {
   json file;
   try {
-    file = json::parse(text.begin(), text.end());
-  } catch (const json::exception &error) {
+    file = parseJson(text);
+  } catch (const std::invalid_argument &error) {
     throw std::runtime_error(path + " is not JSON: " + error.what());
   }
   Fields fields(file, path);

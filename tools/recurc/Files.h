@@ -1,6 +1,6 @@
 #pragma once
 
-#include "llvm/Support/Error.h"
+#include "dialect/contract/ReplaceFile.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/raw_ostream.h"
 
@@ -17,13 +17,21 @@ inline std::unique_ptr<llvm::MemoryBuffer> readFile(const std::string &path) {
 
 /// Replaces the file only once all is written. "-" is the standard output.
 inline void writeFile(const std::string &path, llvm::ArrayRef<llvm::StringRef> parts) {
-  llvm::Error error = llvm::writeToOutput(path, [&](llvm::raw_ostream &stream) {
-    for (llvm::StringRef part : parts)
+  namespace fs = llvm::sys::fs;
+  std::error_code error;
+  if (path == "-" || (fs::exists(path) && !fs::is_regular_file(path))) { // such as a pipe
+    llvm::raw_fd_ostream stream(path, error);
+    for (llvm::StringRef part : error ? llvm::ArrayRef<llvm::StringRef>() : parts)
       stream << part;
-    return llvm::Error::success();
-  });
+    stream.flush();
+    error = error ? error : stream.error();
+    stream.clear_error();
+  } else {
+    llvm::ErrorOr<fs::perms> old = fs::getPermissions(path);
+    error = replaceFile(path, parts, old ? *old : 0666 & ~fs::getUmask());
+  }
   if (error)
-    throw std::runtime_error("cannot write '" + path + "': " + llvm::toString(std::move(error)));
+    throw std::runtime_error("cannot write '" + path + "': " + error.message());
 }
 
 } // namespace recurc::cli

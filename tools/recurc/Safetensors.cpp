@@ -1,25 +1,25 @@
 // A file is the length of a JSON header in 8 bytes, the header, then the tensors' bytes.
+#include "dialect/contract/Json.h"
 #include "tools/recurc/Array.h"
 #include "tools/recurc/Files.h"
 
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/MathExtras.h"
 
-#include <nlohmann/json.hpp>
-
 using nlohmann::json;
 
 namespace recurc::cli {
 namespace {
 
-constexpr size_t kLengthBytes = 8;
+constexpr size_t kLengthBytes = 8, kMostHeaderBytes = 16 << 20;
 
 bool areCounts(const json &list) {
   return list.is_array() &&
-         llvm::all_of(list, [](const json &x) { return x.is_number_unsigned(); });
+         llvm::all_of(list, [](const json &x) { return x.is_number_unsigned() && x <= INT64_MAX; });
 }
 
-Array readTensor(const std::string &name, const json &entry, llvm::StringRef data) {
+Array readTensor(const std::string &name, const json &entry, llvm::StringRef data,
+                 std::map<uint64_t, uint64_t> &taken) {
   if (!entry.is_object() || !entry.contains("dtype") || !entry["dtype"].is_string() ||
       !entry.contains("shape") || !areCounts(entry["shape"]) || !entry.contains("data_offsets") ||
       !areCounts(entry["data_offsets"]) || entry["data_offsets"].size() != 2)
@@ -32,6 +32,12 @@ Array readTensor(const std::string &name, const json &entry, llvm::StringRef dat
   uint64_t first = entry["data_offsets"][0], end = entry["data_offsets"][1];
   if (first > end || end > data.size() || end - first != size)
     throw std::runtime_error("its bytes do not match its shape, or the file is cut short");
+  auto next = taken.upper_bound(first);
+  if (size > 0 && ((next != taken.end() && next->first < end) ||
+                   (next != taken.begin() && std::prev(next)->second > first)))
+    throw std::runtime_error("it shares bytes with another tensor");
+  if (size > 0)
+    taken[first] = end;
   array.bytes.assign(data.begin() + first, data.begin() + end);
   return array;
 }
@@ -42,14 +48,22 @@ Arrays readSafetensors(const std::string &path) {
   std::unique_ptr<llvm::MemoryBuffer> file = readFile(path);
   llvm::StringRef rest = file->getBuffer().substr(kLengthBytes);
   uint64_t length = rest.empty() ? 0 : llvm::support::endian::read64le(file->getBufferStart());
-  json header = json::parse(rest.take_front(length).str(), nullptr, /*allow_exceptions=*/false);
-  if (length > rest.size() || !header.is_object())
-    throw std::runtime_error("'" + path + "' is not a safetensors file: it has no readable header");
+  json header;
+  try {
+    if (length > std::min(rest.size(), kMostHeaderBytes))
+      throw std::invalid_argument("it is cut short, or longer than 16 MiB");
+    if (header = parseJson(rest.take_front(length)); !header.is_object())
+      throw std::invalid_argument("it is no object");
+  } catch (const std::invalid_argument &error) {
+    throw std::runtime_error(
+        "'" + path + "' is not a safetensors file, or its header is damaged: " + error.what());
+  }
   header.erase("__metadata__");
   Arrays arrays;
+  std::map<uint64_t, uint64_t> taken;
   for (const auto &entry : header.items()) {
     try {
-      arrays.push_back(readTensor(entry.key(), entry.value(), rest.drop_front(length)));
+      arrays.push_back(readTensor(entry.key(), entry.value(), rest.drop_front(length), taken));
     } catch (const std::runtime_error &error) {
       throw std::runtime_error("cannot read '" + entry.key() + "' in '" + path +
                                "': " + error.what());

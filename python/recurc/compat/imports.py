@@ -11,6 +11,7 @@ from recurc.compat import conv, fla, mamba
 _DELTA = "chunk_gated_delta_rule fused_recurrent_gated_delta_rule"
 _KDA, _GDN2, _GLA = (f"chunk_{x} fused_recurrent_{x}" for x in ("kda", "gdn2", "gla"))
 _CONV, _SCAN = "causal_conv1d_fn causal_conv1d_update", "selective_scan_fn mamba_inner_fn"
+_SSD = "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined"
 #: For each package: the version that is mirrored, the drop-ins, and where each is imported from.
 _PACKAGES = {
     "causal_conv1d": ("1.7.0", conv, {"": _CONV, ".causal_conv1d_interface": _CONV}),
@@ -21,7 +22,7 @@ _PACKAGES = {
             "": _SCAN,
             ".ops.selective_scan_interface": _SCAN,
             ".ops.triton.selective_state_update": "selective_state_update",
-            ".ops.triton.ssd_combined": "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined",
+            ".ops.triton.ssd_combined": _SSD,
             ".ops.triton.mamba3.mamba3_siso_combined": "mamba3_siso_combined",
         },
     ),

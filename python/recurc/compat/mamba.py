@@ -198,7 +198,7 @@ def mamba_chunk_scan_combined(
 ) -> Any:
     """x is [B, T, H, P], and B and C are [B, T, G, N].
 
-    `seq_idx` parts the sequences. `cu_seqlens` must say the same, and is for `return_varlen_states`.
+    `seq_idx` parts the sequences. `cu_seqlens` must agree, and is for `return_varlen_states`.
     """
     if return_varlen_states != (cu_seqlens is not None) or (
         return_varlen_states and seq_idx is None

@@ -58,8 +58,9 @@ class Mamba1(Layer):
         x, conv = self.convolve(self.conv1d, x, conv, placement)
         low, b, c = self.x_proj(x).split(self.widths, -1)
         y, ssm = self.ops.selective_scan(
-            x, linear(low, self.dt_proj.weight), -at_least_f32(self.A_log).exp(), b[:, :, None], c[:, :, None],
-            self.D, z, self.dt_proj.bias, ssm, dt_softplus=True, **placement,
+            x, linear(low, self.dt_proj.weight), -at_least_f32(self.A_log).exp(),
+            b[:, :, None], c[:, :, None], self.D, z, self.dt_proj.bias, ssm,
+            dt_softplus=True, **placement,
         )  # fmt: skip
         return self.out_proj(y), ConvScanState(conv, ssm)
 
@@ -131,7 +132,7 @@ class Mamba3(Layer):
 
     Args:
         a_activation: What makes the decay's rate positive: softplus, or "heavy_tail", which is
-            1 + a for a ≥ 0 and 1 / (1 - a) otherwise. Both are in use, and weights that were trained
+            1 + a for a ≥ 0 and 1 / (1 - a) otherwise. Both are in use, and weights trained
             with one do not suit the other, so there is no default.
         rope_fraction: The share of the state's entries that turn.
         is_outproj_norm: Adds a norm for each head, before the gate.

@@ -29,7 +29,7 @@ def fresh(size: int) -> Variable | None:
 
 
 class Node:
-    """An MLIR op, a reduction over a variable, or a leaf: "tensor", "constant", "index" or "same"."""
+    """An MLIR op, a variable's reduction, or a leaf: "tensor", "constant", "index" or "same"."""
 
     def __init__(
         self, op: str, operands: Sequence["Node"] = (), index: Index = (), value: Any = None

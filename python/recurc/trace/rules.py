@@ -486,7 +486,8 @@ def interpret(tape: Tape, states: int) -> list[Array]:
     def refusal(entry: Entry) -> NotImplementedError:
         name = entry.function.__name__
         return entry.line.refuse(
-            f"a step cannot hold this use of {name}; compute it before the scan, or write it with other ops"
+            f"a step cannot hold this use of {name}; compute it before the scan, "
+            "or write it with other ops"
         )
 
     step = torch.func.functionalize(lambda *leaves: replay(tape, leaves, call))

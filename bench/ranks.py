@@ -1,0 +1,61 @@
+"""Times one rank's share of context parallelism on one GPU, and counts the bytes that it gathers.
+
+The rank is the last but one, which has the most to chain. The others are stand-ins whose messages
+are copies of its own, so the times leave the network out.
+"""
+
+import functools
+import json
+from typing import Any
+from unittest import mock
+
+import recurc
+import torch
+import torch.distributed as dist
+from compare import Case, milliseconds
+from torch import Tensor
+
+TOKENS = 32768
+
+
+class Ranks:
+    """What `recurc.ContextParallel` asks of torch.distributed."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.sent = count, 0
+
+    def get_rank(self, group: None) -> int:
+        return self.count - 2
+
+    def get_world_size(self, group: None) -> int:
+        return self.count
+
+    def all_gather_object(self, gathered: list[Any], own: Any, group: None) -> None:
+        gathered[:] = [own] * self.count
+
+    def all_gather(self, gathered: list[Tensor], own: Tensor, group: None) -> None:
+        self.sent += own.nbytes
+        torch._foreach_copy_(gathered, [own] * self.count)
+
+
+def main() -> None:
+    for name in ("gdn", "ssd"):
+        case = Case(name, B=1, T=TOKENS)
+        inputs = case.draw()
+        direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
+        for count in (1, 8, 16, 32, 64):
+            ranks = Ranks(count)
+            stand_ins = {x: getattr(ranks, x) for x in vars(Ranks) if not x.startswith("_")}
+            with mock.patch.multiple(dist, **stand_ins):
+                parallel = recurc.ContextParallel(TOKENS) if count > 1 else None
+                run = functools.partial(case.operator, parallel=parallel, **case.options)
+                train = functools.partial(
+                    case.train, lambda x, run=run: run(**x)["out"], inputs, direction
+                )
+                train()
+                line = {"case": name, "ranks": count, "sent_mb": round(ranks.sent / 1e6, 2)}
+                print(json.dumps(line | {"training_ms": round(milliseconds(train), 2)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/raw_ostream.h"
+
+namespace recurc {
+
+/// Writes the parts to a new file beside `path`, which takes its place only once it is whole.
+/// LLVM's writeToOutput would install signal handlers in the host, and end it on a full disk.
+inline std::error_code replaceFile(const std::string &path, llvm::ArrayRef<llvm::StringRef> parts,
+                                   unsigned permissions) {
+  std::string temporary = path + ".XXXXXX";
+  int descriptor = mkstemp(temporary.data());
+  if (descriptor < 0)
+    return {errno, std::generic_category()};
+  llvm::raw_fd_ostream stream(descriptor, /*shouldClose=*/true);
+  for (llvm::StringRef part : parts)
+    stream << part;
+  std::ignore = llvm::sys::fs::setPermissions(descriptor, llvm::sys::fs::perms(permissions));
+  stream.close();
+  std::error_code error =
+      stream.has_error() ? stream.error() : llvm::sys::fs::rename(temporary, path);
+  stream.clear_error();
+  if (error)
+    std::ignore = llvm::sys::fs::remove(temporary);
+  return error;
+}
+
+} // namespace recurc

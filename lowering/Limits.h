@@ -1,0 +1,20 @@
+// What keeps a spec from taking the host's stack, memory or time.
+#pragma once
+
+#include "lowering/Compiler.h"
+
+#include "llvm/ADT/STLFunctionalExtras.h"
+
+namespace recurc {
+
+/// Real steps have about a hundred.
+inline constexpr int kMostOps = 2048;
+
+/// Throws on text that is too long or too deeply nested for the parser.
+void checkText(const Source &source);
+
+/// Runs `work` on a thread with a stack that the passes cannot overflow, whatever the caller's is.
+/// LLVM's fatal errors become exceptions.
+void runGuarded(llvm::function_ref<void()> work);
+
+} // namespace recurc
