@@ -116,20 +116,21 @@ class Case:
         precise = {name: x.cpu().double() for name, x in small.items()}
         inputs, small = adapt(self.name, self.draw()), adapt(self.name, small)
         with torch.no_grad():
-            yield "error", relative_error(run(small), exact(precise))
+            # A peer tunes itself on the first shape that it sees.
             yield "forward_ms", milliseconds(lambda: run(inputs))
+            yield "error", relative_error(run(small), exact(precise))
             if self.sizes["T"] == 1:
                 yield "batch_1_graph_us", 1000 * milliseconds(lambda: run(small))
                 yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
                 return
             direction, probe = (torch.randn_like(run(x)) for x in (inputs, small))
+        yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
         pairs = zip(
             self.train(run, small, probe),
             self.train(exact, precise, probe.cpu().double()),
             strict=True,
         )
         yield "gradient_error", max(relative_error(*pair) for pair in list(pairs)[1:])
-        yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.train(run, inputs, direction)

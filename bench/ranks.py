@@ -4,7 +4,6 @@ The rank is the last but one, which has the most to chain. The others are stand-
 are copies of its own, so the times leave the network out.
 """
 
-import functools
 import json
 from typing import Any
 from unittest import mock
@@ -13,6 +12,7 @@ import recurc
 import torch
 import torch.distributed as dist
 from compare import Case, milliseconds
+from peers import Tensors
 from torch import Tensor
 
 TOKENS = 32768
@@ -38,23 +38,27 @@ class Ranks:
         torch._foreach_copy_(gathered, [own] * self.count)
 
 
+def measure(case: Case, count: int) -> dict[str, Any]:
+    inputs, ranks = case.draw(), Ranks(count)
+    direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
+    stand_ins = {x: getattr(ranks, x) for x in vars(Ranks) if not x.startswith("_")}
+    with mock.patch.multiple(dist, **stand_ins):
+        parallel = recurc.ContextParallel(TOKENS) if count > 1 else None
+
+        def run(x: Tensors) -> Tensor:
+            arguments: dict[str, Any] = x | case.options
+            return case.operator(parallel=parallel, **arguments)["out"]
+
+        case.train(run, inputs, direction)
+        line = {"case": case.name, "ranks": count, "sent_mb": round(ranks.sent / 1e6, 2)}
+        time = milliseconds(lambda: case.train(run, inputs, direction))
+    return line | {"training_ms": round(time, 2)}
+
+
 def main() -> None:
     for name in ("gdn", "ssd"):
-        case = Case(name, B=1, T=TOKENS)
-        inputs = case.draw()
-        direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
         for count in (1, 8, 16, 32, 64):
-            ranks = Ranks(count)
-            stand_ins = {x: getattr(ranks, x) for x in vars(Ranks) if not x.startswith("_")}
-            with mock.patch.multiple(dist, **stand_ins):
-                parallel = recurc.ContextParallel(TOKENS) if count > 1 else None
-                run = functools.partial(case.operator, parallel=parallel, **case.options)
-                train = functools.partial(
-                    case.train, lambda x, run=run: run(**x)["out"], inputs, direction
-                )
-                train()
-                line = {"case": name, "ranks": count, "sent_mb": round(ranks.sent / 1e6, 2)}
-                print(json.dumps(line | {"training_ms": round(milliseconds(train), 2)}), flush=True)
+            print(json.dumps(measure(Case(name, B=1, T=TOKENS), count)), flush=True)
 
 
 if __name__ == "__main__":

@@ -36,16 +36,18 @@ def pytest_collection_modifyitems(config, items):
     if is_simulated:
         items[:] = [x for x in items if target_of(x).startswith("sm_") or "simulator" in x.keywords]
     is_slow = {"sm": is_simulated, "vu": device_of("vulkan").get("software")}
+    if not config.getoption("--long"):
+        items[:] = [
+            x
+            for x in items
+            if "long" not in x.keywords
+            and ("core" in x.keywords or not is_slow.get(target_of(x)[:2]))
+        ]
     for item in items:
         if "hardware" in item.keywords and is_slow.get(target_of(item)[:2], is_simulated):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
         elif "simulator" in item.keywords and not is_simulated:
             item.add_marker(pytest.mark.skip(reason="runs with --simulate"))
-        elif not config.getoption("--long") and (
-            "long" in item.keywords
-            or (is_slow.get(target_of(item)[:2]) and "core" not in item.keywords)
-        ):
-            item.add_marker(pytest.mark.skip(reason="runs with --long"))
 
 
 @pytest.fixture(scope="session", autouse=True)

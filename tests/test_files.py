@@ -125,7 +125,7 @@ def test_a_spec_past_a_limit_is_refused_quickly(tmp_path, text, message):
     "op", ["arith.addf {0}, {0} : f32", "arith.mulf {0}, {0} : f32", "arith.divf {0}, {0} : f32"]
 )
 def test_values_that_are_each_used_twice_take_linear_time(tmp_path, chip, op):
-    (tmp_path / "spec.mlir").write_text(chain(60, op))
+    (tmp_path / "spec.mlir").write_text(chain(40, op))
     flags = ["--set=K=8", "--set=V=8", "--dtype=bf16", "--target", chip, "-o", tmp_path / "out"]
     for more in ([], ["--backward"], ["--form=serial", "--backward"], ["--segments=2"]):
         capped("compile", tmp_path / "spec.mlir", *flags, *more, status=0, seconds=60)

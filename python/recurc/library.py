@@ -83,7 +83,7 @@ class CustomOps:
         self, arguments: Sequence[Any], *defaults: Any
     ) -> tuple[Tensors, dict[str, bool | float], str, list[Any]]:
         """PyTorch leaves out the last arguments where they have their defaults."""
-        usual = [*[None] * (self.count - 1), "", *defaults]
+        usual: list[Any] = [*[None] * (self.count - 1), "", *defaults]
         full = [*arguments, *usual[len(arguments) :]]
         tensors = {name: x for name, x in zip(self.names, full, strict=False) if x is not None}
         values = zip(self.interface.options, full[len(self.names) :], strict=False)

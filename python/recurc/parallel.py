@@ -164,9 +164,8 @@ class _Call:
         self.request = Request(tuple(options.items()), self.outputs, settings)
         #: For each part, every rank's M. That of a shift is its count of tokens.
         self.transitions: list[Sequence[Any]] = []
-        self.first, self.last = (
-            (slice(0, 1), slice(-1, None)) if context._is_packed else (slice(None),) * 2
-        )
+        self.first: slice = slice(0, 1) if context._is_packed else slice(None)
+        self.last: slice = slice(-1, None) if context._is_packed else slice(None)
 
     def cut(self, tensors: Tensors, start: int, end: int, rows: slice) -> Tensors:
         """Some tokens of one sequence, with its states and their gradients."""

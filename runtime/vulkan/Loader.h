@@ -14,8 +14,9 @@ namespace recurc::runtime::vulkan {
   EACH(EnumerateDeviceExtensionProperties)                                                         \
   EACH(GetPhysicalDeviceProperties2)                                                               \
   EACH(GetPhysicalDeviceFeatures2)                                                                 \
-  EACH(GetPhysicalDeviceMemoryProperties) EACH(GetPhysicalDeviceQueueFamilyProperties) EACH(       \
-      GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) EACH(GetDeviceProcAddr)  \
+  EACH(GetPhysicalDeviceMemoryProperties)                                                          \
+  EACH(GetPhysicalDeviceQueueFamilyProperties)                                                     \
+  EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) EACH(GetDeviceProcAddr) \
       EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) EACH(CreateShaderModule)                   \
           EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(DestroyPipeline)             \
               EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout) EACH(               \

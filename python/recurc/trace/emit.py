@@ -142,11 +142,11 @@ class _Writer:
             return f"%s{source.argument}"
         # A state has its own names, and no tensor has one twice. A masked sum renames an axis.
         wrong = [n for n, name in enumerate(axes) if (name != own[n] if own else name in axes[:n])]
-        place = next((n for n in wrong if own and own[n] not in axes), None)
-        if own and place is not None:
+        free = [n for n in wrong if own and own[n] not in axes]
+        place = (free or wrong)[0]
+        if own and free:
             other = own[place]
         else:
-            place = wrong[0]
             other = self.choose(Variable(self.sizes[axes[place]]), None, [*axes, *(own or ())])
         inner = self._tensor(source, (*axes[:place], other, *axes[place + 1 :]), line)
         mask, zero = self._same(axes[place], other, line), self.value(a.constant(0), {})
@@ -237,8 +237,8 @@ def emit(
     names = [f"final_state{suffix}" for suffix in suffixes] + [
         f"out{n}" for n in range(len(written) - states)
     ]
-    for n, (name, (_, axes)) in enumerate(zip(names, written, strict=True)):
-        dims = _listed("B", "H", *axes) if n < states else _listed("B", "T", "H", *axes)
+    for n, (name, (_, own)) in enumerate(zip(names, written, strict=True)):
+        dims = _listed("B", "H", *own) if n < states else _listed("B", "T", "H", *own)
         model = name.removeprefix("final_") if n < states else like
         text.append(f'rec.output "{name}" {dims} = %r{n} like "{model}"{_location(line)}')
     features = ", ".join(f"{name} = {size}" for name, size in writer.sizes.items())

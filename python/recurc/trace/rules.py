@@ -456,7 +456,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.native_layer_norm, aten._softmax, aten._log_softmax, aten.gelu, aten.addmm, aten.addmv,
         aten.var_mean, aten.leaky_relu, aten.hardtanh,  aten.log10,
     ])  # fmt: skip
-    every = dict(core_aten_decompositions()) | more
+    every: dict[Any, Any] = dict(core_aten_decompositions()) | more
     return {op: rule for op, rule in every.items() if op.overloadpacket.__name__ not in RULES}
 
 
@@ -498,7 +498,7 @@ def interpret(tape: Tape, states: int) -> list[Array]:
     known: dict[torch.fx.Node, Any] = {}
     for node in traced.graph.nodes:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-        entry = node.meta.get("entry") or (tape.entries[-1] if tape.entries else None)
+        entry: Any = node.meta.get("entry") or (tape.entries[-1] if tape.entries else None)
         if node.op == "output":
             return list(args[0])
         if node.op == "placeholder":
