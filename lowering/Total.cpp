@@ -9,7 +9,7 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-constexpr int kWidestPiece = 8;
+constexpr int kWidestPiece = 8, kLoadsAtOnce = 16;
 
 class TotalEmitter {
 public:
@@ -102,13 +102,27 @@ private:
       BoundTensor part(input);
       Type element = part.binding.getDtype();
       std::pair<Value, Value> batches = batchRange(part), heads = headRange(part);
-      sum = b.loop(batches.first, batches.second, 1, sum, [&](Value batch, ValueRange outer) {
-        return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
-          Value x = pieces.load(address(part, batch, head), element, width,
-                                std::min(16, width * bytesOf(element)));
-          return Code::Values{b.addf(inner[0], x)};
+      auto addEntries = [&](Value first, Value end, int step) {
+        sum = b.loop(first, end, step, sum, [&](Value batch, ValueRange outer) {
+          return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
+            Code::Values loaded;
+            for (int i = 0; i < step; ++i)
+              loaded.push_back(pieces.load(address(part, b.add(batch, i), head), element, width,
+                                           std::min(16, width * bytesOf(element))));
+            Value total = inner[0];
+            for (Value x : loaded)
+              total = b.addf(total, x);
+            return Code::Values{total};
+          });
         });
-      });
+      };
+      // Few threads sum many spans, so each has to keep several loads in flight.
+      Value rest = batches.first;
+      if (!has.has(kTime)) {
+        rest = b.add(rest, b.bitAnd(b.sub(batches.second, rest), -kLoadsAtOnce));
+        addEntries(batches.first, rest, kLoadsAtOnce);
+      }
+      addEntries(rest, batches.second, 1);
     }
     Type stored = output.binding.getDtype();
     pieces.store(sum[0], address(output, position[kBatch], position[kHead]), stored, width,

@@ -1,8 +1,7 @@
 """Seeded random recurrences, and random calls to them.
 
 A step is a list of moves: decays, writes, erasures and reads, in any order and spelling. Its
-vectors are tokens, gated tokens, earlier tokens or running averages. Values stay bounded, so an
-error is never the recurrence's own doing.
+vectors are tokens, gated tokens, earlier tokens or running averages. Values stay bounded.
 """
 
 import random
@@ -38,6 +37,11 @@ class Step:
             k=self.random.randint(0, 3),
         )
         self.random.shuffle(moves)
+        kinds = "".join(
+            {self.write: "w", self.erase: "e", self.delta: "ew"}.get(x, "") for x in moves
+        )
+        #: Whether a token may erase most of what it has just written, which leaves the rounding.
+        self.cancels = "we" in kinds
         self.reads = []
         for move in moves:
             state = move(state)

@@ -132,3 +132,37 @@ def test_feedback_into_several_writes(target, update, dtype):
     expect = None if target.startswith("vulkan") and update is three_delta_steps else "chunked"
     check(spec, inputs, target, expect=expect)
     check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect=expect)
+
+
+def unit(x, axis):
+    return x * ((x * x).reduce("sum", axis) + 0.1).math("rsqrt")
+
+
+def normalized_values(S, q, k, v, f, **_):
+    state = decay(f) * S + unit(k, "K") * unit(v, "V")
+    return state, q @ state
+
+
+def normalized_output(S, q, k, v, fk, fv, beta, **_):
+    decayed = decay(fk) * S
+    state = decayed + k * (beta * (v - k @ decayed))
+    return state, unit(q @ state, "V") * fv
+
+
+def softmax_of_the_output(S, q, k, v, f, **_):
+    state = decay(f) * S + k * v
+    read = q @ state * 0.3
+    power = (read - read.reduce("max", "V")).math("exp")
+    return state, power / power.reduce("sum", "V") + k @ S
+
+
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.core)])
+@pytest.mark.parametrize("step", [normalized_values, normalized_output, softmax_of_the_output])
+def test_sums_along_the_values_leave_the_matrix_chunked(target, step, dtype):
+    spec = spec_of(step)
+    inputs = make_inputs(spec, dtype, lengths=[0, 530, 37] if dtype == "f32" else [70, 1])
+    tensors = with_gradients(spec, inputs)
+    check(spec, inputs, target, expect="chunked")
+    check_gradients(spec, tensors, (), target, dtype, expect="chunked")
+    if target == "cpu":
+        check_by_differences(spec, tensors)

@@ -7,7 +7,7 @@ import os
 
 import pytest
 from generator import Step
-from harness import check, make_inputs
+from harness import TOLERANCES, check, make_inputs
 from library import RecurcError
 from test_gradients import check_by_differences, check_gradients, with_gradients
 
@@ -26,14 +26,16 @@ def test_outputs_and_gradients(target, seed):
     step = Step(seed)
     spec, (dtype, sizes, settings) = step.spec(), step.call()
     inputs = make_inputs(spec, dtype, seed=seed, **sizes)
+    slack = 3 if step.cancels else 1
+    tolerance = slack * TOLERANCES[4 if dtype == "f32" else 2]
     try:
-        check(spec, inputs, target, **settings)
+        check(spec, inputs, target, tolerance=tolerance, **settings)
     except RecurcError as error:
         assert "time cannot be split" in str(error)
         settings["segments"] = 1
-        check(spec, inputs, target, **settings)
+        check(spec, inputs, target, tolerance=tolerance, **settings)
     tensors = with_gradients(spec, inputs)
     settings["form"] = settings["form"].replace("decode", "auto")
-    check_gradients(spec, tensors, (), target, dtype, **settings)
+    check_gradients(spec, tensors, (), target, dtype, slack=slack, **settings)
     if target == "cpu":
         check_by_differences(spec, tensors, form="serial")

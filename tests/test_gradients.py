@@ -62,11 +62,11 @@ def exact_gradients(spec, tensors, options=()):
     return run(spec, tensors, options=options, backward=True, form="serial", f64=True)
 
 
-def check_gradients(spec, tensors, options, target, dtype, expect=None, **settings):
+def check_gradients(spec, tensors, options, target, dtype, expect=None, slack=1, **settings):
     plan = {}
     got = run(spec, tensors, target, options=options, backward=True, plan=plan, **settings)
     assert expect in (None, plan["form"]), plan["remarks"]
-    assert_close(got, exact_gradients(spec, tensors, options), TOLERANCES[dtype])
+    assert_close(got, exact_gradients(spec, tensors, options), slack * TOLERANCES[dtype])
     return plan
 
 
@@ -183,7 +183,9 @@ def test_a_gradient_that_is_not_wanted_costs_nothing(target):
     spec, tensors, options = problem("gdn2", "bf16")
     unwanted = {f"grad_{name}": False for name in ("q", "k", "g", "b", "a_log", "dt_bias")}
     plan = check_gradients(spec, tensors, options, target, "bf16", present=unwanted)
-    assert (len(plan["steps"]), plan["workspace"]) == (1, 0)
+    # On Vulkan, a scan has a kernel before it that prepares its chunks.
+    assert len(plan["steps"]) == (2 if target.startswith("vulkan") else 1)
+    assert target.startswith("vulkan") or plan["workspace"] == 0
 
 
 @pytest.mark.parametrize("seed", range(16))

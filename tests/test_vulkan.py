@@ -47,7 +47,10 @@ def test_modules_are_valid_and_fit(recurc, tmp_path, name, kind):
 @pytest.mark.parametrize("name", ["ssd", "gated_delta_rule", "gdn2"])
 def test_sixteen_bits_use_cooperative_matrices(recurc, name):
     flags = [*BENCHMARKS[name], "--emit", "gpu", "-o-", "--target"]
-    assert "CooperativeMatrixMulAdd" in recurc("compile", *flags, MATRICES).stdout
+    text = recurc("compile", *flags, MATRICES).stdout
+    assert "CooperativeMatrixMulAdd" in text
+    # A driver may truncate when it converts to bf16.
+    assert not re.search(r"FConvert.* to .*bf16", text)
     assert "CooperativeMatrix" not in recurc("compile", *flags, "vulkan").stdout
 
 

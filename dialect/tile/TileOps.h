@@ -12,6 +12,8 @@ namespace recurc::tile {
 
 /// The low bits of a thread's number are its lane.
 inline constexpr int kLaneBits = 5;
+/// A window's size along an axis where no element is outside.
+inline constexpr int kUnbounded = -1;
 
 /// One digit of a register's or a thread's number. Without an axis, it moves nowhere.
 struct Digit {

@@ -219,7 +219,10 @@ class Tile_OrderOp<string mnemonic, string text>
   let assemblyFormat = "$tiles attr-dict `:` type($tiles)";
 }
 def Tile_FenceOp : Tile_OrderOp<"fence", "Hands tiles to the warpgroup products that follow">;
-def Tile_WaitOp : Tile_OrderOp<"wait", "Waits for the results of warpgroup products">;
+def Tile_CommitOp : Tile_Op<"commit", "Ends a group of warpgroup products"> {
+  let assemblyFormat = "attr-dict";
+}
+def Tile_WaitOp : Tile_OrderOp<"wait", "Waits for the results of the committed products">;
 
 def Tile_InvertOp : Tile_Op<"invert", "Replaces a buffer by (I + its strictly lower part)⁻¹"> {
   let description = [{ With `upper`, it takes the strictly upper part. }];
@@ -268,7 +271,7 @@ def Tile_WindowOp : Tile_Op<"window", "Places a tile in a tensor", [Pure, SameVa
   let description = [{
     Coordinate c along an axis is element `origin + c`. Outside [0, size) it reads as zero and is
     never written. Along `vectorAxis`, runs of `width` elements are contiguous and aligned; unless
-    `ragged`, a run is wholly inside or outside.
+    `ragged`, a run is wholly inside or outside. A constant size of −1 says that nothing is outside.
   }];
   let arguments = (ins LLVM_AnyPointer:$pointer, I64:$offset, StrArrayAttr:$axes,
                        Variadic<I32>:$origins, Variadic<I32>:$sizes, Variadic<I64>:$strides,

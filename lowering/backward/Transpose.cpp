@@ -14,6 +14,8 @@
 #include "lowering/chunk/Passes.h"
 #include "lowering/stage/Feeders.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -96,6 +98,7 @@ private:
     };
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
     state = scanOver(row, false, "the updates and reads");
+    readsStage = graph.addParallelStage("what each token makes of its reads");
     adjoint = scanOver(row, true, "the gradients of the updates");
     stateByRows = scanOver(key, false, "the gradients of the readers");
     adjointByRows = scanOver(key, true, "the gradients of the keys");
@@ -105,6 +108,7 @@ private:
 
   /// A scan's warps split one axis, so a token's own sums, such as norms, are taken beforehand.
   void pinSums() {
+    llvm::SaveAndRestore early(graph.interlude, readsStage);
     for (Operation &op : *graph.func.getBody())
       if (isa<ContractOp, ReduceOp>(op) && axes.of(op.getResult(0)).has(kTime) &&
           graph.stageOf(op.getResult(0)) < 0)
@@ -114,8 +118,9 @@ private:
   /// The scans cannot wait for what only the last stage computes.
   void requireEarly(Value value) {
     if (graph.stageOf(value) > adjoint->stage)
-      obstacle = Obstacle{value.getLoc(), "gradients are chunked only where outputs take reads one "
-                                          "entry at a time, and the final state as it is"};
+      obstacle = Obstacle{value.getLoc(),
+                          "gradients are chunked only where the step mixes no entries of what it "
+                          "reads back into the state, and outputs take the final state as it is"};
   }
 
   /// sum + x·y, with both ops in one scan.
@@ -174,7 +179,10 @@ private:
     entry.adjoint = adjoints.of(entry.result);
     if (!entry.adjoint)
       return;
-    requireEarly(entry.adjoint);
+    {
+      llvm::SaveAndRestore early(graph.interlude, readsStage);
+      requireEarly(entry.adjoint);
+    }
     // Three scans would each compute it, and two of them would have to split it.
     if (graph.isNarrow() && graph.stageOf(entry.adjoint) < 0 && !isScaledTensor(entry.adjoint)) {
       // The gradient of a gate needs the read, so the first scan runs anyway, and reads the gate.
@@ -249,7 +257,7 @@ private:
   Graph &graph;
   Adjoints &adjoints;
   Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
-  int anchorStage = 0;
+  int readsStage = 0, anchorStage = 0;
   Value decayed, decayedByRows, afterWrites;
   /// Σ k ⊙ dk, without the token's own reads.
   Value gained;

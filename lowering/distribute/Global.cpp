@@ -2,6 +2,8 @@
 #include "lowering/Types.h"
 #include "lowering/distribute/Thread.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
 using namespace mlir;
 
 namespace recurc::distribute {
@@ -28,7 +30,8 @@ void Thread::forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
          llvm::zip(axes, firsts, window.getSizes(), window.getStrides())) {
       int step = layout.coordinate(run.members[0], axis);
       distance = b.add(distance, b.mul(stride, step));
-      isInside = b.bitAnd(isInside, b.inRange(b.add(first, step), size));
+      if (getConstantIntValue(size) != tile::kUnbounded)
+        isInside = b.bitAnd(isInside, b.inRange(b.add(first, step), size));
     }
     access(run, b.element(corner, element, distance), isInside);
   }

@@ -129,6 +129,7 @@ void Thread::lower(tile::StoreOp op) {
 
 /// Each lane solves for a column, by substitution in f32: w[i] = δ[i, j] − Σ L[i, m] w[m], m < i.
 void Thread::lower(tile::InvertOp op) {
+  constexpr int kLoadedAtOnce = 50;
   BufferType type = op.getBuffer().getType();
   int size = type.getRows();
   Value zero = b.i32(0), corner = addressIn(op.getBuffer(), zero, zero);
@@ -139,7 +140,14 @@ void Thread::lower(tile::InvertOp op) {
   for (int first = 0; first < size; first += kWarpSize) {
     Value j = b.add(own, first);
     Registers column(size, b.f32(0));
-    for (int i = first; i < size; ++i) {
+    for (int i = first, loaded = 0; i < size; ++i) {
+      // ptxas would load the whole triangle first, and spill it. It cannot see that this adds zero,
+      // so later rows wait for an earlier result.
+      if (loaded += i - first; loaded > kLoadedAtOnce && !target.vulkan) {
+        Value earlier = b.bitcast(column[std::max(i - 3, first)], b.getI32Type());
+        corner = b.add(corner, b.bitAnd(earlier, b.shiftRight(corner, 31)));
+        loaded = i - first;
+      }
       column[i] = b.select(b.equal(j, i), b.f32(1), b.f32(0));
       for (int m = first; m < i; m += 4) {
         Registers row = loadRun(displaced(op.getBuffer(), corner, i ^ flip, (m ^ flip) & ~3), 4,

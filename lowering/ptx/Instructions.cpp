@@ -77,7 +77,7 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
 FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
   using namespace tile;
   return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
-      .Case<FetchOp, FetchMappedOp, FenceOp, WaitOp, InitOp, ArriveOp, AwaitOp>(
+      .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp>(
           [&](auto own) -> Operation * {
             lower(own);
             return nullptr;

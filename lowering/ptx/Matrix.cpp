@@ -137,8 +137,11 @@ void PtxThread::lower(tile::FenceOp op) {
   ptx("wgmma.fence.sync.aligned;", {}, {}, Effect::Memory);
 }
 
-void PtxThread::lower(tile::WaitOp op) {
+void PtxThread::lower(tile::CommitOp) {
   ptx("wgmma.commit_group.sync.aligned;", {}, {}, Effect::Memory);
+}
+
+void PtxThread::lower(tile::WaitOp op) {
   ptx("wgmma.wait_group.sync.aligned 0;", {}, {}, Effect::Memory);
   pin(op.getTiles(), op.getReady());
 }

@@ -48,6 +48,7 @@ private:
 
   // Matrix.cpp
   void lower(tile::FenceOp op);
+  void lower(tile::CommitOp op);
   void lower(tile::WaitOp op);
   Registers warpgroupProduct(tile::MmaOp op);
   void multiplyBlock(tile::MmaOp op, llvm::ArrayRef<Value> left, llvm::ArrayRef<Value> right,

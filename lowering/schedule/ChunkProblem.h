@@ -43,6 +43,8 @@ struct ChunkProblem {
   [[nodiscard]] Obstacle lacksMemory(int chunk, int needed, int available) const;
   /// Then the state takes so many registers that a block has room for only two warpgroups.
   [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
+  /// Then the state and its two parts leave few registers for anything else.
+  [[nodiscard]] bool isCrowded() const { return stage.split && paddedKeys() > 64; }
   /// Whether a chunk takes little preparation, so that longer ones pay.
   [[nodiscard]] bool isLight() const {
     return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;

@@ -43,7 +43,7 @@ SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule) {
     return {};
   int even = kRegistersPerProcessor / schedule.blocksPerProcessor / schedule.threads() / 8 * 8;
   return {even + schedule.borrowedRegisters,
-          even - schedule.borrowedRegisters * schedule.scanWarps() / kWarpsInGroup};
+          even - schedule.borrowedRegisters * schedule.scanWarps() / (schedule.prepareWarps + 1)};
 }
 
 /// Lays shared memory out as `footprint` says, and leaves in it what the kernel really took.
@@ -149,7 +149,7 @@ private:
 
     // Twelve warps leave 168 registers a thread, and eight leave 255.
     bool isRoomy = !problem.hasManyKeys() && !problem.operand.isF32() && base.chunk <= 32;
-    bool isCrowded = problem.stage.split && problem.paddedKeys() > kWarpgroupRows;
+    bool isCrowded = problem.isCrowded();
     int spareWarps =
         (isRoomy && (!isCrowded || rows > kWarpgroupRows) ? 12 : 8) - schedule.scanWarps() - 1;
     schedule.prepareWarps = kWarpsInGroup - 1;
@@ -164,7 +164,16 @@ private:
         return;
     }
 
-    if (schedule.blocksPerProcessor == 2)
+    // Two scan warpgroups outrun three warps that prepare a decay for each key. Seven fit only with
+    // fewer registers each.
+    ChunkSchedule doubled = schedule;
+    doubled.prepareWarps = 2 * kWarpsInGroup - 1;
+    doubled.borrowedRegisters = 16;
+    if (base.atom == tile::Atom::Warpgroup && rows > kWarpgroupRows && isRoomy && !isCrowded &&
+        problem.hasWideWork && schedule.stages >= doubled.prepareWarps &&
+        footprint.bytes(doubled) <= target.sharedBytes)
+      schedule = doubled;
+    else if (schedule.blocksPerProcessor == 2)
       schedule.borrowedRegisters = 32;
     else if (isCrowded && base.atom == tile::Atom::Warpgroup && rows > kWarpgroupRows &&
              schedule.prepareWarps == kWarpsInGroup - 1)

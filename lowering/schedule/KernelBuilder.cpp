@@ -79,9 +79,9 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
       continue;
     }
     starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : b.div(origin, block));
-    sizes.push_back(b.ceilDiv(axis == rec::kHead && !tensor.group.empty() ? frame.size(tensor.group)
-                                                                          : endOf(axis),
-                              block));
+    Value end =
+        axis == rec::kHead && !tensor.group.empty() ? frame.size(tensor.group) : endOf(axis);
+    sizes.push_back(inside.has(axis) ? b.i32(tile::kUnbounded) : b.ceilDiv(end, block));
   }
 
   Type element = tensor.binding.getDtype();
@@ -98,7 +98,8 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
                                 b.getArrayAttr(names), starts, sizes, strides,
-                                tensor.binding.getUnitAxis(), width, unit && !isFeature);
+                                tensor.binding.getUnitAxis(), width,
+                                unit && !isFeature && !inside.has(*unit));
 }
 
 Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {

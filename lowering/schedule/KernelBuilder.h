@@ -57,6 +57,8 @@ public:
   Frame frame;
   rec::AxisAnalysis &axes;
   Sequence sequence;
+  /// The axes along which the tiles now being made are known to lie within their tensors.
+  AxisSet inside;
 
 private:
   Value block, wholeBlock;

@@ -26,7 +26,7 @@ struct ChunkSchedule {
   /// The rows of the state that one block carries.
   int rows = 64;
   int stages = 1, prepareWarps = 1, blocksPerProcessor = 1;
-  /// What each scan thread takes from the other roles, which must then be one warpgroup.
+  /// What each scan thread takes from the other roles, which must then be whole warpgroups.
   int borrowedRegisters = 0;
   /// The instruction of the scan's products.
   tile::Atom atom = tile::Atom::Warp;
@@ -88,6 +88,9 @@ struct Pipeline {
   /// Right operands of the scan's products, with zeros past the end of the axis that is summed.
   /// In a split stage, each is the sum of two parts.
   llvm::MapVector<std::pair<Value, Axis>, llvm::SmallVector<Slot, 2>> operands;
+  /// Slots of operands that are written only after every input's panel has been read. Until then,
+  /// each may hold an input, which leaves room for more stages.
+  llvm::SmallVector<Slot> idle;
   /// f32 vectors along T or the key axis, and scalars.
   llvm::MapVector<Value, Slot> vectors;
 };

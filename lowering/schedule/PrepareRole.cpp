@@ -19,6 +19,13 @@ PrepareRole::PrepareRole(Pipeline &pipeline)
     plan(value);
   for (const auto &[operand, slots] : pipeline.operands)
     plan(operand.first);
+  int lastSweep = 0;
+  for (auto [value, depth] : depths)
+    if (axes.of(value).has(key))
+      lastSweep = std::max(lastSweep, depth);
+  for (const auto &[operand, slots] : pipeline.operands)
+    if (isStaged && operand.second != kSource && depths[operand.first] == lastSweep)
+      pipeline.idle.append(slots);
   StringAttr time = kernel.nameOf(kTime);
   SmallVector<tile::Digit> lanes;
   for (int stride = 1; stride < kWarpSize; stride *= 2)
@@ -70,8 +77,7 @@ void PrepareRole::run(Value warp) {
                enterChunk(chunk);
                tile::AwaitOp::create(b, pipeline.loaded, chunk);
                prepareChunk();
-               tile::ArriveOp::create(b, pipeline.prepared, chunk, false,
-                                      schedule.atom == tile::Atom::Warpgroup);
+               tile::ArriveOp::create(b, pipeline.prepared, chunk, false, schedule.usesTensorMaps);
                return next;
              });
 }
@@ -88,27 +94,26 @@ void PrepareRole::prepareChunk() {
 
 /// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
 void PrepareRole::supply(int depth, bool inSweep) {
+  SmallVector<std::pair<Value, Slot>> stores;
   for (const auto &[operand, slots] : pipeline.operands) {
     auto [value, summed] = operand;
     if (depths[value] != depth || (summed != kSource) != inSweep)
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
-    for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots)) {
-      Value buffer = view(slot);
-      tile::StoreOp::create(b, part, buffer, inSweep ? origins()[key] : b.i32(0));
-    }
+    for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots))
+      inSweep ? void(stores.emplace_back(part, slot))
+              : void(tile::StoreOp::create(b, part, view(slot), b.i32(0)));
   }
-  for (auto [value, slot] : llvm::to_vector(pipeline.vectors)) {
-    if (depths[value] != depth || axes.of(value).has(key) != inSweep)
-      continue;
-    if (!inSweep) {
-      vectorOf(value);
-      continue;
-    }
-    Value tile = emit(value, project(byPanel, {key}));
+  for (auto [value, slot] : llvm::to_vector(pipeline.vectors))
+    if (depths[value] == depth && axes.of(value).has(key) == inSweep)
+      inSweep ? void(stores.emplace_back(emit(value, project(byPanel, {key})), slot))
+              : void(vectorOf(value));
+  // These may overwrite the panel's inputs.
+  if (isStaged && !stores.empty())
+    tile::SyncOp::create(b);
+  for (auto [tile, slot] : stores)
     tile::StoreOp::create(b, tile, view(slot), origins()[key]);
-  }
 }
 
 /// One pass along the key axis, for all that needs `depth` passes before it.

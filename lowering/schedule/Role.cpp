@@ -64,9 +64,12 @@ BufferType Role::matrixType(Type element, Axis columnAxis, int columns) {
 Slot Role::inputSlot(Value input) {
   if (!pipeline.inputs.contains(input)) {
     Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
-    pipeline.inputs[input] =
-        ownSlot(axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
-                                        : matrixType(element, row, schedule.rows));
+    BufferType type = axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
+                                              : matrixType(element, row, schedule.rows);
+    auto *idle = std::ranges::find(pipeline.idle, type, &Slot::type);
+    pipeline.inputs[input] = idle != pipeline.idle.end() ? *idle : ownSlot(type);
+    if (idle != pipeline.idle.end())
+      pipeline.idle.erase(idle);
   }
   return pipeline.inputs[input];
 }

@@ -11,14 +11,16 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-constexpr int kProductsInWave = 3, kKeysBesideParts = 64;
+constexpr int kProductsInWave = 3;
 
 /// A product, with the addition that it absorbs: result = addend + left · right.
 struct Multiplication {
   Product product;
   Value result, addend;
-  /// Products of one wave need nothing from each other, and are issued together.
+  /// Products of one wave need nothing from each other but an accumulator, and are issued together.
   int wave = 0;
+  /// Whether the addend is the result of a product in the same wave, and is used nowhere else.
+  bool isChained = false;
 };
 
 class ScanRole : public Role {
@@ -41,11 +43,29 @@ public:
         states.push_back(splat(0, summingLayout(byToken)));
       }
     }
+    for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
+      auto output = cast<OutputOp>(*result.user_begin());
+      auto sum = value.getDefiningOp<ContractOp>();
+      if (schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.isCrowded() &&
+          !problem.stage.rows && !llvm::is_contained(summed, output) &&
+          !value.getDefiningOp<TwistOp>() && (!sum || sum.getAxis() != axes.name(row))) {
+        deferred.push_back(output);
+        states.push_back(splat(0, byToken));
+      }
+    }
     Code::Values finals =
         loopOverTokens(pipeline.chunks, schedule.chunk, states,
                        [&](Value chunk, ValueRange current) { return step(chunk, current); });
     if (schedule.supply == Supply::Copied)
       emitChunkCopies(pipeline, finals[0].getDefiningOp<scf::ForOp>());
+    if (!deferred.empty()) {
+      scoped([&] {
+        enterChunk(pipeline.chunks);
+        unwritten.assign(finals.end() - deferred.size(), finals.end());
+        writeDeferred();
+      });
+      finals.pop_back_n(deferred.size());
+    }
     for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
       remember(result, tile);
     for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
@@ -56,18 +76,35 @@ public:
   }
 
 private:
+  Multiplication *findProduct(Value result) {
+    auto *found = std::ranges::find(multiplications, result, &Multiplication::result);
+    return found != multiplications.end() ? found : nullptr;
+  }
+
+  void postpone(Multiplication &multiplication, int wave) {
+    waves[multiplication.result] = multiplication.wave = wave;
+    if (multiplication.isChained)
+      postpone(*findProduct(multiplication.addend), wave);
+  }
+
   void planWaves() {
     auto openProduct = [&](Value value) {
-      auto *found = std::ranges::find(multiplications, value, &Multiplication::result);
-      return found != multiplications.end() && !found->addend && value.hasOneUse() ? found
-                                                                                   : nullptr;
+      Multiplication *found = findProduct(value);
+      return found != nullptr && !found->addend && value.hasOneUse() ? found : nullptr;
     };
+    auto decayedMatmuls = static_cast<int>(llvm::count_if(
+        loop.getOps<chunk::LevelOp>(), [](chunk::LevelOp x) { return x.getBit() == 1; }));
+    int levelsInWave = std::max(2 / std::max(decayedMatmuls, 1), 1);
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
       int wave = 0;
       for (Value operand : op.getOperands())
         wave = std::max(wave, waves.lookup(operand));
       if (std::optional<Product> product = problem.productOf(&op, axes)) {
+        // The decays of one level are needed only during its wave.
+        if (auto level = product->right.getDefiningOp<chunk::LevelOp>())
+          wave = std::max(wave, 1 + static_cast<int>(llvm::Log2_32(std::max(level.getBit(), 1U))) /
+                                        levelsInWave);
         // A wave's results all take registers at once.
         for (++wave;
              std::ranges::count(multiplications, wave, &Multiplication::wave) >= kProductsInWave;)
@@ -77,9 +114,17 @@ private:
         Value early = op.getOperand(0), late = op.getOperand(1);
         if (!openProduct(late) || (openProduct(early) && waves[early] > waves[late]))
           std::swap(early, late);
-        if (Multiplication *sum = openProduct(late); sum && axes.of(late) == axes.of(result)) {
-          wave = std::max(sum->wave, waves.lookup(early) + 1);
-          *sum = {sum->product, result, early, wave};
+        if (Multiplication *sum = openProduct(late);
+            sum && axes.of(late) == axes.of(result) &&
+            !(axes.of(result).has(kTime) && problem.decaysRows)) {
+          // In f16, each product has a scale of its own.
+          bool isChained = findProduct(early) != nullptr && early.hasOneUse() &&
+                           axes.of(early) == axes.of(result) && !problem.operand.isF16();
+          wave = std::max(sum->wave, waves.lookup(early) + (isChained ? 0 : 1));
+          Multiplication absorbed{sum->product, result, early, wave, isChained};
+          // A chain is issued in the order of this list.
+          multiplications.erase(sum);
+          postpone(multiplications.emplace_back(absorbed), wave);
         }
       }
       waves[result] = wave;
@@ -88,13 +133,14 @@ private:
     // The state's update waits for the last wave, when its packed copy no longer takes registers.
     for (Multiplication &multiplication : multiplications)
       if (llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
-        waves[multiplication.result] = multiplication.wave = lastWave;
+        postpone(multiplication, lastWave);
   }
 
   Code::Values step(Value chunk, ValueRange current) {
     enterChunk(chunk);
     for (auto [state, tile] : llvm::zip(loop.getStates(), current))
       remember(state, tile);
+    unwritten = current.take_back(deferred.size());
     if (!problem.stage.reverse)
       saveAtEdge(current);
     if (schedule.supply == Supply::Ring)
@@ -103,7 +149,7 @@ private:
       issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.wave == wave; }));
       // Sums are taken at once, which frees the registers of their terms.
       for (auto sum : loop.getOps<arith::AddFOp>())
-        if (waves[sum] == wave && axes.of(sum).has(kTime))
+        if (waves[sum] == wave && axes.of(sum).has(kTime) && findProduct(sum) == nullptr)
           emit(sum, byToken);
     }
     Code::Values next;
@@ -123,7 +169,10 @@ private:
     if (schedule.supply == Supply::Ring)
       tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
     for (auto [output, tile] : outputs)
-      tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
+      if (llvm::is_contained(deferred, output))
+        next.push_back(tile);
+      else
+        tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
     if (problem.stage.reverse)
       saveAtEdge(next);
     return next;
@@ -220,12 +269,29 @@ private:
     return x.product.axis == kTime ? byKey : byToken;
   }
 
+  /// A warp would only wait for its products, so it writes the last chunk's outputs. Before the
+  /// first chunk, those tokens lie outside the sequence.
+  void writeDeferred() {
+    llvm::SaveAndRestore previous(
+        origins()[kTime],
+        b.add(origins()[kTime], problem.stage.reverse ? schedule.chunk : -schedule.chunk));
+    for (auto [output, tile] : llvm::zip(deferred, std::exchange(unwritten, {})))
+      writeTokens(output, tile);
+  }
+
+  /// A product that is ready to be issued, and which of the wave's accumulators it adds to.
+  struct Ready {
+    Multiplication multiplication;
+    Left left;
+    size_t accumulator = 0;
+  };
+
   /// One group of instructions. It adds the given parts of each left operand into `sums`.
-  void issueParts(ArrayRef<Multiplication> wave, ArrayRef<Left> lefts, ArrayRef<size_t> parts,
-                  MutableArrayRef<Value> sums) {
+  void issueParts(ArrayRef<Ready> wave, ArrayRef<size_t> parts, MutableArrayRef<Value> sums) {
     IRMapping packed, fenced;
     llvm::SetVector<Value> operands;
-    for (auto [left, sum] : llvm::zip(lefts, sums)) {
+    SmallVector<Code::Values> buffers;
+    for (const auto &[x, left, accumulator] : wave) {
       for (size_t part : parts) {
         if (part >= left.parts.size())
           continue;
@@ -233,54 +299,65 @@ private:
           packed.map(left.parts[part], asOperand(left.parts[part]));
         operands.insert(packed.lookup(left.parts[part]));
       }
-      if (sum)
-        operands.insert(sum);
+      if (sums[accumulator])
+        operands.insert(sums[accumulator]);
     }
-    SmallVector<Code::Values> buffers;
-    for (const Multiplication &x : wave)
-      buffers.push_back(
-          llvm::map_to_vector(rightOperand(x.product), [&](Slot slot) { return view(slot); }));
+    for (const Ready &x : wave)
+      buffers.push_back(llvm::map_to_vector(rightOperand(x.multiplication.product),
+                                            [&](Slot slot) { return view(slot); }));
 
     bool isAsynchronous = schedule.atom == tile::Atom::Warpgroup;
     if (isAsynchronous) {
       ValueRange tiles = operands.getArrayRef();
       fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
     }
-    for (auto [x, left, rights, sum] : llvm::zip(wave, lefts, buffers, sums))
+    for (auto [ready, rights] : llvm::zip(wave, buffers)) {
+      const auto &[x, left, accumulator] = ready;
+      Value &sum = sums[accumulator];
       for (size_t part : parts)
         for (Value right : ArrayRef(rights).take_front(part < left.parts.size() ? 2 - part : 0))
           sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
                                     fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
                                     fenced.lookupOrDefault(sum), x.product.axis == kTime);
-    if (isAsynchronous)
-      llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
-                 sums.begin());
+    }
+    if (!isAsynchronous)
+      return;
+    tile::CommitOp::create(b);
+    if (parts.back() == (problem.stage.split ? 1U : 0U))
+      writeDeferred();
+    llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
+               sums.begin());
   }
 
-  void issue(ArrayRef<Multiplication> wave) {
-    if (wave.empty())
+  void issue(ArrayRef<Multiplication> products) {
+    if (products.empty())
       return;
     DenseMap<std::pair<Value, Axis>, Left> known;
-    SmallVector<Left> lefts;
+    DenseMap<Value, size_t> accumulators;
+    SmallVector<Ready> wave;
     Code::Values sums;
-    for (const Multiplication &x : wave) {
+    for (const Multiplication &x : products) {
       Left &left = known[{x.product.left, x.product.axis == key ? key : kTime}];
       if (left.parts.empty())
         left = leftOperand(x.product);
-      lefts.push_back(left);
-      sums.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), left.shrink) : Value());
+      wave.push_back({x, left, x.isChained ? accumulators[x.addend] : sums.size()});
+      accumulators[x.result] = wave.back().accumulator;
+      if (!x.isChained)
+        sums.push_back(x.addend ? scaleRows(emit(x.addend, resultLayout(x)), left.shrink)
+                                : Value());
     }
     if (!problem.stage.split) {
-      issueParts(wave, lefts, {0}, sums);
-    } else if (problem.paddedKeys() <= kKeysBesideParts ||
-               llvm::none_of(wave, [&](auto &x) { return x.product.axis == key; })) {
-      issueParts(wave, lefts, {0, 1}, sums);
+      issueParts(wave, {0}, sums);
+    } else if (!problem.isCrowded() ||
+               llvm::none_of(products, [&](auto &x) { return x.product.axis == key; })) {
+      issueParts(wave, {0, 1}, sums);
     } else { // Both parts of a state would not fit in the registers beside it.
-      issueParts(wave, lefts, {0}, sums);
-      issueParts(wave, lefts, {1}, sums);
+      issueParts(wave, {0}, sums);
+      issueParts(wave, {1}, sums);
     }
-    for (auto [x, left, tile] : llvm::zip(wave, lefts, sums))
-      remember(x.result, scaleRows(tile, left.restore));
+    // Of a chain, only the last result is ever asked for.
+    for (const auto &[x, left, accumulator] : wave)
+      remember(x.result, scaleRows(sums[accumulator], left.restore));
   }
 
   /// A transposed tile has a token's elements in different lanes. A trip through shared memory, in
@@ -289,9 +366,10 @@ private:
     Type element = BoundTensor(output).binding.getDtype();
     // Vulkan has no 16-bit stores to shared memory, so its outputs share one f32 buffer.
     bool isShared = schedule.supply != Supply::Ring;
-    if (!isShared || !transposing)
-      transposing = commonSlot(matrixType(isShared ? b.getF32Type() : element, row, schedule.rows));
-    Value buffer = view(*transposing);
+    Slot &slot = transposing[isShared ? nullptr : output.getOperation()];
+    if (!slot.type)
+      slot = commonSlot(matrixType(isShared ? b.getF32Type() : element, row, schedule.rows));
+    Value buffer = view(slot);
     tile::StoreOp::create(b, tile, buffer, firstRow);
     tile::SyncOp::create(b);
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
@@ -330,9 +408,12 @@ private:
   chunk::LoopOp loop;
   Value firstRow;
   LayoutAttr byKey, byToken;
-  std::optional<Slot> transposing;
+  DenseMap<Operation *, Slot> transposing;
   /// The outputs that are sums over tokens.
   SmallVector<OutputOp> summed;
+  /// Those that are written during the next chunk, and the last chunk's tiles until then.
+  SmallVector<OutputOp> deferred;
+  Code::Values unwritten;
   SmallVector<Multiplication> multiplications;
   /// After which wave each value is known.
   DenseMap<Value, int> waves;

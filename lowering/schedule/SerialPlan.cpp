@@ -223,7 +223,9 @@ bool SerialPlan::fit(int sharedBytes) {
   int widest = 1;
   for (Axis axis : order)
     widest = std::max(widest, extent(axis));
-  for (group = stage.replayed != 0 ? stage.span : 32; group >= 4; group /= 2) {
+  // Where a token has only a few numbers, each thread takes all of one token's.
+  bool isThin = stage.parallel && stage.strip == 1 && widest <= (isTimeMajor ? kGroupRegisters : 1);
+  for (group = stage.replayed != 0 ? stage.span : isThin ? threads() : 32; group >= 4; group /= 2) {
     if (stage.span != 0 && !stage.parallel)
       group = std::min(group, stage.span);
 
@@ -231,7 +233,7 @@ bool SerialPlan::fit(int sharedBytes) {
                             : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
                                                 widest, stage.strip > 1 ? 1 : kVectorElements)),
                                             kLaneBits);
-    innerBits = std::max(innerBits, std::min(threadBits - tokenBits(), kLaneBits));
+    innerBits = std::max(isThin ? 0 : innerBits, std::min(threadBits - tokenBits(), kLaneBits));
     int bytes = 4 * threads();
     for (Value value : llvm::concat<const Value>(staged, exported))
       bytes += bufferBytes(value);

@@ -4,6 +4,8 @@
 #include "lowering/Types.h"
 #include "lowering/schedule/TileEmitter.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -98,13 +100,15 @@ protected:
     scoped([&] {
       origins()[kTime] = first;
       origins()[history] = b.add(first, columns);
-      isShifted = true;
+      llvm::SaveAndRestore shifted(isShifted, true);
+      inputs = emit(conv.getInput(), layout);
+      if (kernel.inside.has(kTime))
+        return;
       Value state = b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()),
                                            emit(conv.getState(), layoutFor({history, kHead})));
       Value index = indexAlong(kTime, layout);
       Value isInput = b.atLeast(index, splat(b.sub(b.i32(0), first), layout));
-      inputs = b.select(isInput, emit(conv.getInput(), layout), state);
-      isShifted = false;
+      inputs = b.select(isInput, inputs, state);
     });
     return inputs;
   }
@@ -163,6 +167,9 @@ protected:
   }
 
   Value produce(Value value, LayoutAttr layout) override {
+    // What lacks T is computed before the loop, for the edges too.
+    llvm::SaveAndRestore inside(kernel.inside,
+                                axes.of(value).has(kTime) ? kernel.inside : AxisSet());
     auto input = value.getDefiningOp<InputOp>();
     if (!input || !isShifted || !(axes.of(value).has(kTime) || axes.of(value).has(history)))
       return TileEmitter::produce(value, layout);
@@ -183,7 +190,9 @@ protected:
                ? scopes.size() - 1
                : 0;
   }
-  bool isPadded(Axis axis) override { return axis == kTime || kernel.sizeOf(axis) == 0; }
+  bool isPadded(Axis axis) override {
+    return axis == kTime ? !kernel.inside.has(kTime) : kernel.sizeOf(axis) == 0;
+  }
 
   ConvOp conv;
   StreamShape shape;
@@ -256,7 +265,7 @@ private:
     LayoutAttr layout = layoutFor({kTime, kHead});
     Value sum = weighted(ofOutputs, layout, true);
     if (auto constant = adjoint.getOfFinalState().getDefiningOp<ConstantOp>();
-        constant && constant.getValue().isZero())
+        kernel.inside.has(kTime) || (constant && constant.getValue().isZero()))
       return sum;
     scoped([&] {
       Value first = origins()[history] = b.add(b.sub(token, kernel.sequence.length), columns);
@@ -270,8 +279,27 @@ private:
     return sum;
   }
 
+  /// A tile that is clear of every edge and of both states needs no masks. The few others go in
+  /// small pieces, so that their masks take no registers from it.
   Code::Values stepBack(Value token, ValueRange carried) {
-    Code::Values inputs = convolve(token, shape.tokens, inputsBefore(token, past));
+    constexpr int kTokensAtEdge = 4;
+    Value end = b.add(token, shape.tokens);
+    Value isClear = b.bitAnd(
+        b.bitAnd(b.atLeast(token, past), b.atLeast(b.sub(kernel.sequence.length, columns), end)),
+        b.atLeast(kernel.frame.headCount(), b.add(origins()[kHead], shape.channels)));
+    auto take = [&](Value total, int count, ValueRange start) {
+      return scopedLoop(b.i32(0), total, count, start, [&](Value done, ValueRange current) {
+        return takeTokens(b.sub(b.sub(end, done), count), count, current);
+      });
+    };
+    Value clear = b.select(isClear, b.i32(shape.tokens), b.i32(0));
+    Code::Values next = take(b.sub(b.i32(shape.tokens), clear), kTokensAtEdge, carried);
+    llvm::SaveAndRestore inside(kernel.inside, AxisSet{kTime, kHead});
+    return take(clear, shape.tokens, next);
+  }
+
+  Code::Values takeTokens(Value token, int count, ValueRange carried) {
+    Code::Values inputs = convolve(token, count, inputsBefore(token, past));
     LayoutAttr layout = layoutFor({kTime, kHead});
     Code::Values gradients{outputGradient(), carried[0]}, terms;
     if (adjoint) {

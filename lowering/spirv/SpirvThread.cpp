@@ -20,12 +20,13 @@ void SpirvThread::syncWarp() {
   createBarrier(b, target.hasWholeWarps() ? spirv::Scope::Subgroup : spirv::Scope::Workgroup);
 }
 
-/// Rounds to nearest, with ties to even. Only a device with matrices of the type is known to do so.
+/// Rounds to nearest, with ties to even. Only a device with f16 matrices is known to do so by
+/// itself, and no rounding mode covers bf16, which NVIDIA's driver truncates.
 Value SpirvThread::packPair(Value low, Value high, Type type) {
   auto pairOf = [&](Value x, Value y) {
     return b.make<spirv::CompositeConstructOp>(VectorType::get(2, b.getF32Type()), Registers{x, y});
   };
-  if (target.multiplies(type))
+  if (type.isF16() && target.multiplies(type))
     return b.make<spirv::BitcastOp>(
         b.getI32Type(), b.make<spirv::FConvertOp>(VectorType::get(2, type), pairOf(low, high)));
   int dropped = type.isBF16() ? 16 : 13;

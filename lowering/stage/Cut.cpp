@@ -218,11 +218,17 @@ void Graph::recordLifetimes(ArrayRef<StageFunction> functions) {
 SmallVector<StageFunction> Graph::cut() {
   SmallVector<StageFunction> totals, functions;
   // Tensors with tokens go first, since they decide which scans run.
-  for (bool hasTokens : {true, false})
+  auto routeTensors = [&](bool hasTokens) {
     for (const Contributions &tensor : tensors)
       if (axes.of(tensor.port.dims).has(kTime) == hasTokens)
         if (SmallVector<Port> parts = route(tensor); !parts.empty())
           totals.push_back(makeTotal(tensor.port, parts));
+  };
+  routeTensors(true);
+  for (ContractOp sum : llvm::to_vector(func.getOps<ContractOp>()))
+    if (stageOf(sum) < 0)
+      joinScan(sum);
+  routeTensors(false);
   for (int stage = static_cast<int>(stages.size()) - 1; stage >= 0; --stage) {
     if (results[stage].empty())
       continue;

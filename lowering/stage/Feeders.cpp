@@ -11,15 +11,49 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-/// The one matrix state, if something feeds it, the other states never read it, and an output does.
+/// The sums that a chunked kernel cannot take beside the matrix's own: those along another axis, as
+/// in a norm of the values or of the output. Empty where such a sum of the state goes back into a
+/// matrix.
+SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &axes) {
+  AxisSet sides = axes.of(matrix).features(), keys;
+  SmallVector<Operation *> sums;
+  for (Operation &op : *scan.getBody()) {
+    if (!isa<ContractOp, ReduceOp>(op))
+      continue;
+    AxisSet axis{axes.axis(op.getAttrOfType<StringAttr>("axis"))};
+    if (sides.within(axes.of(op.getResult(0)) | axis))
+      keys = keys | axis;
+    else
+      sums.push_back(&op);
+  }
+  llvm::erase_if(sums, [&](Operation *op) {
+    return keys.size() != 1 || keys.has(axes.axis(op->getAttrOfType<StringAttr>("axis")));
+  });
+  DenseSet<Value> dependent = dependentsOf(matrix), late;
+  for (Operation &op : scan.getBody()->without_terminator()) {
+    AxisSet touched;
+    for (Value operand : op.getOperands())
+      touched = touched | axes.of(operand);
+    bool isLate = llvm::any_of(op.getOperands(), [&](Value x) { return late.contains(x); });
+    if (isLate && sides.within(touched))
+      return {};
+    if (isLate || (llvm::is_contained(sums, &op) && dependent.contains(op.getResult(0))))
+      late.insert(op.getResult(0));
+  }
+  return sums;
+}
+
+/// The one matrix state, if the step has work that its kernel cannot take, the other states never
+/// read it, and an output does.
 BlockArgument findFedState(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
-  if (!scan || (scan.getInits().size() == 1 && scan.getOps<RotateOp>().empty()))
+  if (!scan)
     return {};
   AxisAnalysis axes(func);
   auto matrices = llvm::filter_to_vector(
       scan.getStates(), [&](Value state) { return axes.of(state).features().size() > 1; });
-  if (matrices.size() != 1)
+  if (matrices.size() != 1 || (scan.getInits().size() == 1 && scan.getOps<RotateOp>().empty() &&
+                               findCrossSums(scan, matrices[0], axes).empty()))
     return {};
   auto matrix = cast<BlockArgument>(matrices[0]);
   DenseSet<Value> dependent = dependentsOf(matrix);
@@ -181,22 +215,29 @@ SmallVector<StageFunction> separateFeeders(FuncOp func, const CompileOptions &op
   auto scan = cast<ScanOp>(findRecurrence(func));
   int feeding = graph.addStage({}, "the states that feed the matrix");
   graph.matrixStage = graph.addStage({}, "the outputs");
+  int epilogue = graph.addParallelStage("what each token makes of its reads");
   graph.tail = graph.addStage({}, "the remaining outputs");
   AxisSet sides;
+  SmallVector<Operation *> crossSums;
   IRMapping copies;
   SmallVector<Carry *> carries;
   for (auto [state, init, final] :
        llvm::zip(scan.getStates(), scan.getInits(), scan.getResults())) {
     AxisSet has = graph.axes.of(state).features();
-    sides = has.size() > 1 ? has : sides;
+    if (has.size() > 1)
+      sides = has, crossSums = findCrossSums(scan, state, graph.axes);
     carries.push_back(&graph.addCarry(has.size() > 1 ? graph.matrixStage : feeding, has));
     carries.back()->init = init;
     copies.map(state, carries.back()->current);
     final.replaceAllUsesWith(carries.back()->final);
   }
-  for (Operation &op : scan.getBody()->without_terminator())
-    if (Value copy = graph.b.clone(op, copies)->getResult(0); sides.within(graph.axes.of(copy)))
+  for (Operation &op : scan.getBody()->without_terminator()) {
+    Value copy = graph.b.clone(op, copies)->getResult(0);
+    if (sides.within(graph.axes.of(copy)))
       graph.pin(copy, graph.matrixStage);
+    else if (llvm::is_contained(crossSums, &op) && graph.stageOf(copy) == graph.matrixStage)
+      graph.pin(copy, epilogue);
+  }
   for (auto [carry, next] : llvm::zip(carries, scan.getNextStates()))
     carry->next = copies.lookupOrDefault(next);
   for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))

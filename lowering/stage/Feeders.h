@@ -11,7 +11,8 @@ namespace recurc {
 /// whether the scan was replaced.
 bool hoistFeeders(Graph &graph);
 
-/// The stages of a forward pass whose matrix is to be chunked. Empty if it has nothing to separate.
+/// The stages of a forward pass whose matrix is to be chunked: its feeders, itself, and then any
+/// sums across what it reads. Empty if it has nothing to separate.
 llvm::SmallVector<StageFunction> separateFeeders(rec::FuncOp func, const CompileOptions &options,
                                                  Plan &plan);
 

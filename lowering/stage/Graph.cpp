@@ -163,6 +163,8 @@ int Graph::firstUse(Value value, bool isShifted) {
 }
 
 int Graph::leftover(int first) {
+  if (first <= interlude)
+    return interlude;
   for (int stage = std::max(first, tail); stage < static_cast<int>(stages.size()); ++stage)
     if (stages[stage].access == Access::Open)
       return stage;

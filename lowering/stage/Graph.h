@@ -101,6 +101,8 @@ public:
   int matrixStage = -1;
   /// The stage for what no other can take.
   int tail = 0;
+  /// Unless it is negative, a parallel stage before the tail, which takes that where it can.
+  int interlude = -1;
 
 private:
   struct Result {

@@ -16,11 +16,13 @@ namespace recurc::runtime::vulkan {
   EACH(GetPhysicalDeviceFeatures2)                                                                 \
   EACH(GetPhysicalDeviceMemoryProperties)                                                          \
   EACH(GetPhysicalDeviceQueueFamilyProperties)                                                     \
-  EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) EACH(GetDeviceProcAddr) \
-      EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) EACH(CreateShaderModule)                   \
-          EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(DestroyPipeline)             \
-              EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout) EACH(               \
-                  CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool)     \
+  EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)                                            \
+  EACH(CreateDevice)                                                                               \
+  EACH(GetDeviceProcAddr)                                                                          \
+  EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) EACH(CreateShaderModule)                       \
+      EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(DestroyPipeline)                 \
+          EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout)                         \
+              EACH(CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool)    \
                   EACH(DestroyDescriptorPool) EACH(AllocateDescriptorSets)                         \
                       EACH(UpdateDescriptorSets) EACH(CreateCommandPool) EACH(DestroyCommandPool)  \
                           EACH(AllocateCommandBuffers) EACH(BeginCommandBuffer)                    \

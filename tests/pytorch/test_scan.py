@@ -77,6 +77,7 @@ def symmetric(S, q, k, v, g, b, w):
 
 
 CHUNKED = [
+    output_norm,
     gated_delta,
     with_einsum,
     with_broadcasts,
@@ -96,10 +97,11 @@ def check(step, state, inputs, device, **settings):
 def test_spellings_are_chunked(device, step):
     *inputs, state = delta_inputs()
     check(step, state, inputs, device, form="chunked")
+    assert "form: chunked" in recurc.explain(step, state, *inputs, target="sm_90a", backward=True)
 
 
 @pytest.mark.filterwarnings("ignore::recurc.SerialWarning")
-@pytest.mark.parametrize("step", [output_norm, nonlinear, symmetric])
+@pytest.mark.parametrize("step", [nonlinear, symmetric])
 def test_other_steps(device, step):
     *inputs, state = delta_inputs(tokens=9, keys=8, values=8)
     check(step, state, inputs, device)

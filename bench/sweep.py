@@ -1,0 +1,72 @@
+"""Times the shapes of published models, and many lengths and batches, beside their floors."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+import torch
+from compare import Case, milliseconds
+from peers import Tensors
+from torch import Tensor
+
+BYTES_PER_MILLISECOND = 3.01e9
+UNEVEN = [8192, 3001, 2048, 1500, 777, 512, 200, 100, 37, 16, 1]
+#: Each changes some sizes of one of the cases of specs/*.json. B × T is 16,384 unless it says not.
+SHAPES: dict[str, tuple[str, dict[str, int]]] = (
+    {
+        "Mamba 130M": ("mamba1", {"D": 1536}),
+        "Mamba-2 130M": ("ssd", {"H": 24}),
+        "Nemotron-H 8B": ("ssd", {"H": 128, "G": 8}),
+        "Nemotron-H 56B": ("ssd", {"H": 256, "G": 8, "N": 256}),
+        "Granite 4.0 H Tiny": ("ssd", {"H": 48}),
+        "Qwen3.5 2B": ("gdn", {"T": 4096, "H": 16}),
+        "Qwen3.5 27B": ("gdn", {"T": 4096, "H": 48}),
+        "Qwen3.5 397B, 1 GPU of 8": ("gdn", {"T": 4096, "H": 8, "Hq": 2, "Hk": 2}),
+        "Olmo Hybrid 7B": ("gdn", {"T": 4096, "H": 30, "Hq": 30, "Hk": 30, "K": 96, "V": 192}),
+        "GLM-5.3-Flash": ("kda", {"H": 64}),
+    }
+    | {
+        f"{case} {batch}x{tokens}": (case, {"B": batch, "T": tokens})
+        for case in ("conv", "mamba1", "ssd", "gdn", "gdn2")
+        for batch, tokens in ((1, 128), (1, 2048), (1, 16384), (1, 65536), (64, 128), (16, 1024))
+    }
+    | {f"{case} packed": (case, {"B": 1, "T": sum(UNEVEN)}) for case in ("ssd", "gdn", "gdn2")}
+)
+
+
+class Shape:
+    def __init__(self, name: str) -> None:
+        self.name, self.case = name, Case(SHAPES[name][0], **SHAPES[name][1])
+        self.settings: dict[str, Any] = self.case.options | {"final_state": False}
+        if name.endswith("packed"):
+            offsets = [0, *itertools.accumulate(UNEVEN)]
+            self.settings["cu_seqlens"] = torch.tensor(offsets, device="cuda")
+
+    def run(self, inputs: Tensors) -> Tensor:
+        return self.case.operator(**inputs, **self.settings)["out"]
+
+    def measure(self) -> dict[str, Any]:
+        inputs = self.case.draw()
+        direction = torch.randn_like(self.run(inputs))
+        read = sum(x.nbytes for x in inputs.values())
+        figures = {
+            "forward_ms": milliseconds(lambda: self.run(inputs)),
+            "forward_floor_ms": (read + direction.nbytes) / BYTES_PER_MILLISECOND,
+            "training_ms": milliseconds(lambda: self.case.train(self.run, inputs, direction)),
+            "training_floor_ms": (3 * read + 2 * direction.nbytes) / BYTES_PER_MILLISECOND,
+        }
+        return {"shape": self.name} | {key: float(f"{x:.3g}") for key, x in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", default="", help="only the shapes with this in the name")
+    part = parser.parse_args().part
+    for name in SHAPES:
+        if part in name:
+            print(json.dumps(Shape(name).measure()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
