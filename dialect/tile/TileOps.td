@@ -181,12 +181,13 @@ def Tile_SpreadOp : Tile_Op<"spread", "Element i along `to` takes element i / 2 
 def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
   let description = [{
     `any` is for elements that are all equal. Where the axis spans warps, the whole block takes
-    part, and `scratch` is the offset of four bytes of shared memory for each of its threads. A lane
-    bit that lay along the axis may take over a register digit of the result, so that lanes share
-    the totals out instead of each getting them all.
+    part, and `scratch` is the offset of `words` words of shared memory for each of its threads. A
+    lane bit that lay along the axis may take over a register digit of the result, so that lanes
+    share the totals out instead of each getting them all.
   }];
   let arguments = (ins Tile_Combiner:$kind, Tile_F32:$input, StrAttr:$axis,
-                       DefaultValuedAttr<I32Attr, "0">:$scratch);
+                       DefaultValuedAttr<I32Attr, "0">:$scratch,
+                       DefaultValuedAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$words);
   let results = (outs Tile_F32:$result);
   let assemblyFormat = "$kind $input `along` $axis attr-dict `:` type($input) `to` type($result)";
   let hasVerifier = 1;

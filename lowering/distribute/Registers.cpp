@@ -130,23 +130,27 @@ Value Thread::combine(tile::Combiner kind, Value x, Value y) {
 }
 
 /// Every thread combines the warps' values in the same order, so all get the same bits.
-Value Thread::combineWarps(tile::ReduceOp op, Value value) {
+void Thread::combineWarps(tile::ReduceOp op, MutableArrayRef<Value> values) {
   int warpBits = 0;
   for (auto [index, bit] : llvm::enumerate(tile::layoutOf(op.getInput()).getThreads()))
     if (index >= kLaneBits && bit.axis == op.getAxisAttr())
       warpBits |= 1 << index;
   if (warpBits == 0)
-    return value;
+    return;
   auto slot = [&](Value owner) { return sharedAddress(b.add(b.mul(owner, 4), op.getScratch())); };
-  storeRun(sharedPointer(slot(thread)), value, b.getF32Type());
+  int plane = 4 << tile::layoutOf(op.getInput()).getThreads().size();
+  for (auto [word, value] : llvm::enumerate(values))
+    storeRun(sharedPointer(slot(thread), plane * static_cast<int>(word)), value, b.getF32Type());
   gpu::BarrierOp::create(b);
-  Value first = slot(b.bitAnd(thread, ~warpBits)), total;
-  for (int other = 0; other <= warpBits; ++other)
-    if ((other & ~warpBits) == 0)
-      total = combine(op.getKind(), total,
-                      loadRun(sharedPointer(first, 4 * other), 1, b.getF32Type())[0]);
+  Value first = slot(b.bitAnd(thread, ~warpBits));
+  for (auto [word, total] : llvm::enumerate(values)) {
+    total = {};
+    for (int other = 0; other <= warpBits; ++other)
+      if (int offset = plane * static_cast<int>(word) + 4 * other; (other & ~warpBits) == 0)
+        total = combine(op.getKind(), total,
+                        loadRun(sharedPointer(first, offset), 1, b.getF32Type())[0]);
+  }
   gpu::BarrierOp::create(b);
-  return total;
 }
 
 Registers Thread::lower(tile::ReduceOp op) {
@@ -183,8 +187,8 @@ Registers Thread::lower(tile::ReduceOp op) {
       totals[i] = combine(op.getKind(), totals[i], received);
   }
   llvm::erase(totals, Value());
-  for (Value &total : totals)
-    total = combineWarps(op, total);
+  for (size_t first = 0; first < totals.size(); first += op.getWords())
+    combineWarps(op, MutableArrayRef(totals).drop_front(first).take_front(op.getWords()));
   return totals;
 }
 

@@ -94,7 +94,7 @@ protected:
   /// An external array without a size, which is how PTX names the dynamic shared memory.
   void declare(llvm::StringRef symbol, unsigned addressSpace);
   Value combine(tile::Combiner kind, Value x, Value y);
-  Value combineWarps(tile::ReduceOp op, Value value);
+  void combineWarps(tile::ReduceOp op, llvm::MutableArrayRef<Value> values);
 
   Value sharedAddress(Value offset);
   Value sharedPointer(Value address, int displacement = 0);

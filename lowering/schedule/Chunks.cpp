@@ -165,10 +165,10 @@ private:
     }
 
     // Two scan warpgroups outrun three warps that prepare a decay for each key. Seven fit only with
-    // fewer registers each.
+    // fewer registers each, of which an inverse needs the most.
     ChunkSchedule doubled = schedule;
     doubled.prepareWarps = 2 * kWarpsInGroup - 1;
-    doubled.borrowedRegisters = 16;
+    doubled.borrowedRegisters = problem.hasInverse ? 8 : 16;
     if (base.atom == tile::Atom::Warpgroup && rows > kWarpgroupRows && isRoomy && !isCrowded &&
         problem.hasWideWork && schedule.stages >= doubled.prepareWarps &&
         footprint.bytes(doubled) <= target.sharedBytes)

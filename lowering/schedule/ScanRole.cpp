@@ -47,7 +47,7 @@ public:
       auto output = cast<OutputOp>(*result.user_begin());
       auto sum = value.getDefiningOp<ContractOp>();
       if (schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.isCrowded() &&
-          !problem.stage.rows && !llvm::is_contained(summed, output) &&
+          !problem.hasWideWork && !problem.stage.rows && !llvm::is_contained(summed, output) &&
           !value.getDefiningOp<TwistOp>() && (!sum || sum.getAxis() != axes.name(row))) {
         deferred.push_back(output);
         states.push_back(splat(0, byToken));

@@ -16,6 +16,8 @@ namespace {
 using tile::kLaneBits;
 constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
 constexpr size_t kMostPrefetched = 6;
+/// More threads have too few registers each to load a whole token at once.
+constexpr int kMostDecoding = 512;
 
 /// An output, and the value that a step yields for it.
 struct Yielded {
@@ -44,7 +46,8 @@ public:
           {output, value, !plan.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
     }
     // Reductions across warps use the first bytes.
-    int offset = 4 * plan.threads();
+    scratchWords = isDecode() ? 4 : 1;
+    int offset = 4 * scratchWords * plan.threads();
     for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
       offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
     if (ApplyOp op = plan.applied)
@@ -69,7 +72,9 @@ public:
     auto step = [&](Value index, ValueRange current) {
       return runGroup(stage.reverse ? b.sub(b.sub(groups, 1), index) : index, current);
     };
-    if (scan.getNumResults() != 0)
+    if (isDecode())
+      carried = decode(carried);
+    else if (scan.getNumResults() != 0)
       carried = stage.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
                                : loopOverTokens(groups, plan.group, carried, step);
 
@@ -92,6 +97,11 @@ public:
   }
 
 private:
+  [[nodiscard]] bool isDecode() const {
+    return kernel.frame.func->hasAttr(kDecodeAttribute) && !kernel.target.vulkan &&
+           stage.span == 0 && !stage.reverse && !plan.applied && plan.threads() <= kMostDecoding;
+  }
+
   void locateBlock() {
     Frame &frame = kernel.frame;
     if (plan.split) {
@@ -108,6 +118,16 @@ private:
 
   bool isSavedAtEdges(OutputOp output) {
     return !stage.parallel && BoundTensor(output).isPerSpan();
+  }
+
+  /// The first token stands outside the loop, so that it is loaded together with the state.
+  Code::Values decode(Code::Values carried) {
+    Value zero = b.i32(0), length = kernel.sequence.length;
+    for (auto [kept, moved] : llvm::zip(carried, fullStep(zero, zero, {}, carried)))
+      kept = b.select(splat(b.less(zero, length), tile::layoutOf(kept)), moved, kept);
+    return scopedLoop(b.i32(1), length, 1, carried, [&](Value row, ValueRange current) {
+      return fullStep(zero, row, {}, current);
+    });
   }
 
   Code::Values runGroup(Value index, ValueRange current) {
@@ -300,6 +320,10 @@ private:
     Code::Values states(replayed), next;
     llvm::append_range(states, carried);
     atToken(first, row, states, [&] {
+      // No load moves above the barriers of a reduction.
+      for (auto input : kernel.frame.func.getOps<InputOp>())
+        if (isDecode() && axes.of(input).has(kTime))
+          emit(input, layoutFor(axes.of(input)));
       for (size_t i = replayed.size(); i < stateCount; ++i)
         next.push_back(emit(scan.getNextStates()[i], tile::layoutOf(states[i])));
       for (Yielded &yield : yields) {
@@ -500,7 +524,8 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
                   .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
                             " of " + func.getHeadAxis().str() + " in a block"}};
   // Small states hide their latency only among many warps.
-  if (spread.stage.parallel && spread.threads() == 128)
+  if ((spread.stage.parallel || (func->hasAttr(kDecodeAttribute) && spread.registers <= 32)) &&
+      spread.threads() == 128)
     variant.blocksPerProcessor = 4;
   else if (spread.registers <= 4 && spread.threads() == 128)
     variant.blocksPerProcessor = 5;

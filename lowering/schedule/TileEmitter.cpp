@@ -148,7 +148,8 @@ Value TileEmitter::summand(Value value, LayoutAttr layout, Axis axis) {
 
 Value TileEmitter::reduce(tile::Combiner kind, Value tile, Axis axis) {
   LayoutAttr result = tile::layoutOf(tile).without(kernel.nameOf(axis));
-  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis));
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis), 0,
+                                scratchWords);
 }
 
 LayoutAttr TileEmitter::summingLayout(LayoutAttr layout) {
@@ -166,7 +167,7 @@ Value TileEmitter::addOwnTokens(Value sum, Value tile) {
 Value TileEmitter::scatteredSum(Value tile, Axis axis) {
   LayoutAttr result = tile::layoutOf(tile).scattered(kernel.nameOf(axis));
   return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), tile::Combiner::Sum, tile,
-                                axes.name(axis));
+                                axes.name(axis), 0, scratchWords);
 }
 
 Value TileEmitter::termsOf(rec::ContractOp sum, LayoutAttr layout) {

@@ -73,6 +73,8 @@ protected:
   KernelBuilder &kernel;
   Code &b;
   rec::AxisAnalysis &axes;
+  /// How many values of each thread a reduction passes between warps at once.
+  int scratchWords = 1;
 
   struct Scope {
     Origins origins;
