@@ -4,7 +4,6 @@
 #include "dialect/contract/Indices.h"
 #include "lowering/Backends.h"
 #include "lowering/Limits.h"
-
 #include "lowering/Planner.h"
 #include "lowering/Registration.h"
 #include "lowering/gpu/Target.h"
@@ -64,7 +63,8 @@ public:
               << kMostOps << " ops; compute some values outside it";
       });
     check(success(count <= kMostOps && succeeded(verify(*module))), Error::Kind::InvalidSpec);
-    if (func && func.getStage())
+    auto isInternal = [](NamedAttribute x) { return x.getName().strref().starts_with("rec."); };
+    if (func && (func.getStage() || llvm::any_of(func->getAttrs(), isInternal)))
       throw Error(Error::Kind::InvalidSpec,
                   at(func.getLoc(),
                      "error: a stage is not a spec; start again from the spec that it came from"));
@@ -110,9 +110,9 @@ public:
       func->remove();
       OwningOpRef<rec::FuncOp> specialized(func);
       makePlan({func, signature, options}, target, level);
-      check(verify(*module));
       if (level <= Level::Chunk)
         return printStages();
+      check(verify(*module));
       if (target == nullptr)
         return {plan, take(emitHostObject(*module, options))};
     }
@@ -159,6 +159,7 @@ private:
     llvm::raw_string_ostream stream(compiled.output);
     for (auto stage : module->getOps<rec::FuncOp>()) {
       unbind(stage);
+      check(verify(stage));
       stage->print(stream, OpPrintingFlags().useLocalScope());
       stream << "\n";
     }

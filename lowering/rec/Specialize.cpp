@@ -125,6 +125,8 @@ void takeStrips(rec::FuncOp func, int widest) {
 
 void unbind(rec::FuncOp func) {
   func.removePackedAttr();
+  if (func->hasAttr(kSegmentedAttribute) && !func.getStage())
+    rec::Stage().applyTo(func);
   for (Operation &op : *func.getBody())
     op.removeAttr("binding");
 }

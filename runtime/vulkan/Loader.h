@@ -9,31 +9,24 @@
 
 namespace recurc::runtime::vulkan {
 
-#define RECURC_VULKAN_FUNCTIONS(EACH)                                                              \
-  EACH(EnumeratePhysicalDevices)                                                                   \
-  EACH(EnumerateDeviceExtensionProperties)                                                         \
-  EACH(GetPhysicalDeviceProperties2)                                                               \
-  EACH(GetPhysicalDeviceFeatures2)                                                                 \
-  EACH(GetPhysicalDeviceMemoryProperties)                                                          \
-  EACH(GetPhysicalDeviceQueueFamilyProperties)                                                     \
-  EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)                                            \
-  EACH(CreateDevice)                                                                               \
-  EACH(GetDeviceProcAddr)                                                                          \
-  EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) EACH(CreateShaderModule)                       \
-      EACH(DestroyShaderModule) EACH(CreateComputePipelines) EACH(DestroyPipeline)                 \
-          EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout)                         \
-              EACH(CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool)    \
-                  EACH(DestroyDescriptorPool) EACH(AllocateDescriptorSets)                         \
-                      EACH(UpdateDescriptorSets) EACH(CreateCommandPool) EACH(DestroyCommandPool)  \
-                          EACH(AllocateCommandBuffers) EACH(BeginCommandBuffer)                    \
-                              EACH(EndCommandBuffer) EACH(ResetCommandPool) EACH(QueueSubmit)      \
-                                  EACH(QueueWaitIdle) EACH(CreateQueryPool) EACH(DestroyQueryPool) \
-                                      EACH(GetQueryPoolResults) EACH(CmdResetQueryPool)            \
-                                          EACH(CmdWriteTimestamp) EACH(CmdPipelineBarrier)         \
-                                              EACH(CmdBindPipeline) EACH(CmdBindDescriptorSets)    \
-                                                  EACH(CmdPushConstants) EACH(CmdDispatch)         \
-                                                      EACH(CmdCopyBuffer) EACH(CmdUpdateBuffer)    \
-                                                          EACH(CmdFillBuffer)
+// clang-format off
+#define RECURC_VULKAN_FUNCTIONS(EACH) \
+  EACH(EnumeratePhysicalDevices) EACH(EnumerateDeviceExtensionProperties) \
+  EACH(GetPhysicalDeviceProperties2) EACH(GetPhysicalDeviceFeatures2) \
+  EACH(GetPhysicalDeviceMemoryProperties) EACH(GetPhysicalDeviceQueueFamilyProperties) \
+  EACH(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) EACH(CreateDevice) \
+  EACH(GetDeviceProcAddr) EACH(GetDeviceQueue) EACH(GetBufferDeviceAddress) \
+  EACH(CreateShaderModule) EACH(DestroyShaderModule) EACH(CreateComputePipelines) \
+  EACH(DestroyPipeline) EACH(CreateDescriptorSetLayout) EACH(DestroyDescriptorSetLayout) \
+  EACH(CreatePipelineLayout) EACH(DestroyPipelineLayout) EACH(CreateDescriptorPool) \
+  EACH(DestroyDescriptorPool) EACH(AllocateDescriptorSets) EACH(UpdateDescriptorSets) \
+  EACH(CreateCommandPool) EACH(DestroyCommandPool) EACH(AllocateCommandBuffers) \
+  EACH(BeginCommandBuffer) EACH(EndCommandBuffer) EACH(ResetCommandPool) EACH(QueueSubmit) \
+  EACH(QueueWaitIdle) EACH(CreateQueryPool) EACH(DestroyQueryPool) EACH(GetQueryPoolResults) \
+  EACH(CmdResetQueryPool) EACH(CmdWriteTimestamp) EACH(CmdPipelineBarrier) EACH(CmdBindPipeline) \
+  EACH(CmdBindDescriptorSets) EACH(CmdPushConstants) EACH(CmdDispatch) EACH(CmdCopyBuffer) \
+  EACH(CmdUpdateBuffer) EACH(CmdFillBuffer)
+// clang-format on
 
 struct Instance {
   Instance(PFN_vkGetInstanceProcAddr find, VkInstance handle);

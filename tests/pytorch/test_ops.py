@@ -205,3 +205,28 @@ def test_what_has_no_derivative_is_refused():
         torch.func.jvp(lambda v: ops.gla(q, k, v, g), (v,), (v,))
     with pytest.raises(NotImplementedError, match="'slots' updates a pool in place"):
         ops.gla(q, k, v, g, state, slots=recurc.Slots())
+
+
+def test_a_repeated_call_sees_new_tensors_and_shapes(device):
+    def fresh(tokens):
+        *inputs, state = (x.to(device) for x in delta_inputs())
+        return *(x[:, :tokens].clone() for x in inputs), state
+
+    kept = []
+    for tokens in (1, 1, 1, 2, 2, 1):
+        arguments = fresh(tokens)
+        kept.append((ops.gdn2(*arguments), plain.gdn2(*arguments)))
+    for got, want in kept:
+        assert_close(got, want)
+    leaves = [x.requires_grad_() for x in fresh(1)]
+    assert ops.gdn2(*leaves)[0].grad_fn is not None
+
+
+def test_a_repeated_call_updates_the_pool_that_it_is_given(device):
+    *tokens, _ = (x.to(device)[:, :1] for x in delta_inputs())
+    for order in ([0, 1], [1, 0], [1, 0]):
+        pool, slots = delta_inputs()[-1].to(device), torch.tensor(order, device=device)
+        want, version = plain.gdn2(*tokens, pool[slots]), pool._version
+        out, _ = ops.gdn2(*tokens, pool, slots=recurc.Slots(slots))
+        assert_close((out, pool[slots]), want)
+        assert pool._version > version
