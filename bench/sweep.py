@@ -44,7 +44,8 @@ class Shape:
             self.settings["cu_seqlens"] = torch.tensor(offsets, device="cuda")
 
     def run(self, inputs: Tensors) -> Tensor:
-        return self.case.operator(**inputs, **self.settings)["out"]
+        arguments: dict[str, Any] = inputs | self.settings
+        return self.case.operator(**arguments)["out"]
 
     def measure(self) -> dict[str, Any]:
         inputs = self.case.draw()

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -188,3 +189,13 @@ def test_case_files_and_the_cache(recurc, tmp_path):
 def test_bad_case_files(recurc, tmp_path, contents, message):
     (tmp_path / "cases.json").write_text(contents)
     assert message in recurc("cache", "warm", tmp_path / "cases.json", status=1).stderr
+
+
+def test_tune_stores_what_later_calls_take(recurc, tmp_path):
+    flags = ["gla", "--backend=cpu", "--set=T=200", "--set=H=2", "--set=K=16", "--set=V=16"]
+    report = recurc("tune", *flags, "--backward", RECURC_CACHE_DIR=str(tmp_path)).stdout
+    assert report.count("by default") == 2 and "differ" not in report
+    chunk = int(re.findall(r"stored chunk (\d+)", report)[0])
+    timed = recurc("bench", *flags, "--json", RECURC_CACHE_DIR=str(tmp_path)).stdout
+    assert json.loads(timed)[0]["chunk"] == (chunk or 16)
+    assert "drop --form" in recurc("tune", *flags, "--chunk", 32, status=1).stderr

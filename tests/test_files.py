@@ -66,9 +66,9 @@ def test_specs_and_cases_as_editors_save_them(recurc, tmp_path, ending, mark):
     cases = json.dumps(
         {"cases": [case], "spec": "ü 1.mlir", "version": 1}, indent="\t", ensure_ascii=not mark
     )
-    for name, text in (("ü 1.mlir", GLA), ("Cases.json", cases)):
+    for name, text in (("ü 1.mlir", GLA), ("Cases.JSON", cases)):
         (folder / name).write_text(mark + text.rstrip(), newline=ending, encoding="utf-8")
-    [result] = json.loads(recurc("bench", folder / "Cases.json", "--backend=cpu", "--json").stdout)
+    [result] = json.loads(recurc("bench", folder / "Cases.JSON", "--backend=cpu", "--json").stdout)
     assert result["name"] == "é %s" and result["tensors"]["q"]["shape"] == [1, 20, 2, 8]
     assert result["passed"]
 

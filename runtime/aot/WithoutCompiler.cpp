@@ -2,6 +2,7 @@
 #include "runtime/Embedded.h"
 #include "runtime/jit/Cache.h"
 #include "runtime/jit/DiskCache.h"
+#include "runtime/jit/Tuning.h"
 
 #include <nlohmann/json.hpp>
 
@@ -31,6 +32,10 @@ Obtained obtain(const Spec &, const Signature &, const CompileOptions &, Device 
   throw needsCompiler("a new kernel");
 }
 Binary compileProbe(const std::string &) { throw needsCompiler("a probe"); }
+Tuning findTuning(const Spec &, const Call &, const Device &) { return {}; }
+void storeTuning(const Spec &, const Call &, const Device &, Tuning) {
+  throw needsCompiler("the cache");
+}
 void clearCaches() { throw needsCompiler("the cache"); }
 nlohmann::json disk::list() { throw needsCompiler("the cache"); }
 

@@ -3,6 +3,7 @@
 #include "runtime/Bundle.h"
 #include "runtime/api/Boundary.h"
 #include "runtime/jit/DiskCache.h"
+#include "runtime/jit/Tuning.h"
 
 using namespace recurc;
 using namespace recurc::runtime;
@@ -17,6 +18,7 @@ struct Prepared {
   Device *device = nullptr;
   std::string target;
   Obtained obtained;
+  bool isTuned = false;
 
   [[nodiscard]] BoundCall bind(const recurc_tensor *tensors, size_t count) const {
     Call call(settings, tensorsFrom(tensors, count));
@@ -38,6 +40,32 @@ CompileOptions optionsFor(const Config &config, const Call &call, const Signatur
   options.split =
       chooseSplit(call, signature, device.place.backend == RECURC_CUDA ? device.processors : 0);
   return options;
+}
+
+void compile(Prepared &made, const Config &config, const Call &call) {
+  made.settings.segments = config.segments;
+  CompileOptions options = optionsFor(config, call, made.signature, *made.device);
+  made.target = options.target;
+  made.obtained = obtain(*made.spec, made.signature, options, *made.device);
+}
+
+/// False if nothing was tuned for such a call, or if the config decides for itself.
+bool compileTuned(Prepared &made, Config config, const Call &call) {
+  if (config.compile.form != Form::Auto || config.compile.chunk != 0 || config.segments != 0)
+    return false;
+  Tuning tuning = findTuning(*made.spec, call, *made.device);
+  if (tuning == Tuning())
+    return false;
+  config.compile.chunk = tuning.chunk;
+  config.segments = tuning.segments;
+  try {
+    compile(made, config, call);
+    return true;
+  } catch (const Error &error) { // This call may have less shared memory than the tuned one had.
+    if (error.kind != Error::Kind::Unsupported)
+      throw;
+    return false;
+  }
 }
 
 } // namespace
@@ -62,9 +90,9 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
     Device &device = *(made->device = &Device::get(call.device));
     if (spec->compiled.empty()) {
       made->signature = signatureOf(call, device.place.backend != RECURC_CPU);
-      CompileOptions options = optionsFor(orDefault(config), call, made->signature, device);
-      made->target = options.target;
-      made->obtained = obtain(*spec, made->signature, options, device);
+      made->isTuned = compileTuned(*made, orDefault(config), call);
+      if (!made->isTuned)
+        compile(*made, orDefault(config), call);
     } else {
       const Precompiled &found = findInBundle(*spec, orDefault(config), call, device);
       made->signature = found.signature;
@@ -90,6 +118,7 @@ recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **resu
     nlohmann::json plan = describePlan(obtained.program->plan, obtained.program.get());
     plan.update({{"target", prepared.target},
                  {"origin", obtained.origin},
+                 {"tuned", prepared.isTuned},
                  {"cache_problem", obtained.diskProblem}});
     giveJson(plan, result);
   });
@@ -162,6 +191,19 @@ recurc_status recurc_time_launch(const recurc_kernel *kernel, const recurc_tenso
 
 recurc_status recurc_cache_list(recurc_text **result) {
   return guarded([&] { giveJson(disk::list(), result); });
+}
+
+recurc_status recurc_cache_tuning(const recurc_spec *handle, const recurc_config *config,
+                                  const recurc_tensor *tensors, size_t count) {
+  return guarded([&] {
+    const Spec &spec = *required(handle, "spec").spec;
+    const Config &given = orDefault(config);
+    if (!spec.compiled.empty())
+      throw invalid(spec.name + " is a bundle; tune the spec that it came from");
+    Settings settings(spec.interfaceFor(given), given);
+    Call call(settings, tensorsFrom(tensors, count));
+    storeTuning(spec, call, Device::get(call.device), {given.compile.chunk, given.segments});
+  });
 }
 
 recurc_status recurc_cache_clear() { return guarded(clearCaches); }

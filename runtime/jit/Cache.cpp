@@ -83,7 +83,7 @@ Obtained obtain(const Spec &spec, const Signature &signature, const CompileOptio
   Binary binary = compileSpec(spec, signature, options, RECURC_LEVEL_CODE);
   entry->program = device.load(binary);
   return {entry->program, "compiler",
-          disk::store(key, binary,
+          disk::store(key, &binary,
                       {{"spec", spec.name},
                        {"target", options.target},
                        {"form", binary.plan.form},

@@ -46,7 +46,7 @@ uint64_t sizeLimit() {
 fs::path pathOf(const std::string &key) { return directory() / (key + kExtension); }
 
 struct Entry {
-  Binary binary;
+  std::optional<Binary> binary;
   json about;
 };
 
@@ -66,7 +66,9 @@ std::optional<Entry> read(const std::string &key) {
     Sealed entry = unseal(file ? (*file)->getBuffer() : "");
     if (entry.header.at("key") != key || !entry.header.at("about").is_object())
       return std::nullopt;
-    return Entry{{planFromJson(entry.header.at("plan")), entry.code}, entry.header["about"]};
+    if (!entry.header.contains("plan"))
+      return Entry{std::nullopt, entry.header["about"]};
+    return Entry{Binary{planFromJson(entry.header["plan"]), entry.code}, entry.header["about"]};
   } catch (const std::exception &) {
     return std::nullopt;
   }
@@ -100,23 +102,29 @@ void trim(uint64_t limit) {
       fs::remove(path, removed);
 }
 
-} // namespace
-
-std::optional<Binary> find(const std::string &key) {
+Entry use(const std::string &key) {
   std::optional<Entry> entry = read(key);
   if (!entry)
-    return std::nullopt;
+    return {};
   std::error_code readOnly;
   fs::last_write_time(pathOf(key), fs::file_time_type::clock::now(), readOnly);
-  return std::move(entry->binary);
+  return std::move(*entry);
 }
 
-std::string store(const std::string &key, const Binary &binary, const json &about) {
+} // namespace
+
+std::optional<Binary> find(const std::string &key) { return use(key).binary; }
+
+json findAbout(const std::string &key) { return use(key).about; }
+
+std::string store(const std::string &key, const Binary *binary, const json &about) {
   uint64_t limit = sizeLimit();
   std::ignore =
       llvm::sys::fs::create_directories(directory().string(), true, llvm::sys::fs::owner_all);
-  std::string bytes =
-      seal({{{"key", key}, {"about", about}, {"plan", toJson(binary.plan)}}, binary.code});
+  json header{{"key", key}, {"about", about}};
+  if (binary != nullptr)
+    header["plan"] = toJson(binary->plan);
+  std::string bytes = seal({header, binary != nullptr ? binary->code : ""});
   if (std::error_code error = replaceFile(pathOf(key).string(), {bytes}, S_IRUSR | S_IWUSR))
     return directory().string() + ": " + error.message();
   trim(limit);

@@ -1,5 +1,5 @@
-// One file for each compiled kernel. Any file may be deleted at any time, and one that is damaged
-// counts as missing.
+// One file for each compiled kernel or tuning. Any file may be deleted at any time, and one that is
+// damaged counts as missing.
 #pragma once
 
 #include "runtime/Program.h"
@@ -7,8 +7,10 @@
 namespace recurc::runtime::disk {
 
 std::optional<Binary> find(const std::string &key);
+/// Null if there is no such entry.
+nlohmann::json findAbout(const std::string &key);
 /// `about` is what `list` shows of the entry. Returns why it could not be written, or nothing.
-std::string store(const std::string &key, const Binary &binary, const nlohmann::json &about);
+std::string store(const std::string &key, const Binary *binary, const nlohmann::json &about);
 /// The JSON of recurc_cache_list.
 nlohmann::json list();
 void clear();

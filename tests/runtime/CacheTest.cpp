@@ -41,6 +41,27 @@ TEST_F(Cache, IgnoresBatchLengthAndHeads) {
     EXPECT_EQ(origin({tokens % 5 + 1, tokens, tokens % 3 + 1, 4}), "memory");
 }
 
+TEST_F(Cache, KeepsATuningForCallsOfAboutItsShape) {
+  auto isTuned = [&](int64_t tokens, int64_t heads, const Config &config = {}) {
+    Ones data({1, tokens, heads, 4});
+    PreparedKernel kernel = spec.prepare(data.tensors, config);
+    size_t bytes = kernel.workspaceBytes(data.tensors);
+    DeviceBuffer workspace(kCpu, bytes);
+    kernel.launch(data.tensors, nullptr, workspace.data(), bytes);
+    EXPECT_EQ(data.out.back(), static_cast<float>(tokens));
+    EXPECT_EQ(planOf(kernel)["steps"][0]["segmented"], planOf(kernel)["tuned"]);
+    return planOf(kernel)["tuned"].get<bool>();
+  };
+  Ones tuned({1, 500, 2, 4});
+  spec.cacheTuning(tuned.tensors, Config().segments(2));
+  EXPECT_TRUE(isTuned(300, 2));
+  EXPECT_FALSE(isTuned(600, 2));
+  EXPECT_FALSE(isTuned(300, 1));
+  EXPECT_FALSE(isTuned(300, 2, Config().segments(1)));
+  spec.cacheTuning(tuned.tensors, Config());
+  EXPECT_FALSE(isTuned(300, 2));
+}
+
 TEST_F(Cache, TellsApartWhatChangesTheCode) {
   origin();
   EXPECT_EQ(origin({1, 3, 1, 5}), "compiler");

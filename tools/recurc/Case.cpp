@@ -192,12 +192,16 @@ Case Case::pass(const Spec &spec, bool isBackward) const {
   return result;
 }
 
+bool isCaseFile(const std::string &source) {
+  return llvm::StringRef(source).ends_with_insensitive(".json");
+}
+
 std::vector<Case> casesOf(const std::string &source) {
   json builtins = json::parse(builtinsJson());
   for (const json &builtin : builtins)
     if (builtin["name"] == source)
       return parseCases(builtin["cases"].get<std::string>(), source, builtins);
-  if (source.ends_with(".json"))
+  if (isCaseFile(source))
     return parseCases(readFile(source)->getBuffer(), source, builtins);
   return {};
 }

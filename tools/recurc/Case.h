@@ -41,6 +41,7 @@ struct Case {
   }
 };
 
+bool isCaseFile(const std::string &source);
 /// The cases of a `.json` file or a built-in, or nothing for any other spec.
 std::vector<Case> casesOf(const std::string &source);
 

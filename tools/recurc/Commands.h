@@ -32,6 +32,7 @@ void compile(const Request &request);
 void run(const Request &request);
 void check(const Request &request);
 void bench(const Request &request);
+void tune(const Request &request);
 void explain(const Request &request);
 void listBuiltins(const Request &request);
 void listDevices(const Request &request);
@@ -40,6 +41,11 @@ void warmCache(const Request &request);
 
 /// The cases that the request's argument names, under its flags.
 std::vector<Case> selectCases(const Request &request);
+/// Those, or else one case of a usual size.
+std::vector<Case> benchCases(const Request &request, const ChosenDevice &device);
+Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed);
+/// The relative error that the job's results may have.
+double toleranceOf(const Job &job, const Case &settings);
 /// Tensors without data, as the config describes them.
 Tensors placeholders(const Spec &spec, const Config &config, recurc_device device);
 

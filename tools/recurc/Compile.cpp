@@ -38,8 +38,8 @@ std::string assemble(const std::string &ptx, const std::string &target) {
 
 /// Each case for each target, in both directions where it has the backward pass.
 void compileBundle(const Request &request) {
-  bool isCaseFile = request.settings.spec.ends_with(".json");
-  std::vector<Case> cases = isCaseFile ? selectCases(request) : std::vector{request.settings};
+  bool hasCases = isCaseFile(request.settings.spec);
+  std::vector<Case> cases = hasCases ? selectCases(request) : std::vector{request.settings};
   Spec spec = Spec::load(cases[0].spec);
   std::vector<Config> configs;
   for (const std::string &target : request.targets)

@@ -16,23 +16,6 @@ namespace {
 constexpr double kF32Tolerance = 1e-4, kNarrowTolerance = 1e-2;
 constexpr double kF32GradientTolerance = 1e-3, kNarrowGradientTolerance = 2e-2;
 
-Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
-  Arrays inputs;
-  for (const json &tensor : json::parse(spec.exampleJson(settings.config()))) {
-    if (tensor["output"])
-      continue;
-    Array &array = inputs.emplace_back(Array::zeros(tensor));
-    if (array.name != "cu_seqlens") {
-      fillRandomly(array, tensor["distribution"], seed);
-      continue;
-    }
-    int64_t offset = 0;
-    for (auto [index, length] : llvm::enumerate(settings.lengths))
-      array.set(index + 1, static_cast<double>(offset += length));
-  }
-  return inputs;
-}
-
 /// Each output's error against the serial form in f64, on the same rounded inputs.
 std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const Case &settings,
                                        const Arrays &inputs) {
@@ -50,33 +33,9 @@ std::map<std::string, double> errorsOf(const Job &job, const Spec &spec, const C
   return errors;
 }
 
-double toleranceOf(const Job &job, const Case &settings) {
-  bool isNarrow =
-      llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
-  if (settings.backward)
-    return isNarrow || settings.tf32 ? kNarrowGradientTolerance : kF32GradientTolerance;
-  return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
-}
-
 std::string formOf(const json &plan) {
   return plan["form"].get<std::string>() +
          (plan["chunk"] != 0 ? " by " + plan["chunk"].dump() : "");
-}
-
-/// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
-std::vector<Case> benchCases(const Request &request, const ChosenDevice &device) {
-  Request sized = request;
-  if (device.isSoftware && !request.settings.spec.ends_with(".json"))
-    sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
-  std::vector<Case> cases = selectCases(sized);
-  if (cases.empty()) {
-    cases = {{.name = request.settings.spec,
-              .spec = request.settings.spec,
-              .values = {{"B", "4"}, {"T", "4096"}},
-              .dtypes = {{"", "bf16"}}}};
-    cases[0].overlay(sized.settings);
-  }
-  return cases;
 }
 
 json measure(const Case &whole, const Request &request, const ChosenDevice &device,
@@ -123,6 +82,47 @@ json measure(const Case &whole, const Request &request, const ChosenDevice &devi
 }
 
 } // namespace
+
+Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
+  Arrays inputs;
+  for (const json &tensor : json::parse(spec.exampleJson(settings.config()))) {
+    if (tensor["output"])
+      continue;
+    Array &array = inputs.emplace_back(Array::zeros(tensor));
+    if (array.name != "cu_seqlens") {
+      fillRandomly(array, tensor["distribution"], seed);
+      continue;
+    }
+    int64_t offset = 0;
+    for (auto [index, length] : llvm::enumerate(settings.lengths))
+      array.set(index + 1, static_cast<double>(offset += length));
+  }
+  return inputs;
+}
+
+double toleranceOf(const Job &job, const Case &settings) {
+  bool isNarrow =
+      llvm::any_of(job.tensors, [](const Tensor &x) { return recurc_dtype_bytes(x.dtype) == 2; });
+  if (settings.backward)
+    return isNarrow || settings.tf32 ? kNarrowGradientTolerance : kF32GradientTolerance;
+  return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
+}
+
+/// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
+std::vector<Case> benchCases(const Request &request, const ChosenDevice &device) {
+  Request sized = request;
+  if (device.isSoftware && !isCaseFile(request.settings.spec))
+    sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
+  std::vector<Case> cases = selectCases(sized);
+  if (cases.empty()) {
+    cases = {{.name = request.settings.spec,
+              .spec = request.settings.spec,
+              .values = {{"B", "4"}, {"T", "4096"}},
+              .dtypes = {{"", "bf16"}}}};
+    cases[0].overlay(sized.settings);
+  }
+  return cases;
+}
 
 void check(const Request &request) {
   Spec spec = Spec::load(request.settings.spec);

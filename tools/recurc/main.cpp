@@ -52,6 +52,8 @@ public:
     CLI::App &checker = addSpecCommand(app, "check", "Compare with the serial form in f64", check);
     CLI::App &timer =
         addSpecCommand(app, "bench", "Time a spec, or the cases of a .json file", bench);
+    CLI::App &tuner = addSpecCommand(
+        app, "tune", "Search for faster settings than the defaults, and cache them", tune);
     CLI::App &explainer =
         addSpecCommand(app, "explain", "Show the derived form and the kernels", explain);
     CLI::App &builtins = addCommand(app, "list", "List the built-in specs", listBuiltins);
@@ -63,7 +65,7 @@ public:
     CLI::App &warmer =
         addSpecCommand(cache, "warm", "Compile the cases of a .json file", warmCache);
 
-    for (CLI::App *command : {&checker, &timer, &explainer, &warmer}) {
+    for (CLI::App *command : {&checker, &timer, &tuner, &explainer, &warmer}) {
       addShapeFlags(*command);
       addDeviceFlags(*command);
     }
@@ -74,9 +76,9 @@ public:
           ->type_name("TENSOR")
           ->allow_extra_args(false)
           ->delimiter(',');
-    for (CLI::App *command : {&checker, &timer})
+    for (CLI::App *command : {&checker, &timer, &tuner})
       command->add_option("--seed", request.seed, "Seeds the random inputs");
-    for (CLI::App *command : {&timer, &warmer})
+    for (CLI::App *command : {&timer, &tuner, &warmer})
       command->add_option("--case", request.caseName, "Only the case of this name");
     for (CLI::App *command : {&timer, &explainer, &builtins, &devices, &cached})
       command->add_flag("--json", request.asJson, "Print JSON");

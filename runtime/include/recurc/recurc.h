@@ -236,6 +236,10 @@ recurc_status recurc_bundle(const recurc_spec *spec, const recurc_config *const 
 
 /* {"directory", "entries": [{"key", "bytes", "spec", "target", "form", "description"}]}. */
 recurc_status recurc_cache_list(recurc_text **json);
+/* Makes the config's chunk and segments the defaults of later kernels that are prepared for about
+ * this shape on this kind of device. Their plans say "tuned": true. Zeros restore the defaults. */
+recurc_status recurc_cache_tuning(const recurc_spec *spec, const recurc_config *config,
+                                  const recurc_tensor *tensors, size_t count);
 /* Empties the cache, in memory and on disk. Prepared kernels go on working. */
 recurc_status recurc_cache_clear(void);
 

@@ -217,6 +217,10 @@ public:
     return PreparedKernel(detail::call<recurc_kernel *>(
         recurc_prepare, get(), config.get(), detail::views(tensors).data(), tensors.size()));
   }
+  void cacheTuning(const Tensors &tensors, const Config &config) const {
+    detail::check(
+        recurc_cache_tuning(get(), config.get(), detail::views(tensors).data(), tensors.size()));
+  }
   [[nodiscard]] Emitted emit(recurc_level level, const Config &config,
                              const Tensors &tensors = {}) const {
     recurc_text *output = nullptr, *plan = nullptr;
