@@ -5,6 +5,7 @@ causal-conv1d; one that is missing or that fails is reported with its reason.
 """
 
 import argparse
+import functools
 import importlib
 import json
 import statistics
@@ -104,54 +105,73 @@ class Case:
         out = run(leaves)
         return [out, *torch.autograd.grad(out, list(leaves.values()), direction)]
 
+    def sample(self) -> tuple[Tensors, Tensor]:
+        """The inputs that errors are measured on, and a gradient for their output."""
+        inputs = self.draw(B=1, T=min(self.sizes["T"], CHECKED_TOKENS))
+        return inputs, torch.randn_like(inputs["v" if "v" in inputs else "x"])
+
+    @functools.cached_property
+    def exact(self) -> list[Tensor]:
+        """The sample's output and gradients, by the serial form in f64."""
+
+        def run(x: Tensors) -> Tensor:
+            arguments: dict[str, Any] = x | self.options
+            return self.operator(**arguments, final_state=False)["out"]
+
+        inputs, probe = self.sample()
+        with recurc.configure(form="serial"):
+            precise = {name: x.cpu().double() for name, x in inputs.items()}
+            return self.train(run, precise, probe.cpu().double())
+
+    def function(self, is_ours: bool) -> Function:
+        module = importlib.import_module("recurc.compat" if is_ours else self.peer.module)
+        return getattr(module, self.peer.function)
+
     def measure(self, function: Function) -> Iterator[tuple[str, float]]:
         def run(x: Tensors) -> Tensor:
             return self.peer.call(function, x)
 
-        def exact(x: Tensors) -> Tensor:
-            with recurc.configure(form="serial"):
-                return self.operator(**x, **self.options, final_state=False)["out"]  # type: ignore[arg-type]
-
-        small = self.draw(B=1, T=min(self.sizes["T"], CHECKED_TOKENS))
-        precise = {name: x.cpu().double() for name, x in small.items()}
+        small, probe = self.sample()
         inputs, small = adapt(self.name, self.draw()), adapt(self.name, small)
         with torch.no_grad():
             # A peer tunes itself on the first shape that it sees.
             yield "forward_ms", milliseconds(lambda: run(inputs))
-            yield "error", relative_error(run(small), exact(precise))
+            yield "error", relative_error(run(small), self.exact[0])
             if self.sizes["T"] == 1:
                 yield "batch_1_graph_us", 1000 * milliseconds(lambda: run(small))
                 yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
                 return
-            direction, probe = (torch.randn_like(run(x)) for x in (inputs, small))
+            direction = torch.randn_like(run(inputs))
         yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
-        pairs = zip(
-            self.train(run, small, probe),
-            self.train(exact, precise, probe.cpu().double()),
-            strict=True,
-        )
-        yield "gradient_error", max(relative_error(*pair) for pair in list(pairs)[1:])
+        pairs = zip(self.train(run, small, probe)[1:], self.exact[1:], strict=True)
+        yield "gradient_error", max(relative_error(*pair) for pair in pairs)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.train(run, inputs, direction)
         yield "peak_mb", (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def report(case: Case, is_ours: bool) -> dict[str, Any]:
-    module = "recurc.compat" if is_ours else case.peer.module
-    package = module.partition(".")[0]
-    line: dict[str, Any] = {"case": case.name, "package": package}
+def collect(figures: Iterator[tuple[str, Any]], is_ours: bool) -> dict[str, Any]:
+    """A peer's failure is reported, beside what it gave until then."""
+    line = {}
     try:
-        line["version"] = importlib.import_module(package).__version__
-        for key, value in case.measure(
-            getattr(importlib.import_module(module), case.peer.function)
-        ):
-            line[key] = float(f"{value:.4g}")
+        for key, value in figures:
+            line[key] = float(f"{value:.4g}") if isinstance(value, float) else value
     except Exception as error:
         if is_ours:
             raise
         line["failure"] = f"{type(error).__name__}: {error}"[:300]
     return line
+
+
+def report(case: Case, is_ours: bool) -> dict[str, Any]:
+    package = "recurc" if is_ours else case.peer.module.partition(".")[0]
+
+    def figures() -> Iterator[tuple[str, Any]]:
+        yield "version", importlib.import_module(package).__version__
+        yield from case.measure(case.function(is_ours))
+
+    return {"case": case.name, "package": package} | collect(figures(), is_ours)
 
 
 def main() -> None:
@@ -161,9 +181,9 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.cases) - set(PEERS):
         parser.error(f"unknown cases {sorted(unknown)}; expected some of {list(PEERS)}")
-    for name in given.cases:
+    for case in map(Case, given.cases):
         for side in [given.only] if given.only else ["recurc", "peer"]:
-            print(json.dumps(report(Case(name), side == "recurc")), flush=True)
+            print(json.dumps(report(case, side == "recurc")), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import os
 import tempfile
 import time
 
-import recurc
 import torch
 from compare import Case
 
@@ -20,7 +19,7 @@ def first_call(name: str) -> float:
     inputs = case.draw()
     direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
     case.train(lambda x: 2 * x["warm"], {"warm": direction}, direction)
-    function = getattr(recurc.compat, case.peer.function)
+    function = case.function(is_ours=True)
     torch.cuda.synchronize()
     start = time.perf_counter()
     case.train(lambda x: case.peer.call(function, x), inputs, direction)

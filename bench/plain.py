@@ -158,3 +158,10 @@ def gdn2(
         s = s + k_t * (value - (erase * s).sum(-2))[..., None, :]
         reads.append((q_t * s).sum(-2) * k.shape[-2] ** -0.5)
     return skip_and_gate(reads, v, None, None), s
+
+
+def gated_norm(
+    x: Tensor, z: Tensor, weight: Tensor, *, eps: float = 1e-5, sigmoid: bool = False
+) -> Tensor:
+    unit = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+    return unit * weight * (z.sigmoid() if sigmoid else z * z.sigmoid())

@@ -1,12 +1,14 @@
 """Times the shapes of published models, and many lengths and batches, beside their floors."""
 
 import argparse
+import functools
 import itertools
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from compare import Case, milliseconds
+from compare import Case, collect, milliseconds
 from peers import Tensors
 from torch import Tensor
 
@@ -47,26 +49,36 @@ class Shape:
         arguments: dict[str, Any] = inputs | self.settings
         return self.case.operator(**arguments)["out"]
 
-    def measure(self) -> dict[str, Any]:
+    def run_peer(self, inputs: Tensors) -> Tensor:
+        packing = {x: self.settings[x] for x in self.settings.keys() & {"cu_seqlens"}}
+        function = functools.partial(self.case.function(is_ours=False), **packing)
+        return self.case.peer.call(function, inputs)
+
+    def times(self, run: Callable[[Tensors], Tensor]) -> Iterator[tuple[str, float]]:
         inputs = self.case.draw()
-        direction = torch.randn_like(self.run(inputs))
+        direction = torch.randn_like(run(inputs))
         read = sum(x.nbytes for x in inputs.values())
-        figures = {
-            "forward_ms": milliseconds(lambda: self.run(inputs)),
-            "forward_floor_ms": (read + direction.nbytes) / BYTES_PER_MILLISECOND,
-            "training_ms": milliseconds(lambda: self.case.train(self.run, inputs, direction)),
-            "training_floor_ms": (3 * read + 2 * direction.nbytes) / BYTES_PER_MILLISECOND,
-        }
-        return {"shape": self.name} | {key: float(f"{x:.3g}") for key, x in figures.items()}
+        yield "forward_ms", milliseconds(lambda: run(inputs))
+        yield "forward_floor_ms", (read + direction.nbytes) / BYTES_PER_MILLISECOND
+        yield "training_floor_ms", (3 * read + 2 * direction.nbytes) / BYTES_PER_MILLISECOND
+        yield "training_ms", milliseconds(lambda: self.case.train(run, inputs, direction))
+
+    def measure(self, is_ours: bool) -> dict[str, Any]:
+        times = self.times(self.run if is_ours else self.run_peer)
+        return {"shape": self.name, "side": "recurc" if is_ours else "peer"} | collect(
+            times, is_ours
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="", help="only the shapes with this in the name")
-    part = parser.parse_args().part
+    parser.add_argument("--peer", action="store_true", help="time the peer too")
+    given = parser.parse_args()
     for name in SHAPES:
-        if part in name:
-            print(json.dumps(Shape(name).measure()), flush=True)
+        for is_ours in (True, False) if given.peer else (True,):
+            if given.part in name:
+                print(json.dumps(Shape(name).measure(is_ours)), flush=True)
 
 
 if __name__ == "__main__":

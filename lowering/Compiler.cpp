@@ -10,6 +10,7 @@
 #include "lowering/rec/Passes.h"
 #include "lowering/split/Segments.h"
 #include "lowering/split/StateParts.h"
+#include "lowering/stage/Stateless.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/IR/Verifier.h"
@@ -246,6 +247,8 @@ private:
     if (isa<rec::ConvOp>(recurrence)) {
       if (options.form == Form::Chunked || options.chunk != 0)
         fallBack({recurrence->getLoc(), "a convolution streams its tokens"}, options);
+    } else if (isStateless(problem.func) && (options.form == Form::Chunked || options.chunk != 0)) {
+      fallBack({recurrence->getLoc(), "a step without states streams its tokens"}, options);
     } else if (!isSerial && level != Level::Rec) {
       std::optional<Obstacle> obstacle = attempt(true, problem, target, level);
       if (!obstacle)
@@ -263,7 +266,8 @@ private:
     Split split = problem.options.split;
     if (split != Split::Always)
       chooseForm(problem, target, level);
-    if (split == Split::Never || (split == Split::Optional && level <= Level::Chunk))
+    if (split == Split::Never ||
+        (split == Split::Optional && (level <= Level::Chunk || isStateless(problem.func))))
       return;
     std::optional<Obstacle> obstacle =
         planSegments(problem, plan, [&](const Problem &part) { chooseForm(part, target, level); });

@@ -5,6 +5,7 @@
 #include "lowering/chunk/Passes.h"
 #include "lowering/rec/Passes.h"
 #include "lowering/stage/Feeders.h"
+#include "lowering/stage/Stateless.h"
 
 using namespace mlir;
 
@@ -29,9 +30,10 @@ LogicalResult Planner::differentiate(bool isChunked) {
     takeStrips(func, signature.strip);
   Backward backward(func, signature, options, plan);
   backward.graph.rowsInPart = options.target == "cpu" ? 0 : kRowsPerWarp;
-  if (failed(isConvolution ? backward.convolve()
-             : isChunked   ? backward.transpose()
-                           : backward.replay())) {
+  if (failed(isConvolution                    ? backward.convolve()
+             : isChunked && isStateless(func) ? backward.spread()
+             : isChunked                      ? backward.transpose()
+                                              : backward.replay())) {
     obstacle = backward.obstacle;
     return failure();
   }
@@ -50,6 +52,13 @@ LogicalResult Planner::makeStages(bool isChunked) {
     convolutionToScan(func);
   if (failed(normalize(func)))
     return failure();
+  if (isChunked && isStateless(func)) {
+    plan.form = "streaming";
+    if (options.backward)
+      return differentiate(true);
+    stages = spreadTokens(func, options.doublePrecision, plan);
+    return chunkStages();
+  }
   if (isChunked)
     if (unrollRanks(func); failed(normalize(func)))
       return failure();

@@ -2,6 +2,7 @@
 
 import pytest
 from harness import check, make_inputs
+from library import ROOT
 from test_gradients import check_by_differences, check_gradients, with_gradients
 from test_steps import INPUTS, Value, reading, spec_of
 
@@ -166,3 +167,12 @@ def test_sums_along_the_values_leave_the_matrix_chunked(target, step, dtype):
     check_gradients(spec, tensors, (), target, dtype, expect="chunked")
     if target == "cpu":
         check_by_differences(spec, tensors)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_step_without_states_is_parallel_over_time(target, dtype):
+    spec = (ROOT / "python" / "recurc" / "gated_norm.mlir").read_text()
+    inputs = make_inputs(spec, dtype, lengths=[0, 300, 37], H=2, G=1, V=40)
+    check(spec, inputs, target, expect="streaming")
+    check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect="streaming")

@@ -81,7 +81,7 @@ def test_each_removed_barrier_is_caught(recurc, tmp_path, chip):
     for pattern, report in [
         (rb"bar\.sync\s+0;", "race|not been initialized"),
         (rb"\{ \.reg \.pred done;[^}]*\}", "race|unwritten"),
-        (rb"@%p\d+ mbarrier\.arrive[^;]*;", "deadlock"),
+        (rb"\smbarrier\.arrive[^;]*;", "deadlock"),
     ]:
         assert mutants.places(pattern)
         for place in mutants.places(pattern):

@@ -1,6 +1,7 @@
 #include "lowering/backward/Backward.h"
 
 #include "lowering/rec/Passes.h"
+#include "lowering/stage/Stateless.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -84,6 +85,16 @@ LogicalResult Backward::convolve() {
       ConvAdjointOp::create(graph.b, f32, f32, f32, conv.getOutput(), seed->front(), ofOutput);
   for (auto [operand, term] : llvm::zip(conv->getOperands(), adjoint->getResults()))
     adjoints.add(operand, term, graph.axes.of(term));
+  if (failed(adjoints.sweep()))
+    return failure();
+  handIn();
+  return success();
+}
+
+LogicalResult Backward::spread() {
+  SmallVector<Value> outputs = addTokenStage(graph, "the gradients");
+
+  seedLoop(outputs, {});
   if (failed(adjoints.sweep()))
     return failure();
   handIn();

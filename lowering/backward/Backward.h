@@ -6,7 +6,7 @@
 
 namespace recurc {
 
-/// What the two routes share: the ends of the graph, where gradients come in and go out.
+/// What the routes share: the ends of the graph, where gradients come in and go out.
 class Backward {
 public:
   /// Uses up a normalized function with a `rec.scan` or `rec.conv`, whose outputs stand for their
@@ -21,6 +21,9 @@ public:
 
   /// A convolution: one stream, whose threads each take a span of tokens.
   mlir::LogicalResult convolve();
+
+  /// A step without states: every token by itself.
+  mlir::LogicalResult spread();
 
   Graph graph;
   std::optional<Obstacle> obstacle;

@@ -118,7 +118,7 @@ bool LinearStep::analyze() {
 Value LinearStep::sumOfProducts(const Terms &terms) {
   Terms distinct;
   std::map<Factors, Terms> scales;
-  for (Term term : terms) {
+  for (const Term &term : terms) {
     Factors wide = splitBy(term.factors, row).first;
     if (!scales.contains(wide))
       distinct.push_back(term);

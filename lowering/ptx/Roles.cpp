@@ -27,7 +27,7 @@ Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
 void PtxThread::lower(tile::InitOp op) {
   for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
     b.when(b.less(thread, ring.getSlots()), [&] {
-      ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals()) + ";", {},
+      ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals() * kWarpSize) + ";", {},
           barrierAddress(ring, thread), Effect::Memory);
     });
   if (target.hasWarpgroups)
@@ -42,7 +42,8 @@ void PtxThread::lower(tile::ArriveOp op) {
   if (op.getPublishes())
     ptx("fence.proxy.async.shared::cta;", {}, {}, Effect::Memory);
   syncWarp();
-  ptx("@$1 mbarrier.arrive.shared.b64 _, [$0];", {}, {barrier, elect()}, Effect::Memory);
+  // One lane could arrive for its warp, but it is no faster, and racecheck would report the others.
+  ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, barrier, Effect::Memory);
 }
 
 void PtxThread::lower(tile::AwaitOp op) {

@@ -44,6 +44,14 @@ Value asWordPointer(Code &b, Value pointer) {
       spirv::PointerType::get(b.getI32Type(), spirv::StorageClass::Workgroup), pointer);
 }
 
+/// A driver's conversion may truncate. Half a unit is added as a float, which keeps a NaN.
+Value roundedToBf16(Code &b, Value x) {
+  auto leading = [&](Value number, int dropped) {
+    return b.bitcast(b.bitAnd(b.bitcast(number, b.getI32Type()), -(1 << dropped)), b.getF32Type());
+  };
+  return leading(b.make<math::FmaOp>(leading(x, 23), b.f32(1.0 / 256), x), 16);
+}
+
 int registerOf(int order, int element) { return order >> (3 * element) & 7; }
 
 } // namespace
@@ -143,6 +151,8 @@ Value SpirvThread::toMatrix(ArrayRef<Value> block, Type element, Use use) {
   Value matrix;
   for (int i = 0; i < kBlockValues; ++i) {
     Value x = block[registerOf(order, i)];
+    if (element.isBF16())
+      x = roundedToBf16(b, x);
     if (!element.isF32())
       x = b.make<spirv::FConvertOp>(element, x);
     matrix = matrix ? b.make<spirv::CompositeInsertOp>(x, matrix, ArrayRef(i))

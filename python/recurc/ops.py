@@ -1,4 +1,4 @@
-"""The built-in operators. Each returns `(out, final_state)`, and is differentiable.
+"""The built-in recurrences. Each returns `(out, final_state)`, and is differentiable.
 
 Each tensor has its own type, and any strides. A missing state is zero. A tensor with G heads, where
 G divides H, shares each with H / G neighbouring heads. Behind each function is the custom op
@@ -12,17 +12,19 @@ They all take these by keyword:
 """
 
 import math
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from recurc import settings
-from recurc.operator import BUILTINS, load
+from recurc.operator import BUILTINS, from_text, load
 from recurc.parallel import ContextParallel
 from recurc.shortcut import with_shortcuts
 from recurc.slots import Slots
 
 _OPERATORS = {name: load(name) for name in BUILTINS}
+_GATED_NORM = from_text("gated_norm", files("recurc").joinpath("gated_norm.mlir").read_text())
 
 
 class Mamba3State(NamedTuple):
@@ -352,3 +354,19 @@ def gla(
     }
     results = _run("gla", slots, parallel, arguments)
     return results["out"], results["final_state"]
+
+
+@with_shortcuts
+def gated_norm(
+    x: Tensor, z: Tensor, weight: Tensor | None = None, *, eps: float = 1e-5, sigmoid: bool = False
+) -> Tensor:
+    """x / rms(x) · weight · silu(z) in one kernel, which is what follows many recurrences.
+
+    It has no state, and takes none of their keywords.
+
+    Args:
+        x: [B, T, H, V], as is z. Each head has a norm of its own.
+        weight: [G, V].
+        sigmoid: Gates by a sigmoid instead.
+    """
+    return _GATED_NORM(x=x, z=z, weight=weight, eps=eps, sigmoid=sigmoid)["out"]

@@ -47,7 +47,7 @@ void *findInLibraries(const std::string &name) {
 }
 
 void relocate(char *place, const Elf64_Rela &relocation, Stub &stub, bool isExternal) {
-  auto store = [&](auto value) { std::memcpy(place, &value, sizeof value); };
+  auto store = [&](auto value) { std::memcpy(static_cast<void *>(place), &value, sizeof value); };
   auto distanceTo = [&](void *target) {
     return static_cast<int32_t>(static_cast<char *>(target) + relocation.r_addend - place);
   };

@@ -17,7 +17,7 @@ namespace {
 
 /// What decides a call's time. Strides and optional tensors hardly do, so they are left out.
 json shapeOf(const Call &call) {
-  Signature signature = signatureOf(call, /*isGpu=*/false);
+  Signature signature = signatureOf(call, /*isForGpu=*/false);
   json shape = signature.features;
   const std::string &heads = call.settings.interface.heads.name;
   int bytes = bytesOf(DType::F64);

@@ -33,7 +33,7 @@ void compileSpec(const std::string &text) {
   config.dtype(choose(2) != 0 ? RECURC_BF16 : RECURC_F32).segments(choose(5) == 0 ? 2 : 0);
   config.form(choose(3) == 0 ? RECURC_FORM_SERIAL : RECURC_FORM_AUTO);
   for (const json &feature : interface.is_null() ? json::array() : interface["features"])
-    if (feature["history_of"] == "")
+    if (feature["history_of"].get<std::string>().empty())
       config.setNumber(feature["name"], std::min(feature["example"].get<int>(), 20));
   std::ignore = spec.emit(RECURC_LEVEL_CODE, config);
 }

@@ -25,7 +25,7 @@ gpu.module @kernels {
 
 #ring = #tile.ring<name = "full", offset = 64, slots = 4, arrivals = 2>
 // CHECK-LABEL: gpu.func @roles
-// CHECK:       mbarrier.init.shared.b64 [$0], 2;
+// CHECK:       mbarrier.init.shared.b64 [$0], 64;
 // CHECK:       gpu.barrier
 // CHECK:       setmaxnreg.inc.sync.aligned.u32 200;
 // CHECK:       mbarrier.try_wait.parity

@@ -230,3 +230,11 @@ def test_a_repeated_call_updates_the_pool_that_it_is_given(device):
         out, _ = ops.gdn2(*tokens, pool, slots=recurc.Slots(slots))
         assert_close((out, pool[slots]), want)
         assert pool._version > version
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_the_gated_norm(device, sigmoid, groups):
+    arguments = *torch.randn(2, 2, 300, 3, 24), torch.randn(groups, 24)
+    ours, theirs = (functools.partial(x.gated_norm, sigmoid=sigmoid) for x in (ops, plain))
+    compare(ours, theirs, arguments, device)

@@ -91,7 +91,7 @@ void explain(const Request &request) {
   for (const json &remark : plan["remarks"])
     std::cout << text(remark) << "\n";
   std::cout << "\n"
-            << spec.emit(plan["form"] == "chunked" ? RECURC_LEVEL_CHUNK : RECURC_LEVEL_REC, config,
+            << spec.emit(plan["form"] == "serial" ? RECURC_LEVEL_REC : RECURC_LEVEL_CHUNK, config,
                          tensors)
                    .output;
   printVariants(plan);

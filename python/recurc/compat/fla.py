@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from recurc import ops
 from recurc.compat.common import is_silu, refuse
-from recurc.nn.common import rms_norm
 from recurc.scanning import scan
 from recurc.shortcut import with_shortcuts
 
@@ -501,7 +499,7 @@ def causal_conv1d(
 
 
 class FusedRMSNormGated(torch.nn.Module):
-    """rms(x) · weight · activation(g), in PyTorch. Models import it beside the delta rules."""
+    """rms(x) · weight · activation(g). Models import it beside the delta rules."""
 
     def __init__(
         self,
@@ -513,10 +511,7 @@ class FusedRMSNormGated(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.eps, self.activation = (
-            eps,
-            torch.sigmoid if activation == "sigmoid" or not is_silu(activation) else silu,
-        )
+        self.eps, self.is_sigmoid = eps, activation == "sigmoid" or not is_silu(activation)
         ones = torch.ones(hidden_size, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(ones) if elementwise_affine else None
 
@@ -529,6 +524,8 @@ class FusedRMSNormGated(torch.nn.Module):
         residual_in_fp32: bool = False,
     ) -> Tensor:
         refuse(residual=residual, prenorm=prenorm, residual_in_fp32=residual_in_fp32)
-        return (
-            rms_norm(x.float(), self.weight, self.eps, x.shape[-1]) * self.activation(g.float())
-        ).to(x.dtype)
+        tokens, gates = (y.reshape(1, -1, 1, x.shape[-1]) for y in (x, g))
+        weight = None if self.weight is None else self.weight[None]
+        return ops.gated_norm(tokens, gates, weight, eps=self.eps, sigmoid=self.is_sigmoid).view(
+            x.shape
+        )

@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from recurc.nn.common import Layer, Placement, RMSNorm, depthwise, divide, step_biases
 
@@ -105,5 +104,7 @@ class GatedDeltaNet2(Layer):
             q, k, v, g, b, w, memory, qk_l2norm=True, gate_activation=True,
             a_log=self.A_log, dt_bias=self.dt_bias.view(self.heads, -1), **placement,
         )  # fmt: skip
-        o = self.o_norm(o) * (z.sigmoid() if self.gate == "sigmoid" else silu(z))
+        o = self.ops.gated_norm(
+            o, z, self.o_norm.weight[None], eps=self.o_norm.eps, sigmoid=self.gate == "sigmoid"
+        )
         return self.o_proj(o.flatten(2)), GatedDeltaNet2State(conv_q, conv_k, conv_v, memory)

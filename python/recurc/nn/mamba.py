@@ -206,5 +206,7 @@ class Mamba3(Layer):
             self.C_bias[:, 0], self.B_bias[:, 0], angles[:, :, None], self.D,
             z.unflatten(-1, (self.heads, -1)) if self.norm is None else None, state, **placement,
         )  # fmt: skip
-        y = y.flatten(2)
-        return self.out_proj(y if self.norm is None else self.norm(y) * silu(z)), state
+        if self.norm is not None:
+            weight = self.norm.weight.view(self.heads, -1)
+            y = self.ops.gated_norm(y, z.unflatten(-1, (self.heads, -1)), weight, eps=self.norm.eps)
+        return self.out_proj(y.flatten(2)), state
