@@ -1,10 +1,12 @@
 import ctypes
 import os
+import shutil
 import subprocess
 
 import pytest
 from library import BUILD, ROOT, SIMULATOR, VULKAN_TARGETS, device_of, device_target
 
+PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path=BUILD / "bin")
 # The loader passes over a layer that is not installed. test_vulkan.py checks that this one is.
 os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
 
@@ -106,3 +108,20 @@ def device(request):
         pytest.skip("needs a CUDA GPU")
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def assemble(recurc, tmp_path):
+    """Returns the PTX and the assembler's report."""
+    if PTXAS is None:
+        pytest.skip("needs ptxas")
+
+    def run(target, *flags):
+        path = tmp_path / "kernel.ptx"
+        recurc("compile", *flags, "--target", target, "--emit", "ptx", "-o", path)
+        command = [PTXAS, "-v", f"-arch={target}", path, "-o", tmp_path / "kernel.cubin"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return path.read_text(), result.stderr
+
+    return run

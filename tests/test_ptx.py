@@ -2,13 +2,10 @@
 
 import json
 import re
-import shutil
-import subprocess
 
 import pytest
-from library import BUILD, ROOT
+from library import ROOT
 
-PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path=BUILD / "bin")
 DELTA = ["--dtype", "bf16", "--set", "K=128", "--set", "V=128"]
 
 
@@ -24,23 +21,6 @@ def benchmark_flags(name):
 BENCHMARKS = {
     path.stem: benchmark_flags(path.stem) for path in sorted(ROOT.glob("specs/*.json"))
 } | {name: [f"examples/{name}.mlir", *DELTA] for name in ("gated_retention", "normalized_delta")}
-
-
-@pytest.fixture
-def assemble(recurc, tmp_path):
-    """Returns the PTX and the assembler's report."""
-    if PTXAS is None:
-        pytest.skip("needs ptxas")
-
-    def run(target, *flags):
-        path = tmp_path / "kernel.ptx"
-        recurc("compile", *flags, "--target", target, "--emit", "ptx", "-o", path)
-        command = [PTXAS, "-v", f"-arch={target}", path, "-o", tmp_path / "kernel.cubin"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return path.read_text(), result.stderr
-
-    return run
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
