@@ -1,4 +1,4 @@
-"""Times each layer of recurc.nn beside the authors' own, with the same weights, under autocast.
+"""Times each layer of recurc.nn beside the authors' own, with the same weights, in bf16.
 
 Those come from mamba-ssm and flash-linear-attention.
 """
@@ -31,8 +31,7 @@ LAYERS: dict[str, tuple[Any, str, str, int]] = {
 
 
 def forward(layer: Any, u: Tensor) -> Tensor:
-    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-        out = layer(u)
+    out = layer(u)
     return out[0] if isinstance(out, tuple) else out
 
 
@@ -44,13 +43,13 @@ def difference(x: Tensor, y: Tensor) -> float:
     return float((x.detach().float() - y.detach()).norm() / y.detach().float().norm())
 
 
-def measure(name: str, tokens: int = TOKENS) -> Iterator[tuple[str, float]]:
+def measure(name: str) -> Iterator[tuple[str, float]]:
     make, module, kind, width = LAYERS[name]
     torch.manual_seed(0)
-    theirs = getattr(importlib.import_module(module), kind)(width).cuda()
-    ours = make(width).cuda()
+    theirs = getattr(importlib.import_module(module), kind)(width).to("cuda", torch.bfloat16)
+    ours = make(width).to("cuda", torch.bfloat16)
     ours.load_state_dict(theirs.state_dict())
-    u, direction = torch.randn(2, BATCH, tokens, width, device="cuda", dtype=torch.bfloat16)
+    u, direction = torch.randn(2, BATCH, TOKENS, width, device="cuda", dtype=torch.bfloat16)
     u = u.clone().requires_grad_()
     yield "difference", difference(forward(ours, u), forward(theirs, u))
     yield "gradient_difference", difference(*(train(x, u, direction)[0] for x in (ours, theirs)))

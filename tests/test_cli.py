@@ -156,7 +156,9 @@ def test_list_and_version(recurc):
 
 
 def test_bench(recurc):
-    [result] = json.loads(recurc("bench", "gdn2", *SMALL, "--set", "T=64", "--json").stdout)
+    [result] = json.loads(
+        recurc("bench", "gdn2", "--case=gdn2", *SMALL, "--set", "T=64", "--json").stdout
+    )
     assert result["form"] == "chunked" and 0 < result["error"] < 1e-2
     assert result["milliseconds"] > 0 and result["floor_share"] > 0
 

@@ -150,6 +150,11 @@ def normalized_output(S, q, k, v, fk, fv, beta, **_):
     return state, unit(q @ state, "V") * fv
 
 
+def normalized_skip(S, q, k, v, f, **_):
+    state = decay(f) * S + k * v
+    return state, q @ state + unit(v, "V")
+
+
 def softmax_of_the_output(S, q, k, v, f, **_):
     state = decay(f) * S + k * v
     read = q @ state * 0.3
@@ -158,7 +163,9 @@ def softmax_of_the_output(S, q, k, v, f, **_):
 
 
 @pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.core)])
-@pytest.mark.parametrize("step", [normalized_values, normalized_output, softmax_of_the_output])
+@pytest.mark.parametrize(
+    "step", [normalized_values, normalized_output, normalized_skip, softmax_of_the_output]
+)
 def test_sums_along_the_values_leave_the_matrix_chunked(target, step, dtype):
     spec = spec_of(step)
     inputs = make_inputs(spec, dtype, lengths=[0, 530, 37] if dtype == "f32" else [70, 1])

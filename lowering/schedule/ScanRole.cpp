@@ -45,10 +45,7 @@ public:
     }
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
-      auto sum = value.getDefiningOp<ContractOp>();
-      if (schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.isCrowded() &&
-          !problem.hasWideWork && !problem.stage.rows && !llvm::is_contained(summed, output) &&
-          !value.getDefiningOp<TwistOp>() && (!sum || sum.getAxis() != axes.name(row))) {
+      if (!llvm::is_contained(summed, output) && canDefer(value)) {
         deferred.push_back(output);
         states.push_back(splat(0, byToken));
       }
@@ -79,6 +76,13 @@ private:
   Multiplication *findProduct(Value result) {
     auto *found = std::ranges::find(multiplications, result, &Multiplication::result);
     return found != multiplications.end() ? found : nullptr;
+  }
+
+  /// Whether an output is written while the next chunk's products run. Other kernels have no
+  /// registers to spare, and ptxas would wait for the products before it read an old accumulator.
+  bool canDefer(Value value) {
+    return schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.hasWideWork &&
+           !problem.stage.rows && findProduct(value) == nullptr;
   }
 
   void postpone(Multiplication &multiplication, int wave) {

@@ -224,6 +224,9 @@ SmallVector<StageFunction> Graph::cut() {
         if (SmallVector<Port> parts = route(tensor); !parts.empty())
           totals.push_back(makeTotal(tensor.port, parts));
   };
+  for (ContractOp sum : func.getOps<ContractOp>())
+    if (stageOf(sum) < 0 && axes.of(sum).has(kTime))
+      keepFromScans(sum);
   routeTensors(true);
   for (ContractOp sum : llvm::to_vector(func.getOps<ContractOp>()))
     if (stageOf(sum) < 0)

@@ -275,16 +275,28 @@ const Port &Graph::transfer(Value value) {
   return transfers[value] = port;
 }
 
-bool Graph::isUsedBeforeTail(Value value) {
+int Graph::firstUser(Value value, function_ref<bool(int)> counts) {
+  int first = INT_MAX;
   llvm::SetVector<Value> reached;
   reached.insert(value);
   for (size_t i = 0; i < reached.size(); ++i) {
-    if (int stage = stageOf(reached[i]); stage >= 0 && stage < tail)
-      return true;
+    if (int stage = stageOf(reached[i]); stage >= 0 && counts(stage))
+      first = std::min(first, stage);
     for (Operation *user : reached[i].getUsers())
       reached.insert_range(user->getResults());
   }
-  return false;
+  return first;
+}
+
+void Graph::keepFromScans(ContractOp sum) {
+  int user = firstUser(sum, [&](int x) { return stages[x].rules.rows == sum.getAxisAttr(); });
+  for (int stage = firstUse(sum); user != INT_MAX && stage < user; ++stage) {
+    if (const StagePlan &own = stages[stage];
+        own.rules.parallel && !own.rules.reverse && own.access != Access::Closed) {
+      pinAlone(sum, stage);
+      return;
+    }
+  }
 }
 
 Value Graph::joinScan(Value value) {
@@ -299,7 +311,8 @@ Value Graph::joinScan(Value value) {
         })) {
       Value joined = pin(OpBuilder(op).clone(*op)->getResult(0), stage);
       for (Operation *user : llvm::to_vector(value.getUsers()))
-        if (user->getNumResults() == 1 && !isUsedBeforeTail(user->getResult(0)))
+        if (user->getNumResults() == 1 &&
+            firstUser(user->getResult(0), [](int) { return true; }) >= tail)
           user->replaceUsesOfWith(value, joined);
       return joined;
     }

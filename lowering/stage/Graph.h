@@ -130,7 +130,10 @@ private:
   Port alongSpans(Port port);
   /// The temporary that brings a value to later stages.
   const Port &transfer(mlir::Value value);
-  bool isUsedBeforeTail(mlir::Value value);
+  /// The first of some stages that needs the value, or INT_MAX.
+  int firstUser(mlir::Value value, llvm::function_ref<bool(int)> counts);
+  /// A chunked stage cannot use a sum along its rows, so an earlier stage makes it.
+  void keepFromScans(rec::ContractOp sum);
   /// Gives a product of two tensors to a chunked stage that runs anyway and has their axis as its
   /// rows, which saves the tail from reading them. Returns the copy that it makes there.
   mlir::Value joinScan(mlir::Value value);
