@@ -36,7 +36,11 @@ def forward(layer: Any, u: Tensor) -> Tensor:
 
 
 def train(layer: Any, u: Tensor, direction: Tensor) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(forward(layer, u), [u, *layer.parameters()], direction)
+    """Leaves are made anew, since a graph cannot be captured with those of another stream."""
+    u = u.detach().requires_grad_()
+    weights = {name: x.detach().requires_grad_() for name, x in layer.named_parameters()}
+    out = forward(functools.partial(torch.func.functional_call, layer, weights), u)
+    return torch.autograd.grad(out, [u, *weights.values()], direction)
 
 
 def difference(x: Tensor, y: Tensor) -> float:
@@ -50,7 +54,7 @@ def measure(name: str) -> Iterator[tuple[str, float]]:
     ours = make(width).to("cuda", torch.bfloat16)
     ours.load_state_dict(theirs.state_dict())
     u, direction = torch.randn(2, BATCH, TOKENS, width, device="cuda", dtype=torch.bfloat16)
-    u = u.clone().requires_grad_()
+
     yield "difference", difference(forward(ours, u), forward(theirs, u))
     yield "gradient_difference", difference(*(train(x, u, direction)[0] for x in (ours, theirs)))
     for side, layer in (("recurc", ours), ("authors", theirs)):

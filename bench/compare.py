@@ -119,7 +119,7 @@ class Case:
             return self.operator(**arguments, final_state=False)["out"]
 
         inputs, probe = self.sample()
-        with recurc.configure(form="serial"):
+        with recurc.configure(form="serial"), torch.enable_grad():
             precise = {name: x.cpu().double() for name, x in inputs.items()}
             return self.train(run, precise, probe.cpu().double())
 

@@ -45,7 +45,7 @@ Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
   return b.mul(reader.scale, bare);
 }
 
-/// A stored operand needs no second part, so in a split stage the matrix takes its scale.
+/// A stored operand is neither rounded nor split, so the matrix takes its scale.
 Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
   Scaled tokens = split(matmul.getTokens(), b);
   if (matmul.getFactor() || !tokens.scale || !tokens.rest ||
@@ -53,6 +53,20 @@ Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
     return {};
   Value matrix = b.mul(b.make<chunk::SourceOp>(tokens.scale), matmul.getMatrix());
   return b.make<chunk::MatmulOp>(matrix, tokens.rest, Value(), false);
+}
+
+/// Likewise in a sum over tokens, where the tile with the keys is computed anyway. Null otherwise.
+Value scaleKeysInstead(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
+  Value tile = sum.getLhs(), other = sum.getRhs();
+  if (b.axes.of(tile).features() != keys)
+    std::swap(tile, other);
+  if (sum.getAxis() != kTimeAxis || b.axes.of(tile).features() != keys)
+    return {};
+  Scaled tokens = split(other, b);
+  if (!tokens.scale || !tokens.rest || !tokens.rest.getDefiningOp<rec::InputOp>() ||
+      split(tile, b).rest.getDefiningOp<rec::InputOp>())
+    return {};
+  return b.contract(b.mul(tokens.scale, tile), tokens.rest, rec::kTime);
 }
 
 /// The operand that has the key axis alone is the tile. Its scale moves to the result of a read, or
@@ -88,17 +102,24 @@ void hoistScales(rec::FuncOp func) {
   for (Operation &op : body)
     if (auto axis = op.getAttrOfType<StringAttr>("axis"))
       keys = (keys | rec::AxisSet{axes.axis(axis)}).features();
-  if (StringAttr rows = rec::Stage::of(func).rows)
-    keys = keys - rec::AxisSet{axes.axis(rows)};
+  rec::Stage stage = rec::Stage::of(func);
+  if (stage.rows)
+    keys = keys - rec::AxisSet{axes.axis(stage.rows)};
+  // With feedback the updates are rounded anyway, and the prepare warps have enough to do.
+  bool mayScaleKeys = stage.narrow && !stage.split && body.getOps<chunk::InverseOp>().empty();
+  bool keepsTokens = stage.split;
   for (Operation &op : body) {
     Algebra b(&op, axes);
     Value hoisted;
-    if (auto pair = dyn_cast<chunk::PairOp>(op))
+    if (auto pair = dyn_cast<chunk::PairOp>(op)) {
       hoisted = hoistFromPair(pair, b);
-    else if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && rec::Stage::of(func).split)
+    } else if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && keepsTokens) {
       hoisted = hoistFromMatmul(matmul, b);
-    else if (auto sum = dyn_cast<rec::ContractOp>(op); sum && keys.size() == 1)
-      hoisted = hoistFromContraction(sum, keys, b);
+    } else if (auto sum = dyn_cast<rec::ContractOp>(op); sum && keys.size() == 1) {
+      hoisted = mayScaleKeys ? scaleKeysInstead(sum, keys, b) : Value();
+      keepsTokens |= static_cast<bool>(hoisted);
+      hoisted = hoisted ? hoisted : hoistFromContraction(sum, keys, b);
+    }
     if (hoisted)
       op.getResult(0).replaceAllUsesWith(hoisted);
   }
