@@ -114,10 +114,24 @@ bool isSound(const Spec &spec) {
   auto isType = [](DType x) { return static_cast<size_t>(x) < kDTypeNames.size(); };
   const Interface &interface = *spec.interface;
   bool sound = !interface.outputs.empty();
+  auto isAmong = [](const std::string &name, const auto &declared) {
+    return name.empty() || llvm::any_of(declared, [&](const auto &x) { return x.name == name; });
+  };
+  for (const SizeDecl &feature : interface.features)
+    sound &= isAmong(feature.historyOf, interface.features);
   for (const TensorDecl &tensor :
-       llvm::concat<const TensorDecl>(interface.inputs, interface.outputs))
+       llvm::concat<const TensorDecl>(interface.inputs, interface.outputs)) {
     sound &= (!tensor.dtype || isType(*tensor.dtype)) &&
-             tensor.distribution <= Distribution::Small && tensor.distribution >= Distribution();
+             tensor.distribution <= Distribution::Small && tensor.distribution >= Distribution() &&
+             isAmong(tensor.like, interface.inputs) &&
+             isAmong(tensor.enabledBy, interface.options) &&
+             isAmong(tensor.alternateOption, interface.options);
+    for (const Dim &dim : llvm::concat<const Dim>(tensor.dims, tensor.alternateDims))
+      sound &=
+          dim.axis == interface.heads.name ||
+          (dim.group.empty() && (dim.axis == kBatchAxis || dim.axis == kTimeAxis ||
+                                 (!dim.axis.empty() && isAmong(dim.axis, interface.features))));
+  }
   for (const Precompiled &kernel : spec.compiled) {
     sound &= kernel.signature.strip >= 1 &&
              llvm::all_of(llvm::make_second_range(kernel.signature.indices), isType);
@@ -145,15 +159,16 @@ std::string writeBundle(const Interface &interface, const std::vector<Precompile
          seal({{{"interface", interface}, {"kernels", entries}}, code});
 }
 
+Error damagedBundle(const Spec &spec) {
+  return {Error::Kind::InvalidSpec,
+          "the bundle '" + spec.name + "' is damaged; copy or compile it again"};
+}
+
 void readBundle(std::string_view bytes, Spec &spec) {
-  auto damaged = [&] {
-    return Error(Error::Kind::InvalidSpec,
-                 "the bundle '" + spec.name + "' is damaged; copy or compile it again");
-  };
   auto [line, rest] = llvm::StringRef(bytes).drop_front(kMagic.size()).split('\n');
   unsigned version = 0;
   if (line.getAsInteger(10, version) || version == 0)
-    throw damaged();
+    throw damagedBundle(spec);
   if (version > kVersion)
     throw Error(Error::Kind::Unsupported, "the bundle '" + spec.name + "' has version " +
                                               std::to_string(version) +
@@ -171,10 +186,10 @@ void readBundle(std::string_view bytes, Spec &spec) {
       start += spec.compiled.back().binary.code.size();
     }
   } catch (const std::exception &) {
-    throw damaged();
+    throw damagedBundle(spec);
   }
   if (spec.compiled.empty() || !isSound(spec))
-    throw damaged();
+    throw damagedBundle(spec);
 }
 
 const Precompiled &findInBundle(const Spec &spec, const Config &config, const Call &call,

@@ -15,4 +15,6 @@ void readBundle(std::string_view bytes, Spec &spec);
 const Precompiled &findInBundle(const Spec &spec, const Config &config, const Call &call,
                                 Device &device);
 
+Error damagedBundle(const Spec &spec);
+
 } // namespace recurc::runtime

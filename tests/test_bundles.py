@@ -1,12 +1,14 @@
 """Kernels that are compiled ahead of time, and the library that runs only those."""
 
+import hashlib
 import json
 import subprocess
 
 import numpy as np
 import pytest
 from harness import assert_close, make_inputs, reference, run
-from library import BUILD, ROOT, RecurcError, load_spec, resolve
+from library import BUILD, ROOT, RecurcError, load_spec, query, resolve
+from test_ptx import BENCHMARKS
 
 SIZES = {"K": 16, "V": 16}
 ABSENT = ["a_log", "dt_bias"]
@@ -67,6 +69,25 @@ def test_a_damaged_or_newer_bundle_is_refused(bundle, tmp_path):
             load_spec(str(path))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"axis":"K"', b'"axis":"Q"', "is damaged"),
+        (b'\\"size\\":\\"H\\"', b'\\"size\\":\\"Q\\"', "is damaged"),
+        (b"recurc_", b"recurc\xff", "is damaged"),
+    ],
+)
+def test_a_bundle_at_odds_with_itself_is_refused(bundle, tmp_path, old, new, message):
+    """Its digest is right, so only the reader's own checks can tell."""
+    bundle("--target", "cpu")
+    path = tmp_path / "gdn2.bundle"
+    line, rest = path.read_bytes().split(b"\n", 1)
+    body = rest[64:].replace(old, new, 1)
+    path.write_bytes(line + b"\n" + hashlib.sha256(body).hexdigest().encode() + body)
+    with pytest.raises(RecurcError, match=message):
+        run(str(path), inputs_of("f32"))
+
+
 @pytest.mark.core
 def test_a_stored_bundle_of_version_1_still_runs(target):
     if target not in ("cpu", "sm_80", "vulkan_portable", "vulkan"):
@@ -106,3 +127,10 @@ def test_a_c_program_runs_a_bundle_through_the_installed_package(recurc, tmp_pat
         [app / "run_bundle", ROOT / "specs" / "gla.mlir"], capture_output=True, text=True
     )
     assert refused.returncode == 1 and "only runs bundles" in refused.stderr
+
+
+@pytest.mark.parametrize("name", ["causal_conv1d", "selective_scan", "mamba3_siso"])
+def test_other_kinds_of_interface_load(recurc, tmp_path, name):
+    path = tmp_path / "other.bundle"
+    recurc("compile", *BENCHMARKS[name], "--target=sm_80", "--emit=bundle", "-o", path)
+    assert query("spec_interface", load_spec(str(path)))["name"] == name

@@ -25,7 +25,13 @@ struct Prepared {
     if (&Device::get(call.device) != device)
       throw invalid(
           "the kernel is loaded on another device than the tensors'; prepare one for theirs");
-    return {*obtained.program, signature, std::move(call)};
+    try {
+      return {*obtained.program, signature, std::move(call)};
+    } catch (const std::out_of_range &) { // A plan names a size or a tensor that there is not.
+      if (spec->compiled.empty())
+        throw;
+      throw damagedBundle(*spec);
+    }
   }
 };
 

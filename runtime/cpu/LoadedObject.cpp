@@ -20,7 +20,15 @@ struct Stub {
 };
 
 Error cannotLoad(const std::string &reason) {
-  return {Error::Kind::Internal, "cannot load the CPU kernel: " + reason};
+  return {Error::Kind::InvalidSpec,
+          "cannot load the CPU kernel: " + reason + "; compile the spec again"};
+}
+
+template <class Entry>
+const Entry &entryOf(const std::vector<Entry> &table, size_t index) {
+  if (index >= table.size())
+    throw cannotLoad("its object file points outside a table");
+  return table[index];
 }
 
 template <class Entry>
@@ -47,13 +55,16 @@ void *findInLibraries(const std::string &name) {
 }
 
 void relocate(char *place, const Elf64_Rela &relocation, Stub &stub, bool isExternal) {
-  auto store = [&](auto value) { std::memcpy(static_cast<void *>(place), &value, sizeof value); };
-  auto distanceTo = [&](void *target) {
-    return static_cast<int32_t>(static_cast<char *>(target) + relocation.r_addend - place);
+  auto store = [&](auto value) { std::memcpy(place, &value, sizeof value); };
+  auto displaced = [&](const void *target) {
+    return reinterpret_cast<uintptr_t>(target) + relocation.r_addend;
+  };
+  auto distanceTo = [&](const void *target) {
+    return static_cast<int32_t>(displaced(target) - reinterpret_cast<uintptr_t>(place));
   };
   switch (ELF64_R_TYPE(relocation.r_info)) {
   case R_X86_64_64:
-    return store(static_cast<char *>(stub.address) + relocation.r_addend);
+    return store(displaced(stub.address));
   case R_X86_64_PC32:
   case R_X86_64_PLT32:
     return store(distanceTo(isExternal ? &stub : stub.address));
@@ -77,7 +88,7 @@ LoadedObject::LoadedObject(const std::string &file) {
   for (const Elf64_Shdr &section : sections) {
     if (section.sh_type == SHT_SYMTAB)
       symbols = read<Elf64_Sym>(file, section),
-      names = read<char>(file, sections.at(section.sh_link));
+      names = read<char>(file, entryOf(sections, section.sh_link));
     if ((section.sh_flags & SHF_WRITE) != 0)
       throw cannotLoad("it has writable data");
   }
@@ -92,14 +103,15 @@ LoadedObject::LoadedObject(const std::string &file) {
   memory = {static_cast<char *>(mapped), [bytes](char *start) { munmap(start, bytes); }};
   file.copy(memory.get(), file.size());
   auto at = [&](size_t section, size_t offset) {
-    if (sections.at(section).sh_offset + offset > file.size())
+    offset += entryOf(sections, section).sh_offset;
+    if (offset > file.size())
       throw cannotLoad("its object file is cut short");
-    return memory.get() + sections[section].sh_offset + offset;
+    return memory.get() + offset;
   };
 
   std::vector<Stub *> stubs;
   for (const Elf64_Sym &symbol : symbols) {
-    std::string name = &names.at(symbol.st_name);
+    std::string name = &entryOf(names, symbol.st_name);
     void *address = symbol.st_shndx >= SHN_LORESERVE ? nullptr
                     : symbol.st_shndx != SHN_UNDEF   ? at(symbol.st_shndx, symbol.st_value)
                     : name.empty()                   ? nullptr
@@ -110,10 +122,11 @@ LoadedObject::LoadedObject(const std::string &file) {
       functions[name] = address;
   }
   for (const Elf64_Shdr &section : sections)
-    if (section.sh_type == SHT_RELA && (sections.at(section.sh_info).sh_flags & SHF_ALLOC) != 0)
+    if (section.sh_type == SHT_RELA &&
+        (entryOf(sections, section.sh_info).sh_flags & SHF_ALLOC) != 0)
       for (const Elf64_Rela &relocation : read<Elf64_Rela>(file, section)) {
         size_t symbol = ELF64_R_SYM(relocation.r_info);
-        relocate(at(section.sh_info, relocation.r_offset), relocation, *stubs.at(symbol),
+        relocate(at(section.sh_info, relocation.r_offset), relocation, *entryOf(stubs, symbol),
                  symbols[symbol].st_shndx == SHN_UNDEF);
       }
   if (mprotect(mapped, bytes, PROT_READ | PROT_EXEC) != 0)
