@@ -135,6 +135,8 @@ bool isSound(const Spec &spec) {
   for (const Precompiled &kernel : spec.compiled) {
     sound &= kernel.signature.strip >= 1 &&
              llvm::all_of(llvm::make_second_range(kernel.signature.indices), isType);
+    for (const std::string &feature : llvm::make_first_range(kernel.signature.features))
+      sound &= !feature.empty() && isAmong(feature, interface.features);
     for (const TensorBinding &binding : llvm::make_second_range(kernel.signature.tensors))
       sound &= isType(binding.dtype) && binding.alignment >= 1;
   }
