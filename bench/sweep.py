@@ -44,6 +44,7 @@ class Shape:
         if name.endswith("packed"):
             offsets = [0, *itertools.accumulate(UNEVEN)]
             self.settings["cu_seqlens"] = torch.tensor(offsets, device="cuda")
+            self.numbers = torch.repeat_interleave(torch.tensor(UNEVEN))[None].int().cuda()
 
     def run(self, inputs: Tensors) -> Tensor:
         arguments: dict[str, Any] = inputs | self.settings
@@ -51,6 +52,8 @@ class Shape:
 
     def run_peer(self, inputs: Tensors) -> Tensor:
         packing = {x: self.settings[x] for x in self.settings.keys() & {"cu_seqlens"}}
+        if packing and self.case.name == "ssd":
+            packing = {"seq_idx": self.numbers}
         function = functools.partial(self.case.function(is_ours=False), **packing)
         return self.case.peer.call(function, inputs)
 
