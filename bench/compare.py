@@ -35,6 +35,11 @@ def draw(distribution: str, shape: list[int]) -> Tensor:
     return normal.uniform_(*bounds[distribution]) if distribution in bounds else normal
 
 
+def draw_direction(inputs: Tensors) -> Tensor:
+    """A gradient for the output, which is like the values."""
+    return torch.randn_like(inputs["v" if "v" in inputs else "x"])
+
+
 def milliseconds(work: Callable[[], object]) -> float:
     """The same method as `recurc bench`."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -98,6 +103,10 @@ class Case:
                 inputs[name] = draw(declared["distribution"], shape).to(dtype)
         return inputs
 
+    def call(self, inputs: Tensors, **settings: Any) -> Tensor:
+        arguments: dict[str, Any] = inputs | self.options | settings
+        return self.operator(**arguments)["out"]
+
     def train(
         self, run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor
     ) -> list[Tensor]:
@@ -108,16 +117,12 @@ class Case:
     def sample(self) -> tuple[Tensors, Tensor]:
         """The inputs that errors are measured on, and a gradient for their output."""
         inputs = self.draw(B=1, T=min(self.sizes["T"], CHECKED_TOKENS))
-        return inputs, torch.randn_like(inputs["v" if "v" in inputs else "x"])
+        return inputs, draw_direction(inputs)
 
     @functools.cached_property
     def exact(self) -> list[Tensor]:
         """The sample's output and gradients, by the serial form in f64."""
-
-        def run(x: Tensors) -> Tensor:
-            arguments: dict[str, Any] = x | self.options
-            return self.operator(**arguments, final_state=False)["out"]
-
+        run = functools.partial(self.call, final_state=False)
         inputs, probe = self.sample()
         with recurc.configure(form="serial"), torch.enable_grad():
             precise = {name: x.cpu().double() for name, x in inputs.items()}

@@ -11,13 +11,13 @@ import tempfile
 import time
 
 import torch
-from compare import Case
+from compare import Case, draw_direction
 
 
 def first_call(name: str) -> float:
     case = Case(name)
     inputs = case.draw()
-    direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
+    direction = draw_direction(inputs)
     case.train(lambda x: 2 * x["warm"], {"warm": direction}, direction)
     function = case.function(is_ours=True)
     torch.cuda.synchronize()

@@ -4,6 +4,7 @@ The rank is the last but one, which has the most to chain. The others are stand-
 are copies of its own, so the times leave the network out.
 """
 
+import functools
 import json
 from typing import Any
 from unittest import mock
@@ -11,8 +12,7 @@ from unittest import mock
 import recurc
 import torch
 import torch.distributed as dist
-from compare import Case, milliseconds
-from peers import Tensors
+from compare import Case, draw_direction, milliseconds
 from torch import Tensor
 
 TOKENS = 32768
@@ -40,15 +40,11 @@ class Ranks:
 
 def measure(case: Case, count: int) -> dict[str, Any]:
     inputs, ranks = case.draw(), Ranks(count)
-    direction = torch.randn_like(inputs["v" if "v" in inputs else "x"])
+    direction = draw_direction(inputs)
     stand_ins = {x: getattr(ranks, x) for x in vars(Ranks) if not x.startswith("_")}
     with mock.patch.multiple(dist, **stand_ins):
         parallel = recurc.ContextParallel(TOKENS) if count > 1 else None
-
-        def run(x: Tensors) -> Tensor:
-            arguments: dict[str, Any] = x | case.options
-            return case.operator(parallel=parallel, **arguments)["out"]
-
+        run = functools.partial(case.call, parallel=parallel)
         case.train(run, inputs, direction)
         line = {"case": case.name, "ranks": count, "sent_mb": round(ranks.sent / 1e6, 2)}
         time = milliseconds(lambda: case.train(run, inputs, direction))

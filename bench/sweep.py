@@ -40,15 +40,14 @@ SHAPES: dict[str, tuple[str, dict[str, int]]] = (
 class Shape:
     def __init__(self, name: str) -> None:
         self.name, self.case = name, Case(SHAPES[name][0], **SHAPES[name][1])
-        self.settings: dict[str, Any] = self.case.options | {"final_state": False}
+        self.settings: dict[str, Any] = {"final_state": False}
         if name.endswith("packed"):
             offsets = [0, *itertools.accumulate(UNEVEN)]
             self.settings["cu_seqlens"] = torch.tensor(offsets, device="cuda")
             self.numbers = torch.repeat_interleave(torch.tensor(UNEVEN))[None].int().cuda()
 
     def run(self, inputs: Tensors) -> Tensor:
-        arguments: dict[str, Any] = inputs | self.settings
-        return self.case.operator(**arguments)["out"]
+        return self.case.call(inputs, **self.settings)
 
     def run_peer(self, inputs: Tensors) -> Tensor:
         packing = {x: self.settings[x] for x in self.settings.keys() & {"cu_seqlens"}}

@@ -6,8 +6,6 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SHA256.h"
 
-#include <optional>
-
 namespace recurc::runtime {
 
 inline constexpr size_t kDigestLength = 64;

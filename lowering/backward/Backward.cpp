@@ -116,12 +116,10 @@ LogicalResult Backward::replay() {
       carries.push_back(&graph.addCarry(stage, graph.axes.of(state).features()));
       copies.map(state, carries.back()->current);
     }
-    for (Operation &op : scan.getBody()->without_terminator())
-      graph.b.clone(op, copies);
+    SmallVector<Value> yielded = graph.copyStep(scan, copies);
     for (auto [carry, next] : llvm::zip(carries, scan.getNextStates()))
       carry->next = copies.lookupOrDefault(next);
-    return llvm::map_to_vector(scan.getYieldedOutputs(),
-                               [&](Value x) { return copies.lookupOrDefault(x); });
+    return yielded;
   };
   auto each = [](ArrayRef<Carry *> carries, Value Carry::*field) {
     return llvm::map_to_vector(carries, [&](Carry *carry) { return carry->*field; });

@@ -133,12 +133,10 @@ void recurc::initializeLlvm() {
 Expected<std::string> recurc::generateCode(std::unique_ptr<LlvmProgram> program,
                                            const Machine &machine) {
   initializeLlvm();
-  auto job = std::make_unique<Job>();
-  job->program = std::move(program);
-  job->machine = machine;
-  job->program->context.setDiagnosticHandlerCallBack(onDiagnostic, job.get());
-  compile(*job);
-  if (!job->error.empty())
-    return createStringError(StringRef(job->error).trim());
-  return job->code.str().str();
+  Job job{std::move(program), machine};
+  job.program->context.setDiagnosticHandlerCallBack(onDiagnostic, &job);
+  compile(job);
+  if (!job.error.empty())
+    return createStringError(StringRef(job.error).trim());
+  return job.code.str().str();
 }

@@ -242,9 +242,7 @@ SmallVector<StageFunction> separateFeeders(FuncOp func, const CompileOptions &op
     carry->next = copies.lookupOrDefault(next);
   for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))
     result.replaceAllUsesWith(copies.lookupOrDefault(value));
-  for (auto output : func.getOps<OutputOp>())
-    graph.contribute(output.getValue(),
-                     {output.getName().str(), output.getDims(), output.getBindingAttr()});
+  graph.contributeOutputs();
   return graph.cut();
 }
 

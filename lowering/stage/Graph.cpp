@@ -210,6 +210,19 @@ void Graph::contribute(Value value, const Port &port) {
   tensor->values.push_back(value);
 }
 
+void Graph::contributeOutputs() {
+  for (auto output : func.getOps<OutputOp>())
+    contribute(output.getValue(),
+               {output.getName().str(), output.getDims(), output.getBindingAttr()});
+}
+
+SmallVector<Value> Graph::copyStep(ScanOp scan, IRMapping &copies) {
+  for (Operation &op : scan.getBody()->without_terminator())
+    b.clone(op, copies);
+  return llvm::map_to_vector(scan.getYieldedOutputs(),
+                             [&](Value x) { return copies.lookupOrDefault(x); });
+}
+
 Port Graph::makeTemporary(ArrayRef<DimAttr> dims, Type type) {
   // A spec's names cannot start like this.
   Temporary temporary{.name = "~" + std::to_string(plan.temporaries.size()),

@@ -5,6 +5,8 @@
 #include "dialect/contract/Plan.h"
 #include "lowering/rec/Algebra.h"
 
+#include "mlir/IR/IRMapping.h"
+
 #include <deque>
 #include <map>
 
@@ -85,6 +87,10 @@ public:
   /// Adds the value to a tensor. It is summed over the tokens, sequences and heads that the tensor
   /// lacks or groups.
   void contribute(mlir::Value value, const Port &port);
+  /// Does so for each of the function's own outputs.
+  void contributeOutputs();
+  /// Copies a scan's step into the graph, with `copies` for its states. Returns its outputs.
+  llvm::SmallVector<mlir::Value> copyStep(rec::ScanOp scan, mlir::IRMapping &copies);
 
   /// Makes the stages that the contributions need, in order, and records their temporaries.
   llvm::SmallVector<StageFunction> cut();

@@ -18,18 +18,13 @@ SmallVector<Value> addTokenStage(Graph &graph, std::string purpose) {
   auto scan = cast<ScanOp>(findRecurrence(graph.func));
   graph.tail = graph.addParallelStage(std::move(purpose));
   IRMapping copies;
-  for (Operation &op : scan.getBody()->without_terminator())
-    graph.b.clone(op, copies);
-  return llvm::map_to_vector(scan.getYieldedOutputs(),
-                             [&](Value x) { return copies.lookupOrDefault(x); });
+  return graph.copyStep(scan, copies);
 }
 
 SmallVector<StageFunction> spreadTokens(FuncOp func, bool isDouble, Plan &plan) {
   Graph graph(func, isDouble, plan);
   findRecurrence(func)->replaceAllUsesWith(addTokenStage(graph, "the outputs"));
-  for (auto output : func.getOps<OutputOp>())
-    graph.contribute(output.getValue(),
-                     {output.getName().str(), output.getDims(), output.getBindingAttr()});
+  graph.contributeOutputs();
   return graph.cut();
 }
 

@@ -1,7 +1,6 @@
 #include "runtime/jit/Cache.h"
 
 #include "runtime/Embedded.h"
-#include "runtime/Sealed.h"
 #include "runtime/jit/DiskCache.h"
 
 #include <nlohmann/json.hpp>
@@ -61,9 +60,7 @@ std::string keyOf(const Spec &spec, const Signature &signature, const CompileOpt
   for (const auto &[name, tensor] : signature.tensors)
     parts.push_back({tensor.droppedAxes, tensor.unitAxis, tensor.alignment, tensor.mappable,
                      tensor.isUngrouped});
-  std::string bytes;
-  nlohmann::json::to_cbor(parts, bytes);
-  return digestOf(bytes);
+  return disk::keyFrom(parts);
 }
 
 } // namespace

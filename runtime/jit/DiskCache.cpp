@@ -113,6 +113,12 @@ Entry use(const std::string &key) {
 
 } // namespace
 
+std::string keyFrom(const json &parts) {
+  std::string bytes;
+  json::to_cbor(parts, bytes);
+  return digestOf(bytes);
+}
+
 std::optional<Binary> find(const std::string &key) { return use(key).binary; }
 
 json findAbout(const std::string &key) { return use(key).about; }

@@ -6,6 +6,8 @@
 
 namespace recurc::runtime::disk {
 
+/// The key of the entry that these parts decide.
+std::string keyFrom(const nlohmann::json &parts);
 std::optional<Binary> find(const std::string &key);
 /// Null if there is no such entry.
 nlohmann::json findAbout(const std::string &key);

@@ -2,7 +2,6 @@
 
 #include "runtime/Assumptions.h"
 #include "runtime/Embedded.h"
-#include "runtime/Sealed.h"
 #include "runtime/jit/DiskCache.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -34,9 +33,7 @@ json shapeOf(const Call &call) {
 }
 
 std::string keyOf(const Spec &spec, const Call &call, const Device &device) {
-  std::string bytes;
-  json::to_cbor(json{kCompilerDigest, spec.text, device.name, device.target, shapeOf(call)}, bytes);
-  return digestOf(bytes);
+  return disk::keyFrom({kCompilerDigest, spec.text, device.name, device.target, shapeOf(call)});
 }
 
 } // namespace
