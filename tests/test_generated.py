@@ -17,7 +17,7 @@ def seeds():
         return [
             pytest.param(x, marks=pytest.mark.core) for x in range(*map(int, chosen.split(":")))
         ]
-    marks = [pytest.mark.core] * 3 + [()] * 27 + [pytest.mark.long] * 270
+    marks = [pytest.mark.core] * 3 + [()] * 9 + [pytest.mark.long] * 288
     return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
 
 

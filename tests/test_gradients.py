@@ -188,7 +188,9 @@ def test_a_gradient_that_is_not_wanted_costs_nothing(target):
     assert target.startswith("vulkan") or plan["workspace"] == 0
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 16))]
+)
 def test_random_linear_steps(target, seed):
     spec = spec_of(random_step(seed))
     tensors = with_gradients(spec, make_inputs(spec, B=2, T=53, seed=seed))

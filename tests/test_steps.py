@@ -142,7 +142,7 @@ def random_step(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(24, 200))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(12, 200))]
 )
 def test_random_linear_steps(target, seed):
     spec = spec_of(random_step(seed))
