@@ -1,10 +1,17 @@
 """Random inputs, guarded memory, and comparison with the serial form in f64."""
 
 import numpy as np
+import pytest
 from library import DTYPES, Device, describe, launch, load_spec, make_config, owner_of, query
 
 GUARD = 64
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-11}
+
+
+def seeds(quick, total, core=0):
+    """The first `quick` seeds always run, and the first `core` of them on slow devices too."""
+    marks = [pytest.mark.core] * core + [()] * (quick - core) + [pytest.mark.long] * (total - quick)
+    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
 
 
 def draw(distribution, shape, random):

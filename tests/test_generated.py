@@ -7,21 +7,20 @@ import os
 
 import pytest
 from generator import Step
-from harness import TOLERANCES, check, make_inputs
+from harness import TOLERANCES, check, make_inputs, seeds
 from library import RecurcError
 from test_gradients import check_by_differences, check_gradients, with_gradients
 
 
-def seeds():
+def chosen_seeds():
     if chosen := os.environ.get("RECURC_SEEDS"):
         return [
             pytest.param(x, marks=pytest.mark.core) for x in range(*map(int, chosen.split(":")))
         ]
-    marks = [pytest.mark.core] * 3 + [()] * 9 + [pytest.mark.long] * 288
-    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
+    return seeds(quick=12, total=300, core=3)
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", chosen_seeds())
 def test_outputs_and_gradients(target, seed):
     step = Step(seed)
     spec, (dtype, sizes, settings) = step.spec(), step.call()

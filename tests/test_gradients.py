@@ -3,7 +3,7 @@ and that checks every backend."""
 
 import numpy as np
 import pytest
-from harness import assert_close, make_inputs, reference, run
+from harness import assert_close, make_inputs, reference, run, seeds
 from library import RecurcError
 from test_steps import FUNCTIONS, random_step, reading, spec_of
 
@@ -188,9 +188,7 @@ def test_a_gradient_that_is_not_wanted_costs_nothing(target):
     assert target.startswith("vulkan") or plan["workspace"] == 0
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 16))]
-)
+@pytest.mark.parametrize("seed", seeds(quick=8, total=16))
 def test_random_linear_steps(target, seed):
     spec = spec_of(random_step(seed))
     tensors = with_gradients(spec, make_inputs(spec, B=2, T=53, seed=seed))

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import assert_close, check, make_inputs, run
+from harness import assert_close, check, make_inputs, run, seeds
 
 INPUTS = """
   %q = rec.input "q" [B, T, H, K] random unit
@@ -141,9 +141,7 @@ def random_step(seed):
     return step
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(12, 200))]
-)
+@pytest.mark.parametrize("seed", seeds(quick=12, total=200))
 def test_random_linear_steps(target, seed):
     spec = spec_of(random_step(seed))
     inputs = make_inputs(spec, ["f32", "bf16"][seed % 2], B=2, T=53, seed=seed)
