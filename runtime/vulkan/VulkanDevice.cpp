@@ -3,6 +3,7 @@
 #include "runtime/vulkan/VulkanProgram.h"
 
 #include <algorithm>
+#include <chrono>
 #include <deque>
 
 namespace recurc::runtime {
@@ -84,17 +85,25 @@ public:
   }
 
   double time(const std::function<void(void *)> &work, bool asGraph) override {
-    constexpr double kEnoughSeconds = 2;
+    constexpr double kEnoughSeconds = 2, kWarmingSeconds = 1.5;
     int calls = asGraph && !isSoftware ? kCallsInGraph : 1;
     // A software device compiles a kernel at its first dispatch.
     work(nullptr);
+    auto timeOnce = [&] {
+      return context().secondsOf([&](VkCommandBuffer commands) {
+        for (int call = 0; call < calls; ++call)
+          work(commands);
+      });
+    };
+    // An idle GPU may take a second of work to leave its slowest clock.
+    auto start = std::chrono::steady_clock::now();
+    while (calls > 1 && std::chrono::steady_clock::now() - start <
+                            std::chrono::duration<double>(kWarmingSeconds))
+      timeOnce();
     std::vector<double> timings;
     for (double spent = 0; timings.size() < kTimings && spent < kEnoughSeconds;
          spent += timings.back() * calls)
-      timings.push_back(context().secondsOf([&](VkCommandBuffer commands) {
-        for (int call = 0; call < calls; ++call)
-          work(commands);
-      }) / calls);
+      timings.push_back(timeOnce() / calls);
     return median(timings);
   }
 
