@@ -36,20 +36,28 @@ CUtensorMap encodeMap(const Argument &argument, const Operand &operand, int64_t 
   return map;
 }
 
-/// Graphs take such launches from CUDA 12.3.
-bool capturesEarlyStarts() {
+int driverVersion() {
   static const int version = [] {
     int found = 0;
     RECURC_CUDA(cuDriverGetVersion, &found);
     return found;
   }();
-  return version >= 12030;
+  return version;
 }
+
+/// Graphs take such launches from CUDA 12.3.
+bool capturesEarlyStarts() { return driverVersion() >= 12030; }
 
 CUmodule loadModule(const std::string &ptx) {
   std::array<char, 4096> log{};
-  std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-  std::array values{static_cast<void *>(log.data()), reinterpret_cast<void *>(log.size() - 1)};
+  std::vector options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  std::vector values{static_cast<void *>(log.data()), reinterpret_cast<void *>(log.size() - 1)};
+#if CUDA_VERSION >= 13000
+  if (driverVersion() >= 13000) { // assembles the kernels on every core
+    options.push_back(CU_JIT_SPLIT_COMPILE);
+    values.push_back(nullptr);
+  }
+#endif
   CUmodule module = nullptr;
   try {
     RECURC_CUDA(cuModuleLoadDataEx, &module, ptx.c_str(), options.size(), options.data(),
