@@ -17,8 +17,10 @@ mlir::LogicalResult lowerToCpu(rec::FuncOp func, const CompileOptions &options, 
 mlir::FailureOr<std::string> emitHostObject(mlir::ModuleOp module, const CompileOptions &options);
 
 /// These add tile kernels to the module's `gpu.module`, as the variants of the plan's last step.
-std::optional<Obstacle> scheduleChunks(rec::FuncOp func, const Target &target,
-                                       const CompileOptions &options, Plan &plan);
+/// A chunked one may take on the first of the `later` stages.
+std::optional<Obstacle> scheduleChunks(rec::FuncOp func, llvm::ArrayRef<rec::FuncOp> later,
+                                       const Target &target, const CompileOptions &options,
+                                       Plan &plan);
 mlir::LogicalResult scheduleSerial(rec::FuncOp func, const Target &target, Plan &plan);
 mlir::LogicalResult scheduleStream(rec::FuncOp func, const Target &target, Plan &plan);
 

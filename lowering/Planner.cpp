@@ -81,6 +81,7 @@ LogicalResult Planner::lower(const Target *target) {
   // A stage may take two steps, and lifetimes count steps.
   size_t betweenStages = plan.temporaries.size();
   SmallVector<int> firstSteps;
+  auto funcs = llvm::map_to_vector(stages, [](const StageFunction &x) { return x.func; });
   for (auto [stage, purpose, isChunked] : stages) {
     firstSteps.push_back(static_cast<int>(plan.steps.size()));
     Operation *recurrence = rec::findRecurrence(stage);
@@ -91,7 +92,8 @@ LogicalResult Planner::lower(const Target *target) {
     if (target == nullptr)
       result = lowerToCpu(stage, options, plan);
     else if (isa<chunk::LoopOp>(recurrence))
-      obstacle = scheduleChunks(stage, *target, options, plan);
+      obstacle = scheduleChunks(stage, ArrayRef(funcs).drop_front(firstSteps.size()), *target,
+                                options, plan);
     else if (isa<rec::ScanOp>(recurrence))
       result = scheduleSerial(stage, *target, plan);
     else if (isa<rec::ConvOp>(recurrence))

@@ -103,11 +103,11 @@ Signature signatureOf(const Call &call, bool isForGpu) {
         bindingOf(view, chooseUnitAxis(view, interface));
     binding.mappable &=
         isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
-    // Heads that lie along lanes are never read as vectors.
+    // Heads that lie along lanes are read a word at a time.
     if (interface.takesStrips && !signature.features.contains(binding.unitAxis))
       binding.mappable = false;
     if (!isForGpu || (interface.takesStrips && binding.unitAxis == interface.heads.name)) {
-      binding.alignment = bytesOf(binding.dtype);
+      binding.alignment = isForGpu ? std::min(binding.alignment, 4) : bytesOf(binding.dtype);
       binding.mappable = false;
     }
     if (int64_t heads = call.groupSize(view); heads != 0 && minds) {

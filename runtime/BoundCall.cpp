@@ -62,20 +62,32 @@ BoundCall::BoundCall(const Program &program, const Signature &signature, Call gi
     if (first == plan.firstSplitStep)
       call.takeSegments(segments);
   }
-  variant = program.chooseVariant(first, call);
   Workspace layout(plan, first, end, call);
-  workspace = layout.bytes();
   layout.lend(call);
+  fastest = bindSteps(first, end, layout.bytes(), true);
+  if (fastest.workspace > layout.bytes())
+    leanest = bindSteps(first, end, layout.bytes(), false);
+}
+
+BoundCall::Launches BoundCall::bindSteps(int first, int end, size_t temporaryBytes,
+                                         bool mayStagger) {
+  Launches made{.workspace = temporaryBytes,
+                .variant = program.choose(first, call, mayStagger).variant};
   int64_t legs = call.indices.contains(kCheckpointSlots) ? call.size(kCheckpointCount) + 1 : 1;
   for (int64_t leg = 0; leg < legs; ++leg) {
     // No sequence is long enough for the later checkpoints.
     if (legs > 1 && (leg + 1) * call.size(kCheckpointTokens) > call.size(kTimeAxis))
       leg = legs - 1;
     call.takeLeg(leg);
-    for (int step = first; step < end; ++step)
-      program.bindStep(step, call, dispatches);
+    for (int step = first; step < end; ++step) {
+      Program::Choice choice = program.choose(step, call, mayStagger);
+      made.workspace = std::max(made.workspace, temporaryBytes + choice.savedBytes);
+      program.bindStep(step, choice, call, temporaryBytes, made.dispatches);
+      step += program.plan.steps[step].variants[choice.variant].takesNextStep ? 1 : 0;
+    }
   }
-  markOverlaps(dispatches, call);
+  markOverlaps(made.dispatches, call);
+  return made;
 }
 
 void BoundCall::checkAddresses(std::span<void *const> data) const {
@@ -113,14 +125,18 @@ void BoundCall::checkAddresses(std::span<void *const> data) const {
 void BoundCall::launch(std::span<void *const> data, void *memory, size_t bytes,
                        void *stream) const {
   checkAddresses(data);
-  if (workspace > 0 && (memory == nullptr || bytes < workspace ||
-                        reinterpret_cast<uintptr_t>(memory) % kWorkspaceAlignment != 0))
-    throw invalid("this launch needs a workspace of " + std::to_string(workspace) +
+  auto fits = [&](const Launches &x) {
+    return x.workspace == 0 || (memory != nullptr && bytes >= x.workspace &&
+                                reinterpret_cast<uintptr_t>(memory) % kWorkspaceAlignment == 0);
+  };
+  const Launches &launches = leanest && !fits(fastest) ? *leanest : fastest;
+  if (!fits(launches))
+    throw invalid("this launch needs a workspace of " + std::to_string(fastest.workspace) +
                   " bytes, aligned to " + std::to_string(kWorkspaceAlignment) +
                   "; recurc_kernel_workspace gives the size");
   std::vector<void *> addresses(data.size() + 1, memory);
   std::ranges::copy(data, addresses.begin());
-  program.run(dispatches, addresses, stream);
+  program.run(launches.dispatches, addresses, stream);
 }
 
 } // namespace recurc::runtime

@@ -14,9 +14,9 @@ public:
   /// Throws unless the tensors are like the signature's. The program must outlive this.
   BoundCall(const Program &program, const Signature &signature, Call call);
 
-  [[nodiscard]] size_t workspaceBytes() const { return workspace; }
+  [[nodiscard]] size_t workspaceBytes() const { return fastest.workspace; }
   [[nodiscard]] int segmentCount() const { return segments; }
-  [[nodiscard]] size_t firstVariant() const { return variant; }
+  [[nodiscard]] size_t firstVariant() const { return fastest.variant; }
   /// `data` has an address for each tensor, in the order in which they were given.
   void launch(std::span<void *const> data, void *memory, size_t bytes, void *stream) const;
 
@@ -30,13 +30,20 @@ private:
     bool isState = false;
   };
 
+  struct Launches {
+    std::vector<Dispatch> dispatches;
+    size_t workspace = 0, variant = 0;
+  };
+
+  Launches bindSteps(int first, int end, size_t temporaryBytes, bool mayStagger);
   void checkAddresses(std::span<void *const> data) const;
 
   const Program &program;
   Call call;
   std::vector<Place> places;
-  std::vector<Dispatch> dispatches;
-  size_t workspace = 0, variant = 0;
+  Launches fastest;
+  /// Where that staggers a step: what a caller gets who lends only enough for the temporaries.
+  std::optional<Launches> leanest;
   int segments = 1;
 };
 

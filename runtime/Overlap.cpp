@@ -50,7 +50,7 @@ void markOverlaps(std::span<Dispatch> dispatches, const Call &call) {
     if (!isBeside)
       running.clear();
     running.insert(running.end(), own.begin(), own.end());
-    dispatch.startsEarly = isBeside || kernel.waitsAtStart;
+    dispatch.startsEarly |= isBeside || kernel.waitsAtStart;
   }
 }
 

@@ -1,5 +1,7 @@
 #include "runtime/Program.h"
 
+#include "runtime/Stagger.h"
+
 #include "llvm/Support/MathExtras.h"
 
 #include <nlohmann/json.hpp>
@@ -17,9 +19,14 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
   return static_cast<int64_t>(blocks);
 }
 
-Operand operandOf(const Argument &argument, const Call &call, int64_t row) {
+/// For a dispatch that takes its sequences whole.
+Operand operandOf(const Argument &argument, const Call &call, int64_t row, int64_t blocks) {
+  if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved)
+    return {};
   if (argument.kind == Argument::Kind::Size)
-    return {argument.axis == kSlab ? 0 : call.size(argument.axis)};
+    return {argument.axis == kSlabCount      ? 1
+            : argument.axis == kBlocksInSlab ? blocks
+                                             : call.size(argument.axis)};
   bool isStride = argument.kind == Argument::Kind::Stride;
   if (auto index = call.indices.find(argument.tensor); index != call.indices.end()) {
     const Tensor &tensor = index->second;
@@ -41,25 +48,33 @@ Operand operandOf(const Argument &argument, const Call &call, int64_t row) {
 
 } // namespace
 
-size_t Program::chooseVariant(size_t step, const Call &call) const {
+Program::Choice Program::choose(size_t step, const Call &call, bool mayStagger) const {
   const std::vector<Variant> &variants = plan.steps[step].variants;
-  if (variants.size() == 1)
-    return 0;
-  auto cost = [&](const Variant &variant) {
-    uint64_t onBusiest = llvm::divideCeil(blocksOf(variant.kernel, call), processors);
-    return variant.waveCost * static_cast<double>(onBusiest) / variant.blocksPerProcessor;
-  };
-  return std::ranges::min_element(variants, {}, cost) - variants.begin();
+  Choice best;
+  double least = INFINITY;
+  for (size_t i = 0; i < variants.size(); ++i) {
+    int64_t blocks = blocksOf(variants[i].kernel, call);
+    auto [slabs, waves] =
+        chooseStagger(variants[i], blocks, mayStagger ? call.size(kTimeAxis) : 0, processors);
+    if (double cost = variants[i].waveCost * waves; cost < least)
+      least = cost, best = {i, slabs, slabs > 1 ? blocks * variants[i].kernel.savedBytes : 0};
+  }
+  return best;
 }
 
-void Program::bindStep(size_t step, const Call &call, std::vector<Dispatch> &dispatches) const {
-  const Kernel &kernel = plan.steps[step].variants[chooseVariant(step, call)].kernel;
+void Program::bindStep(size_t step, Choice choice, const Call &call, size_t savedOffset,
+                       std::vector<Dispatch> &dispatches) const {
+  const Variant &variant = plan.steps[step].variants[choice.variant];
+  const Kernel &kernel = variant.kernel;
   int64_t blocks = blocksOf(kernel, call);
   for (int64_t row = 0; blocks > 0 && row < call.launches(); ++row) {
     checkLimits(kernel, call);
     dispatches.push_back({&kernel, blocks, call.size(kTimeAxis)});
     for (const Argument &argument : kernel.arguments)
-      dispatches.back().operands.push_back(operandOf(argument, call, row));
+      dispatches.back().operands.push_back(operandOf(argument, call, row, blocks));
+    if (choice.slabs > 1)
+      splitIntoWaves(dispatches, choice.slabs, int64_t{processors} * variant.blocksPerProcessor,
+                     {static_cast<int64_t>(savedOffset), call.tensorCount});
   }
 }
 
@@ -67,7 +82,7 @@ nlohmann::json describePlan(const Plan &plan, const Program *loaded) {
   nlohmann::json steps = nlohmann::json::array();
   for (const Step &step : plan.steps) {
     nlohmann::json variants = nlohmann::json::array();
-    for (const auto &[kernel, waveCost, blocks, notes] : step.variants) {
+    for (const auto &[kernel, waveCost, blocks, takesNextStep, notes] : step.variants) {
       variants.push_back({{"name", kernel.name},
                           {"notes", notes},
                           {"threads", kernel.threads},

@@ -43,9 +43,15 @@ public:
   Program(const Program &) = delete;
   virtual ~Program() = default;
 
-  [[nodiscard]] size_t chooseVariant(size_t step, const Call &call) const;
-  /// Appends what runs one step. The call has its temporaries.
-  void bindStep(size_t step, const Call &call, std::vector<Dispatch> &dispatches) const;
+  /// How to take a step.
+  struct Choice {
+    size_t variant = 0;
+    int64_t slabs = 1, savedBytes = 0;
+  };
+  [[nodiscard]] Choice choose(size_t step, const Call &call, bool mayStagger) const;
+  /// Appends what runs one step. The call has its temporaries, and they end at `savedOffset`.
+  void bindStep(size_t step, Choice choice, const Call &call, size_t savedOffset,
+                std::vector<Dispatch> &dispatches) const;
   virtual void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                    void *stream) const = 0;
   /// Adds to a kernel's JSON what only the device knows.

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from library import BUILD, ROOT, SIMULATOR, VULKAN_TARGETS, device_of, device_target
+from library import BUILD, ROOT, SIMULATOR, VULKAN_TARGETS, device_of, device_target, query
 
 PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path=BUILD / "bin")
 # The loader passes over a layer that is not installed. test_vulkan.py checks that this one is.
@@ -82,6 +82,14 @@ def target(request, capfd):
 @pytest.fixture(params=["sm_80", "sm_90a"])
 def gpu(request):
     return require(request.param)
+
+
+@pytest.fixture
+def crowded(gpu):
+    """The index of the GPU with the fewest multiprocessors, and one more head than it has."""
+    devices = (x for x in query("devices")["devices"] if x["backend"] == "cuda")
+    device = min(devices, key=lambda x: x["processors"])
+    return device["index"], device["processors"] + 1
 
 
 @pytest.fixture

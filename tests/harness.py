@@ -57,7 +57,7 @@ def guarded(shape, dtype, layout):
     return view.T if layout == "transposed" else view[..., : shape[-1]] if shape else view
 
 
-def run(spec, inputs, target="cpu", *, layout="plain", options=(), plan=None, **settings):
+def run(spec, inputs, target="cpu", *, layout="plain", options=(), plan=None, index=0, **settings):
     """Returns the outputs, after checking that nothing around them was written."""
     spec = load_spec(spec)
     config = make_config(options, target=target, **settings)
@@ -70,7 +70,7 @@ def run(spec, inputs, target="cpu", *, layout="plain", options=(), plan=None, **
         output["name"]: guarded(output["shape"], DTYPES[output["dtype"]], layout)
         for output in query("infer_outputs", spec, config, *describe(arrays, Device(0, 0)))
     }
-    found = launch(spec, config, arrays | outputs, target)
+    found = launch(spec, config, arrays | outputs, target, index)
     if plan is not None:
         plan.update(found)
     results = {name: output.copy() for name, output in outputs.items()}

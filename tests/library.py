@@ -143,9 +143,9 @@ def owner_of(array):
     return array
 
 
-def launch(spec, config, arrays, target):
+def launch(spec, config, arrays, target, index=0, lends_workspace=True):
     """Runs in place and returns the plan. A GPU gets a copy of all the memory around each view."""
-    device = Device(resolve(target)[0], 0)
+    device = Device(resolve(target)[0], index)
     on_gpu = device.backend != 0
     owners = {id(owner_of(array)): owner_of(array) for array in arrays.values()}
     mirrors = {}
@@ -166,7 +166,7 @@ def launch(spec, config, arrays, target):
     workspace, poison = create("allocate", device, size), np.full(size, 0xFF, np.uint8)
     if not device_of("cuda").get("name", "").startswith("Simulated"):  # which has its own poison
         call("copy_to_device", device, workspace, poison.ctypes._as_parameter_, size)
-    call("launch", kernel, *tensors, workspace, size, None)
+    call("launch", kernel, *tensors, workspace, size * lends_workspace, None)
     for key, (start, mirror) in mirrors.items():
         call("copy_to_host", device, owners[key].ctypes._as_parameter_, mirror, owners[key].nbytes)
         call("deallocate", device, start)

@@ -12,7 +12,7 @@ from test_ptx import BENCHMARKS
 #: multiply matrices, and bytes spilled. Lower a figure when a change earns it.
 BUDGETS = {
     "causal_conv1d": ((353, 0, 0), (557, 0, 0)),
-    "selective_scan": ((674, 0, 0), (2525, 0, 128)),
+    "selective_scan": ((674, 0, 0), (2525, 0, 16)),
     "ssd": ((358, 18, 0), (3172, 106, 0)),
     "mamba3_siso": ((1030, 18, 0), (4113, 124, 0)),
     "gated_delta_rule": ((820, 46, 0), (6894, 210, 16)),
@@ -57,7 +57,7 @@ def megabytes(recurc, folder, name, is_backward):
     sizes = tensor_bytes(case, name, is_backward)
     sizes |= {x["name"]: temporary_bytes(x, case["set"]) for x in plan["temporaries"]}
     taken = [
-        {x["tensor"] for x in step["variants"][0]["kernel"]["arguments"] if x["tensor"]}
+        {x["tensor"] for x in step["variants"][0]["kernel"]["arguments"]} - {"", "#saved"}
         for step in plan["steps"]
     ]
     return sum(sizes[x] for tensors in taken for x in tensors) / 1e6

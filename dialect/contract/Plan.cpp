@@ -15,8 +15,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, f
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
-                                                written)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variant, kernel, waveCost, blocksPerProcessor, notes)
+                                                written, savedBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
+                                                takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
 // Printed IR from before there were segments lacks `firstSplitStep`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
@@ -33,9 +34,10 @@ bool isSound(const Plan &plan) {
   bool sound = !plan.steps.empty() && plan.firstSplitStep >= 0;
   for (const Step &step : plan.steps) {
     sound &= !step.variants.empty();
-    for (const auto &[kernel, cost, blocks, notes] : step.variants) {
+    for (const auto &[kernel, cost, blocks, takesNextStep, notes] : step.variants) {
       sound &= isSmall(blocks) && isSmall(kernel.gridDivisor) && isSmall(kernel.threads) &&
                (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
+               (kernel.savedBytes == 0 || isSmall(kernel.savedBytes)) &&
                kernel.gridMultiplier >= 0 && kernel.slabTokens >= 0 &&
                std::ranges::all_of(kernel.grid, isCount);
       for (const Argument &argument : kernel.arguments)

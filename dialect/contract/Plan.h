@@ -27,6 +27,11 @@ inline constexpr int kSegmentAlignment = 64;
 /// tokens than that, and otherwise 0.
 inline constexpr const char *kSlab = "#slab";
 
+/// The arguments of a staggered kernel. A task is one slab of one block, and they are numbered slab
+/// by slab. Block i of a launch takes task kFirstTask + i.
+inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#blocks",
+                            *kSlabCount = "#slabs", *kSaved = "#saved";
+
 /// One kernel parameter. A tensor map takes 128 bytes, and everything else 64 bits.
 struct Argument {
   enum class Kind {
@@ -85,6 +90,9 @@ struct Kernel {
   /// so runs beside kernels that it does not depend on.
   bool waitsAtStart = false;
   std::vector<std::string> written;
+  /// Unless it is zero, the kernel is staggered: a block may take its sequence in slabs, each in a
+  /// later launch, and keeps this much of kSaved between them.
+  int64_t savedBytes = 0;
 };
 
 /// One way to take a step.
@@ -95,6 +103,8 @@ struct Variant {
   /// to the first.
   double waveCost = 1;
   int blocksPerProcessor = 1;
+  /// Whether it does that step's work too, so that a launch skips it.
+  bool takesNextStep = false;
   /// The schedule in words, for `explain`.
   std::vector<std::string> notes;
 };

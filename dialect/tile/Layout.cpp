@@ -61,6 +61,13 @@ int LayoutAttr::coordinate(int number, StringAttr axis) const {
   return position;
 }
 
+int LayoutAttr::runLength(StringAttr axis, int widest) const {
+  for (const Digit &digit : getRegisters())
+    if (digit.axis == axis && digit.stride == 1)
+      return std::gcd(widest, digit.count);
+  return 1;
+}
+
 int LayoutAttr::find(function_ref<int(StringAttr)> coordinates) const {
   // Along one axis, later digits have larger strides.
   llvm::SmallDenseMap<StringAttr, int> rest;

@@ -48,6 +48,8 @@ def Tile_LayoutAttr : AttrDef<Tile_Dialect, "Layout"> {
     int registerCount() const;
     /// Where a register lies along an axis, counted from the thread's first element.
     int coordinate(int number, ::mlir::StringAttr axis) const;
+    /// How many of a thread's elements are neighbours along an axis. It divides `widest`.
+    int runLength(::mlir::StringAttr axis, int widest) const;
     /// The register at these coordinates, or -1.
     int find(::llvm::function_ref<int(::mlir::StringAttr)> coordinates) const;
     /// The layout of a value that has only the axes that `keep` accepts.
@@ -300,6 +302,33 @@ def Tile_WriteOp : Tile_Op<"write", "Writes a tile to device memory"> {
 def Tile_PrefetchOp : Tile_Op<"prefetch", "Hints that a tile will soon be read"> {
   let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout);
   let assemblyFormat = "qualified($layout) `of` $window attr-dict `:` qualified(type($window))";
+}
+
+def Tile_RequestOp : Tile_Op<"request", "Each thread starts to copy its part of a tile"> {
+  let description = [{
+    The copy takes the bytes of every thread's part, from `offset` in shared memory. Each run of
+    elements has at least four bytes.
+  }];
+  let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout, I32:$offset);
+  let assemblyFormat = [{
+    qualified($layout) `of` $window `at` $offset attr-dict `:` qualified(type($window))
+  }];
+}
+
+def Tile_CollectOp : Tile_Op<"collect", "Each thread waits for all that it has requested"> {
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_ReceiveOp : Tile_Op<"receive", "Reads a tile that was requested from such a window"> {
+  let arguments = (ins Tile_WindowType:$window, I32:$offset);
+  let results = (outs Tile_F32:$result);
+  let assemblyFormat = [{
+    $window `at` $offset attr-dict `:` qualified(type($window)) `to` type($result)
+  }];
+}
+
+def Tile_FollowOp : Tile_Op<"follow", "Lets the next launch start, and waits for the last to end"> {
+  let assemblyFormat = "attr-dict";
 }
 
 def Tile_FetchOp : Tile_Op<"fetch", "One warp starts to fill a buffer from device memory"> {

@@ -37,12 +37,16 @@ void Thread::forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
   }
 }
 
-Value Thread::isWhollyInside(tile::WindowOp window, LayoutAttr layout) {
+Value Thread::remaining(tile::WindowOp window, LayoutAttr layout) {
   StringAttr axis = window.getVectorAxisAttr();
   size_t index = llvm::find(window.getAxes(), axis) - window.getAxes().begin();
-  Value first = b.add(window.getOrigins()[index], threadCoordinate(layout, axis));
-  int last = layout.coordinate(layout.registerCount() - 1, axis);
-  return b.less(b.add(first, last), window.getSizes()[index]);
+  return b.sub(window.getSizes()[index],
+               b.add(window.getOrigins()[index], threadCoordinate(layout, axis)));
+}
+
+Value Thread::isWhollyInside(tile::WindowOp window, LayoutAttr layout) {
+  int last = layout.coordinate(layout.registerCount() - 1, window.getVectorAxisAttr());
+  return b.less(b.i32(last), remaining(window, layout));
 }
 
 Registers Thread::lower(tile::ReadOp op) {

@@ -5,15 +5,8 @@ using namespace mlir;
 namespace recurc::distribute {
 
 SmallVector<Run> runsOf(LayoutAttr layout, StringAttr axis, int widest) {
-  int width = 1, step = 1;
-  const auto *unit = llvm::find_if(layout.getRegisters(), [&](const tile::Digit &digit) {
-    return digit.axis == axis && digit.stride == 1;
-  });
-  if (unit != layout.getRegisters().end()) {
-    width = std::gcd(widest, unit->count);
-    for (const tile::Digit &lower : llvm::make_range(layout.getRegisters().begin(), unit))
-      step *= lower.count;
-  }
+  int width = layout.runLength(axis, widest);
+  int step = layout.find([&](StringAttr x) { return x == axis ? 1 : 0; });
   SmallVector<Run> runs;
   for (int first = 0; first < layout.registerCount(); ++first) {
     if (layout.coordinate(first, axis) % width != 0)

@@ -107,6 +107,8 @@ protected:
   /// Calls `access` with the address and predicate of each run.
   void forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
                   llvm::function_ref<void(const Run &, Value address, Value isInside)> access);
+  /// The elements along the vector axis, from the thread's first to the window's end.
+  Value remaining(tile::WindowOp window, LayoutAttr layout);
   Value isWhollyInside(tile::WindowOp window, LayoutAttr layout);
 
   const Target &target;

@@ -77,11 +77,11 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
 FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
   using namespace tile;
   return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
-      .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp>(
-          [&](auto own) -> Operation * {
-            lower(own);
-            return nullptr;
-          })
+      .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp, RequestOp,
+            CollectOp, ReceiveOp, FollowOp>([&](auto own) -> Operation * {
+        lower(own);
+        return nullptr;
+      })
       .Case([&](RolesOp roles) { return branchToRoles(roles); })
       .Default([](Operation *) { return failure(); });
 }
@@ -116,58 +116,6 @@ void PtxThread::lower(tile::PrefetchOp op) {
              [&](const Run &, Value address, Value isInside) {
                ptx("@$1 prefetch.global.L2 [$0];", {}, {address, isInside}, Effect::Ordered);
              });
-}
-
-void PtxThread::lower(tile::FetchOp op) {
-  auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
-  BufferType type = op.getBuffer().getType();
-  bool isVector = window.getVectorAxisAttr() == type.getColumnAxis() && !window.getRagged();
-  int width = isVector ? static_cast<int>(window.getWidth()) : 1;
-  int bytes = width * type.elementBytes(), runsInRow = type.getColumns() / width;
-  auto copyRun = [&](Value run) {
-    Value row = b.div(run, runsInRow), column = b.mul(b.rem(run, runsInRow), width);
-    Value offset = window.getOffset(), isInside = b.integer(1, b.getI1Type());
-    for (auto [axis, origin, size, stride] :
-         llvm::zip(window.getAxes(), window.getOrigins(), window.getSizes(), window.getStrides())) {
-      Value position = axis == type.getRowAxis()      ? b.add(origin, row)
-                       : axis == type.getColumnAxis() ? b.add(origin, column)
-                                                      : origin;
-      offset = b.add(offset, b.mul(b.widen(position), stride));
-      isInside = b.bitAnd(isInside, b.inRange(position, size));
-    }
-    Value from = b.element(window.getPointer(), type.getElementType(), offset);
-    Value to = sharedPointer(addressIn(op.getBuffer(), row, column));
-    if (bytes == 2) {
-      Value word = loadGlobal(from, isInside, bytes)[0];
-      LLVM::StoreOp::create(b, b.make<arith::TruncIOp>(b.getI16Type(), word), to, bytes);
-      return;
-    }
-    Value present = b.select(isInside, b.i32(bytes), b.i32(0));
-    ptx(Twine("cp.async.") + (bytes == 16 ? "cg" : "ca") + ".shared.global [$0], [$1], " +
-            Twine(bytes) + ", $2;",
-        {}, {to, from, present}, Effect::Memory);
-  };
-  b.loop(lane(), type.getRows() * runsInRow, kWarpSize, copyRun);
-}
-
-void PtxThread::lower(tile::FetchMappedOp op) {
-  BufferType type = op.getBuffer().getType();
-  auto rank = static_cast<int>(op.getCoordinates().size());
-  Value barrier = barrierAddress(op.getRing(), op.getStep());
-  b.when(elect(), [&] {
-    ptx("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " + Twine(type.bytes()) + ";", {},
-        barrier, Effect::Memory);
-    for (int panel = 0; panel < type.getColumns() / type.panelColumns(); ++panel) {
-      Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()),
-                         op.getMap(), barrier,
-                         b.add(op.getCoordinates()[0], panel * type.panelColumns())};
-      llvm::append_range(operands, op.getCoordinates().drop_front());
-      ptx("cp.async.bulk.tensor." + Twine(rank) +
-              "d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, " +
-              operandList(3, rank) + "], [$2];",
-          {}, operands, Effect::Memory);
-    }
-  });
 }
 
 /// For `ldmatrix` and `stmatrix`, lane l points at row l % 8 of the block's quarter l / 8.

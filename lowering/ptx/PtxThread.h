@@ -39,12 +39,21 @@ private:
   }
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
-  void lower(tile::FetchOp op);
-  void lower(tile::FetchMappedOp op);
   Value fragmentAddress(Value buffer, Value column, bool isTransposed);
   /// The 16 by 16 block at (row, column) of a fragment; with `isTransposed`, the fragment's rows
   /// are the buffer's columns. It gives 4 words of 16-bit pairs, or 8 f32 values.
   Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row, int column);
+
+  // Copies.cpp
+  void lower(tile::FetchOp op);
+  void lower(tile::FetchMappedOp op);
+  void lower(tile::RequestOp op);
+  void lower(tile::CollectOp op);
+  void lower(tile::ReceiveOp op);
+  /// Starts to copy the first `present` of `bytes`, and zeros for the rest.
+  void copyAsync(Value to, Value from, int bytes, Value present);
+  /// Where a thread keeps one of its runs of a requested tile.
+  Value ownRun(Value offset, size_t run, int bytes);
 
   // Matrix.cpp
   void lower(tile::FenceOp op);
@@ -59,6 +68,7 @@ private:
   void lower(tile::InitOp op);
   void lower(tile::ArriveOp op);
   void lower(tile::AwaitOp op);
+  void lower(tile::FollowOp op);
   mlir::Operation *branchToRoles(tile::RolesOp op);
   Value elect();
   Value barrierAddress(tile::RingAttr ring, Value step);

@@ -58,6 +58,11 @@ void PtxThread::lower(tile::AwaitOp op) {
     syncWarp();
 }
 
+void PtxThread::lower(tile::FollowOp) {
+  ptx("griddepcontrol.launch_dependents;", {}, {}, Effect::Ordered);
+  ptx("griddepcontrol.wait;", {}, {}, Effect::Memory);
+}
+
 Operation *PtxThread::branchToRoles(tile::RolesOp op) {
   // The shuffle shows ptxas that the number is the same in every lane, so that what depends on it
   // can stay in uniform registers.

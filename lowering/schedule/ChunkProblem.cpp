@@ -62,6 +62,35 @@ std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes
   return product;
 }
 
+Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
+  if (auto known = paddings.find(value); known != paddings.end())
+    return known->second;
+  Operation *op = value.getDefiningOp();
+  auto operand = [&](unsigned index) { return paddingOf(op->getOperand(index), axes); };
+  Padding found = Padding::Unknown;
+  if (!axes.of(value).has(kTime))
+    found = Padding::Finite;
+  else if (axes.of(value).features().empty()) // vectors are stored with zeros
+    found = Padding::Zero;
+  else if (isa<InputOp>(op))
+    found = BoundTensor(op).token() == Pick() ? Padding::Zero : Padding::Unknown;
+  else if (std::optional<Product> product = productOf(op, axes)) // and so are matrices
+    found = product->axis == kSource ? Padding::Zero : paddingOf(product->right, axes);
+  else if (isa<chunk::DecayOp>(op))
+    found = Padding::Finite;
+  else if (isa<arith::AddFOp, arith::SubFOp, arith::MulFOp>(op))
+    if (found = std::max(operand(0), operand(1));
+        isa<arith::MulFOp>(op) && found == Padding::Finite)
+      found = std::min(operand(0), operand(1));
+  return paddings[value] = found;
+}
+
+bool ChunkProblem::hasEqualSequences() const {
+  auto slots = func->getAttrOfType<DictionaryAttr>(kSlotsAttribute);
+  return !func.getPacked() && (!slots || slots.empty()) && !func->hasAttr(kSegmentedAttribute) &&
+         stage.overSpans == 0;
+}
+
 void ChunkProblem::widenOperands() {
   operand = Float32Type::get(func.getContext());
   stage.split = false;

@@ -6,6 +6,7 @@
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/rec/Axes.h"
 #include "lowering/Obstacle.h"
+#include "lowering/schedule/Epilogue.h"
 
 #include <variant>
 
@@ -17,6 +18,9 @@ struct Product {
   rec::Axis axis;
 };
 
+/// What a tile with features holds for the tokens past a sequence's end, from best to worst.
+enum class Padding { Zero, Finite, Unknown };
+
 struct ChunkProblem {
   static std::variant<ChunkProblem, Obstacle> analyze(rec::FuncOp func);
 
@@ -24,8 +28,10 @@ struct ChunkProblem {
   std::optional<Product> productOf(mlir::Operation *op, rec::AxisAnalysis &axes) const;
   /// Whether the value is the same for every chunk.
   bool isInvariant(mlir::Value value, rec::AxisAnalysis &axes) const;
+  /// It counts a state as finite: where one is not, its row is lost in any case.
+  Padding paddingOf(mlir::Value value, rec::AxisAnalysis &axes) const;
 
-  rec::FuncOp func;
+  mutable rec::FuncOp func;
   mutable chunk::LoopOp loop;
   rec::Axis key = 0, row = 0;
   int keys = 0, rows = 0;
@@ -37,7 +43,12 @@ struct ChunkProblem {
   bool hasWideWork = false;
 
   int pairs = 0;
+  Epilogue epilogue;
+  mutable llvm::DenseMap<mlir::Value, Padding> paddings = decltype(paddings)();
 
+  [[nodiscard]] bool hasEpilogue() const { return !epilogue.values.empty(); }
+  /// Whether every block takes all T tokens.
+  [[nodiscard]] bool hasEqualSequences() const;
   /// Makes the products f32, which needs no split.
   void widenOperands();
   [[nodiscard]] Obstacle lacksMemory(int chunk, int needed, int available) const;

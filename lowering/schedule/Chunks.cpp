@@ -14,15 +14,17 @@ namespace {
 
 constexpr int kWarpgroupRows = 64, kWarpsInGroup = 4, kRegistersPerProcessor = 65536;
 constexpr int kMostStages = 12, kBarrierBytes = 8;
-/// What the driver keeps of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1024;
+/// What an epilogue adds to the cost of a warpgroup's rows, where it takes a kernel of its own.
+constexpr double kEpilogueCost = 0.5;
 
 /// What a kernel takes of shared memory, which is known only once its roles are emitted.
 struct Footprint {
   Arena stage, common;
+  bool hasEpilogue = false;
 
   [[nodiscard]] int bytes(const ChunkSchedule &schedule) const {
-    int barriers = 2 * schedule.stages + std::lcm(schedule.stages, schedule.prepareWarps);
+    int barriers =
+        (hasEpilogue ? 3 : 2) * schedule.stages + std::lcm(schedule.stages, schedule.prepareWarps);
     return common.bytes() + schedule.stages * stage.bytes() + barriers * kBarrierBytes;
   }
 };
@@ -69,8 +71,11 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, co
   // A prepare warp skips chunks. With this many slots, it has seen each one's previous phase end.
   pipeline.loaded = ring("loaded", std::lcm(schedule.stages, schedule.prepareWarps), 1);
   pipeline.prepared = ring("prepared", schedule.stages, 1);
-  pipeline.scanned = ring("scanned", schedule.stages, schedule.scanWarps());
-  tile::InitOp::create(b, b.getArrayAttr({pipeline.loaded, pipeline.prepared, pipeline.scanned}));
+  pipeline.freed = pipeline.scanned = ring("scanned", schedule.stages, schedule.scanWarps());
+  SmallVector<Attribute> rings{pipeline.loaded, pipeline.prepared, pipeline.scanned};
+  if (problem.hasEpilogue())
+    rings.push_back(pipeline.freed = ring("freed", schedule.stages, schedule.scanWarps()));
+  tile::InitOp::create(b, b.getArrayAttr(rings));
 
   kernel.frame.kernel.sharedBytes = barriers;
   locateScanBlock(pipeline);
@@ -86,7 +91,7 @@ Kernel emitKernel(const ChunkProblem &problem, const ChunkSchedule &schedule, co
   emitPrepareRole(pipeline, suppliers[0]->getArgument(0));
   b.setInsertionPointToStart(suppliers[1]);
   emitLoadRole(pipeline);
-  footprint = {pipeline.stage, pipeline.common};
+  footprint = {pipeline.stage, pipeline.common, problem.hasEpilogue()};
   return isTrial ? kernel.discard() : kernel.finish(plan);
 }
 
@@ -112,16 +117,20 @@ public:
   VariantChooser(const ChunkProblem &problem, const ChunkSchedule &base, const Target &target)
       : problem(problem), target(target), base(base) {}
 
-  std::optional<Obstacle> run(Plan &plan) {
+  std::optional<Obstacle> run(ArrayRef<FuncOp> later, Plan &plan) {
     int fewest = base.atom == tile::Atom::Warpgroup ? kWarpgroupRows : kRowsPerWarp;
     int most =
         problem.hasManyKeys() || problem.operand.isF32() ? kWarpgroupRows : 2 * kWarpgroupRows;
     int widest = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewest, most);
+    bool isJoined = widest >= problem.rows && addJoinedVariant(later, widest, plan);
     // Narrower blocks repeat the preparation, but fill a GPU that has few heads to work on.
-    for (int rows = widest;
+    for (int rows = isJoined ? widest / 2 : widest;
          rows >= fewest && (rows >= kWarpgroupRows || plan.steps.back().variants.empty());
          rows /= 2)
-      addVariant(rows, plan);
+      if (addVariant(rows, plan) && isJoined) {
+        Variant &made = plan.steps.back().variants.back();
+        made.waveCost += kEpilogueCost * made.blocksPerProcessor * rows / kWarpgroupRows;
+      }
     if (plan.steps.back().variants.empty())
       return problem.lacksMemory(base.chunk, leastBytes, target.sharedBytes);
     return std::nullopt;
@@ -140,7 +149,21 @@ private:
     return false;
   }
 
-  void addVariant(int rows, Plan &plan) {
+  bool addJoinedVariant(ArrayRef<FuncOp> later, int rows, Plan &plan) {
+    OwningOpRef<FuncOp> func = joinStages(problem.func, later);
+    std::optional<Epilogue> epilogue = func ? Epilogue::find(*func, problem.row) : std::nullopt;
+    if (!epilogue)
+      return false;
+    OpBuilder(problem.func).insert(*func);
+    ChunkProblem joined = problem;
+    joined.func = *func;
+    joined.loop = cast<chunk::LoopOp>(findRecurrence(*func));
+    joined.epilogue = *epilogue;
+    return VariantChooser(joined, base, target).addVariant(rows, plan);
+  }
+
+  /// Returns whether it fits.
+  bool addVariant(int rows, Plan &plan) {
     ChunkSchedule schedule = base;
     schedule.rows = rows;
     Footprint footprint;
@@ -157,11 +180,11 @@ private:
     bool isPaired = base.atom == tile::Atom::Warpgroup && rows == kWarpgroupRows && isRoomy &&
                     !isCrowded && problem.isLight();
     if (!isPaired ||
-        !fit(schedule, footprint, (target.sharedBytes - kReservedBytes) / 2, kWarpsInGroup)) {
+        !fit(schedule, footprint, (target.sharedBytes - kDriverBytes) / 2, kWarpsInGroup)) {
       schedule.prepareWarps = std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1);
       schedule.blocksPerProcessor = 1;
-      if (!fit(schedule, footprint, target.sharedBytes, 1))
-        return;
+      if (!fit(schedule, footprint, target.sharedBytes, problem.hasEpilogue() ? 3 : 1))
+        return false;
     }
 
     // Two scan warpgroups outrun three warps that prepare a decay for each key. Seven fit only with
@@ -179,16 +202,25 @@ private:
              schedule.prepareWarps == kWarpsInGroup - 1)
       schedule.borrowedRegisters = 48;
 
+    // A launch that starts early must find no room until a block of the last one has ended.
+    schedule.isStaggered =
+        target.hasWarpgroups && problem.hasEqualSequences() &&
+        (schedule.blocksPerProcessor + 1) * footprint.bytes(schedule) > target.sharedBytes;
+
     Variant variant{.kernel =
                         emitKernel(problem, schedule, target, plan, footprint, /*isTrial=*/false),
-                    .blocksPerProcessor = schedule.blocksPerProcessor};
+                    .blocksPerProcessor = schedule.blocksPerProcessor,
+                    .takesNextStep = problem.hasEpilogue()};
     // A wave's time grows with the rows on a multiprocessor, and with each block's preparation.
     // Split operands leave the scan waiting so often that part of a second block is hidden.
     double preparation = problem.stage.split && schedule.blocksPerProcessor == 2 ? 0.75 : 1;
     variant.waveCost =
         schedule.blocksPerProcessor * (preparation + static_cast<double>(rows) / kWarpgroupRows);
     variant.notes = describe(schedule, footprint);
+    if (variant.takesNextStep)
+      variant.notes.emplace_back("it also does the next step's work, which then has no launch");
     plan.steps.back().variants.push_back(variant);
+    return true;
   }
 
   [[nodiscard]] std::vector<std::string> describe(const ChunkSchedule &schedule,
@@ -214,7 +246,8 @@ private:
 } // namespace
 } // namespace recurc::schedule
 
-std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, const Target &target,
+std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, ArrayRef<FuncOp> later,
+                                                       const Target &target,
                                                        const CompileOptions &options, Plan &plan) {
   auto analyzed = schedule::ChunkProblem::analyze(func);
   if (auto *obstacle = std::get_if<Obstacle>(&analyzed))
@@ -229,7 +262,7 @@ std::optional<recurc::Obstacle> recurc::scheduleChunks(FuncOp func, const Target
     problem.loop = cast<chunk::LoopOp>(findRecurrence(func));
   std::optional<Obstacle> obstacle =
       target.vulkan ? scheduleChunkPair(problem, base, target, plan)
-                    : schedule::VariantChooser(problem, base, target).run(plan);
+                    : schedule::VariantChooser(problem, base, target).run(later, plan);
   if (!obstacle)
     func.erase();
   return obstacle;

@@ -19,13 +19,18 @@ Value Role::isLaterHalf(int distance, LayoutAttr layout) {
 
 /// Padding neither decays nor grows.
 Value Role::paddedFactor(Value factor, LayoutAttr layout) {
-  Value tile = fillPadding(emit(factor, layout), kTime, 1);
+  Value tile = emit(factor, layout);
+  auto power = factor.getDefiningOp<math::ExpOp>();
+  if (!power || axes.of(factor).features().empty() ||
+      problem.paddingOf(power.getOperand(), axes) != Padding::Zero)
+    tile = fillPadding(tile, kTime, 1);
   return llvm::is_contained(layout.axes(), kernel.nameOf(key)) ? fillPadding(tile, key, 1) : tile;
 }
 
 /// A butterfly: each step joins two blocks, and each half takes the other's total.
 Role::Blocks Role::blocksOf(Value factor, LayoutAttr layout, int length) {
-  constexpr std::array kFields{&Blocks::head, &Blocks::before, &Blocks::tail, &Blocks::total};
+  constexpr std::array kFields{&Blocks::head, &Blocks::before, &Blocks::tail, &Blocks::total,
+                               &Blocks::other};
   auto partOf = [&](size_t field) {
     return static_cast<int>(kBlocks + kFields.size() * length + field);
   };
@@ -36,14 +41,15 @@ Role::Blocks Role::blocksOf(Value factor, LayoutAttr layout, int length) {
     return blocks;
   if (length == 1) {
     Value tile = paddedFactor(factor, layout), one = splat(1, layout);
-    blocks = {tile, one, one, tile};
+    blocks = {tile, one, one, tile, one};
   } else {
     Blocks half = blocksOf(factor, layout, length / 2);
     Value other = b.make<tile::ExchangeOp>(half.total, axes.name(kTime), length / 2);
     Value isLater = isLaterHalf(length / 2, layout);
     blocks = {b.select(isLater, b.mulf(half.head, other), half.head),
               b.select(isLater, b.mulf(half.before, other), half.before),
-              b.select(isLater, half.tail, b.mulf(half.tail, other)), b.mulf(half.total, other)};
+              b.select(isLater, half.tail, b.mulf(half.tail, other)), b.mulf(half.total, other),
+              other};
   }
   for (auto [index, field] : llvm::enumerate(kFields))
     remember(factor, blocks.*field, partOf(index));

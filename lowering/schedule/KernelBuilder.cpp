@@ -41,7 +41,7 @@ KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int thre
                                                    }),
       axes(frame.axes) {
   frame.kernel.name = name;
-  frame.kernel.threads = threads;
+  frame.kernel.threads = savingThreads = threads;
   block = wholeBlock =
       b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
 }
@@ -109,13 +109,6 @@ Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
                                 4, false);
 }
 
-Value KernelBuilder::savedWindow(int firstWord, int words, Value isUsed) {
-  Value owner = b.add(b.mul(b.widen(wholeBlock), frame.kernel.threads), b.widen(threadIndex()));
-  Value pointer = frame.argument({Argument::Kind::Pointer, "~" + frame.kernel.name});
-  Value offset = b.add(b.mul(owner, savedWords), firstWord);
-  return wordWindow(pointer, offset, b.select(isUsed, b.i32(words), b.i32(0)));
-}
-
 Kernel KernelBuilder::discard() {
   function.erase();
   return frame.kernel;
@@ -130,14 +123,7 @@ Kernel KernelBuilder::finish(Plan &plan) {
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (target.capability >= 90 && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());
-  if (savedWords != 0) {
-    auto step = static_cast<int>(plan.steps.size()) - 1;
-    std::vector<Count> shape = made.grid;
-    shape.push_back({kSlab, made.slabTokens});
-    shape.push_back({"", made.gridMultiplier * made.threads * savedWords});
-    plan.temporaries.push_back(
-        {"~" + made.name, 4, std::vector<std::string>(shape.size()), shape, step, step});
-  }
+  reserveSavedWords(plan);
   frame.skipUnlessLive(sequence);
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);

@@ -16,6 +16,9 @@ using rec::AxisSet;
 using tile::BufferType;
 using tile::LayoutAttr;
 
+/// What CUDA's driver keeps of a multiprocessor's shared memory for each block.
+inline constexpr int kDriverBytes = 1024;
+
 /// Where a tile starts along each axis, as an i32. Null is zero.
 using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 
@@ -41,8 +44,12 @@ public:
 
   /// `size` f32 words along the axis "word", aligned to 16 bytes.
   Value wordWindow(Value pointer, Value offset, Value size);
-  /// Memory of this thread's own, which lasts from one slab to the next.
-  Value savedWindow(int firstWord, int words, Value isUsed);
+
+  // Slabs.cpp
+  /// Makes the block take one slab, as Kernel::savedBytes says. Its first `threads` carry states.
+  void stagger(int threads);
+  /// Memory of this thread's own, which lasts from one slab to the next, in runs of so many words.
+  Value savedWindow(int firstWord, int run);
 
   /// Ends the function, as a kernel of the plan's last step.
   Kernel finish(Plan &plan);
@@ -50,8 +57,10 @@ public:
   Kernel discard();
 
   const Target &target;
-  /// What each thread saves between slabs.
-  int savedWords = 0;
+  /// What each thread saves between slabs, and how many do.
+  int savedWords = 0, savingThreads = 0;
+  /// Which slab a staggered block takes. Otherwise it is null.
+  Value slab;
   mlir::gpu::GPUFuncOp function;
   Code b;
   Frame frame;
@@ -61,6 +70,8 @@ public:
   AxisSet inside;
 
 private:
+  void reserveSavedWords(Plan &plan);
+
   Value block, wholeBlock;
 };
 

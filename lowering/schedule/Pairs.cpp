@@ -21,6 +21,36 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
   return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend, isBuffer);
 }
 
+/// The value rides the butterfly of blocksOf, which saves a product with the decays at each level.
+Value PrepareRole::scaledPanel(Value value, Value factor, chunk::Span span, int length) {
+  if (Value known = scaledPanels.lookup({value, factor, span, length}))
+    return known;
+  Value tile;
+  if (length == 1) {
+    tile = summand(value, byPanel, key);
+    if (span == chunk::Span::Prefix)
+      tile = b.mulf(tile, blocksOf(factor, byPanel, 1).total);
+  } else {
+    Value half = scaledPanel(value, factor, span, length / 2);
+    Value joined = b.mulf(half, blocksOf(factor, byPanel, length).other),
+          isLater = isLaterHalf(length / 2, byPanel);
+    tile = span == chunk::Span::Suffix ? b.select(isLater, half, joined)
+                                       : b.select(isLater, joined, half);
+  }
+  return scaledPanels[{value, factor, span, length}] = tile;
+}
+
+Value PrepareRole::continueScaling(Operation *product) {
+  for (unsigned side : {0, 1}) {
+    auto decay = product->getOperand(side).getDefiningOp<chunk::DecayOp>();
+    Value value = product->getOperand(1 - side);
+    if (decay && scaledPanels.contains({value, decay.getFactor(), decay.getSpan(), 1}))
+      return scaledPanel(value, decay.getFactor(), decay.getSpan(),
+                         static_cast<int>(decay.getWithin().value_or(schedule.chunk)));
+  }
+  return {};
+}
+
 /// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in
 /// some bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
@@ -50,11 +80,11 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
       chunk::PairOp pair = entry;
       if (!isSplit(pair))
         continue;
-      Blocks blocks = blocksOf(pair.getFactor(), byPanel, bit);
-      Value reader = asOperand(
-          b.mulf(summand(pair.getReader(), byPanel, key),
-                 pair.getTriangle() == chunk::Triangle::Early ? blocks.before : blocks.head));
-      Value writer = asOperand(b.mulf(summand(pair.getWriter(), byPanel, key), blocks.tail));
+      chunk::Span span =
+          pair.getTriangle() == chunk::Triangle::Early ? chunk::Span::Before : chunk::Span::Prefix;
+      Value reader = asOperand(scaledPanel(pair.getReader(), pair.getFactor(), span, bit));
+      Value writer =
+          asOperand(scaledPanel(pair.getWriter(), pair.getFactor(), chunk::Span::Suffix, bit));
       Value level = multiply(reader, writer, {}, bySource);
       // Higher bits overwrite lower ones, and the triangle is cut out at the end.
       Value i = indexAlong(kTime, bySource), mask = splat(b.i32(bit), bySource);

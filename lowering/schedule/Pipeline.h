@@ -30,7 +30,7 @@ struct ChunkSchedule {
   int borrowedRegisters = 0;
   /// The instruction of the scan's products.
   tile::Atom atom = tile::Atom::Warp;
-  bool usesTensorMaps = false;
+  bool usesTensorMaps = false, isStaggered = false;
 
   [[nodiscard]] int scanWarps() const { return rows / kRowsPerWarp; }
   /// What the scan's threads copy at once.
@@ -76,9 +76,11 @@ struct Pipeline {
   Arena stage, common;
   /// Where the stages start, and the distance between them.
   int stageStart = 0, stageBytes = 0;
-  tile::RingAttr loaded, prepared, scanned;
+  /// `freed` is `scanned`, unless an epilogue comes between them.
+  tile::RingAttr loaded, prepared, scanned, freed;
   Origins origins;
-  Value chunks;
+  /// The steps that the block takes, those of earlier slabs, and all of its sequence's.
+  Value chunks, skipped, allChunks;
   /// Between two kernels: the image of the head's first chunk, and where a warp's common slots
   /// start.
   Value images, commonOffset;
@@ -93,12 +95,16 @@ struct Pipeline {
   llvm::SmallVector<Slot> idle;
   /// f32 vectors along T or the key axis, and scalars.
   llvm::MapVector<Value, Slot> vectors;
+  /// What the scan leaves for the epilogue.
+  llvm::MapVector<Value, Slot> passed;
 };
 
 /// Each emits its role at the builder's insertion point.
 void emitScanRole(Pipeline &pipeline, Value warp);
 void emitPrepareRole(Pipeline &pipeline, Value warp);
 void emitLoadRole(Pipeline &pipeline);
+/// The scan's warps finish the chunk of this step.
+void emitEpilogue(Pipeline &pipeline, Value step);
 /// One warp prepares the chunk with this number.
 void emitPreparation(Pipeline &pipeline, Value chunk);
 /// Adds to the scan's loop the copies of all that it has asked for.
@@ -115,9 +121,9 @@ public:
 protected:
   /// The products of a factor within aligned blocks of tokens: from the block's start through each
   /// token, the same without that token, from after it to the block's end, and over the whole
-  /// block.
+  /// block. `other` is the product over the half of the block that the token is not in.
   struct Blocks {
-    Value head, before, tail, total;
+    Value head, before, tail, total, other;
   };
   /// Tiles that one value has beside its own.
   enum Part { kDecayMatrix = 1, kEarlyDecayMatrix, kBlocks };

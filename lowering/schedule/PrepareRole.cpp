@@ -101,6 +101,8 @@ void PrepareRole::supply(int depth, bool inSweep) {
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
+    if (!inSweep && !problem.stage.reverse)
+      tile = fillPadding(tile, kTime, 0);
     for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots))
       inSweep ? void(stores.emplace_back(part, slot))
               : void(tile::StoreOp::create(b, part, view(slot), b.i32(0)));
@@ -157,6 +159,7 @@ void PrepareRole::sweep(int depth) {
                                                         : b.make<arith::MinimumFOp>(total, part));
         }
         supply(depth, true);
+        scaledPanels.clear();
         return next;
       });
 
@@ -269,6 +272,8 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return multiplyTokens(matmul);
   if (auto level = dyn_cast<chunk::LevelOp>(op))
     return produceLevel(level);
+  if (Value scaled = isa<arith::MulFOp>(op) && has.has(key) ? continueScaling(op) : Value())
+    return broadcast(scaled, layout);
   if (auto decay = dyn_cast<chunk::DecayOp>(op))
     return produceDecay(decay, has.has(key) ? byPanel : byLane);
   return TileEmitter::produce(value, layout);

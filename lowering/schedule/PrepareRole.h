@@ -32,6 +32,10 @@ private:
 
   // Pairs.cpp
   Code::Values pairsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
+  /// A panel of the value, times the factor's decays within blocks of `length` tokens.
+  Value scaledPanel(Value value, Value factor, chunk::Span span, int length);
+  /// A product with a decay, if a pair has done most of its work. Otherwise null.
+  Value continueScaling(mlir::Operation *product);
   Value finishPair(chunk::PairOp pair, Value sum);
   Value decayBetweenTokens(Value factor, bool isEarly);
   Value keepTriangle(Value matrix, chunk::Triangle triangle);
@@ -44,6 +48,8 @@ private:
   /// The ops that sum along the key axis.
   llvm::SmallVector<mlir::Operation *> sums;
   llvm::DenseMap<Value, Slot> storedVectors;
+  /// By value, factor, span and length, for the current panel.
+  llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
   /// Where a right operand passes through, on a target that takes none from registers.
   std::optional<Slot> passage;
 };

@@ -11,13 +11,22 @@ void locateScanBlock(Pipeline &pipeline) {
   Frame &frame = kernel.frame;
   Code &b = kernel.b;
   int rows = pipeline.schedule.rows;
+  if (pipeline.schedule.isStaggered)
+    kernel.stagger(pipeline.schedule.scanWarps() * kWarpSize);
   frame.kernel.gridMultiplier = llvm::divideCeil(pipeline.problem.rows, rows);
   frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
   pipeline.origins[pipeline.problem.row] =
       b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
   pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
   kernel.sequence = frame.piece(kernel.lastBlockIndex());
-  pipeline.chunks = b.ceilDiv(kernel.sequence.length, pipeline.schedule.chunk);
+  pipeline.chunks = pipeline.allChunks = b.ceilDiv(kernel.sequence.length, pipeline.schedule.chunk);
+  if (!kernel.slab)
+    return;
+  auto startOf = [&](Value slab) {
+    return b.div(b.mul(slab, pipeline.allChunks), frame.size(kSlabCount));
+  };
+  pipeline.skipped = startOf(kernel.slab);
+  pipeline.chunks = b.sub(startOf(b.add(kernel.slab, 1)), pipeline.skipped);
 }
 
 Role::Role(Pipeline &pipeline)
@@ -28,7 +37,9 @@ Role::Role(Pipeline &pipeline)
 }
 
 void Role::enterChunk(Value step) {
-  Value chunk = problem.stage.reverse ? b.sub(b.sub(pipeline.chunks, 1), step) : step;
+  Value chunk = pipeline.skipped ? b.add(step, pipeline.skipped) : step;
+  if (problem.stage.reverse)
+    chunk = b.sub(b.sub(kernel.slab ? pipeline.allChunks : pipeline.chunks, 1), chunk);
   origins()[kTime] = b.mul(chunk, schedule.chunk);
   stageOffset = b.mul(b.rem(step, schedule.stages), pipeline.stageBytes);
   if (pipeline.images)

@@ -45,7 +45,7 @@ public:
     }
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
-      if (!llvm::is_contained(summed, output) && canDefer(value)) {
+      if (!llvm::is_contained(summed, output) && !isLate(value) && canDefer(value)) {
         deferred.push_back(output);
         states.push_back(splat(0, byToken));
       }
@@ -78,11 +78,30 @@ private:
     return found != multiplications.end() ? found : nullptr;
   }
 
-  /// Whether an output is written while the next chunk's products run. Other kernels have no
-  /// registers to spare, and ptxas would wait for the products before it read an old accumulator.
-  bool canDefer(Value value) {
+  [[nodiscard]] bool isLate(Value value) const { return problem.epilogue.values.contains(value); }
+
+  /// Whether warps do other work while their products run. Other kernels have no registers for it.
+  [[nodiscard]] bool worksWhileWaiting() const {
     return schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.hasWideWork &&
-           !problem.stage.rows && findProduct(value) == nullptr;
+           !problem.stage.rows;
+  }
+
+  /// Whether an output is written during the next chunk. ptxas would wait for the products before
+  /// it read an old accumulator.
+  bool canDefer(Value value) { return worksWhileWaiting() && findProduct(value) == nullptr; }
+
+  /// Computes what the results of a running wave will be combined with.
+  void anticipate(int wave) {
+    for (Operation &op : loop.getBody()->without_terminator()) {
+      Value result = op.getResult(0);
+      if (waves.lookup(result) != wave || !op.hasTrait<OpTrait::Elementwise>() ||
+          findProduct(result) != nullptr || !AxisSet{row, kTime}.within(axes.of(result)))
+        continue;
+      for (Value operand : op.getOperands())
+        if (waves.lookup(operand) < wave && operand.getType().isF32() &&
+            findProduct(operand) == nullptr)
+          emit(operand, project(byToken, axes.of(operand)));
+    }
   }
 
   void postpone(Multiplication &multiplication, int wave) {
@@ -101,6 +120,8 @@ private:
     int levelsInWave = std::max(2 / std::max(decayedMatmuls, 1), 1);
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
+      if (isLate(result))
+        continue;
       int wave = 0;
       for (Value operand : op.getOperands())
         wave = std::max(wave, waves.lookup(operand));
@@ -162,7 +183,7 @@ private:
       next.push_back(emit(value, byKey));
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
-      if (!llvm::is_contained(summed, output))
+      if (!llvm::is_contained(summed, output) && !isLate(value))
         outputs.emplace_back(output, outputTile(value, axes.of(output.getDims())));
     }
     for (OutputOp output : summed) {
@@ -170,8 +191,12 @@ private:
           loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
       next.push_back(addOwnTokens(current[next.size()], summand(value, byToken, kTime)));
     }
+    for (Value value : problem.epilogue.passed)
+      pass(value);
     if (schedule.supply == Supply::Ring)
       tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
+    if (problem.hasEpilogue())
+      finishBehind(chunk);
     for (auto [output, tile] : outputs)
       if (llvm::is_contained(deferred, output))
         next.push_back(tile);
@@ -180,6 +205,21 @@ private:
     if (problem.stage.reverse)
       saveAtEdge(next);
     return next;
+  }
+
+  /// With as many bits as it would have between two kernels.
+  void pass(Value value) {
+    Type element = problem.operand.isF32() ? b.getF32Type() : b.getBF16Type();
+    Slot slot = pipeline.passed[value] = ownSlot(matrixType(element, row, schedule.rows));
+    Value tile = emit(value, byToken);
+    tile::StoreOp::create(b, tile, view(slot), firstRow);
+  }
+
+  /// An epilogue lags by one chunk, so that warps seldom wait for one another.
+  void finishBehind(Value chunk) {
+    Value next = b.add(chunk, 1);
+    b.loop(b.max(b.sub(chunk, 1), b.i32(0)), b.select(b.equal(next, pipeline.chunks), next, chunk),
+           1, [&](Value step) { emitEpilogue(pipeline, step); });
   }
 
   Value outputTile(Value value, AxisSet has) {
@@ -209,7 +249,7 @@ private:
     return b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), b.addf(terms, swapped(terms)));
   }
 
-  /// Writes the outputs that have a state for each span, if this chunk is the first of one.
+  /// Writes the outputs that have an entry for each span, if this chunk is the first of one.
   void saveAtEdge(ValueRange states) {
     int span = problem.stage.span;
     for (auto output : kernel.frame.func.getOps<OutputOp>()) {
@@ -218,7 +258,12 @@ private:
       b.when(b.equal(b.rem(origins()[kTime], span), 0), [&] {
         llvm::SaveAndRestore entry(kernel.sequence.span,
                                    b.add(kernel.sequence.span, b.div(origins()[kTime], span)));
-        write(output, states[cast<OpResult>(output.getValue()).getResultNumber()]);
+        llvm::SaveAndRestore place(isAtEdge, true);
+        scoped([&] {
+          for (auto [result, tile] : llvm::zip(loop.getFinalStates(), states))
+            remember(result, tile);
+          write(output, emit(output.getValue(), project(byKey, axes.of(output.getDims()))));
+        });
       });
     }
   }
@@ -329,6 +374,8 @@ private:
     tile::CommitOp::create(b);
     if (parts.back() == (problem.stage.split ? 1U : 0U))
       writeDeferred();
+    if (int number = wave.front().multiplication.wave; worksWhileWaiting() && number < lastWave)
+      anticipate(number);
     llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
                sums.begin());
   }
@@ -404,10 +451,17 @@ private:
     return TileEmitter::produce(value, layout);
   }
 
+  bool vanishesOnPadding(Value value, Axis axis) override {
+    return Role::vanishesOnPadding(value, axis) ||
+           (axis == kTime && problem.paddingOf(value, axes) == Padding::Zero);
+  }
+
   LayoutAttr layoutFor(AxisSet has) override {
     return project(has.has(kTime) ? byToken : byKey, has);
   }
-  size_t scopeFor(Value value) override { return problem.isInvariant(value, axes) ? 0 : 1; }
+  size_t scopeFor(Value value) override {
+    return isAtEdge ? scopes.size() - 1 : problem.isInvariant(value, axes) ? 0 : 1;
+  }
 
   chunk::LoopOp loop;
   Value firstRow;
@@ -422,6 +476,7 @@ private:
   /// After which wave each value is known.
   DenseMap<Value, int> waves;
   int lastWave = 0;
+  bool isAtEdge = false;
 };
 
 } // namespace

@@ -2,6 +2,7 @@
 #include "dialect/contract/Interface.h"
 #include "lowering/Backends.h"
 #include "lowering/rec/Passes.h"
+#include "lowering/schedule/ReadAhead.h"
 #include "lowering/schedule/SerialPlan.h"
 #include "lowering/schedule/TileEmitter.h"
 
@@ -30,13 +31,18 @@ class SerialEmitter : public TileEmitter {
 public:
   SerialEmitter(KernelBuilder &kernel, const SerialPlan &plan)
       : TileEmitter(kernel), plan(plan), scan(plan.scan), stage(plan.stage),
-        stateCount(scan.getInits().size()) {
+        stateCount(scan.getInits().size()), ahead(kernel, plan.mostSharedBytes(kernel.target)) {
     SmallVector<tile::Digit> registers, threads;
     for (Axis axis : plan.order) {
       registers.push_back({kernel.nameOf(axis), plan.perThread(axis), 1});
       for (int bit = 0; bit < plan.bits.at(axis); ++bit)
         threads.push_back({kernel.nameOf(axis), 2, registers.back().count << bit});
     }
+    // A wide load from shared memory costs double, unless lanes i and i ^ 1 or i ^ 2 share it.
+    if (auto *other =
+            llvm::find_if(threads, [&](tile::Digit x) { return x.axis != threads[0].axis; });
+        plan.isGrouped && other != threads.end() && other - threads.begin() < kLaneBits)
+      std::rotate(threads.begin() + 1, other, other + 1);
     threads.resize(plan.threadBits);
     whole = LayoutAttr::of(b.getContext(), registers, threads);
     for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
@@ -69,9 +75,7 @@ public:
           carried.push_back(splat(
               0, isStepwise ? layoutFor(has) : summingLayout(groupLayout(has | AxisSet{kTime}))));
     Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
-    auto step = [&](Value index, ValueRange current) {
-      return runGroup(stage.reverse ? b.sub(b.sub(groups, 1), index) : index, current);
-    };
+    auto step = [&](Value turn, ValueRange current) { return takeTurn(turn, groups, current); };
     if (isDecode())
       carried = decode(carried);
     else if (scan.getNumResults() != 0)
@@ -98,8 +102,8 @@ public:
 
 private:
   [[nodiscard]] bool isDecode() const {
-    return kernel.frame.func->hasAttr(kDecodeAttribute) && !kernel.target.vulkan &&
-           stage.span == 0 && !stage.reverse && !plan.applied && plan.threads() <= kMostDecoding;
+    return plan.isForDecode && !kernel.target.vulkan && stage.span == 0 && !stage.reverse &&
+           !plan.applied && plan.threads() <= kMostDecoding;
   }
 
   void locateBlock() {
@@ -130,13 +134,47 @@ private:
     });
   }
 
-  Code::Values runGroup(Value index, ValueRange current) {
-    Value first = origins()[kTime] = b.mul(index, plan.group);
-    Value count = b.min(b.sub(kernel.sequence.length, first), plan.group);
+  /// Runs `body` at the group of tokens that a turn of the loop takes.
+  void atGroup(Value turn, Value groups, function_ref<void()> body) {
+    Value first = b.mul(stage.reverse ? b.sub(b.sub(groups, 1), turn) : turn, plan.group);
+    Value outer = std::exchange(origins()[kTime], first);
     llvm::SaveAndRestore span(kernel.sequence.span,
                               stage.span == 0 || stage.parallel
                                   ? kernel.sequence.span
                                   : b.add(kernel.sequence.span, b.div(first, stage.span)));
+    body();
+    origins()[kTime] = outer;
+  }
+
+  Code::Values takeTurn(Value turn, Value groups, ValueRange current) {
+    Code::Values next;
+    if (plan.isGrouped && !kernel.target.vulkan && (!stage.parallel || stage.span > plan.group))
+      aheadTurn = turn;
+    atGroup(turn, groups, [&] { next = runGroup(current); });
+    aheadTurn = {};
+    // Only now is it known what a turn reads.
+    OpBuilder::InsertionGuard guard(b);
+    auto request = [&](Value later) {
+      b.when(b.less(later, groups),
+             [&] { atGroup(later, groups, [&] { ahead.request(origins(), later); }); });
+    };
+    if (ahead.isUsed()) {
+      b.setInsertionPoint(scopes.back().loop);
+      request(b.i32(0));
+      b.setInsertionPointToStart(turn.getParentBlock());
+      tile::CollectOp::create(b);
+      request(b.add(turn, 1));
+    }
+    if (plan.isGrouped && (stage.parallel || plan.isTimeMajor)) {
+      b.setInsertionPointToStart(turn.getParentBlock());
+      atGroup(b.add(turn, 1), groups, [&] { prefetch(); });
+    }
+    return next;
+  }
+
+  Code::Values runGroup(ValueRange current) {
+    Value first = origins()[kTime];
+    Value count = b.min(b.sub(kernel.sequence.length, first), plan.group);
     for (auto output : kernel.frame.func.getOps<OutputOp>())
       if (isSavedAtEdges(output))
         b.when(b.equal(b.rem(first, stage.span), 0), [&] {
@@ -144,16 +182,14 @@ private:
         });
     Code::Values saved;
     for (int i = 0; i < stage.replayed; ++i)
-      saved.push_back(broadcast(
-          TileEmitter::produce(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
-          layoutFor(axes.of(scan.getStates()[i]))));
+      saved.push_back(
+          broadcast(readAhead(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
+                    layoutFor(axes.of(scan.getStates()[i]))));
 
     inGroupLayout(first, [&] {
       Code::Values tiles;
       for (Value value : plan.staged)
         tiles.push_back(emit(value, groupLayout(axes.of(value))));
-      if (plan.isGrouped && (stage.parallel || plan.isTimeMajor))
-        prefetch(b.add(first, stage.reverse ? -plan.group : plan.group));
       for (auto [value, tile] : llvm::zip(plan.staged, tiles))
         tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
     });
@@ -175,22 +211,29 @@ private:
     return next;
   }
 
-  /// Brings another group's inputs into the cache: if there are many, only those that the steps
-  /// need.
-  void prefetch(Value first) {
-    Origins ahead = origins();
-    ahead[kTime] = first;
+  /// A value that belongs to the group as a whole.
+  Value readAhead(Value value, LayoutAttr layout) {
+    Value tile = aheadTurn && value.getDefiningOp<InputOp>()
+                     ? ahead.receive(value, layout, origins(), aheadTurn)
+                     : Value();
+    return tile ? tile : TileEmitter::produce(value, layout);
+  }
+
+  /// Brings into the cache the group's inputs that are not read ahead: if there are many, only
+  /// those that the steps need.
+  void prefetch() {
     llvm::SetVector<Value> needed = plan.staged;
     auto inputs = llvm::filter_to_vector(kernel.frame.func.getOps<InputOp>(), [&](InputOp x) {
-      return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1;
+      return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1 && !ahead.covers(x);
     });
     if (inputs.size() <= kMostPrefetched)
       needed.insert_range(inputs);
     for (size_t i = 0; i < needed.size(); ++i) {
       Operation *op = needed[i].getDefiningOp();
       needed.insert_range(op->getOperands());
-      if (AxisSet has = axes.of(needed[i]); isa<InputOp>(op) && has.has(kTime))
-        tile::PrefetchOp::create(b, kernel.window(BoundTensor(op), ahead), groupLayout(has));
+      if (AxisSet has = axes.of(needed[i]);
+          isa<InputOp>(op) && has.has(kTime) && !ahead.covers(needed[i]))
+        tile::PrefetchOp::create(b, kernel.window(BoundTensor(op), origins()), groupLayout(has));
     }
   }
 
@@ -204,7 +247,7 @@ private:
   void inGroupLayout(Value positive, function_ref<void()> body) {
     llvm::SaveAndRestore phase(isInGroup, true);
     scoped([&] {
-      if (stage.replayed != 0 && plan.isTimeMajor)
+      if (stage.replayed != 0)
         origins()[kHead] = b.add(origins()[kHead], b.shiftRight(positive, 31));
       body();
     });
@@ -257,7 +300,7 @@ private:
               isReplay
                   ? replayStep(first, b.add(row, i), moved)
                   : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i),
-                             {}, moved);
+                             {}, moved, step);
         flushStores();
         return moved;
       });
@@ -284,7 +327,7 @@ private:
           history.push_back(replayStep(first, b.add(row, i - 1), history.back()));
         Code::Values moved(current);
         for (int i = step - 1; i >= 0; --i) {
-          moved = fullStep(first, b.add(row, i), history[i], moved);
+          moved = fullStep(first, b.add(row, i), history[i], moved, step);
           flushStores();
         }
         return moved;
@@ -316,7 +359,9 @@ private:
     return next;
   }
 
-  Code::Values fullStep(Value first, Value row, ValueRange replayed, ValueRange carried) {
+  /// It is one of so many `tokens` that are emitted in a row.
+  Code::Values fullStep(Value first, Value row, ValueRange replayed, ValueRange carried,
+                        int tokens = 1) {
     Code::Values states(replayed), next;
     llvm::append_range(states, carried);
     atToken(first, row, states, [&] {
@@ -334,29 +379,45 @@ private:
                        : write(yield.output, tile);
       }
       for (Value value : plan.exported)
-        exportValue(value);
+        exportValue(value, tokens);
     });
     return next;
   }
 
-  /// A sum that only the group needs is left spread over lanes, and in parts for each warp.
-  void exportValue(Value value) {
+  /// A sum that only the group needs is left spread over lanes, and in parts for each warp. Where
+  /// a token has fewer totals than lanes, those of a few tokens are shared out together.
+  void exportValue(Value value, int tokens) {
     auto sum = value.getDefiningOp<ContractOp>();
     Value tile = recall(value, layoutFor(axes.of(value))), part = b.i32(0);
-    if (!tile && sum) {
-      Axis axis = axes.axis(sum.getAxis());
-      LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
-      Value terms = termsOf(sum, layout);
-      if (plan.partsOf(value) > 1) {
-        layout = LayoutAttr::get(b.getContext(), layout.getRegisters(),
-                                 layout.getThreads().take_front(kLaneBits));
-        terms = b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), terms);
-        part = b.shiftRight(kernel.threadIndex(), kLaneBits);
-      }
-      tile = scatteredSum(terms, axis);
+    if (tile || !sum) {
+      pendingStores.emplace_back(emit(value, layoutFor(axes.of(value))),
+                                 rowsOf(value, tokenRow, 1));
+      return;
     }
-    pendingStores.emplace_back(tile ? tile : emit(value, layoutFor(axes.of(value))),
-                               rowOf(value, b.add(b.mul(part, plan.group), tokenRow)));
+    Axis axis = axes.axis(sum.getAxis());
+    StringAttr name = kernel.nameOf(axis);
+    LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
+    ArrayRef<tile::Digit> threads = layout.getThreads();
+    if (plan.partsOf(value) > 1) {
+      threads = threads.take_front(kLaneBits);
+      part = b.shiftRight(kernel.threadIndex(), kLaneBits);
+    }
+    SmallVector<tile::Digit> registers(layout.without(name).getRegisters());
+    Code::Values &held = unsummed[value];
+    held.insert(stage.reverse ? held.begin() : held.end(),
+                renamed(sumOwn(termsOf(sum, layout), axis), registers, threads));
+    int lanes = 1 << llvm::count_if(threads.take_front(kLaneBits),
+                                    [&](tile::Digit x) { return x.axis == name; });
+    auto count = static_cast<int>(held.size());
+    if (count < std::min(tokens, lanes / std::gcd(lanes, layout.without(name).registerCount())))
+      return;
+    registers.push_back({kernel.nameOf(kTime), count, 1});
+    tile = b.make<tile::SpliceOp>(
+        LayoutAttr::of(b.getContext(), registers, threads).tileOf(b.getF32Type()),
+        std::exchange(held, {}), axes.name(kTime), 0);
+    Value row = stage.reverse ? tokenRow : b.sub(tokenRow, count - 1);
+    pendingStores.emplace_back(scatteredSum(tile, axis),
+                               rowsOf(value, b.add(b.mul(part, plan.group), row), count));
   }
 
   /// ptxas moves no load above a store to shared memory, so stores wait for the last of a few
@@ -366,22 +427,18 @@ private:
       tile::StoreOp::create(b, tile, buffer, b.i32(0));
   }
 
-  BufferType bufferType(Value value, bool isOneRow) {
+  /// So many rows of the value's buffer. Each warp's part has a group of them.
+  Value rowsOf(Value value, Value first, int rows) {
     SmallVector<Axis> inner = (axes.of(value) & axes.tiled()).list();
     StringAttr none = b.getStringAttr("");
-    return BufferType::get(b.getContext(), b.getF32Type(), isOneRow ? none : kernel.nameOf(kTime),
-                           isOneRow ? 1 : plan.group,
-                           inner.empty() ? none : kernel.nameOf(inner[0]),
-                           plan.columns(axes.of(value)), plan.pitch(axes.of(value)));
+    int pitch = plan.pitch(axes.of(value));
+    auto type = BufferType::get(
+        b.getContext(), b.getF32Type(), rows == 1 ? none : kernel.nameOf(kTime), rows,
+        inner.empty() ? none : kernel.nameOf(inner[0]), plan.columns(axes.of(value)), pitch);
+    return b.make<tile::ViewOp>(type, b.add(b.mul(first, 4 * pitch), offsets[value]));
   }
   Value bufferOf(Value value, int part) {
-    return b.make<tile::ViewOp>(
-        bufferType(value, false),
-        b.i32(offsets[value] + 4 * part * plan.group * plan.pitch(axes.of(value))));
-  }
-  Value rowOf(Value value, Value row) {
-    return b.make<tile::ViewOp>(bufferType(value, true),
-                                b.add(b.mul(row, 4 * plan.pitch(axes.of(value))), offsets[value]));
+    return rowsOf(value, b.i32(int64_t{part} * plan.group), plan.group);
   }
 
   /// Every inner axis takes the same lane bits, so that values without one agree on their layout.
@@ -451,7 +508,10 @@ private:
       return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
     };
     if (!isInGroup && plan.staged.contains(value))
-      return load(rowOf(value, tokenRow), layout);
+      return load(rowsOf(value, tokenRow, 1), layout);
+    if (isInGroup && axes.of(value).has(kTime) && value.getDefiningOp<InputOp>() &&
+        !plan.exported.contains(value))
+      return readAhead(value, layout);
     if (!isInGroup || !plan.exported.contains(value))
       return TileEmitter::produce(value, layout);
     Value total = load(bufferOf(value, 0), layout);
@@ -477,6 +537,8 @@ private:
     return hoistable[value] = result;
   }
   bool isPadded(Axis axis) override {
+    if (axis == kHead && plan.hasWholeStrips)
+      return false;
     return axis < kFirstFeature ||
            (isInGroup ? plan.columns({axis}) : plan.extent(axis)) != kernel.sizeOf(axis);
   }
@@ -493,6 +555,11 @@ private:
   /// The current step's place in its group.
   Value tokenRow;
   SmallVector<std::pair<Value, Value>> pendingStores;
+  /// For each exported sum, a thread's own part of it at the last few tokens, in their order.
+  DenseMap<Value, Code::Values> unsummed;
+  ReadAhead ahead;
+  /// The loop's turn, if its inputs are read ahead.
+  Value aheadTurn;
 };
 
 } // namespace
@@ -521,14 +588,13 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
   KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads(), target);
   SerialEmitter(kernel, spread).run();
   Variant variant{.kernel = kernel.finish(plan),
+                  .blocksPerProcessor = spread.blocksPerProcessor(),
                   .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
                             " of " + func.getHeadAxis().str() + " in a block"}};
-  // Small states hide their latency only among many warps.
-  if ((spread.stage.parallel || (func->hasAttr(kDecodeAttribute) && spread.registers <= 32)) &&
-      spread.threads() == 128)
-    variant.blocksPerProcessor = 4;
-  else if (spread.registers <= 4 && spread.threads() == 128)
-    variant.blocksPerProcessor = 5;
+  // Registers are not given up for blocks that would find no shared memory.
+  variant.blocksPerProcessor = static_cast<int>(std::clamp<int64_t>(
+      (target.sharedBytes + kDriverBytes) / (variant.kernel.sharedBytes + kDriverBytes), 1,
+      variant.blocksPerProcessor));
   if (spread.isGrouped)
     variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +
                             " tokens at once");

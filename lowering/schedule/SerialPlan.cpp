@@ -3,6 +3,7 @@
 #include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
 #include "lowering/Types.h"
+#include "lowering/schedule/KernelBuilder.h"
 
 #include <set>
 
@@ -58,7 +59,7 @@ int SerialPlan::pitch(AxisSet has) const {
   SmallVector<Axis> inner = (has & axes.tiled()).list();
   if (!isTimeMajor || columns(has) % 8 != 0)
     return columns(has);
-  return columns(has) + (perThread(inner[0]) == 1 && columns(has) <= kWarpSize ? 1 : 4);
+  return columns(has) + (columns(has) <= kWarpSize ? std::gcd(perThread(inner[0]), 4) : 4);
 }
 
 int SerialPlan::partsOf(Value value) const {
@@ -113,13 +114,16 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
                     [&](Axis axis) { return std::pair(axis == split || axis == kHead, axis); });
   for (Axis axis : order)
     threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(stage.strip)) : 0;
+  // Where sums run along both heads and features, a thread that has two heads shuffles less.
+  if (stage.replayed != 0 && isGrouped && stage.strip > 1 && order.size() > 1)
+    --threadBits, --bits[kHead];
 
   if (applied) { // a thread takes one row of the matrix, and uses each entry several times
     Axis rows = axes.axis(applied.getAlong());
     splitRun = kVectorElements;
     threadBits += bits[rows] = static_cast<int>(
         llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads())));
-  } else if (func->hasAttr(kDecodeAttribute) && stage.strip == 1) {
+  } else if (isForDecode && stage.strip == 1) {
     followMemory(func);
   }
 
@@ -229,16 +233,17 @@ bool SerialPlan::fit(int sharedBytes) {
     if (stage.span != 0 && !stage.parallel)
       group = std::min(group, stage.span);
 
-    innerBits = isTimeMajor ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
-                            : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
-                                                widest, stage.strip > 1 ? 1 : kVectorElements)),
-                                            kLaneBits);
+    innerBits = isTimeMajor
+                    ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
+                    : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
+                                        widest, stage.strip > 1 ? headsInLane : kVectorElements)),
+                                    kLaneBits);
     innerBits = std::max(isThin ? 0 : innerBits, std::min(threadBits - tokenBits(), kLaneBits));
     int bytes = 4 * threads();
     for (Value value : llvm::concat<const Value>(staged, exported))
       bytes += bufferBytes(value);
-    bool isLight = int64_t{group} * widest <= int64_t{kGroupRegisters} * threads();
-    if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && isLight)
+    groupElements = llvm::divideCeilSigned(int64_t{group} * widest, threads());
+    if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && groupElements <= kGroupRegisters)
       return true;
     if (stage.replayed != 0)
       break;
@@ -247,18 +252,24 @@ bool SerialPlan::fit(int sharedBytes) {
 }
 
 SerialPlan::SerialPlan(FuncOp func, const Target &target)
-    : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)) {
+    : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)),
+      isForDecode(func->hasAttr(kDecodeAttribute)) {
   // The input with the most to read decides.
   int64_t most = 0;
   for (auto input : func.getOps<InputOp>()) {
+    hasWholeStrips |= stage.strip > 1 && !BoundTensor(input).group.empty();
     int64_t elements = AxisSet{kHead, kTime}.within(axes.of(input)) ? 1 : 0;
     for (Axis axis : axes.of(input).features().list())
       elements *= axes.size(axis);
-    if (elements > most)
-      most = elements, isTimeMajor = BoundTensor(input).binding.getUnitAxis() == axes.name(kTime);
+    if (BindingAttr binding = BoundTensor(input).binding; elements > most) {
+      most = elements;
+      isTimeMajor = binding.getUnitAxis() == axes.name(kTime);
+      if (binding.getUnitAxis() == axes.name(kHead))
+        headsInLane = std::min(binding.getAlignment(), 4) / bytesOf(binding.getDtype());
+    }
   }
   func.walk([&](ApplyOp op) { applied = op; });
-  if (!applied && !func->hasAttr(kDecodeAttribute)) {
+  if (!applied && !isForDecode) {
     divide();
     spread(func, target);
     if (fit(target.sharedBytes))
@@ -270,6 +281,23 @@ SerialPlan::SerialPlan(FuncOp func, const Target &target)
   exported.clear();
   split.reset();
   spread(func, target);
+}
+
+int SerialPlan::blocksPerProcessor() const {
+  // Small states hide their latency only among many warps, but a replay needs the registers.
+  if (threadBits != kUsualBits)
+    return 1;
+  if (stage.parallel && isGrouped && !stepwise.empty() && groupElements <= kVectorElements)
+    return 8;
+  if (stage.parallel || (isForDecode && registers <= kUsualRegisters))
+    return 4;
+  return registers > kStripRegisters ? 1 : stage.replayed != 0 ? 4 : 5;
+}
+
+int SerialPlan::mostSharedBytes(const Target &target) const {
+  int blocks = blocksPerProcessor(),
+      share = blocks > 1 ? (target.sharedBytes + kDriverBytes) / blocks - kDriverBytes : 0;
+  return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
 }
 
 bool SerialPlan::canRotate(Operation *op) const {

@@ -30,6 +30,9 @@ struct SerialPlan {
   [[nodiscard]] int tokenBits() const { return static_cast<int>(llvm::Log2_32(group)); }
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
+  /// What a multiprocessor should have room for, and the shared memory that this leaves each.
+  [[nodiscard]] int blocksPerProcessor() const;
+  [[nodiscard]] int mostSharedBytes(const Target &target) const;
 
   /// Whether the op is a rotation in a group's layout, where a warp holds all of a token's angles.
   [[nodiscard]] bool canRotate(mlir::Operation *op) const;
@@ -37,6 +40,9 @@ struct SerialPlan {
   mutable rec::AxisAnalysis axes;
   mutable rec::ScanOp scan;
   rec::Stage stage;
+  bool isForDecode;
+  /// A strip never straddles two groups of heads, so where there are groups it is never cut short.
+  bool hasWholeStrips = false;
   /// The axes that tiles have, in the order in which they take the bits of a thread's number.
   llvm::SmallVector<rec::Axis> order;
   std::map<rec::Axis, int> bits;
@@ -47,14 +53,16 @@ struct SerialPlan {
   /// The op, if the step has one.
   rec::ApplyOp applied;
   int threadBits = 0;
-  /// The most elements of one value that a thread holds in a step.
-  int64_t registers = 0;
+  /// The most elements of one value that a thread holds in a step, and in a group.
+  int64_t registers = 0, groupElements = 0;
 
   /// The tokens between barriers. Unless `isGrouped`, all is computed a token at a time.
   int group = 32;
   bool isGrouped = true;
   /// Whether a group's layout gives its low bits to tokens, as the inputs' strides suggest.
   bool isTimeMajor = false;
+  /// Only whole words can be read ahead, so a lane takes two heads of a 16-bit tensor.
+  int headsInLane = 1;
   /// The bits of a group's layout that lie along a value's one axis beside T.
   int innerBits = 0;
   /// The values that are computed a token at a time.

@@ -38,47 +38,6 @@ Code::Values TileEmitter::scopedLoop(Value from, Code::Operand to, int step, Val
   });
 }
 
-Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRange inits,
-                                         function_ref<Code::Values(Value, ValueRange)> body) {
-  if (!kernel.target.vulkan)
-    return scopedLoop(b.i32(0), steps, 1, inits, body);
-  int slab = kernel.frame.kernel.slabTokens = kernel.target.vulkan->slab,
-      inSlab = slab / tokensInStep;
-  Value first = b.mul(kernel.frame.size(kSlab), inSlab), end = b.add(first, inSlab);
-  Value isFirst = b.equal(first, 0), isUnfinished = b.less(first, steps),
-        goesOn = b.less(end, steps);
-  SmallVector<int> starts;
-  for (Value tile : inits)
-    starts.push_back(std::exchange(
-        kernel.savedWords, kernel.savedWords + static_cast<int>(llvm::alignTo(
-                                                   tile::layoutOf(tile).registerCount(), 4))));
-  auto wordsOf = [&](Value tile) { return tile::layoutOf(tile).registerCount(); };
-  auto flatType = [&](Value tile) {
-    return LayoutAttr::of(b.getContext(), {{b.getStringAttr("word"), wordsOf(tile), 1}}, {})
-        .tileOf(b.getF32Type());
-  };
-
-  Code::Values carried;
-  for (auto [init, start] : llvm::zip(inits, starts)) {
-    Value window =
-        kernel.savedWindow(start, wordsOf(init), b.bitAnd(b.less(b.i32(0), first), isUnfinished));
-    Value saved =
-        b.make<tile::RenameOp>(init.getType(), b.make<tile::ReadOp>(flatType(init), window));
-    carried.push_back(b.select(isFirst, init, saved));
-  }
-  carried = scopedLoop(first, b.min(end, steps), 1, carried, body);
-  b.when(goesOn, [&] {
-    for (auto [tile, start] : llvm::zip(carried, starts)) {
-      Value flat = b.make<tile::RenameOp>(flatType(tile), tile);
-      tile::WriteOp::create(b, flat,
-                            kernel.savedWindow(start, wordsOf(tile), b.integer(1, b.getI1Type())));
-    }
-  });
-  Value isLast = b.bitAnd(b.bitOr(isFirst, isUnfinished), b.atLeast(end, steps));
-  b.setInsertionPointToStart(scf::IfOp::create(b, isLast, /*withElseRegion=*/false).thenBlock());
-  return carried;
-}
-
 Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
   if (level + 1 >= scopes.size())
     return body();
@@ -157,11 +116,18 @@ LayoutAttr TileEmitter::summingLayout(LayoutAttr layout) {
                          layout.getThreads());
 }
 
+Value TileEmitter::renamed(Value tile, ArrayRef<tile::Digit> registers,
+                           ArrayRef<tile::Digit> threads) {
+  return b.make<tile::RenameOp>(
+      LayoutAttr::get(b.getContext(), registers, threads).tileOf(b.getF32Type()), tile);
+}
+
+Value TileEmitter::sumOwn(Value tile, Axis axis) {
+  return reduce(tile::Combiner::Sum, renamed(tile, tile::layoutOf(tile).getRegisters(), {}), axis);
+}
+
 Value TileEmitter::addOwnTokens(Value sum, Value tile) {
-  auto own = LayoutAttr::get(b.getContext(), tile::layoutOf(tile).getRegisters(), {});
-  tile = reduce(tile::Combiner::Sum, b.make<tile::RenameOp>(own.tileOf(b.getF32Type()), tile),
-                rec::kTime);
-  return b.addf(sum, b.make<tile::RenameOp>(sum.getType(), tile));
+  return b.addf(sum, b.make<tile::RenameOp>(sum.getType(), sumOwn(tile, rec::kTime)));
 }
 
 Value TileEmitter::scatteredSum(Value tile, Axis axis) {

@@ -54,10 +54,14 @@ protected:
   /// Replaces the elements past the end of the axis.
   Value fillPadding(Value tile, Axis axis, double filler);
   /// Whether the value is zero past the end of the axis, because its inputs are read as zero there.
-  bool vanishesOnPadding(Value value, Axis axis);
+  virtual bool vanishesOnPadding(Value value, Axis axis);
   /// The value with zeros past the end of the axis, ready to be summed along it.
   Value summand(Value value, LayoutAttr layout, Axis axis);
   Value reduce(tile::Combiner kind, Value tile, Axis axis);
+  Value renamed(Value tile, llvm::ArrayRef<tile::Digit> registers,
+                llvm::ArrayRef<tile::Digit> threads);
+  /// Each thread's sum of the elements that it holds. The layout has no threads.
+  Value sumOwn(Value tile, Axis axis);
   /// A running sum over tokens keeps one register for all of a thread's tokens in a tile.
   LayoutAttr summingLayout(LayoutAttr layout);
   Value addOwnTokens(Value sum, Value tile);

@@ -22,7 +22,9 @@ struct CUmod_st {
 
 namespace {
 
-constexpr int kProcessors = 132, kMostSharedBytes = 227 * 1024;
+constexpr int kMostSharedBytes = 227 * 1024;
+/// A few blocks are enough to fill the second device.
+constexpr std::array kProcessors{132, 2};
 
 std::array<CUctx_st, 2> contexts{{{0}, {1}}};
 std::mutex mutex;
@@ -77,11 +79,11 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
-  static const std::map<CUdevice_attribute, int> known{
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+  const std::map<CUdevice_attribute, int> known{
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
-      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kProcessors},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kProcessors.at(device)},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kMostSharedBytes}};
   return known.contains(which) ? give(value, known.at(which)) : CUDA_ERROR_NOT_SUPPORTED;
 }

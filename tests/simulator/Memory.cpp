@@ -85,9 +85,9 @@ void SharedMemory::write(uint64_t address, std::span<const uint8_t> data, Access
   std::ranges::copy(data, &bytes[first]);
 }
 
-void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time) {
+void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time, int lane) {
   for (Cell &cell : std::span(cells).subspan((address - kSharedStart) / 2, size / 2))
-    cell.write.agent = agent, cell.write.time = time, cell.write.lane = kManyLanes;
+    cell.write.agent = agent, cell.write.time = time, cell.write.lane = lane;
 }
 
 uint64_t DeviceMemory::allocate(size_t size, int device) {

@@ -44,7 +44,7 @@ public:
   void write(uint64_t address, std::span<const uint8_t> data, Access access,
              const Knowledge &known);
   /// Names the author of a write that was in flight.
-  void land(uint64_t address, size_t size, int agent, uint32_t time);
+  void land(uint64_t address, size_t size, int agent, uint32_t time, int lane = kManyLanes);
 
 private:
   void checkBounds(uint64_t address, size_t size) const;

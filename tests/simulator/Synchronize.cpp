@@ -95,6 +95,11 @@ void trackCopies(Warp &warp, const Operands &operands, int lane) {
     warp.block->shared.land(span.address, span.size, barrier.agent, barrier.phase);
 }
 
+void awaitCopies(Warp &warp, const Operands &, int lane) {
+  for (Span span : std::exchange(warp.copies[lane], {}))
+    warp.block->shared.land(span.address, span.size, warp.number, warp.access(lane).time, lane);
+}
+
 /// The box is packed densely, innermost axis first, and then swizzled. What lies outside is zero.
 void copyBox(Warp &warp, const Operands &operands, int lane) {
   const Launch &launch = *warp.block->launch;
@@ -179,6 +184,8 @@ Action decodeSynchronization(const Instruction &instruction) {
     return eachLane(instruction, trackCopies);
   if (name == "cp" && (instruction.has("ca") || instruction.has("cg")))
     return eachLane(instruction, copy);
+  if (name == "cp" && instruction.has("wait_all"))
+    return eachLane(instruction, awaitCopies);
   if (name == "bar" && instruction.has("warp"))
     return [](Warp &warp) { return warp.synchronize(), true; };
   if (name == "bar" && instruction.has("sync") && instruction.operands.size() == 1)

@@ -188,14 +188,16 @@ void recurc_kernel_free(recurc_kernel *kernel);
 /* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler" | "bundle",
  * "cache_problem" (why a new kernel was not kept on disk, or ""), "steps": [{"purpose",
  * "segmented", "variants": [{"name", "notes", "threads", "shared_bytes"}]}]}. A launch runs one
- * variant of each step that is segmented, or else of each that is not. On a GPU, a variant also has
- * "registers" and "local_bytes", which counts spills. */
+ * variant of each step that is segmented, or else of each that is not. A variant's notes say if it
+ * does the next step's work too. On a GPU, a variant also has "registers" and "local_bytes", which
+ * counts spills. */
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
 /* The index of the variant that a launch on these tensors takes for the plan's first step. */
 recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                     size_t count, size_t *variant);
 /* The bytes of device memory that a launch on these tensors needs as its workspace, which must
- * be aligned to 16 bytes. Nothing in it has to last between launches. */
+ * be aligned to 16 bytes. Nothing in it has to last between launches. Some of it may only balance
+ * the work, and a launch that lacks that part runs without it. */
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes);
 /* Runs on tensors like those given to recurc_prepare, with any batch, length and head count,

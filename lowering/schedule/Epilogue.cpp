@@ -1,0 +1,92 @@
+#include "lowering/schedule/Epilogue.h"
+
+#include "lowering/Frame.h"
+#include "lowering/rec/Passes.h"
+#include "lowering/stage/Stateless.h"
+
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+SmallVector<InputOp> readersOf(StringRef tensor, ArrayRef<FuncOp> stages) {
+  SmallVector<InputOp> readers;
+  for (FuncOp stage : stages)
+    llvm::copy_if(stage.getOps<InputOp>(), std::back_inserter(readers),
+                  [&](InputOp x) { return x.getName() == tensor; });
+  return readers;
+}
+
+} // namespace
+
+std::optional<Epilogue> Epilogue::find(FuncOp func, Axis row) {
+  AxisAnalysis axes(func);
+  Epilogue found;
+  DenseSet<Value> fromInputs;
+  bool fits = true;
+  func.getBody()->walk([&](Operation *op) {
+    if (isa<chunk::LoopOp, YieldOp, OutputOp>(op))
+      return;
+    Value result = op->getResult(0);
+    auto isIn = [](const DenseSet<Value> &set) { return [&](Value x) { return set.contains(x); }; };
+    bool isAlongRows = axes.of(result).features().within({row});
+    bool isSum =
+        isa<ContractOp, ReduceOp>(op) && op->getAttrOfType<StringAttr>("axis") == axes.name(row);
+    bool isLocal = isElementwise(op) || isa<InputOp, ConstantOp, IndexOp, HasTokenOp>(op);
+    if (!isSum && llvm::none_of(op->getOperands(), isIn(found.values))) {
+      if (isLocal && isAlongRows && llvm::all_of(op->getOperands(), isIn(fromInputs)))
+        fromInputs.insert(result);
+      return;
+    }
+    found.values.insert(result);
+    fits &= isAlongRows && (isSum || isLocal);
+    for (Value operand : op->getOperands())
+      if (!found.values.contains(operand) && !fromInputs.contains(operand))
+        fits &= operand.getType().isF32(), found.passed.insert(operand);
+  });
+  return fits && !found.values.empty() ? std::optional(found) : std::nullopt;
+}
+
+OwningOpRef<FuncOp> joinStages(FuncOp chunked, ArrayRef<FuncOp> later) {
+  // The workspace is laid out for two steps, so no temporary may be written a step early.
+  auto isFinalByToken = [](OutputOp x) {
+    return !x.getName().starts_with("~") && BoundTensor(x).dim(kTimeAxis);
+  };
+  FuncOp next = later.empty() ? FuncOp() : later.front();
+  if (!next || Stage::of(chunked).rows || !isStateless(next) ||
+      !llvm::all_of(next.getOps<OutputOp>(), isFinalByToken))
+    return {};
+
+  OwningOpRef<FuncOp> joined(chunked.clone());
+  IRMapping copies;
+  for (auto known : joined->getOps<InputOp>())
+    for (InputOp reader : readersOf(known.getName(), next))
+      if (reader.getDims() == known.getDims())
+        copies.map(Value(reader), known);
+  for (auto output : llvm::to_vector(joined->getOps<OutputOp>())) {
+    SmallVector<InputOp> readers = readersOf(output.getName(), next);
+    for (InputOp reader : readers) {
+      if (reader.getDims() != output.getDims() || !BoundTensor(reader).dim(kTimeAxis))
+        return {};
+      copies.map(Value(reader), output.getValue());
+    }
+    if (!readers.empty() && readersOf(output.getName(), later.drop_front()).empty())
+      output.erase();
+  }
+
+  // The step is copied to after the loop, from where normalizing moves it in.
+  OpBuilder b = OpBuilder::atBlockEnd(joined->getBody());
+  next.getBody()->walk([&](Operation *op) {
+    if (auto scan = dyn_cast<ScanOp>(op))
+      for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))
+        copies.map(result, copies.lookup(value));
+    else if (!isa<YieldOp>(op) && !(isa<InputOp>(op) && copies.contains(op->getResult(0))))
+      b.clone(*op, copies);
+  });
+  return succeeded(normalize(*joined)) ? std::move(joined) : OwningOpRef<FuncOp>();
+}
+
+} // namespace recurc::schedule
