@@ -150,6 +150,11 @@ def normalized_output(S, q, k, v, fk, fv, beta, **_):
     return state, unit(q @ state, "V") * fv
 
 
+def normalized_query_and_output(S, q, k, v, f, **_):
+    state = decay(f) * S + k * v
+    return state, unit(unit(q, "K") @ state, "V")
+
+
 def normalized_skip(S, q, k, v, f, **_):
     state = decay(f) * S + k * v
     return state, q @ state + unit(v, "V")
@@ -164,7 +169,14 @@ def softmax_of_the_output(S, q, k, v, f, **_):
 
 @pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.core)])
 @pytest.mark.parametrize(
-    "step", [normalized_values, normalized_output, normalized_skip, softmax_of_the_output]
+    "step",
+    [
+        normalized_values,
+        normalized_output,
+        normalized_query_and_output,
+        normalized_skip,
+        softmax_of_the_output,
+    ],
 )
 def test_sums_along_the_values_leave_the_matrix_chunked(target, step, dtype):
     spec = spec_of(step)
@@ -174,6 +186,24 @@ def test_sums_along_the_values_leave_the_matrix_chunked(target, step, dtype):
     check_gradients(spec, tensors, (), target, dtype, expect="chunked")
     if target == "cpu":
         check_by_differences(spec, tensors)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "tokens"),
+    [
+        pytest.param("bf16", 128, 83, marks=pytest.mark.core),
+        ("bf16", 64, 16),
+        ("f16", 100, 300),
+        ("f32", 40, 150),
+    ],
+)
+@pytest.mark.parametrize("step", [normalized_output, softmax_of_the_output])
+def test_a_block_with_every_value_finishes_the_output(gpu, crowded, step, dtype, values, tokens):
+    spec, (index, heads) = spec_of(step), crowded
+    inputs = make_inputs(spec, dtype, B=1, T=tokens, H=heads - 1, K=64, V=values)
+    plan = check(spec, inputs, gpu, index=index)
+    notes = plan["steps"][0]["variants"][plan["variant"]]["notes"]
+    assert "it also does the next step's work, which then has no launch" in notes
 
 
 @pytest.mark.core

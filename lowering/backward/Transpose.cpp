@@ -58,6 +58,8 @@ public:
 
     adjoints.activate(state->current);
     backward.seedLoop(outputs, adjoint->final);
+    // Until the sweep reaches the writes, any adjoint may be on its way to a read.
+    graph.interlude = readsStage;
     LogicalResult swept = adjoints.sweep([&](Operation *op) {
       b.setLoc(op->getLoc());
       Value value = op->getResult(0);
@@ -204,6 +206,7 @@ private:
   }
 
   void passWrites() {
+    graph.interlude = -1;
     afterWrites = withReads(adjoint->current, Moment::Next, adjoint->stage);
     int stage = adjointByRows->stage;
     for (const Write &write : writes) {
@@ -241,9 +244,11 @@ private:
         sum = b.add(sum, b.mul(entry.reader, entry.fromPast));
     }
     Carry &running = graph.addCarry(graph.tail, has);
-    running.init = graph.pin(b.contract(stateByRows->edge, adjointByRows->edge, row), anchorStage);
+    // On a GPU, the last scan has Λ in its registers, so only S passes through memory.
+    running.init = graph.pinAtEdges(b.contract(stateByRows->edge, adjointByRows->edge, row),
+                                    graph.rowsInPart != 0 ? adjointByRows->stage : anchorStage);
     if (!has.has(key))
-      running.init = b.contract(running.init, {}, key);
+      running.init = graph.pin(b.contract(running.init, {}, key), anchorStage);
     Value ofLogarithm = early ? b.sub(running.current, term(early)) : running.current;
     Value change = b.orZero(late ? b.sub(term(gained), term(late)) : term(gained));
     running.next = b.add(ofLogarithm, graph.keepPrecise(change));

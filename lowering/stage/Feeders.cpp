@@ -11,24 +11,29 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
+AxisSet summedAxis(Operation *op, AxisAnalysis &axes) {
+  return isa<ContractOp, ReduceOp>(op) ? AxisSet{axes.axis(op->getAttrOfType<StringAttr>("axis"))}
+                                       : AxisSet();
+}
+
+/// The axes along which the step sums a matrix.
+AxisSet findKeys(ScanOp scan, Value matrix, AxisAnalysis &axes) {
+  AxisSet keys;
+  for (Operation &op : scan.getBody()->without_terminator())
+    if (axes.of(matrix).features().within(axes.of(op.getResult(0)) | summedAxis(&op, axes)))
+      keys = keys | summedAxis(&op, axes);
+  return keys;
+}
+
 /// The sums that a chunked kernel cannot take beside the matrix's own: those along another axis, as
 /// in a norm of the values or of the output. Empty where such a sum of the state goes back into a
 /// matrix.
 SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &axes) {
-  AxisSet sides = axes.of(matrix).features(), keys;
+  AxisSet sides = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
   SmallVector<Operation *> sums;
-  for (Operation &op : *scan.getBody()) {
-    if (!isa<ContractOp, ReduceOp>(op))
-      continue;
-    AxisSet axis{axes.axis(op.getAttrOfType<StringAttr>("axis"))};
-    if (sides.within(axes.of(op.getResult(0)) | axis))
-      keys = keys | axis;
-    else
+  for (Operation &op : *scan.getBody())
+    if (keys.size() == 1 && !summedAxis(&op, axes).within(keys))
       sums.push_back(&op);
-  }
-  llvm::erase_if(sums, [&](Operation *op) {
-    return keys.size() != 1 || keys.has(axes.axis(op->getAttrOfType<StringAttr>("axis")));
-  });
   DenseSet<Value> dependent = dependentsOf(matrix), late;
   for (Operation &op : scan.getBody()->without_terminator()) {
     AxisSet touched;
@@ -70,7 +75,7 @@ class Hoister {
 public:
   Hoister(Graph &graph, BlockArgument matrix)
       : graph(graph), b(graph.b), scan(cast<ScanOp>(matrix.getOwner()->getParentOp())),
-        matrix(matrix) {}
+        matrix(matrix), keys(findKeys(scan, matrix, graph.axes)) {}
 
   bool run() {
     OpBuilder::InsertionGuard guard(b);
@@ -127,7 +132,21 @@ private:
       return copies.lookup(value);
     Value copy = b.clone(*op, copies)->getResult(0);
     bool isToken = graph.axes.of(copy).has(kTime) && graph.axes.of(copy).features().size() <= 1;
-    return isToken && isa<RotateOp, ContractOp, ReduceOp>(op) ? graph.pinToFeeder(copy) : copy;
+    // The matrix's own kernel takes sums along the keys, such as their norms, of its inputs.
+    bool isOwn = keys.size() == 1 && summedAxis(op, graph.axes) == keys && isOfInputs(copy);
+    return isToken && !isOwn && isa<RotateOp, ContractOp, ReduceOp>(op) ? graph.pinToFeeder(copy)
+                                                                        : copy;
+  }
+
+  static bool isOfInputs(Value value) {
+    llvm::SetVector<Value> reached;
+    reached.insert(value);
+    for (size_t i = 0; i < reached.size(); ++i) {
+      if (isa<RunningOp, AtOp, RotateOp>(reached[i].getDefiningOp()))
+        return false;
+      reached.insert_range(reached[i].getDefiningOp()->getOperands());
+    }
+    return true;
   }
 
   Value hoistState(BlockArgument state) {
@@ -191,6 +210,7 @@ private:
   Algebra &b;
   ScanOp scan;
   BlockArgument matrix;
+  AxisSet keys;
   IRMapping copies;
   SmallVector<Value> finals{scan.getInits().size(), Value()};
   DenseSet<Value> started;

@@ -80,6 +80,11 @@ Value Graph::pinAlone(Value value, int stage) {
   return pin(value, stage);
 }
 
+Value Graph::pinAtEdges(Value value, int stage) {
+  atEdges.insert(value);
+  return pinAlone(value, stage);
+}
+
 Value Graph::pinToFeeder(Value value) {
   for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size();
        ++stage)
@@ -263,7 +268,8 @@ const Port &Graph::transfer(Value value) {
   const Stage &rules = stages[stage].rules;
   AxisSet has = axes.of(value);
   auto edgeOf = std::ranges::find(carries, value, &Carry::edge);
-  bool isPerSpan = edgeOf != carries.end() || (rules.parallel && !has.has(kTime));
+  bool isPerSpan =
+      edgeOf != carries.end() || atEdges.contains(value) || (rules.parallel && !has.has(kTime));
   SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(rules.span, rules.overSpans) : 0)};
   for (Axis axis : ((has | AxisSet{kHead}) - AxisSet{kBatch}).list())
     dims.push_back(dim(axis));
@@ -296,7 +302,8 @@ int Graph::firstUser(Value value, function_ref<bool(int)> counts) {
     if (int stage = stageOf(reached[i]); stage >= 0 && counts(stage))
       first = std::min(first, stage);
     for (Operation *user : reached[i].getUsers())
-      reached.insert_range(user->getResults());
+      if (user->getParentOp() == func) // and not in the loop that the graph was made from
+        reached.insert_range(user->getResults());
   }
   return first;
 }

@@ -80,6 +80,8 @@ public:
   mlir::Value pin(mlir::Value value, int stage);
   /// The same, without drawing the ops that use it into that stage.
   mlir::Value pinAlone(mlir::Value value, int stage);
+  /// The same, for a value that the stage makes of states at the edge of each span.
+  mlir::Value pinAtEdges(mlir::Value value, int stage);
   /// Gives it the first feeder stage that can make it.
   mlir::Value pinToFeeder(mlir::Value value);
   /// Keeps all the value's bits on its way between stages.
@@ -156,7 +158,7 @@ private:
   std::deque<Carry> carries;
   llvm::DenseMap<mlir::Value, int> owners;
   std::array<llvm::DenseMap<mlir::Value, int>, 2> firstUses;
-  llvm::DenseSet<mlir::Value> precise, alone;
+  llvm::DenseSet<mlir::Value> precise, alone, atEdges;
   /// For the sum of each span's tokens: its terms.
   llvm::DenseMap<mlir::Value, mlir::Value> spanSums;
   std::vector<Contributions> tensors;
