@@ -7,7 +7,7 @@ import sys
 from matplotlib import pyplot, rcParams
 
 PASSES = {"forward_ms": "Forward", "training_ms": "Forward and backward"}
-SIDES = {"recurc": "#0b6bcb", "hand-written": "#b0b7bf"}
+SIDES = {"recurc": "#0b6bcb", "fastest hand-written": "#b0b7bf"}
 
 
 def main() -> None:
@@ -21,8 +21,9 @@ def main() -> None:
     for panel, (key, title) in zip(panels, PASSES.items(), strict=True):
         for index, (side, color) in enumerate(SIDES.items()):
             own = [x for x in lines if key in x and (x["package"] == "recurc") == (index == 0)]
-            places = [cases.index(x["case"]) + 0.4 * index - 0.2 for x in own]
-            bars = panel.barh(places, [x[key] for x in own], 0.4, color=color, label=side)
+            best = {x["case"]: x[key] for x in sorted(own, key=lambda x: -x[key])}
+            places = [cases.index(case) + 0.4 * index - 0.2 for case in best]
+            bars = panel.barh(places, list(best.values()), 0.4, color=color, label=side)
             panel.bar_label(bars, fmt="%.3g", padding=2)
         panel.set(title=title, xlabel="ms; shorter is faster")
         panel.margins(x=0.1)

@@ -1,7 +1,7 @@
 """Times recurc's drop-ins beside the real packages on one GPU, and prints a line of JSON for each.
 
-Both are measured against the serial form in f64. The peers are fla-core, mamba-ssm and
-causal-conv1d; one that is missing or that fails is reported with its reason.
+Both are measured against the serial form in f64. The peers are fla-core, mamba-ssm, causal-conv1d,
+flash-qla and flashinfer-python; one that is missing or that fails is reported with its reason.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from typing import Any
 
 import recurc
 import torch
-from peers import PEERS, Function, Tensors, adapt
+from peers import PEERS, RIVALS, Function, Peer, Tensors
 from torch import Tensor
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -132,12 +132,10 @@ class Case:
         module = importlib.import_module("recurc.compat" if is_ours else self.peer.module)
         return getattr(module, self.peer.function)
 
-    def measure(self, function: Function) -> Iterator[tuple[str, float]]:
-        def run(x: Tensors) -> Tensor:
-            return self.peer.call(function, x)
-
+    def measure(self, peer: Peer, function: Function) -> Iterator[tuple[str, float]]:
+        run = functools.partial(peer.call, function)
         small, probe = self.sample()
-        inputs, small = adapt(self.name, self.draw()), adapt(self.name, small)
+        inputs, small = peer.adapt(self.draw()), peer.adapt(small)
         with torch.no_grad():
             # A peer tunes itself on the first shape that it sees.
             yield "forward_ms", milliseconds(lambda: run(inputs))
@@ -145,6 +143,7 @@ class Case:
             if self.sizes["T"] == 1:
                 yield "batch_1_graph_us", 1000 * milliseconds(lambda: run(small))
                 yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
+            if self.sizes["T"] == 1 or not peer.has_backward:
                 return
             direction = torch.randn_like(run(inputs))
         yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
@@ -169,12 +168,13 @@ def collect(figures: Iterator[tuple[str, Any]], is_ours: bool) -> dict[str, Any]
     return line
 
 
-def report(case: Case, is_ours: bool) -> dict[str, Any]:
-    package = "recurc" if is_ours else case.peer.module.partition(".")[0]
+def report(case: Case, peer: Peer, is_ours: bool) -> dict[str, Any]:
+    package = "recurc" if is_ours else peer.package
 
     def figures() -> Iterator[tuple[str, Any]]:
         yield "version", importlib.import_module(package).__version__
-        yield from case.measure(case.function(is_ours))
+        module = importlib.import_module("recurc.compat" if is_ours else peer.module)
+        yield from case.measure(peer, getattr(module, peer.function))
 
     return {"case": case.name, "package": package} | collect(figures(), is_ours)
 
@@ -182,13 +182,16 @@ def report(case: Case, is_ours: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    parser.add_argument("--only", choices=["recurc", "peer"])
+    parser.add_argument("--only", choices=["recurc", "peer", "flash_qla", "flashinfer"])
     given = parser.parse_args()
     if unknown := set(given.cases) - set(PEERS):
         parser.error(f"unknown cases {sorted(unknown)}; expected some of {list(PEERS)}")
     for case in map(Case, given.cases):
-        for side in [given.only] if given.only else ["recurc", "peer"]:
-            print(json.dumps(report(case, side == "recurc")), flush=True)
+        sides = {"recurc": case.peer, "peer": case.peer}
+        sides |= {x.package: x for x in RIVALS.get(case.name, [])}
+        for side, peer in sides.items():
+            if given.only in (None, side):
+                print(json.dumps(report(case, peer, side == "recurc")), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,15 @@
 recurc's drop-ins have the same signatures, so one adapter serves both.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+# fla would hand its calls to FlashQLA, which has a line of its own.
+os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 Tensors = dict[str, Tensor]
 Function = Callable[..., Any]
@@ -18,6 +23,13 @@ class Peer(NamedTuple):
     function: str
     #: Takes that function and the spec's inputs, and returns the spec's `out`.
     call: Callable[[Function, Tensors], Tensor]
+    #: What is done to the inputs once, outside the timing.
+    adapt: Callable[[Tensors], Tensors] = dict
+    has_backward: bool = True
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
 
 
 def conv(function: Function, x: Tensors) -> Tensor:
@@ -54,6 +66,30 @@ def delta(*gates: str) -> Callable[[Function, Tensors], Tensor]:
     return call
 
 
+def one_token(inputs: Tensors) -> Tensors:
+    width, size = inputs["state"].shape[2:]
+    token = {name: inputs[name][:, 0] for name in ("x", "dt", "b", "c")}
+    spread = {
+        name: x[..., None].expand(*x.shape, width)
+        for name, x in (inputs | token).items()
+        if name in ("dt", "d", "dt_bias")
+    }
+    return inputs | token | spread | {"a": inputs["a"][:, None, None].expand(-1, width, size)}
+
+
+def pack(x: Tensors) -> Tensors:
+    batch, tokens = x["v"].shape[:2]
+    offsets = tokens * torch.arange(batch + 1, device=x["v"].device)
+    gates = {"decay": x["g"].exp(), "beta": x["beta"].float()}
+    return {name: y.flatten(0, 1) for name, y in (x | gates).items()} | {"offsets": offsets}
+
+
+def packed_delta(function: Function, x: Tensors) -> Tensor:
+    inputs = (x[name] for name in ("q", "k", "v", "decay", "beta"))
+    tokens = len(x["v"]) // (len(x["offsets"]) - 1)
+    return function(*inputs, output_final_state=True, cu_seqlens=x["offsets"], max_seqlen=tokens)[0]
+
+
 TRITON = "mamba_ssm.ops.triton"
 GDN = Peer("gated_delta_rule", "fla.ops.gated_delta_rule", "chunk_gated_delta_rule", delta("beta"))
 PEERS = {
@@ -71,21 +107,13 @@ PEERS = {
     "gdn2": Peer("gdn2", "fla.ops.gdn2", "chunk_gdn2", delta("b", "w")),
     "gla": Peer("gla", "fla.ops.gla", "chunk_gla", delta()),
     "ssd_decode": Peer(
-        "ssd", f"{TRITON}.selective_state_update", "selective_state_update", ssd_decode
+        "ssd", f"{TRITON}.selective_state_update", "selective_state_update", ssd_decode, one_token
     ),
     "gdn2_decode": Peer("gdn2", "fla.ops.gdn2", "fused_recurrent_gdn2", delta("b", "w")),
 }
-
-
-def adapt(case: str, inputs: Tensors) -> Tensors:
-    """What is done once, outside the timing: Mamba-2's decode takes views of one token."""
-    if case != "ssd_decode":
-        return inputs
-    width, size = inputs["state"].shape[2:]
-    token = {name: inputs[name][:, 0] for name in ("x", "dt", "b", "c")}
-    spread = {
-        name: x[..., None].expand(*x.shape, width)
-        for name, x in (inputs | token).items()
-        if name in ("dt", "d", "dt_bias")
-    }
-    return inputs | token | spread | {"a": inputs["a"][:, None, None].expand(-1, width, size)}
+#: Faster kernels for some cases, which fewer people use.
+FLASH_QLA = GDN._replace(module="flash_qla")
+FLASH_INFER = GDN._replace(
+    module="flashinfer.gdn_prefill", call=packed_delta, adapt=pack, has_backward=False
+)
+RIVALS = {"gdn": [FLASH_QLA, FLASH_INFER], "gdn_long": [FLASH_QLA, FLASH_INFER]}
