@@ -1,0 +1,51 @@
+"""Steps that turn their keys, queries or outputs, by angles of several kinds."""
+
+import pytest
+from harness import check, make_inputs
+from test_gradients import check_by_differences, check_gradients, with_gradients
+
+SPEC = """rec.func @turning heads(H = 2) features(K = 24, V = 20, R = 7) {
+  %q = rec.input "q" [B, T, H, K] random unit
+  %k = rec.input "k" [B, T, H, K] random unit
+  %v = rec.input "v" [B, T, H, V]
+  %g = rec.input "g" [B, T, H] as f32 random log_decay
+  %rate = rec.input "rate" [B, T, H, R]
+  %fixed = rec.input "fixed" [H, R]
+  %state = rec.input "state" [B, H, K, V] as f32
+  %first = rec.input "phase" [B, H, R] as f32
+  %final, %last, %out = rec.scan (%S : [K, V] = %state, %phase : [R] = %first) {
+    %sum = arith.addf %phase, %rate : f32
+    %wrapped = rec.wrap %sum by 6.283185307179586
+    %scaled = arith.mulf %rate, %fixed : f32
+    %key = rec.rotate %k along K by ANGLE along R
+    %query = rec.rotate %q along K by ANGLE along R
+    %f = math.exp %g : f32
+    %decayed = arith.mulf %f, %S : f32
+    %write = rec.outer %key, %v
+    %next = arith.addf %decayed, %write : f32
+    %read = rec.contract %next, %query over K
+    %turned = rec.rotate %read along V by ANGLE along R back
+    rec.yield %next, %wrapped, RESULT
+  }
+  rec.output "out" [B, T, H, V] = %out like "v"
+  rec.output "final_state" [B, H, K, V] = %final
+  rec.output "final_phase" [B, H, R] = %last
+}"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("angle", "result"),
+    [(angle, "read") for angle in ("wrapped", "phase", "rate", "scaled", "fixed")]
+    + [("wrapped", "turned"), ("scaled", "turned")],
+)
+def test_rotations(target, angle, result, dtype):
+    spec = SPEC.replace("ANGLE", f"%{angle}").replace("RESULT", f"%{result}")
+    inputs = make_inputs(spec, dtype, lengths=[0, 530, 37] if dtype == "f32" else [70, 1])
+    tensors = with_gradients(spec, inputs)
+    form = "chunked" if result == "read" else None
+    check(spec, inputs, target, expect=form)
+    check_gradients(spec, tensors, (), target, dtype, expect=form)
+    if target == "cpu":
+        check_by_differences(spec, tensors)
