@@ -7,7 +7,7 @@ import sys
 from matplotlib import pyplot, rcParams
 
 PASSES = {"forward_ms": "Forward", "training_ms": "Forward and backward"}
-SIDES = {"recurc": "#0b6bcb", "fastest hand-written": "#b0b7bf"}
+SIDES = {"recurc": "#0b6bcb", "fastest peer timed": "#b0b7bf"}
 
 
 def main() -> None:
