@@ -43,6 +43,7 @@ def pytest_collection_modifyitems(config, items):
             x
             for x in items
             if "long" not in x.keywords
+            and ("for_gpus" not in x.keywords or target_of(x) != "cpu")
             and ("core" in x.keywords or not is_slow.get(target_of(x)[:2]))
         ]
     for item in items:

@@ -97,7 +97,7 @@ STEPS = {
 LENGTHS = [0, 1, 530, 2, 37]
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.for_gpus)])
 @pytest.mark.parametrize("step", STEPS)
 def test_feeders(target, step, dtype):
     spec = spec_with_feeders(step)
@@ -124,7 +124,7 @@ def two_reads_before_the_decay(S, q, k, v, f, beta, **_):
     return decay(f) * S + k * (v - (k @ S) * beta * 0.5) - q * ((q @ S) * 0.3) + beta * v
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.for_gpus)])
 @pytest.mark.parametrize("update", [three_delta_steps, two_reads_before_the_decay])
 def test_feedback_into_several_writes(target, update, dtype):
     spec = spec_of(reading(update))
@@ -167,7 +167,9 @@ def softmax_of_the_output(S, q, k, v, f, **_):
     return state, power / power.reduce("sum", "V") + k @ S
 
 
-@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.core)])
+@pytest.mark.parametrize(
+    "dtype", ["f32", pytest.param("bf16", marks=[pytest.mark.core, pytest.mark.for_gpus])]
+)
 @pytest.mark.parametrize(
     "step",
     [

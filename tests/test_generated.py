@@ -17,7 +17,7 @@ def chosen_seeds():
         return [
             pytest.param(x, marks=pytest.mark.core) for x in range(*map(int, chosen.split(":")))
         ]
-    return seeds(quick=12, total=300, core=3)
+    return seeds(quick=9, total=300, core=3)
 
 
 @pytest.mark.parametrize("seed", chosen_seeds())

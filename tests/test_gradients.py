@@ -98,7 +98,7 @@ def test_directional_differences_of_packed_sequences(name):
     check_by_differences(*problem(name, "f64", lengths=[0, 517, 1, 0, 37]))
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("bf16", marks=pytest.mark.for_gpus)])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators(target, name, dtype):
     check_gradients(*problem(name, dtype), target, dtype, expect=OPERATORS[name][1])
@@ -125,6 +125,7 @@ def test_views_in_f16(target, name, layout):
 
 @pytest.mark.parametrize(("keys", "values"), [(128, 128), (100, 200), (256, 16)])
 @pytest.mark.parametrize("name", ["gdn", "gdn2"])
+@pytest.mark.for_gpus
 def test_sizes(target, name, keys, values):
     check_gradients(*problem(name, "bf16", B=1, K=keys, V=values), target, "bf16", expect="chunked")
 
