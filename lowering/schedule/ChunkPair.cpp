@@ -75,7 +75,7 @@ private:
     pipeline.images =
         b.element(kernel.frame.argument({Argument::Kind::Pointer, images}), b.getI8Type(),
                   b.mul(b.add(first, b.widen(pipeline.origins[kHead])), image.bytes()));
-    pipeline.chunks = b.ceilDiv(kernel.sequence.length, schedule.chunk);
+    pipeline.chunks = pipeline.allChunks = b.ceilDiv(kernel.sequence.length, schedule.chunk);
   }
 
   Kernel scan(const std::string &name, bool isTrial) {

@@ -101,6 +101,7 @@ void PrepareRole::supply(int depth, bool inSweep) {
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
+    // ChunkProblem::paddingOf counts on these zeros. In reverse, keepTriangle has made them.
     if (!inSweep && !problem.stage.reverse)
       tile = fillPadding(tile, kTime, 0);
     for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots))

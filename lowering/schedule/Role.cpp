@@ -39,7 +39,7 @@ Role::Role(Pipeline &pipeline)
 void Role::enterChunk(Value step) {
   Value chunk = pipeline.skipped ? b.add(step, pipeline.skipped) : step;
   if (problem.stage.reverse)
-    chunk = b.sub(b.sub(kernel.slab ? pipeline.allChunks : pipeline.chunks, 1), chunk);
+    chunk = b.sub(b.sub(pipeline.allChunks, 1), chunk);
   origins()[kTime] = b.mul(chunk, schedule.chunk);
   stageOffset = b.mul(b.rem(step, schedule.stages), pipeline.stageBytes);
   if (pipeline.images)

@@ -31,20 +31,8 @@ class SerialEmitter : public TileEmitter {
 public:
   SerialEmitter(KernelBuilder &kernel, const SerialPlan &plan)
       : TileEmitter(kernel), plan(plan), scan(plan.scan), stage(plan.stage),
-        stateCount(scan.getInits().size()), ahead(kernel, plan.mostSharedBytes(kernel.target)) {
-    SmallVector<tile::Digit> registers, threads;
-    for (Axis axis : plan.order) {
-      registers.push_back({kernel.nameOf(axis), plan.perThread(axis), 1});
-      for (int bit = 0; bit < plan.bits.at(axis); ++bit)
-        threads.push_back({kernel.nameOf(axis), 2, registers.back().count << bit});
-    }
-    // A wide load from shared memory costs double, unless lanes i and i ^ 1 or i ^ 2 share it.
-    if (auto *other =
-            llvm::find_if(threads, [&](tile::Digit x) { return x.axis != threads[0].axis; });
-        plan.isGrouped && other != threads.end() && other - threads.begin() < kLaneBits)
-      std::rotate(threads.begin() + 1, other, other + 1);
-    threads.resize(plan.threadBits);
-    whole = LayoutAttr::of(b.getContext(), registers, threads);
+        stateCount(scan.getInits().size()), whole(plan.stepLayout()),
+        ahead(kernel, plan.mostSharedBytes(kernel.target)) {
     for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
       AxisSet has = axes.of(output.getDims());
@@ -263,12 +251,7 @@ private:
       bool isByRows = !yield.isSummed && plan.exported.contains(yield.value) &&
                       BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
       Value tile =
-          emit(yield.value,
-               isByRows ? groupLayout(has,
-                                      std::min(plan.innerBits,
-                                               std::max(plan.threadBits - plan.tokenBits(), 0)),
-                                      false)
-                        : groupLayout(has));
+          emit(yield.value, isByRows ? project(plan.rowLayout(has), has) : groupLayout(has));
       if (!yield.isSummed) {
         written.emplace_back(yield.output, tile);
         continue;
@@ -441,27 +424,7 @@ private:
     return rowsOf(value, b.i32(int64_t{part} * plan.group), plan.group);
   }
 
-  /// Every inner axis takes the same lane bits, so that values without one agree on their layout.
-  LayoutAttr groupLayout(AxisSet has) { return groupLayout(has, plan.innerBits, plan.isTimeMajor); }
-  LayoutAttr groupLayout(AxisSet has, int innerBits, bool isTimeMajor) {
-    StringAttr time = kernel.nameOf(kTime);
-    SmallVector<tile::Digit> registers, inner(innerBits), tokens(plan.threadBits - innerBits);
-    for (Axis axis : (has & axes.tiled()).list()) {
-      int bits = std::min(innerBits, plan.groupBits(axis));
-      registers.push_back({kernel.nameOf(axis), plan.columns({axis}) >> bits, 1});
-      for (int bit = 0; bit < bits; ++bit)
-        inner[bit] = {kernel.nameOf(axis), 2, registers.back().count << bit};
-    }
-    // Where tokens are contiguous in memory, a thread's own are neighbours.
-    int lanes = std::min(plan.group, 1 << tokens.size()), own = plan.group / lanes;
-    for (int bit = 0; 1 << bit < lanes; ++bit)
-      tokens[bit] = {time, 2, (isTimeMajor ? own : 1) << bit};
-    registers.push_back({time, own, isTimeMajor ? 1 : lanes});
-    if (isTimeMajor)
-      std::swap(inner, tokens);
-    inner.append(tokens);
-    return project(LayoutAttr::of(b.getContext(), registers, inner), has);
-  }
+  LayoutAttr groupLayout(AxisSet has) { return project(plan.groupLayout(has), has); }
 
   /// The operand goes to shared memory, where every thread reads one row of it after another.
   Value apply(ApplyOp op, LayoutAttr layout) {

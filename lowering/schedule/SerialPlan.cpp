@@ -1,6 +1,5 @@
 #include "lowering/schedule/SerialPlan.h"
 
-#include "dialect/tile/TileOps.h"
 #include "lowering/Frame.h"
 #include "lowering/Types.h"
 #include "lowering/schedule/KernelBuilder.h"
@@ -298,6 +297,54 @@ int SerialPlan::mostSharedBytes(const Target &target) const {
   int blocks = blocksPerProcessor(),
       share = blocks > 1 ? (target.sharedBytes + kDriverBytes) / blocks - kDriverBytes : 0;
   return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
+}
+
+StringAttr SerialPlan::nameOf(Axis axis) const {
+  return StringAttr::get(scan.getContext(), axes.name(axis));
+}
+
+LayoutAttr SerialPlan::stepLayout() const {
+  SmallVector<tile::Digit> own, lanes;
+  for (Axis axis : order) {
+    own.push_back({nameOf(axis), perThread(axis), 1});
+    for (int bit = 0; bit < bits.at(axis); ++bit)
+      lanes.push_back({nameOf(axis), 2, own.back().count << bit});
+  }
+  // A wide load from shared memory costs double, unless lanes i and i ^ 1 or i ^ 2 share it.
+  if (auto *other = llvm::find_if(lanes, [&](tile::Digit x) { return x.axis != lanes[0].axis; });
+      isGrouped && other != lanes.end() && other - lanes.begin() < kLaneBits)
+    std::rotate(lanes.begin() + 1, other, other + 1);
+  lanes.resize(threadBits);
+  return LayoutAttr::of(scan.getContext(), own, lanes);
+}
+
+/// Every inner axis takes the same lane bits, so that values without one agree on their layout.
+LayoutAttr SerialPlan::layOutGroup(AxisSet has, int rowBits, bool byTokens) const {
+  StringAttr time = nameOf(kTime);
+  SmallVector<tile::Digit> held, inner(rowBits), tokens(threadBits - rowBits);
+  for (Axis axis : (has & axes.tiled()).list()) {
+    int taken = std::min(rowBits, groupBits(axis));
+    held.push_back({nameOf(axis), columns({axis}) >> taken, 1});
+    for (int bit = 0; bit < taken; ++bit)
+      inner[bit] = {nameOf(axis), 2, held.back().count << bit};
+  }
+  // Where tokens are contiguous in memory, a thread's own are neighbours.
+  int lanes = std::min(group, 1 << tokens.size()), own = group / lanes;
+  for (int bit = 0; 1 << bit < lanes; ++bit)
+    tokens[bit] = {time, 2, (byTokens ? own : 1) << bit};
+  held.push_back({time, own, byTokens ? 1 : lanes});
+  if (byTokens)
+    std::swap(inner, tokens);
+  inner.append(tokens);
+  return LayoutAttr::of(scan.getContext(), held, inner);
+}
+
+LayoutAttr SerialPlan::groupLayout(AxisSet has) const {
+  return layOutGroup(has, innerBits, isTimeMajor);
+}
+
+LayoutAttr SerialPlan::rowLayout(AxisSet has) const {
+  return layOutGroup(has, std::min(innerBits, std::max(threadBits - tokenBits(), 0)), false);
 }
 
 bool SerialPlan::canRotate(Operation *op) const {

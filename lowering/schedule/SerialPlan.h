@@ -5,6 +5,7 @@
 #pragma once
 
 #include "dialect/rec/Axes.h"
+#include "dialect/tile/TileOps.h"
 #include "lowering/gpu/Target.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -33,6 +34,12 @@ struct SerialPlan {
   /// What a multiprocessor should have room for, and the shared memory that this leaves each.
   [[nodiscard]] int blocksPerProcessor() const;
   [[nodiscard]] int mostSharedBytes(const Target &target) const;
+
+  /// The layout of a step, with every axis of a token.
+  [[nodiscard]] tile::LayoutAttr stepLayout() const;
+  /// That of a group's tokens and these axes: as the inputs suggest, or with lanes along the rows.
+  [[nodiscard]] tile::LayoutAttr groupLayout(rec::AxisSet has) const;
+  [[nodiscard]] tile::LayoutAttr rowLayout(rec::AxisSet has) const;
 
   /// Whether the op is a rotation in a group's layout, where a warp holds all of a token's angles.
   [[nodiscard]] bool canRotate(mlir::Operation *op) const;
@@ -74,6 +81,8 @@ private:
   void spread(rec::FuncOp func, const Target &target);
   /// With few tokens the states' traffic is all the cost, so lanes follow their contiguous axis.
   void followMemory(rec::FuncOp func);
+  [[nodiscard]] mlir::StringAttr nameOf(rec::Axis axis) const;
+  [[nodiscard]] tile::LayoutAttr layOutGroup(rec::AxisSet has, int rowBits, bool byTokens) const;
   bool isWide(mlir::Value value) const;
   void divide();
   bool fit(int sharedBytes);
