@@ -29,7 +29,7 @@ def test_benchmarks_neither_spill_nor_serialize(assemble, name):
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
     assert not re.search(r"C75\d\d|serialized", report), report
     if name in ("causal_conv1d", "selective_scan"):
-        assert "mma" not in ptx
+        assert "ld.global" in ptx and "mma" not in ptx
         assert ("cp.async" in ptx) == (name == "selective_scan")
     else:
         assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
