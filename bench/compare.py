@@ -128,10 +128,6 @@ class Case:
             precise = {name: x.cpu().double() for name, x in inputs.items()}
             return self.train(run, precise, probe.cpu().double())
 
-    def function(self, is_ours: bool) -> Function:
-        module = importlib.import_module("recurc.compat" if is_ours else self.peer.module)
-        return getattr(module, self.peer.function)
-
     def measure(self, peer: Peer, function: Function) -> Iterator[tuple[str, float]]:
         run = functools.partial(peer.call, function)
         small, probe = self.sample()
@@ -173,8 +169,7 @@ def report(case: Case, peer: Peer, is_ours: bool) -> dict[str, Any]:
 
     def figures() -> Iterator[tuple[str, Any]]:
         yield "version", importlib.import_module(package).__version__
-        module = importlib.import_module("recurc.compat" if is_ours else peer.module)
-        yield from case.measure(peer, getattr(module, peer.function))
+        yield from case.measure(peer, peer.load(is_ours))
 
     return {"case": case.name, "package": package} | collect(figures(), is_ours)
 

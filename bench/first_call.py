@@ -19,7 +19,7 @@ def first_call(name: str) -> float:
     inputs = case.draw()
     direction = draw_direction(inputs)
     case.train(lambda x: 2 * x["warm"], {"warm": direction}, direction)
-    function = case.function(is_ours=True)
+    function = case.peer.load(is_ours=True)
     torch.cuda.synchronize()
     start = time.perf_counter()
     case.train(lambda x: case.peer.call(function, x), inputs, direction)

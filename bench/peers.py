@@ -3,6 +3,7 @@
 recurc's drop-ins have the same signatures, so one adapter serves both.
 """
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,6 +31,11 @@ class Peer(NamedTuple):
     @property
     def package(self) -> str:
         return self.module.partition(".")[0]
+
+    def load(self, is_ours: bool) -> Function:
+        """The peer's function, or recurc's drop-in for it."""
+        module = importlib.import_module("recurc.compat" if is_ours else self.module)
+        return getattr(module, self.function)
 
 
 def conv(function: Function, x: Tensors) -> Tensor:

@@ -53,7 +53,7 @@ class Shape:
         packing = {x: self.settings[x] for x in self.settings.keys() & {"cu_seqlens"}}
         if packing and self.case.name == "ssd":
             packing = {"seq_idx": self.numbers}
-        function = functools.partial(self.case.function(is_ours=False), **packing)
+        function = functools.partial(self.case.peer.load(is_ours=False), **packing)
         return self.case.peer.call(function, inputs)
 
     def times(self, run: Callable[[Tensors], Tensor]) -> Iterator[tuple[str, float]]:

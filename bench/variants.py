@@ -39,7 +39,7 @@ def terabytes_per_second(
 
 def measure(step: Callable[..., tuple[Tensor, Tensor]], name: str, names: str) -> dict[str, object]:
     case = Case(name)
-    inputs, builtin = case.draw(), case.function(is_ours=True)
+    inputs, builtin = case.draw(), case.peer.load(is_ours=True)
     state = torch.zeros([case.sizes[axis] for axis in "BHKV"], device="cuda")
     own = {x: inputs[x] for x in names.split()}
     return {
