@@ -22,6 +22,11 @@ Axis AxisAnalysis::axis(StringRef name) const {
   return static_cast<Axis>(llvm::find(names, name) - names.begin());
 }
 
+AxisSet AxisAnalysis::summedBy(Operation *op) const {
+  return isa<ContractOp, ReduceOp>(op) ? AxisSet{axis(op->getAttrOfType<StringAttr>("axis"))}
+                                       : AxisSet();
+}
+
 AxisSet AxisAnalysis::allFeatures() const {
   AxisSet axes;
   for (Axis axis = kFirstFeature; axis < static_cast<Axis>(names.size()); ++axis)

@@ -58,6 +58,9 @@ public:
   /// lacks an axis along which it is the same for a whole block or strip, or has one entry.
   [[nodiscard]] AxisSet of(mlir::ArrayAttr dimsOrNames) const;
 
+  /// The axis that a contraction or a reduction removes. Other ops have none.
+  [[nodiscard]] AxisSet summedBy(mlir::Operation *op) const;
+
   [[nodiscard]] std::optional<Axis> find(llvm::StringRef name) const;
   /// For a name that the verifier has accepted.
   [[nodiscard]] Axis axis(llvm::StringRef name) const;

@@ -12,6 +12,8 @@ namespace recurc {
 inline constexpr int kWarpSize = 32;
 /// The rows of a tensor core's accumulator that one warp holds.
 inline constexpr int kRowsPerWarp = 16;
+/// What CUDA's driver keeps of a multiprocessor's shared memory for each block.
+inline constexpr int kDriverBytes = 1024;
 
 struct Target {
   llvm::StringRef chip;
@@ -35,6 +37,14 @@ struct Target {
   /// Otherwise a warp's lanes meet only at barriers of the whole block, so all warps must take the
   /// same branches.
   [[nodiscard]] bool hasWholeWarps() const { return !vulkan || vulkan->lanes >= kWarpSize; }
+
+  /// The shared memory that each of so many blocks on a multiprocessor may use, and the reverse.
+  [[nodiscard]] int sharedBytesFor(int blocks) const {
+    return (sharedBytes + kDriverBytes) / blocks - kDriverBytes;
+  }
+  [[nodiscard]] int blocksThatFit(int64_t bytes) const {
+    return static_cast<int>((sharedBytes + kDriverBytes) / (bytes + kDriverBytes));
+  }
 
   /// Whether tensor cores take this 16-bit type.
   [[nodiscard]] bool multiplies(mlir::Type type) const {

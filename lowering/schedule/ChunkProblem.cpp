@@ -78,10 +78,10 @@ Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
     found = product->axis == kSource ? Padding::Zero : paddingOf(product->right, axes);
   else if (isa<chunk::DecayOp>(op))
     found = Padding::Finite;
-  else if (isa<arith::AddFOp, arith::SubFOp, arith::MulFOp>(op))
-    if (found = std::max(operand(0), operand(1));
-        isa<arith::MulFOp>(op) && found == Padding::Finite)
-      found = std::min(operand(0), operand(1));
+  else if (isa<arith::AddFOp, arith::SubFOp>(op))
+    found = std::max(operand(0), operand(1));
+  else if (isa<arith::MulFOp>(op) && std::max(operand(0), operand(1)) != Padding::Unknown)
+    found = std::min(operand(0), operand(1)); // 0 · x = 0 only for a finite x
   return paddings[value] = found;
 }
 

@@ -179,8 +179,7 @@ private:
     schedule.blocksPerProcessor = 2;
     bool isPaired = base.atom == tile::Atom::Warpgroup && rows == kWarpgroupRows && isRoomy &&
                     !isCrowded && problem.isLight();
-    if (!isPaired ||
-        !fit(schedule, footprint, (target.sharedBytes - kDriverBytes) / 2, kWarpsInGroup)) {
+    if (!isPaired || !fit(schedule, footprint, target.sharedBytesFor(2), kWarpsInGroup)) {
       schedule.prepareWarps = std::clamp(spareWarps, 1, 2 * kWarpsInGroup - 1);
       schedule.blocksPerProcessor = 1;
       if (!fit(schedule, footprint, target.sharedBytes, problem.hasEpilogue() ? 3 : 1))

@@ -33,8 +33,7 @@ std::optional<Epilogue> Epilogue::find(FuncOp func, Axis row) {
     Value result = op->getResult(0);
     auto isIn = [](const DenseSet<Value> &set) { return [&](Value x) { return set.contains(x); }; };
     bool isAlongRows = axes.of(result).features().within({row});
-    bool isSum =
-        isa<ContractOp, ReduceOp>(op) && op->getAttrOfType<StringAttr>("axis") == axes.name(row);
+    bool isSum = axes.summedBy(op).has(row);
     bool isLocal = isElementwise(op) || isa<InputOp, ConstantOp, IndexOp, HasTokenOp>(op);
     if (!isSum && llvm::none_of(op->getOperands(), isIn(found.values))) {
       if (isLocal && isAlongRows && llvm::all_of(op->getOperands(), isIn(fromInputs)))

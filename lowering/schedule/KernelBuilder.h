@@ -16,9 +16,6 @@ using rec::AxisSet;
 using tile::BufferType;
 using tile::LayoutAttr;
 
-/// What CUDA's driver keeps of a multiprocessor's shared memory for each block.
-inline constexpr int kDriverBytes = 1024;
-
 /// Where a tile starts along each axis, as an i32. Null is zero.
 using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 

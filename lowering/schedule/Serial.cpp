@@ -551,13 +551,11 @@ LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &pl
   KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads(), target);
   SerialEmitter(kernel, spread).run();
   Variant variant{.kernel = kernel.finish(plan),
-                  .blocksPerProcessor = spread.blocksPerProcessor(),
                   .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
                             " of " + func.getHeadAxis().str() + " in a block"}};
   // Registers are not given up for blocks that would find no shared memory.
-  variant.blocksPerProcessor = static_cast<int>(std::clamp<int64_t>(
-      (target.sharedBytes + kDriverBytes) / (variant.kernel.sharedBytes + kDriverBytes), 1,
-      variant.blocksPerProcessor));
+  variant.blocksPerProcessor =
+      std::clamp(target.blocksThatFit(variant.kernel.sharedBytes), 1, spread.blocksPerProcessor());
   if (spread.isGrouped)
     variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +
                             " tokens at once");

@@ -2,12 +2,12 @@
 
 #include "lowering/Frame.h"
 #include "lowering/Types.h"
-#include "lowering/schedule/KernelBuilder.h"
 
 #include <set>
 
 using namespace mlir;
 using namespace recurc::rec;
+using recurc::tile::LayoutAttr;
 
 namespace recurc::schedule {
 namespace {
@@ -294,8 +294,7 @@ int SerialPlan::blocksPerProcessor() const {
 }
 
 int SerialPlan::mostSharedBytes(const Target &target) const {
-  int blocks = blocksPerProcessor(),
-      share = blocks > 1 ? (target.sharedBytes + kDriverBytes) / blocks - kDriverBytes : 0;
+  int blocks = blocksPerProcessor(), share = blocks > 1 ? target.sharedBytesFor(blocks) : 0;
   return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
 }
 

@@ -217,10 +217,8 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
     return rotate(rotation, layout);
   if (auto partner = dyn_cast<rec::PartnerOp>(op))
     return b.make<tile::ExchangeOp>(emit(partner.getInput(), layout), partner.getAlong(), 1);
-  if (isa<rec::ContractOp, rec::ReduceOp>(op)) {
-    Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
-    return emitReduction(op, layoutFor(axes.of(value) | AxisSet{axis}));
-  }
+  if (isa<rec::ContractOp, rec::ReduceOp>(op))
+    return emitReduction(op, layoutFor(axes.of(value) | axes.summedBy(op)));
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return emit(x, layout); });
   return b.remake(op, operands, layout.tileOf(value.getType()));
 }

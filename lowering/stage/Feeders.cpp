@@ -11,17 +11,12 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-AxisSet summedAxis(Operation *op, AxisAnalysis &axes) {
-  return isa<ContractOp, ReduceOp>(op) ? AxisSet{axes.axis(op->getAttrOfType<StringAttr>("axis"))}
-                                       : AxisSet();
-}
-
 /// The axes along which the step sums a matrix.
 AxisSet findKeys(ScanOp scan, Value matrix, AxisAnalysis &axes) {
   AxisSet keys;
   for (Operation &op : scan.getBody()->without_terminator())
-    if (axes.of(matrix).features().within(axes.of(op.getResult(0)) | summedAxis(&op, axes)))
-      keys = keys | summedAxis(&op, axes);
+    if (axes.of(matrix).features().within(axes.of(op.getResult(0)) | axes.summedBy(&op)))
+      keys = keys | axes.summedBy(&op);
   return keys;
 }
 
@@ -32,7 +27,7 @@ SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &
   AxisSet sides = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
   SmallVector<Operation *> sums;
   for (Operation &op : *scan.getBody())
-    if (keys.size() == 1 && !summedAxis(&op, axes).within(keys))
+    if (keys.size() == 1 && !axes.summedBy(&op).within(keys))
       sums.push_back(&op);
   DenseSet<Value> dependent = dependentsOf(matrix), late;
   for (Operation &op : scan.getBody()->without_terminator()) {
@@ -133,7 +128,7 @@ private:
     Value copy = b.clone(*op, copies)->getResult(0);
     bool isToken = graph.axes.of(copy).has(kTime) && graph.axes.of(copy).features().size() <= 1;
     // The matrix's own kernel takes sums along the keys, such as their norms, of its inputs.
-    bool isOwn = keys.size() == 1 && summedAxis(op, graph.axes) == keys && isOfInputs(copy);
+    bool isOwn = keys.size() == 1 && graph.axes.summedBy(op) == keys && isOfInputs(copy);
     return isToken && !isOwn && isa<RotateOp, ContractOp, ReduceOp>(op) ? graph.pinToFeeder(copy)
                                                                         : copy;
   }
