@@ -249,6 +249,12 @@ VkPipeline Context::createPipeline(const std::string &code, const std::string &e
   VkPipeline pipeline = nullptr;
   VkResult result = vk.vkCreateComputePipelines(device, nullptr, 1, &info, nullptr, &pipeline);
   vk.vkDestroyShaderModule(device, module, nullptr);
+  // This is all that NVIDIA's driver says of a kernel that spills more than it allows a thread.
+  if (result == VK_ERROR_UNKNOWN)
+    throw Error(Error::Kind::Device,
+                "the Vulkan driver cannot compile the kernel '" + entry +
+                    "', most likely because its threads hold too many values; use the target "
+                    "that `recurc devices` prints, smaller feature sizes, or another backend");
   check(result, "compile a kernel");
   std::lock_guard lock(mutex);
   pipelines.insert(pipeline);

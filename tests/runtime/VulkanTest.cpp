@@ -8,7 +8,7 @@ namespace {
 
 using testing::HasSubstr;
 
-bool hidesInt64 = false, isLost = false;
+bool hidesInt64 = false, isLost = false, refusesKernels = false;
 
 void queryFeatures(VkPhysicalDevice device, VkPhysicalDeviceFeatures2 *features) {
   vkGetPhysicalDeviceFeatures2(device, features);
@@ -19,11 +19,21 @@ VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo *work, VkFence
   return isLost ? VK_ERROR_DEVICE_LOST : vkQueueSubmit(queue, count, work, fence);
 }
 
+VkResult createPipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
+                         const VkComputePipelineCreateInfo *infos,
+                         const VkAllocationCallbacks *allocator, VkPipeline *pipelines) {
+  if (refusesKernels)
+    return VK_ERROR_UNKNOWN;
+  return vkCreateComputePipelines(device, cache, count, infos, allocator, pipelines);
+}
+
 PFN_vkVoidFunction find(VkInstance instance, const char *name) {
   if (std::string_view(name) == "vkGetPhysicalDeviceFeatures2")
     return reinterpret_cast<PFN_vkVoidFunction>(queryFeatures);
   if (std::string_view(name) == "vkQueueSubmit")
     return reinterpret_cast<PFN_vkVoidFunction>(submit);
+  if (std::string_view(name) == "vkCreateComputePipelines")
+    return reinterpret_cast<PFN_vkVoidFunction>(createPipelines);
   return vkGetInstanceProcAddr(instance, name);
 }
 
@@ -36,7 +46,7 @@ protected:
   }
 
   void TearDown() override {
-    hidesInt64 = isLost = false;
+    hidesInt64 = isLost = refusesKernels = false;
     recurc_vulkan_detach(device);
     RuntimeTest::TearDown();
   }
@@ -73,6 +83,16 @@ TEST_F(Vulkan, AMissingFeatureIsNamed) {
 TEST_F(Vulkan, ALostDeviceIsReported) {
   ASSERT_EQ(attach(), RECURC_OK);
   EXPECT_THAT(errorOfLaunch(8, [] { isLost = true; }), HasSubstr("the Vulkan device was lost"));
+}
+
+TEST_F(Vulkan, AKernelThatTheDriverRefusesIsNamedWithARemedy) {
+  ASSERT_EQ(attach(), RECURC_OK);
+  refusesKernels = true;
+  auto prepare = [&] { return recurc::Spec::load("causal_conv1d").prepare(convolution(8)); };
+  EXPECT_THAT(prepare, testing::ThrowsMessage<recurc::Failure>(testing::AllOf(
+                           HasSubstr("'recurc_streaming'"), HasSubstr("`recurc devices`"))));
+  refusesKernels = false;
+  EXPECT_NO_THROW(prepare());
 }
 
 TEST_F(Vulkan, ATensorPastTheLimitIsRefusedByName) {
