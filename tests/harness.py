@@ -1,8 +1,20 @@
 """Random inputs, guarded memory, and comparison with the serial form in f64."""
 
+import contextlib
+
 import numpy as np
 import pytest
-from library import DTYPES, Device, describe, launch, load_spec, make_config, owner_of, query
+from library import (
+    DTYPES,
+    Device,
+    RecurcError,
+    describe,
+    launch,
+    load_spec,
+    make_config,
+    owner_of,
+    query,
+)
 
 GUARD = 64
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-11}
@@ -104,3 +116,14 @@ def check(spec, inputs, target, *, expect=None, tolerance=None, options=(), **se
     width = min(array.itemsize for array in (inputs | got).values())
     assert_close(got, reference(spec, inputs, options), tolerance or TOLERANCES[width])
     return plan
+
+
+@contextlib.contextmanager
+def skip_past_limit(may_be_past, refusal):
+    """For a case that only some devices have room for: skips if it is refused in these words."""
+    try:
+        yield
+    except RecurcError as error:
+        if may_be_past and refusal in str(error):
+            pytest.skip(f"past a limit of this device or target: {error}")
+        raise

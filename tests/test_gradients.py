@@ -3,7 +3,7 @@ and that checks every backend."""
 
 import numpy as np
 import pytest
-from harness import assert_close, make_inputs, reference, run, seeds
+from harness import assert_close, make_inputs, reference, run, seeds, skip_past_limit
 from library import RecurcError
 from test_steps import FUNCTIONS, random_step, reading, spec_of
 
@@ -111,12 +111,21 @@ def test_operators(target, name, dtype):
 
 @pytest.mark.parametrize(
     ("taps", "columns"),
-    [pytest.param(7, 7, marks=pytest.mark.core), (2, 1), (128, 127), (131, 131), (512, 511)],
+    [
+        pytest.param(7, 7, marks=pytest.mark.core),
+        (2, 1),
+        (128, 127),
+        (131, 131),
+        (256, 256),
+        (512, 511),
+    ],
 )
 def test_convolutions_of_any_width(target, taps, columns):
     """Filters and states may be longer than a sequence, and than a span of its tokens."""
     spec, tensors, options = problem("conv", "f32", D=3, W=taps, S=columns, lengths=[0, 300, 5])
-    check_gradients(spec, tensors, options, target, "f32", expect="streaming")
+    # A thread holds several values for each tap, and Vulkan's drivers limit what it may spill.
+    with skip_past_limit(target.startswith("vulkan") and taps > 256, "hold too many values"):
+        check_gradients(spec, tensors, options, target, "f32", expect="streaming")
     if target == "cpu":
         check_by_differences(spec, tensors, options)
 

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import assert_close, check, guarded, reference, run
+from harness import assert_close, check, guarded, reference, run, skip_past_limit
 from library import (
     ROOT,
     Device,
@@ -129,7 +129,10 @@ def test_slices_of_wider_rows(target, name, layout):
     ids=lambda x: x if isinstance(x, str) else "-".join(map(str, x.values())),
 )
 def test_odd_sizes(target, name, sizes):
-    check_both(*problem(name, "bf16", B=1, T=70, **sizes), target, "bf16")
+    # The portable target has 128 threads, so each holds 1,024 elements of the largest state.
+    is_crowded = target == "vulkan_portable" and sizes.get("V") == 512
+    with skip_past_limit(is_crowded, "hold too many values"):
+        check_both(*problem(name, "bf16", B=1, T=70, **sizes), target, "bf16")
 
 
 @pytest.mark.parametrize("name", ["ssd", "gdn", "gdn2"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, check, make_inputs, reference, run
+from harness import assert_close, check, make_inputs, reference, run, skip_past_limit
 from library import DTYPES, launch, load_spec, make_config
 
 MAIN = ["ssd", "gated_delta_rule", "gdn2"]
@@ -34,7 +34,9 @@ def test_serial_form(target, spec, dtype):
 @pytest.mark.parametrize("chunk", [16, 32, 64])
 @pytest.mark.parametrize("spec", MAIN)
 def test_chunk_lengths(target, spec, chunk, dtype):
-    assert check(spec, inputs_for(spec, dtype, 32, 32), target, chunk=chunk)["chunk"] == chunk
+    # With an inverse of 64 by 64, a chunk takes more than the 32 KB that Vulkan promises.
+    with skip_past_limit(target.startswith("vulkan") and chunk == 64, "bytes of shared memory"):
+        assert check(spec, inputs_for(spec, dtype, 32, 32), target, chunk=chunk)["chunk"] == chunk
 
 
 @pytest.mark.parametrize("form", ["chunked", "serial"])
