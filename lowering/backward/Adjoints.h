@@ -2,8 +2,8 @@
 // here: an adjoint keeps those axes, and the tensor that it is added to says which to sum.
 #pragma once
 
-#include "lowering/Obstacle.h"
-#include "lowering/stage/Graph.h"
+#include "lowering/plan/Graph.h"
+#include "lowering/support/Obstacle.h"
 
 namespace recurc {
 

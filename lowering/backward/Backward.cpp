@@ -1,7 +1,7 @@
 #include "lowering/backward/Backward.h"
 
-#include "lowering/rec/Passes.h"
-#include "lowering/stage/Stateless.h"
+#include "lowering/plan/Stateless.h"
+#include "lowering/rec/Rewrites.h"
 
 #include "mlir/IR/IRMapping.h"
 

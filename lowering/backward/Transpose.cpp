@@ -11,8 +11,8 @@
 // states.
 #include "lowering/backward/Backward.h"
 #include "lowering/chunk/LinearStep.h"
-#include "lowering/chunk/Passes.h"
-#include "lowering/stage/Feeders.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/plan/Feeders.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 

@@ -4,7 +4,7 @@
 //     S ← total f ⊙ S + Σ_w (k_w ⊙ suffix f)ᵀ U_w.
 // A decay along the row axis goes with the updates instead of the keys.
 #include "lowering/chunk/LinearStep.h"
-#include "lowering/chunk/Passes.h"
+#include "lowering/chunk/Rewrites.h"
 
 using namespace mlir;
 using recurc::chunk::Span;

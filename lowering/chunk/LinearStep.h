@@ -4,8 +4,8 @@
 // subclass says what a read is, and so writes the step again in a form of its own.
 #pragma once
 
-#include "lowering/chunk/LinearForm.h"
-#include "lowering/rec/Algebra.h"
+#include "lowering/analysis/LinearForm.h"
+#include "lowering/support/Algebra.h"
 
 #include "mlir/IR/IRMapping.h"
 

@@ -2,7 +2,7 @@
 // instead, with the next token's c⁺. That write then joins any other with the key k, and a read is
 // Sᵀr = Ŝᵀr − c⁺ (r·k) u. After the last token c⁺ is zero, so the final state is unchanged.
 #include "lowering/chunk/LinearStep.h"
-#include "lowering/chunk/Passes.h"
+#include "lowering/chunk/Rewrites.h"
 
 using namespace mlir;
 using namespace recurc::rec;

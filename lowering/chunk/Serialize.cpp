@@ -1,5 +1,5 @@
-#include "lowering/chunk/Passes.h"
-#include "lowering/rec/Algebra.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 

@@ -1,8 +1,8 @@
 // Tokens i > j first differ in some bit h. Their decay is then the product from the start of i's
 // block of h tokens, times the product to the end of j's. So a matmul with a decay is a sum over h
 // of plain matmuls, each of which takes the entries of one level.
-#include "lowering/chunk/Passes.h"
-#include "lowering/rec/Algebra.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 

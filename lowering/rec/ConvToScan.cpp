@@ -1,5 +1,5 @@
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 

@@ -1,4 +1,4 @@
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
 
 using namespace mlir;
 

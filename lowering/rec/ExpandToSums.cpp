@@ -1,7 +1,7 @@
 // Ops that move entries between axes, in terms of sums, which every schedule can take whatever its
 // layout. Each entry is picked out by a mask, so this costs the product of the two axes' sizes.
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 

@@ -1,7 +1,7 @@
 // A GPU raises only 2 to a power, so each exp takes a product by log₂e, which a parameter can take
 // once for all tokens.
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 #include <numbers>
 

@@ -1,6 +1,6 @@
 // No float is folded here: that would round to f32 what the f64 reference computes exactly.
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"

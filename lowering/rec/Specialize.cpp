@@ -1,7 +1,7 @@
-#include "lowering/Frame.h"
-#include "lowering/Types.h"
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/kernel/Frame.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
+#include "lowering/support/Types.h"
 
 using namespace mlir;
 

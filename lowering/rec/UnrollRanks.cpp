@@ -1,7 +1,7 @@
 // A write of rank M is M outer products, and M queries are M reads. Spelled that way, each has
 // tensors of its own, which pick one entry along the axis.
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 #include "mlir/IR/IRMapping.h"
 

@@ -1,7 +1,7 @@
 #include "lowering/schedule/ChunkProblem.h"
 
-#include "lowering/Frame.h"
-#include "lowering/Types.h"
+#include "lowering/kernel/Frame.h"
+#include "lowering/support/Types.h"
 
 using namespace mlir;
 using namespace recurc::rec;

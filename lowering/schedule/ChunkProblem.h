@@ -5,8 +5,8 @@
 
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/rec/Axes.h"
-#include "lowering/Obstacle.h"
 #include "lowering/schedule/Epilogue.h"
+#include "lowering/support/Obstacle.h"
 
 #include <variant>
 

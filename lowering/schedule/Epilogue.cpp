@@ -1,8 +1,8 @@
 #include "lowering/schedule/Epilogue.h"
 
-#include "lowering/Frame.h"
-#include "lowering/rec/Passes.h"
-#include "lowering/stage/Stateless.h"
+#include "lowering/kernel/Frame.h"
+#include "lowering/plan/Stateless.h"
+#include "lowering/rec/Rewrites.h"
 
 #include "mlir/IR/IRMapping.h"
 

@@ -5,8 +5,8 @@
 //     Σ_k x[i, k] S[k, v] = s[i] · Σ_k (x[i, k] / s[i]) S[k, v]
 //     Σ_j x[j, k] u[j, v] = Σ_j (x[j, k] / s[j]) · (s[j] u[j, v])
 // This serves the operands with the key axis. The roles scale the others, in Role::rangeScales.
-#include "lowering/rec/Algebra.h"
-#include "lowering/schedule/Pipeline.h"
+#include "lowering/emit/Role.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 using namespace recurc::rec;

@@ -1,7 +1,7 @@
 #include "lowering/schedule/SerialPlan.h"
 
-#include "lowering/Frame.h"
-#include "lowering/Types.h"
+#include "lowering/kernel/Frame.h"
+#include "lowering/support/Types.h"
 
 #include <set>
 
@@ -121,7 +121,7 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
     Axis rows = axes.axis(applied.getAlong());
     splitRun = kVectorElements;
     threadBits += bits[rows] = static_cast<int>(
-        llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads())));
+        llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads)));
   } else if (isForDecode && stage.strip == 1) {
     followMemory(func);
   }
@@ -136,7 +136,7 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
   auto shrinkTo = [&](int64_t wanted, int mostBits) {
     for (AxisSet largest;
          (registers = count(largest = std::ranges::max(shapes, {}, count))) > wanted &&
-         threadBits < mostBits && threads() < target.mostThreads();
+         threadBits < mostBits && threads() < target.mostThreads;
          ++threadBits)
       ++bits[std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); })];
   };
@@ -148,7 +148,7 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
     ++bits[*split];
   shrinkTo(1, kLaneBits);
   threadBits = std::max(
-      threadBits, stage.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads()));
+      threadBits, stage.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads));
 }
 
 void SerialPlan::followMemory(FuncOp func) {

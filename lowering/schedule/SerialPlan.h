@@ -6,7 +6,7 @@
 
 #include "dialect/rec/Axes.h"
 #include "dialect/tile/TileOps.h"
-#include "lowering/gpu/Target.h"
+#include "lowering/target/Target.h"
 
 #include "llvm/ADT/SetVector.h"
 

@@ -7,11 +7,11 @@
 #include "lowering/split/Segments.h"
 
 #include "dialect/contract/Indices.h"
-#include "lowering/Frame.h"
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/kernel/Frame.h"
+#include "lowering/plan/Graph.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/split/StateParts.h"
-#include "lowering/stage/Graph.h"
+#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 using namespace recurc::rec;

@@ -4,7 +4,7 @@
 #include "dialect/contract/Plan.h"
 #include "dialect/contract/Signature.h"
 #include "dialect/rec/RecOps.h"
-#include "lowering/Obstacle.h"
+#include "lowering/support/Obstacle.h"
 
 namespace recurc {
 

@@ -1,10 +1,10 @@
 #include "lowering/split/StateParts.h"
 
 #include "dialect/contract/Indices.h"
-#include "lowering/chunk/LinearForm.h"
-#include "lowering/chunk/Passes.h"
-#include "lowering/rec/Algebra.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/analysis/LinearForm.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Algebra.h"
 
 #include "mlir/IR/IRMapping.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "dialect/rec/Axes.h"
-#include "lowering/Obstacle.h"
+#include "lowering/support/Obstacle.h"
 
 #include <variant>
 

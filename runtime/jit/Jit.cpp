@@ -1,6 +1,6 @@
 #include "runtime/jit/Jit.h"
 
-#include "lowering/Compiler.h"
+#include "lowering/pipeline/Compiler.h"
 
 #include <nlohmann/json.hpp>
 

@@ -11,6 +11,7 @@
 // CHECK-NOT:   gpu.shuffle
 // CHECK:       scf.if
 // CHECK:       llvm.store
+module attributes {recurc.target = "sm_90a"} {
 gpu.module @kernels {
   gpu.func @sum(%at: i32) kernel {
     %buffer = tile.view %at : !tile.buffer<f32, "" 1, "K" 8>
@@ -19,6 +20,7 @@ gpu.module @kernels {
     tile.store %total, %buffer[%at] : tensor<f32, #one> to !tile.buffer<f32, "" 1, "K" 8>
     gpu.return
   }
+}
 }
 
 // -----
@@ -33,6 +35,7 @@ gpu.module @kernels {
 // CHECK:       setmaxnreg.dec.sync.aligned.u32 56;
 // CHECK:       fence.proxy.async
 // CHECK:       mbarrier.arrive
+module attributes {recurc.target = "sm_90a"} {
 gpu.module @kernels {
   gpu.func @roles(%step: i32) kernel {
     tile.init [#ring]
@@ -46,29 +49,35 @@ gpu.module @kernels {
     gpu.return
   }
 }
+}
 
 // -----
 
 #lanes = #tile.layout<[], [K 2 by 1]>
 #registers = #tile.layout<[K 2 by 1], [*]>
+module attributes {recurc.target = "sm_90a"} {
 func.func @move(%x: tensor<2xf32, #lanes>) {
   // expected-error @+1 {{would move data between threads}}
   %y = tile.broadcast %x : tensor<2xf32, #lanes> to tensor<2xf32, #registers>
   return
 }
+}
 
 // -----
 
 #lanes = #tile.layout<[], [K 2 by 1]>
+module attributes {recurc.target = "sm_90a"} {
 func.func @multiply(%x: tensor<2xf32, #lanes>) {
   // expected-error @+1 {{needs the layout of fragments}}
   %y = tile.mma tf32 %x, %x : (tensor<2xf32, #lanes>, tensor<2xf32, #lanes>) -> tensor<2xf32, #lanes>
   return
 }
+}
 
 // -----
 
 #row = #tile.layout<[K 2 by 1], []>
+module attributes {recurc.target = "sm_90a"} {
 gpu.module @kernels {
   gpu.func @scalar(%x: f32) kernel {
     %tile = tile.splat %x : f32 to tensor<2xf32, #row>
@@ -76,4 +85,5 @@ gpu.module @kernels {
     %y = tile.scalar %tile : tensor<2xf32, #row>
     gpu.return
   }
+}
 }

@@ -1,10 +1,10 @@
 // Runs single passes on IR of any level, for tests and for debugging.
 #include "dialect/chunk/ChunkOps.h"
-#include "lowering/Backends.h"
-#include "lowering/Registration.h"
-#include "lowering/chunk/Passes.h"
-#include "lowering/gpu/Target.h"
-#include "lowering/rec/Passes.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/pipeline/Backends.h"
+#include "lowering/pipeline/Registration.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/target/gpu/Passes.h"
 
 #include "mlir/Pass/Pass.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
@@ -14,9 +14,6 @@ using namespace mlir;
 using namespace recurc;
 
 namespace {
-
-llvm::cl::opt<std::string> chip("chip", llvm::cl::desc("The target of tile-distribute"),
-                                llvm::cl::init("sm_90a"));
 
 using Step = std::function<LogicalResult(ModuleOp)>;
 
@@ -71,13 +68,7 @@ void registerSteps() {
                             [](rec::FuncOp func) { hoistScales(func); });
   addRewrite<chunk::LoopOp>("chunk-serialize", "Take chunks of one token",
                             [](rec::FuncOp func) { serializeChunks(func); });
-  addStep("tile-distribute", "Replace tiles by one thread's registers", [](ModuleOp module) {
-    std::optional<Target> target = Target::find(chip);
-    return target ? distributeTiles(module, *target)
-                  : emitError(module.getLoc(), "unknown chip '" + chip + "'");
-  });
-  addStep("gpu-expand-math", "Rewrite f32 math as NVVM intrinsics",
-          [](ModuleOp module) { return expandMath(module); });
+  registerGpuPasses();
 }
 
 } // namespace

@@ -1,0 +1,185 @@
+#include "lowering/analysis/LinearForm.h"
+
+#include "llvm/ADT/StableHashing.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+/// Products of sums multiply out, so an unusual step could otherwise take exponential time.
+constexpr size_t kMaxTerms = 64, kMaxFactors = 64;
+
+Terms negated(Terms terms) {
+  for (Term &term : terms)
+    term.isNegative = !term.isNegative;
+  return terms;
+}
+
+bool hasState(const Terms &terms) {
+  return llvm::any_of(terms, [](const Term &term) { return term.base != Term::Base::One; });
+}
+
+} // namespace
+
+DenseSet<Value> dependentsOf(Value state) {
+  DenseSet<Value> dependent{state};
+  for (Operation &op : *state.getParentBlock())
+    if (llvm::any_of(op.getOperands(), [&](Value x) { return dependent.contains(x); }))
+      dependent.insert_range(op.getResults());
+  return dependent;
+}
+
+Factors merge(const Factors &x, const Factors &y) {
+  Factors both;
+  std::ranges::merge(x, y, std::back_inserter(both), {}, &Factor::rank, &Factor::rank);
+  return both;
+}
+
+std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis) {
+  std::pair<Factors, Factors> parts;
+  for (const Factor *factor : factors)
+    (factor->axes.has(axis) ? parts.first : parts.second).push_back(factor);
+  return parts;
+}
+
+LinearForms::LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key)
+    : scan(scan), axes(axes), key(key), dependent(dependentsOf(scan.getStates()[0])) {
+  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
+}
+
+void LinearForms::stopAtNextState() {
+  expanded.clear();
+  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
+  if (dependsOnState(scan.getNextStates()[0]))
+    expanded[scan.getNextStates()[0]] = {Term{.base = Term::Base::Next, .origin = scan}};
+}
+
+std::nullopt_t LinearForms::block(Operation *op, const Twine &reason) {
+  obstacle = Obstacle{op->getLoc(), reason.str()};
+  return std::nullopt;
+}
+
+uint64_t LinearForms::rankOf(Value value) {
+  if (auto found = ranks.find(value); found != ranks.end())
+    return found->second;
+  Operation *op = value.getDefiningOp();
+  SmallVector<llvm::stable_hash> parts;
+  for (Value operand : op->getOperands())
+    parts.push_back(rankOf(operand));
+  if (op->hasTrait<OpTrait::IsCommutative>() || isa<rec::ContractOp>(op))
+    llvm::sort(parts);
+  std::string text;
+  llvm::raw_string_ostream(text) << op->getName() << op->getAttrDictionary();
+  parts.push_back(llvm::xxh3_64bits(text));
+  return ranks[value] = llvm::stable_hash_combine(parts);
+}
+
+Term LinearForms::leaf(Factor factor) {
+  SmallVector<llvm::stable_hash> parts{static_cast<uint64_t>(factor.kind)};
+  if (factor.value) {
+    parts.push_back(rankOf(factor.value));
+    factor.axes = axes.of(factor.value);
+  }
+  for (const Factor *summed : factor.summed) {
+    parts.push_back(summed->rank);
+    factor.axes = factor.axes | (summed->axes - rec::AxisSet{key});
+  }
+  factor.rank = llvm::stable_hash_combine(parts);
+  auto found = std::ranges::find(factors, factor.rank, &Factor::rank);
+  return {.factors = {found != factors.end() ? &*found : &factors.emplace_back(std::move(factor))}};
+}
+
+std::optional<Terms> LinearForms::multiply(Operation *op, const Terms &x, const Terms &y) {
+  if (x.size() * y.size() > kMaxTerms)
+    return block(op, "the step multiplies out into too many terms");
+  // (a − b)² as a² − 2ab + b² would cancel where a and b are close, and the step does not.
+  if (x.size() > 1 && y.size() > 1 && !hasState(x) && !hasState(y))
+    return block(op, "this multiplies two sums, which would lose precision if multiplied out");
+  Terms product;
+  for (const Term &left : x) {
+    for (const Term &right : y) {
+      if (left.base != Term::Base::One && right.base != Term::Base::One)
+        return block(op, "this multiplies the state by itself");
+      Term &term = product.emplace_back(left.base != Term::Base::One ? left : right);
+      term.isNegative = left.isNegative != right.isNegative;
+      term.factors = merge(left.factors, right.factors);
+      if (term.factors.size() > kMaxFactors)
+        return block(op, "the step multiplies out into a product of too many factors");
+      if (!term.isRead)
+        term.origin = op;
+    }
+  }
+  return product;
+}
+
+std::optional<Terms> LinearForms::sumOverKeys(Operation *op, Terms terms) {
+  for (Term &term : terms) {
+    auto [summed, others] = splitBy(term.factors, key);
+    if (llvm::any_of(summed, [](const Factor *x) { return x->axes.features().size() > 1; }))
+      return block(op, "this reads the state through a factor that has more than one feature axis");
+    if (term.base == Term::Base::One || term.isRead) {
+      term.factors = merge(others, leaf({.kind = Factor::Kind::Dot, .summed = summed}).factors);
+      continue;
+    }
+    term = {term.isNegative, others, term.base, true, summed, op};
+  }
+  return terms;
+}
+
+std::optional<Terms> LinearForms::expandOp(Operation *op) {
+  Value result = op->getResult(0);
+  // A sum of tokens' values is one factor, unless it is a matrix: then it may be several writes.
+  // a[k] − b[v] is not: each of its writes would carry the large part that the difference drops.
+  auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
+  bool isOpened = dependsOnState(result) || llvm::any_of(op->getOperands(), isMatrix);
+  auto contraction = dyn_cast<rec::ContractOp>(op);
+  bool isRead = contraction && dependsOnState(result);
+  if (isRead && axes.axis(contraction.getAxis()) != key)
+    return block(op, "the state is summed along both of its axes");
+  if (isa<arith::DivFOp>(op) && dependsOnState(op->getOperand(1)))
+    return block(op, "this divides by the state");
+  if (!isRead && !isa<arith::MulFOp, arith::NegFOp, arith::DivFOp>(op) &&
+      !(isOpened && isa<arith::AddFOp, arith::SubFOp>(op))) {
+    if (dependsOnState(result))
+      return block(op, "'" + op->getName().getStringRef() + "' is not linear in the state");
+    auto constant = dyn_cast<rec::ConstantOp>(op);
+    Term term =
+        constant && constant.getValue().isExactlyValue(1) ? Term{} : leaf({.value = result});
+    term.origin = op;
+    return Terms{term};
+  }
+
+  std::optional<Terms> x = expand(op->getOperand(0));
+  if (!x || isa<arith::NegFOp>(op))
+    return x ? std::optional(negated(*x)) : x;
+  if (isa<arith::DivFOp>(op))
+    return multiply(op, *x, {leaf({.kind = Factor::Kind::Reciprocal, .value = op->getOperand(1)})});
+  std::optional<Terms> y = expand(op->getOperand(1));
+  if (!y)
+    return y;
+  if (isa<arith::AddFOp, arith::SubFOp>(op)) {
+    llvm::append_range(*x, isa<arith::SubFOp>(op) ? negated(*y) : *y);
+    return x->size() > kMaxTerms ? block(op, "the step multiplies out into too many terms") : x;
+  }
+  std::optional<Terms> product = multiply(op, *x, *y);
+  return product && isRead ? sumOverKeys(op, *product) : product;
+}
+
+std::optional<Terms> LinearForms::expand(Value value) {
+  if (auto found = expanded.find(value); found != expanded.end())
+    return found->second;
+  std::optional<Terms> terms = expandOp(value.getDefiningOp());
+  if (!terms)
+    return terms;
+  auto order = [](const Term &term) {
+    std::vector<uint64_t> ranks;
+    for (const Factor *factor : merge(term.factors, term.reader))
+      ranks.push_back(factor->rank);
+    return std::tuple(term.isNegative, term.base, ranks);
+  };
+  std::ranges::sort(*terms, {}, order);
+  return expanded[value] = *terms;
+}
+
+} // namespace recurc

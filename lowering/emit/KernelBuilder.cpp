@@ -1,0 +1,138 @@
+#include "lowering/emit/KernelBuilder.h"
+
+#include "dialect/chunk/ChunkOps.h"
+#include "lowering/support/Types.h"
+
+using namespace mlir;
+
+namespace recurc::schedule {
+namespace {
+
+gpu::GPUFuncOp createKernel(rec::FuncOp func, StringRef name, int threads) {
+  OpBuilder b = OpBuilder::atBlockBegin(func->getBlock());
+  auto module = dyn_cast<gpu::GPUModuleOp>(func->getBlock()->front());
+  if (!module)
+    module = gpu::GPUModuleOp::create(b, func.getLoc(), "kernels");
+  b.setInsertionPointToEnd(module.getBody());
+  auto function = gpu::GPUFuncOp::create(b, module.getLoc(), name, b.getFunctionType({}, {}));
+  function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), b.getUnitAttr());
+  function.setKnownBlockSizeAttr(b.getDenseI32ArrayAttr({threads, 1, 1}));
+  return function;
+}
+
+Value appendParameter(gpu::GPUFuncOp function, const Argument &argument) {
+  Builder b(function.getContext());
+  bool isNumber = argument.kind == Argument::Kind::Size || argument.kind == Argument::Kind::Stride;
+  Type type = isNumber ? Type(b.getI64Type()) : LLVM::LLVMPointerType::get(b.getContext());
+  Block &entry = function.getBody().front();
+  Value parameter = entry.addArgument(type, function.getLoc());
+  function.setFunctionType(b.getFunctionType(entry.getArgumentTypes(), {}));
+  return parameter;
+}
+
+} // namespace
+
+KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int threads,
+                             const Target &target)
+    : target(target), function(createKernel(func, name, threads)),
+      b(func.getLoc(), &function.getBody()), frame(func, b,
+                                                   [this](const Argument &argument, unsigned) {
+                                                     return appendParameter(function, argument);
+                                                   }),
+      axes(frame.axes) {
+  frame.kernel.name = name;
+  frame.kernel.threads = savingThreads = threads;
+  block = wholeBlock =
+      b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
+}
+
+Value KernelBuilder::threadIndex() {
+  return b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::ThreadIdOp>(gpu::Dimension::x));
+}
+
+Value KernelBuilder::takeBlockIndex(Value count) {
+  Value index = b.rem(block, count);
+  block = b.div(block, count);
+  return index;
+}
+
+Value KernelBuilder::endOf(Axis axis) {
+  return axis == rec::kTime || axis == rec::kSource ? sequence.length
+         : axis == rec::kHead                       ? frame.headCount()
+                                                    : b.i32(sizeOf(axis));
+}
+
+Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned) {
+  SmallVector<Attribute> names;
+  SmallVector<Value> starts, sizes, strides;
+  for (auto dim : tensor.dims.getAsRange<rec::DimAttr>()) {
+    Axis axis = axes.axis(dim.getAxis());
+    if (axis == rec::kBatch || (axis != rec::kTime && dim.getPick().isFixed()))
+      continue;
+    int block = axis == rec::kTime ? 1 : std::max(dim.getBlock(), 1);
+    Value origin = origins[axis] ? origins[axis] : b.i32(0);
+    names.push_back(nameOf(axis));
+    strides.push_back(frame.stride(tensor, axis));
+    if (dim.getPick() != rec::Pick()) {
+      starts.push_back(frame.pickToken(dim.getPick(), sequence, origin));
+      sizes.push_back(sequence.wholeLength);
+      continue;
+    }
+    starts.push_back(axis == rec::kHead ? frame.headEntry(tensor, origin) : b.div(origin, block));
+    Value end =
+        axis == rec::kHead && !tensor.group.empty() ? frame.size(tensor.group) : endOf(axis);
+    sizes.push_back(inside.has(axis) ? b.i32(tile::kUnbounded) : b.ceilDiv(end, block));
+  }
+
+  Type element = tensor.binding.getDtype();
+  std::optional<Axis> unit = axes.find(tensor.binding.getUnitAxis());
+  bool isFeature = unit && *unit >= rec::kFirstFeature;
+  int width = std::max(tensor.binding.getAlignment() / bytesOf(element), 1);
+  if (isFeature)
+    width = std::gcd(width, sizeOf(*unit));
+  // A packed sequence may start at any token.
+  if (!unit || !tensor.dim(axes.name(*unit)) ||
+      tensor.dim(axes.name(*unit)).getPick() != rec::Pick() ||
+      (unit == rec::kTime && frame.isRagged()) || (unit != rec::kHead && !isAligned))
+    width = 1;
+  Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
+  return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
+                                b.getArrayAttr(names), starts, sizes, strides,
+                                tensor.binding.getUnitAxis(), width,
+                                unit && !isFeature && !inside.has(*unit));
+}
+
+Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
+  Value origin = b.i32(0), stride = b.i64(1);
+  return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), b.getF32Type()), pointer,
+                                offset, b.getStrArrayAttr({"word"}), origin, size, stride, "word",
+                                4, false);
+}
+
+Kernel KernelBuilder::discard() {
+  function.erase();
+  return frame.kernel;
+}
+
+Kernel KernelBuilder::finish(Plan &plan) {
+  Kernel &made = frame.kernel;
+  made.sharedBytes += target.reservedBytes;
+  // From sm_90 a kernel may start before the one ahead of it ends. The index check then waits
+  // before its first store, and a decode before its first access. Any other kernel lists what it
+  // writes, so that the runtime overlaps it only with kernels that it does not depend on.
+  bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
+  made.waitsAtStart = mayStartEarly && frame.func->hasAttr(kDecodeAttribute);
+  // Two chunked kernels would crowd the multiprocessors that come free first.
+  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty();
+  for (auto output : frame.func.getOps<rec::OutputOp>())
+    if (mayStartEarly && !made.waitsAtStart && !isChunked)
+      made.written.push_back(output.getName().str());
+  reserveSavedWords(plan);
+  frame.skipUnlessLive(sequence);
+  b.setInsertionPointToEnd(&function.getBody().front());
+  gpu::ReturnOp::create(b);
+  eraseUnused(function);
+  return frame.kernel;
+}
+
+} // namespace recurc::schedule

@@ -1,0 +1,571 @@
+// Any step, one token at a time, with its states in registers.
+#include "dialect/contract/Interface.h"
+#include "lowering/emit/ReadAhead.h"
+#include "lowering/emit/TileEmitter.h"
+#include "lowering/pipeline/Backends.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/schedule/SerialPlan.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+using tile::kLaneBits;
+constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
+/// A step of hundreds of ops gains nothing from being repeated, and takes long to compile.
+constexpr int64_t kUnrolledOps = 2048;
+constexpr size_t kMostPrefetched = 6;
+/// More threads have too few registers each to load a whole token at once.
+constexpr int kMostDecoding = 512;
+
+/// An output, and the value that a step yields for it.
+struct Yielded {
+  OutputOp output;
+  Value value;
+  bool isStepwise = false, isSummed = false;
+};
+
+class SerialEmitter : public TileEmitter {
+public:
+  SerialEmitter(KernelBuilder &kernel, const SerialPlan &plan)
+      : TileEmitter(kernel), plan(plan), scan(plan.scan), stage(plan.stage),
+        stateCount(scan.getInits().size()), whole(plan.stepLayout()),
+        ahead(kernel, plan.mostSharedBytes(kernel.target)) {
+    for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
+      auto output = cast<OutputOp>(*result.user_begin());
+      AxisSet has = axes.of(output.getDims());
+      yields.push_back(
+          {output, value, !plan.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
+    }
+    // Reductions across warps use the first bytes.
+    scratchWords = isDecode() ? 4 : 1;
+    int offset = 4 * scratchWords * plan.threads();
+    for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
+      offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
+    if (ApplyOp op = plan.applied)
+      offsets[op] = std::exchange(offset, offset + 4 * plan.extent(axes.axis(op.getAlong())) *
+                                                       plan.splitExtent());
+    kernel.frame.kernel.sharedBytes = offset;
+  }
+
+  void run() {
+    locateBlock();
+    // What a loop carries: the states that are not replayed, then the sums over tokens.
+    Code::Values carried;
+    for (size_t i = stage.replayed; i < stateCount; ++i)
+      carried.push_back(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i]))));
+    for (bool isStepwise : {true, false})
+      for (Yielded &yield : yields)
+        if (AxisSet has = axes.of(yield.output.getDims());
+            yield.isSummed && yield.isStepwise == isStepwise)
+          carried.push_back(splat(
+              0, isStepwise ? layoutFor(has) : summingLayout(groupLayout(has | AxisSet{kTime}))));
+    Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
+    auto step = [&](Value turn, ValueRange current) { return takeTurn(turn, groups, current); };
+    if (isDecode())
+      carried = decode(carried);
+    else if (scan.getNumResults() != 0)
+      carried = stage.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
+                               : loopOverTokens(groups, plan.group, carried, step);
+
+    Value *next = carried.begin();
+    for (Value result : scan.getFinalStates().drop_front(stage.replayed))
+      remember(result, *next++);
+    SmallVector<std::pair<OutputOp, Value>> written;
+    for (bool isStepwise : {true, false})
+      for (Yielded &yield : yields)
+        if (yield.isSummed && yield.isStepwise == isStepwise)
+          written.emplace_back(yield.output,
+                               isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
+        written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
+    // A final state may overwrite the initial one, which other threads may still have to read.
+    gpu::BarrierOp::create(b);
+    for (auto [output, tile] : written)
+      write(output, tile);
+  }
+
+private:
+  [[nodiscard]] bool isDecode() const {
+    return plan.isForDecode && !kernel.target.vulkan && stage.span == 0 && !stage.reverse &&
+           !plan.applied && plan.threads() <= kMostDecoding;
+  }
+
+  void locateBlock() {
+    Frame &frame = kernel.frame;
+    if (plan.split) {
+      frame.kernel.gridMultiplier =
+          llvm::divideCeil(kernel.sizeOf(*plan.split), plan.extent(*plan.split));
+      origins()[*plan.split] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
+                                     plan.extent(*plan.split));
+    }
+    origins()[kHead] =
+        b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), stage.strip)), stage.strip);
+    kernel.sequence = frame.piece(kernel.lastBlockIndex());
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), stage.strip}, frame.pieces()};
+  }
+
+  bool isSavedAtEdges(OutputOp output) {
+    return !stage.parallel && BoundTensor(output).isPerSpan();
+  }
+
+  /// The first token stands outside the loop, so that it is loaded together with the state.
+  Code::Values decode(Code::Values carried) {
+    Value zero = b.i32(0), length = kernel.sequence.length;
+    for (auto [kept, moved] : llvm::zip(carried, fullStep(zero, zero, {}, carried)))
+      kept = b.select(splat(b.less(zero, length), tile::layoutOf(kept)), moved, kept);
+    return scopedLoop(b.i32(1), length, 1, carried, [&](Value row, ValueRange current) {
+      return fullStep(zero, row, {}, current);
+    });
+  }
+
+  /// Runs `body` at the group of tokens that a turn of the loop takes.
+  void atGroup(Value turn, Value groups, function_ref<void()> body) {
+    Value first = b.mul(stage.reverse ? b.sub(b.sub(groups, 1), turn) : turn, plan.group);
+    Value outer = std::exchange(origins()[kTime], first);
+    llvm::SaveAndRestore span(kernel.sequence.span,
+                              stage.span == 0 || stage.parallel
+                                  ? kernel.sequence.span
+                                  : b.add(kernel.sequence.span, b.div(first, stage.span)));
+    body();
+    origins()[kTime] = outer;
+  }
+
+  Code::Values takeTurn(Value turn, Value groups, ValueRange current) {
+    Code::Values next;
+    if (plan.isGrouped && kernel.target.has(kAsyncCopy) &&
+        (!stage.parallel || stage.span > plan.group))
+      aheadTurn = turn;
+    atGroup(turn, groups, [&] { next = runGroup(current); });
+    aheadTurn = {};
+    // Only now is it known what a turn reads.
+    OpBuilder::InsertionGuard guard(b);
+    auto request = [&](Value later) {
+      b.when(b.less(later, groups),
+             [&] { atGroup(later, groups, [&] { ahead.request(origins(), later); }); });
+    };
+    if (ahead.isUsed()) {
+      b.setInsertionPoint(scopes.back().loop);
+      request(b.i32(0));
+      b.setInsertionPointToStart(turn.getParentBlock());
+      tile::CollectOp::create(b);
+      request(b.add(turn, 1));
+    }
+    if (plan.isGrouped && (stage.parallel || plan.isTimeMajor)) {
+      b.setInsertionPointToStart(turn.getParentBlock());
+      atGroup(b.add(turn, 1), groups, [&] { prefetch(); });
+    }
+    return next;
+  }
+
+  Code::Values runGroup(ValueRange current) {
+    Value first = origins()[kTime];
+    Value count = b.min(b.sub(kernel.sequence.length, first), plan.group);
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (isSavedAtEdges(output))
+        b.when(b.equal(b.rem(first, stage.span), 0), [&] {
+          write(output, current[cast<OpResult>(output.getValue()).getResultNumber()]);
+        });
+    Code::Values saved;
+    for (int i = 0; i < stage.replayed; ++i)
+      saved.push_back(
+          broadcast(readAhead(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
+                    layoutFor(axes.of(scan.getStates()[i]))));
+
+    inGroupLayout(first, [&] {
+      Code::Values tiles;
+      for (Value value : plan.staged)
+        tiles.push_back(emit(value, groupLayout(axes.of(value))));
+      for (auto [value, tile] : llvm::zip(plan.staged, tiles))
+        tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
+    });
+    auto groupSums = static_cast<size_t>(
+        llvm::count_if(yields, [](Yielded &x) { return x.isSummed && !x.isStepwise; }));
+    Code::Values next(current.drop_back(groupSums));
+    if (!plan.stepwise.empty() || !plan.staged.empty() || !plan.isGrouped || !next.empty()) {
+      synchronize();
+      // Warps that would only repeat the first one's steps leave them out.
+      if (plan.isGrouped && kernel.target.hasWholeWarps() &&
+          llvm::none_of(whole.getThreads().drop_front(kLaneBits),
+                        [](tile::Digit x) { return x.axis; }))
+        count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
+      next = stage.replayed != 0 ? replay(first, count, saved, next)
+                                 : advance(first, count, next, false);
+      synchronize();
+    }
+    inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
+    return next;
+  }
+
+  /// A value that belongs to the group as a whole.
+  Value readAhead(Value value, LayoutAttr layout) {
+    Value tile = aheadTurn && value.getDefiningOp<InputOp>()
+                     ? ahead.receive(value, layout, origins(), aheadTurn)
+                     : Value();
+    return tile ? tile : TileEmitter::produce(value, layout);
+  }
+
+  /// Brings into the cache the group's inputs that are not read ahead: if there are many, only
+  /// those that the steps need.
+  void prefetch() {
+    llvm::SetVector<Value> needed = plan.staged;
+    auto inputs = llvm::filter_to_vector(kernel.frame.func.getOps<InputOp>(), [&](InputOp x) {
+      return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1 && !ahead.covers(x);
+    });
+    if (inputs.size() <= kMostPrefetched)
+      needed.insert_range(inputs);
+    for (size_t i = 0; i < needed.size(); ++i) {
+      Operation *op = needed[i].getDefiningOp();
+      needed.insert_range(op->getOperands());
+      if (AxisSet has = axes.of(needed[i]);
+          isa<InputOp>(op) && has.has(kTime) && !ahead.covers(needed[i]))
+        tile::PrefetchOp::create(b, kernel.window(BoundTensor(op), origins()), groupLayout(has));
+    }
+  }
+
+  void synchronize() {
+    if (plan.isGrouped)
+      gpu::BarrierOp::create(b);
+  }
+
+  /// Its values are forgotten afterwards, since the steps need the registers. A replay cannot even
+  /// spare them for addresses, so those depend on the sign of a number that is never negative.
+  void inGroupLayout(Value positive, function_ref<void()> body) {
+    llvm::SaveAndRestore phase(isInGroup, true);
+    scoped([&] {
+      if (stage.replayed != 0)
+        origins()[kHead] = b.add(origins()[kHead], b.shiftRight(positive, 31));
+      body();
+    });
+  }
+
+  void finishGroup(ValueRange sums, Code::Values &next) {
+    SmallVector<std::pair<OutputOp, Value>> written;
+    for (Yielded &yield : yields) {
+      if (yield.isStepwise)
+        continue;
+      AxisSet has = axes.of(yield.output.getDims()) | AxisSet{kTime};
+      // What only passes through takes the layout that suits its own tensor.
+      bool isByRows = !yield.isSummed && plan.exported.contains(yield.value) &&
+                      BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
+      Value tile =
+          emit(yield.value, isByRows ? project(plan.rowLayout(has), has) : groupLayout(has));
+      if (!yield.isSummed) {
+        written.emplace_back(yield.output, tile);
+        continue;
+      }
+      next.push_back(addOwnTokens(sums.front(), fillPadding(tile, kTime, 0)));
+      sums = sums.drop_front();
+    }
+    for (auto [output, tile] : written)
+      write(output, tile);
+  }
+
+  /// How many steps are emitted in a row.
+  [[nodiscard]] int unrolling() const {
+    int64_t held = std::max<int64_t>(1, plan.registers) * std::max(stage.replayed, 1);
+    if (!plan.isGrouped && stage.replayed == 0)
+      return 1;
+    auto ops = static_cast<int64_t>(ScanOp(scan).getBody()->getOperations().size());
+    int64_t tokens = std::min(
+        {kUnrolledRegisters / held, kUnrolledOps / ops, kMostUnrolled, int64_t{plan.group}});
+    return static_cast<int>(llvm::bit_floor<uint64_t>(std::max<int64_t>(tokens, 1)));
+  }
+
+  /// The first `count` steps of a group. With `isReplay`, only the replayed states move.
+  Code::Values advance(Value first, Value count, Code::Values carried, bool isReplay) {
+    int tokens = unrolling();
+    Value rounded = b.bitAnd(count, -tokens);
+    auto run = [&](Value from, Value to, int step) {
+      carried = scopedLoop(from, to, step, carried, [&](Value row, ValueRange current) {
+        Code::Values moved(current);
+        for (int i = 0; i < step; ++i)
+          moved =
+              isReplay
+                  ? replayStep(first, b.add(row, i), moved)
+                  : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i),
+                             {}, moved, step);
+        flushStores();
+        return moved;
+      });
+    };
+    run(b.i32(0), rounded, tokens);
+    if (tokens > 1 && !isReplay)
+      run(rounded, count, 1);
+    return carried;
+  }
+
+  /// Takes a span from its end, a few tokens at a time. Each few replay the span up to them and
+  /// keep their own states in registers, so the span's length costs time and not memory.
+  Code::Values replay(Value first, Value count, const Code::Values &saved, Code::Values carried) {
+    int tokens = unrolling();
+    auto run = [&](Value from, Value to, int step) {
+      carried = scopedLoop(from, to, step, carried, [&](Value index, ValueRange current) {
+        Value row = b.sub(b.sub(b.add(from, to), index), step), aligned = b.bitAnd(row, -tokens);
+        SmallVector<Code::Values> history{advance(first, aligned, saved, true)};
+        if (step < tokens)
+          history[0] = scopedLoop(aligned, row, 1, history[0], [&](Value at, ValueRange states) {
+            return replayStep(first, at, states);
+          });
+        for (int i = 1; i < step; ++i)
+          history.push_back(replayStep(first, b.add(row, i - 1), history.back()));
+        Code::Values moved(current);
+        for (int i = step - 1; i >= 0; --i) {
+          moved = fullStep(first, b.add(row, i), history[i], moved, step);
+          flushStores();
+        }
+        return moved;
+      });
+    };
+    Value rounded = b.bitAnd(count, -tokens);
+    if (tokens > 1)
+      run(rounded, count, 1);
+    run(b.i32(0), rounded, tokens);
+    return carried;
+  }
+
+  void atToken(Value first, Value row, ValueRange states, function_ref<void()> body) {
+    scoped([&] {
+      origins()[kTime] = b.add(first, row);
+      tokenRow = row;
+      for (auto [state, tile] : llvm::zip(scan.getStates(), states))
+        remember(state, tile);
+      body();
+    });
+  }
+
+  Code::Values replayStep(Value first, Value row, ValueRange states) {
+    Code::Values next;
+    atToken(first, row, states, [&] {
+      for (auto [value, tile] : llvm::zip(scan.getNextStates(), states))
+        next.push_back(emit(value, tile::layoutOf(tile)));
+    });
+    return next;
+  }
+
+  /// It is one of so many `tokens` that are emitted in a row.
+  Code::Values fullStep(Value first, Value row, ValueRange replayed, ValueRange carried,
+                        int tokens = 1) {
+    Code::Values states(replayed), next;
+    llvm::append_range(states, carried);
+    atToken(first, row, states, [&] {
+      // No load moves above the barriers of a reduction.
+      for (auto input : kernel.frame.func.getOps<InputOp>())
+        if (isDecode() && axes.of(input).has(kTime))
+          emit(input, layoutFor(axes.of(input)));
+      for (size_t i = replayed.size(); i < stateCount; ++i)
+        next.push_back(emit(scan.getNextStates()[i], tile::layoutOf(states[i])));
+      for (Yielded &yield : yields) {
+        if (!yield.isStepwise)
+          continue;
+        Value tile = emit(yield.value, layoutFor(axes.of(yield.output.getDims())));
+        yield.isSummed ? next.push_back(b.addf(carried[next.size()], tile))
+                       : write(yield.output, tile);
+      }
+      for (Value value : plan.exported)
+        exportValue(value, tokens);
+    });
+    return next;
+  }
+
+  /// A sum that only the group needs is left spread over lanes, and in parts for each warp. Where
+  /// a token has fewer totals than lanes, those of a few tokens are shared out together.
+  void exportValue(Value value, int tokens) {
+    auto sum = value.getDefiningOp<ContractOp>();
+    Value tile = recall(value, layoutFor(axes.of(value))), part = b.i32(0);
+    if (tile || !sum) {
+      pendingStores.emplace_back(emit(value, layoutFor(axes.of(value))),
+                                 rowsOf(value, tokenRow, 1));
+      return;
+    }
+    Axis axis = axes.axis(sum.getAxis());
+    StringAttr name = kernel.nameOf(axis);
+    LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
+    ArrayRef<tile::Digit> threads = layout.getThreads();
+    if (plan.partsOf(value) > 1) {
+      threads = threads.take_front(kLaneBits);
+      part = b.shiftRight(kernel.threadIndex(), kLaneBits);
+    }
+    SmallVector<tile::Digit> registers(layout.without(name).getRegisters());
+    Code::Values &held = unsummed[value];
+    held.insert(stage.reverse ? held.begin() : held.end(),
+                renamed(sumOwn(termsOf(sum, layout), axis), registers, threads));
+    int lanes = 1 << llvm::count_if(threads.take_front(kLaneBits),
+                                    [&](tile::Digit x) { return x.axis == name; });
+    auto count = static_cast<int>(held.size());
+    if (count < std::min(tokens, lanes / std::gcd(lanes, layout.without(name).registerCount())))
+      return;
+    registers.push_back({kernel.nameOf(kTime), count, 1});
+    tile = b.make<tile::SpliceOp>(
+        LayoutAttr::of(b.getContext(), registers, threads).tileOf(b.getF32Type()),
+        std::exchange(held, {}), axes.name(kTime), 0);
+    Value row = stage.reverse ? tokenRow : b.sub(tokenRow, count - 1);
+    pendingStores.emplace_back(scatteredSum(tile, axis),
+                               rowsOf(value, b.add(b.mul(part, plan.group), row), count));
+  }
+
+  /// ptxas moves no load above a store to shared memory, so stores wait for the last of a few
+  /// steps.
+  void flushStores() {
+    for (auto [tile, buffer] : std::exchange(pendingStores, {}))
+      tile::StoreOp::create(b, tile, buffer, b.i32(0));
+  }
+
+  /// So many rows of the value's buffer. Each warp's part has a group of them.
+  Value rowsOf(Value value, Value first, int rows) {
+    SmallVector<Axis> inner = (axes.of(value) & axes.tiled()).list();
+    StringAttr none = b.getStringAttr("");
+    int pitch = plan.pitch(axes.of(value));
+    auto type = BufferType::get(
+        b.getContext(), b.getF32Type(), rows == 1 ? none : kernel.nameOf(kTime), rows,
+        inner.empty() ? none : kernel.nameOf(inner[0]), plan.columns(axes.of(value)), pitch);
+    return b.make<tile::ViewOp>(type, b.add(b.mul(first, 4 * pitch), offsets[value]));
+  }
+  Value bufferOf(Value value, int part) {
+    return rowsOf(value, b.i32(int64_t{part} * plan.group), plan.group);
+  }
+
+  LayoutAttr groupLayout(AxisSet has) { return project(plan.groupLayout(has), has); }
+
+  /// The operand goes to shared memory, where every thread reads one row of it after another.
+  Value apply(ApplyOp op, LayoutAttr layout) {
+    constexpr int kColumnsAtOnce = 64;
+    Axis rows = axes.axis(op.getAlong()), columns = axes.axis(op.getAxis());
+    StringAttr none = b.getStringAttr(""), other = plan.split ? kernel.nameOf(*plan.split) : none;
+    int width = plan.splitExtent(), start = offsets[op];
+    auto view = [&](StringAttr axis, int count, Value offset) {
+      return b.make<tile::ViewOp>(
+          BufferType::get(b.getContext(), b.getF32Type(), axis, count, other, width, width),
+          offset);
+    };
+    Value operand = emit(op.getInput(), layout);
+    gpu::BarrierOp::create(b);
+    tile::StoreOp::create(b, operand, view(kernel.nameOf(rows), plan.extent(rows), b.i32(start)),
+                          b.i32(0));
+    gpu::BarrierOp::create(b);
+
+    LayoutAttr ofColumn = project(layout, {rows}), ofRow = layout.without(kernel.nameOf(rows));
+    int step = std::gcd(kernel.sizeOf(columns), kColumnsAtOnce);
+    auto addColumns = [&](Value first, ValueRange sums) {
+      Code::Values entries;
+      for (int i = 0; i < step; ++i) {
+        origins()[columns] = b.add(first, i);
+        Value window = kernel.window(BoundTensor(op.getMatrix().getDefiningOp()), origins(), false);
+        entries.push_back(b.make<tile::ReadOp>(ofColumn.tileOf(b.getF32Type()), window));
+      }
+      Value sum = sums[0];
+      for (int i = 0; i < step; ++i) {
+        Value buffer = view(none, 1, b.add(b.mul(b.add(first, i), 4 * width), start));
+        Value row = b.make<tile::LoadOp>(ofRow.tileOf(b.getF32Type()), buffer, b.i32(0));
+        Value entry = broadcast(entries[i], layout);
+        sum = b.addf(sum, b.mulf(entry, broadcast(row, layout)));
+      }
+      return Code::Values{sum};
+    };
+    return scopedLoop(b.i32(0), kernel.sizeOf(columns), step, splat(0, layout), addColumns)[0];
+  }
+
+  Value produce(Value value, LayoutAttr layout) override {
+    if (auto op = value.getDefiningOp<ApplyOp>())
+      return apply(op, layout);
+    auto load = [&](Value buffer, LayoutAttr as) {
+      return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
+    };
+    if (!isInGroup && plan.staged.contains(value))
+      return load(rowsOf(value, tokenRow, 1), layout);
+    if (isInGroup && axes.of(value).has(kTime) && value.getDefiningOp<InputOp>() &&
+        !plan.exported.contains(value))
+      return readAhead(value, layout);
+    if (!isInGroup || !plan.exported.contains(value))
+      return TileEmitter::produce(value, layout);
+    Value total = load(bufferOf(value, 0), layout);
+    for (int part = 1; part < plan.partsOf(value); ++part)
+      total = b.addf(total, load(bufferOf(value, part), layout));
+    return total;
+  }
+
+  LayoutAttr layoutFor(AxisSet has) override {
+    return isInGroup ? groupLayout(has) : project(whole, has);
+  }
+  size_t scopeFor(Value value) override {
+    bool varies = axes.of(value).has(kTime) || (isInGroup && !isHoistable(value));
+    return varies ? scopes.size() - 1 : 0;
+  }
+  /// In a group, what the steps compute can only be loaded after them.
+  bool isHoistable(Value value) {
+    if (auto found = hoistable.find(value); found != hoistable.end())
+      return found->second;
+    bool result =
+        !plan.exported.contains(value) &&
+        llvm::all_of(value.getDefiningOp()->getOperands(), [&](Value x) { return isHoistable(x); });
+    return hoistable[value] = result;
+  }
+  bool isPadded(Axis axis) override {
+    if (axis == kHead && plan.hasWholeStrips)
+      return false;
+    return axis < kFirstFeature ||
+           (isInGroup ? plan.columns({axis}) : plan.extent(axis)) != kernel.sizeOf(axis);
+  }
+
+  const SerialPlan &plan;
+  ScanOp scan;
+  const Stage &stage;
+  size_t stateCount;
+  LayoutAttr whole;
+  SmallVector<Yielded> yields;
+  DenseMap<Value, int> offsets;
+  DenseMap<Value, bool> hoistable;
+  bool isInGroup = false;
+  /// The current step's place in its group.
+  Value tokenRow;
+  SmallVector<std::pair<Value, Value>> pendingStores;
+  /// For each exported sum, a thread's own part of it at the last few tokens, in their order.
+  DenseMap<Value, Code::Values> unsummed;
+  ReadAhead ahead;
+  /// The loop's turn, if its inputs are read ahead.
+  Value aheadTurn;
+};
+
+} // namespace
+} // namespace recurc::schedule
+
+LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &plan) {
+  using namespace schedule;
+  foldExponentScales(func);
+  if (failed(normalize(func)))
+    return failure();
+  // An expansion may put another rotation in the steps, so it is all or none.
+  SerialPlan spread(func, target);
+  if (func.walk([&](Operation *op) {
+            return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt()
+                                                                       : WalkResult::advance();
+          })
+          .wasInterrupted()) {
+    if (failed(expandToSums(func)))
+      return failure();
+    spread = SerialPlan(func, target);
+  }
+  if (spread.registers > kMostRegisters)
+    return emitError(spread.scan.getLoc(),
+                     "one head's values are too large for a block's registers; "
+                     "use smaller feature sizes, or the CPU");
+  KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads(), target);
+  SerialEmitter(kernel, spread).run();
+  Variant variant{.kernel = kernel.finish(plan),
+                  .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
+                            " of " + func.getHeadAxis().str() + " in a block"}};
+  // Registers are not given up for blocks that would find no shared memory.
+  variant.blocksPerProcessor =
+      std::clamp(target.blocksThatFit(variant.kernel.sharedBytes), 1, spread.blocksPerProcessor());
+  if (spread.isGrouped)
+    variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +
+                            " tokens at once");
+  plan.steps.back().variants = {variant};
+  func.erase();
+  return success();
+}

@@ -1,0 +1,95 @@
+// A sequence that several launches take in turn, each a slab of its tokens. Vulkan bounds the work
+// of a dispatch that way, and CUDA fills every wave of blocks.
+#include "lowering/emit/TileEmitter.h"
+
+using namespace mlir;
+
+namespace recurc::schedule {
+namespace {
+
+/// Neighbouring threads keep neighbouring runs of a tile's words.
+int runOf(Value tile) { return std::gcd(tile::layoutOf(tile).registerCount(), 4); }
+
+} // namespace
+
+void KernelBuilder::stagger(int threads) {
+  Value task = b.add(frame.size(kFirstTask), block), blocks = frame.size(kBlocksInSlab);
+  block = wholeBlock = b.rem(task, blocks);
+  slab = b.div(task, blocks);
+  savingThreads = threads;
+}
+
+Value KernelBuilder::savedWindow(int firstWord, int run) {
+  Value pointer =
+      frame.argument({Argument::Kind::Pointer, slab ? kSaved : "~" + frame.kernel.name});
+  Value offset = b.mul(b.add(b.mul(b.widen(wholeBlock), savedWords), firstWord), savingThreads);
+  return wordWindow(pointer, b.add(offset, b.widen(b.mul(threadIndex(), run))),
+                    b.i32(tile::kUnbounded));
+}
+
+void KernelBuilder::reserveSavedWords(Plan &plan) {
+  Kernel &made = frame.kernel;
+  if (slab) {
+    made.savedBytes = int64_t{4} * savingThreads * savedWords;
+  } else if (savedWords != 0) {
+    auto step = static_cast<int>(plan.steps.size()) - 1;
+    std::vector<Count> shape = made.grid;
+    shape.push_back({kSlab, made.slabTokens});
+    shape.push_back({"", made.gridMultiplier * savingThreads * savedWords});
+    plan.temporaries.push_back(
+        {"~" + made.name, 4, std::vector<std::string>(shape.size()), shape, step, step});
+  }
+}
+
+Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRange inits,
+                                         function_ref<Code::Values(Value, ValueRange)> body) {
+  Value first = b.i32(0), end = steps, isResumed, goesOn, isLast;
+  if (kernel.slab) {
+    Value next = b.add(kernel.slab, 1), slabs = kernel.frame.size(kSlabCount);
+    isResumed = b.less(first, kernel.slab), goesOn = b.less(next, slabs);
+    isLast = b.equal(next, slabs);
+    b.when(b.less(b.i32(1), slabs), [&] { tile::FollowOp::create(b); });
+  } else if (kernel.target.vulkan) {
+    int tokens = kernel.frame.kernel.slabTokens = kernel.target.vulkan->slab;
+    first = b.mul(kernel.frame.size(kSlab), tokens / tokensInStep);
+    end = b.min(b.add(first, tokens / tokensInStep), steps);
+    isResumed = b.bitAnd(b.less(b.i32(0), first), b.less(first, steps));
+    goesOn = b.less(end, steps);
+    isLast = b.bitAnd(b.bitOr(b.equal(first, 0), isResumed), b.equal(end, steps));
+  } else {
+    return scopedLoop(first, end, 1, inits, body);
+  }
+
+  SmallVector<int> starts;
+  for (Value tile : inits)
+    starts.push_back(
+        std::exchange(kernel.savedWords, kernel.savedWords + tile::layoutOf(tile).registerCount()));
+  auto flatType = [&](Value tile) {
+    StringAttr word = b.getStringAttr("word");
+    int run = runOf(tile), runs = tile::layoutOf(tile).registerCount() / run;
+    return LayoutAttr::of(b.getContext(),
+                          {{word, run, 1}, {word, runs, run * kernel.savingThreads}}, {})
+        .tileOf(b.getF32Type());
+  };
+  // A loop of one turn or none, since a select would hold both tiles at once.
+  Value turns = b.make<arith::ExtUIOp>(b.getI32Type(), isResumed);
+  Code::Values carried = b.loop(b.i32(0), turns, 1, inits, [&](Value, ValueRange) {
+    Code::Values saved;
+    for (auto [init, start] : llvm::zip(inits, starts)) {
+      Value flat = b.make<tile::ReadOp>(flatType(init), kernel.savedWindow(start, runOf(init)));
+      saved.push_back(b.make<tile::RenameOp>(init.getType(), flat));
+    }
+    return saved;
+  });
+  carried = scopedLoop(first, end, 1, carried, body);
+  b.when(goesOn, [&] {
+    for (auto [tile, start] : llvm::zip(carried, starts)) {
+      Value flat = b.make<tile::RenameOp>(flatType(tile), tile);
+      tile::WriteOp::create(b, flat, kernel.savedWindow(start, runOf(tile)));
+    }
+  });
+  b.setInsertionPointToStart(scf::IfOp::create(b, isLast, /*withElseRegion=*/false).thenBlock());
+  return carried;
+}
+
+} // namespace recurc::schedule

@@ -1,0 +1,238 @@
+#include "lowering/emit/TileEmitter.h"
+
+#include "lowering/rec/Rewrites.h"
+
+using namespace mlir;
+
+namespace recurc::schedule {
+
+TileEmitter::TileEmitter(KernelBuilder &kernel)
+    : kernel(kernel), b(kernel.b), axes(kernel.axes), scopes(1) {}
+
+Value TileEmitter::remember(Value value, Value tile, int part) {
+  return scopes.back().tiles[{value, tile::layoutOf(tile), part}] = tile;
+}
+
+Value TileEmitter::recall(Value value, LayoutAttr layout, int part) {
+  for (Scope &scope : llvm::reverse(scopes))
+    if (Value tile = scope.tiles.lookup({value, layout, part}))
+      return tile;
+  return {};
+}
+
+void TileEmitter::scoped(function_ref<void()> body) {
+  scopes.push_back(Scope{origins(), nullptr, decltype(Scope::tiles)()});
+  body();
+  scopes.pop_back();
+}
+
+Code::Values TileEmitter::scopedLoop(Value from, Code::Operand to, int step, ValueRange carried,
+                                     function_ref<Code::Values(Value, ValueRange)> body) {
+  return b.loop(from, to, step, carried, [&](Value index, ValueRange current) {
+    Code::Values next;
+    scoped([&] {
+      scopes.back().loop = index.getParentBlock()->getParentOp();
+      next = body(index, current);
+    });
+    return next;
+  });
+}
+
+Value TileEmitter::inScope(size_t level, function_ref<Value()> body) {
+  if (level + 1 >= scopes.size())
+    return body();
+  auto firstInner = scopes.begin() + static_cast<ptrdiff_t>(level) + 1;
+  std::vector<Scope> inner(std::make_move_iterator(firstInner),
+                           std::make_move_iterator(scopes.end()));
+  scopes.resize(level + 1);
+  OpBuilder::InsertionGuard guard(b);
+  if (auto first = llvm::find_if(inner, [](const Scope &x) { return x.loop != nullptr; });
+      first != inner.end())
+    b.setInsertionPoint(first->loop);
+  Value result = body();
+  std::ranges::move(inner, std::back_inserter(scopes));
+  return result;
+}
+
+LayoutAttr TileEmitter::project(LayoutAttr layout, AxisSet kept) {
+  return layout.project([&](StringAttr name) { return kept.has(axes.axis(name)); });
+}
+
+Value TileEmitter::splat(Value scalar, LayoutAttr layout) {
+  return b.make<tile::SplatOp>(layout.tileOf(scalar.getType()), scalar);
+}
+
+Value TileEmitter::broadcast(Value tile, LayoutAttr layout) {
+  if (tile::layoutOf(tile) == layout)
+    return tile;
+  return b.make<tile::BroadcastOp>(layout.tileOf(getElementTypeOrSelf(tile)), tile);
+}
+
+Value TileEmitter::indexAlong(Axis axis, LayoutAttr layout) {
+  return b.make<tile::IndexOp>(layout.tileOf(b.getI32Type()), kernel.nameOf(axis));
+}
+
+Value TileEmitter::fillPadding(Value tile, Axis axis, double filler) {
+  if (!isPadded(axis))
+    return tile;
+  LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
+  Value end = kernel.endOf(axis), origin = origins()[axis == rec::kSource ? rec::kTime : axis];
+  Value count = origin ? b.sub(end, origin) : end;
+  Value index = indexAlong(axis, line);
+  Value isInside = broadcast(b.less(index, splat(count, line)), layout);
+  return b.select(isInside, tile, splat(filler, layout));
+}
+
+bool TileEmitter::vanishesOnPadding(Value value, Axis axis) {
+  // Any factor that is not known to be finite there might be infinite or NaN, unless it vanishes.
+  llvm::SetVector<Value> wild;
+  wild.insert(value);
+  for (size_t i = 0; i < wild.size(); ++i) {
+    Operation *op = wild[i].getDefiningOp();
+    if (!isa_and_present<arith::MulFOp, rec::InputOp>(op) || !axes.of(wild[i]).has(axis))
+      return false;
+    auto factors = llvm::filter_to_vector(op->getOperands(),
+                                          [&](Value x) { return !isFiniteOnPadding(x, axis); });
+    if (isa<arith::MulFOp>(op) && factors.empty())
+      return false;
+    wild.insert_range(factors);
+  }
+  return true;
+}
+
+Value TileEmitter::summand(Value value, LayoutAttr layout, Axis axis) {
+  Value tile = emit(value, layout);
+  return vanishesOnPadding(value, axis) ? tile : fillPadding(tile, axis, 0);
+}
+
+Value TileEmitter::reduce(tile::Combiner kind, Value tile, Axis axis) {
+  LayoutAttr result = tile::layoutOf(tile).without(kernel.nameOf(axis));
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis), 0,
+                                scratchWords);
+}
+
+LayoutAttr TileEmitter::summingLayout(LayoutAttr layout) {
+  return LayoutAttr::get(b.getContext(), layout.without(kernel.nameOf(rec::kTime)).getRegisters(),
+                         layout.getThreads());
+}
+
+Value TileEmitter::renamed(Value tile, ArrayRef<tile::Digit> registers,
+                           ArrayRef<tile::Digit> threads) {
+  return b.make<tile::RenameOp>(
+      LayoutAttr::get(b.getContext(), registers, threads).tileOf(b.getF32Type()), tile);
+}
+
+Value TileEmitter::sumOwn(Value tile, Axis axis) {
+  return reduce(tile::Combiner::Sum, renamed(tile, tile::layoutOf(tile).getRegisters(), {}), axis);
+}
+
+Value TileEmitter::addOwnTokens(Value sum, Value tile) {
+  return b.addf(sum, b.make<tile::RenameOp>(sum.getType(), sumOwn(tile, rec::kTime)));
+}
+
+Value TileEmitter::scatteredSum(Value tile, Axis axis) {
+  LayoutAttr result = tile::layoutOf(tile).scattered(kernel.nameOf(axis));
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), tile::Combiner::Sum, tile,
+                                axes.name(axis), 0, scratchWords);
+}
+
+Value TileEmitter::termsOf(rec::ContractOp sum, LayoutAttr layout) {
+  Axis axis = axes.axis(sum.getAxis());
+  Value left = summand(sum.getLhs(), layout, axis);
+  return b.mulf(left, summand(sum.getRhs(), layout, axis));
+}
+
+Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
+  Axis axis = axes.axis(op->getAttrOfType<StringAttr>("axis"));
+  layout = project(layout, axes.of(op->getResult(0)) | AxisSet{axis});
+  auto reduction = dyn_cast<rec::ReduceOp>(op);
+  if (!reduction)
+    return reduce(tile::Combiner::Sum, termsOf(cast<rec::ContractOp>(op), layout), axis);
+  bool isMax = reduction.getKind() == rec::Reduction::Max;
+  Value tile = fillPadding(emit(reduction.getInput(), layout), axis, isMax ? -INFINITY : INFINITY);
+  return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
+}
+
+Value TileEmitter::negateEvenEntries(Value tile, Axis axis) {
+  LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
+  Value one = splat(b.i32(1), line);
+  Value isOdd = b.equal(b.bitAnd(indexAlong(axis, line), one), one);
+  return b.select(broadcast(isOdd, layout), tile, b.make<arith::NegFOp>(tile));
+}
+
+/// x cos θ ± partner(x) sin θ. A warp must hold all the angles.
+Value TileEmitter::rotate(rec::RotateOp op, LayoutAttr layout) {
+  Axis entries = axes.axis(op.getAlong()), angles = axes.axis(op.getAngleAxis());
+  Value angle = emit(op.getAngle(), layoutFor(axes.of(op.getAngle()) | AxisSet{angles}));
+  LayoutAttr spread = project(layout, axes.of(op.getAngle()) | AxisSet{entries}),
+             line = project(layout, {entries});
+  Value isTurned = broadcast(
+      b.less(indexAlong(entries, line), splat(b.i32(int64_t{2} * kernel.sizeOf(angles)), line)),
+      spread);
+  auto forEntries = [&](Value tile, double rest) {
+    tile = b.make<tile::SpreadOp>(spread.tileOf(b.getF32Type()), tile, op.getAngleAxis(),
+                                  op.getAlong());
+    return broadcast(b.select(isTurned, tile, splat(rest, spread)), layout);
+  };
+  // A wrapped angle has only an absolute accuracy, which the special-function unit keeps.
+  auto wrap = op.getAngle().getDefiningOp<rec::WrapOp>();
+  auto flags = wrap && wrap.getPeriodAttr().getValueAsDouble() < 7 ? arith::FastMathFlags::afn
+                                                                   : arith::FastMathFlags::none;
+  Value cosine = forEntries(b.make<math::CosOp>(angle, flags), 1);
+  Value sine = negateEvenEntries(forEntries(b.make<math::SinOp>(angle, flags), 0), entries);
+  Value x = emit(op.getInput(), layout), straight = b.mulf(x, cosine);
+  Value crossed = b.mulf(b.make<tile::ExchangeOp>(x, op.getAlong(), 1), sine);
+  return op.getBack() ? b.subf(straight, crossed) : b.addf(straight, crossed);
+}
+
+Value TileEmitter::produce(Value value, LayoutAttr layout) {
+  Operation *op = value.getDefiningOp();
+  if (auto constant = dyn_cast<rec::ConstantOp>(op))
+    return splat(constant.getValueAttr().getValueAsDouble(), layout);
+  if (isa<arith::ConstantOp>(op))
+    return splat(b.clone(*op)->getResult(0), layout);
+  if (isa<rec::InputOp>(op))
+    return b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()),
+                                kernel.window(BoundTensor(op), origins()));
+  if (auto index = dyn_cast<rec::IndexOp>(op)) {
+    Axis axis = axes.axis(index.getAlong());
+    Value position = indexAlong(axis, layout);
+    if (origins()[axis])
+      position = b.add(position, splat(origins()[axis], layout));
+    return b.make<arith::SIToFPOp>(layout.tileOf(b.getF32Type()), position);
+  }
+  if (auto query = dyn_cast<rec::HasTokenOp>(op)) {
+    Value token = splat(
+        kernel.frame.pickToken(query.getPick(), kernel.sequence, origins()[rec::kTime]), layout);
+    if (!query.getPick().isFixed())
+      token = b.add(token, indexAlong(rec::kTime, layout));
+    Value exists = b.inRange(token, splat(kernel.sequence.wholeLength, layout));
+    return b.make<arith::UIToFPOp>(layout.tileOf(b.getF32Type()), exists);
+  }
+  if (auto wrap = dyn_cast<rec::WrapOp>(op)) {
+    Value x = emit(wrap.getInput(), layout);
+    return wrapped(b, x, splat(wrap.getPeriodAttr().getValueAsDouble(), layout));
+  }
+  if (auto rotation = dyn_cast<rec::RotateOp>(op))
+    return rotate(rotation, layout);
+  if (auto partner = dyn_cast<rec::PartnerOp>(op))
+    return b.make<tile::ExchangeOp>(emit(partner.getInput(), layout), partner.getAlong(), 1);
+  if (isa<rec::ContractOp, rec::ReduceOp>(op))
+    return emitReduction(op, layoutFor(axes.of(value) | axes.summedBy(op)));
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return emit(x, layout); });
+  return b.remake(op, operands, layout.tileOf(value.getType()));
+}
+
+Value TileEmitter::emit(Value value, LayoutAttr layout) {
+  LayoutAttr own = project(layout, axes.of(value));
+  Value tile = recall(value, own);
+  if (!tile)
+    tile = inScope(scopeFor(value), [&] { return remember(value, produce(value, own)); });
+  return broadcast(tile, layout);
+}
+
+void TileEmitter::write(rec::OutputOp output, Value tile) {
+  tile::WriteOp::create(b, tile, kernel.window(BoundTensor(output), origins()));
+}
+
+} // namespace recurc::schedule

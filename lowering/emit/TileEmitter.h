@@ -1,0 +1,92 @@
+// Computes a spec's values as tiles, on demand and in whatever layout the user needs. A schedule
+// derives from this, and supplies the values that it gets in some other way.
+#pragma once
+
+#include "lowering/emit/KernelBuilder.h"
+
+#include <map>
+
+namespace recurc::schedule {
+
+class TileEmitter {
+public:
+  explicit TileEmitter(KernelBuilder &kernel);
+  virtual ~TileEmitter() = default;
+
+protected:
+  /// The value, repeated along the axes of the layout that it lacks.
+  Value emit(Value value, LayoutAttr layout);
+  /// The layout has no axis that the value lacks. This handles constants, inputs, elementwise ops
+  /// and reductions.
+  virtual Value produce(Value value, LayoutAttr layout);
+  /// A layout that covers these axes, and agrees with every other that the schedule uses for them.
+  virtual LayoutAttr layoutFor(AxisSet axes) = 0;
+  /// The outermost scope that can compute the value.
+  virtual size_t scopeFor(Value value) { return scopes.size() - 1; }
+  /// Whether a tile may reach past the end of the axis.
+  virtual bool isPadded(Axis axis) = 0;
+  virtual bool isFiniteOnPadding(Value value, Axis axis) { return !axes.of(value).has(axis); }
+
+  /// Records a value's tile in the current scope. `part` tells apart several tiles of one value.
+  Value remember(Value value, Value tile, int part = 0);
+  /// Null if it has not been computed.
+  Value recall(Value value, LayoutAttr layout, int part = 0);
+
+  /// Runs `body` in a new scope, at the start of a loop's body.
+  Code::Values scopedLoop(Value from, Code::Operand to, int step, mlir::ValueRange carried,
+                          llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
+  /// The loop through a whole sequence. Where a dispatch takes one slab of it, what is carried
+  /// waits in memory for the next, and the rest of the kernel runs only after the last.
+  Code::Values loopOverTokens(Value steps, int tokensInStep, mlir::ValueRange inits,
+                              llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
+  /// Runs `body` in a new scope, in place.
+  void scoped(llvm::function_ref<void()> body);
+  /// Runs `body` in an enclosing scope, before the loop that leads from it to the current one.
+  Value inScope(size_t level, llvm::function_ref<Value()> body);
+  Origins &origins() { return scopes.back().origins; }
+
+  LayoutAttr project(LayoutAttr layout, AxisSet kept);
+  Value splat(Value scalar, LayoutAttr layout);
+  Value splat(double number, LayoutAttr layout) { return splat(b.f32(number), layout); }
+  Value broadcast(Value tile, LayoutAttr layout);
+  /// Coordinates within the tile.
+  Value indexAlong(Axis axis, LayoutAttr layout);
+  /// Replaces the elements past the end of the axis.
+  Value fillPadding(Value tile, Axis axis, double filler);
+  /// Whether the value is zero past the end of the axis, because its inputs are read as zero there.
+  virtual bool vanishesOnPadding(Value value, Axis axis);
+  /// The value with zeros past the end of the axis, ready to be summed along it.
+  Value summand(Value value, LayoutAttr layout, Axis axis);
+  Value reduce(tile::Combiner kind, Value tile, Axis axis);
+  Value renamed(Value tile, llvm::ArrayRef<tile::Digit> registers,
+                llvm::ArrayRef<tile::Digit> threads);
+  /// Each thread's sum of the elements that it holds. The layout has no threads.
+  Value sumOwn(Value tile, Axis axis);
+  /// A running sum over tokens keeps one register for all of a thread's tokens in a tile.
+  LayoutAttr summingLayout(LayoutAttr layout);
+  Value addOwnTokens(Value sum, Value tile);
+  /// Lanes share the totals out, which takes fewer exchanges.
+  Value scatteredSum(Value tile, Axis axis);
+  Value termsOf(rec::ContractOp sum, LayoutAttr layout);
+  /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
+  Value emitReduction(mlir::Operation *op, LayoutAttr layout);
+  Value negateEvenEntries(Value tile, Axis axis);
+  Value rotate(rec::RotateOp op, LayoutAttr layout);
+  void write(rec::OutputOp output, Value tile);
+
+  KernelBuilder &kernel;
+  Code &b;
+  rec::AxisAnalysis &axes;
+  /// How many values of each thread a reduction passes between warps at once.
+  int scratchWords = 1;
+
+  struct Scope {
+    Origins origins;
+    /// The loop that opened the scope, if one did.
+    mlir::Operation *loop = nullptr;
+    llvm::DenseMap<std::tuple<Value, mlir::Attribute, int>, Value> tiles;
+  };
+  std::vector<Scope> scopes;
+};
+
+} // namespace recurc::schedule

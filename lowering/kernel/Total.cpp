@@ -1,0 +1,149 @@
+#include "lowering/kernel/Total.h"
+
+#include "dialect/contract/Interface.h"
+#include "lowering/support/Types.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+namespace {
+
+constexpr int kWidestPiece = 8, kLoadsAtOnce = 16;
+
+class TotalEmitter {
+public:
+  TotalEmitter(Frame &frame, Code &b, Pieces &pieces)
+      : frame(frame), axes(frame.axes), b(b), pieces(pieces),
+        output(*frame.func.getOps<OutputOp>().begin()), has(axes.of(output.dims)) {
+    if (has.features().empty())
+      return;
+    last = has.list().back();
+    // A sum over many spans has few outputs, and needs every thread that it can get.
+    if (has.has(kTime) && output.binding.getUnitAxis() == axes.name(last))
+      width = static_cast<int>(std::gcd(
+          std::min(kWidestPiece, 16 / bytesOf(output.binding.getDtype())), axes.size(last)));
+  }
+
+  void run(Value index, int workers) {
+    Kernel &kernel = frame.kernel;
+    kernel.gridDivisor = workers;
+    kernel.isTotal = true;
+    Value total = b.i64(1);
+    SmallVector<std::pair<Axis, Value>> counts;
+    for (SmallVector<Axis> list = has.list(); Axis axis : llvm::reverse(list)) {
+      if (axis >= kFirstFeature) {
+        int64_t count = axes.size(axis) / (axis == last ? width : 1);
+        kernel.gridMultiplier *= count;
+        counts.emplace_back(axis, b.i64(count));
+      } else {
+        kernel.grid.push_back({axis == kBatch ? has.has(kTime) ? kRowCount : kSequenceCount
+                               : axis == kHead && !output.group.empty() ? output.group
+                                                                        : axes.name(axis).str()});
+        counts.emplace_back(axis, b.widen(frame.size(kernel.grid.back().size)));
+      }
+      total = b.mul(total, counts.back().second);
+    }
+    if (kernel.gridMultiplier == 0)
+      return;
+    b.when(b.less(index, total), [&] {
+      for (auto [axis, count] : counts) {
+        position[axis] = b.mul(b.rem(index, count), axis == last ? width : 1);
+        index = b.div(index, count);
+      }
+      if (!has.has(kTime) || !frame.func.getPacked())
+        return sumAndStore();
+      // No stage has written the parts of a token that lies outside every sequence.
+      Value first = frame.sequenceStart(b.i32(0)), end = frame.packedEnd();
+      b.when(b.inRange(b.sub(b.narrow(position[kTime]), first), b.max(b.sub(end, first), 0)),
+             [&] { sumAndStore(); });
+    });
+  }
+
+private:
+  Value address(const BoundTensor &tensor, Value batch, Value head) {
+    Value offset = b.i64(0);
+    for (auto dim : tensor.dims.getAsRange<DimAttr>()) {
+      Axis axis = axes.axis(dim.getAxis());
+      offset = b.add(offset, b.mul(axis == kBatch            ? batch
+                                   : axis == kHead           ? head
+                                   : dim.getPick().isFixed() ? b.i64(dim.getPick().distance)
+                                                             : position[axis],
+                                   frame.stride(tensor, axis)));
+    }
+    return b.element(frame.pointer(tensor), tensor.binding.getDtype(), offset);
+  }
+
+  /// The entries along B that this output element sums.
+  std::pair<Value, Value> batchRange(const BoundTensor &part) {
+    int span = part.dim(kBatchAxis).getBlock();
+    Value first = has.has(kBatch) ? b.narrow(position[kBatch]) : b.i32(0);
+    Value end = has.has(kBatch) ? b.add(first, 1) : frame.size(kSequenceCount);
+    if (span == 0)
+      return {b.widen(first), b.widen(end)};
+    return {b.widen(frame.firstSpan(first, span)), b.widen(frame.firstSpan(end, span))};
+  }
+
+  std::pair<Value, Value> headRange(const BoundTensor &part) {
+    Value heads = b.widen(frame.headCount());
+    int strip = std::max(part.dim(axes.name(kHead)).getBlock(), 1);
+    if (!has.has(kHead))
+      return {b.i64(0), b.ceilDiv(heads, strip)};
+    Value count = output.group.empty()
+                      ? b.i64(1)
+                      : b.div(b.div(heads, b.widen(frame.size(output.group))), strip);
+    Value first = b.mul(position[kHead], count);
+    return {first, b.add(first, count)};
+  }
+
+  void sumAndStore() {
+    Code::Values sum{pieces.zero(width)};
+    for (auto input : frame.func.getOps<InputOp>()) {
+      BoundTensor part(input);
+      Type element = part.binding.getDtype();
+      std::pair<Value, Value> batches = batchRange(part), heads = headRange(part);
+      auto addEntries = [&](Value first, Value end, int step) {
+        sum = b.loop(first, end, step, sum, [&](Value batch, ValueRange outer) {
+          return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
+            Code::Values loaded;
+            for (int i = 0; i < step; ++i)
+              loaded.push_back(pieces.load(address(part, b.add(batch, i), head), element, width,
+                                           std::min(16, width * bytesOf(element))));
+            Value total = inner[0];
+            for (Value x : loaded)
+              total = b.addf(total, x);
+            return Code::Values{total};
+          });
+        });
+      };
+      // Few threads sum many spans, so each has to keep several loads in flight.
+      Value rest = batches.first;
+      if (!has.has(kTime)) {
+        rest = b.add(rest, b.bitAnd(b.sub(batches.second, rest), -kLoadsAtOnce));
+        addEntries(batches.first, rest, kLoadsAtOnce);
+      }
+      addEntries(rest, batches.second, 1);
+    }
+    Type stored = output.binding.getDtype();
+    pieces.store(sum[0], address(output, position[kBatch], position[kHead]), stored, width,
+                 std::min(output.binding.getAlignment(), width * bytesOf(stored)));
+  }
+
+  Frame &frame;
+  AxisAnalysis &axes;
+  Code &b;
+  Pieces &pieces;
+  BoundTensor output;
+  AxisSet has;
+  Axis last = -1;
+  int width = 1;
+  std::array<Value, kFirstFeature + kMaxFeatures> position;
+};
+
+} // namespace
+
+void emitTotal(Frame &frame, Code &b, Value index, int workers, Pieces &pieces) {
+  TotalEmitter(frame, b, pieces).run(index, workers);
+}
+
+} // namespace recurc

@@ -1,0 +1,103 @@
+// Asynchronous copies from device memory to shared memory.
+#include "lowering/support/Types.h"
+#include "lowering/target/nvidia/PtxThread.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+
+void PtxThread::copyAsync(Value to, Value from, int bytes, Value present) {
+  ptx(Twine("cp.async.") + (bytes == 16 ? "cg" : "ca") + ".shared.global [$0], [$1], " +
+          Twine(bytes) + ", $2;",
+      {}, {to, from, present}, Effect::Memory);
+}
+
+void PtxThread::lower(tile::FetchOp op) {
+  auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
+  BufferType type = op.getBuffer().getType();
+  bool isVector = window.getVectorAxisAttr() == type.getColumnAxis() && !window.getRagged();
+  int width = isVector ? static_cast<int>(window.getWidth()) : 1;
+  int bytes = width * type.elementBytes(), runsInRow = type.getColumns() / width;
+  auto copyRun = [&](Value run) {
+    Value row = b.div(run, runsInRow), column = b.mul(b.rem(run, runsInRow), width);
+    Value offset = window.getOffset(), isInside = b.integer(1, b.getI1Type());
+    for (auto [axis, origin, size, stride] :
+         llvm::zip(window.getAxes(), window.getOrigins(), window.getSizes(), window.getStrides())) {
+      Value position = axis == type.getRowAxis()      ? b.add(origin, row)
+                       : axis == type.getColumnAxis() ? b.add(origin, column)
+                                                      : origin;
+      offset = b.add(offset, b.mul(b.widen(position), stride));
+      isInside = b.bitAnd(isInside, b.inRange(position, size));
+    }
+    Value from = b.element(window.getPointer(), type.getElementType(), offset);
+    Value to = sharedPointer(addressIn(op.getBuffer(), row, column));
+    if (bytes == 2) {
+      Value word = loadGlobal(from, isInside, bytes)[0];
+      LLVM::StoreOp::create(b, b.make<arith::TruncIOp>(b.getI16Type(), word), to, bytes);
+      return;
+    }
+    copyAsync(to, from, bytes, b.select(isInside, b.i32(bytes), b.i32(0)));
+  };
+  b.loop(lane(), type.getRows() * runsInRow, kWarpSize, copyRun);
+}
+
+void PtxThread::lower(tile::FetchMappedOp op) {
+  BufferType type = op.getBuffer().getType();
+  auto rank = static_cast<int>(op.getCoordinates().size());
+  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  b.when(elect(), [&] {
+    ptx("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " + Twine(type.bytes()) + ";", {},
+        barrier, Effect::Memory);
+    for (int panel = 0; panel < type.getColumns() / type.panelColumns(); ++panel) {
+      Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()),
+                         op.getMap(), barrier,
+                         b.add(op.getCoordinates()[0], panel * type.panelColumns())};
+      llvm::append_range(operands, op.getCoordinates().drop_front());
+      ptx("cp.async.bulk.tensor." + Twine(rank) +
+              "d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, " +
+              operandList(3, rank) + "], [$2];",
+          {}, operands, Effect::Memory);
+    }
+  });
+}
+
+Value PtxThread::ownRun(Value offset, size_t run, int bytes) {
+  return sharedPointer(sharedAddress(b.add(offset, b.mul(thread, bytes))),
+                       static_cast<int>(run) * bytes * (*kernel.getKnownBlockSize())[0]);
+}
+
+void PtxThread::lower(tile::RequestOp op) {
+  auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
+  LayoutAttr layout = op.getLayout();
+  StringAttr axis = window.getVectorAxisAttr();
+  int width = layout.runLength(axis, static_cast<int>(window.getWidth()));
+  int element = bytesOf(window.getType().getElementType());
+  size_t index = 0;
+  forEachRun(window, layout, width, [&](const Run &run, Value address, Value isInside) {
+    Value count = b.i32(width);
+    if (window.getRagged() && width > 1)
+      count =
+          b.min(count, b.sub(remaining(window, layout), layout.coordinate(run.members[0], axis)));
+    copyAsync(ownRun(op.getOffset(), index++, width * element), address, width * element,
+              b.select(isInside, b.mul(count, element), b.i32(0)));
+  });
+}
+
+void PtxThread::lower(tile::CollectOp) { ptx("cp.async.wait_all;", {}, {}, Effect::Memory); }
+
+void PtxThread::lower(tile::ReceiveOp op) {
+  auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  Type element = window.getType().getElementType();
+  Registers values(layout.registerCount());
+  for (auto [index, run] :
+       llvm::enumerate(runsOf(layout, window.getVectorAxisAttr(), window.getWidth()))) {
+    auto width = static_cast<int>(run.members.size());
+    Value pointer = ownRun(op.getOffset(), index, width * bytesOf(element));
+    for (auto [member, value] : llvm::zip(run.members, loadRun(pointer, width, element)))
+      values[member] = value;
+  }
+  registers[op] = values;
+}
+
+} // namespace recurc::distribute

@@ -1,0 +1,138 @@
+#include "lowering/pipeline/Backends.h"
+#include "lowering/target/Target.h"
+#include "lowering/target/llvm/CodeGen.h"
+
+#include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/IntrinsicInst.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+constexpr unsigned kTensorMapBytes = 128, kTensorMapAlignment = 64;
+/// PTX 8.1, of CUDA 12.1, raised the limit on a kernel's parameters.
+constexpr uint64_t kUsualParameterBytes = 4096, kMostParameterBytes = 32764;
+constexpr int kPtxWithMoreParameters = 81;
+
+/// What `gpu.func` cannot say: launch bounds, and tensor maps that are passed by value.
+void applyLaunchRules(llvm::Function &function, const Kernel &kernel, int blocksPerProcessor) {
+  llvm::LLVMContext &context = function.getContext();
+  function.addFnAttr("nvvm.maxntid", std::to_string(kernel.threads));
+  function.addFnAttr("nvvm.minctasm", std::to_string(blocksPerProcessor));
+  for (auto [parameter, argument] : llvm::zip(function.args(), kernel.arguments)) {
+    if (argument.kind != Argument::Kind::TensorMap)
+      continue;
+    llvm::Type *bytes = llvm::ArrayType::get(llvm::Type::getInt8Ty(context), kTensorMapBytes);
+    parameter.addAttr(llvm::Attribute::getWithByValType(context, bytes));
+    parameter.addAttr(llvm::Attribute::getWithAlignment(context, llvm::Align(kTensorMapAlignment)));
+    parameter.addAttr(llvm::Attribute::get(context, "nvvm.grid_constant"));
+  }
+}
+
+/// The next kernel may start once every block of this one has. A kernel that runs beside an earlier
+/// one ends after it, since later ones wait only for the last.
+void allowOverlap(llvm::Function &function, bool waitsAtStart, bool precedesIndexCheck) {
+  // The arithmetic before the first access need not wait.
+  llvm::IRBuilder<> b(&*llvm::find_if(function.getEntryBlock(), [](llvm::Instruction &x) {
+    return x.isTerminator() || (x.mayReadOrWriteMemory() && !isa<llvm::IntrinsicInst>(x));
+  }));
+  auto issue = [&](const char *text, const char *constraints) {
+    b.CreateCall(llvm::InlineAsm::get(llvm::FunctionType::get(b.getVoidTy(), false), text,
+                                      constraints, /*hasSideEffects=*/true));
+  };
+  auto awaitEarlierKernel = [&] { issue("griddepcontrol.wait;", "~{memory}"); };
+  auto letNextKernelStart = [&] { issue("griddepcontrol.launch_dependents;", ""); };
+  if (waitsAtStart && precedesIndexCheck) {
+    // The index check reads as soon as it starts, so whatever wrote the indices must have ended.
+    awaitEarlierKernel();
+    letNextKernelStart();
+    return;
+  }
+  letNextKernelStart();
+  if (waitsAtStart) {
+    awaitEarlierKernel();
+    return;
+  }
+  for (llvm::BasicBlock &block : function) {
+    if (!isa<llvm::ReturnInst>(block.getTerminator()))
+      continue;
+    b.SetInsertPoint(block.getTerminator());
+    issue(
+        "{ .reg .pred last; .reg .b32 next, count; mov.u32 next, %ctaid.x; add.u32 next, next, 1; "
+        "mov.u32 count, %nctaid.x; setp.eq.u32 last, next, count; @last griddepcontrol.wait; }",
+        "");
+  }
+}
+
+/// The size of the longest parameter list among the plan's kernels.
+uint64_t parameterBytes(const Plan &plan) {
+  uint64_t most = 0;
+  for (const Variant *variant : plan.variants()) {
+    uint64_t bytes = 0;
+    for (const Argument &argument : variant->kernel.arguments)
+      bytes = argument.kind == Argument::Kind::TensorMap
+                  ? llvm::alignTo(bytes, kTensorMapAlignment) + kTensorMapBytes
+                  : bytes + sizeof(int64_t);
+    most = std::max(most, bytes);
+  }
+  return most;
+}
+
+/// The earliest version that has room for the parameters, so that the most drivers take it.
+int choosePtxVersion(const Target &target, const Plan &plan) {
+  return parameterBytes(plan) <= kUsualParameterBytes
+             ? target.ptxVersion
+             : std::max(target.ptxVersion, kPtxWithMoreParameters);
+}
+
+} // namespace
+
+LogicalResult checkParameters(Location spec, const Plan &plan) {
+  if (uint64_t bytes = parameterBytes(plan); bytes > kMostParameterBytes)
+    return emitError(spec, "a kernel of this spec has ")
+           << bytes << " bytes of addresses and strides, and CUDA takes " << kMostParameterBytes
+           << "; join some tensors along a feature axis, or use the CPU";
+  return success();
+}
+
+FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan &plan) {
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  passes.addPass(createSCFToControlFlowPass());
+  passes.addNestedPass<gpu::GPUModuleOp>(createConvertGpuOpsToNVVMOps());
+  passes.addPass(createReconcileUnrealizedCastsPass());
+  if (failed(passes.run(module)))
+    return failure();
+
+  auto program = std::make_unique<LlvmProgram>();
+  program->module =
+      translateModuleToLLVMIR(*module.getOps<gpu::GPUModuleOp>().begin(), program->context);
+  if (!program->module)
+    return failure();
+  for (const Variant *variant : plan.variants()) {
+    const Kernel &kernel = variant->kernel;
+    llvm::Function *function = program->module->getFunction(kernel.name);
+    if (function == nullptr || function->arg_size() != kernel.arguments.size())
+      return emitError(module.getLoc(), "the plan does not match the kernel '")
+             << kernel.name << "'; start again from the spec";
+    applyLaunchRules(*function, kernel, variant->blocksPerProcessor);
+    if (kernel.waitsAtStart || (plan.steps.size() > 1 && !kernel.written.empty()))
+      allowOverlap(*function, kernel.waitsAtStart, !plan.indexCheck.variants.empty());
+  }
+  llvm::Expected<std::string> ptx =
+      generateCode(std::move(program), {"nvptx64-nvidia-cuda", target.chip,
+                                        "+ptx" + std::to_string(choosePtxVersion(target, plan))});
+  if (!ptx)
+    return emitError(module.getLoc(), llvm::toString(ptx.takeError()));
+  return *ptx;
+}
+
+} // namespace recurc

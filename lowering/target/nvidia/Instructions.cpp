@@ -1,0 +1,188 @@
+// Conversions and memory. Accesses to device memory are predicated instructions, not branches, so
+// that a tile's loads are all in flight before the first is used.
+#include "lowering/support/Types.h"
+#include "lowering/target/nvidia/PtxThread.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+std::string accessType(int bytes) {
+  return bytes == 2 ? "u16" : bytes == 4 ? "b32" : "v" + std::to_string(bytes / 4) + ".b32";
+}
+
+std::string wordOperands(int first, int bytes) {
+  return bytes <= 4 ? "$" + std::to_string(first) : operandList(first, bytes / 4);
+}
+
+/// The first register of a fragment's block, counted in f32 elements.
+int blockStart(LayoutAttr layout, int row, int column) {
+  return layout.find([&](StringAttr axis) { return axis == layout.rowAxis() ? row : column; });
+}
+
+void forEachBlock(LayoutAttr layout, function_ref<void(int row, int column)> visit) {
+  for (int row = 0; row < layout.extent(layout.rowAxis()); row += 16)
+    for (int column = 0; column < layout.extent(layout.columnAxis()); column += 16)
+      visit(row, column);
+}
+
+bool movesAsMatrices(BufferType buffer, LayoutAttr layout) {
+  return buffer.elementBytes() == 2 && buffer.isSwizzled() && layout.isFragment();
+}
+
+} // namespace
+
+std::string operandList(int first, int count) {
+  auto names = llvm::map_to_vector(llvm::seq(first, first + count),
+                                   [](int index) { return "$" + std::to_string(index); });
+  return "{" + llvm::join(names, ", ") + "}";
+}
+
+Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs, Effect effect,
+                         ValueRange updated) {
+  auto letter = [](Type type) -> std::string {
+    if (auto pointer = dyn_cast<LLVM::LLVMPointerType>(type))
+      return pointer.getAddressSpace() == 0 ? "l" : "r";
+    return type.isF32() ? "f" : type.isInteger(64) ? "l" : type.isInteger(1) ? "b" : "r";
+  };
+  SmallVector<Type> types(updated.empty() ? results : TypeRange(updated));
+  SmallVector<std::string> constraints;
+  for (Type type : types)
+    constraints.push_back("=" + letter(type));
+  for (Value input : inputs)
+    constraints.push_back(letter(input.getType()));
+  for (size_t i = 0; i < updated.size(); ++i)
+    constraints.push_back(std::to_string(i));
+  if (effect == Effect::Memory)
+    constraints.push_back("~{memory}");
+
+  Registers operands(inputs);
+  llvm::append_range(operands, updated);
+  SmallVector<Type> returned = types;
+  if (types.size() > 1)
+    returned = {LLVM::LLVMStructType::getLiteral(b.getContext(), types)};
+  auto call = LLVM::InlineAsmOp::create(b, returned, operands, text.str(),
+                                        llvm::join(constraints, ","), effect != Effect::None, false,
+                                        LLVM::TailCallKind::None, nullptr, nullptr);
+  if (types.size() <= 1)
+    return call->getResults();
+  return llvm::map_to_vector(
+      llvm::seq<int64_t>(static_cast<int64_t>(types.size())),
+      [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
+}
+
+FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
+  using namespace tile;
+  return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
+      .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp, RequestOp,
+            CollectOp, ReceiveOp, FollowOp>([&](auto own) -> Operation * {
+        lower(own);
+        return nullptr;
+      })
+      .Case([&](RolesOp roles) { return branchToRoles(roles); })
+      .Default([](Operation *) { return failure(); });
+}
+
+Value PtxThread::packPair(Value low, Value high, Type type) {
+  return ptx(Twine("cvt.rn.") + (type.isBF16() ? "bf16" : "f16") + "x2.f32 $0, $1, $2;",
+             b.getI32Type(), {high, low}, Effect::None)[0];
+}
+
+Value PtxThread::widenF16(Value word, int half) {
+  Value bits = b.make<arith::TruncIOp>(b.getI16Type(), b.shiftRight(word, half * 16));
+  return b.make<arith::ExtFOp>(b.getF32Type(), b.bitcast(bits, b.getF16Type()));
+}
+
+Registers PtxThread::loadGlobal(Value address, Value isInside, int bytes) {
+  int words = std::max(bytes / 4, 1);
+  return ptx("@$" + Twine(words + 1) + " ld.global." + accessType(bytes) + " " +
+                 wordOperands(0, bytes) + ", [$" + Twine(words) + "];",
+             {}, {address, isInside}, Effect::Ordered, Registers(words, b.i32(0)));
+}
+
+void PtxThread::storeGlobal(Value address, Value isInside, ArrayRef<Value> words, int bytes) {
+  Registers operands{address, isInside};
+  llvm::append_range(operands, words);
+  ptx("@$1 st.global." + accessType(bytes) + " [$0], " + wordOperands(2, bytes) + ";", {}, operands,
+      Effect::Ordered);
+}
+
+void PtxThread::lower(tile::PrefetchOp op) {
+  auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
+  forEachRun(window, op.getLayout(), kWarpSize / bytesOf(window.getType().getElementType()),
+             [&](const Run &, Value address, Value isInside) {
+               ptx("@$1 prefetch.global.L2 [$0];", {}, {address, isInside}, Effect::Ordered);
+             });
+}
+
+/// For `ldmatrix` and `stmatrix`, lane l points at row l % 8 of the block's quarter l / 8.
+Value PtxThread::fragmentAddress(Value buffer, Value column, bool isTransposed) {
+  Value down = b.bitAnd(thread, 8), across = b.shiftRight(b.bitAnd(thread, 16), 1);
+  if (isTransposed)
+    std::swap(down, across);
+  return addressIn(buffer, b.add(down, b.bitAnd(thread, 7)), b.add(column, across));
+}
+
+Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row,
+                               int column) {
+  auto type = cast<BufferType>(buffer.getType());
+  auto at = [&](Value address, int down, int across) {
+    return isTransposed ? displaced(buffer, address, across, down)
+                        : displaced(buffer, address, down, across);
+  };
+  if (type.elementBytes() == 2)
+    return ptx(Twine("ldmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
+                   ".shared.b16 {$0, $1, $2, $3}, [$4];",
+               SmallVector<Type>(4, b.getI32Type()),
+               at(fragmentAddress(buffer, firstColumn, isTransposed), row, column), Effect::Memory);
+
+  Value down = b.shiftRight(lane(), 2), across = b.mul(b.bitAnd(thread, 3), 2);
+  if (isTransposed)
+    std::swap(down, across);
+  Value address = addressIn(buffer, down, b.add(firstColumn, across));
+  int width = isTransposed ? 1 : 2;
+  Registers values;
+  for (int i = 0; i < 8; i += width)
+    values.append(loadRun(at(address, row + i / 2 % 2 * 8, column + i / 4 * 8 + i % 2), width,
+                          type.getElementType()));
+  return values;
+}
+
+Registers PtxThread::lower(tile::LoadOp op) {
+  BufferType type = op.getBuffer().getType();
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  if (!movesAsMatrices(type, layout))
+    return Thread::lower(op);
+  Registers words;
+  forEachBlock(layout, [&](int row, int column) {
+    words.append(loadBlock(op.getBuffer(), op.getColumn(), layout.rowAxis() != type.getRowAxis(),
+                           row, column));
+  });
+  return op.getType().getElementType().isF32()
+             ? fromWords(words, type.getElementType(), 2 * words.size())
+             : words;
+}
+
+void PtxThread::lower(tile::StoreOp op) {
+  BufferType type = op.getBuffer().getType();
+  LayoutAttr layout = tile::layoutOf(op.getTile());
+  if (!movesAsMatrices(type, layout) || !target.has(kMatrixStore))
+    return Thread::lower(op);
+  Registers values = registers[op.getTile()];
+  bool isTransposed = layout.rowAxis() != type.getRowAxis();
+  Value first = fragmentAddress(op.getBuffer(), op.getColumn(), isTransposed);
+  forEachBlock(layout, [&](int row, int column) {
+    Registers operands{isTransposed ? displaced(op.getBuffer(), first, column, row)
+                                    : displaced(op.getBuffer(), first, row, column)};
+    operands.append(
+        toWords(ArrayRef(values).slice(blockStart(layout, row, column), 8), type.getElementType()));
+    ptx(Twine("stmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
+            ".shared.b16 [$0], {$1, $2, $3, $4};",
+        {}, operands, Effect::Memory);
+  });
+}
+
+} // namespace recurc::distribute

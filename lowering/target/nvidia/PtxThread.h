@@ -1,0 +1,79 @@
+// A thread's instructions on an NVIDIA chip. The files are named after the groups below.
+#pragma once
+
+#include "lowering/target/thread/Thread.h"
+
+namespace recurc::distribute {
+
+/// How an instruction is ordered against its neighbours.
+enum class Effect { None, Ordered, Memory };
+
+/// "{$first, $first+1, ...}"
+std::string operandList(int first, int count);
+
+class PtxThread : public Thread {
+public:
+  using Thread::lower;
+  using Thread::Thread;
+
+  // Instructions.cpp
+  mlir::FailureOr<mlir::Operation *> lowerOwn(mlir::Operation *op) override;
+  Registers lower(tile::LoadOp op) override;
+  void lower(tile::StoreOp op) override;
+  void lower(tile::PrefetchOp op) override;
+  // Matrix.cpp
+  Registers lower(tile::MmaOp op) override;
+  // Roles.cpp
+  void syncWarp() override;
+
+private:
+  // Instructions.cpp
+  /// One PTX instruction. Results come first among its operands, then `inputs`; `updated` are
+  /// results that start from these values.
+  Registers ptx(const llvm::Twine &text, mlir::TypeRange results, mlir::ValueRange inputs,
+                Effect effect, mlir::ValueRange updated = {});
+  Value packPair(Value low, Value high, mlir::Type type) override;
+  Value widenF16(Value word, int half) override;
+  Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {
+    return toWords(values, type);
+  }
+  Registers loadGlobal(Value address, Value isInside, int bytes) override;
+  void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
+  Value fragmentAddress(Value buffer, Value column, bool isTransposed);
+  /// The 16 by 16 block at (row, column) of a fragment; with `isTransposed`, the fragment's rows
+  /// are the buffer's columns. It gives 4 words of 16-bit pairs, or 8 f32 values.
+  Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row, int column);
+
+  // Copies.cpp
+  void lower(tile::FetchOp op);
+  void lower(tile::FetchMappedOp op);
+  void lower(tile::RequestOp op);
+  void lower(tile::CollectOp op);
+  void lower(tile::ReceiveOp op);
+  /// Starts to copy the first `present` of `bytes`, and zeros for the rest.
+  void copyAsync(Value to, Value from, int bytes, Value present);
+  /// Where a thread keeps one of its runs of a requested tile.
+  Value ownRun(Value offset, size_t run, int bytes);
+
+  // Matrix.cpp
+  void lower(tile::FenceOp op);
+  void lower(tile::CommitOp op);
+  void lower(tile::WaitOp op);
+  Registers warpgroupProduct(tile::MmaOp op);
+  void multiplyBlock(tile::MmaOp op, llvm::ArrayRef<Value> left, llvm::ArrayRef<Value> right,
+                     llvm::MutableArrayRef<Value> sums);
+  void pin(mlir::ValueRange tiles, mlir::ValueRange results);
+
+  // Roles.cpp
+  void lower(tile::InitOp op);
+  void lower(tile::ArriveOp op);
+  void lower(tile::AwaitOp op);
+  void lower(tile::FollowOp op);
+  mlir::Operation *branchToRoles(tile::RolesOp op);
+  /// Orders earlier loads and stores of shared memory before later accesses by TMA and `wgmma`.
+  void fenceAsyncProxy();
+  Value elect();
+  Value barrierAddress(tile::RingAttr ring, Value step);
+};
+
+} // namespace recurc::distribute

@@ -1,0 +1,98 @@
+// Warp roles, and the mbarriers between them.
+#include "lowering/target/nvidia/PtxThread.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+constexpr int kBarrierBytes = 8;
+
+} // namespace
+
+void PtxThread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
+
+void PtxThread::fenceAsyncProxy() { ptx("fence.proxy.async.shared::cta;", {}, {}, Effect::Memory); }
+
+Value PtxThread::elect() {
+  if (!target.has(kElect))
+    return b.equal(lane(), 0);
+  return ptx("elect.sync _|$0, 0xffffffff;", b.getI1Type(), {}, Effect::Ordered)[0];
+}
+
+Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
+  return sharedAddress(b.add(b.mul(b.rem(step, ring.getSlots()), kBarrierBytes), ring.getOffset()));
+}
+
+void PtxThread::lower(tile::InitOp op) {
+  for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
+    b.when(b.less(thread, ring.getSlots()), [&] {
+      ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals() * kWarpSize) + ";", {},
+          barrierAddress(ring, thread), Effect::Memory);
+    });
+  if (target.hasAsyncProxy())
+    fenceAsyncProxy();
+  gpu::BarrierOp::create(b);
+}
+
+void PtxThread::lower(tile::ArriveOp op) {
+  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  if (op.getFetches())
+    ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier, Effect::Memory);
+  if (op.getPublishes())
+    fenceAsyncProxy();
+  syncWarp();
+  // One lane could arrive for its warp, but it is no faster, and racecheck would report the others.
+  ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, barrier, Effect::Memory);
+}
+
+void PtxThread::lower(tile::AwaitOp op) {
+  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  Value parity = b.bitAnd(b.div(op.getStep(), op.getRing().getSlots()), 1);
+  ptx(Twine("{ .reg .pred done; again: mbarrier.") +
+          (target.has(kSuspendingWait) ? "try_wait" : "test_wait") +
+          ".parity.shared.b64 done, [$0], $1; @!done bra again; }",
+      {}, {barrier, parity}, Effect::Memory);
+  // Lanes may leave the loop at different times, and what follows needs them together.
+  if (!target.has(kSuspendingWait))
+    syncWarp();
+  if (op.getReclaims())
+    fenceAsyncProxy();
+}
+
+void PtxThread::lower(tile::FollowOp) {
+  ptx("griddepcontrol.launch_dependents;", {}, {}, Effect::Ordered);
+  ptx("griddepcontrol.wait;", {}, {}, Effect::Memory);
+}
+
+Operation *PtxThread::branchToRoles(tile::RolesOp op) {
+  // The shuffle shows ptxas that the number is the same in every lane, so that what depends on it
+  // can stay in uniform registers.
+  Value warp = op.getWarp() ? op.getWarp()
+                            : b.make<gpu::ShuffleOp>(b.div(thread, kWarpSize), 0, kWarpSize,
+                                                     gpu::ShuffleMode::IDX);
+  OpBuilder::InsertionGuard guard(b);
+  Operation *outermost = nullptr;
+  int first = 0;
+  for (auto [index, role] : llvm::enumerate(op.getRoles())) {
+    int end = first + op.getWarps()[index];
+    auto branch = scf::IfOp::create(b, b.less(warp, end), /*withElseRegion=*/true);
+    outermost = outermost != nullptr ? outermost : branch;
+    b.setInsertionPointToStart(branch.thenBlock());
+    if (std::optional<ArrayRef<int32_t>> budgets = op.getRegisters()) {
+      int budget = (*budgets)[index];
+      ptx(Twine("setmaxnreg.") + (budget > *llvm::min_element(*budgets) ? "inc" : "dec") +
+              ".sync.aligned.u32 " + Twine(budget) + ";",
+          {}, {}, Effect::Memory);
+    }
+    role.getArgument(0).replaceAllUsesWith(b.sub(warp, first));
+    branch.thenBlock()->getOperations().splice(b.getInsertionPoint(), role.front().getOperations());
+    b.setInsertionPointToStart(branch.elseBlock());
+    first = end;
+  }
+  return outermost;
+}
+
+} // namespace recurc::distribute

@@ -1,0 +1,117 @@
+// Tiles in device memory.
+#include "lowering/support/Types.h"
+#include "lowering/target/thread/Thread.h"
+
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+tile::WindowOp windowOf(Value value) { return value.getDefiningOp<tile::WindowOp>(); }
+
+} // namespace
+
+void Thread::forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
+                        function_ref<void(const Run &, Value, Value)> access) {
+  Type element = window.getType().getElementType();
+  auto axes = llvm::to_vector(window.getAxes().getAsRange<StringAttr>());
+  Registers firsts;
+  Value offset = window.getOffset();
+  for (auto [axis, origin, stride] : llvm::zip(axes, window.getOrigins(), window.getStrides())) {
+    firsts.push_back(b.add(origin, threadCoordinate(layout, axis)));
+    offset = b.add(offset, b.mul(b.widen(firsts.back()), stride));
+  }
+  Value corner = b.element(window.getPointer(), element, offset);
+  for (const Run &run : runsOf(layout, window.getVectorAxisAttr(), width)) {
+    Value distance = b.i64(0), isInside = b.integer(1, b.getI1Type());
+    for (auto [axis, first, size, stride] :
+         llvm::zip(axes, firsts, window.getSizes(), window.getStrides())) {
+      int step = layout.coordinate(run.members[0], axis);
+      distance = b.add(distance, b.mul(stride, step));
+      if (getConstantIntValue(size) != tile::kUnbounded)
+        isInside = b.bitAnd(isInside, b.inRange(b.add(first, step), size));
+    }
+    access(run, b.element(corner, element, distance), isInside);
+  }
+}
+
+Value Thread::remaining(tile::WindowOp window, LayoutAttr layout) {
+  StringAttr axis = window.getVectorAxisAttr();
+  size_t index = llvm::find(window.getAxes(), axis) - window.getAxes().begin();
+  return b.sub(window.getSizes()[index],
+               b.add(window.getOrigins()[index], threadCoordinate(layout, axis)));
+}
+
+Value Thread::isWhollyInside(tile::WindowOp window, LayoutAttr layout) {
+  int last = layout.coordinate(layout.registerCount() - 1, window.getVectorAxisAttr());
+  return b.less(b.i32(last), remaining(window, layout));
+}
+
+Registers Thread::lower(tile::ReadOp op) {
+  tile::WindowOp window = windowOf(op.getWindow());
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  Type element = window.getType().getElementType();
+  SmallVector<Run> runs = runsOf(layout, window.getVectorAxisAttr(), window.getWidth());
+  auto width = static_cast<int>(runs[0].members.size());
+
+  auto readRuns = [&] {
+    Registers words;
+    forEachRun(window, layout, width, [&](const Run &, Value address, Value isInside) {
+      words.append(loadGlobal(address, isInside, width * bytesOf(element)));
+    });
+    return words;
+  };
+  auto readElements = [&] {
+    Registers single, words;
+    forEachRun(window, layout, 1, [&](const Run &, Value address, Value isInside) {
+      single.append(loadGlobal(address, isInside, bytesOf(element)));
+    });
+    for (const Run &run : runs)
+      for (auto [i, member] : llvm::enumerate(run.members))
+        if (element.isF32() || i % 2 == 0)
+          words.push_back(single[member]);
+        else
+          words.back() = b.bitOr(words.back(), b.shiftLeft(single[member], 16));
+    return words;
+  };
+  size_t wordsPerRun = std::max(width * bytesOf(element) / 4, 1);
+  Registers words = window.getRagged() && width > 1
+                        ? b.choose(isWhollyInside(window, layout),
+                                   SmallVector<Type>(runs.size() * wordsPerRun, b.getI32Type()),
+                                   readRuns, readElements)
+                        : readRuns();
+
+  Registers values(layout.registerCount());
+  for (auto [index, run] : llvm::enumerate(runs))
+    for (auto [member, value] :
+         llvm::zip(run.members,
+                   fromWords(ArrayRef(words).drop_front(index * wordsPerRun), element, width)))
+      values[member] = value;
+  return values;
+}
+
+void Thread::lower(tile::WriteOp op) {
+  tile::WindowOp window = windowOf(op.getWindow());
+  LayoutAttr layout = tile::layoutOf(op.getTile());
+  Type element = window.getType().getElementType();
+  Registers values = registers[op.getTile()];
+  Value isWriter = isFirstCopy(layout);
+  auto write = [&](int widest) {
+    forEachRun(window, layout, widest, [&](const Run &run, Value address, Value isInside) {
+      Registers words =
+          toWords(llvm::map_to_vector(run.members, [&](int i) { return values[i]; }), element);
+      storeGlobal(address, b.bitAnd(isInside, isWriter), words,
+                  static_cast<int>(run.members.size()) * bytesOf(element));
+    });
+  };
+  auto width = static_cast<int>(
+      runsOf(layout, window.getVectorAxisAttr(), window.getWidth())[0].members.size());
+  if (window.getRagged() && width > 1)
+    b.when(isWhollyInside(window, layout), [&] { write(width); }, [&] { write(1); });
+  else
+    write(width);
+}
+
+} // namespace recurc::distribute

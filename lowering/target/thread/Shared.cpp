@@ -1,0 +1,168 @@
+// Buffers. One in shared memory becomes its 32-bit address. In a panel, the element at byte offset
+// o is kept at o ^ ((o >> 3) & (row bytes − 16)), which spreads a column of pieces over all banks.
+#include "lowering/support/Types.h"
+#include "lowering/target/thread/Thread.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+namespace recurc::distribute {
+namespace {
+
+constexpr int kWidestAccess = 16;
+
+int widestRun(BufferType buffer) {
+  return std::gcd(kWidestAccess / buffer.elementBytes(), buffer.getPitch());
+}
+
+} // namespace
+
+Value Thread::sharedAddress(Value offset) {
+  if (!shared) {
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointAfterValue(thread);
+    Type pointer = LLVM::LLVMPointerType::get(b.getContext(), kSharedSpace);
+    shared = b.make<LLVM::PtrToIntOp>(b.getI32Type(),
+                                      b.make<LLVM::AddressOfOp>(pointer, kSharedMemorySymbol));
+  }
+  return b.add(b.add(shared, offset), target.reservedBytes);
+}
+
+Value Thread::sharedPointer(Value address, int displacement) {
+  Type type = LLVM::LLVMPointerType::get(b.getContext(), kSharedSpace);
+  Value pointer = b.make<LLVM::IntToPtrOp>(type, address, nullptr);
+  if (displacement == 0)
+    return pointer;
+  return b.make<LLVM::GEPOp>(type, b.getI8Type(), pointer, ValueRange(b.i32(displacement)),
+                             LLVM::GEPNoWrapFlags::inbounds);
+}
+
+Registers Thread::lower(tile::ViewOp op) {
+  if (op.getPointer())
+    return {op.getOffset(), op.getPointer()};
+  return {sharedAddress(op.getOffset())};
+}
+
+Value Thread::addressIn(Value buffer, Value row, Value column) {
+  auto type = cast<BufferType>(buffer.getType());
+  Value base = registers[buffer][0];
+  if (!type.isSwizzled())
+    return b.add(base, b.mul(b.add(b.mul(row, type.getPitch()), column), type.elementBytes()));
+  Value inPanel = b.add(b.mul(row, type.panelRowBytes()),
+                        b.mul(b.rem(column, type.panelColumns()), type.elementBytes()));
+  Value swizzled = b.bitXor(inPanel, b.bitAnd(b.shiftRight(inPanel, 3), type.panelRowBytes() - 16));
+  return b.add(base, b.add(swizzled, b.mul(b.div(column, type.panelColumns()), type.panelBytes())));
+}
+
+/// The two positions share no bit, so only the swizzled bits need more than an addition.
+Value Thread::displaced(Value buffer, Value address, int rows, int columns) {
+  auto type = cast<BufferType>(buffer.getType());
+  int distance = (rows * type.getPitch() + columns) * type.elementBytes();
+  if (registers[buffer].size() > 1)
+    return b.element(b.element(registers[buffer][1], b.getI8Type(), b.widen(address)),
+                     b.getI8Type(), b.i64(distance));
+  if (!type.isSwizzled())
+    return sharedPointer(address, distance);
+  int swizzledBits = type.panelRowBytes() - 16;
+  int offset = rows * type.panelRowBytes() + columns % type.panelColumns() * type.elementBytes();
+  offset ^= offset >> 3 & swizzledBits;
+  return sharedPointer(b.bitXor(address, offset & swizzledBits),
+                       (offset & ~swizzledBits) +
+                           columns / type.panelColumns() * type.panelBytes());
+}
+
+Registers Thread::loadRun(Value pointer, int count, Type type) {
+  int bytes = count * bytesOf(type);
+  if (bytes == 2)
+    return fromWords(
+        b.make<arith::ExtUIOp>(b.getI32Type(), b.make<LLVM::LoadOp>(b.getI16Type(), pointer, 2)),
+        type, 1);
+  Value words = b.make<LLVM::LoadOp>(VectorType::get(bytes / 4, b.getI32Type()), pointer, bytes);
+  return fromWords(Registers(vector::ToElementsOp::create(b, words).getElements()), type, count);
+}
+
+void Thread::storeRun(Value pointer, ArrayRef<Value> values, Type type) {
+  Registers words = toWords(values, type);
+  int bytes = static_cast<int>(values.size()) * bytesOf(type);
+  Value stored =
+      bytes == 2
+          ? b.make<arith::TruncIOp>(b.getI16Type(), words[0])
+          : b.make<vector::FromElementsOp>(VectorType::get(bytes / 4, b.getI32Type()), words);
+  LLVM::StoreOp::create(b, stored, pointer, bytes);
+}
+
+Registers Thread::lower(tile::LoadOp op) {
+  BufferType type = op.getBuffer().getType();
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  bool isWidened = op.getType().getElementType().isF32();
+  Value first = addressIn(op.getBuffer(), threadCoordinate(layout, type.getRowAxis()),
+                          b.add(op.getColumn(), threadCoordinate(layout, type.getColumnAxis())));
+  Registers values(layout.registerCount());
+  for (const Run &run : runsOf(layout, type.getColumnAxis(), widestRun(type))) {
+    Value pointer =
+        displaced(op.getBuffer(), first, layout.coordinate(run.members[0], type.getRowAxis()),
+                  layout.coordinate(run.members[0], type.getColumnAxis()));
+    Registers loaded =
+        loadRun(pointer, static_cast<int>(run.members.size()), type.getElementType());
+    for (auto [member, value] : llvm::zip(run.members, loaded))
+      values[member] = value;
+  }
+  return isWidened ? values : asOperand(values, op.getType().getElementType());
+}
+
+void Thread::lower(tile::StoreOp op) {
+  BufferType type = op.getBuffer().getType();
+  LayoutAttr layout = tile::layoutOf(op.getTile());
+  Registers values = registers[op.getTile()];
+  Value first = addressIn(op.getBuffer(), threadCoordinate(layout, type.getRowAxis()),
+                          b.add(op.getColumn(), threadCoordinate(layout, type.getColumnAxis())));
+  b.when(isFirstCopy(layout), [&] {
+    for (const Run &run : runsOf(layout, type.getColumnAxis(), widestRun(type)))
+      storeRun(displaced(op.getBuffer(), first,
+                         layout.coordinate(run.members[0], type.getRowAxis()),
+                         layout.coordinate(run.members[0], type.getColumnAxis())),
+               llvm::map_to_vector(run.members, [&](int member) { return values[member]; }),
+               type.getElementType());
+  });
+}
+
+/// Each lane solves for a column, by substitution in f32: w[i] = δ[i, j] − Σ L[i, m] w[m], m < i.
+void Thread::lower(tile::InvertOp op) {
+  constexpr int kLoadedAtOnce = 50;
+  BufferType type = op.getBuffer().getType();
+  int size = type.getRows();
+  Value zero = b.i32(0), corner = addressIn(op.getBuffer(), zero, zero);
+  Value own = b.rem(lane(), size);
+  // An upper triangle is a lower one with its rows and columns counted from the end.
+  int flip = op.getUpper() ? size - 1 : 0;
+  // Later columns never read earlier ones of L, so each group of columns may be stored at once.
+  for (int first = 0; first < size; first += kWarpSize) {
+    Value j = b.add(own, first);
+    Registers column(size, b.f32(0));
+    for (int i = first, loaded = 0; i < size; ++i) {
+      // ptxas would load the whole triangle first, and spill it. It cannot see that this adds zero,
+      // so later rows wait for an earlier result.
+      if (loaded += i - first; loaded > kLoadedAtOnce && !target.vulkan) {
+        Value earlier = b.bitcast(column[std::max(i - 3, first)], b.getI32Type());
+        corner = b.add(corner, b.bitAnd(earlier, b.shiftRight(corner, 31)));
+        loaded = i - first;
+      }
+      column[i] = b.select(b.equal(j, i), b.f32(1), b.f32(0));
+      for (int m = first; m < i; m += 4) {
+        Registers row = loadRun(displaced(op.getBuffer(), corner, i ^ flip, (m ^ flip) & ~3), 4,
+                                type.getElementType());
+        for (int k = m; k < std::min(m + 4, i); ++k)
+          column[i] = b.subf(column[i], b.mulf(row[(k ^ flip) % 4], column[k]));
+      }
+    }
+    syncWarp();
+    Value top = addressIn(op.getBuffer(), zero, b.bitXor(j, flip));
+    b.when(b.less(lane(), size), [&] {
+      for (int i = 0; i < size; ++i)
+        storeRun(displaced(op.getBuffer(), top, i ^ flip, 0), column[i], type.getElementType());
+    });
+  }
+}
+
+} // namespace recurc::distribute

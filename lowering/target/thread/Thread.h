@@ -1,0 +1,123 @@
+// One thread's view of a tile kernel. The methods that take a tile op emit what the thread does
+// for it; their files are named after the groups below. A back end supplies the instructions.
+#pragma once
+
+#include "dialect/tile/TileOps.h"
+#include "lowering/support/Code.h"
+#include "lowering/target/Target.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
+namespace recurc::distribute {
+
+using mlir::StringAttr;
+using mlir::Value;
+using tile::BufferType;
+using tile::LayoutAttr;
+
+/// A tile's registers in the order of its layout. A back end may pack those of a 16-bit tile.
+using Registers = Code::Values;
+
+inline constexpr llvm::StringLiteral kSharedMemorySymbol = "shared_memory";
+inline constexpr unsigned kSharedSpace = 3;
+
+/// Registers that are neighbours in memory, and so move in one access.
+struct Run {
+  llvm::SmallVector<int> members;
+};
+llvm::SmallVector<Run> runsOf(LayoutAttr layout, StringAttr axis, int widest);
+
+class Thread {
+public:
+  Thread(mlir::gpu::GPUFuncOp kernel, const Target &target);
+  virtual ~Thread() = default;
+
+  Code b;
+  llvm::DenseMap<Value, Registers> registers;
+
+  // Thread.cpp
+  /// The coordinate of the thread's first element.
+  Value threadCoordinate(LayoutAttr layout, StringAttr axis);
+  /// True in one of the threads that hold the same elements.
+  Value isFirstCopy(LayoutAttr layout);
+  Value lane() { return b.bitAnd(thread, kWarpSize - 1); }
+  /// f32 values as the 32-bit words that store them as `type`, and back.
+  Registers toWords(llvm::ArrayRef<Value> values, mlir::Type type);
+  Registers fromWords(llvm::ArrayRef<Value> words, mlir::Type type, size_t count);
+
+  // Registers.cpp
+  Registers lower(tile::SplatOp op);
+  Registers lower(tile::IndexOp op);
+  Registers lower(tile::BroadcastOp op);
+  Registers lower(tile::RenameOp op) { return registers[op.getInput()]; }
+  Registers lower(tile::PackOp op);
+  Registers lower(tile::SpliceOp op);
+  Registers lower(tile::ExchangeOp op);
+  Registers lower(tile::SpreadOp op);
+  Registers lower(tile::ReduceOp op);
+
+  // Shared.cpp
+  Registers lower(tile::ViewOp op);
+  virtual Registers lower(tile::LoadOp op);
+  virtual void lower(tile::StoreOp op);
+  void lower(tile::InvertOp op);
+
+  // Global.cpp
+  Registers lower(tile::ReadOp op);
+  void lower(tile::WriteOp op);
+
+  // The back end.
+  virtual Registers lower(tile::MmaOp op) = 0;
+  virtual void lower(tile::PrefetchOp) {}
+  void lower(tile::SyncOp) { syncWarp(); }
+  virtual void syncWarp() = 0;
+  /// An op that only some back ends have. Returns an op whose regions the caller goes on to lower,
+  /// or null.
+  virtual mlir::FailureOr<mlir::Operation *> lowerOwn(mlir::Operation *) { return mlir::failure(); }
+
+  bool isBroken = false;
+
+protected:
+  virtual Value packPair(Value low, Value high, mlir::Type type) = 0;
+  virtual Value widenF16(Value word, int half) = 0;
+  /// The registers of a 16-bit tile.
+  virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
+  /// The words of a run of `bytes`, or zeros.
+  virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;
+  virtual void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words,
+                           int bytes) = 0;
+  /// Each value as the warp's lane `source` has it. The two lanes differ only in the bits of
+  /// `reach`.
+  virtual Registers shuffle(llvm::ArrayRef<Value> values, Value source, int reach);
+  virtual Registers shuffleXor(llvm::ArrayRef<Value> values, int lanes);
+
+  /// An external array without a size, which is how PTX names the dynamic shared memory.
+  void declare(llvm::StringRef symbol, unsigned addressSpace);
+  Value combine(tile::Combiner kind, Value x, Value y);
+  void combineWarps(tile::ReduceOp op, llvm::MutableArrayRef<Value> values);
+
+  Value sharedAddress(Value offset);
+  Value sharedPointer(Value address, int displacement = 0);
+  Value addressIn(Value buffer, Value row, Value column);
+  /// The pointer to an element that lies a constant distance from the one at `address`.
+  Value displaced(Value buffer, Value address, int rows, int columns);
+  Registers loadRun(Value pointer, int count, mlir::Type type);
+  void storeRun(Value pointer, llvm::ArrayRef<Value> values, mlir::Type type);
+
+  /// Calls `access` with the address and predicate of each run.
+  void forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
+                  llvm::function_ref<void(const Run &, Value address, Value isInside)> access);
+  /// The elements along the vector axis, from the thread's first to the window's end.
+  Value remaining(tile::WindowOp window, LayoutAttr layout);
+  Value isWhollyInside(tile::WindowOp window, LayoutAttr layout);
+
+  const Target &target;
+  mlir::gpu::GPUFuncOp kernel;
+  Value thread, shared;
+
+private:
+  /// The word and the type that a pair of values was widened from.
+  llvm::DenseMap<std::pair<Value, Value>, std::pair<Value, mlir::Type>> widened;
+};
+
+} // namespace recurc::distribute
