@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from compare import collect, milliseconds
+from compare import collect
 from recurc import nn
+from timing import milliseconds
 from torch import Tensor
 
 BATCH, TOKENS = 4, 4096

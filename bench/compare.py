@@ -8,8 +8,6 @@ import argparse
 import functools
 import importlib
 import json
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,16 @@ from typing import Any
 import recurc
 import torch
 from peers import PEERS, RIVALS, Function, Peer, Tensors
+from timing import eager_microseconds, milliseconds
 from torch import Tensor
 
 ROOT = Path(__file__).resolve().parent.parent
-CALLS_IN_GRAPH, REPLAYS, EAGER_CALLS = 4, 15, 2000
 #: Errors are measured on the first tokens of the first sequence.
 CHECKED_TOKENS = 2048
 
 
-def draw(distribution: str, shape: list[int]) -> Tensor:
-    normal = torch.randn(shape, device="cuda")
+def draw(distribution: str, shape: list[int], device: str) -> Tensor:
+    normal = torch.randn(shape, device=device)
     if distribution == "unit":
         return torch.nn.functional.normalize(normal, dim=-1)
     if distribution == "log_decay":
@@ -40,36 +38,19 @@ def draw_direction(inputs: Tensors) -> Tensor:
     return torch.randn_like(inputs["v" if "v" in inputs else "x"])
 
 
-def milliseconds(work: Callable[[], object]) -> float:
-    """The same method as `recurc bench`."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        for _ in range(CALLS_IN_GRAPH):
-            work()
-    timings = []
-    for _ in range(REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        timings.append(start.elapsed_time(end) / CALLS_IN_GRAPH)
-    return statistics.median(timings)
+def train(run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor) -> list[Tensor]:
+    """The output, and the gradients of every input."""
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    out = run(leaves)
+    return [out, *torch.autograd.grad(out, list(leaves.values()), direction)]
 
 
-def eager_microseconds(work: Callable[[], object]) -> float:
+def peak_megabytes(work: Callable[[], object]) -> float:
+    """What a call allocates at most: its results, and its workspace."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     work()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(EAGER_CALLS):
-        work()
-    torch.cuda.synchronize()
-    return 1e6 * (time.perf_counter() - start) / EAGER_CALLS
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -79,7 +60,10 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 class Case:
     """One of the cases of specs/*.json."""
 
-    def __init__(self, name: str, **changes: int) -> None:
+    #: Of the inputs that `draw` makes. The spec fixes the types of some.
+    device, dtype = "cuda", torch.bfloat16
+
+    def __init__(self, name: str, /, **changes: int) -> None:
         self.name, self.peer = name, PEERS[name]
         cases = json.loads((ROOT / "specs" / f"{self.peer.spec}.json").read_text())["cases"]
         self.case = next(case for case in cases if case["name"] == name)
@@ -99,20 +83,13 @@ class Case:
                     if (name, x["axis"]) != ("d", "P")
                 ]
                 shape = [sizes.get(x["group"], sizes[x["axis"]]) for x in dims]
-                dtype = torch.float32 if declared["dtype"] else torch.bfloat16
-                inputs[name] = draw(declared["distribution"], shape).to(dtype)
+                dtype = torch.float32 if declared["dtype"] else self.dtype
+                inputs[name] = draw(declared["distribution"], shape, self.device).to(dtype)
         return inputs
 
     def call(self, inputs: Tensors, **settings: Any) -> Tensor:
         arguments: dict[str, Any] = inputs | self.options | settings
         return self.operator(**arguments)["out"]
-
-    def train(
-        self, run: Callable[[Tensors], Tensor], inputs: Tensors, direction: Tensor
-    ) -> list[Tensor]:
-        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
-        out = run(leaves)
-        return [out, *torch.autograd.grad(out, list(leaves.values()), direction)]
 
     def sample(self) -> tuple[Tensors, Tensor]:
         """The inputs that errors are measured on, and a gradient for their output."""
@@ -126,7 +103,7 @@ class Case:
         inputs, probe = self.sample()
         with recurc.configure(form="serial"), torch.enable_grad():
             precise = {name: x.cpu().double() for name, x in inputs.items()}
-            return self.train(run, precise, probe.cpu().double())
+            return train(run, precise, probe.cpu().double())
 
     def measure(self, peer: Peer, function: Function) -> Iterator[tuple[str, float]]:
         run = functools.partial(peer.call, function)
@@ -142,13 +119,10 @@ class Case:
             if self.sizes["T"] == 1 or not peer.has_backward:
                 return
             direction = torch.randn_like(run(inputs))
-        yield "training_ms", milliseconds(lambda: self.train(run, inputs, direction))
-        pairs = zip(self.train(run, small, probe)[1:], self.exact[1:], strict=True)
+        yield "training_ms", milliseconds(lambda: train(run, inputs, direction))
+        pairs = zip(train(run, small, probe)[1:], self.exact[1:], strict=True)
         yield "gradient_error", max(relative_error(*pair) for pair in pairs)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        self.train(run, inputs, direction)
-        yield "peak_mb", (torch.cuda.max_memory_allocated() - before) / 1e6
+        yield "peak_mb", peak_megabytes(lambda: train(run, inputs, direction))
 
 
 def collect(figures: Iterator[tuple[str, Any]], is_ours: bool) -> dict[str, Any]:

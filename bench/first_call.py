@@ -5,38 +5,46 @@ The driver's own cache of assembled PTX starts empty too. PyTorch's start-up is 
 
 import argparse
 import json
-import multiprocessing
 import os
 import tempfile
 import time
+from multiprocessing import get_context
+from unittest import mock
 
 import torch
-from compare import Case, draw_direction
+from compare import Case, draw_direction, train
 
 
-def first_call(name: str) -> float:
-    case = Case(name)
+def first_call(name: str, sizes: dict[str, int], device: str) -> float:
+    case = Case(name, **sizes)
+    case.device = device
+    wait = torch.get_device_module(device).synchronize
     inputs = case.draw()
     direction = draw_direction(inputs)
-    case.train(lambda x: 2 * x["warm"], {"warm": direction}, direction)
+    train(lambda x: 2 * x["warm"], {"warm": direction}, direction)
     function = case.peer.load(is_ours=True)
-    torch.cuda.synchronize()
+    wait()
     start = time.perf_counter()
-    case.train(lambda x: case.peer.call(function, x), inputs, direction)
-    torch.cuda.synchronize()
-    return round(time.perf_counter() - start, 3)
+    train(lambda x: case.peer.call(function, x), inputs, direction)
+    wait()
+    return round(time.perf_counter() - start, 4)
+
+
+def first_calls(case: Case) -> dict[str, float]:
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"RECURC_CACHE_DIR": f"{folder}/recurc", "CUDA_CACHE_PATH": f"{folder}/driver"}
+        for key in ("empty_cache_s", "from_disk_s"):
+            with mock.patch.dict(os.environ, caches), get_context("spawn").Pool(1) as process:
+                seconds[key] = process.apply(first_call, (case.name, case.sizes, case.device))
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", default="gdn")
-    line = {"case": parser.parse_args().case}
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(RECURC_CACHE_DIR=f"{folder}/recurc", CUDA_CACHE_PATH=f"{folder}/driver")
-        for key in ("empty_cache_s", "from_disk_s"):
-            with multiprocessing.get_context("spawn").Pool(1) as process:
-                line[key] = process.apply(first_call, (line["case"],))
-    print(json.dumps(line))
+    name = parser.parse_args().case
+    print(json.dumps({"case": name} | first_calls(Case(name))))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import recurc
 import torch
-from compare import Case, milliseconds, relative_error
+from compare import Case, relative_error, train
 from peers import Tensors
 from recurc import ops
+from timing import milliseconds
 from torch import Tensor
 from torch.nn import functional
 
@@ -80,9 +81,7 @@ def measure(
     line = {"difference": relative_error(fused(inputs), apart(inputs).cpu().double())}
     for side, run in (("apart", apart), ("fused", fused)):
         line[f"{side}_forward_ms"] = milliseconds(functools.partial(run, inputs))
-        line[f"{side}_training_ms"] = milliseconds(
-            functools.partial(case.train, run, inputs, direction)
-        )
+        line[f"{side}_training_ms"] = milliseconds(functools.partial(train, run, inputs, direction))
     return {key: float(f"{value:.3g}") for key, value in line.items()}
 
 

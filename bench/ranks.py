@@ -12,7 +12,8 @@ from unittest import mock
 import recurc
 import torch
 import torch.distributed as dist
-from compare import Case, draw_direction, milliseconds
+from compare import Case, draw_direction, train
+from timing import milliseconds
 from torch import Tensor
 
 TOKENS = 32768
@@ -45,9 +46,9 @@ def measure(case: Case, count: int) -> dict[str, Any]:
     with mock.patch.multiple(dist, **stand_ins):
         parallel = recurc.ContextParallel(TOKENS) if count > 1 else None
         run = functools.partial(case.call, parallel=parallel)
-        case.train(run, inputs, direction)
+        train(run, inputs, direction)
         line = {"case": case.name, "ranks": count, "sent_mb": round(ranks.sent / 1e6, 2)}
-        time = milliseconds(lambda: case.train(run, inputs, direction))
+        time = milliseconds(lambda: train(run, inputs, direction))
     return line | {"training_ms": round(time, 2)}
 
 

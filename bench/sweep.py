@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from compare import Case, collect, milliseconds
+from compare import Case, collect, train
 from peers import Tensors
+from timing import milliseconds
 from torch import Tensor
 
 BYTES_PER_MILLISECOND = 3.01e9
@@ -63,7 +64,7 @@ class Shape:
         yield "forward_ms", milliseconds(lambda: run(inputs))
         yield "forward_floor_ms", (read + direction.nbytes) / BYTES_PER_MILLISECOND
         yield "training_floor_ms", (3 * read + 2 * direction.nbytes) / BYTES_PER_MILLISECOND
-        yield "training_ms", milliseconds(lambda: self.case.train(run, inputs, direction))
+        yield "training_ms", milliseconds(lambda: train(run, inputs, direction))
 
     def measure(self, is_ours: bool) -> dict[str, Any]:
         times = self.times(self.run if is_ours else self.run_peer)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import recurc
 import torch
-from compare import Case, milliseconds
+from compare import Case, train
 from peers import Tensors
+from timing import milliseconds
 from torch import Tensor
 
 
@@ -26,14 +27,12 @@ def normalized_delta(
     return S, q @ S
 
 
-def terabytes_per_second(
-    case: Case, run: Callable[[Tensors], Tensor], inputs: Tensors
-) -> list[float]:
+def terabytes_per_second(run: Callable[[Tensors], Tensor], inputs: Tensors) -> list[float]:
     """Forward, and in training."""
     direction = torch.randn_like(run(inputs))
     read, written = sum(x.nbytes for x in inputs.values()), direction.nbytes
     forward = (read + written) / milliseconds(lambda: run(inputs))
-    training = (3 * read + 2 * written) / milliseconds(lambda: case.train(run, inputs, direction))
+    training = (3 * read + 2 * written) / milliseconds(lambda: train(run, inputs, direction))
     return [round(x / 1e9, 2) for x in (forward, training)]
 
 
@@ -44,9 +43,9 @@ def measure(step: Callable[..., tuple[Tensor, Tensor]], name: str, names: str) -
     own = {x: inputs[x] for x in names.split()}
     return {
         step.__name__: terabytes_per_second(
-            case, lambda x: recurc.scan(step, state, *x.values())[1], own
+            lambda x: recurc.scan(step, state, *x.values())[1], own
         ),
-        name: terabytes_per_second(case, lambda x: case.peer.call(builtin, x), inputs),
+        name: terabytes_per_second(lambda x: case.peer.call(builtin, x), inputs),
     }
 
 
