@@ -5,7 +5,7 @@ target_include_directories(recurc-contract SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(recurc-contract PUBLIC nlohmann_json::nlohmann_json PRIVATE LLVMSupport)
 
 add_custom_target(recurc-tablegen)
-foreach(name Rec Chunk Tile)
+foreach(name Rec Chunk Plan Tile)
   string(TOLOWER ${name} dialect)
   set(source ${dialect}/${name}Ops.td)
   set(stem dialect/${dialect}/${name})
@@ -28,10 +28,11 @@ set(references ${PROJECT_BINARY_DIR}/generated/docs/rec.md ${PROJECT_BINARY_DIR}
 add_custom_target(update-docs DEPENDS recurc-tablegen
   COMMAND ${CMAKE_COMMAND} -E cat ${references} > ${PROJECT_SOURCE_DIR}/docs/ops.md)
 
-file(GLOB dialect_sources CONFIGURE_DEPENDS rec/*.cpp chunk/*.cpp tile/*.cpp)
+file(GLOB dialect_sources CONFIGURE_DEPENDS rec/*.cpp chunk/*.cpp plan/*.cpp tile/*.cpp)
 add_library(recurc-dialect STATIC ${dialect_sources})
 add_dependencies(recurc-dialect recurc-tablegen)
 target_include_directories(recurc-dialect SYSTEM PUBLIC ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
 target_precompile_headers(recurc-dialect PRIVATE Upstream.h)
 target_link_libraries(recurc-dialect PUBLIC recurc-contract
-  MLIRIR MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRLLVMDialect MLIRSideEffectInterfaces)
+  MLIRIR MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRGPUDialect MLIRLLVMDialect
+  MLIRSideEffectInterfaces)

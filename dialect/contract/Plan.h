@@ -118,11 +118,6 @@ struct Step {
 };
 
 struct Plan {
-  /// A name for a kernel of the last step.
-  [[nodiscard]] std::string kernelName(const std::string &kind) const {
-    return "recurc_" + (steps.size() > 1 ? std::to_string(steps.size()) + "_" : "") + kind;
-  }
-
   /// Those of every step, and then the index check.
   [[nodiscard]] std::vector<const Variant *> variants() const;
   [[nodiscard]] std::vector<Variant *> variants();

@@ -9,7 +9,7 @@ namespace recurc::rec {
 
 AxisAnalysis::AxisAnalysis(FuncOp func)
     : names{kBatchAxis, kTimeAxis, "T'", func.getHeadAxis()}, sizes(func.getFeatureSizes()),
-      strip(Stage::of(func).strip) {
+      strip(func.stripHeads()) {
   llvm::append_range(names, func.getFeatureAxes().getAsValueRange<StringAttr>());
 }
 

@@ -9,7 +9,27 @@
 #define GET_OP_CLASSES
 #include "dialect/rec/RecOps.cpp.inc"
 
-void recurc::rec::RecDialect::initialize() {
+namespace recurc::rec {
+namespace {
+
+/// Prints each binding once, under a name such as #bf16_along_K.
+struct Aliases : mlir::OpAsmDialectInterface {
+  using OpAsmDialectInterface::OpAsmDialectInterface;
+
+  AliasResult getAlias(mlir::Attribute attribute, llvm::raw_ostream &name) const override {
+    auto binding = mlir::dyn_cast<BindingAttr>(attribute);
+    if (!binding)
+      return AliasResult::NoAlias;
+    name << binding.getDtype();
+    if (!binding.getUnitAxis().empty())
+      name << "_along_" << binding.getUnitAxis();
+    return AliasResult::FinalAlias;
+  }
+};
+
+} // namespace
+
+void RecDialect::initialize() {
   addAttributes<
 #define GET_ATTRDEF_LIST
 #include "dialect/rec/RecAttrs.cpp.inc"
@@ -18,16 +38,13 @@ void recurc::rec::RecDialect::initialize() {
 #define GET_OP_LIST
 #include "dialect/rec/RecOps.cpp.inc"
       >();
+  addInterfaces<Aliases>();
 }
 
-recurc::rec::Stage recurc::rec::Stage::of(FuncOp func) {
-  StageAttr x = func.getStageAttr();
-  return x ? Stage{x.getReverse(), x.getSpan(), x.getParallel(), x.getOverSpans(), x.getReplayed(),
-                   x.getStrip(),   x.getRows(), x.getNarrow(),   x.getSplit()}
-           : Stage();
+bool FuncOp::isStage() {
+  mlir::Operation *parent = (*this)->getParentOp();
+  return (parent != nullptr && !mlir::isa<mlir::ModuleOp>(parent)) ||
+         (*this)->hasAttr(kWorkAttribute);
 }
 
-void recurc::rec::Stage::applyTo(FuncOp func) const {
-  func.setStageAttr(StageAttr::get(func.getContext(), reverse, span, parallel, overSpans, replayed,
-                                   strip, rows, narrow, split));
-}
+} // namespace recurc::rec

@@ -43,18 +43,8 @@ namespace recurc::rec {
 /// Whether `op` is one of the `arith` and `math` ops that a spec may use.
 bool isElementwise(mlir::Operation *op);
 
-/// The fields of a `#rec.stage`. A function without one has these defaults.
-struct Stage {
-  static Stage of(FuncOp func);
-  void applyTo(FuncOp func) const;
-
-  bool reverse = false;
-  int span = 0;
-  bool parallel = false;
-  int overSpans = 0, replayed = 0, strip = 1;
-  mlir::StringAttr rows;
-  bool narrow = false, split = false;
-};
+/// Marks a function as a stage even outside a plan. The plan dialect defines its value.
+inline constexpr llvm::StringLiteral kWorkAttribute = "plan.work";
 
 /// The function's `rec.scan`, `chunk.loop`, `rec.conv` or `rec.total`.
 mlir::Operation *findRecurrence(FuncOp func);

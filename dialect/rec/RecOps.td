@@ -30,7 +30,7 @@ def Rec_DimAttr : AttrDef<Rec_Dialect, "Dim"> {
     | `H/G` | has `G` entries, a divisor of the head count `H`; head h reads entry ⌊hG/H⌋ |
     | `B...` | any number of leading axes, which act as one batch axis |
     | `V/16` | in a stage only: one entry for each block of 16; for `B` and `T`, for each span of tokens |
-    | `T@1`, `M@first@2`, `T@last@0` | in a stage only: the entry at that distance from the current, first or last one |
+    | `T at 1`, `M at first 2`, `T at last 0` | in a stage only: the entry at that distance from the current, first or last one |
   }];
   let parameters = (ins StringRefParameter<>:$axis, StringRefParameter<>:$group,
                         "bool":$optional, "bool":$variadic, "int":$block, "Pick":$pick);
@@ -56,37 +56,7 @@ def Rec_BindingAttr : AttrDef<Rec_Dialect, "Binding"> {
   let parameters = (ins "::mlir::Type":$dtype, StringRefParameter<>:$unitAxis, "int":$alignment,
                         "bool":$mappable);
   let assemblyFormat = "`<` struct(params) `>`";
-}
-
-def Rec_StageAttr : AttrDef<Rec_Dialect, "Stage"> {
-  let mnemonic = "stage";
-  let summary = "How one kernel of a longer plan runs";
-  let description = [{
-    The compiler writes these, and a spec cannot. In a stage, an output without `T` whose value has
-    `T` is the sum over tokens, and a sum along an axis that the output lists in blocks covers only
-    one block.
-
-    | Field | Meaning |
-    |---|---|
-    | `reverse` | The loop starts from the last token. |
-    | `span` | Sequences are cut into spans of this many tokens. A final state that is written for each span is the state at the edge before the span's first token. |
-    | `parallel` | Each span is a sequence of its own. |
-    | `overSpans` | The loop takes a step for each span of this many tokens, not for each token. |
-    | `replayed` | So many of the first states run forwards, from the value that their span has in a tensor, while the rest run in reverse. |
-    | `strip` | A kernel takes this many heads at once, and a grouped input is the same for all of them. |
-    | `rows` | The state's axis that reads do not sum over. |
-    | `narrow`, `split` | Tensor cores multiply bf16; and take each computed operand as two parts. |
-  }];
-  let parameters = (ins DefaultValuedParameter<"bool", "false">:$reverse,
-                        DefaultValuedParameter<"int", "0">:$span,
-                        DefaultValuedParameter<"bool", "false">:$parallel,
-                        DefaultValuedParameter<"int", "0">:$overSpans,
-                        DefaultValuedParameter<"int", "0">:$replayed,
-                        DefaultValuedParameter<"int", "1">:$strip,
-                        OptionalParameter<"::mlir::StringAttr">:$rows,
-                        DefaultValuedParameter<"bool", "false">:$narrow,
-                        DefaultValuedParameter<"bool", "false">:$split);
-  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
 }
 
 def Rec_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
@@ -118,6 +88,11 @@ def Rec_FuncOp : Rec_Op<"func", [IsolatedFromAbove, NoTerminator, SingleBlock, N
     `fixed` allows no other feature sizes. `packed` gives the type of `cu_seqlens` after
     specialization.
 
+    The compiler also uses this op for the *stages* of a plan, each of which becomes one kernel. In a
+    stage, an output without `T` whose value has `T` is the sum over tokens, and a sum along an axis
+    that the output lists in blocks covers only one block. With `strip`, a kernel takes that many heads
+    at once, and a grouped input is the same for all of them.
+
     ```mlir
     rec.func @gla heads(H = 16) features(K = 128, V = 128) { ... }
     ```
@@ -125,10 +100,15 @@ def Rec_FuncOp : Rec_Op<"func", [IsolatedFromAbove, NoTerminator, SingleBlock, N
   let arguments = (ins StrAttr:$name, StrAttr:$headAxis, I64Attr:$headSize,
                        StrArrayAttr:$featureAxes, DenseI64ArrayAttr:$featureSizes,
                        UnitAttr:$fixed, OptionalAttr<TypeAttr>:$packed,
-                       OptionalAttr<Rec_StageAttr>:$stage);
+                       DefaultValuedOptionalAttr<I32Attr, "1">:$strip);
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
   let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Whether the compiler has made it, so that it may use what a spec cannot.
+    bool isStage();
+    int stripHeads() { return static_cast<int>(getStrip()); }
+  }];
 }
 
 def Rec_InputOp : Rec_Op<"input", [HasParent<"FuncOp">]> {

@@ -8,30 +8,49 @@ using Delimiter = AsmParser::Delimiter;
 
 namespace recurc::rec {
 
+/// As in `at -1` or `at first 2`.
+static ParseResult parsePick(AsmParser &parser, Pick &pick) {
+  if (failed(parser.parseOptionalKeyword("at")))
+    return success();
+  if (succeeded(parser.parseOptionalKeyword("first")))
+    pick.anchor = Anchor::First;
+  else if (succeeded(parser.parseOptionalKeyword("last")))
+    pick.anchor = Anchor::Last;
+  return parser.parseInteger(pick.distance);
+}
+
 static ParseResult parseDim(AsmParser &parser, DimAttr &dim) {
-  StringRef axis, group;
-  if (parser.parseKeyword(&axis))
+  std::string name;
+  StringRef group;
+  if (parser.parseKeywordOrString(&name))
     return failure();
+  StringRef axis = name;
   bool variadic = axis.consume_back("..."); // the lexer counts dots as part of a name
   int block = 0;
   if (succeeded(parser.parseOptionalSlash()) && failed(parser.parseOptionalKeyword(&group)) &&
       parser.parseInteger(block))
     return failure();
   bool optional = succeeded(parser.parseOptionalQuestion());
-  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic, block, {});
+  Pick pick;
+  if (parsePick(parser, pick))
+    return failure();
+  dim = DimAttr::get(parser.getContext(), axis, group, optional, variadic, block, pick);
   return success();
 }
 
 static void printDim(AsmPrinter &printer, DimAttr dim) {
-  printer << dim.getAxis() << (dim.getVariadic() ? "..." : "")
-          << (dim.getGroup().empty() ? "" : "/") << dim.getGroup()
-          << (dim.getOptional() ? "?" : "");
+  printer.printKeywordOrString(dim.getAxis());
+  printer << (dim.getVariadic() ? "..." : "") << (dim.getGroup().empty() ? "" : "/")
+          << dim.getGroup() << (dim.getOptional() ? "?" : "");
   if (dim.getBlock() != 0)
     printer << "/" << dim.getBlock();
-  if (dim.getPick().isFixed())
-    printer << "@" << stringifyAnchor(dim.getPick().anchor);
-  if (dim.getPick() != Pick())
-    printer << "@" << dim.getPick().distance;
+  Pick pick = dim.getPick();
+  if (pick == Pick())
+    return;
+  printer << " at ";
+  if (pick.isFixed())
+    printer << stringifyAnchor(pick.anchor) << " ";
+  printer << pick.distance;
 }
 
 Attribute DimAttr::parse(AsmParser &parser, Type) {
@@ -194,7 +213,10 @@ ParseResult FuncOp::parse(OpAsmParser &parser, OperationState &result) {
   properties.featureSizes = builder.getDenseI64ArrayAttr(sizes);
   if (succeeded(parser.parseOptionalKeyword("packed")) && parser.parseAttribute(properties.packed))
     return failure();
-  if (succeeded(parser.parseOptionalKeyword("as")) && parser.parseAttribute(properties.stage))
+  if (succeeded(parser.parseOptionalKeyword("strip")) &&
+      parser.parseAttribute(properties.strip, builder.getI32Type()))
+    return failure();
+  if (parser.parseOptionalAttrDictWithKeyword(result.attributes))
     return failure();
   Region &region = *result.addRegion();
   if (parser.parseRegion(region))
@@ -216,11 +238,13 @@ void FuncOp::print(OpAsmPrinter &printer) {
   printer << ")" << (getFixed() ? " fixed" : "") << " features(";
   llvm::interleaveComma(llvm::zip(getFeatureAxes(), getFeatureSizes()), printer,
                         [&](auto size) { std::apply(printSize, size); });
-  printer << ") ";
+  printer << ")";
   if (getPacked())
-    printer << "packed " << getPackedAttr() << " ";
-  if (getStage())
-    printer << "as " << getStageAttr() << " ";
+    printer << " packed " << getPackedAttr();
+  if (stripHeads() != 1)
+    printer << " strip " << stripHeads();
+  printer.printOptionalAttrDictWithKeyword((*this)->getDiscardableAttrDictionary().getValue());
+  printer << " ";
   printer.printRegion(getRegion());
 }
 

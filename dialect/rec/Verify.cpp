@@ -1,6 +1,9 @@
 // The rules of the language. They need the axes of every value, so the function checks them all.
+// A stage, which the compiler has made, follows the same rules about axes. It may also use the
+// compiler's own ops and names, and name a tensor several times to pick entries of it.
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Interface.h"
+#include "dialect/contract/Signature.h"
 #include "dialect/rec/Axes.h"
 
 #include "llvm/ADT/StringSet.h"
@@ -14,18 +17,15 @@ constexpr int64_t kMaxFeatureSize = 4096;
 
 class Verifier {
 public:
-  explicit Verifier(FuncOp func) : func(func), axes(func) {}
+  explicit Verifier(FuncOp func) : func(func), axes(func), isStage(func.isStage()) {}
 
   LogicalResult run() {
-    // Stages come from the compiler, which takes none as input.
-    if (func.getStage())
-      return success();
     if (failed(verifyHeader()) || failed(verifyBlock(*func.getBody())))
       return failure();
     if (recurrence == nullptr)
       return emitError(func.getLoc(), "this operator has no recurrence; add a rec.scan, a "
                                       "chunk.loop or a rec.conv");
-    if (func.getOps<OutputOp>().empty())
+    if (!isStage && func.getOps<OutputOp>().empty())
       return emitError(func.getLoc(), "this operator writes nothing; add a rec.output");
     return success(llvm::all_of(*func.getBody(),
                                 [&](Operation &op) { return succeeded(verifyReferences(&op)); }));
@@ -39,6 +39,10 @@ private:
         func.getFeatureAxes().size() != func.getFeatureSizes().size())
       return error(func) << "an operator has at most " << kMaxFeatures
                          << " feature axes, each with one size";
+    if (int strip = func.stripHeads();
+        strip != 1 && !(isStage && strip <= kWidestStrip && llvm::isPowerOf2_32(strip)))
+      return error(func) << "only a stage has a strip, of a power of two heads up to "
+                         << kWidestStrip;
     settings = {kBatchAxis, kTimeAxis};
     if (failed(declare(func, settings, func.getHeadAxis())))
       return failure();
@@ -50,17 +54,20 @@ private:
     for (Axis axis : axes.allFeatures().list()) {
       if (failed(declare(func, settings, axes.name(axis))))
         return failure();
-      if (axes.size(axis) < (axes.name(axis) == history ? 0 : 1) ||
-          axes.size(axis) > kMaxFeatureSize)
+      // A convolution of one tap has no history, and its stages may have lost the `rec.conv`.
+      bool mayBeEmpty = isStage || axes.name(axis) == history;
+      if (axes.size(axis) < (mayBeEmpty ? 0 : 1) || axes.size(axis) > kMaxFeatureSize)
         return error(func) << "the size of " << axes.name(axis) << " must be from 1 to "
                            << kMaxFeatureSize << ", not " << axes.size(axis);
     }
     return success();
   }
 
-  static LogicalResult declare(Operation *op, llvm::StringSet<> &names, StringRef name) {
-    if (name.empty() ||
-        !llvm::all_of(name, [](char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; }))
+  LogicalResult declare(Operation *op, llvm::StringSet<> &names, StringRef name) const {
+    auto isAllowed = [&](char c) {
+      return llvm::isAlnum(c) || c == '_' || c == '.' || (isStage && c == ' ');
+    };
+    if (name.empty() || !llvm::all_of(name, isAllowed))
       return error(op) << "the name '" << name << "' must be letters, digits, '_' and '.'";
     if (!names.insert(name).second)
       return error(op) << "the name '" << name << "' is taken; choose another";
@@ -102,6 +109,18 @@ private:
                      << axes.describe(allowed);
   }
 
+  LogicalResult verifyPick(Operation *op, DimAttr dim) {
+    if (!isStage)
+      return error(op) << "only the compiler may use 'at'; pass that part of the tensor instead";
+    Axis axis = axes.axis(dim.getAxis());
+    Pick pick = dim.getPick();
+    bool isFeatureEntry = axis >= kFirstFeature && pick.anchor == Anchor::First &&
+                          pick.distance >= 0 && pick.distance < axes.size(axis);
+    if (axis != kTime && !isFeatureEntry)
+      return error(op) << "this picks an entry that " << dim.getAxis() << " does not have";
+    return success();
+  }
+
   LogicalResult verifyDims(Operation *op, ArrayAttr dims) {
     AxisSet seen;
     for (DimAttr dim : dims.getAsRange<DimAttr>()) {
@@ -112,7 +131,9 @@ private:
       if (seen.has(*axis))
         return error(op) << "the axis " << dim.getAxis() << " is listed twice";
       seen = seen | AxisSet{*axis};
-      if (dim.getBlock() != 0)
+      if (dim.getPick() != Pick() && failed(verifyPick(op, dim)))
+        return failure();
+      if (isStage ? dim.getBlock() < 0 : dim.getBlock() != 0)
         return error(op) << "a group's count is a name, as in " << func.getHeadAxis() << "/G";
       bool isGrouped = !dim.getGroup().empty();
       if (isGrouped && (*axis != kHead || axes.find(dim.getGroup())))
@@ -122,9 +143,11 @@ private:
         return error(op) << "only a feature axis can be optional";
       if (dim.getVariadic() && (*axis != kBatch || seen.size() != 1))
         return error(op) << "only B, as the first axis, can stand for several axes";
-      if (isa<OutputOp>(op) && (isGrouped || dim.getOptional()))
+      if (!isStage && isa<OutputOp>(op) && (isGrouped || dim.getOptional()))
         return error(op) << "an output cannot have grouped or optional axes";
     }
+    if (isStage) // It may write the gradient of a parameter, or count spans along T.
+      return success();
     if (seen.has(kTime) && !seen.has(kBatch))
       return error(op) << "a tensor with T needs the batch axis B too";
     if (isa<OutputOp>(op) && !AxisSet{kBatch, kHead}.within(seen))
@@ -134,6 +157,8 @@ private:
 
   template <class TensorOp>
   LogicalResult verifyTensor(TensorOp op) {
+    if (isStage)
+      return verifyDims(op, op.getDims());
     if (op.getName().starts_with(kGradientPrefix))
       return error(op) << "names that start with '" << kGradientPrefix
                        << "' are for gradients; choose another";
@@ -157,6 +182,8 @@ private:
 
   /// The names of options and inputs, which may be declared after they are mentioned.
   LogicalResult verifyReferences(Operation *op) {
+    if (isStage) // Specialization has resolved them.
+      return success();
     for (StringRef key : {"alternateOption", "enabledBy"})
       if (auto name = op->getAttrOfType<StringAttr>(key);
           name &&
@@ -173,7 +200,8 @@ private:
     bool overTokens = name == kTimeAxis && isa<ContractOp>(op);
     if (overTokens && !isa<chunk::LoopOp>(op->getParentOp()))
       return error(op) << "a sum over T belongs in a chunk.loop; in a step, add to a state";
-    if (!overTokens && failed(feature(op, name)))
+    bool overStrip = name == func.getHeadAxis() && func.stripHeads() > 1;
+    if (!overTokens && !overStrip && failed(feature(op, name)))
       return failure();
     if (failed(verifyTokenOperands(op)))
       return failure();
@@ -262,15 +290,54 @@ private:
     return success();
   }
 
+  LogicalResult verifyOutput(OutputOp output) {
+    if (failed(verifyTensor(output)))
+      return failure();
+    AxisSet allowed = axes.of(output.getDims());
+    if (isStage) // It sums over tokens, and has an entry for each strip of heads.
+      allowed = allowed | AxisSet{kBatch, kTime, kHead};
+    return within(output, output.getValue(), allowed, "the value");
+  }
+
+  /// An op that only a stage may have.
+  LogicalResult verifyStageOp(Operation *op) {
+    const AxisSet matrix{kBatch, kTime, kSource, kHead};
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](TwistOp twist) {
+          return success(succeeded(verifyPairs(op, twist.getAlong())) &&
+                         succeeded(feature(op, twist.getAngleAxis())));
+        })
+        .Case([&](ApplyOp apply) -> LogicalResult {
+          if (failed(feature(op, apply.getAlong())) || failed(feature(op, apply.getAxis())))
+            return failure();
+          if (!apply.getMatrix().getDefiningOp<InputOp>() ||
+              axes.size(axes.axis(apply.getAlong())) != axes.size(axes.axis(apply.getAxis())))
+            return error(op) << "rec.apply takes a square matrix that is an input";
+          return success();
+        })
+        .Case([&](TotalOp total) -> LogicalResult {
+          if (!llvm::all_of(total.getParts(), [](Value x) { return x.getDefiningOp<InputOp>(); }))
+            return error(op) << "rec.total adds up inputs";
+          return claimRecurrence(op);
+        })
+        .Case([&](ConvAdjointOp adjoint) -> LogicalResult {
+          if (!adjoint.getOutput().getDefiningOp<ConvOp>())
+            return error(op) << "rec.conv_adjoint takes the output of a rec.conv";
+          return success();
+        })
+        .Case([&](chunk::LevelOp level) {
+          return within(op, level.getMatrix(), matrix, "the matrix");
+        })
+        .Default(success());
+  }
+
   LogicalResult verifyOp(Operation *op) {
+    if (isStage && isa<TwistOp, ApplyOp, TotalOp, ConvAdjointOp, HasTokenOp, chunk::LevelOp>(op))
+      return verifyStageOp(op);
     const AxisSet matrix{kBatch, kTime, kSource, kHead};
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](InputOp input) { return verifyInput(input); })
-        .Case([&](OutputOp output) {
-          return success(
-              succeeded(verifyTensor(output)) &&
-              succeeded(within(op, output.getValue(), axes.of(output.getDims()), "the value")));
-        })
+        .Case([&](OutputOp output) { return verifyOutput(output); })
         .Case([&](FlagOp flag) { return declare(op, settings, flag.getName()); })
         .Case([&](OptionOp option) -> LogicalResult {
           if (static_cast<bool>(option.getComputed()) == option.getFallback().has_value())
@@ -300,7 +367,7 @@ private:
         .Case<ScanOp, chunk::LoopOp>([&](auto loop) { return verifyLoop(loop); })
         .Case([&](ConvOp conv) { return verifyConv(conv); })
         .Case([&](chunk::DecayOp decay) -> LogicalResult {
-          if (decay.getWithin())
+          if (decay.getWithin() && !(isStage && llvm::isPowerOf2_32(*decay.getWithin())))
             return error(op) << "only the compiler may use 'within', since it chooses the chunk";
           return verifyTokenOperands(op);
         })
@@ -339,6 +406,7 @@ private:
 
   FuncOp func;
   AxisAnalysis axes;
+  bool isStage;
   Operation *recurrence = nullptr;
   llvm::StringSet<> settings, tensors{kSequenceOffsets};
   DenseSet<Value> defined;
@@ -377,6 +445,17 @@ bool isElementwise(Operation *op) {
 
 Operation *findRecurrence(FuncOp func) {
   return &*llvm::find_if(*func.getBody(), llvm::IsaPred<ScanOp, chunk::LoopOp, ConvOp, TotalOp>);
+}
+
+LogicalResult BindingAttr::verify(function_ref<InFlightDiagnostic()> error, Type dtype, StringRef,
+                                  int alignment, bool) {
+  constexpr int kWidestAccess = 16;
+  if (!isa<BFloat16Type, Float16Type, Float32Type, Float64Type>(dtype) || alignment < 1 ||
+      kWidestAccess % alignment != 0)
+    return error()
+           << "a tensor holds bf16, f16, f32 or f64, and is aligned to a power of two up to "
+           << kWidestAccess;
+  return success();
 }
 
 LogicalResult FuncOp::verifyRegions() { return Verifier(*this).run(); }

@@ -22,14 +22,6 @@ bool hasState(const Terms &terms) {
 
 } // namespace
 
-DenseSet<Value> dependentsOf(Value state) {
-  DenseSet<Value> dependent{state};
-  for (Operation &op : *state.getParentBlock())
-    if (llvm::any_of(op.getOperands(), [&](Value x) { return dependent.contains(x); }))
-      dependent.insert_range(op.getResults());
-  return dependent;
-}
-
 Factors merge(const Factors &x, const Factors &y) {
   Factors both;
   std::ranges::merge(x, y, std::back_inserter(both), {}, &Factor::rank, &Factor::rank);
@@ -44,7 +36,7 @@ std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis) {
 }
 
 LinearForms::LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key)
-    : scan(scan), axes(axes), key(key), dependent(dependentsOf(scan.getStates()[0])) {
+    : scan(scan), axes(axes), key(key), state(scan.getStates()[0]) {
   expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
 }
 
@@ -96,11 +88,11 @@ std::optional<Terms> LinearForms::multiply(Operation *op, const Terms &x, const 
   // (a − b)² as a² − 2ab + b² would cancel where a and b are close, and the step does not.
   if (x.size() > 1 && y.size() > 1 && !hasState(x) && !hasState(y))
     return block(op, "this multiplies two sums, which would lose precision if multiplied out");
+  if (!state.isAffine(op))
+    return block(op, "this multiplies the state by itself");
   Terms product;
   for (const Term &left : x) {
     for (const Term &right : y) {
-      if (left.base != Term::Base::One && right.base != Term::Base::One)
-        return block(op, "this multiplies the state by itself");
       Term &term = product.emplace_back(left.base != Term::Base::One ? left : right);
       term.isNegative = left.isNegative != right.isNegative;
       term.factors = merge(left.factors, right.factors);
@@ -137,7 +129,7 @@ std::optional<Terms> LinearForms::expandOp(Operation *op) {
   bool isRead = contraction && dependsOnState(result);
   if (isRead && axes.axis(contraction.getAxis()) != key)
     return block(op, "the state is summed along both of its axes");
-  if (isa<arith::DivFOp>(op) && dependsOnState(op->getOperand(1)))
+  if (isa<arith::DivFOp>(op) && !state.isAffine(op))
     return block(op, "this divides by the state");
   if (!isRead && !isa<arith::MulFOp, arith::NegFOp, arith::DivFOp>(op) &&
       !(isOpened && isa<arith::AddFOp, arith::SubFOp>(op))) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dialect/rec/Axes.h"
+#include "lowering/analysis/StateAnalysis.h"
 #include "lowering/support/Obstacle.h"
 
 #include <deque>
@@ -40,9 +41,6 @@ struct Term {
 };
 using Terms = std::vector<Term>;
 
-/// A state, and the values of its step that depend on it.
-llvm::DenseSet<mlir::Value> dependentsOf(mlir::Value state);
-
 Factors merge(const Factors &x, const Factors &y);
 /// The factors that have the axis, and those that lack it.
 std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis);
@@ -52,7 +50,7 @@ public:
   /// For a scan with one state, which reads sum along `key`.
   LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key);
 
-  [[nodiscard]] bool dependsOnState(mlir::Value value) const { return dependent.contains(value); }
+  [[nodiscard]] bool dependsOnState(mlir::Value value) const { return state.reaches(value); }
   /// Empty where the value is not linear; `obstacle` then says why.
   std::optional<Terms> expand(mlir::Value value);
   /// From now on the next state is a base of its own.
@@ -71,7 +69,7 @@ private:
   rec::ScanOp scan;
   rec::AxisAnalysis &axes;
   rec::Axis key;
-  llvm::DenseSet<mlir::Value> dependent;
+  StateAnalysis state;
   llvm::DenseMap<mlir::Value, Terms> expanded;
   llvm::DenseMap<mlir::Value, uint64_t> ranks;
   std::deque<Factor> factors;

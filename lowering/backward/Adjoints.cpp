@@ -196,10 +196,13 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
   AxisSet from;
   for (Value operand : op->getOperands())
     from = from | b.axes.of(operand);
-  if (isa<math::FloorOp, math::CeilOp>(op))
-    return emitError(op->getLoc())
-           << "'" << op->getName() << "' has no derivative; to let no gradient through it, "
-           << "pass its operand through rec.detach";
+  if (isa<math::FloorOp, math::CeilOp>(op)) {
+    obstacle =
+        Obstacle{op->getLoc(), "'" + op->getName().getStringRef().str() +
+                                   "' has no derivative; to let no gradient through it, pass "
+                                   "its operand through rec.detach"};
+    return failure();
+  }
 
   if (auto sum = dyn_cast<ContractOp>(op)) {
     add(sum.getLhs(), b.mul(adjoint, sum.getRhs()), from);

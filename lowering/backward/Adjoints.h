@@ -25,13 +25,15 @@ public:
   mlir::Operation *addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from);
 
   /// Moves adjoints from each op of the graph to its operands, last first, and stops at `end`.
-  /// `intercept` may take an op over by returning true. Fails, with a diagnostic, at an op that has
-  /// no derivative.
+  /// `intercept` may take an op over by returning true. Fails at an op that has no derivative, and
+  /// leaves `obstacle`.
   mlir::LogicalResult sweep(llvm::function_ref<bool(mlir::Operation *)> intercept = nullptr,
                             mlir::Operation *end = nullptr);
 
   /// Whether it depends on an input whose gradient is wanted.
   bool isActive(mlir::Value value);
+
+  std::optional<Obstacle> obstacle;
 
 private:
   mlir::Value sumAlong(mlir::Value term, rec::Axis axis);

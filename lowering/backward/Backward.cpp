@@ -1,7 +1,6 @@
 #include "lowering/backward/Backward.h"
 
 #include "lowering/plan/Stateless.h"
-#include "lowering/rec/Rewrites.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -9,18 +8,12 @@ using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc {
-namespace {
 
-std::string gradientName(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }
-
-} // namespace
-
-Backward::Backward(FuncOp func, const Signature &signature, const CompileOptions &options,
-                   Plan &plan)
-    : graph(func, options.doublePrecision, plan), scan(dyn_cast<ScanOp>(findRecurrence(func))),
-      signature(signature), adjoints(graph) {
+Backward::Backward(FuncOp func, DictionaryAttr gradients)
+    : graph(func), scan(dyn_cast<ScanOp>(findRecurrence(func))), gradients(gradients),
+      adjoints(graph) {
   for (auto input : func.getOps<InputOp>())
-    if (signature.tensors.contains(gradientName(input.getName())))
+    if (gradients.contains(gradientName(input.getName())))
       wanted.push_back(input);
   adjoints.activate(wanted);
 }
@@ -56,8 +49,7 @@ void Backward::handIn() {
   for (Value value : wanted) {
     auto input = value.getDefiningOp<InputOp>();
     std::string name = gradientName(input.getName());
-    Port port{name, input.getDims(),
-              bindingAttribute(signature.tensors.at(name), value.getContext())};
+    Port port{name, input.getDims(), gradients.getAs<BindingAttr>(name)};
     Value perToken = adjoints.of(value), once = adjoints.onceOf(value);
     if (perToken)
       graph.contribute(perToken, port);
@@ -103,7 +95,7 @@ LogicalResult Backward::spread() {
 
 LogicalResult Backward::replay() {
   // Small states are saved often enough for a span's values to stay on the chip.
-  int span = Stage::of(graph.func).strip > 1 ? 16 : 32;
+  int span = graph.func.stripHeads() > 1 ? 16 : 32;
   auto count = static_cast<int>(scan.getInits().size());
   int saving = graph.addStage({.span = span}, "the state at each span's start");
   int reversing = graph.tail =

@@ -1,7 +1,6 @@
 // The backward pass of a scan, as stages that are scans themselves.
 #pragma once
 
-#include "dialect/contract/Signature.h"
 #include "lowering/backward/Adjoints.h"
 
 namespace recurc {
@@ -10,13 +9,13 @@ namespace recurc {
 class Backward {
 public:
   /// Uses up a normalized function with a `rec.scan` or `rec.conv`, whose outputs stand for their
-  /// gradients.
-  Backward(rec::FuncOp func, const Signature &signature, const CompileOptions &options, Plan &plan);
+  /// gradients. `gradients` binds those of the inputs that are wanted. Each route that fails leaves
+  /// an obstacle.
+  Backward(rec::FuncOp func, mlir::DictionaryAttr gradients);
 
   /// Any step: the forward pass saves a state for each span, and each span is replayed from it.
   mlir::LogicalResult replay();
-  /// A linear step: four linear scans that can be chunked. Without a diagnostic, a failure leaves
-  /// `obstacle`.
+  /// A linear step: four linear scans that can be chunked.
   mlir::LogicalResult transpose();
 
   /// A convolution: one stream, whose threads each take a span of tokens.
@@ -25,8 +24,11 @@ public:
   /// A step without states: every token by itself.
   mlir::LogicalResult spread();
 
+  [[nodiscard]] std::optional<Obstacle> obstacle() const {
+    return adjoints.obstacle ? adjoints.obstacle : ownObstacle;
+  }
+
   Graph graph;
-  std::optional<Obstacle> obstacle;
 
 private:
   friend class Transposition;
@@ -41,7 +43,8 @@ private:
 
   /// Null for a convolution.
   rec::ScanOp scan;
-  const Signature &signature;
+  mlir::DictionaryAttr gradients;
+  std::optional<Obstacle> ownObstacle;
   llvm::SmallVector<mlir::Value> wanted;
   Adjoints adjoints;
 };

@@ -89,14 +89,12 @@ private:
 
   void addStages() {
     auto scanOver = [&](Axis rows, bool isReverse, const char *purpose) {
-      bool isNarrow = graph.isNarrow();
-      return &graph.addCarry(graph.addStage({.reverse = isReverse,
-                                             .span = graph.span,
-                                             .rows = b.getStringAttr(axes.name(rows)),
-                                             .narrow = isNarrow,
-                                             .split = isNarrow && rows == key && decay},
-                                            purpose),
-                             {key, row});
+      // The scans by rows give the terms of the decay's gradient.
+      plan::Work work{.reverse = isReverse,
+                      .span = graph.span,
+                      .rows = b.getStringAttr(axes.name(rows)),
+                      .cancels = rows == key && decay};
+      return &graph.addCarry(graph.addStage(work, purpose), {key, row});
     };
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
     state = scanOver(row, false, "the updates and reads");
@@ -276,12 +274,12 @@ LogicalResult Backward::transpose() {
   scan = cast<ScanOp>(findRecurrence(graph.func));
   auto found = findSides(graph.func);
   if (auto *reason = std::get_if<Obstacle>(&found)) {
-    obstacle = *reason;
+    ownObstacle = *reason;
     return failure();
   }
   Transposition transposition(*this, std::get<0>(found).front());
   LogicalResult result = transposition.run();
-  obstacle = transposition.obstacle;
+  ownObstacle = transposition.obstacle;
   return result;
 }
 

@@ -4,7 +4,9 @@
 //     S ← total f ⊙ S + Σ_w (k_w ⊙ suffix f)ᵀ U_w.
 // A decay along the row axis goes with the updates instead of the keys.
 #include "lowering/chunk/LinearStep.h"
-#include "lowering/chunk/Rewrites.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 using recurc::chunk::Span;
@@ -108,8 +110,6 @@ private:
   chunk::LoopOp loop;
 };
 
-} // namespace
-
 std::optional<Obstacle> deriveChunks(rec::FuncOp func) {
   auto found = findSides(func);
   if (auto *obstacle = std::get_if<Obstacle>(&found))
@@ -121,4 +121,29 @@ std::optional<Obstacle> deriveChunks(rec::FuncOp func) {
   return obstacle;
 }
 
+LogicalResult visit(rec::FuncOp func) {
+  auto stage = dyn_cast<plan::StageOp>(func->getParentOp());
+  bool isWanted = stage ? stage.getChunked() : isa<ModuleOp>(func->getParentOp());
+  if (!isWanted || !isa<rec::ScanOp>(rec::findRecurrence(func)))
+    return success();
+  if (std::optional<Obstacle> obstacle = deriveChunks(func))
+    return blockForm(func, *obstacle);
+  return normalize(func);
+}
+
+} // namespace
+
+#define GEN_PASS_DEF_CHUNKDERIVE
+#include "lowering/chunk/Passes.h.inc"
+
+namespace {
+
+struct ChunkDerive : impl::ChunkDeriveBase<ChunkDerive> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace recurc

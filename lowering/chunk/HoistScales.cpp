@@ -1,5 +1,7 @@
-#include "lowering/chunk/Rewrites.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 
@@ -93,8 +95,6 @@ Value hoistFromContraction(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
   return b.mul(scaled.scale, b.contract(scaled.rest, other, axis));
 }
 
-} // namespace
-
 void hoistScales(rec::FuncOp func) {
   Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
   rec::AxisAnalysis axes(func);
@@ -102,12 +102,17 @@ void hoistScales(rec::FuncOp func) {
   for (Operation &op : body)
     if (auto axis = op.getAttrOfType<StringAttr>("axis"))
       keys = (keys | rec::AxisSet{axes.axis(axis)}).features();
-  rec::Stage stage = rec::Stage::of(func);
-  if (stage.rows)
-    keys = keys - rec::AxisSet{axes.axis(stage.rows)};
-  // With feedback the updates are rounded anyway, and the prepare warps have enough to do.
-  bool mayScaleKeys = stage.narrow && !stage.split && body.getOps<chunk::InverseOp>().empty();
-  bool keepsTokens = stage.split;
+  StringAttr rows = plan::Work::of(func).rows;
+  if (rows)
+    keys = keys - rec::AxisSet{axes.axis(rows)};
+  plan::PrecisionAttr precision = plan::precisionOf(func);
+  bool hasTwoParts = precision && precision.getTwoParts();
+  bool isNarrow = precision && !precision.getOperand().isF32();
+  // A scan of the backward pass, which names its rows, rounds one operand fewer if the keys take
+  // the scale. With feedback the updates are rounded anyway, and the prepare warps have enough to
+  // do.
+  bool mayScaleKeys = rows && isNarrow && !hasTwoParts && body.getOps<chunk::InverseOp>().empty();
+  bool keepsTokens = hasTwoParts;
   for (Operation &op : body) {
     Algebra b(&op, axes);
     Value hoisted;
@@ -125,4 +130,26 @@ void hoistScales(rec::FuncOp func) {
   }
 }
 
+LogicalResult visit(rec::FuncOp func) {
+  if (!isa<chunk::LoopOp>(rec::findRecurrence(func)))
+    return success();
+  hoistScales(func);
+  return normalize(func);
+}
+
+} // namespace
+
+#define GEN_PASS_DEF_CHUNKHOISTSCALES
+#include "lowering/chunk/Passes.h.inc"
+
+namespace {
+
+struct ChunkHoistScales : impl::ChunkHoistScalesBase<ChunkHoistScales> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace recurc

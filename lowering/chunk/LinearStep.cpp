@@ -1,5 +1,7 @@
 #include "lowering/chunk/LinearStep.h"
 
+#include "dialect/plan/PlanOps.h"
+
 using namespace mlir;
 
 namespace recurc {
@@ -20,12 +22,12 @@ std::variant<SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func) {
   if (both.size() != 2)
     return Obstacle{scan.getLoc(), "the state is not a matrix, so there are no matrix products"};
   SmallVector<Sides> ways{{both[0], both[1]}, {both[1], both[0]}};
-  if (StringAttr rows = rec::Stage::of(func).rows)
+  if (StringAttr rows = plan::Work::of(func).rows)
     return SmallVector<Sides>{ways[axes.axis(rows) == both[1] ? 0 : 1]};
-  DenseSet<Value> dependent = dependentsOf(scan.getStates()[0]);
+  StateAnalysis state(scan.getStates()[0]);
   for (auto sum : scan.getOps<rec::ContractOp>())
     for (Sides way : ways)
-      if (dependent.contains(sum) && axes.axis(sum.getAxis()) == way.key)
+      if (state.reaches(sum) && axes.axis(sum.getAxis()) == way.key)
         return SmallVector<Sides>{way};
   return ways;
 }

@@ -1,9 +1,14 @@
+#include "lowering/chunk/Passes.h"
 #include "lowering/chunk/Rewrites.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 
-void recurc::serializeChunks(rec::FuncOp func) {
+namespace recurc {
+
+void serializeChunks(rec::FuncOp func) {
   auto loop = cast<chunk::LoopOp>(rec::findRecurrence(func));
   rec::AxisAnalysis axes(func);
   Algebra b(loop, axes);
@@ -41,3 +46,26 @@ void recurc::serializeChunks(rec::FuncOp func) {
   loop.replaceAllUsesWith(scan);
   loop.erase();
 }
+
+#define GEN_PASS_DEF_CHUNKSERIALIZE
+#include "lowering/chunk/Passes.h.inc"
+
+namespace {
+
+LogicalResult visit(rec::FuncOp func) {
+  bool needsScan = isInForm(func, plan::FormKind::Serial) || awaitsGradients(func);
+  if (!needsScan || !isa<chunk::LoopOp>(rec::findRecurrence(func)))
+    return success();
+  serializeChunks(func);
+  return normalize(func);
+}
+
+struct ChunkSerialize : impl::ChunkSerializeBase<ChunkSerialize> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

@@ -1,12 +1,17 @@
 // Tokens i > j first differ in some bit h. Their decay is then the product from the start of i's
 // block of h tokens, times the product to the end of j's. So a matmul with a decay is a sum over h
 // of plain matmuls, each of which takes the entries of one level.
-#include "lowering/chunk/Rewrites.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 
-void recurc::splitDecayedMatmuls(rec::FuncOp func, int chunkTokens) {
+namespace recurc {
+namespace {
+
+void splitDecayedMatmuls(rec::FuncOp func, int chunkTokens) {
   rec::AxisAnalysis axes(func);
   for (auto op : cast<chunk::LoopOp>(rec::findRecurrence(func)).getOps<chunk::MatmulOp>()) {
     if (!op.getFactor())
@@ -32,3 +37,29 @@ void recurc::splitDecayedMatmuls(rec::FuncOp func, int chunkTokens) {
     op.replaceAllUsesWith(sum);
   }
 }
+
+LogicalResult visit(rec::FuncOp func) {
+  // Only a GPU's chunking names the rows.
+  plan::ChunkingAttr chunking = plan::chunkingOf(func);
+  if (!chunking || !chunking.getRows() || !isa<chunk::LoopOp>(rec::findRecurrence(func)))
+    return success();
+  splitDecayedMatmuls(func, chunking.getTokens());
+  return normalize(func);
+}
+
+} // namespace
+
+#define GEN_PASS_DEF_CHUNKSPLITDECAYS
+#include "lowering/chunk/Passes.h.inc"
+
+namespace {
+
+struct ChunkSplitDecays : impl::ChunkSplitDecaysBase<ChunkSplitDecays> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

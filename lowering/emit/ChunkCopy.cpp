@@ -5,7 +5,7 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 class ChunkCopy : public Role {
@@ -14,23 +14,23 @@ public:
 
   void read(Value step) {
     enterChunk(step);
-    for (auto [input, slot] : pipeline.inputs)
-      tiles.emplace_back(TileEmitter::produce(input, spreadOver(slot.type)), slot);
+    for (auto [input, place] : buffers.inputs)
+      tiles.emplace_back(TileEmitter::produce(input, spreadOver(place.type)), place);
     StringAttr word = b.getStringAttr("word"), none = b.getStringAttr("");
-    auto words = static_cast<int>(llvm::alignTo(pipeline.stageBytes, schedule.copyBytes()) / 4);
+    auto words = static_cast<int>(llvm::alignTo(chunked.slotBytes, schedule.copyBytes()) / 4);
     if (words == 0)
       return;
     auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1, word, words, 0);
-    Value size = b.select(b.less(step, pipeline.chunks), b.i32(pipeline.stageBytes / 4), b.i32(0));
+    Value size = b.select(b.less(step, chunked.chunks), b.i32(chunked.slotBytes / 4), b.i32(0));
     Value window = kernel.wordWindow(image, b.i64(0), size);
     tiles.emplace_back(b.make<tile::ReadOp>(spreadOver(type).tileOf(b.getF32Type()), window),
-                       Slot{type});
+                       Placement{type});
   }
 
   void store() {
     gpu::BarrierOp::create(b);
-    for (auto [tile, slot] : tiles)
-      tile::StoreOp::create(b, tile, view(slot), b.i32(0));
+    for (auto [tile, place] : tiles)
+      tile::StoreOp::create(b, tile, view(place), b.i32(0));
     gpu::BarrierOp::create(b);
   }
 
@@ -55,16 +55,16 @@ private:
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }
 
-  SmallVector<std::pair<Value, Slot>> tiles;
+  SmallVector<std::pair<Value, Placement>> tiles;
 };
 
 } // namespace
 
-void emitChunkCopies(Pipeline &pipeline, scf::ForOp loop) {
-  Code &b = pipeline.kernel.b;
+void emitChunkCopies(ChunkedKernel &chunked, scf::ForOp loop) {
+  Code &b = chunked.kernel.b;
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(loop);
-  ChunkCopy first(pipeline), next(pipeline);
+  ChunkCopy first(chunked), next(chunked);
   first.read(loop.getLowerBound());
   first.store();
   b.setInsertionPointToStart(loop.getBody());
@@ -73,4 +73,4 @@ void emitChunkCopies(Pipeline &pipeline, scf::ForOp loop) {
   next.store();
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

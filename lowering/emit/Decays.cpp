@@ -4,11 +4,11 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 Value Role::orderAlong(Axis axis, LayoutAttr layout) {
   Value index = indexAlong(axis, layout);
-  return problem.stage.reverse ? b.bitXor(index, splat(b.i32(schedule.chunk - 1), layout)) : index;
+  return problem.work.reverse ? b.bitXor(index, splat(b.i32(problem.chunk - 1), layout)) : index;
 }
 
 Value Role::isLaterHalf(int distance, LayoutAttr layout) {
@@ -58,7 +58,7 @@ Role::Blocks Role::blocksOf(Value factor, LayoutAttr layout, int length) {
 
 Value Role::produceDecay(chunk::DecayOp decay, LayoutAttr layout) {
   Blocks blocks = blocksOf(decay.getFactor(), layout,
-                           static_cast<int>(decay.getWithin().value_or(schedule.chunk)));
+                           static_cast<int>(decay.getWithin().value_or(problem.chunk)));
   switch (decay.getSpan()) {
   case chunk::Span::Prefix:
     return blocks.head;
@@ -72,4 +72,4 @@ Value Role::produceDecay(chunk::DecayOp decay, LayoutAttr layout) {
   return reduce(tile::Combiner::Any, blocks.total, kTime);
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -4,14 +4,14 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 constexpr int kRowsInLane = 8;
 
 class FinishRole : public Role {
 public:
-  explicit FinishRole(Pipeline &pipeline) : Role(pipeline) {
+  explicit FinishRole(ChunkedKernel &chunked) : Role(chunked) {
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
     int tokens = schedule.scanWarps() * kWarpSize * kRowsInLane / schedule.rows;
     SmallVector<tile::Digit> threads;
@@ -20,23 +20,23 @@ public:
     for (int stride = 1; stride < tokens; stride *= 2)
       threads.push_back({time, 2, stride});
     byRow = LayoutAttr::of(
-        b.getContext(), {{rows, kRowsInLane, 1}, {time, schedule.chunk / tokens, tokens}}, threads);
+        b.getContext(), {{rows, kRowsInLane, 1}, {time, problem.chunk / tokens, tokens}}, threads);
   }
 
   void run(Value step) {
     enterChunk(step);
-    tile::AwaitOp::create(b, pipeline.scanned, step);
+    tile::AwaitOp::create(b, chunked.scanned, step);
     for (auto [value, result] :
          llvm::zip(problem.loop.getYieldedOutputs(), problem.loop.getOutputs()))
       if (problem.epilogue.values.contains(value))
         write(cast<OutputOp>(*result.user_begin()), emit(value, byRow));
-    tile::ArriveOp::create(b, pipeline.freed, step, false, false);
+    tile::ArriveOp::create(b, chunked.freed, step, false, false);
   }
 
 private:
   Value produce(Value value, LayoutAttr layout) override {
-    if (pipeline.passed.contains(value))
-      return load(pipeline.passed[value], {}, layout);
+    if (buffers.passed.contains(value))
+      return load(buffers.passed.lookup(value), {}, layout);
     if (value.getDefiningOp<InputOp>() && AxisSet{kTime, row}.within(axes.of(value)))
       return inputTile(value, {}, layout);
     return TileEmitter::produce(value, layout);
@@ -49,6 +49,6 @@ private:
 
 } // namespace
 
-void emitEpilogue(Pipeline &pipeline, Value step) { FinishRole(pipeline).run(step); }
+void emitEpilogue(ChunkedKernel &chunked, Value step) { FinishRole(chunked).run(step); }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

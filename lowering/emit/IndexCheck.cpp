@@ -9,14 +9,14 @@
 // All threads of a block check the same thing together, and then agree on what they found. With
 // sound indices and no padding, no thread stores anything.
 #include "dialect/contract/Indices.h"
+#include "lowering/emit/Kernels.h"
 #include "lowering/emit/TilePieces.h"
-#include "lowering/pipeline/Backends.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 /// Every Vulkan device has workgroups of this size.
@@ -286,17 +286,19 @@ private:
 };
 
 } // namespace
-} // namespace recurc::schedule
 
-void recurc::scheduleIndexCheck(rec::FuncOp func, ArrayRef<BoundTensor> results,
-                                const Target &target, Plan &plan) {
-  schedule::KernelBuilder kernel(func, "recurc_index_check", schedule::kThreads, target);
+LogicalResult emitIndexCheck(plan::VariantOp variant, const Target &target) {
+  SmallVector<BoundTensor> results;
+  for (auto output : variant.getFunction().getOps<rec::OutputOp>())
+    results.emplace_back(output);
+  KernelBuilder kernel(variant, "recurc_index_check", kThreads, target);
   Kernel &made = kernel.frame.kernel;
   made.grid = {{kCheckBlocks}};
   // A word for each thread's vote.
-  made.sharedBytes = int64_t{schedule::kThreads} * sizeof(float);
+  made.sharedBytes = int64_t{kThreads} * sizeof(float);
   made.waitsToWrite = target.has(kEarlyStart);
-  schedule::IndexCheck(kernel, results).run();
-  plan.indexCheck = {"checks the indices, and writes zeros for padding",
-                     {{.kernel = kernel.finish(plan)}}};
+  IndexCheck(kernel, results).run();
+  return kernel.finish();
 }
+
+} // namespace recurc::emit

@@ -5,14 +5,15 @@
 
 using namespace mlir;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
-gpu::GPUFuncOp createKernel(rec::FuncOp func, StringRef name, int threads) {
-  OpBuilder b = OpBuilder::atBlockBegin(func->getBlock());
-  auto module = dyn_cast<gpu::GPUModuleOp>(func->getBlock()->front());
+gpu::GPUFuncOp createKernel(plan::VariantOp variant, StringRef name, int threads) {
+  Block *top = variant->getParentOfType<ModuleOp>().getBody();
+  OpBuilder b = OpBuilder::atBlockEnd(top);
+  auto module = dyn_cast<gpu::GPUModuleOp>(top->back());
   if (!module)
-    module = gpu::GPUModuleOp::create(b, func.getLoc(), "kernels");
+    module = gpu::GPUModuleOp::create(b, variant.getLoc(), "kernels");
   b.setInsertionPointToEnd(module.getBody());
   auto function = gpu::GPUFuncOp::create(b, module.getLoc(), name, b.getFunctionType({}, {}));
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), b.getUnitAttr());
@@ -32,14 +33,14 @@ Value appendParameter(gpu::GPUFuncOp function, const Argument &argument) {
 
 } // namespace
 
-KernelBuilder::KernelBuilder(rec::FuncOp func, const std::string &name, int threads,
+KernelBuilder::KernelBuilder(plan::VariantOp variant, const std::string &name, int threads,
                              const Target &target)
-    : target(target), function(createKernel(func, name, threads)),
-      b(func.getLoc(), &function.getBody()), frame(func, b,
-                                                   [this](const Argument &argument, unsigned) {
-                                                     return appendParameter(function, argument);
-                                                   }),
-      axes(frame.axes) {
+    : target(target), function(createKernel(variant, name, threads)),
+      b(variant.getLoc(), &function.getBody()), frame(variant.getFunction(), b,
+                                                      [this](const Argument &argument, unsigned) {
+                                                        return appendParameter(function, argument);
+                                                      }),
+      axes(frame.axes), variant(variant) {
   frame.kernel.name = name;
   frame.kernel.threads = savingThreads = threads;
   block = wholeBlock =
@@ -109,30 +110,32 @@ Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
                                 4, false);
 }
 
-Kernel KernelBuilder::discard() {
-  function.erase();
-  return frame.kernel;
+void KernelBuilder::fail(const Twine &reason) {
+  if (!std::exchange(hasFailed, true))
+    emitError(variant.getLoc(), reason);
 }
 
-Kernel KernelBuilder::finish(Plan &plan) {
+LogicalResult KernelBuilder::finish() {
   Kernel &made = frame.kernel;
-  made.sharedBytes += target.reservedBytes;
+  if (made.sharedBytes != 0)
+    function->setAttr(kSharedBytesAttribute, b.getI64IntegerAttr(made.sharedBytes));
   // From sm_90 a kernel may start before the one ahead of it ends. The index check then waits
   // before its first store, and a decode before its first access. Any other kernel lists what it
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
-  made.waitsAtStart = mayStartEarly && frame.func->hasAttr(kDecodeAttribute);
+  made.waitsAtStart = mayStartEarly && frame.func->hasAttr(plan::kDecodeAttribute);
   // Two chunked kernels would crowd the multiprocessors that come free first.
   bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty();
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (mayStartEarly && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());
-  reserveSavedWords(plan);
+  reserveSavedWords();
   frame.skipUnlessLive(sequence);
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);
   eraseUnused(function);
-  return frame.kernel;
+  replaceByKernel(variant, made);
+  return failure(hasFailed);
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

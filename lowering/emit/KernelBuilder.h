@@ -1,13 +1,14 @@
-// Builds one `gpu.func`, with its entry in the plan.
+// Builds the `gpu.func` of one variant, and the `plan.kernel` that launches it.
 #pragma once
 
 #include "dialect/tile/TileOps.h"
 #include "lowering/kernel/Frame.h"
+#include "lowering/plan/Launches.h"
 #include "lowering/target/Target.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 using mlir::StringAttr;
 using mlir::Value;
@@ -21,8 +22,9 @@ using Origins = std::array<Value, rec::kFirstFeature + rec::kMaxFeatures>;
 
 class KernelBuilder {
 public:
-  /// Adds to the `gpu.module` beside `func`, which it makes if there is none.
-  KernelBuilder(rec::FuncOp func, const std::string &name, int threads, const Target &target);
+  /// Adds a function to the module's `gpu.module`, which it makes if there is none.
+  KernelBuilder(plan::VariantOp variant, const std::string &name, int threads,
+                const Target &target);
 
   StringAttr nameOf(Axis axis) { return b.getStringAttr(axes.name(axis)); }
   /// The size of a feature axis.
@@ -48,10 +50,10 @@ public:
   /// Memory of this thread's own, which lasts from one slab to the next, in runs of so many words.
   Value savedWindow(int firstWord, int run);
 
-  /// Ends the function, as a kernel of the plan's last step.
-  Kernel finish(Plan &plan);
-  /// Erases the function of a trial.
-  Kernel discard();
+  /// Reports that the schedule cannot be emitted. The caller may go on, and `finish` then fails.
+  void fail(const llvm::Twine &reason);
+  /// Ends the kernel, and replaces the variant's function by its launch.
+  mlir::LogicalResult finish();
 
   const Target &target;
   /// What each thread saves between slabs, and how many do.
@@ -67,9 +69,11 @@ public:
   AxisSet inside;
 
 private:
-  void reserveSavedWords(Plan &plan);
+  void reserveSavedWords();
 
+  plan::VariantOp variant;
+  bool hasFailed = false;
   Value block, wholeBlock;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -3,7 +3,7 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 class LoadRole : public Role {
@@ -11,16 +11,16 @@ public:
   using Role::Role;
 
   void run() {
-    scopedLoop(b.i32(0), pipeline.chunks, 1, {}, [&](Value chunk, ValueRange) {
+    scopedLoop(b.i32(0), chunked.chunks, 1, {}, [&](Value chunk, ValueRange) {
       enterChunk(chunk);
-      b.when(b.atLeast(chunk, schedule.stages), [&] {
-        tile::AwaitOp::create(b, pipeline.freed, b.sub(chunk, schedule.stages),
-                              /*reclaims=*/schedule.usesTensorMaps);
+      b.when(b.atLeast(chunk, schedule.slots), [&] {
+        tile::AwaitOp::create(b, chunked.freed, b.sub(chunk, schedule.slots),
+                              /*reclaims=*/schedule.usesTma);
       });
-      if (!schedule.usesTensorMaps || !kernel.frame.isRagged()) {
-        fill(chunk, schedule.usesTensorMaps);
+      if (!schedule.usesTma || !kernel.frame.isRagged()) {
+        fill(chunk, schedule.usesTma);
       } else { // A map clips at the end of the tensor, not of the sequence.
-        Value isWhole = b.atLeast(b.sub(kernel.sequence.length, origins()[kTime]), schedule.chunk);
+        Value isWhole = b.atLeast(b.sub(kernel.sequence.length, origins()[kTime]), problem.chunk);
         b.when(isWhole, [&] { fill(chunk, true); }, [&] { fill(chunk, false); });
       }
       return Code::Values();
@@ -30,42 +30,42 @@ public:
 private:
   void fill(Value chunk, bool mayUseMaps) {
     bool fetches = false;
-    for (auto [input, slot] : pipeline.inputs) {
+    for (auto [input, place] : buffers.inputs) {
       BoundTensor tensor(input.getDefiningOp());
       if (mayUseMaps && tensor.binding.getMappable() && tensor.binding.getAlignment() == 16 &&
-          tensor.binding.getUnitAxis() == slot.type.getColumnAxis()) {
-        fetchMapped(tensor, slot, chunk);
+          tensor.binding.getUnitAxis() == place.type.getColumnAxis()) {
+        fetchMapped(tensor, place, chunk);
         continue;
       }
       Value window = kernel.window(tensor, origins());
-      tile::FetchOp::create(b, window, view(slot));
+      tile::FetchOp::create(b, window, view(place));
       fetches = true;
     }
-    tile::ArriveOp::create(b, pipeline.loaded, chunk, fetches, false);
+    tile::ArriveOp::create(b, chunked.loaded, chunk, fetches, false);
   }
 
-  void fetchMapped(const BoundTensor &tensor, Slot slot, Value chunk) {
+  void fetchMapped(const BoundTensor &tensor, Placement place, Value chunk) {
     Argument map{.kind = Argument::Kind::TensorMap,
                  .tensor = tensor.name,
-                 .swizzleBytes = slot.type.panelRowBytes()};
+                 .swizzleBytes = place.type.panelRowBytes()};
     Code::Values coordinates;
     auto addAxis = [&](Axis axis, int box, Value coordinate) {
       map.mapAxes.push_back(axes.name(axis).str());
       map.box.push_back(box);
       coordinates.push_back(coordinate ? coordinate : b.i32(0));
     };
-    Axis columns = axes.axis(slot.type.getColumnAxis());
-    addAxis(columns, slot.type.panelColumns(), origins()[columns]);
+    Axis columns = axes.axis(place.type.getColumnAxis());
+    addAxis(columns, place.type.panelColumns(), origins()[columns]);
     if (axes.of(tensor.dims).has(kHead))
       addAxis(kHead, 1, kernel.frame.headEntry(tensor, origins()[kHead]));
     for (auto dim : tensor.dims.getAsRange<DimAttr>())
       if (dim.getPick().isFixed())
         addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
-    addAxis(kTime, schedule.chunk,
+    addAxis(kTime, problem.chunk,
             b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
     addAxis(kBatch, 1, kernel.sequence.batch);
     Value argument = kernel.frame.argument(map);
-    tile::FetchMappedOp::create(b, argument, coordinates, view(slot), pipeline.loaded, chunk);
+    tile::FetchMappedOp::create(b, argument, coordinates, view(place), chunked.loaded, chunk);
   }
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }
@@ -73,6 +73,6 @@ private:
 
 } // namespace
 
-void emitLoadRole(Pipeline &pipeline) { LoadRole(pipeline).run(); }
+void emitLoadRole(ChunkedKernel &chunked) { LoadRole(chunked).run(); }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

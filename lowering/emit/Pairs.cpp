@@ -5,15 +5,14 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr result) {
-  tile::Atom atom = schedule.atom == tile::Atom::Warpgroup ? tile::Atom::Warp : schedule.atom;
+  // One warp prepares a chunk, so it cannot use an instruction that several issue together.
+  tile::Atom atom = chunked.instruction.warps > 1 ? tile::Atom::Warp : chunked.instruction.atom;
   bool isBuffer = isa<BufferType>(right.getType());
   if (!isBuffer && schedule.supply == Supply::Direct) {
-    if (!passage)
-      passage = ownSlot(matrixType(b.getF32Type(), key, byPanel.extent(kernel.nameOf(key))));
-    Value buffer = view(*passage);
+    Value buffer = view(buffers.passage);
     tile::SyncOp::create(b);
     tile::StoreOp::create(b, std::exchange(right, buffer), buffer, b.i32(0));
     tile::SyncOp::create(b);
@@ -46,7 +45,7 @@ Value PrepareRole::continueScaling(Operation *product) {
     Value value = product->getOperand(1 - side);
     if (decay && scaledPanels.contains({value, decay.getFactor(), decay.getSpan(), 1}))
       return scaledPanel(value, decay.getFactor(), decay.getSpan(),
-                         static_cast<int>(decay.getWithin().value_or(schedule.chunk)));
+                         static_cast<int>(decay.getWithin().value_or(problem.chunk)));
   }
   return {};
 }
@@ -58,7 +57,7 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
     if (!isStoredOperand(value, key))
       return llvm::map_to_vector(partsOf(summand(value, byPanel, key), isWriter),
                                  [&](Value x) { return asOperand(x); });
-    Value buffer = view(inputSlot(value));
+    Value buffer = view(find(buffers.inputs, value));
     return {b.make<tile::LoadOp>(byPanel.tileOf(problem.operand), buffer, origins()[key])};
   };
   auto isSplit = [&](chunk::PairOp pair) {
@@ -75,7 +74,7 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
       for (size_t w = 0; w < writers.size() && r + w < 2; ++w)
         parts[index] = multiply(readers[r], writers[w], parts[index], bySource);
   }
-  for (int bit = 1; bit < schedule.chunk; bit *= 2) {
+  for (int bit = 1; bit < problem.chunk; bit *= 2) {
     for (auto [index, entry] : llvm::enumerate(pairs)) {
       chunk::PairOp pair = entry;
       if (!isSplit(pair))
@@ -119,7 +118,7 @@ Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
   // Both sums first leave out the token's own factor.
   Value exponentTotal = exponent, mantissaTotal = mantissa, sum = splat(0, byLane),
         product = splat(1, byLane);
-  for (int bit = 1; bit < schedule.chunk; bit *= 2) {
+  for (int bit = 1; bit < problem.chunk; bit *= 2) {
     Value isLater = isLaterHalf(bit, byLane);
     Value added = b.make<tile::ExchangeOp>(exponentTotal, axes.name(kTime), bit);
     Value multiplied = b.make<tile::ExchangeOp>(mantissaTotal, axes.name(kTime), bit);
@@ -129,8 +128,8 @@ Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
     mantissaTotal = b.mulf(mantissaTotal, multiplied);
   }
   exponent = b.addf(sum, exponent), mantissa = b.mulf(product, mantissa);
-  Slot exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
-  Slot reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
+  Placement exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
+  Placement reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
   Value later = loadAlong(kTime, isEarly ? stash(sum) : exponents, bySource);
   Value power = b.make<math::Exp2Op>(b.subf(later, loadAlong(kSource, exponents, bySource)));
   Value numerator = loadAlong(kTime, mantissas, bySource);
@@ -159,7 +158,7 @@ Value PrepareRole::keepTriangle(Value matrix, chunk::Triangle triangle) {
   Value isKept = triangle == chunk::Triangle::Lower ? b.atLeast(i, j) : b.less(j, i);
   matrix = b.select(isKept, matrix, splat(0, bySource));
   // In reverse the padding comes first, so the triangle does not cut it off.
-  return problem.stage.reverse ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
+  return problem.work.reverse ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -3,75 +3,28 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
-constexpr int kPanelKeys = 16;
 constexpr size_t kChunkScope = 1, kPanelScope = 2;
 
 } // namespace
 
-PrepareRole::PrepareRole(Pipeline &pipeline)
-    : Role(pipeline), byPanel(fragment(kTime, schedule.chunk, key, kPanelKeys)),
-      bySource(fragment(kTime, schedule.chunk, kSource, schedule.chunk)) {
-  isStaged = schedule.supply == Supply::Ring;
-  planSweeps();
-  int lastSweep = 0;
-  for (auto [value, depth] : depths)
-    if (axes.of(value).has(key))
-      lastSweep = std::max(lastSweep, depth);
-  for (const auto &[operand, slots] : pipeline.operands)
-    if (isStaged && operand.second != kSource && depths[operand.first] == lastSweep)
-      pipeline.idle.append(slots);
+PrepareRole::PrepareRole(ChunkedKernel &chunked)
+    : Role(chunked), byPanel(fragment(kTime, problem.chunk, key, kPanelKeys)),
+      bySource(fragment(kTime, problem.chunk, kSource, problem.chunk)), sweeps(buffers.sweeps),
+      spareVectors(buffers.spareVectors) {
+  hasSlot = schedule.supply == Supply::Ring;
   StringAttr time = kernel.nameOf(kTime);
   SmallVector<tile::Digit> lanes;
   for (int stride = 1; stride < kWarpSize; stride *= 2)
-    lanes.push_back(stride < schedule.chunk ? tile::Digit{time, 2, stride} : tile::Digit());
-  byLane = LayoutAttr::of(b.getContext(), {{time, schedule.chunk / kWarpSize, kWarpSize}}, lanes);
-}
-
-/// Pairs and operands share the products of their decays if one sweep makes them all. So where a
-/// pair has to wait for an earlier sweep, as for the largest entry of its reader, the others wait
-/// too.
-void PrepareRole::planSweeps() {
-  auto wanted = llvm::to_vector(llvm::make_first_range(pipeline.vectors));
-  for (const auto &[operand, slots] : pipeline.operands)
-    wanted.push_back(operand.first);
-  // A first plan finds the latest sweep that any pair needs, and a second puts all pairs there.
-  for (Value value : wanted)
-    plan(value);
-  for (Operation *op : std::exchange(sums, {}))
-    if (isa<chunk::PairOp>(op))
-      pairSweep = std::max(pairSweep, depths[op->getResult(0)] - 1);
-  depths.clear();
-  for (Value value : wanted)
-    plan(value);
-  for (Value value : wanted)
-    if (axes.of(value).has(key))
-      depths[value] = std::max(depths[value], pairSweep);
-}
-
-void PrepareRole::plan(Value value) {
-  if (depths.contains(value))
-    return;
-  int depth = 0;
-  Operation *op = value.getDefiningOp();
-  if (!problem.isInvariant(value, axes)) {
-    for (Value operand : op->getOperands()) {
-      plan(operand);
-      depth = std::max(depth, depths[operand]);
-    }
-    if (op->getAttr("axis") == kernel.nameOf(key)) {
-      sums.push_back(op);
-      depth = std::max(depth, isa<chunk::PairOp>(op) ? pairSweep : 0) + 1;
-    }
-  }
-  depths[value] = depth;
+    lanes.push_back(stride < problem.chunk ? tile::Digit{time, 2, stride} : tile::Digit());
+  byLane = LayoutAttr::of(b.getContext(), {{time, problem.chunk / kWarpSize, kWarpSize}}, lanes);
 }
 
 void PrepareRole::runOnce(Value chunk) {
   scoped([&] {
-    enterChunk(problem.stage.reverse ? b.sub(b.sub(pipeline.chunks, 1), chunk) : chunk);
+    enterChunk(problem.work.reverse ? b.sub(b.sub(chunked.chunks, 1), chunk) : chunk);
     prepareChunk();
   });
 }
@@ -79,7 +32,7 @@ void PrepareRole::runOnce(Value chunk) {
 void PrepareRole::run(Value warp) {
   // A token's scalars come straight from device memory, and are read one turn ahead.
   SmallVector<Value> scalars;
-  for (Value value : llvm::make_first_range(depths))
+  for (Value value : llvm::make_first_range(sweeps.depths))
     if (value.getDefiningOp<InputOp>() && axes.of(value).has(kTime) && !axes.of(value).has(key))
       scalars.push_back(value);
   auto readScalars = [&](Value chunk) {
@@ -87,22 +40,23 @@ void PrepareRole::run(Value warp) {
     return llvm::map_to_vector(scalars,
                                [&](Value value) { return TileEmitter::produce(value, byLane); });
   };
-  scopedLoop(warp, pipeline.chunks, schedule.prepareWarps, readScalars(warp),
+  scopedLoop(warp, chunked.chunks, schedule.prepareWarps, readScalars(warp),
              [&](Value chunk, ValueRange current) {
                Code::Values next = readScalars(b.add(chunk, schedule.prepareWarps));
                for (auto [value, tile] : llvm::zip(scalars, current))
                  remember(value, tile);
                enterChunk(chunk);
-               tile::AwaitOp::create(b, pipeline.loaded, chunk);
+               tile::AwaitOp::create(b, chunked.loaded, chunk);
                prepareChunk();
-               tile::ArriveOp::create(b, pipeline.prepared, chunk, false, schedule.usesTensorMaps);
+               tile::ArriveOp::create(b, chunked.prepared, chunk, false,
+                                      /*publishes=*/kernel.target.hasAsyncProxy());
                return next;
              });
 }
 
 void PrepareRole::prepareChunk() {
   int deepest = 0;
-  for (int depth : llvm::make_second_range(depths))
+  for (int depth : llvm::make_second_range(sweeps.depths))
     deepest = std::max(deepest, depth);
   for (int depth = 0; depth <= deepest; ++depth) {
     supply(depth, false);
@@ -112,51 +66,51 @@ void PrepareRole::prepareChunk() {
 
 /// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
 void PrepareRole::supply(int depth, bool inSweep) {
-  SmallVector<std::pair<Value, Slot>> stores;
-  for (const auto &[operand, slots] : pipeline.operands) {
+  SmallVector<std::pair<Value, Placement>> stores;
+  for (const auto &[operand, places] : buffers.operands) {
     auto [value, summed] = operand;
-    if (depths[value] != depth || (summed != kSource) != inSweep)
+    if (sweeps.depths.lookup(value) != depth || (summed != kSource) != inSweep)
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
     // ChunkProblem::paddingOf counts on these zeros. In reverse, keepTriangle has made them.
-    if (!inSweep && !problem.stage.reverse)
+    if (!inSweep && !problem.work.reverse)
       tile = fillPadding(tile, kTime, 0);
-    if (!inSweep && pipeline.matrixScales.contains(value)) {
+    if (!inSweep && buffers.matrixScales.contains(value)) {
       RangeScales scales = rangeScales(tile, kSource);
       tile = scaleRows(tile, scales.narrow);
-      const MatrixScales &vectors = pipeline.matrixScales[value];
+      MatrixScales vectors = buffers.matrixScales.lookup(value);
       tile::StoreOp::create(b, scales.narrow, view(vectors.narrow), b.i32(0));
       tile::StoreOp::create(b, scales.restore, view(vectors.restore), b.i32(0));
     }
-    for (auto [part, slot] : llvm::zip(partsOf(tile, true), slots)) {
+    for (auto [part, place] : llvm::zip(partsOf(tile, true), places)) {
       if (inSweep)
-        stores.emplace_back(part, slot);
+        stores.emplace_back(part, place);
       else
-        tile::StoreOp::create(b, part, view(slot), b.i32(0));
+        tile::StoreOp::create(b, part, view(place), b.i32(0));
     }
   }
-  for (auto [value, slot] : llvm::to_vector(pipeline.vectors)) {
-    if (depths[value] != depth || axes.of(value).has(key) != inSweep)
+  for (auto [value, place] : buffers.vectors) {
+    if (sweeps.depths.lookup(value) != depth || axes.of(value).has(key) != inSweep)
       continue;
     if (inSweep)
-      stores.emplace_back(emit(value, project(byPanel, {key})), slot);
+      stores.emplace_back(emit(value, project(byPanel, {key})), place);
     else
       vectorOf(value);
   }
   // These may overwrite the panel's inputs.
-  if (isStaged && !stores.empty())
+  if (hasSlot && !stores.empty())
     tile::SyncOp::create(b);
-  for (auto [tile, slot] : stores)
-    tile::StoreOp::create(b, tile, view(slot), origins()[key]);
+  for (auto [tile, place] : stores)
+    tile::StoreOp::create(b, tile, view(place), origins()[key]);
 }
 
 /// One pass along the key axis, for all that needs `depth` passes before it.
 void PrepareRole::sweep(int depth) {
   SmallVector<chunk::PairOp> pairs;
   SmallVector<Operation *> reductions;
-  for (Operation *op : sums)
-    if (depths[op->getResult(0)] == depth + 1)
+  for (Operation *op : sweeps.sums)
+    if (sweeps.depths.lookup(op->getResult(0)) == depth + 1)
       isa<chunk::PairOp>(op) ? pairs.push_back(cast<chunk::PairOp>(op)) : reductions.push_back(op);
   // A token's own product is on the diagonal of a pair that has the same operands.
   SmallVector<std::pair<Operation *, size_t>> diagonals;
@@ -209,7 +163,7 @@ void PrepareRole::sweep(int depth) {
 }
 
 /// The stage's copy of a value that has at most the axis T.
-Slot PrepareRole::vectorOf(Value value) {
+Placement PrepareRole::vectorOf(Value value) {
   if (!storedVectors.contains(value))
     inScope(kChunkScope,
             [&] { return storeVector(value, emit(value, project(byLane, axes.of(value)))); });
@@ -219,25 +173,41 @@ Slot PrepareRole::vectorOf(Value value) {
 Value PrepareRole::storeVector(Value value, Value tile) {
   if (axes.of(value).has(kTime))
     tile = fillPadding(tile, kTime, 0);
-  Slot slot = storedVectors[value] =
-      isStaged ? vectorSlot(value) : commonSlot(vectorType(axes.of(value)));
-  tile::StoreOp::create(b, remember(value, tile), view(slot), b.i32(0));
-  if (!isStaged && pipeline.vectors.contains(value))
-    tile::StoreOp::create(b, tile, view(vectorSlot(value)), b.i32(0));
+  // The role reads the vector back. It can do that in a slot, but not in an image.
+  bool isWanted = buffers.vectors.contains(value);
+  Placement place = storedVectors[value] = isWanted && hasSlot
+                                               ? buffers.vectors.lookup(value)
+                                               : takeSpareVector(axes.of(value).has(kTime));
+  tile::StoreOp::create(b, remember(value, tile), view(place), b.i32(0));
+  if (isWanted && !hasSlot)
+    tile::StoreOp::create(b, tile, view(buffers.vectors.lookup(value)), b.i32(0));
   tile::SyncOp::create(b);
   return tile;
 }
 
+Placement PrepareRole::takeSpareVector(bool hasTokens) {
+  Placement place;
+  if (spareVectors.empty())
+    missBuffer();
+  else
+    place = spareVectors.consume_front();
+  StringAttr none = b.getStringAttr("");
+  place.type =
+      BufferType::get(b.getContext(), b.getF32Type(), none, 1,
+                      hasTokens ? kernel.nameOf(kTime) : none, hasTokens ? problem.chunk : 1, 0);
+  return place;
+}
+
 /// Stores a tile along T in a vector of its own.
-Slot PrepareRole::stash(Value tile) {
-  Slot slot = ownSlot(vectorType({kTime}));
-  tile::StoreOp::create(b, tile, view(slot), b.i32(0));
+Placement PrepareRole::stash(Value tile) {
+  Placement place = takeSpareVector(/*hasTokens=*/true);
+  tile::StoreOp::create(b, tile, view(place), b.i32(0));
   tile::SyncOp::create(b);
-  return slot;
+  return place;
 }
 
 /// Reads a vector of tokens along T or T', and repeats it along the layout's other axis.
-Value PrepareRole::loadAlong(Axis axis, Slot vector, LayoutAttr layout) {
+Value PrepareRole::loadAlong(Axis axis, Placement vector, LayoutAttr layout) {
   BufferType type = vector.type;
   bool isScalar = type.getColumns() == 1;
   if (!isScalar)
@@ -252,7 +222,7 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout)
                                      : emit(input, layout);
   }
-  Slot scratch = ownSlot(matrixType(b.getF32Type(), kSource, schedule.chunk));
+  Placement scratch = find(buffers.scratch, op);
   if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
     auto operand = [&](Value x) {
       return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
@@ -264,11 +234,11 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(), true);
   }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
-  if (problem.stage.reverse)
+  if (problem.work.reverse)
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
   tile::SyncOp::create(b);
-  tile::InvertOp::create(b, buffer, problem.stage.reverse);
+  tile::InvertOp::create(b, buffer, problem.work.reverse);
   tile::SyncOp::create(b);
   return load(scratch, {}, bySource);
 }
@@ -281,7 +251,7 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   }
   // The right operand is summed over its rows, so it is transposed on its way through the stage.
   Value tokens = summand(op.getTokens(), byPanel, kTime);
-  Value buffer = view(ownSlot(matrixType(problem.operand, key, kPanelKeys)));
+  Value buffer = view(find(buffers.scratch, op.getOperation()));
   tile::StoreOp::create(b, tokens, buffer, b.i32(0));
   tile::SyncOp::create(b);
   RangeScales scales = problem.operand.isF16() ? rangeScales(matrix, kSource) : RangeScales();
@@ -318,15 +288,15 @@ LayoutAttr PrepareRole::layoutFor(AxisSet has) {
     return project(byLane, has);
   // Outside a sweep, a sum over keys is the same for every chunk, and takes them all at once.
   return project(
-      origins()[key] ? byPanel : fragment(kTime, schedule.chunk, key, problem.paddedKeys()), has);
+      origins()[key] ? byPanel : fragment(kTime, problem.chunk, key, problem.paddedKeys()), has);
 }
 
 size_t PrepareRole::scopeFor(Value value) {
   return axes.of(value).has(key) ? kPanelScope : problem.isInvariant(value, axes) ? 0 : kChunkScope;
 }
 
-void emitPreparation(Pipeline &pipeline, Value chunk) { PrepareRole(pipeline).runOnce(chunk); }
+void emitPreparation(ChunkedKernel &chunked, Value chunk) { PrepareRole(chunked).runOnce(chunk); }
 
-void emitPrepareRole(Pipeline &pipeline, Value warp) { PrepareRole(pipeline).run(warp); }
+void emitPrepareRole(ChunkedKernel &chunked, Value warp) { PrepareRole(chunked).run(warp); }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -5,26 +5,26 @@
 
 #include "lowering/emit/Role.h"
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 class PrepareRole : public Role {
 public:
-  explicit PrepareRole(Pipeline &pipeline);
+  explicit PrepareRole(ChunkedKernel &chunked);
   /// As a role of the ring, and as a kernel that takes one chunk.
   void run(Value warp);
   void runOnce(Value chunk);
 
 private:
   // PrepareRole.cpp
-  void planSweeps();
-  void plan(Value value);
   void prepareChunk();
   void sweep(int depth);
   void supply(int depth, bool inSweep);
-  Slot vectorOf(Value value);
+  Placement vectorOf(Value value);
   Value storeVector(Value value, Value tile);
-  Slot stash(Value tile);
-  Value loadAlong(Axis axis, Slot vector, LayoutAttr layout);
+  /// The next of the spare vectors, as one along T or as a scalar.
+  Placement takeSpareVector(bool hasTokens);
+  Placement stash(Value tile);
+  Value loadAlong(Axis axis, Placement vector, LayoutAttr layout);
   Value produceMatrix(mlir::Operation *op, LayoutAttr layout);
   Value multiplyTokens(chunk::MatmulOp op);
   Value produce(Value value, LayoutAttr layout) override;
@@ -44,17 +44,11 @@ private:
   Value produceLevel(chunk::LevelOp op);
 
   LayoutAttr byLane, byPanel, bySource;
-  /// How many sweeps come before a value is known.
-  llvm::MapVector<Value, int> depths;
-  /// The first sweep that makes any pair.
-  int pairSweep = 0;
-  /// The ops that sum along the key axis.
-  llvm::SmallVector<mlir::Operation *> sums;
-  llvm::DenseMap<Value, Slot> storedVectors;
+  const schedule::Sweeps &sweeps;
+  llvm::ArrayRef<Placement> spareVectors;
+  llvm::DenseMap<Value, Placement> storedVectors;
   /// By value, factor, span and length, for the current panel.
   llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
-  /// Where a right operand passes through, on a target that takes none from registers.
-  std::optional<Slot> passage;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

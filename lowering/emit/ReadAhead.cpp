@@ -4,41 +4,41 @@
 
 using namespace mlir;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
-Value ReadAhead::offsetOf(Slot slot, Value turn) {
+Value ReadAhead::offsetOf(Halves halves, Value turn) {
   Code &b = kernel.b;
-  return b.add(b.mul(b.bitAnd(turn, 1), slot.bytes), slot.offset);
+  return b.add(b.mul(b.bitAnd(turn, 1), halves.bytes), halves.offset);
 }
 
 Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value turn) {
   constexpr int kLeastRunBytes = 4, kAlignment = 16;
   auto window =
       kernel.window(BoundTensor(input.getDefiningOp()), origins).getDefiningOp<tile::WindowOp>();
-  if (!slots.contains({input, layout})) {
+  if (!copies.contains({input, layout})) {
     int element = bytesOf(window.getType().getElementType());
     int run = layout.runLength(window.getVectorAxisAttr(), static_cast<int>(window.getWidth()));
     int64_t &used = kernel.frame.kernel.sharedBytes;
-    Slot slot{static_cast<int>(llvm::alignTo(used, kAlignment)),
-              element * layout.registerCount() * kernel.frame.kernel.threads};
-    if (run * element < kLeastRunBytes || slot.offset + 2 * slot.bytes > mostBytes)
+    Halves halves{static_cast<int>(llvm::alignTo(used, kAlignment)),
+                  element * layout.registerCount() * kernel.frame.kernel.threads};
+    if (run * element < kLeastRunBytes || halves.offset + 2 * halves.bytes > mostBytes)
       return {};
-    slots[{input, layout}] = slot;
-    used = slot.offset + 2 * slot.bytes;
+    copies[{input, layout}] = halves;
+    used = halves.offset + 2 * halves.bytes;
   }
   return kernel.b.make<tile::ReceiveOp>(layout.tileOf(kernel.b.getF32Type()), window,
-                                        offsetOf(slots[{input, layout}], turn));
+                                        offsetOf(copies[{input, layout}], turn));
 }
 
 void ReadAhead::request(const Origins &origins, Value turn) {
-  for (auto [tile, slot] : slots) {
+  for (auto [tile, halves] : copies) {
     Value window = kernel.window(BoundTensor(tile.first.getDefiningOp()), origins);
-    tile::RequestOp::create(kernel.b, window, tile.second, offsetOf(slot, turn));
+    tile::RequestOp::create(kernel.b, window, tile.second, offsetOf(halves, turn));
   }
 }
 
 bool ReadAhead::covers(Value input) const {
-  return llvm::any_of(slots, [&](const auto &entry) { return entry.first.first == input; });
+  return llvm::any_of(copies, [&](const auto &entry) { return entry.first.first == input; });
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

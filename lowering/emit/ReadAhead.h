@@ -6,7 +6,7 @@
 
 #include "llvm/ADT/MapVector.h"
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 class ReadAhead {
 public:
@@ -17,19 +17,19 @@ public:
   Value receive(Value input, LayoutAttr layout, const Origins &origins, Value turn);
   /// Starts the copies for a turn, of every tile that was received.
   void request(const Origins &origins, Value turn);
-  [[nodiscard]] bool isUsed() const { return !slots.empty(); }
+  [[nodiscard]] bool isUsed() const { return !copies.empty(); }
   [[nodiscard]] bool covers(Value input) const;
 
 private:
   /// Two halves of `bytes`, which turns take alternately.
-  struct Slot {
+  struct Halves {
     int offset, bytes;
   };
-  Value offsetOf(Slot slot, Value turn);
+  Value offsetOf(Halves halves, Value turn);
 
   KernelBuilder &kernel;
   int mostBytes;
-  llvm::MapVector<std::pair<Value, LayoutAttr>, Slot> slots;
+  llvm::MapVector<std::pair<Value, LayoutAttr>, Halves> copies;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

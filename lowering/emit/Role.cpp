@@ -1,117 +1,56 @@
 #include "lowering/emit/Role.h"
-#include "lowering/support/Types.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
-void locateScanBlock(Pipeline &pipeline) {
-  KernelBuilder &kernel = pipeline.kernel;
-  Frame &frame = kernel.frame;
-  Code &b = kernel.b;
-  int rows = pipeline.schedule.rows;
-  if (pipeline.schedule.isStaggered)
-    kernel.stagger(pipeline.schedule.scanWarps() * kWarpSize);
-  frame.kernel.gridMultiplier = llvm::divideCeil(pipeline.problem.rows, rows);
-  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
-  pipeline.origins[pipeline.problem.row] =
-      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
-  pipeline.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
-  kernel.sequence = frame.piece(kernel.lastBlockIndex());
-  pipeline.chunks = pipeline.allChunks = b.ceilDiv(kernel.sequence.length, pipeline.schedule.chunk);
-  if (!kernel.slab)
-    return;
-  auto startOf = [&](Value slab) {
-    return b.div(b.mul(slab, pipeline.allChunks), frame.size(kSlabCount));
-  };
-  pipeline.skipped = startOf(kernel.slab);
-  pipeline.chunks = b.sub(startOf(b.add(kernel.slab, 1)), pipeline.skipped);
-}
-
-Role::Role(Pipeline &pipeline)
-    : TileEmitter(pipeline.kernel), pipeline(pipeline), problem(pipeline.problem),
-      schedule(pipeline.schedule), key(problem.key), row(problem.row),
-      isStaged(schedule.supply != Supply::Direct) {
-  origins() = pipeline.origins;
+Role::Role(ChunkedKernel &chunked)
+    : TileEmitter(chunked.kernel), chunked(chunked), problem(chunked.problem),
+      schedule(chunked.schedule), buffers(chunked.buffers), key(problem.key), row(problem.row),
+      hasSlot(schedule.supply != Supply::Direct) {
+  origins() = chunked.origins;
 }
 
 void Role::enterChunk(Value step) {
-  Value chunk = pipeline.skipped ? b.add(step, pipeline.skipped) : step;
-  if (problem.stage.reverse)
-    chunk = b.sub(b.sub(pipeline.allChunks, 1), chunk);
-  origins()[kTime] = b.mul(chunk, schedule.chunk);
-  stageOffset = b.mul(b.rem(step, schedule.stages), pipeline.stageBytes);
-  if (pipeline.images)
+  Value chunk = chunked.skipped ? b.add(step, chunked.skipped) : step;
+  if (problem.work.reverse)
+    chunk = b.sub(b.sub(chunked.allChunks, 1), chunk);
+  origins()[kTime] = b.mul(chunk, problem.chunk);
+  slotOffset = b.mul(b.rem(step, schedule.slots), chunked.slotBytes);
+  if (chunked.images)
     image = b.element(
-        pipeline.images, b.getI8Type(),
-        b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), pipeline.stageBytes));
+        chunked.images, b.getI8Type(),
+        b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), chunked.slotBytes));
 }
 
-Value Role::view(Slot slot) {
-  if (slot.isCommon)
-    return b.make<tile::ViewOp>(
-        slot.type, b.add(pipeline.commonOffset ? pipeline.commonOffset : b.i32(0), slot.offset));
-  if (!isStaged)
-    return b.make<tile::ViewOp>(slot.type, b.i32(slot.offset), image);
-  return b.make<tile::ViewOp>(slot.type, b.add(stageOffset, pipeline.stageStart + slot.offset));
-}
-
-Slot Role::commonSlot(BufferType type) {
-  return {type, pipeline.common.allocate(type).offset, true};
-}
-
-Slot Role::ownSlot(BufferType type) {
-  return schedule.supply == Supply::Ring ? pipeline.stage.allocate(type) : commonSlot(type);
-}
-
-BufferType Role::matrixType(Type element, Axis columnAxis, int columns) {
-  // Without a swizzle, rows start in different banks.
-  int pitch = schedule.supply == Supply::Ring ? 0 : columns + 16 / bytesOf(element);
-  return BufferType::get(b.getContext(), element, kernel.nameOf(kTime), schedule.chunk,
-                         kernel.nameOf(columnAxis), columns, pitch);
-}
-
-Slot Role::inputSlot(Value input) {
-  if (!pipeline.inputs.contains(input)) {
-    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
-    BufferType type = axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
-                                              : matrixType(element, row, schedule.rows);
-    auto *idle = std::ranges::find(pipeline.idle, type, &Slot::type);
-    pipeline.inputs[input] = idle != pipeline.idle.end() ? *idle : ownSlot(type);
-    if (idle != pipeline.idle.end())
-      pipeline.idle.erase(idle);
-  }
-  return pipeline.inputs[input];
+Value Role::view(Placement place) {
+  // After missBuffer the kernel is thrown away, and any buffer lets its emission end.
+  if (!place.type)
+    place.type = BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
+                                 kernel.nameOf(kTime), 1, 0);
+  if (place.area == Area::Block)
+    return b.make<tile::ViewOp>(place.type, b.i32(place.offset));
+  if (place.area == Area::Warp)
+    return b.make<tile::ViewOp>(place.type, b.add(chunked.warpAreaOffset, place.offset));
+  if (!hasSlot)
+    return b.make<tile::ViewOp>(place.type, b.i32(place.offset), image);
+  // The slots follow the block's own area.
+  return b.make<tile::ViewOp>(place.type,
+                              b.add(slotOffset, buffers.bytesOf(Area::Block) + place.offset));
 }
 
 Value Role::inputTile(Value input, Value column, LayoutAttr layout) {
-  return isStaged ? load(inputSlot(input), column, layout) : TileEmitter::produce(input, layout);
-}
-
-BufferType Role::vectorType(AxisSet has) {
-  StringAttr none = b.getStringAttr("");
-  StringAttr axis = has.has(key)     ? kernel.nameOf(key)
-                    : has.has(kTime) ? kernel.nameOf(kTime)
-                                     : none;
-  int length = has.has(key) ? problem.paddedKeys() : has.has(kTime) ? schedule.chunk : 1;
-  return BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, length, 0);
-}
-
-Slot Role::vectorSlot(Value value) {
-  if (!pipeline.vectors.contains(value))
-    pipeline.vectors[value] = pipeline.stage.allocate(vectorType(axes.of(value)));
-  return pipeline.vectors[value];
+  return hasSlot ? load(find(buffers.inputs, input), column, layout)
+                 : TileEmitter::produce(input, layout);
 }
 
 bool Role::isStoredOperand(Value value, Axis axis) {
-  auto input = value.getDefiningOp<InputOp>();
-  return isStaged && input && AxisSet{kTime, axis}.within(axes.of(value)) &&
-         BoundTensor(input).binding.getDtype() == problem.operand;
+  return hasSlot && problem.isStoredOperand(value, axis, axes);
 }
 
-Value Role::load(Slot slot, Value column, LayoutAttr layout) {
-  Value buffer = view(slot);
+Value Role::load(Placement place, Value column, LayoutAttr layout) {
+  Value buffer = view(place);
   return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, column ? column : b.i32(0));
 }
 
@@ -146,7 +85,7 @@ Value Role::scaleRows(Value tile, Value scales) {
 }
 
 Code::Values Role::partsOf(Value tile, bool isRounded) {
-  if (!problem.stage.split)
+  if (!problem.hasTwoParts)
     return {tile};
   LayoutAttr layout = tile::layoutOf(tile);
   Value bits = b.bitcast(tile, layout.tileOf(b.getI32Type()));
@@ -170,4 +109,4 @@ bool Role::isFiniteOnPadding(Value value, Axis axis) {
          (axis == kTime && axes.of(value).features().empty());
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -1,132 +1,57 @@
-// The chunked kernel. Three roles work one behind another over a ring of stages in shared memory:
-//   load     one warp fills a stage with a chunk's input tiles;
-//   prepare  warps take chunks in turn, and compute all that lacks the row axis;
-//   scan     each warp carries 16 rows of the state through every chunk.
-// The roles are emitted from last to first, and each supplies what the later ones asked for.
-// Where warps cannot wait for one another, prepare and scan are two kernels instead.
+// What the roles of a chunked kernel have in common. ChunkSchedule.h introduces them, and
+// ChunkBuffers says what each owes the others.
 #pragma once
 
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/schedule/ChunkProblem.h"
+#include "lowering/schedule/ChunkBuffers.h"
 
-#include "llvm/ADT/MapVector.h"
+namespace recurc::emit {
 
-namespace recurc::schedule {
+using schedule::Area;
+using schedule::ChunkBuffers;
+using schedule::ChunkProblem;
+using schedule::ChunkSchedule;
+using schedule::kPanelKeys;
+using schedule::MatrixScales;
+using schedule::Padding;
+using schedule::Placement;
+using schedule::Product;
+using schedule::Supply;
 
-/// How a chunk reaches the scan.
-enum class Supply {
-  Ring,   ///< from the other roles of its block
-  Copied, ///< from an earlier kernel, through shared memory
-  Direct, ///< from an earlier kernel, in device memory
-};
-
-struct ChunkSchedule {
-  Supply supply = Supply::Ring;
-  int chunk = 16;
-  /// The rows of the state that one block carries.
-  int rows = 64;
-  int stages = 1, prepareWarps = 1, blocksPerProcessor = 1;
-  /// What each scan thread takes from the other roles, which must then be whole warpgroups.
-  int borrowedRegisters = 0;
-  /// The instruction of the scan's products.
-  tile::Atom atom = tile::Atom::Warp;
-  bool usesTensorMaps = false, isStaggered = false;
-
-  [[nodiscard]] int scanWarps() const { return rows / kRowsPerWarp; }
-  /// What the scan's threads copy at once.
-  [[nodiscard]] int copyBytes() const { return scanWarps() * kWarpSize * 16; }
-  [[nodiscard]] int threads() const { return (scanWarps() + prepareWarps + 1) * kWarpSize; }
-};
-
-struct Slot {
-  BufferType type;
-  int offset = 0;
-  /// Otherwise it belongs to a chunk's stage.
-  bool isCommon = false;
-};
-
-/// Vectors along T: what each row of a matrix was multiplied by, and its reciprocal.
-struct MatrixScales {
-  Slot narrow, restore;
-};
-
-/// Hands out shared memory, with matrices first so that their alignment wastes none.
-class Arena {
-public:
-  /// Small buffers go after `matrixBytes`, which an earlier attempt has measured.
-  explicit Arena(int matrixBytes = 0) : vectorStart(matrixBytes) {}
-
-  Slot allocate(BufferType type) {
-    bool isMatrix = type.getRows() > 1;
-    int &used = isMatrix ? matrixBytes : vectorBytes;
-    auto offset = static_cast<int>(llvm::alignTo(used, type.alignment()));
-    used = offset + type.bytes();
-    return {type, offset + (isMatrix ? 0 : vectorStart)};
-  }
-  [[nodiscard]] int bytes() const {
-    return static_cast<int>(llvm::alignTo(matrixBytes + vectorBytes, 1024));
-  }
-
-  int matrixBytes = 0;
-
-private:
-  int vectorStart, vectorBytes = 0;
-};
-
-struct Pipeline {
+/// The kernel that is being emitted.
+struct ChunkedKernel {
   KernelBuilder &kernel;
   const ChunkProblem &problem;
-  ChunkSchedule schedule;
-  /// One stage, and what the block has once.
-  Arena stage, common;
-  /// Where the stages start, and the distance between them.
-  int stageStart = 0, stageBytes = 0;
+  const ChunkSchedule &schedule;
+  const ChunkBuffers &buffers;
+  /// That of the scan's products.
+  const MatrixInstruction &instruction;
+  /// The distance between two slots, or between two images.
+  int slotBytes = buffers.bytesOf(Area::Slot);
+
   /// `freed` is `scanned`, unless an epilogue comes between them.
   tile::RingAttr loaded, prepared, scanned, freed;
   Origins origins;
-  /// The steps that the block takes, those of earlier slabs, and all of its sequence's.
+  /// The chunks that the block takes, those of earlier slabs, and all of its sequence's.
   Value chunks, skipped, allChunks;
-  /// Between two kernels: the image of the head's first chunk, and where a warp's common slots
-  /// start.
-  Value images, commonOffset;
-
-  /// Inputs as they are stored.
-  llvm::MapVector<Value, Slot> inputs;
-  /// Right operands of the scan's products, with zeros past the end of the axis that is summed.
-  /// In a split stage, each is the sum of two parts.
-  llvm::MapVector<std::pair<Value, Axis>, llvm::SmallVector<Slot, 2>> operands;
-  /// Slots of operands that are written only after every input's panel has been read. Until then,
-  /// each may hold an input, which leaves room for more stages.
-  llvm::SmallVector<Slot> idle;
-  /// f32 vectors along T or the key axis, and scalars.
-  llvm::MapVector<Value, Slot> vectors;
-  /// In f16, the rows of each matrix between tokens are stored at a common size.
-  llvm::MapVector<Value, MatrixScales> matrixScales;
-  /// What the scan leaves for the epilogue.
-  llvm::MapVector<Value, Slot> passed;
+  /// Without a ring: the image of the head's first chunk, and where a preparing warp's area starts.
+  Value images, warpAreaOffset;
 };
 
 /// Each emits its role at the builder's insertion point.
-void emitScanRole(Pipeline &pipeline, Value warp);
-void emitPrepareRole(Pipeline &pipeline, Value warp);
-void emitLoadRole(Pipeline &pipeline);
+void emitScanRole(ChunkedKernel &chunked, Value warp);
+void emitPrepareRole(ChunkedKernel &chunked, Value warp);
+void emitLoadRole(ChunkedKernel &chunked);
 /// The scan's warps finish the chunk of this step.
-void emitEpilogue(Pipeline &pipeline, Value step);
+void emitEpilogue(ChunkedKernel &chunked, Value step);
 /// One warp prepares the chunk with this number.
-void emitPreparation(Pipeline &pipeline, Value chunk);
-/// Adds to the scan's loop the copies of all that it has asked for.
-void emitChunkCopies(Pipeline &pipeline, mlir::scf::ForOp loop);
-/// Gives the block its rows, its head and its sequence.
-void locateScanBlock(Pipeline &pipeline);
-std::optional<Obstacle> scheduleChunkPair(ChunkProblem problem, ChunkSchedule schedule,
-                                          const Target &target, Plan &plan);
-
-/// Rewrites the loop, so that the computed operands with the key axis fit the range of f16.
-void scaleOperandsForF16(const ChunkProblem &problem);
+void emitPreparation(ChunkedKernel &chunked, Value chunk);
+/// Adds to the scan's loop the copies of each chunk's image and inputs.
+void emitChunkCopies(ChunkedKernel &chunked, mlir::scf::ForOp loop);
 
 class Role : public TileEmitter {
 public:
-  explicit Role(Pipeline &pipeline);
+  explicit Role(ChunkedKernel &chunked);
 
 protected:
   /// The products of a factor within aligned blocks of tokens: from the block's start through each
@@ -140,19 +65,22 @@ protected:
 
   /// Moves the current scope to the chunk and the stage of this step.
   void enterChunk(Value step);
-  Value view(Slot slot);
-  Slot commonSlot(BufferType type);
-  /// For what only this role reads back.
-  Slot ownSlot(BufferType type);
-  BufferType vectorType(AxisSet has);
+  Value view(Placement place);
   /// A tile of an input with T, from the stage if it is there.
   Value inputTile(Value input, Value column, LayoutAttr layout);
-  BufferType matrixType(mlir::Type element, Axis columnAxis, int columns);
-  Slot inputSlot(Value input);
-  Slot vectorSlot(Value value);
+  /// Where the kernel keeps something. It is a fault of the compiler if the table lacks it.
+  template <class Table, class Key>
+  auto find(const Table &table, const Key &key) {
+    if (!table.contains(key))
+      missBuffer();
+    return table.lookup(key);
+  }
+  void missBuffer() {
+    kernel.fail("the schedule of this stage lacks a buffer that its kernel needs");
+  }
   /// Whether the value is an input that the tensor cores can take as it is stored.
   bool isStoredOperand(Value value, Axis axis);
-  Value load(Slot slot, Value column, LayoutAttr layout);
+  Value load(Placement place, Value column, LayoutAttr layout);
   /// An f32 tile, as the tensor cores take it.
   Value asOperand(Value tile);
   /// Powers of two, one for each row of a tile, that bring it into the range of f16 and back.
@@ -178,13 +106,14 @@ protected:
   /// `layout` has T and the factor's axes.
   Value produceDecay(chunk::DecayOp decay, LayoutAttr layout);
 
-  Pipeline &pipeline;
+  ChunkedKernel &chunked;
   const ChunkProblem &problem;
   const ChunkSchedule &schedule;
+  const ChunkBuffers &buffers;
   const Axis key, row;
-  Value stageOffset, image;
+  Value slotOffset, image;
   /// Whether this role finds the stage, inputs included, in shared memory.
-  bool isStaged;
+  bool hasSlot;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

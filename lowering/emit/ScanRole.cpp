@@ -8,7 +8,7 @@
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 constexpr int kProductsInWave = 3;
@@ -25,10 +25,10 @@ struct Multiplication {
 
 class ScanRole : public Role {
 public:
-  ScanRole(Pipeline &pipeline, Value warp)
-      : Role(pipeline), loop(problem.loop), firstRow(b.mul(warp, kRowsPerWarp)),
+  ScanRole(ChunkedKernel &chunked, Value warp)
+      : Role(chunked), loop(problem.loop), firstRow(b.mul(warp, kRowsPerWarp)),
         byKey(fragment(row, kRowsPerWarp, key, problem.paddedKeys())),
-        byToken(fragment(row, kRowsPerWarp, kTime, schedule.chunk)) {
+        byToken(fragment(row, kRowsPerWarp, kTime, problem.chunk)) {
     origins()[row] = b.add(origins()[row], firstRow);
   }
 
@@ -51,13 +51,13 @@ public:
       }
     }
     Code::Values finals =
-        loopOverTokens(pipeline.chunks, schedule.chunk, states,
+        loopOverTokens(chunked.chunks, problem.chunk, states,
                        [&](Value chunk, ValueRange current) { return step(chunk, current); });
     if (schedule.supply == Supply::Copied)
-      emitChunkCopies(pipeline, finals[0].getDefiningOp<scf::ForOp>());
+      emitChunkCopies(chunked, finals[0].getDefiningOp<scf::ForOp>());
     if (!deferred.empty()) {
       scoped([&] {
-        enterChunk(pipeline.chunks);
+        enterChunk(chunked.chunks);
         unwritten.assign(finals.end() - deferred.size(), finals.end());
         writeDeferred();
       });
@@ -82,8 +82,8 @@ private:
 
   /// Whether warps do other work while their products run. Other kernels have no registers for it.
   [[nodiscard]] bool worksWhileWaiting() const {
-    return schedule.atom == tile::Atom::Warpgroup && lastWave > 0 && !problem.hasWideWork &&
-           !problem.stage.rows;
+    return chunked.instruction.isAsynchronous && lastWave > 0 && !problem.hasWideWork &&
+           !problem.work.rows;
   }
 
   /// Whether an output is written during the next chunk. ptxas would wait for the products before
@@ -166,10 +166,10 @@ private:
     for (auto [state, tile] : llvm::zip(loop.getStates(), current))
       remember(state, tile);
     unwritten = current.take_back(deferred.size());
-    if (!problem.stage.reverse)
+    if (!problem.work.reverse)
       saveAtEdge(current);
     if (schedule.supply == Supply::Ring)
-      tile::AwaitOp::create(b, pipeline.prepared, chunk);
+      tile::AwaitOp::create(b, chunked.prepared, chunk);
     for (int wave = 1; wave <= lastWave; ++wave) {
       issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.wave == wave; }));
       // Sums are taken at once, which frees the registers of their terms.
@@ -194,7 +194,7 @@ private:
     for (Value value : problem.epilogue.passed)
       pass(value);
     if (schedule.supply == Supply::Ring)
-      tile::ArriveOp::create(b, pipeline.scanned, chunk, false, false);
+      tile::ArriveOp::create(b, chunked.scanned, chunk, false, false);
     if (problem.hasEpilogue())
       finishBehind(chunk);
     for (auto [output, tile] : outputs)
@@ -202,24 +202,22 @@ private:
         next.push_back(tile);
       else
         tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
-    if (problem.stage.reverse)
+    if (problem.work.reverse)
       saveAtEdge(next);
     return next;
   }
 
-  /// With as many bits as it would have between two kernels.
+  /// Leaves a value in the slot, for the epilogue.
   void pass(Value value) {
-    Type element = problem.operand.isF32() ? b.getF32Type() : b.getBF16Type();
-    Slot slot = pipeline.passed[value] = ownSlot(matrixType(element, row, schedule.rows));
     Value tile = emit(value, byToken);
-    tile::StoreOp::create(b, tile, view(slot), firstRow);
+    tile::StoreOp::create(b, tile, view(find(buffers.passed, value)), firstRow);
   }
 
   /// An epilogue lags by one chunk, so that warps seldom wait for one another.
   void finishBehind(Value chunk) {
     Value next = b.add(chunk, 1);
-    b.loop(b.max(b.sub(chunk, 1), b.i32(0)), b.select(b.equal(next, pipeline.chunks), next, chunk),
-           1, [&](Value step) { emitEpilogue(pipeline, step); });
+    b.loop(b.max(b.sub(chunk, 1), b.i32(0)), b.select(b.equal(next, chunked.chunks), next, chunk),
+           1, [&](Value step) { emitEpilogue(chunked, step); });
   }
 
   Value outputTile(Value value, AxisSet has) {
@@ -251,7 +249,7 @@ private:
 
   /// Writes the outputs that have an entry for each span, if this chunk is the first of one.
   void saveAtEdge(ValueRange states) {
-    int span = problem.stage.span;
+    int span = problem.work.span;
     for (auto output : kernel.frame.func.getOps<OutputOp>()) {
       if (!BoundTensor(output).isPerSpan())
         continue;
@@ -276,7 +274,7 @@ private:
   Left leftOperand(const Product &product) {
     Axis along = product.axis == key ? key : kTime;
     if (along == kTime && !problem.operand.isF32() && isStoredOperand(product.left, row)) {
-      Value buffer = view(inputSlot(product.left));
+      Value buffer = view(find(buffers.inputs, product.left));
       return {{b.make<tile::LoadOp>(byToken.tileOf(problem.operand), buffer, firstRow)}};
     }
     Value tile = summand(product.left, along == key ? byKey : byToken, along);
@@ -291,24 +289,15 @@ private:
     tile = scaleRows(tile, left.scales.*which);
     if (!problem.operand.isF16() || product.axis != kSource)
       return tile;
-    MatrixScales &slots = pipeline.matrixScales[product.right];
-    if (!slots.narrow.type) {
-      slots.narrow = pipeline.stage.allocate(vectorType({kTime}));
-      slots.restore = pipeline.stage.allocate(vectorType({kTime}));
-    }
-    Slot slot = which == &RangeScales::narrow ? slots.narrow : slots.restore;
-    return scaleRows(tile, load(slot, {}, project(byToken, {kTime})));
+    MatrixScales scales = find(buffers.matrixScales, product.right);
+    Placement place = which == &RangeScales::narrow ? scales.narrow : scales.restore;
+    return scaleRows(tile, load(place, {}, project(byToken, {kTime})));
   }
 
-  SmallVector<Slot, 2> rightOperand(const Product &product) {
+  SmallVector<Placement, 2> rightOperand(const Product &product) {
     if (product.axis != kSource && isStoredOperand(product.right, key))
-      return {inputSlot(product.right)};
-    SmallVector<Slot, 2> &slots = pipeline.operands[{product.right, product.axis}];
-    while (slots.size() < (problem.stage.split ? 2U : 1U))
-      slots.push_back(pipeline.stage.allocate(
-          product.axis == kSource ? matrixType(problem.operand, kSource, schedule.chunk)
-                                  : matrixType(problem.operand, key, problem.paddedKeys())));
-    return slots;
+      return {find(buffers.inputs, product.right)};
+    return find(buffers.operands, std::pair(product.right, product.axis));
   }
 
   LayoutAttr resultLayout(const Multiplication &x) {
@@ -320,7 +309,7 @@ private:
   void writeDeferred() {
     llvm::SaveAndRestore previous(
         origins()[kTime],
-        b.add(origins()[kTime], problem.stage.reverse ? schedule.chunk : -schedule.chunk));
+        b.add(origins()[kTime], problem.work.reverse ? problem.chunk : -problem.chunk));
     for (auto [output, tile] : llvm::zip(deferred, std::exchange(unwritten, {})))
       writeTokens(output, tile);
   }
@@ -350,9 +339,9 @@ private:
     }
     for (const Ready &x : wave)
       buffers.push_back(llvm::map_to_vector(rightOperand(x.multiplication.product),
-                                            [&](Slot slot) { return view(slot); }));
+                                            [&](Placement place) { return view(place); }));
 
-    bool isAsynchronous = schedule.atom == tile::Atom::Warpgroup;
+    bool isAsynchronous = chunked.instruction.isAsynchronous;
     if (isAsynchronous) {
       ValueRange tiles = operands.getArrayRef();
       fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
@@ -362,14 +351,15 @@ private:
       Value &sum = sums[accumulator];
       for (size_t part : parts)
         for (Value right : ArrayRef(rights).take_front(part < left.parts.size() ? 2 - part : 0))
-          sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), schedule.atom,
-                                    fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
-                                    fenced.lookupOrDefault(sum), x.product.axis == kTime);
+          sum =
+              b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), chunked.instruction.atom,
+                                  fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
+                                  fenced.lookupOrDefault(sum), x.product.axis == kTime);
     }
     if (!isAsynchronous)
       return;
     tile::CommitOp::create(b);
-    if (parts.back() == (problem.stage.split ? 1U : 0U))
+    if (parts.back() == (problem.hasTwoParts ? 1U : 0U))
       writeDeferred();
     if (int number = wave.front().multiplication.wave; worksWhileWaiting() && number < lastWave)
       anticipate(number);
@@ -395,7 +385,7 @@ private:
                                           &RangeScales::narrow)
                                 : Value());
     }
-    if (!problem.stage.split) {
+    if (!problem.hasTwoParts) {
       issueParts(wave, {0}, sums);
     } else if (!problem.isCrowded() ||
                llvm::none_of(products, [&](auto &x) { return x.product.axis == key; })) {
@@ -413,12 +403,7 @@ private:
   /// columns that only this warp uses, gives each lane 16 contiguous bytes.
   void writeTokens(OutputOp output, Value tile) {
     Type element = BoundTensor(output).binding.getDtype();
-    // Vulkan has no 16-bit stores to shared memory, so its outputs share one f32 buffer.
-    bool isShared = schedule.supply != Supply::Ring;
-    Slot &slot = transposing[isShared ? nullptr : output.getOperation()];
-    if (!slot.type)
-      slot = commonSlot(matrixType(isShared ? b.getF32Type() : element, row, schedule.rows));
-    Value buffer = view(slot);
+    Value buffer = view(find(buffers.transposed, output.getOperation()));
     tile::StoreOp::create(b, tile, buffer, firstRow);
     tile::SyncOp::create(b);
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
@@ -428,10 +413,11 @@ private:
       lanes.push_back({rows, 2, stride});
     for (int stride = 1; stride < tokens; stride *= 2)
       lanes.push_back({time, 2, stride});
-    auto layout = LayoutAttr::of(
-        b.getContext(), {{rows, width, 1}, {time, schedule.chunk / tokens, tokens}}, lanes);
+    auto layout = LayoutAttr::of(b.getContext(),
+                                 {{rows, width, 1}, {time, problem.chunk / tokens, tokens}}, lanes);
     write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, firstRow));
-    if (isShared)
+    // Without a ring, the next output passes through the same buffer.
+    if (schedule.supply != Supply::Ring)
       tile::SyncOp::create(b);
   }
 
@@ -443,7 +429,7 @@ private:
       return produceDecay(decay, byToken);
     if (!axes.of(value).has(row) && value.getType().isF32() &&
         !(sum && sum.getAxis() == axes.name(row)))
-      return load(vectorSlot(value), {}, layout);
+      return load(find(buffers.vectors, value), {}, layout);
     if (value.getDefiningOp<InputOp>())
       return inputTile(value, firstRow, layout);
     return TileEmitter::produce(value, layout);
@@ -464,7 +450,6 @@ private:
   chunk::LoopOp loop;
   Value firstRow;
   LayoutAttr byKey, byToken;
-  DenseMap<Operation *, Slot> transposing;
   /// The outputs that are sums over tokens.
   SmallVector<OutputOp> summed;
   /// Those that are written during the next chunk, and the last chunk's tiles until then.
@@ -479,6 +464,6 @@ private:
 
 } // namespace
 
-void emitScanRole(Pipeline &pipeline, Value warp) { ScanRole(pipeline, warp).run(); }
+void emitScanRole(ChunkedKernel &chunked, Value warp) { ScanRole(chunked, warp).run(); }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

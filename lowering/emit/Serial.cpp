@@ -1,21 +1,22 @@
 // Any step, one token at a time, with its states in registers.
 #include "dialect/contract/Interface.h"
+#include "lowering/emit/Kernels.h"
 #include "lowering/emit/ReadAhead.h"
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/pipeline/Backends.h"
-#include "lowering/rec/Rewrites.h"
-#include "lowering/schedule/SerialPlan.h"
+#include "lowering/schedule/SerialSchedule.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
+using schedule::SerialSchedule;
 using tile::kLaneBits;
-constexpr int64_t kMostRegisters = 1024, kUnrolledRegisters = 32, kMostUnrolled = 8;
+
+constexpr int64_t kUnrolledRegisters = 32, kMostUnrolled = 8;
 /// A step of hundreds of ops gains nothing from being repeated, and takes long to compile.
 constexpr int64_t kUnrolledOps = 2048;
 constexpr size_t kMostPrefetched = 6;
@@ -31,24 +32,24 @@ struct Yielded {
 
 class SerialEmitter : public TileEmitter {
 public:
-  SerialEmitter(KernelBuilder &kernel, const SerialPlan &plan)
-      : TileEmitter(kernel), plan(plan), scan(plan.scan), stage(plan.stage),
-        stateCount(scan.getInits().size()), whole(plan.stepLayout()),
-        ahead(kernel, plan.mostSharedBytes(kernel.target)) {
+  SerialEmitter(KernelBuilder &kernel, const SerialSchedule &schedule, int mostSharedBytes)
+      : TileEmitter(kernel), schedule(schedule), scan(schedule.scan), work(schedule.work),
+        stateCount(scan.getInits().size()), whole(schedule.stepLayout()),
+        ahead(kernel, mostSharedBytes) {
     for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
       AxisSet has = axes.of(output.getDims());
       yields.push_back(
-          {output, value, !plan.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
+          {output, value, !schedule.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
     }
     // Reductions across warps use the first bytes.
     scratchWords = isDecode() ? 4 : 1;
-    int offset = 4 * scratchWords * plan.threads();
-    for (Value value : llvm::concat<const Value>(plan.staged, plan.exported))
-      offsets[value] = std::exchange(offset, offset + plan.bufferBytes(value));
-    if (ApplyOp op = plan.applied)
-      offsets[op] = std::exchange(offset, offset + 4 * plan.extent(axes.axis(op.getAlong())) *
-                                                       plan.splitExtent());
+    int offset = 4 * scratchWords * schedule.threads();
+    for (Value value : llvm::concat<const Value>(schedule.staged, schedule.exported))
+      offsets[value] = std::exchange(offset, offset + schedule.bufferBytes(value));
+    if (ApplyOp op = schedule.applied)
+      offsets[op] = std::exchange(offset, offset + 4 * schedule.extent(axes.axis(op.getAlong())) *
+                                                       schedule.splitExtent());
     kernel.frame.kernel.sharedBytes = offset;
   }
 
@@ -56,7 +57,7 @@ public:
     locateBlock();
     // What a loop carries: the states that are not replayed, then the sums over tokens.
     Code::Values carried;
-    for (size_t i = stage.replayed; i < stateCount; ++i)
+    for (size_t i = work.replayed; i < stateCount; ++i)
       carried.push_back(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i]))));
     for (bool isStepwise : {true, false})
       for (Yielded &yield : yields)
@@ -64,16 +65,16 @@ public:
             yield.isSummed && yield.isStepwise == isStepwise)
           carried.push_back(splat(
               0, isStepwise ? layoutFor(has) : summingLayout(groupLayout(has | AxisSet{kTime}))));
-    Value groups = b.ceilDiv(kernel.sequence.length, plan.group);
+    Value groups = b.ceilDiv(kernel.sequence.length, schedule.group);
     auto step = [&](Value turn, ValueRange current) { return takeTurn(turn, groups, current); };
     if (isDecode())
       carried = decode(carried);
     else if (scan.getNumResults() != 0)
-      carried = stage.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
-                               : loopOverTokens(groups, plan.group, carried, step);
+      carried = work.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
+                              : loopOverTokens(groups, schedule.group, carried, step);
 
     Value *next = carried.begin();
-    for (Value result : scan.getFinalStates().drop_front(stage.replayed))
+    for (Value result : scan.getFinalStates().drop_front(work.replayed))
       remember(result, *next++);
     SmallVector<std::pair<OutputOp, Value>> written;
     for (bool isStepwise : {true, false})
@@ -92,27 +93,25 @@ public:
 
 private:
   [[nodiscard]] bool isDecode() const {
-    return plan.isForDecode && !kernel.target.vulkan && stage.span == 0 && !stage.reverse &&
-           !plan.applied && plan.threads() <= kMostDecoding;
+    return schedule.isForDecode && !kernel.target.vulkan && work.span == 0 && !work.reverse &&
+           !schedule.applied && schedule.threads() <= kMostDecoding;
   }
 
   void locateBlock() {
     Frame &frame = kernel.frame;
-    if (plan.split) {
+    if (schedule.split) {
       frame.kernel.gridMultiplier =
-          llvm::divideCeil(kernel.sizeOf(*plan.split), plan.extent(*plan.split));
-      origins()[*plan.split] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
-                                     plan.extent(*plan.split));
+          llvm::divideCeil(kernel.sizeOf(*schedule.split), schedule.extent(*schedule.split));
+      origins()[*schedule.split] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
+                                         schedule.extent(*schedule.split));
     }
     origins()[kHead] =
-        b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), stage.strip)), stage.strip);
+        b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.strip)), schedule.strip);
     kernel.sequence = frame.piece(kernel.lastBlockIndex());
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), stage.strip}, frame.pieces()};
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.pieces()};
   }
 
-  bool isSavedAtEdges(OutputOp output) {
-    return !stage.parallel && BoundTensor(output).isPerSpan();
-  }
+  bool isSavedAtEdges(OutputOp output) { return !work.parallel && BoundTensor(output).isPerSpan(); }
 
   /// The first token stands outside the loop, so that it is loaded together with the state.
   Code::Values decode(Code::Values carried) {
@@ -126,20 +125,20 @@ private:
 
   /// Runs `body` at the group of tokens that a turn of the loop takes.
   void atGroup(Value turn, Value groups, function_ref<void()> body) {
-    Value first = b.mul(stage.reverse ? b.sub(b.sub(groups, 1), turn) : turn, plan.group);
+    Value first = b.mul(work.reverse ? b.sub(b.sub(groups, 1), turn) : turn, schedule.group);
     Value outer = std::exchange(origins()[kTime], first);
     llvm::SaveAndRestore span(kernel.sequence.span,
-                              stage.span == 0 || stage.parallel
+                              work.span == 0 || work.parallel
                                   ? kernel.sequence.span
-                                  : b.add(kernel.sequence.span, b.div(first, stage.span)));
+                                  : b.add(kernel.sequence.span, b.div(first, work.span)));
     body();
     origins()[kTime] = outer;
   }
 
   Code::Values takeTurn(Value turn, Value groups, ValueRange current) {
     Code::Values next;
-    if (plan.isGrouped && kernel.target.has(kAsyncCopy) &&
-        (!stage.parallel || stage.span > plan.group))
+    if (schedule.isGrouped && kernel.target.has(kAsyncCopy) &&
+        (!work.parallel || work.span > schedule.group))
       aheadTurn = turn;
     atGroup(turn, groups, [&] { next = runGroup(current); });
     aheadTurn = {};
@@ -156,7 +155,7 @@ private:
       tile::CollectOp::create(b);
       request(b.add(turn, 1));
     }
-    if (plan.isGrouped && (stage.parallel || plan.isTimeMajor)) {
+    if (schedule.isGrouped && (work.parallel || schedule.isTimeMajor)) {
       b.setInsertionPointToStart(turn.getParentBlock());
       atGroup(b.add(turn, 1), groups, [&] { prefetch(); });
     }
@@ -165,37 +164,38 @@ private:
 
   Code::Values runGroup(ValueRange current) {
     Value first = origins()[kTime];
-    Value count = b.min(b.sub(kernel.sequence.length, first), plan.group);
+    Value count = b.min(b.sub(kernel.sequence.length, first), schedule.group);
     for (auto output : kernel.frame.func.getOps<OutputOp>())
       if (isSavedAtEdges(output))
-        b.when(b.equal(b.rem(first, stage.span), 0), [&] {
+        b.when(b.equal(b.rem(first, work.span), 0), [&] {
           write(output, current[cast<OpResult>(output.getValue()).getResultNumber()]);
         });
     Code::Values saved;
-    for (int i = 0; i < stage.replayed; ++i)
+    for (int i = 0; i < work.replayed; ++i)
       saved.push_back(
           broadcast(readAhead(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
                     layoutFor(axes.of(scan.getStates()[i]))));
 
     inGroupLayout(first, [&] {
       Code::Values tiles;
-      for (Value value : plan.staged)
+      for (Value value : schedule.staged)
         tiles.push_back(emit(value, groupLayout(axes.of(value))));
-      for (auto [value, tile] : llvm::zip(plan.staged, tiles))
+      for (auto [value, tile] : llvm::zip(schedule.staged, tiles))
         tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
     });
     auto groupSums = static_cast<size_t>(
         llvm::count_if(yields, [](Yielded &x) { return x.isSummed && !x.isStepwise; }));
     Code::Values next(current.drop_back(groupSums));
-    if (!plan.stepwise.empty() || !plan.staged.empty() || !plan.isGrouped || !next.empty()) {
+    if (!schedule.stepwise.empty() || !schedule.staged.empty() || !schedule.isGrouped ||
+        !next.empty()) {
       synchronize();
       // Warps that would only repeat the first one's steps leave them out.
-      if (plan.isGrouped && kernel.target.hasWholeWarps() &&
+      if (schedule.isGrouped && kernel.target.hasWholeWarps() &&
           llvm::none_of(whole.getThreads().drop_front(kLaneBits),
                         [](tile::Digit x) { return x.axis; }))
         count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
-      next = stage.replayed != 0 ? replay(first, count, saved, next)
-                                 : advance(first, count, next, false);
+      next = work.replayed != 0 ? replay(first, count, saved, next)
+                                : advance(first, count, next, false);
       synchronize();
     }
     inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
@@ -213,7 +213,7 @@ private:
   /// Brings into the cache the group's inputs that are not read ahead: if there are many, only
   /// those that the steps need.
   void prefetch() {
-    llvm::SetVector<Value> needed = plan.staged;
+    llvm::SetVector<Value> needed = schedule.staged;
     auto inputs = llvm::filter_to_vector(kernel.frame.func.getOps<InputOp>(), [&](InputOp x) {
       return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1 && !ahead.covers(x);
     });
@@ -229,7 +229,7 @@ private:
   }
 
   void synchronize() {
-    if (plan.isGrouped)
+    if (schedule.isGrouped)
       gpu::BarrierOp::create(b);
   }
 
@@ -238,7 +238,7 @@ private:
   void inGroupLayout(Value positive, function_ref<void()> body) {
     llvm::SaveAndRestore phase(isInGroup, true);
     scoped([&] {
-      if (stage.replayed != 0)
+      if (work.replayed != 0)
         origins()[kHead] = b.add(origins()[kHead], b.shiftRight(positive, 31));
       body();
     });
@@ -251,10 +251,10 @@ private:
         continue;
       AxisSet has = axes.of(yield.output.getDims()) | AxisSet{kTime};
       // What only passes through takes the layout that suits its own tensor.
-      bool isByRows = !yield.isSummed && plan.exported.contains(yield.value) &&
+      bool isByRows = !yield.isSummed && schedule.exported.contains(yield.value) &&
                       BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
       Value tile =
-          emit(yield.value, isByRows ? project(plan.rowLayout(has), has) : groupLayout(has));
+          emit(yield.value, isByRows ? project(schedule.rowLayout(has), has) : groupLayout(has));
       if (!yield.isSummed) {
         written.emplace_back(yield.output, tile);
         continue;
@@ -268,12 +268,12 @@ private:
 
   /// How many steps are emitted in a row.
   [[nodiscard]] int unrolling() const {
-    int64_t held = std::max<int64_t>(1, plan.registers) * std::max(stage.replayed, 1);
-    if (!plan.isGrouped && stage.replayed == 0)
+    int64_t held = std::max<int64_t>(1, schedule.registers) * std::max(work.replayed, 1);
+    if (!schedule.isGrouped && work.replayed == 0)
       return 1;
     auto ops = static_cast<int64_t>(ScanOp(scan).getBody()->getOperations().size());
     int64_t tokens = std::min(
-        {kUnrolledRegisters / held, kUnrolledOps / ops, kMostUnrolled, int64_t{plan.group}});
+        {kUnrolledRegisters / held, kUnrolledOps / ops, kMostUnrolled, int64_t{schedule.group}});
     return static_cast<int>(llvm::bit_floor<uint64_t>(std::max<int64_t>(tokens, 1)));
   }
 
@@ -288,7 +288,7 @@ private:
           moved =
               isReplay
                   ? replayStep(first, b.add(row, i), moved)
-                  : fullStep(first, stage.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i),
+                  : fullStep(first, work.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i),
                              {}, moved, step);
         flushStores();
         return moved;
@@ -367,7 +367,7 @@ private:
         yield.isSummed ? next.push_back(b.addf(carried[next.size()], tile))
                        : write(yield.output, tile);
       }
-      for (Value value : plan.exported)
+      for (Value value : schedule.exported)
         exportValue(value, tokens);
     });
     return next;
@@ -387,13 +387,13 @@ private:
     StringAttr name = kernel.nameOf(axis);
     LayoutAttr layout = layoutFor(axes.of(value) | AxisSet{axis});
     ArrayRef<tile::Digit> threads = layout.getThreads();
-    if (plan.partsOf(value) > 1) {
+    if (schedule.partsOf(value) > 1) {
       threads = threads.take_front(kLaneBits);
       part = b.shiftRight(kernel.threadIndex(), kLaneBits);
     }
     SmallVector<tile::Digit> registers(layout.without(name).getRegisters());
     Code::Values &held = unsummed[value];
-    held.insert(stage.reverse ? held.begin() : held.end(),
+    held.insert(work.reverse ? held.begin() : held.end(),
                 renamed(sumOwn(termsOf(sum, layout), axis), registers, threads));
     int lanes = 1 << llvm::count_if(threads.take_front(kLaneBits),
                                     [&](tile::Digit x) { return x.axis == name; });
@@ -404,9 +404,9 @@ private:
     tile = b.make<tile::SpliceOp>(
         LayoutAttr::of(b.getContext(), registers, threads).tileOf(b.getF32Type()),
         std::exchange(held, {}), axes.name(kTime), 0);
-    Value row = stage.reverse ? tokenRow : b.sub(tokenRow, count - 1);
+    Value row = work.reverse ? tokenRow : b.sub(tokenRow, count - 1);
     pendingStores.emplace_back(scatteredSum(tile, axis),
-                               rowsOf(value, b.add(b.mul(part, plan.group), row), count));
+                               rowsOf(value, b.add(b.mul(part, schedule.group), row), count));
   }
 
   /// ptxas moves no load above a store to shared memory, so stores wait for the last of a few
@@ -420,24 +420,25 @@ private:
   Value rowsOf(Value value, Value first, int rows) {
     SmallVector<Axis> inner = (axes.of(value) & axes.tiled()).list();
     StringAttr none = b.getStringAttr("");
-    int pitch = plan.pitch(axes.of(value));
+    int pitch = schedule.pitch(axes.of(value));
     auto type = BufferType::get(
         b.getContext(), b.getF32Type(), rows == 1 ? none : kernel.nameOf(kTime), rows,
-        inner.empty() ? none : kernel.nameOf(inner[0]), plan.columns(axes.of(value)), pitch);
+        inner.empty() ? none : kernel.nameOf(inner[0]), schedule.columns(axes.of(value)), pitch);
     return b.make<tile::ViewOp>(type, b.add(b.mul(first, 4 * pitch), offsets[value]));
   }
   Value bufferOf(Value value, int part) {
-    return rowsOf(value, b.i32(int64_t{part} * plan.group), plan.group);
+    return rowsOf(value, b.i32(int64_t{part} * schedule.group), schedule.group);
   }
 
-  LayoutAttr groupLayout(AxisSet has) { return project(plan.groupLayout(has), has); }
+  LayoutAttr groupLayout(AxisSet has) { return project(schedule.groupLayout(has), has); }
 
   /// The operand goes to shared memory, where every thread reads one row of it after another.
   Value apply(ApplyOp op, LayoutAttr layout) {
     constexpr int kColumnsAtOnce = 64;
     Axis rows = axes.axis(op.getAlong()), columns = axes.axis(op.getAxis());
-    StringAttr none = b.getStringAttr(""), other = plan.split ? kernel.nameOf(*plan.split) : none;
-    int width = plan.splitExtent(), start = offsets[op];
+    StringAttr none = b.getStringAttr(""),
+               other = schedule.split ? kernel.nameOf(*schedule.split) : none;
+    int width = schedule.splitExtent(), start = offsets[op];
     auto view = [&](StringAttr axis, int count, Value offset) {
       return b.make<tile::ViewOp>(
           BufferType::get(b.getContext(), b.getF32Type(), axis, count, other, width, width),
@@ -445,8 +446,8 @@ private:
     };
     Value operand = emit(op.getInput(), layout);
     gpu::BarrierOp::create(b);
-    tile::StoreOp::create(b, operand, view(kernel.nameOf(rows), plan.extent(rows), b.i32(start)),
-                          b.i32(0));
+    tile::StoreOp::create(b, operand,
+                          view(kernel.nameOf(rows), schedule.extent(rows), b.i32(start)), b.i32(0));
     gpu::BarrierOp::create(b);
 
     LayoutAttr ofColumn = project(layout, {rows}), ofRow = layout.without(kernel.nameOf(rows));
@@ -476,15 +477,15 @@ private:
     auto load = [&](Value buffer, LayoutAttr as) {
       return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
     };
-    if (!isInGroup && plan.staged.contains(value))
+    if (!isInGroup && schedule.staged.contains(value))
       return load(rowsOf(value, tokenRow, 1), layout);
     if (isInGroup && axes.of(value).has(kTime) && value.getDefiningOp<InputOp>() &&
-        !plan.exported.contains(value))
+        !schedule.exported.contains(value))
       return readAhead(value, layout);
-    if (!isInGroup || !plan.exported.contains(value))
+    if (!isInGroup || !schedule.exported.contains(value))
       return TileEmitter::produce(value, layout);
     Value total = load(bufferOf(value, 0), layout);
-    for (int part = 1; part < plan.partsOf(value); ++part)
+    for (int part = 1; part < schedule.partsOf(value); ++part)
       total = b.addf(total, load(bufferOf(value, part), layout));
     return total;
   }
@@ -501,20 +502,20 @@ private:
     if (auto found = hoistable.find(value); found != hoistable.end())
       return found->second;
     bool result =
-        !plan.exported.contains(value) &&
+        !schedule.exported.contains(value) &&
         llvm::all_of(value.getDefiningOp()->getOperands(), [&](Value x) { return isHoistable(x); });
     return hoistable[value] = result;
   }
   bool isPadded(Axis axis) override {
-    if (axis == kHead && plan.hasWholeStrips)
+    if (axis == kHead && schedule.hasWholeStrips)
       return false;
     return axis < kFirstFeature ||
-           (isInGroup ? plan.columns({axis}) : plan.extent(axis)) != kernel.sizeOf(axis);
+           (isInGroup ? schedule.columns({axis}) : schedule.extent(axis)) != kernel.sizeOf(axis);
   }
 
-  const SerialPlan &plan;
+  const SerialSchedule &schedule;
   ScanOp scan;
-  const Stage &stage;
+  const plan::Work &work;
   size_t stateCount;
   LayoutAttr whole;
   SmallVector<Yielded> yields;
@@ -532,40 +533,17 @@ private:
 };
 
 } // namespace
-} // namespace recurc::schedule
 
-LogicalResult recurc::scheduleSerial(FuncOp func, const Target &target, Plan &plan) {
-  using namespace schedule;
-  foldExponentScales(func);
-  if (failed(normalize(func)))
-    return failure();
-  // An expansion may put another rotation in the steps, so it is all or none.
-  SerialPlan spread(func, target);
-  if (func.walk([&](Operation *op) {
-            return isa<RotateOp, TwistOp>(op) && !spread.canRotate(op) ? WalkResult::interrupt()
-                                                                       : WalkResult::advance();
-          })
-          .wasInterrupted()) {
-    if (failed(expandToSums(func)))
-      return failure();
-    spread = SerialPlan(func, target);
-  }
-  if (spread.registers > kMostRegisters)
-    return emitError(spread.scan.getLoc(),
-                     "one head's values are too large for a block's registers; "
-                     "use smaller feature sizes, or the CPU");
-  KernelBuilder kernel(func, plan.kernelName("serial"), spread.threads(), target);
-  SerialEmitter(kernel, spread).run();
-  Variant variant{.kernel = kernel.finish(plan),
-                  .notes = {"one token at a time, for " + std::to_string(spread.stage.strip) +
-                            " of " + func.getHeadAxis().str() + " in a block"}};
-  // Registers are not given up for blocks that would find no shared memory.
-  variant.blocksPerProcessor =
-      std::clamp(target.blocksThatFit(variant.kernel.sharedBytes), 1, spread.blocksPerProcessor());
-  if (spread.isGrouped)
-    variant.notes.push_back("what no state needs is computed for " + std::to_string(spread.group) +
-                            " tokens at once");
-  plan.steps.back().variants = {variant};
-  func.erase();
-  return success();
+LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribute,
+                         const Target &target) {
+  std::optional<SerialSchedule> schedule = SerialSchedule::of(variant.getFunction(), attribute);
+  if (!schedule || schedule->threads() > target.mostThreads)
+    return variant.emitOpError("has a schedule that does not suit its step and the target");
+  KernelBuilder kernel(variant, kernelName(variant, "serial"), schedule->threads(), target);
+  int mostBytes =
+      SerialSchedule::mostSharedBytes(static_cast<int>(variant.getBlocksPerSm()), target);
+  SerialEmitter(kernel, *schedule, mostBytes).run();
+  return kernel.finish();
 }
+
+} // namespace recurc::emit

@@ -1,10 +1,11 @@
 // A sequence that several launches take in turn, each a slab of its tokens. Vulkan bounds the work
 // of a dispatch that way, and CUDA fills every wave of blocks.
 #include "lowering/emit/TileEmitter.h"
+#include "lowering/plan/Stages.h"
 
 using namespace mlir;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
 /// Neighbouring threads keep neighbouring runs of a tile's words.
@@ -27,17 +28,19 @@ Value KernelBuilder::savedWindow(int firstWord, int run) {
                     b.i32(tile::kUnbounded));
 }
 
-void KernelBuilder::reserveSavedWords(Plan &plan) {
+void KernelBuilder::reserveSavedWords() {
   Kernel &made = frame.kernel;
   if (slab) {
     made.savedBytes = int64_t{4} * savingThreads * savedWords;
   } else if (savedWords != 0) {
-    auto step = static_cast<int>(plan.steps.size()) - 1;
     std::vector<Count> shape = made.grid;
     shape.push_back({kSlab, made.slabTokens});
     shape.push_back({"", made.gridMultiplier * savingThreads * savedWords});
-    plan.temporaries.push_back(
-        {"~" + made.name, 4, std::vector<std::string>(shape.size()), shape, step, step});
+    auto stage = cast<plan::StageOp>(variant->getParentOp());
+    OpBuilder beforeStage(stage);
+    Value saved = createBuffer(beforeStage, stage.getLoc(), "~" + made.name, b.getF32Type(),
+                               std::vector<std::string>(shape.size()), shape);
+    stage.getWritesMutable().append(saved);
   }
 }
 
@@ -92,4 +95,4 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
   return carried;
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

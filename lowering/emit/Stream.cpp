@@ -1,62 +1,25 @@
 // A convolution as a stream. Each thread owns a few channels for a run of tokens, reads and writes
 // vectors along whichever axis is contiguous, and carries the last W − 1 inputs in registers.
+#include "lowering/emit/Kernels.h"
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/pipeline/Backends.h"
-#include "lowering/support/Types.h"
+#include "lowering/schedule/StreamSchedule.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 namespace {
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
-constexpr int kVectorBytes = 16, kMostChannels = 4, kWeightRegisters = 32, kMostTaps = 512;
-/// The backward pass takes this many tokens at once wherever its tiles need masks. So does all of
-/// it for a filter of more than kMostShortTaps, whose code grows with the taps times the tokens.
-constexpr int kTokensAtEdge = 4, kMostShortTaps = 16;
-
-struct StreamShape {
-  /// Whether a warp's lanes lie along time. Its block's warps lie along the other axis.
-  bool isTimeMajor = false;
-  /// A thread's channels, the tokens that it reads at once, and all its tokens.
-  int channels = 1, tokens = 8, run = 16;
-
-  [[nodiscard]] int blockChannels() const { return channels * (isTimeMajor ? kWarps : kWarpSize); }
-  [[nodiscard]] int blockTokens() const { return run * (isTimeMajor ? kWarpSize : kWarps); }
-};
-
-StreamShape chooseShape(FuncOp func, int taps) {
-  AxisAnalysis axes(func);
-  StreamShape shape;
-  int narrowest = kVectorBytes;
-  bool isGrouped = false;
-  for (auto input : func.getOps<InputOp>()) {
-    BoundTensor tensor(input);
-    isGrouped |= !tensor.group.empty();
-    if (axes.of(tensor.dims).has(kTime)) {
-      shape.isTimeMajor |= tensor.binding.getUnitAxis() == axes.name(kTime);
-      narrowest = std::min(narrowest, bytesOf(tensor.binding.getDtype()));
-    }
-  }
-  if (shape.isTimeMajor) {
-    shape.tokens = shape.run = 2 * kVectorBytes / narrowest;
-  } else if (!isGrouped) {
-    shape.channels = kMostChannels;
-    while (shape.channels > 1 && shape.channels * taps > kWeightRegisters)
-      shape.channels /= 2;
-  }
-  // Only a sequence's first thread may read the state, since it may overwrite it too.
-  shape.run = static_cast<int>(llvm::alignTo(std::max(shape.run, taps), shape.tokens));
-  return shape;
-}
+using schedule::kStreamThreads;
+using schedule::kTokensAtEdge;
+using schedule::StreamSchedule;
 
 class StreamEmitter : public TileEmitter {
 public:
-  StreamEmitter(KernelBuilder &kernel, ConvOp conv, StreamShape shape)
-      : TileEmitter(kernel), conv(conv), shape(shape), time(kernel.nameOf(kTime)),
+  StreamEmitter(KernelBuilder &kernel, ConvOp conv, StreamSchedule schedule)
+      : TileEmitter(kernel), conv(conv), schedule(schedule), time(kernel.nameOf(kTime)),
         taps(axes.axis(conv.getTapAxis())), history(axes.axis(conv.getHistoryAxis())),
         past(kernel.sizeOf(taps) - 1), columns(kernel.sizeOf(history)) {}
 
@@ -64,12 +27,13 @@ public:
     Frame &frame = kernel.frame;
     Value thread = kernel.threadIndex();
     Value across = b.rem(thread, kWarpSize), along = b.div(thread, kWarpSize);
-    if (shape.isTimeMajor)
+    if (schedule.isTimeMajor)
       std::swap(across, along);
-    Value strip = kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), shape.blockChannels()));
-    origins()[kHead] = b.add(b.mul(strip, shape.blockChannels()), b.mul(across, shape.channels));
+    Value strip = kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.blockChannels()));
+    origins()[kHead] =
+        b.add(b.mul(strip, schedule.blockChannels()), b.mul(across, schedule.channels));
     Value span = locateSequence();
-    Value first = b.add(b.mul(span, shape.blockTokens()), b.mul(along, shape.run));
+    Value first = b.add(b.mul(span, schedule.blockTokens()), b.mul(along, schedule.run));
 
     Value isFirst = b.equal(first, 0);
     Value hasWork = b.bitOr(isFirst, b.inRange(first, kernel.sequence.length));
@@ -77,8 +41,8 @@ public:
       Code::Values earlier;
       if (past > 0)
         earlier.push_back(inputsBefore(first, past));
-      Value end = b.min(b.add(first, shape.run), kernel.sequence.length);
-      scopedLoop(first, end, shape.tokens, earlier,
+      Value end = b.min(b.add(first, schedule.run), kernel.sequence.length);
+      scopedLoop(first, end, schedule.tokens, earlier,
                  [&](Value token, ValueRange carried) { return step(token, carried); });
       b.when(isFirst, [&] { writeFinalOutputs(); });
     });
@@ -88,8 +52,8 @@ protected:
   /// Returns which span of `blockTokens` in its sequence the block has.
   Value locateSequence() {
     Frame &frame = kernel.frame;
-    int tokens = shape.blockTokens();
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), shape.blockChannels()},
+    int tokens = schedule.blockTokens();
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.blockChannels()},
                          {kSpanCount, tokens}};
     kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
     return b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
@@ -144,11 +108,11 @@ protected:
   }
 
   Code::Values step(Value token, ValueRange earlier) {
-    Code::Values parts = convolve(token, shape.tokens, earlier);
+    Code::Values parts = convolve(token, schedule.tokens, earlier);
     writeOutputs(true);
     if (earlier.empty())
       return {};
-    return {slice(parts, shape.tokens, tile::layoutOf(earlier[0]))};
+    return {slice(parts, schedule.tokens, tile::layoutOf(earlier[0]))};
   }
 
   void writeFinalOutputs() {
@@ -181,7 +145,7 @@ protected:
   }
 
   LayoutAttr layoutFor(AxisSet has) override {
-    SmallVector<tile::Digit> registers{{kernel.nameOf(kHead), shape.channels, 1},
+    SmallVector<tile::Digit> registers{{kernel.nameOf(kHead), schedule.channels, 1},
                                        {time, tokens, 1}};
     for (Axis axis : axes.allFeatures().list())
       registers.push_back(
@@ -198,7 +162,7 @@ protected:
   }
 
   ConvOp conv;
-  StreamShape shape;
+  StreamSchedule schedule;
   StringAttr time;
   Axis taps, history;
   int past, columns;
@@ -217,18 +181,19 @@ public:
 
   void run() {
     Frame &frame = kernel.frame;
-    int span = frame.stage.span, channels = shape.channels * kThreads;
+    int span = frame.work.span, channels = schedule.channels * kStreamThreads;
     frame.kernel.grid = {{frame.func.getHeadAxis().str(), channels}, frame.pieces()};
     Value strip = kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), channels));
-    origins()[kHead] = b.add(b.mul(strip, channels), b.mul(kernel.threadIndex(), shape.channels));
+    origins()[kHead] =
+        b.add(b.mul(strip, channels), b.mul(kernel.threadIndex(), schedule.channels));
     kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), span);
     kernel.sequence.span = kernel.lastBlockIndex();
     Value first =
         b.mul(b.sub(kernel.sequence.span, frame.firstSpan(kernel.sequence.index, span)), span);
     Value left = b.select(b.inRange(first, kernel.sequence.length),
                           b.sub(kernel.sequence.length, first), b.i32(0));
-    Value steps = b.ceilDiv(b.min(left, span), shape.tokens),
-          end = b.add(first, b.mul(steps, shape.tokens));
+    Value steps = b.ceilDiv(b.min(left, span), schedule.tokens),
+          end = b.add(first, b.mul(steps, schedule.tokens));
     for (auto op : frame.func.getOps<ConvAdjointOp>())
       adjoint = op;
     for (auto output : frame.func.getOps<OutputOp>())
@@ -240,7 +205,7 @@ public:
       for (OutputOp output : summed)
         carried.push_back(splat(0, layoutFor(axes.of(output.getDims()))));
       carried = scopedLoop(b.i32(0), steps, 1, carried, [&](Value index, ValueRange current) {
-        return stepBack(b.sub(end, b.mul(b.add(index, 1), shape.tokens)), current);
+        return stepBack(b.sub(end, b.mul(b.add(index, 1), schedule.tokens)), current);
       });
       for (auto [output, sum] : llvm::zip(summed, llvm::drop_begin(carried)))
         write(output, sum);
@@ -292,21 +257,21 @@ private:
   /// A tile that is clear of every edge and of both states needs no masks. The few others go in
   /// small pieces, so that their masks take no registers from it.
   Code::Values stepBack(Value token, ValueRange carried) {
-    if (shape.tokens == kTokensAtEdge)
+    if (schedule.tokens == kTokensAtEdge)
       return takeTokens(token, kTokensAtEdge, carried);
-    Value end = b.add(token, shape.tokens);
+    Value end = b.add(token, schedule.tokens);
     Value isClear = b.bitAnd(
         b.bitAnd(b.atLeast(token, past), b.atLeast(b.sub(kernel.sequence.length, columns), end)),
-        b.atLeast(kernel.frame.headCount(), b.add(origins()[kHead], shape.channels)));
+        b.atLeast(kernel.frame.headCount(), b.add(origins()[kHead], schedule.channels)));
     auto take = [&](Value total, int count, ValueRange start) {
       return scopedLoop(b.i32(0), total, count, start, [&](Value done, ValueRange current) {
         return takeTokens(b.sub(b.sub(end, done), count), count, current);
       });
     };
-    Value clear = b.select(isClear, b.i32(shape.tokens), b.i32(0));
-    Code::Values next = take(b.sub(b.i32(shape.tokens), clear), kTokensAtEdge, carried);
+    Value clear = b.select(isClear, b.i32(schedule.tokens), b.i32(0));
+    Code::Values next = take(b.sub(b.i32(schedule.tokens), clear), kTokensAtEdge, carried);
     llvm::SaveAndRestore inside(kernel.inside, AxisSet{kTime, kHead});
-    return take(clear, shape.tokens, next);
+    return take(clear, schedule.tokens, next);
   }
 
   Code::Values takeTokens(Value token, int count, ValueRange carried) {
@@ -361,39 +326,16 @@ private:
 };
 
 } // namespace
-} // namespace recurc::schedule
 
-LogicalResult recurc::scheduleStream(FuncOp func, const Target &target, Plan &plan) {
-  using namespace schedule;
-  auto conv = cast<ConvOp>(findRecurrence(func));
-  AxisAnalysis axes(func);
-  auto taps = static_cast<int>(axes.size(axes.axis(conv.getTapAxis())));
-  if (taps > kMostTaps)
-    return emitError(conv.getLoc(), "on a GPU, a convolution has at most ")
-           << kMostTaps << " taps, since they stay in registers; use the CPU";
-  StreamShape shape = chooseShape(func, taps);
-  KernelBuilder kernel(func, plan.kernelName("streaming"), kThreads, target);
-  bool isAdjoint = func.getStage().has_value();
-  if (isAdjoint) {
-    // A longer tile reads its earlier inputs again less often, and takes the registers of half the
-    // channels.
-    if (!shape.isTimeMajor)
-      shape.channels = std::max(shape.channels / 2, 1), shape.tokens *= 2;
-    if (taps > kMostShortTaps)
-      shape.tokens = kTokensAtEdge;
-    shape.run = kernel.frame.stage.span;
-    AdjointEmitter(kernel, conv, shape).run();
-  } else {
-    StreamEmitter(kernel, conv, shape).run();
-  }
-  plan.steps.back().variants = {
-      {.kernel = kernel.finish(plan),
-       .blocksPerProcessor = taps > 4                         ? 1
-                             : isAdjoint || shape.isTimeMajor ? 4
-                                                              : 5,
-       .notes = {"each thread streams " + std::to_string(shape.run) + " tokens of " +
-                 std::to_string(shape.channels) + " channels, with vectors along " +
-                 axes.name(shape.isTimeMajor ? kTime : kHead).str()}}};
-  func.erase();
-  return success();
+LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,
+                            const Target &target) {
+  auto conv = cast<ConvOp>(findRecurrence(variant.getFunction()));
+  KernelBuilder kernel(variant, kernelName(variant, "streaming"), kStreamThreads, target);
+  if (kernel.frame.work.parallel)
+    AdjointEmitter(kernel, conv, StreamSchedule::of(attribute)).run();
+  else
+    StreamEmitter(kernel, conv, StreamSchedule::of(attribute)).run();
+  return kernel.finish();
 }
+
+} // namespace recurc::emit

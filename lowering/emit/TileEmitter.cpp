@@ -4,7 +4,7 @@
 
 using namespace mlir;
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 TileEmitter::TileEmitter(KernelBuilder &kernel)
     : kernel(kernel), b(kernel.b), axes(kernel.axes), scopes(1) {}
@@ -235,4 +235,4 @@ void TileEmitter::write(rec::OutputOp output, Value tile) {
   tile::WriteOp::create(b, tile, kernel.window(BoundTensor(output), origins()));
 }
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

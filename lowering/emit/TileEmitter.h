@@ -6,7 +6,7 @@
 
 #include <map>
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 class TileEmitter {
 public:
@@ -89,4 +89,4 @@ protected:
   std::vector<Scope> scopes;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -4,7 +4,7 @@
 #include "lowering/kernel/Total.h"
 #include "lowering/support/Types.h"
 
-namespace recurc::schedule {
+namespace recurc::emit {
 
 /// A piece is a tile that one thread holds.
 class TilePieces : public Pieces {
@@ -35,4 +35,4 @@ private:
   StringAttr axis;
 };
 
-} // namespace recurc::schedule
+} // namespace recurc::emit

@@ -6,26 +6,6 @@ using namespace mlir;
 
 namespace recurc {
 
-BoundTensor::BoundTensor(Operation *op)
-    : name(op->getAttrOfType<StringAttr>("name").str()), dims(op->getAttrOfType<ArrayAttr>("dims")),
-      binding(op->getAttrOfType<rec::BindingAttr>("binding")) {
-  for (auto dim : dims.getAsRange<rec::DimAttr>())
-    group += dim.getGroup();
-}
-
-rec::DimAttr BoundTensor::dim(StringRef axis) const {
-  for (auto entry : dims.getAsRange<rec::DimAttr>())
-    if (entry.getAxis() == axis)
-      return entry;
-  return {};
-}
-
-rec::Pick BoundTensor::token() const {
-  return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick();
-}
-
-bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
-
 Value Frame::argument(const Argument &argument) {
   auto position =
       static_cast<unsigned>(llvm::find(kernel.arguments, argument) - kernel.arguments.begin());
@@ -45,15 +25,37 @@ Value Frame::stride(const BoundTensor &tensor, rec::Axis axis) {
     return b.i64(0);
   if (tensor.binding.getUnitAxis() == axes.name(axis))
     return b.i64(1);
-  // What a loop over spans steps along, other stages know as the batch.
-  bool isOfSpans = axis == rec::kTime && tensor.dim(kTimeAxis).getBlock() != 0;
-  StringRef name = axes.name(isOfSpans ? rec::kBatch : axis);
+  return argument({Argument::Kind::Stride, tensor.name, storedAxis(tensor, axis)});
+}
+
+std::string Frame::storedAxis(const BoundTensor &tensor, rec::Axis axis) const {
+  StringRef name = axes.name(axis);
+  if (tensor.isTransposed) {
+    ArrayRef<Attribute> sides = tensor.dims.getValue().take_back(2);
+    for (int side : {0, 1})
+      if (cast<rec::DimAttr>(sides[side]).getAxis() == name)
+        return cast<rec::DimAttr>(sides[1 - side]).getAxis().str();
+  }
+  // The spans or segments that a loop steps along are the batch of the stages that wrote them.
+  rec::DimAttr time = tensor.dim(kTimeAxis);
+  if (axis == rec::kTime && (work.overSegments || time.getBlock() != 0))
+    return kBatchAxis;
+  if (axis == rec::kBatch && work.overSegments && time)
+    return kWholeCount;
   name.consume_back(kPartsSuffix);
-  return argument({Argument::Kind::Stride, tensor.name, name.str()});
+  return name.str();
+}
+
+std::string Frame::nameOfSize(StringRef name) const {
+  if (work.overSegments && name == kTimeAxis)
+    return kSegmentCount;
+  if (work.overSegments && name == kSequenceCount)
+    return kWholeCount;
+  return name.str();
 }
 
 Value Frame::size(StringRef name) {
-  return b.narrow(argument({Argument::Kind::Size, "", name.str()}));
+  return b.narrow(argument({Argument::Kind::Size, "", nameOfSize(name)}));
 }
 
 Value Frame::loadOffset(Value index) {
@@ -73,19 +75,18 @@ Value Frame::segmentLength(Value wholeLength) {
 }
 
 Value Frame::rowOf(Value index) {
-  return func->hasAttr(kSegmentedAttribute) ? b.div(index, size(kSegmentCount)) : index;
+  return isSegmented() ? b.div(index, size(kSegmentCount)) : index;
 }
 
 Sequence Frame::tokensOf(Value index) {
-  bool isSegmented = func->hasAttr(kSegmentedAttribute);
   Value whole = rowOf(index);
   Value batch = whole, start = b.i32(0), length = size(kTimeAxis);
   if (func.getPacked()) {
-    Value next = isSegmented ? b.min(b.add(whole, 1), size(kWholeCount)) : b.add(whole, 1);
+    Value next = isSegmented() ? b.min(b.add(whole, 1), size(kWholeCount)) : b.add(whole, 1);
     batch = b.i32(0), start = sequenceStart(whole);
     length = b.max(b.sub(sequenceStart(next), start), 0);
   }
-  if (!isSegmented)
+  if (!isSegmented())
     return {index, batch, start, length};
   Value each = segmentLength(length);
   Value skipped = b.min(b.mul(b.rem(index, size(kSegmentCount)), each), length);
@@ -107,10 +108,10 @@ Sequence Frame::sequence(Value index) {
 }
 
 Value Frame::firstSpan(Value index, int tokens) {
-  bool isSegmented = func->hasAttr(kSegmentedAttribute);
   if (func.getPacked())
-    return b.add(index, b.div(isSegmented ? tokensOf(index).start : sequenceStart(index), tokens));
-  Value longest = isSegmented ? segmentLength(size(kTimeAxis)) : size(kTimeAxis);
+    return b.add(index,
+                 b.div(isSegmented() ? tokensOf(index).start : sequenceStart(index), tokens));
+  Value longest = isSegmented() ? segmentLength(size(kTimeAxis)) : size(kTimeAxis);
   return b.mul(index, b.ceilDiv(b.max(longest, 1), tokens));
 }
 
@@ -128,21 +129,21 @@ Sequence Frame::sequenceOfSpan(Value span, int tokens) {
 }
 
 Count Frame::pieces() const {
-  return stage.parallel ? Count{kSpanCount, stage.span} : Count{kSequenceCount};
+  return work.parallel ? Count{kSpanCount, work.span} : Count{nameOfSize(kSequenceCount)};
 }
 
 Sequence Frame::piece(Value index) {
-  Sequence found = stage.parallel ? sequenceOfSpan(index, stage.span) : sequence(index);
-  if (stage.span != 0)
-    found.span = firstSpan(found.index, stage.span);
-  if (stage.overSpans != 0) {
-    found.start = found.span = firstSpan(index, stage.overSpans);
-    found.length = b.max(b.sub(firstSpan(b.add(index, 1), stage.overSpans), found.start), 0);
+  Sequence found = work.parallel ? sequenceOfSpan(index, work.span) : sequence(index);
+  if (work.span != 0)
+    found.span = firstSpan(found.index, work.span);
+  if (work.overSpans != 0) {
+    found.start = found.span = firstSpan(index, work.overSpans);
+    found.length = b.max(b.sub(firstSpan(b.add(index, 1), work.overSpans), found.start), 0);
   }
-  if (!stage.parallel)
+  if (!work.parallel)
     return found;
-  Value skipped = b.mul(b.sub(index, found.span), stage.span);
-  Value length = b.min(b.sub(found.length, skipped), stage.span);
+  Value skipped = b.mul(b.sub(index, found.span), work.span);
+  Value length = b.min(b.sub(found.length, skipped), work.span);
   found.start = b.add(found.start, skipped);
   found.length = b.select(b.inRange(skipped, found.length), length, b.i32(0));
   found.span = index;

@@ -2,38 +2,12 @@
 #pragma once
 
 #include "dialect/contract/Plan.h"
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
+#include "lowering/support/BoundTensor.h"
 #include "lowering/support/Code.h"
 
 namespace recurc {
-
-/// A stage that adds up the parts of a sum along "V" has them along the axis "V parts".
-inline constexpr llvm::StringLiteral kPartsSuffix = " parts";
-
-/// Attributes of a specialized function, which its stages inherit: the types of the call's integer
-/// tensors; that each segment is a sequence; that results are due only 16 bits, whatever the
-/// outputs; and that there are few tokens.
-inline constexpr llvm::StringLiteral kIndicesAttribute = "rec.indices",
-                                     kSegmentedAttribute = "rec.segmented",
-                                     kNarrowAttribute = "rec.narrow",
-                                     kDecodeAttribute = "rec.decode";
-
-/// A bound `rec.input` or `rec.output`.
-struct BoundTensor {
-  explicit BoundTensor(mlir::Operation *op);
-
-  /// Null if the tensor lacks the axis.
-  [[nodiscard]] rec::DimAttr dim(llvm::StringRef axis) const;
-  [[nodiscard]] rec::Pick token() const;
-  /// Whether it has an entry for each span, not each sequence.
-  [[nodiscard]] bool isPerSpan() const;
-
-  std::string name;
-  mlir::ArrayAttr dims;
-  rec::BindingAttr binding;
-  /// The name of its own head count, if its heads are grouped.
-  std::string group;
-};
 
 /// The tokens of one sequence. Each field is an i32.
 struct Sequence {
@@ -52,7 +26,7 @@ public:
   using Declare = std::function<mlir::Value(const Argument &, unsigned position)>;
 
   Frame(rec::FuncOp func, Code &b, Declare declare)
-      : func(func), stage(rec::Stage::of(func)), axes(func), b(b), declare(std::move(declare)) {}
+      : func(func), work(plan::Work::of(func)), axes(func), b(b), declare(std::move(declare)) {}
 
   mlir::Value argument(const Argument &argument);
   mlir::Value pointer(const BoundTensor &tensor);
@@ -66,8 +40,10 @@ public:
   mlir::Value sequenceStart(mlir::Value index);
   /// Its last entry.
   mlir::Value packedEnd() {
-    return sequenceStart(size(func->hasAttr(kSegmentedAttribute) ? kWholeCount : kSequenceCount));
+    return sequenceStart(size(isSegmented() ? kWholeCount : kSequenceCount));
   }
+  /// Whether each segment of a sequence counts as a sequence.
+  [[nodiscard]] bool isSegmented() const { return func->hasAttr(plan::kSegmentsAttribute); }
   /// Whether a sequence may start at any token, and end before its tensors do.
   [[nodiscard]] bool isRagged();
   Sequence sequence(mlir::Value index);
@@ -113,11 +89,16 @@ public:
   Checkpoint lastCheckpoint(const Sequence &sequence, mlir::Value row, mlir::Value columns);
 
   rec::FuncOp func;
-  rec::Stage stage;
+  plan::Work work;
   rec::AxisAnalysis axes;
   Kernel kernel;
 
 private:
+  /// The runtime's name for a size. In a loop over segments, the batch is the whole sequences, and
+  /// the tokens are their segments.
+  [[nodiscard]] std::string nameOfSize(llvm::StringRef name) const;
+  /// The name that an axis has where the tensor is stored.
+  [[nodiscard]] std::string storedAxis(const BoundTensor &tensor, rec::Axis axis) const;
   /// The row of the integer tensors for a sequence or a segment.
   mlir::Value rowOf(mlir::Value index);
   mlir::Value segmentLength(mlir::Value wholeLength);

@@ -7,7 +7,7 @@ using namespace mlir;
 namespace recurc {
 
 Type Frame::indexType(StringRef tensor) {
-  auto types = func->getAttrOfType<DictionaryAttr>(kIndicesAttribute);
+  auto types = func->getAttrOfType<DictionaryAttr>(plan::kIndicesAttribute);
   auto type = types ? types.getAs<TypeAttr>(tensor) : nullptr;
   return type ? type.getValue() : Type();
 }

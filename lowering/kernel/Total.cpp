@@ -142,7 +142,7 @@ private:
 
 } // namespace
 
-void emitTotal(Frame &frame, Code &b, Value index, int workers, Pieces &pieces) {
+void emitSumOfPiece(Frame &frame, Code &b, Value index, int workers, Pieces &pieces) {
   TotalEmitter(frame, b, pieces).run(index, workers);
 }
 

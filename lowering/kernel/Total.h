@@ -17,6 +17,6 @@ public:
 
 /// Sets the kernel's grid to one block for each `workers` pieces of the output, and emits the sum
 /// of piece number `index`, an i64 that may lie past the end. Parts are added in a fixed order.
-void emitTotal(Frame &frame, Code &b, mlir::Value index, int workers, Pieces &pieces);
+void emitSumOfPiece(Frame &frame, Code &b, mlir::Value index, int workers, Pieces &pieces);
 
 } // namespace recurc

@@ -1,22 +1,21 @@
+// The driver: it parses a source, runs the pipeline on it, and turns diagnostics into exceptions.
 #include "lowering/pipeline/Compiler.h"
 
-#include "dialect/contract/Error.h"
-#include "dialect/contract/Indices.h"
-#include "lowering/kernel/Frame.h"
-#include "lowering/pipeline/Backends.h"
 #include "lowering/pipeline/Limits.h"
-#include "lowering/pipeline/Planner.h"
+#include "lowering/pipeline/Pipeline.h"
 #include "lowering/pipeline/Registration.h"
-#include "lowering/plan/Stateless.h"
+#include "lowering/pipeline/Request.h"
+#include "lowering/plan/Launches.h"
 #include "lowering/rec/Rewrites.h"
-#include "lowering/split/Segments.h"
 #include "lowering/split/StateParts.h"
-#include "lowering/target/Target.h"
-#include "lowering/target/gpu/Passes.h"
+#include "lowering/target/cpu/Host.h"
+#include "lowering/target/llvm/CodeGen.h"
+#include "lowering/target/nvidia/EmitPtx.h"
+#include "lowering/target/spirv/EmitSpirv.h"
 
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassInstrumentation.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
@@ -24,7 +23,8 @@ using namespace mlir;
 namespace recurc {
 namespace {
 
-constexpr StringLiteral kPlanAttribute = "recurc.plan";
+/// By Level. Code is not IR.
+constexpr std::array<StringLiteral, 5> kLevelNames{"rec", "chunk", "plan", "tile", "gpu"};
 
 DialectRegistry makeRegistry() {
   DialectRegistry registry;
@@ -32,23 +32,22 @@ DialectRegistry makeRegistry() {
   return registry;
 }
 
-/// What a specialized function writes for its caller: its outputs, or the wanted gradients.
-SmallVector<BoundTensor> resultsOf(rec::FuncOp func, const Signature &signature, bool isBackward) {
-  SmallVector<BoundTensor> results;
-  if (!isBackward) {
-    for (auto output : func.getOps<rec::OutputOp>())
-      results.emplace_back(output);
-    return results;
-  }
-  for (auto input : func.getOps<rec::InputOp>()) {
-    BoundTensor gradient(input);
-    gradient.name.insert(0, kGradientPrefix);
-    if (auto wanted = signature.tensors.find(gradient.name); wanted != signature.tensors.end()) {
-      gradient.binding = bindingAttribute(wanted->second, func.getContext());
-      results.push_back(gradient);
-    }
-  }
-  return results;
+/// Notes the name of a pass that fails.
+struct FailureWatcher : PassInstrumentation {
+  explicit FailureWatcher(std::string &name) : name(name) {}
+
+  void runAfterPassFailed(Pass *pass, Operation *) override { name = pass->getArgument(); }
+
+  std::string &name;
+};
+
+/// The function of a plan that is one stage as a spec could have it, or null.
+rec::FuncOp findPlainStage(ModuleOp module) {
+  auto program = *module.getOps<plan::ProgramOp>().begin();
+  if (program.getKind() != plan::ProgramKind::Whole || !llvm::hasSingleElement(*program.getBody()))
+    return {};
+  rec::FuncOp func = cast<plan::StageOp>(program.getBody()->front()).getFunction();
+  return func->hasAttr(plan::kWorkAttribute) ? rec::FuncOp() : func;
 }
 
 /// One source, parsed in a context of its own.
@@ -69,48 +68,31 @@ public:
     sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(source.text, name), SMLoc());
     module = parseSourceFile<ModuleOp>(sources, ParserConfig(&context, /*verifyAfterParse=*/false));
     check(success(static_cast<bool>(module)), Error::Kind::InvalidSpec);
-    Block &body = *module->getBody();
-    if (!llvm::hasSingleElement(body) ||
-        !(isa<rec::FuncOp>(body.front()) ||
-          (isa<gpu::GPUModuleOp>(body.front()) && attribute(kPlanAttribute))))
-      throw Error(Error::Kind::InvalidSpec,
-                  at(body.empty() ? module->getLoc() : body.back().getLoc(),
-                     "error: a spec is one rec.func, or the output of `recurc compile --emit`"));
-    func = dyn_cast<rec::FuncOp>(body.front());
-    int count = 0;
-    if (func)
-      func.walk([&](Operation *op) {
-        if (++count == kMostOps + 1)
-          emitError(op->getLoc(), "a spec has at most ")
-              << kMostOps << " ops; compute some values outside it";
-      });
-    check(success(count <= kMostOps && succeeded(verify(*module))), Error::Kind::InvalidSpec);
-    auto isInternal = [](NamedAttribute x) { return x.getName().strref().starts_with("rec."); };
-    if (func && (func.getStage() || llvm::any_of(func->getAttrs(), isInternal)))
-      throw Error(Error::Kind::InvalidSpec,
-                  at(func.getLoc(),
-                     "error: a stage is not a spec; start again from the spec that it came from"));
+    classify();
+    check(checkOpCounts(*module), Error::Kind::InvalidSpec);
+    check(verify(*module), Error::Kind::InvalidSpec);
   }
 
   [[nodiscard]] std::optional<Interface> interface() const {
-    return func ? std::optional(interfaceOf(func)) : std::nullopt;
+    return spec ? std::optional(interfaceOf(spec)) : std::nullopt;
   }
 
   std::vector<PartSummary> summarize() {
-    if (!func)
+    if (!spec)
       throw Error(Error::Kind::Unsupported, name + " is below the chunk level; use its spec");
     context.loadAllAvailableDialects();
-    check(normalize(func), Error::Kind::InvalidSpec);
-    auto found = findAffineParts(func);
+    check(normalize(spec), Error::Kind::InvalidSpec);
+    auto found = findAffineParts(spec);
     if (auto *obstacle = std::get_if<Obstacle>(&found))
-      throw cannotSplit(*obstacle);
+      throw Error(Error::Kind::Unsupported,
+                  at(obstacle->location, "error: time cannot be split: " + obstacle->reason));
     std::vector<PartSummary> summaries;
     for (StatePart &part : std::get<0>(found)) {
       PartSummary &summary = summaries.emplace_back(
           PartSummary{part.input ? part.input.getName().str() : "",
                       part.output ? part.output.getName().str() : "", part.mixed.str(),
                       part.period ? part.period.getValueAsDouble() : 0});
-      OwningOpRef<rec::FuncOp> transition(func.clone());
+      OwningOpRef<rec::FuncOp> transition(spec.clone());
       makeTransition(*transition, part, "transition");
       llvm::raw_string_ostream stream(summary.transition);
       transition.get()->print(stream, OpPrintingFlags().useLocalScope());
@@ -120,52 +102,28 @@ public:
 
   Compiled run(const Signature &signature, const CompileOptions &options, Level level) {
     context.loadAllAvailableDialects();
-    std::optional<Target> found = findTarget(options, level);
-    const Target *target = found ? &*found : nullptr;
-    Location location = func ? func.getLoc() : module->getLoc();
-    if (!func) {
-      resume(options, level);
+    std::optional<Target> target = findTarget(options, level);
+    if (spec)
+      recordRequest(*module, signature, optionsFor(options, level));
+    else
+      checkResumption(options, level);
+    Location location = module->getBody()->front().getLoc();
+    bool isDouble = plan::optionsOf(*module).getF64();
+    runPasses(level, /*isCpu=*/!target);
+    if (level != Level::Code)
+      return print(level);
+
+    Plan plan = planFromJson(attribute(kExportedPlanAttribute).str());
+    std::string code;
+    if (!target) {
+      code = take(emitHostObject(*module, {options.isPortable, isDouble}));
+    } else if (target->vulkan) {
+      code = take(emitSpirv(*module, plan, options.isForLoading));
     } else {
-      specialize(func, signature, options);
-      check(verify(*module), Error::Kind::InvalidArgument);
-      SmallVector<BoundTensor> results = resultsOf(func, signature, options.backward);
-      check(normalize(func), Error::Kind::InvalidSpec);
-      // The module is left with what the function is lowered to.
-      func->remove();
-      OwningOpRef<rec::FuncOp> specialized(func);
-      makePlan({func, signature, options}, target, level);
-      if (level <= Level::Chunk)
-        return printStages();
-      if (target != nullptr && !signature.indices.empty()) {
-        module->push_back(func);
-        scheduleIndexCheck(func, results, *target, plan);
-        func->remove();
-      }
-      check(verify(*module));
-      if (target == nullptr) {
-        check(checkCodeSize(*module, location), Error::Kind::Unsupported);
-        return {plan, take(emitHostObject(*module, options))};
-      }
+      check(checkParameters(location, plan), Error::Kind::Unsupported);
+      code = take(emitPtx(*module, *target, plan));
     }
-    (*module)->setAttr(kTargetAttribute, StringAttr::get(&context, target->chip));
-    auto runPass = [&](std::unique_ptr<Pass> pass) {
-      PassManager passes(&context);
-      passes.addPass(std::move(pass));
-      check(passes.run(*module));
-    };
-    if (level > Level::Tile)
-      runPass(createTileDistribute());
-    if (level == Level::Code) {
-      check(checkCodeSize(*module, location), Error::Kind::Unsupported);
-      runPass(createGpuExpandMath());
-      if (!target->vulkan)
-        check(checkParameters(location, plan), Error::Kind::Unsupported);
-      std::string code = take(target->vulkan ? emitSpirv(*module, plan, options.isForLoading)
-                                             : emitPtx(*module, *target, plan));
-      return {plan, code};
-    }
-    (*module)->setAttr(kPlanAttribute, StringAttr::get(&context, toJson(plan)));
-    return printModule();
+    return {plan, code};
   }
 
 private:
@@ -178,30 +136,37 @@ private:
       throw Error(kind, llvm::join(errors, "\n"));
   }
 
-  [[nodiscard]] std::string take(FailureOr<std::string> code) const {
-    check(code);
-    return std::move(*code);
+  template <class Result>
+  [[nodiscard]] Result take(FailureOr<Result> result) const {
+    check(result);
+    return std::move(*result);
   }
 
   StringAttr attribute(StringRef key) { return (*module)->getAttrOfType<StringAttr>(key); }
 
-  Compiled printModule() {
-    Compiled compiled{plan};
-    llvm::raw_string_ostream stream(compiled.output);
-    module->print(stream);
-    return compiled;
-  }
-
-  Compiled printStages() {
-    Compiled compiled{plan};
-    llvm::raw_string_ostream stream(compiled.output);
-    for (auto stage : module->getOps<rec::FuncOp>()) {
-      unbind(stage);
-      check(verify(stage));
-      stage->print(stream, OpPrintingFlags().useLocalScope());
-      stream << "\n";
-    }
-    return compiled;
+  /// Sets either `spec` or `printedLevel`.
+  void classify() {
+    Block &body = *module->getBody();
+    if (llvm::hasSingleElement(body))
+      spec = dyn_cast<rec::FuncOp>(body.front());
+    auto isOfPlan = [](NamedAttribute x) { return x.getName().strref().starts_with("plan."); };
+    auto isMarked = [&](Operation *op) {
+      return llvm::any_of(op->getDiscardableAttrs(), isOfPlan) ? WalkResult::interrupt()
+                                                               : WalkResult::advance();
+    };
+    if (spec && spec.walk(isMarked).wasInterrupted())
+      throw Error(Error::Kind::InvalidSpec,
+                  at(spec.getLoc(),
+                     "error: a stage is not a spec; start again from the spec that it came from"));
+    if (spec)
+      return;
+    StringAttr written = attribute(kLevelAttribute);
+    const auto *found = llvm::find(kLevelNames, written ? written.getValue() : "");
+    if (found == kLevelNames.end() || module->getOps<plan::ProgramOp>().empty())
+      throw Error(Error::Kind::InvalidSpec,
+                  at(body.empty() ? module->getLoc() : body.back().getLoc(),
+                     "error: a spec is one rec.func, or the output of `recurc compile --emit`"));
+    printedLevel = static_cast<Level>(found - kLevelNames.begin());
   }
 
   /// Empty for the CPU.
@@ -224,101 +189,65 @@ private:
     return target;
   }
 
-  /// Takes up IR that an earlier compilation printed.
-  void resume(const CompileOptions &options, Level level) {
-    StringAttr chip = attribute(kTargetAttribute);
-    if (!chip || chip != options.target || options.target == "cpu")
-      throw Error(Error::Kind::InvalidArgument,
-                  name + " was lowered for " + (chip ? chip.str() : "no target") + ", not " +
-                      options.target + "; name that target, or start again from the spec");
-    if (level < Level::Tile)
-      throw Error(Error::Kind::InvalidArgument,
-                  name + " is already below that level; start again from the spec");
-    plan = planFromJson(attribute(kPlanAttribute).str());
-  }
-
-  void fallBack(const Obstacle &obstacle, const CompileOptions &options) {
-    if (options.form == Form::Chunked || options.chunk != 0)
-      throw Error(Error::Kind::Unsupported,
-                  at(obstacle.location, "error: there is no chunked form: " + obstacle.reason +
-                                            "; ask for the serial form, or leave the choice open"));
-    std::string remark = at(obstacle.location, "remark: runs serially: " + obstacle.reason);
-    if (!llvm::is_contained(plan.remarks, remark))
-      plan.remarks.push_back(remark);
-  }
-
-  [[nodiscard]] Error cannotSplit(const Obstacle &obstacle) const {
-    return {Error::Kind::Unsupported,
-            at(obstacle.location, "error: time cannot be split: " + obstacle.reason)};
-  }
-
-  /// On a copy of the module, which replaces it if all goes well.
-  std::optional<Obstacle> attempt(bool isChunked, Problem problem, const Target *chip,
-                                  Level level) {
-    OwningOpRef<ModuleOp> copy = module->clone();
-    rec::FuncOp own = problem.func.clone();
-    copy->push_back(own);
-    Plan made = plan;
-    Planner planner(own, problem.signature, problem.options, made);
-    Target target = chip != nullptr ? *chip : Target{};
-    if (int64_t limit = problem.options.sharedMemoryLimit - target.reservedBytes;
-        problem.options.sharedMemoryLimit > 0 && limit < target.sharedBytes)
-      target.sharedBytes = static_cast<int>(limit);
-    bool isDone =
-        succeeded(planner.makeStages(isChunked)) &&
-        (level <= Level::Chunk || succeeded(planner.lower(chip != nullptr ? &target : nullptr)));
-    if (planner.obstacle)
-      return planner.obstacle;
-    check(success(isDone), Error::Kind::Unsupported);
-    module = std::move(copy);
-    plan = made;
-    return std::nullopt;
-  }
-
-  void chooseForm(const Problem &problem, const Target *target, Level level) {
-    const CompileOptions &options = problem.options;
-    Operation *recurrence = rec::findRecurrence(problem.func);
+  /// The `rec` level shows the serial form, and neither it nor the chunk level shows optional
+  /// segments.
+  static CompileOptions optionsFor(CompileOptions options, Level level) {
     bool isSerial = options.form == Form::Serial || options.form == Form::Decode;
     if (isSerial && options.chunk != 0)
       throw Error(Error::Kind::InvalidArgument, "the serial form has no chunks; drop one setting");
-    if (isa<rec::ConvOp>(recurrence)) {
-      if (options.form == Form::Chunked || options.chunk != 0)
-        fallBack({recurrence->getLoc(), "a convolution streams its tokens"}, options);
-    } else if (isStateless(problem.func) && (options.form == Form::Chunked || options.chunk != 0)) {
-      fallBack({recurrence->getLoc(), "a step without states streams its tokens"}, options);
-    } else if (!isSerial && level != Level::Rec) {
-      std::optional<Obstacle> obstacle = attempt(true, problem, target, level);
-      if (!obstacle)
-        return;
-      fallBack(*obstacle, options);
+    if (level == Level::Rec && !isSerial) {
+      options.form = Form::Serial;
+      options.chunk = 0;
     }
-    attempt(false, problem, target, level);
+    if (level <= Level::Chunk && options.split == Split::Optional)
+      options.split = Split::Never;
+    return options;
   }
 
-  void makePlan(const Problem &problem, const Target *target, Level level) {
-    if (problem.signature.indices.contains(kCheckpointSlots))
-      if (std::optional<Obstacle> obstacle = findUnpooledState(func))
-        throw Error(Error::Kind::Unsupported,
-                    at(obstacle->location, "error: there are no checkpoints: " + obstacle->reason));
-    Split split = problem.options.split;
-    if (split != Split::Always)
-      chooseForm(problem, target, level);
-    if (split == Split::Never ||
-        (split == Split::Optional && (level <= Level::Chunk || isStateless(problem.func))))
-      return;
-    std::optional<Obstacle> obstacle =
-        planSegments(problem, plan, [&](const Problem &part) { chooseForm(part, target, level); });
-    if (obstacle && split == Split::Always)
-      throw cannotSplit(*obstacle);
+  /// Whether IR that an earlier compilation printed can be taken on to this level.
+  void checkResumption(const CompileOptions &options, Level level) {
+    StringAttr chip = attribute(kTargetAttribute);
+    if (!chip || chip != options.target)
+      throw Error(Error::Kind::InvalidArgument,
+                  name + " was lowered for " + (chip ? chip.str() : "no target") + ", not " +
+                      options.target + "; name that target, or start again from the spec");
+    if (level < printedLevel)
+      throw Error(Error::Kind::InvalidArgument,
+                  name + " is already below that level; start again from the spec");
+  }
+
+  void runPasses(Level level, bool isCpu) {
+    PassManager passes(&context);
+    std::string failedPass;
+    passes.addInstrumentation(std::make_unique<FailureWatcher>(failedPass));
+    buildPipeline(passes, printedLevel, level, isCpu);
+    LogicalResult result = passes.run(*module);
+    check(result, kindOfFailure(failedPass));
+  }
+
+  Compiled print(Level level) {
+    Compiled compiled{take(exportPlan(*module))};
+    llvm::raw_string_ostream stream(compiled.output);
+    if (rec::FuncOp func = spec && level <= Level::Chunk ? findPlainStage(*module) : nullptr) {
+      unbind(func);
+      func->print(stream, OpPrintingFlags().useLocalScope());
+      stream << "\n";
+      return compiled;
+    }
+    StringRef levelName = kLevelNames[static_cast<size_t>(level)];
+    (*module)->setAttr(kLevelAttribute, StringAttr::get(&context, levelName));
+    module->print(stream);
+    return compiled;
   }
 
   std::string name;
   MLIRContext context;
   std::vector<std::string> errors;
   OwningOpRef<ModuleOp> module;
-  /// As it was parsed. Null below the chunk level.
-  rec::FuncOp func;
-  Plan plan;
+  /// The source's function, if it is a spec. The passes replace it.
+  rec::FuncOp spec;
+  /// Otherwise, the level that the source was printed at.
+  std::optional<Level> printedLevel;
 };
 
 template <class Work>
@@ -360,5 +289,7 @@ Compiled compile(const Source &source, const Signature &signature, const Compile
                  Level level) {
   return withCompilation(source, [&](Compilation &x) { return x.run(signature, options, level); });
 }
+
+std::string hostDescription() { return hostMachine().processor + " " + hostMachine().features; }
 
 } // namespace recurc

@@ -14,16 +14,16 @@ struct Source {
 };
 
 /// The levels of the compiler, in order. `Code` is PTX, SPIR-V, or an object file for the CPU.
-enum class Level { Rec, Chunk, Tile, Gpu, Code };
+enum class Level { Rec, Chunk, Plan, Tile, Gpu, Code };
 
 struct Compiled {
-  /// Holds only the form and the remarks before the `Gpu` level.
+  /// Holds only the form and the remarks before the `Tile` level.
   Plan plan;
   /// The printed IR, or the code.
   std::string output;
 };
 
-/// Parses and verifies a spec. Empty for IR below the chunk level, which is already specialized.
+/// Parses and verifies a spec. Empty for a printed plan of any level, which is already specialized.
 std::optional<Interface> describe(const Source &source);
 
 /// How a stretch of tokens changes one of a spec's states: s ↦ M s + N, once the parts before it
@@ -43,7 +43,8 @@ struct PartSummary {
 /// Throws Error unless the spec's step is affine in each state.
 std::vector<PartSummary> summarize(const Source &source);
 
-/// Lowers IR of any level down to `level`. IR below the chunk level ignores `signature`.
+/// Lowers IR of any level down to `level`. A printed plan ignores `signature`, and all of `options`
+/// that it has recorded itself.
 Compiled compile(const Source &source, const Signature &signature, const CompileOptions &options,
                  Level level = Level::Code);
 

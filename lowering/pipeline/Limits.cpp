@@ -1,6 +1,8 @@
 #include "lowering/pipeline/Limits.h"
 
 #include "dialect/contract/Error.h"
+#include "dialect/rec/RecOps.h"
+#include "lowering/pipeline/Passes.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/ADT/StringRef.h"
@@ -65,7 +67,7 @@ void checkText(const Source &source) {
   };
   if (text.starts_with("ML\xefR") || text.contains('\0'))
     refuse("", "this is not text in UTF-8; save the spec in that encoding");
-  size_t most = text.contains("recurc.plan") ? kMostLoweredBytes : kMostSpecBytes;
+  size_t most = text.contains(kLevelAttribute) ? kMostLoweredBytes : kMostSpecBytes;
   if (text.size() > most)
     refuse("", "it has more than " + std::to_string(most) + " bytes; shorten it");
 
@@ -96,26 +98,56 @@ void checkText(const Source &source) {
   }
 }
 
-mlir::LogicalResult checkCodeSize(mlir::Operation *kernels, mlir::Location spec) {
-  // At this size, compiling takes about a minute and a gigabyte.
-  constexpr int64_t kMostInstructions = 1'000'000;
+mlir::LogicalResult checkOpCounts(mlir::ModuleOp module) {
+  // Real steps have about a hundred ops. A stage of a backward pass has several for each of those.
+  constexpr int kMostInSpec = 2048, kMostInStage = 16 * kMostInSpec;
+  mlir::WalkResult result = module.walk<mlir::WalkOrder::PreOrder>([](rec::FuncOp func) {
+    int most = func.isStage() ? kMostInStage : kMostInSpec, count = 0;
+    func.walk([&](mlir::Operation *op) {
+      if (++count == most + 1)
+        emitError(op->getLoc(), "a spec has at most ")
+            << most << " ops; compute some values outside it";
+    });
+    return count > most ? mlir::WalkResult::interrupt() : mlir::WalkResult::skip();
+  });
+  return mlir::failure(result.wasInterrupted());
+}
+
+#define GEN_PASS_DEF_CHECKCODESIZE
+#include "lowering/pipeline/Passes.h.inc"
+
+namespace {
+
+/// At this size, compiling takes about a minute and a gigabyte.
+constexpr int64_t kMostInstructions = 1'000'000;
+
+int64_t estimateInstructions(mlir::Operation *op) {
   // A function such as tanh becomes a polynomial. A CPU's vector is cut into registers of 8 lanes,
   // and each instruction on those takes about twice as long to compile as one of a GPU.
   constexpr int64_t kInstructionsInFunction = 24, kLanesInInstruction = 4;
-  int64_t instructions = 0;
-  kernels->walk([&](mlir::Operation *op) {
-    int64_t count = isa<mlir::math::MathDialect>(op->getDialect()) ? kInstructionsInFunction : 1;
-    if (op->getNumResults() == 1)
-      if (auto vector = dyn_cast<mlir::VectorType>(op->getResult(0).getType()))
-        count *= llvm::divideCeilSigned(vector.getNumElements(), kLanesInInstruction);
-    instructions += count;
-  });
-  if (instructions <= kMostInstructions)
-    return mlir::success();
-  return emitError(spec, "the kernels of this spec would have about ")
-         << instructions << " instructions, and the limit is " << kMostInstructions
-         << "; compute some values outside it, or use smaller feature sizes";
+  int64_t count = isa<mlir::math::MathDialect>(op->getDialect()) ? kInstructionsInFunction : 1;
+  if (op->getNumResults() == 1)
+    if (auto vector = dyn_cast<mlir::VectorType>(op->getResult(0).getType()))
+      count *= llvm::divideCeilSigned(vector.getNumElements(), kLanesInInstruction);
+  return count;
 }
+
+struct CheckCodeSize : impl::CheckCodeSizeBase<CheckCodeSize> {
+  void runOnOperation() override {
+    markAllAnalysesPreserved();
+    int64_t instructions = 0;
+    getOperation().walk([&](mlir::Operation *op) { instructions += estimateInstructions(op); });
+    if (instructions <= kMostInstructions)
+      return;
+    emitError(getOperation().getBody()->front().getLoc(),
+              "the kernels of this spec would have about ")
+        << instructions << " instructions, and the limit is " << kMostInstructions
+        << "; compute some values outside it, or use smaller feature sizes";
+    signalPassFailure();
+  }
+};
+
+} // namespace
 
 void runGuarded(llvm::function_ref<void()> work) {
   constexpr size_t kStackBytes = 64 << 20;

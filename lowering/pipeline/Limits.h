@@ -3,20 +3,20 @@
 
 #include "lowering/pipeline/Compiler.h"
 
-#include "mlir/IR/Operation.h"
+#include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 
 namespace recurc {
 
-/// Real steps have about a hundred.
-inline constexpr int kMostOps = 2048;
+/// The attribute that says at which level a module was printed. A spec has none.
+inline constexpr llvm::StringLiteral kLevelAttribute = "recurc.level";
 
 /// Throws on text that is too long or too deeply nested for the parser.
 void checkText(const Source &source);
 
-/// Fails with a diagnostic at `spec` if the kernels would take LLVM minutes or gigabytes. Few ops
-/// can do that, since each is repeated for every register of its value and in every pass.
-mlir::LogicalResult checkCodeSize(mlir::Operation *kernels, mlir::Location spec);
+/// Fails, with a diagnostic, at a function with so many ops that the passes might overflow the
+/// stack.
+mlir::LogicalResult checkOpCounts(mlir::ModuleOp module);
 
 /// Runs `work` on a thread with a stack that the passes cannot overflow, whatever the caller's is.
 /// LLVM's fatal errors become exceptions.

@@ -1,6 +1,7 @@
 #include "lowering/pipeline/Registration.h"
 
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/RecOps.h"
 #include "dialect/tile/TileOps.h"
 
@@ -25,10 +26,10 @@
 using namespace mlir;
 
 void recurc::registerDialects(DialectRegistry &registry) {
-  registry.insert<rec::RecDialect, chunk::ChunkDialect, tile::TileDialect, arith::ArithDialect,
-                  cf::ControlFlowDialect, func::FuncDialect, gpu::GPUDialect, LLVM::LLVMDialect,
-                  math::MathDialect, memref::MemRefDialect, NVVM::NVVMDialect, scf::SCFDialect,
-                  spirv::SPIRVDialect, ub::UBDialect, vector::VectorDialect>();
+  registry.insert<rec::RecDialect, chunk::ChunkDialect, plan::PlanDialect, tile::TileDialect,
+                  arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect, gpu::GPUDialect,
+                  LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect, NVVM::NVVMDialect,
+                  scf::SCFDialect, spirv::SPIRVDialect, ub::UBDialect, vector::VectorDialect>();
   arith::registerConvertArithToLLVMInterface(registry);
   cf::registerConvertControlFlowToLLVMInterface(registry);
   index::registerConvertIndexToLLVMInterface(registry);

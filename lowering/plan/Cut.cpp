@@ -2,8 +2,6 @@
 // the earlier ones what to write.
 #include "lowering/plan/Graph.h"
 
-#include "lowering/kernel/Frame.h"
-
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -11,11 +9,6 @@ using namespace recurc::rec;
 
 namespace recurc {
 namespace {
-
-void createOutput(OpBuilder &b, Value value, const Port &port) {
-  OutputOp::create(b, value.getLoc(), value, port.name, port.dims, nullptr, nullptr, nullptr,
-                   nullptr, port.binding);
-}
 
 SmallVector<StringRef> tensorsOf(FuncOp func) {
   SmallVector<StringRef> names;
@@ -38,7 +31,7 @@ public:
     if (auto conv = dyn_cast<ConvOp>(findRecurrence(graph.func))) {
       copy(conv.getOutput());
       for (const Result &result : results)
-        createOutput(b, copy(result.value), result.port);
+        result.port.createOutput(b, copy(result.value));
       return func;
     }
     for (const Result &result : results)
@@ -79,16 +72,18 @@ public:
       copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
     size_t next = own.size();
     for (const Result &result : results)
-      createOutput(b, isOfTokens(result) ? scan.getResult(next++) : copy(result.value),
-                   result.port);
+      result.port.createOutput(b, isOfTokens(result) ? scan.getResult(next++) : copy(result.value));
     return func;
   }
 
 private:
+  /// Whether the value reaches this stage through a buffer. A value that needs no state may be
+  /// pinned to a stage after this one has been given a use of it. This stage then computes it for
+  /// itself.
   bool isForeign(Value value) {
     int owner = graph.stageOf(value);
-    const Stage &rules = graph.stages[stage].rules;
-    return owner >= 0 && owner != stage &&
+    const plan::Work &rules = graph.stages[stage].rules;
+    return owner >= 0 && owner < stage &&
            !(graph.stages[owner].access == Access::Feeder && value.getDefiningOp<RunningOp>() &&
              rules.parallel && !rules.reverse);
   }
@@ -113,7 +108,9 @@ private:
         }));
     Value &value = inputs[{port.name, port.dims.getAsOpaquePointer()}];
     OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
-    return value ? value : value = port.createInput(top, func.getLoc());
+    if (!value)
+      value = port.createInput(top, func.getLoc());
+    return value;
   }
 
   /// The parts of a partial sum lie along an axis that this function gains for them.
@@ -159,7 +156,8 @@ private:
       return known.lookup(value);
     Operation *op = value.getDefiningOp();
     Value result;
-    if (token == Pick() ? isForeign(value) : graph.stageOf(value) >= 0) {
+    bool isInBuffer = graph.stageOf(value) >= 0 && graph.stageOf(value) <= stage;
+    if (token == Pick() ? isForeign(value) : isInBuffer) {
       result = receive(value, token);
     } else if (auto tensor = dyn_cast<InputOp>(op)) {
       result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()}, token);
@@ -187,32 +185,27 @@ private:
   DenseSet<const Carry *> needed;
 };
 
-FuncOp Graph::startFunction(Stage rules) {
+FuncOp Graph::startFunction(plan::Work rules) {
   OpBuilder outside(func);
   auto copy = cast<FuncOp>(outside.cloneWithoutRegions(*func));
   copy.getRegion().emplaceBlock();
   rules.applyTo(copy);
+  // A scan's own outputs are buffers, whose types do not say how accurate the call has to be.
+  if (rules.rows && isNarrow())
+    copy->setAttr(plan::kNarrowAttribute, outside.getUnitAttr());
+  else if (rules.rows)
+    copy->removeAttr(plan::kNarrowAttribute);
   return copy;
 }
 
 StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
   FuncOp total = startFunction({});
+  total.removeStripAttr();
   OpBuilder inside = OpBuilder::atBlockEnd(total.getBody());
   auto inputs = llvm::map_to_vector(
-      parts, [&](const Port &part) { return part.createInput(inside, func.getLoc()); });
-  createOutput(inside, TotalOp::create(inside, func.getLoc(), inside.getF32Type(), inputs), port);
+      parts, [&](const Port &part) -> Value { return part.createInput(inside, func.getLoc()); });
+  port.createOutput(inside, TotalOp::create(inside, func.getLoc(), inside.getF32Type(), inputs));
   return {total, "the sum of " + port.name};
-}
-
-void Graph::recordLifetimes(ArrayRef<StageFunction> functions) {
-  for (auto [index, function] : llvm::enumerate(functions)) {
-    for (Temporary &temporary : plan.temporaries) {
-      if (!llvm::is_contained(tensorsOf(function.func), temporary.name))
-        continue;
-      temporary.lastStep = static_cast<int>(index);
-      temporary.firstStep = std::min(temporary.firstStep, temporary.lastStep);
-    }
-  }
 }
 
 SmallVector<StageFunction> Graph::cut() {
@@ -248,7 +241,6 @@ SmallVector<StageFunction> Graph::cut() {
   std::ranges::reverse(functions);
   for (StageFunction &function : functions)
     function.func->moveBefore(func);
-  recordLifetimes(functions);
   return functions;
 }
 

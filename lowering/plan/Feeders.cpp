@@ -1,6 +1,6 @@
 #include "lowering/plan/Feeders.h"
 
-#include "lowering/analysis/LinearForm.h"
+#include "lowering/analysis/StateAnalysis.h"
 #include "lowering/chunk/Rewrites.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -29,7 +29,8 @@ SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &
   for (Operation &op : *scan.getBody())
     if (keys.size() == 1 && !axes.summedBy(&op).within(keys))
       sums.push_back(&op);
-  DenseSet<Value> dependent = dependentsOf(matrix), late;
+  StateAnalysis ofMatrix(matrix);
+  DenseSet<Value> late;
   for (Operation &op : scan.getBody()->without_terminator()) {
     AxisSet touched;
     for (Value operand : op.getOperands())
@@ -37,7 +38,7 @@ SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &
     bool isLate = llvm::any_of(op.getOperands(), [&](Value x) { return late.contains(x); });
     if (isLate && sides.within(touched))
       return {};
-    if (isLate || (llvm::is_contained(sums, &op) && dependent.contains(op.getResult(0))))
+    if (isLate || (llvm::is_contained(sums, &op) && ofMatrix.reaches(op.getResult(0))))
       late.insert(op.getResult(0));
   }
   return sums;
@@ -56,8 +57,8 @@ BlockArgument findFedState(FuncOp func) {
                                findCrossSums(scan, matrices[0], axes).empty()))
     return {};
   auto matrix = cast<BlockArgument>(matrices[0]);
-  DenseSet<Value> dependent = dependentsOf(matrix);
-  auto isRead = [&](Value value) { return dependent.contains(value); };
+  StateAnalysis ofMatrix(matrix);
+  auto isRead = [&](Value value) { return ofMatrix.reaches(value); };
   for (auto [state, next] : llvm::zip(scan.getStates(), scan.getNextStates()))
     if (state != matrix && isRead(next))
       return {};
@@ -75,12 +76,12 @@ public:
   bool run() {
     OpBuilder::InsertionGuard guard(b);
     b.setInsertionPoint(scan);
-    DenseSet<Value> dependent = dependentsOf(matrix);
+    StateAnalysis ofMatrix(matrix);
     for (Value state : scan.getStates())
       if (state != matrix)
         hoist(state);
     for (Operation &op : scan.getBody()->without_terminator())
-      if (!dependent.contains(op.getResult(0)))
+      if (!ofMatrix.reaches(op.getResult(0)))
         hoist(op.getResult(0));
     if (isTangled)
       return false;
@@ -93,7 +94,7 @@ public:
         matrix,
         b.createBlock(&loop.getRegion(), {}, matrix.getType(), matrix.getLoc())->getArgument(0));
     for (Operation &op : scan.getBody()->without_terminator())
-      if (dependent.contains(op.getResult(0)))
+      if (ofMatrix.reaches(op.getResult(0)))
         b.clone(op, copies);
     SmallVector<Value> yielded{copies.lookupOrDefault(scan.getNextStates()[index])};
     for (Value output : scan.getYieldedOutputs())
@@ -147,29 +148,33 @@ private:
   Value hoistState(BlockArgument state) {
     unsigned index = state.getArgNumber();
     Value init = scan.getInits()[index], next = scan.getNextStates()[index];
-    DenseSet<Value> dependent = dependentsOf(state);
-    if (!dependent.contains(next)) {
+    StateAnalysis analysis(state);
+    if (!analysis.reaches(next)) { // a delay
       finals[index] = b.at(kLast, hoist(next), init);
       return b.at(kPrevious, hoist(next), init);
     }
-    auto wrap = next.getDefiningOp<WrapOp>();
-    Affine step = affine(wrap ? wrap.getInput() : next, dependent);
-    isTangled |= wrap && step.factor;
+    if (analysis.findNonAffineOp() != nullptr) {
+      isTangled = true;
+      return b.number(0);
+    }
+    FloatAttr period = analysis.period();
+    Affine step = affine(period ? next.getDefiningOp()->getOperand(0) : next, analysis);
     RunningOp running =
         graph.addRunning(init, step.factor, b.orZero(step.term), graph.axes.of(state).features(),
-                         /*isReverse=*/false, wrap ? wrap.getPeriodAttr() : nullptr);
+                         /*isReverse=*/false, period);
     // A sequence without tokens wraps nothing.
-    finals[index] = wrap ? b.at(kLast, running.getFinal(), init) : running.getFinal();
+    finals[index] = period ? b.at(kLast, running.getFinal(), init) : running.getFinal();
     return running.getCurrent();
   }
 
-  /// For a value that depends on the state.
-  Affine affine(Value value, const DenseSet<Value> &dependent) {
+  /// For a value that is affine in the state. Gives up unless each entry of it needs only the same
+  /// entry of the state.
+  Affine affine(Value value, const StateAnalysis &analysis) {
     Operation *op = value.getDefiningOp();
     if (op == nullptr)
       return {};
-    auto varies = [&](int i) { return dependent.contains(op->getOperand(i)); };
-    auto part = [&](int i) { return affine(op->getOperand(i), dependent); };
+    auto varies = [&](int i) { return analysis.reaches(op->getOperand(i)); };
+    auto part = [&](int i) { return affine(op->getOperand(i), analysis); };
     auto scaled = [&](Affine x, Value by) {
       return Affine{b.mul(x.factor, by), x.term ? b.mul(x.term, by) : x.term};
     };
@@ -191,9 +196,9 @@ private:
       return plus(part(own), 1 - own, {});
     if (isa<arith::SubFOp>(op))
       return own == 0 ? plus(part(0), 1, b.number(-1)) : plus(scaled(part(1), b.number(-1)), 0, {});
-    if (isa<arith::DivFOp>(op) && !varies(1))
+    if (isa<arith::DivFOp>(op))
       return scaled(part(0), b.div(b.number(1), hoist(op->getOperand(1))));
-    if (isa<arith::MulFOp>(op) && !varies(1 - own))
+    if (isa<arith::MulFOp>(op))
       return scaled(part(own), hoist(op->getOperand(1 - own)));
     isTangled = true;
     return {};
@@ -221,10 +226,10 @@ bool hoistFeeders(Graph &graph) {
   return matrix && Hoister(graph, matrix).run();
 }
 
-SmallVector<StageFunction> separateFeeders(FuncOp func, const CompileOptions &options, Plan &plan) {
-  if (!findFedState(func))
-    return {};
-  Graph graph(func, options.doublePrecision, plan);
+bool hasWorkBesideMatrix(FuncOp func) { return static_cast<bool>(findFedState(func)); }
+
+SmallVector<StageFunction> separateFeeders(FuncOp func) {
+  Graph graph(func);
   if (hoistFeeders(graph))
     retimeWrites(func);
   auto scan = cast<ScanOp>(findRecurrence(func));

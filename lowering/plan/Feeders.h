@@ -1,7 +1,6 @@
 // A scan's feeders are the states beside its one matrix, which never read that matrix.
 #pragma once
 
-#include "dialect/contract/Signature.h"
 #include "lowering/plan/Graph.h"
 
 namespace recurc {
@@ -11,9 +10,11 @@ namespace recurc {
 /// whether the scan was replaced.
 bool hoistFeeders(Graph &graph);
 
-/// The stages of a forward pass whose matrix is to be chunked: its feeders, itself, and then any
-/// sums across what it reads. Empty if it has nothing to separate.
-llvm::SmallVector<StageFunction> separateFeeders(rec::FuncOp func, const CompileOptions &options,
-                                                 Plan &plan);
+/// Whether the step has one matrix state, and work beside it that the matrix's chunked kernel
+/// cannot take: feeders, rotations, or sums across what it reads.
+bool hasWorkBesideMatrix(rec::FuncOp func);
+
+/// Cuts such a forward pass into stages: its feeders, the matrix, and then those sums.
+llvm::SmallVector<StageFunction> separateFeeders(rec::FuncOp func);
 
 } // namespace recurc

@@ -1,7 +1,6 @@
 // Which stage makes each value, and how it gets to the others.
 #include "lowering/plan/Graph.h"
 
-#include "lowering/kernel/Frame.h"
 #include "lowering/support/Types.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -11,7 +10,7 @@ using namespace recurc::rec;
 
 namespace recurc {
 
-bool isDueSixteenBits(FuncOp func) {
+bool allowsBf16Intermediates(FuncOp func) {
   auto widths = [&](auto ops) {
     SmallVector<int> found;
     for (Operation *op : ops)
@@ -20,25 +19,21 @@ bool isDueSixteenBits(FuncOp func) {
     return found;
   };
   SmallVector<int> outputs = widths(func.getOps<OutputOp>());
-  return (outputs.empty() ? func->hasAttr(kNarrowAttribute) : *llvm::max_element(outputs) == 2) &&
+  return (outputs.empty() ? func->hasAttr(plan::kNarrowAttribute)
+                          : *llvm::max_element(outputs) == 2) &&
          llvm::is_contained(widths(func.getOps<InputOp>()), 2);
 }
 
-Value Port::createInput(OpBuilder &b, Location location) const {
-  return InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,
-                         nullptr, nullptr, binding);
-}
-
-Graph::Graph(FuncOp func, bool isDouble, Plan &plan)
-    : func(func), axes(func), b(findRecurrence(func), axes),
-      real(isDouble ? b.getF64Type() : b.getF32Type()),
-      tile(!isDouble && isDueSixteenBits(func) ? b.getBF16Type() : real), plan(plan),
-      strip(Stage::of(func).strip) {
+Graph::Graph(FuncOp func)
+    : func(func), axes(func), b(findRecurrence(func), axes), strip(func.stripHeads()),
+      nextBuffer(nextBufferNumber(func->getParentOfType<ModuleOp>())) {
+  bool isDouble = plan::optionsOf(func).getF64();
+  real = isDouble ? b.getF64Type() : b.getF32Type();
+  tile = !isDouble && allowsBf16Intermediates(func) ? b.getBF16Type() : real;
   b.setInsertionPointToEnd(func.getBody());
 }
 
-int Graph::addStage(Stage rules, std::string purpose, Access access) {
-  rules.strip = strip;
+int Graph::addStage(plan::Work rules, std::string purpose, Access access) {
   stages.push_back({rules, std::move(purpose), access});
   return static_cast<int>(stages.size()) - 1;
 }
@@ -228,30 +223,36 @@ SmallVector<Value> Graph::copyStep(ScanOp scan, IRMapping &copies) {
                              [&](Value x) { return copies.lookupOrDefault(x); });
 }
 
-Port Graph::makeTemporary(ArrayRef<DimAttr> dims, Type type) {
-  // A spec's names cannot start like this.
-  Temporary temporary{.name = "~" + std::to_string(plan.temporaries.size()),
-                      .elementBytes = bytesOf(type),
-                      .firstStep = INT_MAX};
+Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
   bool hasTokens = llvm::any_of(dims, [](DimAttr x) { return x.getAxis() == kTimeAxis; });
+  std::vector<std::string> names;
+  std::vector<Count> shape;
   for (DimAttr entry : dims) {
     Axis axis = axes.axis(entry.getAxis());
     int block = std::max(entry.getBlock(), 1);
-    temporary.axes.push_back(entry.getAxis().str());
-    temporary.shape.push_back(axis >= kFirstFeature
-                                  ? Count{"", llvm::divideCeilSigned(axes.size(axis), block)}
-                              : axis != kBatch ? Count{entry.getAxis().str(), block}
-                                               : Count{block > 1   ? kSpanCount
-                                                       : hasTokens ? kRowCount
-                                                                   : kSequenceCount,
-                                                       block});
+    names.push_back(entry.getAxis().str());
+    if (axis >= kFirstFeature)
+      shape.push_back({"", llvm::divideCeilSigned(axes.size(axis), block)});
+    else if (axis != kBatch)
+      shape.push_back({names.back(), block});
+    else if (block > 1)
+      shape.push_back({kSpanCount, block});
+    else
+      shape.push_back({hasTokens ? kRowCount : kSequenceCount});
   }
-  bool endsInFeature = temporary.shape.back().size.empty();
-  auto alignment = static_cast<int>(std::gcd(16, bytesOf(type) * temporary.shape.back().divisor));
-  plan.temporaries.push_back(temporary);
-  return {temporary.name, b.getArrayAttr(SmallVector<Attribute>(dims)),
-          BindingAttr::get(b.getContext(), type, dims.back().getAxis(),
-                           endsInFeature ? alignment : bytesOf(type), endsInFeature)};
+  std::string name = "~" + std::to_string(nextBuffer++);
+  OpBuilder beforeStages(func);
+  createBuffer(beforeStages, func.getLoc(), name, type, names, shape);
+
+  // Only a feature's size is known, so only then is anything known of the other strides.
+  constexpr int kWidestAccess = 16;
+  bool endsInFeature = shape.back().size.empty();
+  int64_t alignment = bytesOf(type);
+  if (endsInFeature)
+    alignment = std::gcd(kWidestAccess, bytesOf(type) * shape.back().divisor);
+  return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
+          BindingAttr::get(b.getContext(), type, dims.back().getAxis(), static_cast<int>(alignment),
+                           /*mappable=*/endsInFeature)};
 }
 
 Port Graph::alongSpans(Port port) {
@@ -265,7 +266,7 @@ const Port &Graph::transfer(Value value) {
   if (auto found = transfers.find(value); found != transfers.end())
     return found->second;
   int stage = stageOf(value);
-  const Stage &rules = stages[stage].rules;
+  const plan::Work &rules = stages[stage].rules;
   AxisSet has = axes.of(value);
   auto edgeOf = std::ranges::find(carries, value, &Carry::edge);
   bool isPerSpan =
@@ -279,7 +280,7 @@ const Port &Graph::transfer(Value value) {
   if (has.has(kTime) && has.features().empty())
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool isTile = has.has(kTime) && !has.features().empty() && !precise.contains(value);
-  Port port = makeTemporary(dims, isTile ? tile : real);
+  Port port = makeBuffer(dims, isTile ? tile : real);
   if (Value term = spanSums.lookup(value)) {
     // A stage that has the terms at hand saves the summary from running.
     int maker = stageOf(term);
@@ -354,7 +355,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
     if (stage < 0 || stages[stage].access != Access::Open ||
         (stages[stage].rules.rows && !wanted.has(axes.axis(stages[stage].rules.rows))))
       stage = leftover(firstUse(value));
-    const Stage &rules = stages[stage].rules;
+    const plan::Work &rules = stages[stage].rules;
     bool isPerSpan = sumsTokens && rules.parallel;
     if (contributions.values.size() == 1 && AxisSet{kBatch, kHead}.within(wanted) && !isGrouped &&
         !isPerSpan) {
@@ -366,7 +367,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
       dims.push_back(dim(axis, axis == kHead && !wanted.has(kHead) && strip > 1 ? strip : 0));
     bool isTile =
         wanted.has(kTime) && !wanted.features().empty() && bytesOf(port.binding.getDtype()) == 2;
-    parts.push_back(makeTemporary(dims, isTile ? tile : real));
+    parts.push_back(makeBuffer(dims, isTile ? tile : real));
     results[stage].push_back({value, parts.back()});
   }
   return parts;

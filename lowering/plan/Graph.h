@@ -2,8 +2,9 @@
 // become a kernel, and pass tensors to one another through the workspace.
 #pragma once
 
-#include "dialect/contract/Plan.h"
+#include "lowering/plan/Stages.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/BoundTensor.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -19,17 +20,9 @@ struct Carry {
   mlir::Value init, next, current, final, edge;
 };
 
-/// A tensor that a stage reads or writes.
-struct Port {
-  mlir::Value createInput(mlir::OpBuilder &b, mlir::Location location) const;
-
-  std::string name;
-  mlir::ArrayAttr dims;
-  rec::BindingAttr binding;
-};
-
-/// The tokens' outputs and some of their inputs have 16 bits.
-bool isDueSixteenBits(rec::FuncOp func);
+/// Whether the outputs of tokens and some inputs of tokens have 16 bits. The results are then only
+/// that accurate, so a token's vectors may pass between stages as bf16.
+bool allowsBf16Intermediates(rec::FuncOp func);
 
 enum class Access {
   /// It takes the ops that use its values, where it can.
@@ -41,28 +34,21 @@ enum class Access {
 };
 
 struct StagePlan {
-  rec::Stage rules;
+  plan::Work rules;
   std::string purpose;
   Access access = Access::Open;
 };
 
-/// One kernel's function. The module holds it.
-struct StageFunction {
-  rec::FuncOp func;
-  std::string purpose;
-  bool isChunked = false;
-};
-
 class Graph {
 public:
-  /// Takes over a normalized function, to hold the graph's ops.
-  Graph(rec::FuncOp func, bool isDouble, Plan &plan);
+  /// Takes over the normalized function of a `plan.form`, to hold the graph's ops.
+  explicit Graph(rec::FuncOp func);
   ~Graph() { func.erase(); }
 
   /// Whether the results are due only 16 bits, so that a token's vectors pass between stages as
   /// bf16.
   [[nodiscard]] bool isNarrow() const { return tile.isBF16(); }
-  int addStage(rec::Stage rules, std::string purpose, Access access = Access::Open);
+  int addStage(plan::Work rules, std::string purpose, Access access = Access::Open);
   int addParallelStage(std::string purpose, Access access = Access::Open, bool isReverse = false);
   Carry &addCarry(int stage, rec::AxisSet features);
   /// s ← factor ⊙ s + term in three stages: what each span does to s, a loop over the spans, and
@@ -94,7 +80,8 @@ public:
   /// Copies a scan's step into the graph, with `copies` for its states. Returns its outputs.
   llvm::SmallVector<mlir::Value> copyStep(rec::ScanOp scan, mlir::IRMapping &copies);
 
-  /// Makes the stages that the contributions need, in order, and records their temporaries.
+  /// Makes the stages that the contributions need, in order, and their buffers. They stand in the
+  /// form, before the function that the graph has taken over.
   llvm::SmallVector<StageFunction> cut();
 
   rec::FuncOp func;
@@ -133,7 +120,7 @@ private:
   int leftover(int first);
   /// The axis of which this value is a partial sum, if it is one.
   std::optional<rec::Axis> partialAxis(mlir::Value value);
-  Port makeTemporary(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
+  Port makeBuffer(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
   /// A temporary with an entry for each span, as a loop over spans sees it.
   Port alongSpans(Port port);
   /// The temporary that brings a value to later stages.
@@ -147,13 +134,11 @@ private:
   mlir::Value joinScan(mlir::Value value);
   /// Returns the temporaries that still have to be added up.
   llvm::SmallVector<Port> route(const Contributions &contributions);
-  rec::FuncOp startFunction(rec::Stage rules);
+  rec::FuncOp startFunction(plan::Work rules);
   StageFunction makeTotal(const Port &port, llvm::ArrayRef<Port> parts);
-  void recordLifetimes(llvm::ArrayRef<StageFunction> functions);
 
   mlir::Type real, tile;
-  Plan &plan;
-  int strip;
+  int strip, nextBuffer;
   std::deque<StagePlan> stages;
   std::deque<Carry> carries;
   llvm::DenseMap<mlir::Value, int> owners;

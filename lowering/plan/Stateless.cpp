@@ -21,8 +21,8 @@ SmallVector<Value> addTokenStage(Graph &graph, std::string purpose) {
   return graph.copyStep(scan, copies);
 }
 
-SmallVector<StageFunction> spreadTokens(FuncOp func, bool isDouble, Plan &plan) {
-  Graph graph(func, isDouble, plan);
+SmallVector<StageFunction> spreadTokens(FuncOp func) {
+  Graph graph(func);
   findRecurrence(func)->replaceAllUsesWith(addTokenStage(graph, "the outputs"));
   graph.contributeOutputs();
   return graph.cut();

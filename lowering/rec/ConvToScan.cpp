@@ -1,9 +1,14 @@
+#include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 
-void recurc::convolutionToScan(rec::FuncOp func) {
+namespace recurc {
+namespace {
+
+void convolutionToScan(rec::FuncOp func) {
   auto conv = cast<rec::ConvOp>(rec::findRecurrence(func));
   rec::AxisAnalysis axes(func);
   Algebra b(conv, axes);
@@ -39,3 +44,27 @@ void recurc::convolutionToScan(rec::FuncOp func) {
   conv->replaceAllUsesWith(ValueRange{b.orZero(last), scan.getResults().back()});
   conv.erase();
 }
+
+LogicalResult visit(rec::FuncOp func) {
+  if (!isa<rec::ConvOp>(rec::findRecurrence(func)) || !isInForm(func, plan::FormKind::Serial))
+    return success();
+  convolutionToScan(func);
+  return normalize(func);
+}
+
+} // namespace
+
+#define GEN_PASS_DEF_RECCONVTOSCAN
+#include "lowering/rec/Passes.h.inc"
+
+namespace {
+
+struct RecConvToScan : impl::RecConvToScanBase<RecConvToScan> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

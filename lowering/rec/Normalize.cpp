@@ -1,6 +1,8 @@
 // No float is folded here: that would round to f32 what the f64 reference computes exactly.
+#include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"
@@ -231,4 +233,17 @@ LogicalResult normalize(rec::FuncOp func) {
   return success();
 }
 
+#define GEN_PASS_DEF_RECNORMALIZE
+#include "lowering/rec/Passes.h.inc"
+
+namespace {
+
+struct RecNormalize : impl::RecNormalizeBase<RecNormalize> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), normalize)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace recurc

@@ -1,133 +1,170 @@
-#include "lowering/kernel/Frame.h"
+#include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
-#include "lowering/support/Types.h"
+#include "lowering/support/BoundTensor.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 
 namespace recurc {
+
+#define GEN_PASS_DEF_RECSPECIALIZE
+#include "lowering/rec/Passes.h.inc"
+
 namespace {
 
-template <class TensorOp>
-void bind(TensorOp op, const TensorBinding &binding, const llvm::StringMap<bool> &flags) {
-  MLIRContext *context = op.getContext();
-  bool isAlternate = op.getAlternateOption() && flags.lookup(*op.getAlternateOption());
-  SmallVector<Attribute> kept;
-  for (Attribute entry : isAlternate ? op.getAlternateDimsAttr() : op.getDims())
-    if (auto dim = cast<rec::DimAttr>(entry);
-        !llvm::is_contained(binding.droppedAxes, dim.getAxis()))
-      kept.push_back(rec::DimAttr::get(context, dim.getAxis(),
-                                       binding.isUngrouped ? "" : dim.getGroup(), false,
-                                       dim.getVariadic(), 0, {}));
-  op.setDimsAttr(ArrayAttr::get(context, kept));
-  op.removeAlternateDimsAttr();
-  op.removeAlternateOptionAttr();
-  op.setBindingAttr(bindingAttribute(binding, context));
+/// An entry of one of the signature's dictionaries, any of which may be left out.
+template <class Kind = Attribute>
+Kind lookUp(DictionaryAttr dictionary, StringRef name) {
+  return dictionary ? dyn_cast_if_present<Kind>(dictionary.get(name)) : Kind();
 }
+
+class Specializer {
+public:
+  Specializer(rec::FuncOp func, plan::SignatureAttr signature)
+      : func(func), signature(signature), options(plan::optionsOf(func)) {}
+
+  LogicalResult run() {
+    specializeHeader();
+    for (auto flag : func.getOps<rec::FlagOp>()) {
+      auto given = lookUp<BoolAttr>(signature.getOptions(), flag.getName());
+      flags[flag.getName()] = given ? given.getValue() : flag.getFallback();
+    }
+    for (auto input : func.getOps<rec::InputOp>())
+      if (!bindingOf(input.getName()) && !input.getFallback())
+        return emitError(input.getLoc(), "the signature lacks the input ") << input.getNameAttr();
+
+    // Users go first, so that a rec.given still sees its input.
+    SmallVector<Operation *> ops;
+    func.getBody()->walk([&](Operation *op) { ops.push_back(op); });
+    rec::AxisAnalysis axes(func);
+    for (Operation *op : llvm::reverse(ops)) {
+      Algebra b(op, axes);
+      if (auto output = dyn_cast<rec::OutputOp>(op)) {
+        specializeOutput(output);
+      } else if (Value replacement = specializeValue(op, b)) {
+        op->getResult(0).replaceAllUsesWith(replacement);
+        op->erase();
+      }
+    }
+    return success();
+  }
+
+private:
+  /// Null for a tensor that is absent.
+  rec::BindingAttr bindingOf(StringRef tensor) {
+    return lookUp<rec::BindingAttr>(signature.getTensors(), tensor);
+  }
+
+  void specializeHeader() {
+    SmallVector<int64_t> sizes(func.getFeatureSizes());
+    for (auto [name, size] : llvm::zip(func.getFeatureAxes().getAsValueRange<StringAttr>(), sizes))
+      if (auto given = lookUp<IntegerAttr>(signature.getFeatures(), name))
+        size = given.getValue().getSExtValue();
+    func.setFeatureSizes(sizes);
+    func.setFixed(true);
+
+    func.removePackedAttr();
+    if (auto offsets = lookUp<TypeAttr>(signature.getIndices(), kSequenceOffsets))
+      func.setPackedAttr(offsets);
+    if (signature.getIndices() && !signature.getIndices().empty())
+      func->setAttr(plan::kIndicesAttribute, signature.getIndices());
+    UnitAttr unit = UnitAttr::get(func.getContext());
+    if (options.getNarrow())
+      func->setAttr(plan::kNarrowAttribute, unit);
+    if (options.getForm() == plan::FormRequest::Decode && !options.getBackward())
+      func->setAttr(plan::kDecodeAttribute, unit);
+  }
+
+  /// Gives a tensor the shape and the binding that the signature has under `name`.
+  template <class TensorOp>
+  void bind(TensorOp op, StringRef name) {
+    MLIRContext *context = op.getContext();
+    auto dropped = lookUp<ArrayAttr>(signature.getDropped(), name);
+    bool isUngrouped = static_cast<bool>(lookUp(signature.getUngrouped(), name));
+    bool isAlternate = op.getAlternateOption() && flags.lookup(*op.getAlternateOption());
+    ArrayAttr dims = isAlternate ? op.getAlternateDimsAttr() : op.getDims();
+    SmallVector<Attribute> kept;
+    for (auto dim : dims.getAsRange<rec::DimAttr>()) {
+      if (dropped && llvm::is_contained(dropped, StringAttr::get(context, dim.getAxis())))
+        continue;
+      kept.push_back(rec::DimAttr::get(context, dim.getAxis(), isUngrouped ? "" : dim.getGroup(),
+                                       /*optional=*/false, dim.getVariadic(), /*block=*/0, {}));
+    }
+    op.setDimsAttr(ArrayAttr::get(context, kept));
+    op.removeAlternateDimsAttr();
+    op.removeAlternateOptionAttr();
+    op.setBindingAttr(bindingOf(name));
+  }
+
+  void specializeOutput(rec::OutputOp output) {
+    // In a backward pass, an output stands for the gradient that the caller gives of it.
+    std::string name =
+        options.getBackward() ? gradientName(output.getName()) : output.getName().str();
+    if (!bindingOf(name))
+      return output.erase();
+    bind(output, name);
+    output.removeEnabledByAttr();
+    if (output.getLike() && !bindingOf(*output.getLike()))
+      output.removeLikeAttr();
+  }
+
+  /// What replaces the op, or null if it stays.
+  Value specializeValue(Operation *op, Algebra &b) {
+    auto truth = [&](bool value) { return arith::ConstantOp::create(b, b.getBoolAttr(value)); };
+    return TypeSwitch<Operation *, Value>(op)
+        .Case([&](rec::FlagOp flag) { return truth(flags[flag.getName()]); })
+        .Case([&](rec::GivenOp given) {
+          StringRef name = given.getInput().getDefiningOp<rec::InputOp>().getName();
+          return truth(static_cast<bool>(bindingOf(name)));
+        })
+        .Case([&](rec::DetachOp detach) {
+          return options.getBackward() ? Value() : Value(detach.getInput());
+        })
+        .Case([&](rec::SizeOp size) {
+          return b.number(static_cast<double>(b.axes.size(b.axes.axis(size.getAxis()))));
+        })
+        .Case([&](rec::OptionOp option) -> Value {
+          if (auto given = lookUp<FloatAttr>(signature.getOptions(), option.getName()))
+            return b.number(given.getValueAsDouble());
+          if (option.getComputed())
+            return option.getComputed();
+          return b.number(option.getFallbackAttr().getValueAsDouble());
+        })
+        .Case([&](rec::InputOp input) -> Value {
+          if (!bindingOf(input.getName()))
+            return b.number(input.getFallbackAttr().getValueAsDouble());
+          bind(input, input.getName());
+          return {};
+        })
+        .Default(Value());
+  }
+
+  rec::FuncOp func;
+  plan::SignatureAttr signature;
+  plan::OptionsAttr options;
+  llvm::StringMap<bool> flags;
+};
+
+struct RecSpecialize : impl::RecSpecializeBase<RecSpecialize> {
+  void runOnOperation() override {
+    auto signature = getOperation()->getAttrOfType<plan::SignatureAttr>(plan::kSignatureAttribute);
+    if (!signature) {
+      emitError(getOperation().getLoc(), "the module has no ") << plan::kSignatureAttribute;
+      return signalPassFailure();
+    }
+    for (auto func : getOperation().getOps<rec::FuncOp>())
+      if (failed(Specializer(func, signature).run()))
+        return signalPassFailure();
+  }
+};
 
 } // namespace
 
-void specialize(rec::FuncOp func, const Signature &signature, const CompileOptions &options) {
-  bool isBackward = options.backward;
-  SmallVector<int64_t> sizes;
-  for (StringRef name : func.getFeatureAxes().getAsValueRange<StringAttr>())
-    sizes.push_back(signature.features.at(name.str()));
-  func.setFeatureSizes(sizes);
-  func.setFixed(true);
-  func.removePackedAttr();
-  NamedAttrList indices;
-  for (const auto &[name, dtype] : signature.indices) {
-    Type type = typeOf(dtype, func.getContext());
-    indices.append(name, TypeAttr::get(type));
-    if (name == kSequenceOffsets)
-      func.setPacked(type);
-  }
-  func->setAttr(kIndicesAttribute, indices.getDictionary(func.getContext()));
-  if (options.allowNarrow)
-    func->setAttr(kNarrowAttribute, UnitAttr::get(func.getContext()));
-  if (options.form == Form::Decode && !isBackward)
-    func->setAttr(kDecodeAttribute, UnitAttr::get(func.getContext()));
-
-  auto isPresent = [&](StringRef name) { return signature.tensors.contains(name.str()); };
-  llvm::StringMap<bool> flags;
-  for (auto flag : func.getOps<rec::FlagOp>()) {
-    auto set = signature.options.find(flag.getName().str());
-    flags[flag.getName()] =
-        set == signature.options.end() ? flag.getFallback() : std::get<bool>(set->second);
-  }
-
-  // Users go first, so that rec.given still sees its input.
-  SmallVector<Operation *> ops;
-  func.getBody()->walk([&](Operation *op) { ops.push_back(op); });
-  rec::AxisAnalysis axes(func);
-  for (Operation *op : llvm::reverse(ops)) {
-    Algebra b(op, axes);
-    Value replacement;
-    if (auto flag = dyn_cast<rec::FlagOp>(op)) {
-      replacement = arith::ConstantOp::create(b, b.getBoolAttr(flags[flag.getName()]));
-    } else if (auto given = dyn_cast<rec::GivenOp>(op)) {
-      StringRef name = given.getInput().getDefiningOp<rec::InputOp>().getName();
-      replacement = arith::ConstantOp::create(b, b.getBoolAttr(isPresent(name)));
-    } else if (isa<rec::DetachOp>(op) && !isBackward) {
-      replacement = op->getOperand(0);
-    } else if (auto size = dyn_cast<rec::SizeOp>(op)) {
-      replacement = b.number(static_cast<double>(axes.size(axes.axis(size.getAxis()))));
-    } else if (auto option = dyn_cast<rec::OptionOp>(op)) {
-      auto set = signature.options.find(option.getName().str());
-      replacement = set != signature.options.end() ? b.number(std::get<double>(set->second))
-                    : option.getComputed() ? option.getComputed()
-                                           : b.number(option.getFallbackAttr().getValueAsDouble());
-    } else if (auto input = dyn_cast<rec::InputOp>(op)) {
-      if (isPresent(input.getName()))
-        bind(input, signature.tensors.at(input.getName().str()), flags);
-      else
-        replacement = b.number(input.getFallbackAttr().getValueAsDouble());
-    } else if (auto output = dyn_cast<rec::OutputOp>(op)) {
-      // For the backward pass, an output stands for the gradient that the caller gives of it.
-      std::string name = std::string(isBackward ? kGradientPrefix : "") + output.getName().str();
-      if (!isPresent(name)) {
-        output.erase();
-        continue;
-      }
-      bind(output, signature.tensors.at(name), flags);
-      output.removeEnabledByAttr();
-      if (output.getLike() && !isPresent(*output.getLike()))
-        output.removeLikeAttr();
-    }
-    if (replacement) {
-      op->getResult(0).replaceAllUsesWith(replacement);
-      op->erase();
-    }
-  }
-}
-
-rec::BindingAttr bindingAttribute(const TensorBinding &binding, MLIRContext *context) {
-  return rec::BindingAttr::get(context, typeOf(binding.dtype, context), binding.unitAxis,
-                               binding.alignment, binding.mappable);
-}
-
-void takeStrips(rec::FuncOp func, int widest) {
-  // A block holds a value of all its heads.
-  constexpr int64_t kMostElements = 2048;
-  rec::AxisAnalysis axes(func);
-  rec::Stage stage{.strip = widest};
-  func.getBody()->walk([&](Operation *op) {
-    for (Value value : op->getOperands()) {
-      double elements = 1;
-      for (rec::Axis axis : axes.of(value).features().list())
-        elements *= static_cast<double>(axes.size(axis));
-      while (stage.strip > 1 && stage.strip * elements > kMostElements)
-        stage.strip /= 2;
-    }
-  });
-  if (stage.strip > 1)
-    stage.applyTo(func);
-}
-
 void unbind(rec::FuncOp func) {
   func.removePackedAttr();
-  if (func->hasAttr(kSegmentedAttribute) && !func.getStage())
-    rec::Stage().applyTo(func);
+  func.removeStripAttr();
+  func->setDiscardableAttrs(ArrayRef<NamedAttribute>());
   for (Operation &op : *func.getBody())
     op.removeAttr("binding");
 }

@@ -1,7 +1,9 @@
 // A write of rank M is M outer products, and M queries are M reads. Spelled that way, each has
 // tensors of its own, which pick one entry along the axis.
+#include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -140,14 +142,14 @@ private:
   SmallVector<IRMapping> entries;
 };
 
-} // namespace
-
-void unrollRanks(FuncOp func) {
+LogicalResult visit(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
+  if (!scan || !isInForm(func, plan::FormKind::Chunked))
+    return success();
   AxisAnalysis axes(func);
-  std::optional<Axis> rank = scan ? findRank(func, scan, axes) : std::nullopt;
+  std::optional<Axis> rank = findRank(func, scan, axes);
   if (!rank)
-    return;
+    return success();
   auto ops = llvm::to_vector(llvm::make_pointer_range(*func.getBody()));
   Unroller unroller(scan, axes, *rank);
   unroller.b.setInsertionPointToEnd(func.getBody());
@@ -155,7 +157,24 @@ void unrollRanks(FuncOp func) {
     unroller.unroll(op);
   for (Operation *op : llvm::reverse(ops))
     op->erase();
-  Stage::of(func).applyTo(func);
+  // A spec cannot pick entries of a tensor, so this marks the function as a stage.
+  plan::Work::of(func).applyTo(func);
+  return normalize(func);
 }
 
+} // namespace
+
+#define GEN_PASS_DEF_RECUNROLLRANKS
+#include "lowering/rec/Passes.h.inc"
+
+namespace {
+
+struct RecUnrollRanks : impl::RecUnrollRanksBase<RecUnrollRanks> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), visit)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace recurc

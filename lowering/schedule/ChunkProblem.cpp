@@ -1,7 +1,6 @@
 #include "lowering/schedule/ChunkProblem.h"
 
-#include "lowering/kernel/Frame.h"
-#include "lowering/support/Types.h"
+#include "lowering/support/BoundTensor.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -9,40 +8,64 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
+/// The state of 256 keys takes half of a thread's registers.
 constexpr int kMostKeys = 256;
 
 /// A sum along the rows that goes straight to an output with an entry for each warp.
-bool isPartialSum(Operation *op, const Stage &stage) {
-  if (!isa<ContractOp>(op) || op->getAttr("axis") != stage.rows)
+bool isPartialSum(Operation *op, const plan::Work &work) {
+  if (!isa<ContractOp>(op) || op->getAttr("axis") != work.rows)
     return false;
   return llvm::all_of(op->getUses(), [&](OpOperand &use) {
     return isa<YieldOp>(use.getOwner()) &&
            llvm::all_of(op->getParentOp()->getResult(use.getOperandNumber()).getUsers(),
                         [&](Operation *user) {
-                          return isa<OutputOp>(user) && BoundTensor(user).dim(stage.rows) &&
-                                 BoundTensor(user).dim(stage.rows).getBlock() != 0;
+                          return isa<OutputOp>(user) && BoundTensor(user).dim(work.rows) &&
+                                 BoundTensor(user).dim(work.rows).getBlock() != 0;
                         });
   });
 }
 
-/// 16 bits are used only where the results and some tile of inputs have no more.
-Type chooseOperandType(FuncOp func, AxisAnalysis &axes) {
-  Type f32 = Float32Type::get(func.getContext()), narrow;
-  auto typeOfTiles = [&](Operation *op) {
-    AxisSet has = axes.of(BoundTensor(op).dims);
-    return has.has(kTime) && !has.features().empty() ? BoundTensor(op).binding.getDtype() : Type();
-  };
-  for (auto input : func.getOps<InputOp>())
-    if (Type type = typeOfTiles(input); type && bytesOf(type) == 2 && (!narrow || type.isBF16()))
-      narrow = type;
-  bool writesTokens = func->hasAttr(kNarrowAttribute);
-  for (auto output : func.getOps<OutputOp>()) {
-    Type type = typeOfTiles(output);
-    writesTokens |= static_cast<bool>(type);
-    if (type && bytesOf(type) != 2)
-      return f32;
+Obstacle refusal(Operation *op, const Twine &reason) {
+  return {op->getLoc(), "on a GPU, a chunked form " + reason.str()};
+}
+
+/// The two axes that all of the loop's states have, or none if they differ.
+AxisSet sidesOf(chunk::LoopOp loop, AxisAnalysis &axes) {
+  ValueRange states = loop.getStates();
+  AxisSet sides = states.empty() ? AxisSet() : axes.of(states[0]).features();
+  bool areAlike = llvm::all_of(states, [&](Value x) { return axes.of(x).features() == sides; });
+  return sides.size() == 2 && areAlike ? sides : AxisSet();
+}
+
+/// Warps divide the axis that nothing sums over.
+std::variant<Axis, Obstacle> findRowAxis(FuncOp func) {
+  auto loop = cast<chunk::LoopOp>(findRecurrence(func));
+  plan::Work work = plan::Work::of(func);
+  AxisAnalysis axes(func);
+  AxisSet sides = sidesOf(loop, axes), summed;
+  if (sides.empty() || (work.rows && !sides.has(axes.axis(work.rows))))
+    return Obstacle{loop.getLoc(),
+                    "on a GPU, the states of a chunked form are matrices over the same two axes"};
+  Operation *crossSum = nullptr;
+  func.walk([&](Operation *op) {
+    if (auto name = op->getAttrOfType<StringAttr>("axis"); name && !isPartialSum(op, work))
+      summed = (summed | AxisSet{axes.axis(name)}).features();
+    if (crossSum == nullptr && (!summed.within(sides) || summed == sides))
+      crossSum = op;
+  });
+  if (crossSum != nullptr)
+    return refusal(crossSum, "sums along only one axis of its state, since warps split the other");
+  if (work.rows) {
+    if (summed.has(axes.axis(work.rows)))
+      return refusal(loop, "cannot sum along " + work.rows.getValue() + ", which its warps split");
+    return axes.axis(work.rows);
   }
-  return narrow && writesTokens ? narrow : f32;
+  // With no sum to tell, the keys are the axis that a decay varies along, if one does.
+  Axis row = (sides - summed).list().back();
+  auto variesAlongRows = [&](chunk::DecayOp decay) { return axes.of(decay).has(row); };
+  if (summed.empty() && llvm::any_of(loop.getOps<chunk::DecayOp>(), variesAlongRows))
+    return sides.list().front();
+  return row;
 }
 
 } // namespace
@@ -86,98 +109,111 @@ Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
 }
 
 bool ChunkProblem::hasEqualSequences() const {
-  auto indices = func->getAttrOfType<DictionaryAttr>(kIndicesAttribute);
-  return (!indices || indices.empty()) && !func->hasAttr(kSegmentedAttribute) &&
-         stage.overSpans == 0;
-}
-
-void ChunkProblem::widenOperands() {
-  operand = Float32Type::get(func.getContext());
-  stage.split = false;
-}
-
-Obstacle ChunkProblem::lacksMemory(int chunk, int needed, int available) const {
-  return {loop.getLoc(), ("a chunk of " + Twine(chunk) + " tokens needs " + Twine(needed) +
-                          " bytes of shared memory, and a block has " + Twine(available))
-                             .str()};
+  return !func->hasAttr(plan::kIndicesAttribute) && !func->hasAttr(plan::kSegmentsAttribute) &&
+         work.overSpans == 0;
 }
 
 bool ChunkProblem::isInvariant(Value value, AxisAnalysis &axes) const {
   return value.getParentBlock() != loop.getBody() && !axes.of(value).has(kTime);
 }
 
-std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
-  ChunkProblem problem{func, cast<chunk::LoopOp>(findRecurrence(func))};
-  problem.stage = Stage::of(func);
-  AxisAnalysis axes(func);
-  ValueRange states = problem.loop.getStates();
-  AxisSet sides = states.empty() ? AxisSet() : axes.of(states[0]).features(), summed;
-  if (sides.size() != 2 ||
-      llvm::any_of(states, [&](Value state) { return axes.of(state).features() != sides; }))
-    return Obstacle{problem.loop.getLoc(), "on a GPU, the states of a chunked form are matrices "
-                                           "over the same two axes"};
-  std::optional<Obstacle> obstacle;
-  auto block = [&](Operation *op, const Twine &reason) {
-    if (!obstacle)
-      obstacle = Obstacle{op->getLoc(), "on a GPU, a chunked form " + reason.str()};
-  };
-  func.walk([&](Operation *op) {
-    if (auto name = op->getAttrOfType<StringAttr>("axis"); name && !isPartialSum(op, problem.stage))
-      summed = (summed | AxisSet{axes.axis(name)}).features();
-    if (!summed.within(sides) || summed == sides)
-      block(op, "sums along only one axis of its state, since warps split the other");
-  });
-  if (obstacle)
-    return *obstacle;
-  // With no sum to tell, the keys are the axis that a decay varies along, if one does.
-  problem.row = (sides - summed).list().back();
-  for (auto decay : problem.loop.getOps<chunk::DecayOp>())
-    if (summed.empty() && axes.of(decay).has(problem.row))
-      problem.row = sides.list().front();
-  if (problem.stage.rows)
-    problem.row = axes.axis(problem.stage.rows);
-  if (summed.has(problem.row))
-    block(problem.loop, "cannot sum along " + axes.name(problem.row) + ", which its warps split");
-  problem.key = (sides - AxisSet{problem.row}).list().front();
-  problem.keys = static_cast<int>(axes.size(problem.key));
-  problem.rows = static_cast<int>(axes.size(problem.row));
-  problem.operand = !problem.stage.rows    ? chooseOperandType(func, axes)
-                    : problem.stage.narrow ? Type(BFloat16Type::get(func.getContext()))
-                                           : Float32Type::get(func.getContext());
-  if (problem.keys > kMostKeys)
-    block(problem.loop, "needs " + axes.name(problem.key) + " to be at most " + Twine(kMostKeys));
+bool ChunkProblem::isStoredOperand(Value value, Axis axis, AxisAnalysis &axes) const {
+  auto input = value.getDefiningOp<InputOp>();
+  return input && AxisSet{kTime, axis}.within(axes.of(value)) &&
+         input.getBindingAttr().getDtype() == operand;
+}
 
-  const AxisSet cube{kTime, problem.key, problem.row};
-  func.getBody()->walk([&](Operation *op) {
-    if (op == problem.loop || isa<YieldOp>(op) || (isa<InputOp>(op) && op->use_empty()))
-      return;
+bool ChunkProblem::findEpilogue() {
+  epilogue = Epilogue::find(func, row).value_or(Epilogue());
+  return hasEpilogue();
+}
+
+ChunkProblem::ChunkProblem(FuncOp func, Axis row)
+    : func(func), loop(cast<chunk::LoopOp>(findRecurrence(func))), work(plan::Work::of(func)),
+      row(row) {
+  AxisAnalysis axes(func);
+  key = (sidesOf(loop, axes) - AxisSet{row}).list().front();
+  keys = static_cast<int>(axes.size(key));
+  rows = static_cast<int>(axes.size(row));
+  plan::PrecisionAttr precision = plan::precisionOf(func);
+  operand = precision.getOperand();
+  hasTwoParts = precision.getTwoParts();
+  allowsTf32 = precision.getTf32();
+  for (Operation &op : loop.getBody()->without_terminator()) {
+    AxisSet has = axes.of(op.getResult(0));
+    pairs += isa<chunk::PairOp>(op) ? 1 : 0;
+    hasInverse |= isa<chunk::InverseOp>(op);
+    decaysRows |= isa<chunk::DecayOp>(op) && has.has(row);
+    hasWideWork |= AxisSet{kTime, key}.within(has);
+  }
+}
+
+std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
+  AxisAnalysis axes(func);
+  const AxisSet sides{key, row}, cube{kTime, key, row};
+  auto check = [&](Operation *op) -> std::optional<Obstacle> {
     auto output = dyn_cast<OutputOp>(op);
-    AxisSet has = output ? axes.of(output.getDims()) : axes.of(op->getResult(0)), touched = has;
-    for (Value operand : op->getOperands())
-      touched = touched | axes.of(operand);
     Value made = output ? Value(output.getValue()) : op->getResult(0);
-    if (output && made.getDefiningOp() == problem.loop)
-      made = problem.loop.getBody()->back().getOperand(cast<OpResult>(made).getResultNumber());
-    if (made.getDefiningOp<TwistOp>()) // the graph sends it straight to a later stage
-      return;
+    if (output && made.getDefiningOp() == loop)
+      made = loop.getBody()->back().getOperand(cast<OpResult>(made).getResultNumber());
+    if (made.getDefiningOp<TwistOp>()) // It goes straight to a later stage, along its own axis.
+      return std::nullopt;
+    AxisSet has = output ? axes.of(output.getDims()) : axes.of(made), touched = has;
+    for (Value value : op->getOperands())
+      touched = touched | axes.of(value);
     if (!has.features().within(sides))
-      block(op, "has no feature axes but those of its state");
-    else if (cube.within(touched) && !problem.productOf(op, axes))
-      block(op, "has no value with all of " + axes.describe(cube));
-    else if (output && !BoundTensor(op).dim(axes.name(problem.row)))
-      block(op, "needs the axis " + axes.name(problem.row) + " in each output");
-    else if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
-             matmul && matmul.getFactor() && !axes.of(matmul.getFactor()).has(problem.row))
-      block(op, "takes a matmul's decay only along " + axes.name(problem.row));
-    problem.pairs += isa<chunk::PairOp>(op) ? 1 : 0;
-    problem.hasInverse |= isa<chunk::InverseOp>(op);
-    problem.decaysRows |= isa<chunk::DecayOp>(op) && has.has(problem.row);
-    problem.hasWideWork |=
-        !isa<InputOp>(op) && AxisSet{kTime, problem.key}.within(has) && !op->use_empty();
+      return refusal(op, "has no feature axes but those of its state");
+    if (cube.within(touched) && !productOf(op, axes))
+      return refusal(op, "has no value with all of " + axes.describe(cube));
+    if (output && !BoundTensor(op).dim(axes.name(row)))
+      return refusal(op, "needs the axis " + axes.name(row) + " in each output");
+    if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
+        matmul && matmul.getFactor() && !axes.of(matmul.getFactor()).has(row))
+      return refusal(op, "takes a matmul's decay only along " + axes.name(row));
+    return std::nullopt;
+  };
+  std::optional<Obstacle> obstacle;
+  if (keys > kMostKeys)
+    obstacle = refusal(loop, "needs " + axes.name(key) + " to be at most " + Twine(kMostKeys));
+  func.getBody()->walk([&](Operation *op) {
+    bool isComputed = op != loop && !isa<YieldOp>(op) && !(isa<InputOp>(op) && op->use_empty());
+    if (!obstacle && isComputed)
+      obstacle = check(op);
   });
-  if (obstacle)
+  return obstacle;
+}
+
+std::variant<ChunkProblem, Obstacle> ChunkProblem::analyze(FuncOp func) {
+  std::variant<Axis, Obstacle> row = findRowAxis(func);
+  if (auto *obstacle = std::get_if<Obstacle>(&row))
+    return *obstacle;
+  ChunkProblem problem(func, std::get<Axis>(row));
+  if (std::optional<Obstacle> obstacle = problem.findUnsupportedOp())
     return *obstacle;
   return problem;
+}
+
+ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
+  plan::ChunkingAttr chunking = plan::chunkingOf(func);
+  ChunkProblem problem(func, AxisAnalysis(func).axis(chunking.getRows()));
+  problem.chunk = chunking.getTokens();
+  if (supply == plan::Supply::Direct) {
+    problem.operand = Float32Type::get(func.getContext());
+    problem.hasTwoParts = false;
+  }
+  return problem;
+}
+
+std::optional<Obstacle> ChunkProblem::checkDecisions(FuncOp func, const Target &target) {
+  plan::PrecisionAttr precision = plan::precisionOf(func);
+  plan::ChunkingAttr chunking = plan::chunkingOf(func);
+  if (!precision || !target.multiplies(precision.getOperand()))
+    return Obstacle{func.getLoc(), "this chunk loop has no precision that the target multiplies"};
+  AxisAnalysis axes(func);
+  AxisSet sides = sidesOf(cast<chunk::LoopOp>(findRecurrence(func)), axes);
+  if (!chunking || !chunking.getRows() || !sides.has(axes.axis(chunking.getRows())))
+    return Obstacle{func.getLoc(), "this chunk loop has no chunking along an axis of its states"};
+  return std::nullopt;
 }
 
 } // namespace recurc::schedule

@@ -4,9 +4,11 @@
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
 #include "lowering/schedule/Epilogue.h"
 #include "lowering/support/Obstacle.h"
+#include "lowering/target/Target.h"
 
 #include <variant>
 
@@ -22,40 +24,60 @@ struct Product {
 enum class Padding { Zero, Finite, Unknown };
 
 struct ChunkProblem {
+  /// For a function with a chunk loop and its precision. Finds the axes' roles, or says why a GPU
+  /// cannot take the loop. The length of its chunks is left open.
   static std::variant<ChunkProblem, Obstacle> analyze(rec::FuncOp func);
+  /// For a function that also has its chunking. A `direct` supply multiplies in f32, whatever the
+  /// precision allows.
+  static ChunkProblem of(rec::FuncOp func, plan::Supply supply);
+  /// Says what is wrong if the function lacks its precision or its chunking, or if they do not suit
+  /// its loop and the target. That happens only in a plan that has been edited.
+  static std::optional<Obstacle> checkDecisions(rec::FuncOp func, const Target &target);
+
+  /// Sets `epilogue`, and returns whether the loop has one that a kernel can take.
+  bool findEpilogue();
 
   /// Empty for an op that is not one.
   std::optional<Product> productOf(mlir::Operation *op, rec::AxisAnalysis &axes) const;
   /// Whether the value is the same for every chunk.
   bool isInvariant(mlir::Value value, rec::AxisAnalysis &axes) const;
+  /// Whether the value is an input along T and `axis` that tensor cores can take as it is stored.
+  bool isStoredOperand(mlir::Value value, rec::Axis axis, rec::AxisAnalysis &axes) const;
   /// It counts a state as finite: where one is not, its row is lost in any case.
   Padding paddingOf(mlir::Value value, rec::AxisAnalysis &axes) const;
 
   mutable rec::FuncOp func;
   mutable chunk::LoopOp loop;
+  plan::Work work;
+  /// The axis of the state that reads sum over, the axis that warps divide, and their sizes.
   rec::Axis key = 0, row = 0;
   int keys = 0, rows = 0;
-  /// What the tensor cores multiply: bf16, f16 or f32.
+  int chunk = 0;
+
+  /// The fields of `#plan.precision`.
   mlir::Type operand;
-  rec::Stage stage;
-  bool hasInverse = false, decaysRows = false;
-  /// Whether elementwise work on [T, key] tiles, such as a decay for each key, dominates.
-  bool hasWideWork = false;
+  bool hasTwoParts = false, allowsTf32 = false;
 
   int pairs = 0;
+  bool hasInverse = false, decaysRows = false;
+  /// Whether it has elementwise work on [T, key] tiles, such as a decay for each key. That is most
+  /// of what the prepare role then does.
+  bool hasWideWork = false;
   Epilogue epilogue;
-  mutable llvm::DenseMap<mlir::Value, Padding> paddings = decltype(paddings)();
 
   [[nodiscard]] bool hasEpilogue() const { return !epilogue.values.empty(); }
+  [[nodiscard]] size_t partCount() const { return hasTwoParts ? 2 : 1; }
+  /// The instruction of the scan's products.
+  [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const {
+    return *target.instructionFor(operand, allowsTf32);
+  }
   /// Whether every block takes all T tokens.
   [[nodiscard]] bool hasEqualSequences() const;
-  /// Makes the products f32, which needs no split.
-  void widenOperands();
-  [[nodiscard]] Obstacle lacksMemory(int chunk, int needed, int available) const;
-  /// Then the state takes so many registers that a block has room for only two warpgroups.
+  /// A thread holds half a register of the state for each key. Past 64 registers, a block has room
+  /// for only two warpgroups.
   [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
-  /// Then the state and its two parts leave few registers for anything else.
-  [[nodiscard]] bool isCrowded() const { return stage.split && paddedKeys() > 64; }
+  /// Whether the state and its two parts leave few registers for anything else.
+  [[nodiscard]] bool isCrowded() const { return hasTwoParts && paddedKeys() > 64; }
   /// Whether a chunk takes little preparation, so that longer ones pay.
   [[nodiscard]] bool isLight() const {
     return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;
@@ -64,6 +86,14 @@ struct ChunkProblem {
   [[nodiscard]] int paddedKeys() const {
     return static_cast<int>(llvm::alignTo(keys, keys <= 16 ? 16 : 32));
   }
+
+private:
+  /// `row` is one of the two axes of the loop's states.
+  ChunkProblem(rec::FuncOp func, rec::Axis row);
+  /// The first op that the kernel has no way to compute.
+  [[nodiscard]] std::optional<Obstacle> findUnsupportedOp() const;
+
+  mutable llvm::DenseMap<mlir::Value, Padding> paddings;
 };
 
 } // namespace recurc::schedule

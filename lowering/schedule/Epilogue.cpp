@@ -1,8 +1,8 @@
 #include "lowering/schedule/Epilogue.h"
 
-#include "lowering/kernel/Frame.h"
 #include "lowering/plan/Stateless.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/support/BoundTensor.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -12,12 +12,19 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-SmallVector<InputOp> readersOf(StringRef tensor, ArrayRef<FuncOp> stages) {
-  SmallVector<InputOp> readers;
-  for (FuncOp stage : stages)
-    llvm::copy_if(stage.getOps<InputOp>(), std::back_inserter(readers),
-                  [&](InputOp x) { return x.getName() == tensor; });
-  return readers;
+SmallVector<InputOp> readersOf(StringRef tensor, FuncOp func) {
+  return llvm::filter_to_vector(func.getOps<InputOp>(),
+                                [&](InputOp x) { return x.getName() == tensor; });
+}
+
+/// Whether the tensor is a buffer that only this stage writes, and only the next one reads.
+bool isOnlyForNextStage(StringRef tensor, plan::StageOp stage) {
+  return llvm::any_of(stage.getWrites(), [&](Value buffer) {
+    return buffer.getDefiningOp<plan::BufferOp>().getName() == tensor &&
+           llvm::all_of(buffer.getUsers(), [&](Operation *user) {
+             return user == stage || user == stage.getNextStage();
+           });
+  });
 }
 
 } // namespace
@@ -49,13 +56,13 @@ std::optional<Epilogue> Epilogue::find(FuncOp func, Axis row) {
   return fits && !found.values.empty() ? std::optional(found) : std::nullopt;
 }
 
-OwningOpRef<FuncOp> joinStages(FuncOp chunked, ArrayRef<FuncOp> later) {
-  // The workspace is laid out for two steps, so no temporary may be written a step early.
+OwningOpRef<FuncOp> joinNextStage(plan::StageOp stage, FuncOp chunked) {
+  // The workspace is laid out for two launches, so no buffer may be written a launch early.
   auto isFinalByToken = [](OutputOp x) {
     return !x.getName().starts_with("~") && BoundTensor(x).dim(kTimeAxis);
   };
-  FuncOp next = later.empty() ? FuncOp() : later.front();
-  if (!next || Stage::of(chunked).rows || !isStateless(next) ||
+  FuncOp next = stage.getNextStage() ? stage.getNextStage().getFunction() : FuncOp();
+  if (!next || plan::Work::of(chunked).rows || !isStateless(next) ||
       !llvm::all_of(next.getOps<OutputOp>(), isFinalByToken))
     return {};
 
@@ -72,7 +79,7 @@ OwningOpRef<FuncOp> joinStages(FuncOp chunked, ArrayRef<FuncOp> later) {
         return {};
       copies.map(Value(reader), output.getValue());
     }
-    if (!readers.empty() && readersOf(output.getName(), later.drop_front()).empty())
+    if (!readers.empty() && isOnlyForNextStage(output.getName(), stage))
       output.erase();
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -19,8 +20,8 @@ struct Epilogue {
   llvm::SetVector<mlir::Value> passed;
 };
 
-/// A copy of a chunked stage that also does the work of the first of the later ones. Null unless
-/// that has no states, and reads the chunked stage's results at the same token.
-mlir::OwningOpRef<rec::FuncOp> joinStages(rec::FuncOp chunked, llvm::ArrayRef<rec::FuncOp> later);
+/// A copy of a chunked stage's function that also does the next stage's work. Null unless that has
+/// no states, and reads the chunked stage's results at the same token.
+mlir::OwningOpRef<rec::FuncOp> joinNextStage(plan::StageOp stage, rec::FuncOp chunked);
 
 } // namespace recurc::schedule

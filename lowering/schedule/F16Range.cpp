@@ -5,8 +5,12 @@
 //     Σ_k x[i, k] S[k, v] = s[i] · Σ_k (x[i, k] / s[i]) S[k, v]
 //     Σ_j x[j, k] u[j, v] = Σ_j (x[j, k] / s[j]) · (s[j] u[j, v])
 // This serves the operands with the key axis. The roles scale the others, in Role::rangeScales.
-#include "lowering/emit/Role.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/schedule/ChunkProblem.h"
+#include "lowering/schedule/Passes.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/BoundTensor.h"
+#include "lowering/support/Forms.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -75,8 +79,6 @@ Value rescale(const Product &product, Axis key, Algebra &b) {
   return b.mul(right.scale, b.contract(right.narrow, product.left, key));
 }
 
-} // namespace
-
 void scaleOperandsForF16(const ChunkProblem &problem) {
   AxisAnalysis axes(problem.func);
   for (Operation &op : problem.loop.getBody()->without_terminator()) {
@@ -93,4 +95,35 @@ void scaleOperandsForF16(const ChunkProblem &problem) {
   }
 }
 
+LogicalResult scaleForF16(FuncOp func) {
+  plan::PrecisionAttr precision = plan::precisionOf(func);
+  if (!precision || !precision.getOperand().isF16() || !isa<chunk::LoopOp>(findRecurrence(func)))
+    return success();
+  FailureOr<Target> target = Target::of(func);
+  if (failed(target))
+    return failure();
+  if (std::optional<Obstacle> obstacle = ChunkProblem::checkDecisions(func, *target))
+    return blockForm(func, *obstacle);
+  scaleOperandsForF16(ChunkProblem::of(func, plan::Supply::Ring));
+  return normalize(func);
+}
+
+} // namespace
 } // namespace recurc::schedule
+
+namespace recurc {
+
+#define GEN_PASS_DEF_CHUNKSCALEF16
+#include "lowering/schedule/Passes.h.inc"
+
+namespace {
+
+struct ChunkScaleF16 : impl::ChunkScaleF16Base<ChunkScaleF16> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), schedule::scaleForF16)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

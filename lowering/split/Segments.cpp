@@ -4,14 +4,15 @@
 //
 // Backwards, the adjoint Λ at a segment's end becomes Mᵀ Λ + N′ at its start, where N′ is what the
 // segment's own outputs contribute. Those are chained likewise, from the last state to the first.
-#include "lowering/split/Segments.h"
-
 #include "dialect/contract/Indices.h"
-#include "lowering/kernel/Frame.h"
 #include "lowering/plan/Graph.h"
+#include "lowering/plan/Stateless.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/split/Passes.h"
 #include "lowering/split/StateParts.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/Forms.h"
+#include "lowering/support/Types.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -19,9 +20,7 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-std::string gradientOf(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }
-
-/// The temporaries of one state. No name in a spec starts like theirs.
+/// The buffers of one state. No name in a spec starts like theirs.
 struct Names {
   explicit Names(const StatePart &part)
       : start("~start" + std::to_string(part.index)), end("~end" + std::to_string(part.index)),
@@ -30,50 +29,46 @@ struct Names {
   std::string start, end, transition;
 };
 
-class SegmentPlanner {
+/// Appends the buffers and the recurrences for segments to a program.
+class SegmentProgram {
 public:
-  SegmentPlanner(const Problem &whole, FuncOp func, Plan &plan,
-                 function_ref<void(const Problem &)> solve)
-      : whole(whole), func(func), context(func.getContext()), plan(plan), solve(solve) {}
+  /// `func` is a copy of the whole call's function. `gradients` is null in a forward pass.
+  SegmentProgram(plan::ProgramOp program, FuncOp func, DictionaryAttr gradients)
+      : func(func), gradients(gradients), context(func.getContext()),
+        atEnd(OpBuilder::atBlockEnd(program.getBody())),
+        real(plan::optionsOf(program).getF64() ? atEnd.getF64Type() : atEnd.getF32Type()) {}
 
-  void run(MutableArrayRef<StatePart> parts) {
-    auto firstStep = static_cast<int>(plan.steps.size());
+  void build(MutableArrayRef<StatePart> parts) {
     for (size_t i = 0; i < parts.size(); ++i) {
       summarize(parts.take_front(i + 1));
       chain(parts[i], /*isReverse=*/false);
     }
-    for (size_t i = whole.options.backward ? parts.size() : 0; i-- > 0;) {
-      summarizeAdjoint(parts, i);
-      chain(parts[i], /*isReverse=*/true);
+    if (gradients) {
+      for (size_t i : llvm::reverse(llvm::seq(parts.size()))) {
+        summarizeAdjoint(parts, i);
+        chain(parts[i], /*isReverse=*/true);
+      }
     }
     finish(parts);
-    plan.firstSplitStep = firstStep;
-    plan.form = isChunked ? "chunked" : "serial";
-    for (Temporary &temporary : plan.temporaries)
-      if (bindings.contains(temporary.name))
-        temporary.firstStep = firstStep, temporary.lastStep = INT_MAX;
   }
 
 private:
-  /// A tensor with an entry for each segment, whose last axis is contiguous.
+  /// A buffer with an entry for each segment, whose last axis is contiguous.
   void declare(const std::string &name, ArrayRef<StringRef> features) {
-    DType dtype = whole.options.doublePrecision ? DType::F64 : DType::F32;
+    constexpr int kWidestAccess = 16;
     AxisAnalysis axes(func);
-    Temporary temporary{name,
-                        bytesOf(dtype),
-                        {kWholeCount, kBatchAxis, func.getHeadAxis().str()},
-                        {{kWholeCount}, {kSegmentCount}, {func.getHeadAxis().str()}}};
+    std::vector<std::string> names{kWholeCount, kBatchAxis, func.getHeadAxis().str()};
+    std::vector<Count> shape{{kWholeCount}, {kSegmentCount}, {func.getHeadAxis().str()}};
     for (StringRef axis : features) {
-      temporary.axes.push_back(axis.str());
+      names.push_back(axis.str());
       if (!axes.find(axis))
         axis.consume_back(kOldSuffix);
-      temporary.shape.push_back({"", axes.size(axes.axis(axis))});
+      shape.push_back({"", axes.size(axes.axis(axis))});
     }
-    bindings[name] = {.dtype = dtype,
-                      .unitAxis = temporary.axes.back(),
-                      .alignment = static_cast<int>(
-                          std::gcd(16, bytesOf(dtype) * temporary.shape.back().divisor))};
-    plan.temporaries.push_back(temporary);
+    auto alignment =
+        static_cast<int>(std::gcd(kWidestAccess, bytesOf(real) * shape.back().divisor));
+    bindings[name] = BindingAttr::get(context, real, names.back(), alignment, /*mappable=*/false);
+    createBuffer(atEnd, func.getLoc(), name, real, names, shape);
   }
 
   /// The tensor as a function sees it whose sequences are segments, or whose tokens are.
@@ -81,14 +76,12 @@ private:
     SmallVector<StringRef> leading{kBatchAxis, kTimeAxis, func.getHeadAxis()};
     if (!areTokens)
       leading.erase(leading.begin() + 1);
-    return {name, dimsNamed(context, leading, features),
-            bindingAttribute(bindings.at(name), context)};
+    return {name, dimsNamed(context, leading, features), bindings.at(name)};
   }
 
   static void addOutput(FuncOp own, Value value, const Port &port) {
     OpBuilder b = OpBuilder::atBlockEnd(own.getBody());
-    OutputOp::create(b, value.getLoc(), value, port.name, port.dims, nullptr, nullptr, nullptr,
-                     nullptr, port.binding);
+    port.createOutput(b, value);
   }
 
   static Value addInput(FuncOp own, const Port &port) {
@@ -100,9 +93,9 @@ private:
   /// their true values, and the others from zero.
   OwningOpRef<FuncOp> copyForSegments(ArrayRef<StatePart> known, bool keepsTokens) {
     FuncOp own = func.clone();
-    own->setAttr(kSegmentedAttribute, UnitAttr::get(context));
-    if (isDueSixteenBits(func))
-      own->setAttr(kNarrowAttribute, UnitAttr::get(context));
+    own->setAttr(plan::kSegmentsAttribute, UnitAttr::get(context));
+    if (allowsBf16Intermediates(func))
+      own->setAttr(plan::kNarrowAttribute, UnitAttr::get(context));
     for (auto output : llvm::to_vector(own.getOps<OutputOp>()))
       if (!keepsTokens || !BoundTensor(output).dim(kTimeAxis))
         output.erase();
@@ -116,25 +109,20 @@ private:
     return own;
   }
 
-  /// The steps that `own` becomes get this purpose, unless it is empty.
-  void add(FuncOp own, Signature signature, bool isBackward, const std::string &purpose) {
-    if (!isBackward)
-      own.walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
-    std::ignore = normalize(own);
-    for (auto input : llvm::to_vector(own.getOps<InputOp>()))
-      if (input->use_empty() &&
-          !(isBackward && signature.tensors.contains(gradientOf(input.getName()))))
+  /// Appends a recurrence. With `wanted`, it is the function's backward pass for those gradients.
+  void add(OwningOpRef<FuncOp> own, StringRef purpose, DictionaryAttr wanted = {}) {
+    if (!wanted)
+      own->walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
+    // This cannot fail, since the outputs of tokens are those of a function that was normalized.
+    std::ignore = normalize(*own);
+    for (auto input : llvm::to_vector(own->getOps<InputOp>()))
+      if (input->use_empty() && !(wanted && wanted.contains(gradientName(input.getName()))))
         input.erase();
-    CompileOptions options = whole.options;
-    options.backward = isBackward;
-    if (own.getStage() || interfaceOf(own).takesStrips)
-      options.form = Form::Serial, options.chunk = 0;
-    size_t first = plan.steps.size();
-    solve({own, std::move(signature), options});
-    isChunked |= plan.form == "chunked";
-    for (Step &step :
-         MutableArrayRef(plan.steps).drop_front(purpose.empty() ? plan.steps.size() : first))
-      step.purpose = purpose;
+    // A chain has few steps, and a function whose states are all vectors has no chunked form.
+    bool isSerial = plan::Work::of(*own).overSegments || interfaceOf(*own).takesStrips;
+    StringAttr text = purpose.empty() ? StringAttr() : atEnd.getStringAttr(purpose);
+    auto recurrence = plan::RecurrenceOp::create(atEnd, func.getLoc(), text, wanted, isSerial);
+    recurrence.getRegion().emplaceBlock().push_back(own.release());
   }
 
   /// Finds N and M of the last of these states.
@@ -146,22 +134,22 @@ private:
     OwningOpRef<FuncOp> offset = copyForSegments(parts.drop_back(), false);
     addOutput(*offset, findRecurrence(*offset)->getResult(part.index), port(names.end, part.axes));
     dropUnusedStates(*offset);
-    add(*offset, whole.signature, false, "what each segment adds to a state");
+    add(std::move(offset), "what each segment adds to a state");
 
     std::string old = (part.mixed + kOldSuffix).str();
     declare(names.transition,
             part.mixed.empty() ? part.factorAxes : SmallVector<StringRef>{old, part.mixed});
     OwningOpRef<FuncOp> transition = copyForSegments(parts.drop_back(), false);
     makeTransition(*transition, part, names.transition)
-        .setBindingAttr(bindingAttribute(bindings.at(names.transition), context));
-    add(*transition, whole.signature, false, "what each segment keeps of that state");
+        .setBindingAttr(bindings.at(names.transition));
+    add(std::move(transition), "what each segment keeps of that state");
   }
 
   /// The backward pass of segments, given the adjoints at their ends of the `seeded` states.
   OwningOpRef<FuncOp> copyForAdjoints(ArrayRef<StatePart> parts, ArrayRef<StatePart> seeded) {
     OwningOpRef<FuncOp> own = copyForSegments(parts, true);
     for (const StatePart &part : seeded) {
-      Port seed = port(gradientOf(Names(part).end), part.axes);
+      Port seed = port(gradientName(Names(part).end), part.axes);
       seed.name = Names(part).end;
       addOutput(*own, findRecurrence(*own)->getResult(part.index), seed);
     }
@@ -171,14 +159,14 @@ private:
   /// Finds N′.
   void summarizeAdjoint(ArrayRef<StatePart> parts, size_t which) {
     Names names(parts[which]);
-    declare(gradientOf(names.end), parts[which].axes);
+    declare(gradientName(names.end), parts[which].axes);
     OwningOpRef<FuncOp> own = copyForAdjoints(parts, parts.drop_front(which + 1));
     if (own->getOps<OutputOp>().empty())
       return;
-    declare(gradientOf(names.start), parts[which].axes);
-    Signature signature = whole.signature;
-    signature.tensors = {*bindings.find(gradientOf(names.start))};
-    add(*own, signature, true, "what each segment adds to a state's gradient");
+    declare(gradientName(names.start), parts[which].axes);
+    std::string name = gradientName(names.start);
+    add(std::move(own), "what each segment adds to a state's gradient",
+        atEnd.getDictionaryAttr(atEnd.getNamedAttr(name, bindings.at(name))));
   }
 
   /// Forwards s ← M s + N, or backwards Λ ← Mᵀ Λ + N′, with a token for each segment.
@@ -186,8 +174,8 @@ private:
     Names names(part);
     OwningOpRef<FuncOp> own = func.clone();
     own->removePackedAttr();
-    own.get()->removeAttr(kDecodeAttribute);
-    Stage{.reverse = isReverse}.applyTo(*own);
+    own.get()->removeAttr(plan::kDecodeAttribute);
+    plan::Work{.reverse = isReverse, .overSegments = true}.applyTo(*own);
     SmallVector<StringRef> features = part.factorAxes;
     if (!part.mixed.empty())
       features = {addOldAxis(*own, part.mixed), part.mixed};
@@ -196,10 +184,10 @@ private:
     Algebra b(old, axes);
     Value init = old.getInits()[part.index];
     if (isReverse)
-      init = part.output ? addInput(*own, {gradientOf(part.output.getName()), part.output.getDims(),
-                                           part.output.getBindingAttr()})
+      init = part.output ? addInput(*own, {gradientName(part.output.getName()),
+                                           part.output.getDims(), part.output.getBindingAttr()})
                          : b.number(0);
-    std::string added = isReverse ? gradientOf(names.start) : names.end;
+    std::string added = isReverse ? gradientName(names.start) : names.end;
     Value term = bindings.contains(added) ? addInput(*own, port(added, part.axes, true)) : Value();
     Port matrix = port(names.transition, features, true);
     bool isTransposed = isReverse && !part.mixed.empty();
@@ -207,6 +195,8 @@ private:
       matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[0],
                                         matrix.binding.getAlignment(), false);
     Value factor = addInput(*own, matrix);
+    if (isTransposed)
+      factor.getDefiningOp()->setAttr(plan::kTransposedAttribute, b.getUnitAttr());
 
     auto scan = ScanOp::create(b, SmallVector<Type>(2, b.getF32Type()), init,
                                b.getArrayAttr(old.getStateAxes()[part.index]));
@@ -220,81 +210,104 @@ private:
     while (&own->getBody()->back() != scan)
       own->getBody()->back().erase();
     addOutput(*own, scan.getResult(1),
-              port(isReverse ? gradientOf(names.end) : names.start, part.axes, true));
+              port(isReverse ? gradientName(names.end) : names.start, part.axes, true));
     if (std::optional<Port> last = resultOf(part, isReverse))
       addOutput(*own, scan.getResult(0), *last);
-
-    size_t first = plan.steps.size();
-    add(*own, whole.signature, false,
+    add(std::move(own),
         isReverse ? "that gradient at each segment's end" : "that state at each segment's start");
-    for (Step &step : MutableArrayRef(plan.steps).drop_front(first))
-      stepOverSegments(step.variants[0].kernel, isTransposed ? matrix.name : "", features);
   }
 
   /// The caller's tensor that takes the end of a chain, if there is one.
   std::optional<Port> resultOf(StatePart &part, bool isReverse) {
-    if (!whole.options.backward && part.output)
+    if (!gradients && part.output)
       return Port{part.output.getName().str(), part.output.getDims(), part.output.getBindingAttr()};
     if (!isReverse || !part.input)
       return std::nullopt;
-    auto wanted = whole.signature.tensors.find(gradientOf(part.input.getName()));
-    if (wanted == whole.signature.tensors.end())
+    std::string name = gradientName(part.input.getName());
+    auto binding = gradients.getAs<BindingAttr>(name);
+    if (!binding)
       return std::nullopt;
-    return Port{wanted->first, part.input.getDims(), bindingAttribute(wanted->second, context)};
+    return Port{name, part.input.getDims(), binding};
   }
 
-  /// Gives a chain's kernel the whole sequences as its batch, and their segments as its tokens.
-  void stepOverSegments(Kernel &kernel, const std::string &transposed, ArrayRef<StringRef> sides) {
-    for (Count &count : kernel.grid)
-      if (count.size == kSequenceCount)
-        count.size = kWholeCount;
-    for (Argument &argument : kernel.arguments) {
-      std::string &axis = argument.axis;
-      if (argument.kind == Argument::Kind::Size)
-        axis = axis == kTimeAxis ? kSegmentCount : axis == kSequenceCount ? kWholeCount : axis;
-      else if (argument.tensor == transposed && llvm::is_contained(sides, axis))
-        axis = sides[axis == sides[0] ? 1 : 0];
-      else if (bindings.contains(argument.tensor))
-        axis = axis == kBatchAxis ? kWholeCount : axis == kTimeAxis ? kBatchAxis : axis;
-    }
-  }
-
-  /// Whatever is wanted beside what the chains write.
+  /// Adds the step itself on every segment, for whatever is wanted beside what the chains write.
   void finish(ArrayRef<StatePart> parts) {
-    bool isBackward = whole.options.backward;
-    OwningOpRef<FuncOp> own =
-        isBackward ? copyForAdjoints(parts, parts) : copyForSegments(parts, true);
-    Signature signature = whole.signature;
+    if (!gradients) {
+      OwningOpRef<FuncOp> own = copyForSegments(parts, /*keepsTokens=*/true);
+      if (!own->getOps<OutputOp>().empty())
+        add(std::move(own), "");
+      return;
+    }
+    NamedAttrList wanted(gradients);
     for (StatePart part : parts)
       if (part.input)
-        signature.tensors.erase(gradientOf(part.input.getName()));
-    auto isWanted = [&](InputOp x) { return signature.tensors.contains(gradientOf(x.getName())); };
-    if (isBackward ? llvm::any_of(own->getOps<InputOp>(), isWanted)
-                   : !own->getOps<OutputOp>().empty())
-      add(*own, signature, isBackward, "");
+        wanted.erase(gradientName(part.input.getName()));
+    if (!wanted.empty())
+      add(copyForAdjoints(parts, parts), "", wanted.getDictionary(context));
   }
 
-  const Problem &whole;
   FuncOp func;
+  DictionaryAttr gradients;
   MLIRContext *context;
-  Plan &plan;
-  function_ref<void(const Problem &)> solve;
-  std::map<std::string, TensorBinding> bindings;
-  bool isChunked = false;
+  OpBuilder atEnd;
+  Type real;
+  std::map<std::string, BindingAttr> bindings;
 };
 
-} // namespace
+bool hasCheckpoints(FuncOp func) {
+  auto indices = func->getAttrOfType<DictionaryAttr>(plan::kIndicesAttribute);
+  return indices && indices.contains(kCheckpointSlots);
+}
 
-std::optional<Obstacle> planSegments(const Problem &whole, Plan &plan,
-                                     function_ref<void(const Problem &)> solve) {
-  OwningOpRef<FuncOp> func = FuncOp(whole.func).clone();
-  if (whole.signature.indices.contains(kCheckpointSlots))
-    return Obstacle{func->getLoc(), "checkpoints are written in order; ask for one segment"};
-  auto found = findAffineParts(*func);
+/// Adds the program for segments after the one for whole sequences, or says why there is none.
+std::optional<Obstacle> addSegments(plan::RecurrenceOp whole, FuncOp func) {
+  if (hasCheckpoints(func))
+    return Obstacle{func.getLoc(), "checkpoints are written in order; ask for one segment"};
+  OwningOpRef<FuncOp> copy = func.clone();
+  auto found = findAffineParts(*copy);
   if (auto *obstacle = std::get_if<Obstacle>(&found))
     return *obstacle;
-  SegmentPlanner(whole, *func, plan, solve).run(std::get<0>(found));
+  OpBuilder b(func.getContext());
+  b.setInsertionPointAfter(whole->getParentOp());
+  auto program = plan::ProgramOp::create(b, func.getLoc(), plan::ProgramKind::Segments, nullptr);
+  program.getRegion().emplaceBlock();
+  SegmentProgram(program, *copy, whole.getGradientsAttr()).build(std::get<0>(found));
   return std::nullopt;
 }
 
+LogicalResult splitTime(FuncOp func) {
+  auto whole = dyn_cast<plan::RecurrenceOp>(func->getParentOp());
+  if (!whole || cast<plan::ProgramOp>(whole->getParentOp()).getKind() != plan::ProgramKind::Whole)
+    return success();
+  if (hasCheckpoints(func))
+    if (std::optional<Obstacle> obstacle = findUnpooledState(func))
+      return emitError(obstacle->location, "there are no checkpoints: ") << obstacle->reason;
+
+  plan::SplitRequest request = plan::optionsOf(func).getSplit();
+  bool isRequired = request == plan::SplitRequest::Always;
+  if (request == plan::SplitRequest::Never || (!isRequired && isStateless(func)))
+    return success();
+  std::optional<Obstacle> obstacle = addSegments(whole, func);
+  if (isRequired && obstacle)
+    return emitError(obstacle->location, "time cannot be split: ") << obstacle->reason;
+  if (isRequired)
+    whole->getParentOp()->erase();
+  return success();
+}
+
+} // namespace
+
+#define GEN_PASS_DEF_PLANSPLITTIME
+#include "lowering/split/Passes.h.inc"
+
+namespace {
+
+struct PlanSplitTime : impl::PlanSplitTimeBase<PlanSplitTime> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), splitTime)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace recurc

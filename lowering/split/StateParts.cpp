@@ -1,7 +1,7 @@
 #include "lowering/split/StateParts.h"
 
 #include "dialect/contract/Indices.h"
-#include "lowering/analysis/LinearForm.h"
+#include "lowering/analysis/StateAnalysis.h"
 #include "lowering/chunk/Rewrites.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -13,26 +13,6 @@ using namespace recurc::rec;
 
 namespace recurc {
 namespace {
-
-/// The values of the step that `roots` need.
-DenseSet<Value> neededBy(ValueRange roots, Block &body) {
-  DenseSet<Value> needed(roots.begin(), roots.end());
-  for (Operation &op : llvm::reverse(body.without_terminator()))
-    if (needed.contains(op.getResult(0)))
-      needed.insert_range(op.getOperands());
-  return needed;
-}
-
-/// The ops through which a state reaches its next value, in order.
-SmallVector<Operation *> pathOf(ScanOp scan, unsigned index) {
-  DenseSet<Value> dependent = dependentsOf(scan.getStates()[index]),
-                  needed = neededBy(scan.getNextStates()[index], *scan.getBody());
-  SmallVector<Operation *> path;
-  for (Operation &op : scan.getBody()->without_terminator())
-    if (dependent.contains(op.getResult(0)) && needed.contains(op.getResult(0)))
-      path.push_back(&op);
-  return path;
-}
 
 bool readsTensor(Value value) {
   Operation *op = value.getDefiningOp();
@@ -75,31 +55,20 @@ std::variant<SmallVector<StatePart>, Obstacle> findPlainParts(FuncOp func) {
 /// Fills in the structure of M.
 std::optional<Obstacle> analyzeStep(StatePart &part, ScanOp scan, AxisAnalysis &axes) {
   Value state = scan.getStates()[part.index];
-  DenseSet<Value> dependent = dependentsOf(state);
+  StateAnalysis analysis(state);
+  if (Operation *op = analysis.findNonAffineOp())
+    return Obstacle{op->getLoc(), "this op is not linear in the state"};
+  part.period = analysis.period();
   AxisSet mixed, factors;
-  bool isScaled = false;
-  for (Operation *op : pathOf(scan, part.index)) {
-    auto varies = [&](int i) { return dependent.contains(op->getOperand(i)); };
-    bool isSum = isa<arith::AddFOp, arith::SubFOp>(op);
-    bool isLinear =
-        TypeSwitch<Operation *, bool>(op)
-            .Case<arith::NegFOp, PartnerOp>([](auto) { return true; })
-            .Case<arith::MulFOp, ContractOp>([&](auto) { return varies(0) != varies(1); })
-            .Case<arith::DivFOp, RotateOp>([&](auto) { return !varies(1); })
-            .Case([&](arith::SelectOp) { return !varies(0); })
-            .Case([&](WrapOp wrap) {
-              part.period = wrap.getPeriodAttr();
-              return !isScaled && wrap.getResult() == scan.getNextStates()[part.index];
-            })
-            .Default(isSum);
-    if (!isLinear)
-      return Obstacle{op->getLoc(), "this op is not linear in the state"};
-    isScaled |= !isSum || varies(0) == varies(1) || (isa<arith::SubFOp>(op) && varies(1));
+  for (Operation *op : analysis.pathToNext()) {
     for (StringRef key : {"axis", "along"})
       if (auto name = op->getAttrOfType<StringAttr>(key))
         mixed = mixed | (axes.of(state) & AxisSet{axes.axis(name)});
-    for (Value operand : op->getOperands().take_front(isSum ? 0 : isa<arith::SelectOp>(op) ? 1 : 2))
-      if (!dependent.contains(operand))
+    // What is added to the state belongs to N. Of a select, only the condition is a factor.
+    if (isa<arith::AddFOp, arith::SubFOp>(op))
+      continue;
+    for (Value operand : op->getOperands().take_front(isa<arith::SelectOp>(op) ? 1 : 2))
+      if (!analysis.reaches(operand))
         factors = factors | (axes.of(operand) & axes.of(state)).features();
   }
   if (!mixed.empty() && (mixed | factors).size() > 1)
@@ -166,21 +135,13 @@ std::variant<SmallVector<StatePart>, Obstacle> findAffineParts(FuncOp func) {
     return found;
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
-  SmallVector<StatePart> waiting = std::get<0>(found), ordered;
-  while (!waiting.empty()) {
-    auto *next = llvm::find_if(waiting, [&](const StatePart &part) {
-      DenseSet<Value> needed = neededBy(scan.getNextStates()[part.index], *scan.getBody());
-      return llvm::none_of(waiting, [&](const StatePart &other) {
-        return &other != &part && needed.contains(scan.getStates()[other.index]);
-      });
-    });
-    if (next == waiting.end())
-      return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
-    if (std::optional<Obstacle> obstacle = analyzeStep(*next, scan, axes))
+  SmallVector<StatePart> ordered;
+  for (unsigned index : orderStates(scan))
+    if (std::optional<Obstacle> obstacle =
+            analyzeStep(ordered.emplace_back(std::get<0>(found)[index]), scan, axes))
       return *obstacle;
-    ordered.push_back(*next);
-    waiting.erase(next);
-  }
+  if (ordered.size() != scan.getInits().size())
+    return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
   return ordered;
 }
 
@@ -239,7 +200,7 @@ OutputOp makeTransition(FuncOp func, const StatePart &part, StringRef name) {
     };
     IRMapping tangents;
     tangents.map(old.getStates()[part.index], state);
-    for (Operation *op : pathOf(old, part.index)) {
+    for (Operation *op : StateAnalysis(old.getStates()[part.index]).pathToNext()) {
       auto operands =
           llvm::map_to_vector(op->getOperands(), [&](Value x) { return tangents.lookupOrNull(x); });
       if (isa<WrapOp>(op) ||

@@ -140,8 +140,8 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
     const Spec &spec = *required(handle, "spec").spec;
     const Config &config = orDefault(given);
     recurc_text *&result = required(output, "output");
-    if (level < RECURC_LEVEL_REC || level > RECURC_LEVEL_CODE)
-      throw invalid("unknown level; use one of RECURC_LEVEL_REC to RECURC_LEVEL_CODE");
+    if (level < RECURC_LEVEL_REC || level > RECURC_LEVEL_PLAN)
+      throw invalid("unknown level; use one of RECURC_LEVEL_REC to RECURC_LEVEL_PLAN");
     auto [signature, options] = problemOf(spec, config, tensorsFrom(tensors, count));
     Binary binary = compileSpec(spec, signature, options, level);
     if (plan != nullptr) {

@@ -35,7 +35,10 @@ nlohmann::json summarizeSpec(const Spec &spec) {
 
 Binary compileSpec(const Spec &spec, const Signature &signature, const CompileOptions &options,
                    recurc_level level) {
-  Compiled compiled = compile(sourceOf(spec), signature, options, static_cast<Level>(level));
+  // By recurc_level, whose numbers are fixed and so are not in the pipeline's order.
+  constexpr std::array kLevels{Level::Rec, Level::Chunk, Level::Tile,
+                               Level::Gpu, Level::Code,  Level::Plan};
+  Compiled compiled = compile(sourceOf(spec), signature, options, kLevels.at(level));
   return {std::move(compiled.plan), std::move(compiled.output)};
 }
 

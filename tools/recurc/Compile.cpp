@@ -69,6 +69,7 @@ void compile(const Request &request) {
     throw std::runtime_error("--emit spirv needs --target vulkan");
   const std::map<std::string, recurc_level> levels{{"rec", RECURC_LEVEL_REC},
                                                    {"chunk", RECURC_LEVEL_CHUNK},
+                                                   {"plan", RECURC_LEVEL_PLAN},
                                                    {"tile", RECURC_LEVEL_TILE},
                                                    {"gpu", RECURC_LEVEL_GPU}};
   recurc_level level = levels.contains(request.emit) ? levels.at(request.emit) : RECURC_LEVEL_CODE;

@@ -38,7 +38,8 @@ public:
     compiler
         .add_option("--emit", request.emit,
                     "What to write; by default PTX, SPIR-V, or an object file for the CPU")
-        ->check(CLI::IsMember({"rec", "chunk", "tile", "gpu", "ptx", "cubin", "spirv", "bundle"}));
+        ->check(CLI::IsMember(
+            {"rec", "chunk", "plan", "tile", "gpu", "ptx", "cubin", "spirv", "bundle"}));
     compiler
         .add_option("-o,--out", request.output, "The file to write, or - for the standard output")
         ->required();

@@ -1,7 +1,7 @@
 // From a CPU kernel to an object file.
 
-#include "lowering/pipeline/Backends.h"
-#include "lowering/pipeline/Compiler.h"
+#include "lowering/target/cpu/Host.h"
+
 #include "lowering/target/llvm/CodeGen.h"
 
 #include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
@@ -38,8 +38,8 @@ LogicalResult rewriteMath(ModuleOp module, bool isDouble) {
 
 } // namespace
 
-FailureOr<std::string> emitHostObject(ModuleOp module, const CompileOptions &options) {
-  if (failed(rewriteMath(module, options.doublePrecision)))
+FailureOr<std::string> emitHostObject(ModuleOp module, HostOptions options) {
+  if (failed(rewriteMath(module, options.isDouble)))
     return emitError(module.getLoc(), "cannot lower the math ops for the CPU");
   PassManager passes(module.getContext());
 
@@ -60,7 +60,5 @@ FailureOr<std::string> emitHostObject(ModuleOp module, const CompileOptions &opt
     return emitError(module.getLoc(), llvm::toString(object.takeError()));
   return *object;
 }
-
-std::string hostDescription() { return hostMachine().processor + " " + hostMachine().features; }
 
 } // namespace recurc

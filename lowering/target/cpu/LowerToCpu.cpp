@@ -1,11 +1,12 @@
 // One call of a CPU kernel takes one sequence through one head, or through a strip of heads. The
 // serial form is the chunked one without the axis T.
 #include "dialect/contract/Interface.h"
-#include "lowering/pipeline/Backends.h"
-
+#include "lowering/plan/Launches.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/support/Forms.h"
 #include "lowering/support/Types.h"
 #include "lowering/target/cpu/Evaluator.h"
+#include "lowering/target/cpu/Passes.h"
 #include "lowering/target/cpu/Storage.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -17,7 +18,7 @@ using namespace recurc::rec;
 namespace recurc::cpu {
 namespace {
 
-constexpr int kDefaultChunk = 16, kChannelStrip = 256, kPiecesInBlock = 1024;
+constexpr int kChannelStrip = 256, kPiecesInBlock = 1024;
 constexpr int64_t kMaxScratchBytes = int64_t{1} << 30;
 
 /// Each argument is read from the array at the kernel's start.
@@ -34,9 +35,9 @@ Frame::Declare argumentsOf(Block &entry) {
 class KernelEmitter {
 public:
   KernelEmitter(Frame &frame, Code &b, Block &entry, Type real, int chunkTokens)
-      : frame(frame), stage(frame.stage), axes(frame.axes), b(b), entry(entry),
+      : frame(frame), work(frame.work), axes(frame.axes), b(b), entry(entry),
         recurrence(findRecurrence(frame.func)), conv(dyn_cast<ConvOp>(recurrence)), real(real),
-        chunkTokens(chunkTokens), strip(conv ? kChannelStrip : stage.strip),
+        chunkTokens(chunkTokens), strip(conv ? kChannelStrip : frame.func.stripHeads()),
         arrays(b, entry.getArgument(2), real), values(b, arrays, axes, real) {
     for (auto op : frame.func.getOps<ConvAdjointOp>())
       adjoint = op;
@@ -54,16 +55,15 @@ public:
     run(before);
     startStates();
     Value length = b.widen(sequence.length);
-    if (conv && stage.parallel)
+    if (conv && work.parallel)
       runConvolutionSpan(length);
-    else if (stage.span == 0 || stage.parallel)
+    else if (work.span == 0 || work.parallel)
       runTokens(b.i64(0), length);
     else
-      walk(b.ceilDiv(length, stage.span), stage.reverse,
-           [&](Value span) { runSpan(span, length); });
+      walk(b.ceilDiv(length, work.span), work.reverse, [&](Value span) { runSpan(span, length); });
     for (auto [output, sum] : sums)
       store(output, [&](const Point &point) { return arrays.load(sum, point); });
-    if (conv && stage.parallel)
+    if (conv && work.parallel)
       b.when(b.equal(sequence.start, sequence.wholeStart), [&] { finishConvolution(); });
     else
       run(after);
@@ -78,13 +78,13 @@ private:
     if (chunkTokens != 0)
       arrays.addAxis(kTime, chunkTokens);
     // A serial loop has no source tokens, and numbers the tokens that it replays instead.
-    if (chunkTokens != 0 || stage.replayed != 0)
-      arrays.addAxis(kSource, chunkTokens != 0 ? chunkTokens : stage.span);
+    if (chunkTokens != 0 || work.replayed != 0)
+      arrays.addAxis(kSource, chunkTokens != 0 ? chunkTokens : work.span);
     if (adjoint)
-      arrays.addAxis(kSource, stage.span + pastTaps());
+      arrays.addAxis(kSource, work.span + pastTaps());
     AxisSet summed;
     frame.func.walk([&](Operation *op) {
-      if (auto name = op->getAttrOfType<StringAttr>("axis"); name && name != stage.rows)
+      if (auto name = op->getAttrOfType<StringAttr>("axis"); name && name != work.rows)
         summed = (summed | AxisSet{axes.axis(name)}).features();
     });
     for (AxisSet group : {summed, axes.allFeatures() - summed})
@@ -109,7 +109,7 @@ private:
         late.insert(&op);
       } else if (has.has(kTime)) {
         during.push_back(&op);
-      } else if (isa<InputOp, OutputOp>(op) && !stage.parallel && BoundTensor(&op).isPerSpan()) {
+      } else if (isa<InputOp, OutputOp>(op) && !work.parallel && BoundTensor(&op).isPerSpan()) {
         atEdges.push_back(&op);
       } else if (output || llvm::any_of(op.getOperands(), [&](Value x) {
                    return late.contains(x.getDefiningOp());
@@ -128,7 +128,7 @@ private:
     ValueRange inits = conv ? recurrence->getOperands().take_back() : recurrence->getOperands();
     for (auto [index, init] : llvm::enumerate(inits)) {
       states.push_back(values.define(recurrence->getResult(index)));
-      if (index >= static_cast<size_t>(stage.replayed))
+      if (index >= static_cast<size_t>(work.replayed))
         values.copy(init, states.back());
       if (!conv)
         values.stored[body().getArgument(index)] = states.back();
@@ -149,11 +149,11 @@ private:
 
   void runSpan(Value span, Value length) {
     Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
-    Value first = b.mul(span, stage.span), end = b.min(b.add(first, stage.span), length);
-    bool savesLast = stage.reverse && stage.replayed == 0;
+    Value first = b.mul(span, work.span), end = b.min(b.add(first, work.span), length);
+    bool savesLast = work.reverse && work.replayed == 0;
     if (!savesLast)
       run(atEdges);
-    stage.replayed != 0 ? replay(first, end) : runTokens(first, end);
+    work.replayed != 0 ? replay(first, end) : runTokens(first, end);
     if (savesLast)
       run(atEdges);
     sequence.span = firstSpan;
@@ -161,7 +161,7 @@ private:
 
   void runTokens(Value first, Value end) {
     int step = std::max(chunkTokens, 1);
-    walk(b.ceilDiv(b.sub(end, first), step), stage.reverse, [&](Value index) {
+    walk(b.ceilDiv(b.sub(end, first), step), work.reverse, [&](Value index) {
       token = b.add(first, b.mul(index, step));
       for (Axis axis : {kTime, kSource})
         arrays.setCount(axis, b.min(b.sub(end, token), chunkTokens));
@@ -234,9 +234,9 @@ private:
   /// Runs a span forwards and keeps each token's states, then runs the whole step backwards.
   void replay(Value first, Value end) {
     SmallVector<Operation *> forward =
-        opsFor(body().back().getOperands().take_front(stage.replayed));
+        opsFor(body().back().getOperands().take_front(work.replayed));
     SmallVector<Array> history;
-    for (int i = 0; i < stage.replayed; ++i) {
+    for (int i = 0; i < work.replayed; ++i) {
       values.copy(recurrence->getOperand(i), states[i]);
       history.push_back(arrays.allocate(states[i].axes | AxisSet{kSource}));
     }
@@ -320,7 +320,7 @@ private:
     Value index = point.index[kTime];
     if (!index)
       return token;
-    return b.add(token, stage.reverse ? b.sub(b.sub(arrays.count(kTime), 1), index) : index);
+    return b.add(token, work.reverse ? b.sub(b.sub(arrays.count(kTime), 1), index) : index);
   }
 
   Value pickToken(Pick pick, const Point &point) {
@@ -355,7 +355,7 @@ private:
   }
 
   Frame &frame;
-  const Stage &stage;
+  const plan::Work &work;
   AxisAnalysis &axes;
   Code &b;
   Block &entry;
@@ -376,46 +376,68 @@ private:
   llvm::MapVector<OutputOp, Array> sums;
 };
 
-} // namespace
-} // namespace recurc::cpu
+StringRef kindOf(Operation *recurrence) {
+  return TypeSwitch<Operation *, StringRef>(recurrence)
+      .Case([](chunk::LoopOp) { return "chunked"; })
+      .Case([](TotalOp) { return "total"; })
+      .Case([](ConvOp) { return "streaming"; })
+      .Default(StringRef("serial"));
+}
 
-LogicalResult recurc::lowerToCpu(FuncOp func, const CompileOptions &options, Plan &plan) {
+LogicalResult emitKernel(FuncOp func) {
+  auto variant = dyn_cast<plan::VariantOp>(func->getParentOp());
+  plan::ChunkingAttr chunking = plan::chunkingOf(func);
+  if (!variant || isa<chunk::LoopOp>(findRecurrence(func)) != static_cast<bool>(chunking))
+    return emitError(func.getLoc(), "this function has no schedule; start again from the spec");
   if (failed(expandToSums(func)))
     return failure();
-  Code b(func.getLoc(), func);
   Operation *recurrence = findRecurrence(func);
-  int chunk = 0;
-  if (isa<chunk::LoopOp>(recurrence))
-    plan.chunk = chunk = options.chunk != 0 ? options.chunk : cpu::kDefaultChunk;
+  int chunk = chunking ? chunking.getTokens() : 0;
+  Code b(func.getLoc(), func.getContext());
+  b.setInsertionPointToEnd(func->getParentOfType<ModuleOp>().getBody());
   Type pointer = LLVM::LLVMPointerType::get(b.getContext());
-  auto function = func::FuncOp::create(b,
-                                       plan.kernelName(chunk != 0                 ? "chunked"
-                                                       : isa<TotalOp>(recurrence) ? "total"
-                                                       : isa<ConvOp>(recurrence)  ? "streaming"
-                                                                                  : "serial"),
+  auto function = func::FuncOp::create(b, kernelName(variant, kindOf(recurrence)),
                                        b.getFunctionType({pointer, b.getI64Type(), pointer}, {}));
+  // The arguments and the scratch memory alias no tensor.
   for (unsigned position : {0, 2})
     function.setArgAttr(position, "llvm.noalias", b.getUnitAttr());
   Block &entry = *function.addEntryBlock();
   b.setInsertionPointToEnd(&entry);
-  Frame frame(func, b, cpu::argumentsOf(entry));
+  Frame frame(func, b, argumentsOf(entry));
   frame.kernel.name = function.getName();
-  Type real = options.doublePrecision ? b.getF64Type() : b.getF32Type();
+  Type real = plan::optionsOf(func).getF64() ? b.getF64Type() : b.getF32Type();
   if (isa<TotalOp>(recurrence)) {
-    cpu::VectorPieces pieces(b, real);
-    Value first = b.mul(entry.getArgument(1), cpu::kPiecesInBlock);
-    b.loop(first, b.add(first, cpu::kPiecesInBlock), 1,
-           [&](Value index) { emitTotal(frame, b, index, cpu::kPiecesInBlock, pieces); });
+    VectorPieces pieces(b, real);
+    Value first = b.mul(entry.getArgument(1), kPiecesInBlock);
+    b.loop(first, b.add(first, kPiecesInBlock), 1,
+           [&](Value index) { emitSumOfPiece(frame, b, index, kPiecesInBlock, pieces); });
   } else {
-    cpu::KernelEmitter(frame, b, entry, real, chunk).emit();
+    KernelEmitter(frame, b, entry, real, chunk).emit();
   }
   func::ReturnOp::create(b);
-  if (frame.kernel.sharedBytes > cpu::kMaxScratchBytes)
+  if (frame.kernel.sharedBytes > kMaxScratchBytes)
     return emitError(func.getLoc(), "one head's values take more than 1 GiB; use smaller feature "
                                     "sizes, or fewer feature axes in one value");
-  plan.steps.back().variants = {
-      {.kernel = frame.kernel,
-       .notes = {std::string("vector loops in ") + (real.isF64() ? "f64" : "f32")}}};
-  func.erase();
+  replaceByKernel(variant, frame.kernel);
   return success();
 }
+
+} // namespace
+} // namespace recurc::cpu
+
+namespace recurc {
+
+#define GEN_PASS_DEF_CPUFROMSTAGES
+#include "lowering/target/cpu/Passes.h.inc"
+
+namespace {
+
+struct CpuFromStages : impl::CpuFromStagesBase<CpuFromStages> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), cpu::emitKernel)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

@@ -1,5 +1,5 @@
-#include "lowering/pipeline/Backends.h"
-#include "lowering/target/Target.h"
+#include "lowering/target/nvidia/EmitPtx.h"
+
 #include "lowering/target/llvm/CodeGen.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"

@@ -1,7 +1,8 @@
 // From the gpu level to a SPIR-V module. Device pointers become 64-bit addresses, and shared memory
 // one array of words. A kernel's arguments are a uniform buffer of 64-bit numbers after the address
 // of the zeros, and its push constants are its first block and its slab.
-#include "lowering/pipeline/Backends.h"
+#include "lowering/target/spirv/EmitSpirv.h"
+
 #include "lowering/support/Types.h"
 #include "lowering/target/spirv/SpirvThread.h"
 

@@ -42,7 +42,8 @@ enum {
   RECURC_LEVEL_CHUNK,
   RECURC_LEVEL_TILE,
   RECURC_LEVEL_GPU,
-  RECURC_LEVEL_CODE
+  RECURC_LEVEL_CODE,
+  RECURC_LEVEL_PLAN /* between the chunk and tile levels */
 };
 
 typedef struct recurc_device {

@@ -4,18 +4,24 @@
 // together, each element by one thread: some before the group's steps, and the rest after.
 #pragma once
 
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
 #include "dialect/tile/TileOps.h"
+#include "lowering/support/Obstacle.h"
 #include "lowering/target/Target.h"
 
 #include "llvm/ADT/SetVector.h"
 
 #include <map>
+#include <set>
 
 namespace recurc::schedule {
 
-struct SerialPlan {
-  SerialPlan(rec::FuncOp func, const Target &target);
+struct SerialSchedule {
+  static SerialSchedule choose(rec::FuncOp func, const Target &target);
+  /// Empty if the attribute does not suit the function, as in a plan that has been edited.
+  static std::optional<SerialSchedule> of(rec::FuncOp func, plan::SerialAttr attribute);
+  [[nodiscard]] plan::SerialAttr toAttribute() const;
 
   /// The elements along an axis that a thread holds in a step, and that its block does.
   [[nodiscard]] int perThread(rec::Axis axis) const;
@@ -32,8 +38,8 @@ struct SerialPlan {
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
   /// What a multiprocessor should have room for, and the shared memory that this leaves each.
-  [[nodiscard]] int blocksPerProcessor() const;
-  [[nodiscard]] int mostSharedBytes(const Target &target) const;
+  [[nodiscard]] int blocksPerSm() const;
+  static int mostSharedBytes(int blocksPerSm, const Target &target);
 
   /// The layout of a step, with every axis of a token.
   [[nodiscard]] tile::LayoutAttr stepLayout() const;
@@ -46,7 +52,9 @@ struct SerialPlan {
 
   mutable rec::AxisAnalysis axes;
   mutable rec::ScanOp scan;
-  rec::Stage stage;
+  plan::Work work;
+  /// The heads that a block takes.
+  int strip;
   bool isForDecode;
   /// A strip never straddles two groups of heads, so where there are groups it is never cut short.
   bool hasWholeStrips = false;
@@ -58,7 +66,7 @@ struct SerialPlan {
   /// The elements that a thread holds along it.
   int splitRun = 1;
   /// The op, if the step has one.
-  rec::ApplyOp applied;
+  mutable rec::ApplyOp applied;
   int threadBits = 0;
   /// The most elements of one value that a thread holds in a step, and in a group.
   int64_t registers = 0, groupElements = 0;
@@ -78,6 +86,20 @@ struct SerialPlan {
   llvm::SetVector<mlir::Value> staged, exported;
 
 private:
+  /// Finds what does not depend on any choice.
+  explicit SerialSchedule(rec::FuncOp func);
+
+  /// The axes of a step's tiles.
+  struct Shapes {
+    /// Those of each tile that a thread holds during a step.
+    std::set<rec::AxisSet> tiles{{}};
+    /// Those that any tile has, and those that blocks may divide: no op moves data along them.
+    rec::AxisSet used, independent;
+  };
+  [[nodiscard]] Shapes findShapes(rec::FuncOp func) const;
+  /// The elements of such a tile that a thread holds.
+  [[nodiscard]] int64_t registersFor(rec::AxisSet shape) const;
+  [[nodiscard]] rec::AxisSet largestTile(const Shapes &shapes) const;
   void spread(rec::FuncOp func, const Target &target);
   /// With few tokens the states' traffic is all the cost, so lanes follow their contiguous axis.
   void followMemory(rec::FuncOp func);
@@ -87,5 +109,9 @@ private:
   void divide();
   bool fit(int sharedBytes);
 };
+
+/// Gives a stage with a scan its variant, or says why there is none. The stage's function is left
+/// for the caller to erase.
+std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &target);
 
 } // namespace recurc::schedule

@@ -1,9 +1,9 @@
-#include "lowering/schedule/SerialPlan.h"
+#include "lowering/schedule/SerialSchedule.h"
 
-#include "lowering/kernel/Frame.h"
+#include "lowering/rec/Rewrites.h"
+#include "lowering/schedule/Variants.h"
+#include "lowering/support/BoundTensor.h"
 #include "lowering/support/Types.h"
-
-#include <set>
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -15,6 +15,8 @@ namespace {
 using tile::kLaneBits;
 constexpr int kUsualBits = 7;
 constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16, kVectorElements = 8;
+/// Past this many elements of one value in a thread, nearly all of them would be spilled.
+constexpr int64_t kMostRegisters = 1024;
 /// Leaves room for several blocks on a multiprocessor.
 constexpr int kUsualSharedBytes = 44 * 1024;
 
@@ -32,7 +34,7 @@ AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
 
 } // namespace
 
-int SerialPlan::perThread(Axis axis) const {
+int SerialSchedule::perThread(Axis axis) const {
   if (axis == split)
     return splitRun;
   // An even count keeps each pair of partners in one thread.
@@ -40,11 +42,11 @@ int SerialPlan::perThread(Axis axis) const {
   return count > 1 ? count + count % 2 : 1;
 }
 
-int SerialPlan::groupBits(Axis axis) const {
+int SerialSchedule::groupBits(Axis axis) const {
   return std::min<int>(innerBits, llvm::Log2_32_Ceil(extent(axis)));
 }
 
-int SerialPlan::columns(AxisSet has) const {
+int SerialSchedule::columns(AxisSet has) const {
   SmallVector<Axis> inner = (has & axes.tiled()).list();
   if (inner.empty())
     return 1;
@@ -54,14 +56,14 @@ int SerialPlan::columns(AxisSet has) const {
 }
 
 /// Where a warp's lanes lie along tokens, rows that start in different banks save it time.
-int SerialPlan::pitch(AxisSet has) const {
+int SerialSchedule::pitch(AxisSet has) const {
   SmallVector<Axis> inner = (has & axes.tiled()).list();
   if (!isTimeMajor || columns(has) % 8 != 0)
     return columns(has);
   return columns(has) + (columns(has) <= kWarpSize ? std::gcd(perThread(inner[0]), 4) : 4);
 }
 
-int SerialPlan::partsOf(Value value) const {
+int SerialSchedule::partsOf(Value value) const {
   auto sum = value.getDefiningOp<ContractOp>();
   if (!sum || !exported.contains(value) || llvm::any_of(value.getUsers(), [&](Operation *user) {
         return isa<YieldOp>(user)
@@ -78,13 +80,11 @@ int SerialPlan::partsOf(Value value) const {
   return ownsAllWarps ? threads() >> kLaneBits : 1;
 }
 
-int SerialPlan::bufferBytes(Value value) const {
+int SerialSchedule::bufferBytes(Value value) const {
   return static_cast<int>(llvm::alignTo(4 * partsOf(value) * group * pitch(axes.of(value)), 16));
 }
 
-void SerialPlan::spread(FuncOp func, const Target &target) {
-  bits.clear();
-  threadBits = 0;
+SerialSchedule::Shapes SerialSchedule::findShapes(FuncOp func) const {
   std::set<AxisSet> shapes{{}};
   AxisSet used, free = axes.allFeatures();
   func.getBody()->walk([&](Operation *op) {
@@ -105,16 +105,34 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
     used = used | *shapes.insert(axes.of(state) & axes.tiled()).first;
     free = free & axes.of(state);
   }
-  if (!free.empty() && stage.strip == 1)
-    split = free.list().back();
+  return {shapes, used, free};
+}
+
+int64_t SerialSchedule::registersFor(AxisSet shape) const {
+  uint64_t product = 1;
+  for (Axis axis : shape.list())
+    product = llvm::SaturatingMultiply<uint64_t>(product, perThread(axis));
+  return static_cast<int64_t>(std::min<uint64_t>(product, INT32_MAX));
+}
+
+AxisSet SerialSchedule::largestTile(const Shapes &shapes) const {
+  return std::ranges::max(shapes.tiles, {}, [&](AxisSet shape) { return registersFor(shape); });
+}
+
+void SerialSchedule::spread(FuncOp func, const Target &target) {
+  bits.clear();
+  threadBits = 0;
+  Shapes shapes = findShapes(func);
+  if (!shapes.independent.empty() && strip == 1)
+    split = shapes.independent.list().back();
   // Summed features take the low bits, so that their sums stay within a warp where they can.
-  order = used.list();
+  order = shapes.used.list();
   std::ranges::sort(order, {},
                     [&](Axis axis) { return std::pair(axis == split || axis == kHead, axis); });
   for (Axis axis : order)
-    threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(stage.strip)) : 0;
+    threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(strip)) : 0;
   // Where sums run along both heads and features, a thread that has two heads shuffles less.
-  if (stage.replayed != 0 && isGrouped && stage.strip > 1 && order.size() > 1)
+  if (work.replayed != 0 && isGrouped && strip > 1 && order.size() > 1)
     --threadBits, --bits[kHead];
 
   if (applied) { // a thread takes one row of the matrix, and uses each entry several times
@@ -122,36 +140,33 @@ void SerialPlan::spread(FuncOp func, const Target &target) {
     splitRun = kVectorElements;
     threadBits += bits[rows] = static_cast<int>(
         llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads)));
-  } else if (isForDecode && stage.strip == 1) {
+  } else if (isForDecode && strip == 1) {
     followMemory(func);
   }
 
-  auto count = [&](AxisSet shape) {
-    uint64_t product = 1;
-    for (Axis axis : shape.list())
-      product = llvm::SaturatingMultiply<uint64_t>(product, perThread(axis));
-    return static_cast<int64_t>(std::min<uint64_t>(product, INT32_MAX));
-  };
-  // Halves the longest axis of the largest value, until values are small enough.
+  // Doubles the threads along the longest axis of the largest value, until values are small enough.
   auto shrinkTo = [&](int64_t wanted, int mostBits) {
-    for (AxisSet largest;
-         (registers = count(largest = std::ranges::max(shapes, {}, count))) > wanted &&
-         threadBits < mostBits && threads() < target.mostThreads;
-         ++threadBits)
+    while (true) {
+      AxisSet largest = largestTile(shapes);
+      registers = registersFor(largest);
+      if (registers <= wanted || threadBits >= mostBits || threads() >= target.mostThreads)
+        return;
       ++bits[std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); })];
+      ++threadBits;
+    }
   };
-  if (stage.strip > 1)
+  if (strip > 1)
     shrinkTo(kStripRegisters, kUsualBits + 1);
-  shrinkTo(stage.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, INT_MAX);
+  shrinkTo(work.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, INT_MAX);
   for (; split && !applied && threadBits < kUsualBits && extent(*split) < axes.size(*split);
        ++threadBits)
     ++bits[*split];
   shrinkTo(1, kLaneBits);
   threadBits = std::max(
-      threadBits, stage.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads));
+      threadBits, work.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads));
 }
 
-void SerialPlan::followMemory(FuncOp func) {
+void SerialSchedule::followMemory(FuncOp func) {
   constexpr int kVectorBytes = 16, kLineBits = 3, kRows = 8;
   for (Operation &op : *func.getBody()) {
     if (!isa<InputOp, OutputOp>(op))
@@ -173,12 +188,12 @@ void SerialPlan::followMemory(FuncOp func) {
   }
 }
 
-bool SerialPlan::isWide(Value value) const {
+bool SerialSchedule::isWide(Value value) const {
   Operation *op = value.getDefiningOp();
   return op != nullptr && touchedBy(op, axes).size() > 1;
 }
 
-void SerialPlan::divide() {
+void SerialSchedule::divide() {
   DenseMap<Value, bool> known;
   std::function<bool(Value)> isDependent = [&](Value value) {
     if (auto found = known.find(value); found != known.end())
@@ -222,21 +237,20 @@ void SerialPlan::divide() {
   llvm::for_each(late, needInGroup);
 }
 
-bool SerialPlan::fit(int sharedBytes) {
+bool SerialSchedule::fit(int sharedBytes) {
   int widest = 1;
   for (Axis axis : order)
     widest = std::max(widest, extent(axis));
   // Where a token has only a few numbers, each thread takes all of one token's.
-  bool isThin = stage.parallel && stage.strip == 1 && widest <= (isTimeMajor ? kGroupRegisters : 1);
-  for (group = stage.replayed != 0 ? stage.span : isThin ? threads() : 32; group >= 4; group /= 2) {
-    if (stage.span != 0 && !stage.parallel)
-      group = std::min(group, stage.span);
+  bool isThin = work.parallel && strip == 1 && widest <= (isTimeMajor ? kGroupRegisters : 1);
+  for (group = work.replayed != 0 ? work.span : isThin ? threads() : 32; group >= 4; group /= 2) {
+    if (work.span != 0 && !work.parallel)
+      group = std::min(group, work.span);
 
-    innerBits = isTimeMajor
-                    ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
-                    : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
-                                        widest, stage.strip > 1 ? headsInLane : kVectorElements)),
-                                    kLaneBits);
+    innerBits = isTimeMajor ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
+                            : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
+                                                widest, strip > 1 ? headsInLane : kVectorElements)),
+                                            kLaneBits);
     innerBits = std::max(isThin ? 0 : innerBits, std::min(threadBits - tokenBits(), kLaneBits));
     int bytes = 4 * threads();
     for (Value value : llvm::concat<const Value>(staged, exported))
@@ -244,19 +258,19 @@ bool SerialPlan::fit(int sharedBytes) {
     groupElements = llvm::divideCeilSigned(int64_t{group} * widest, threads());
     if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && groupElements <= kGroupRegisters)
       return true;
-    if (stage.replayed != 0)
+    if (work.replayed != 0)
       break;
   }
   return false;
 }
 
-SerialPlan::SerialPlan(FuncOp func, const Target &target)
-    : axes(func), scan(cast<ScanOp>(findRecurrence(func))), stage(Stage::of(func)),
-      isForDecode(func->hasAttr(kDecodeAttribute)) {
+SerialSchedule::SerialSchedule(FuncOp func)
+    : axes(func), scan(cast<ScanOp>(findRecurrence(func))), work(plan::Work::of(func)),
+      strip(func.stripHeads()), isForDecode(func->hasAttr(plan::kDecodeAttribute)) {
   // The input with the most to read decides.
   int64_t most = 0;
   for (auto input : func.getOps<InputOp>()) {
-    hasWholeStrips |= stage.strip > 1 && !BoundTensor(input).group.empty();
+    hasWholeStrips |= strip > 1 && !BoundTensor(input).group.empty();
     int64_t elements = AxisSet{kHead, kTime}.within(axes.of(input)) ? 1 : 0;
     for (Axis axis : axes.of(input).features().list())
       elements *= axes.size(axis);
@@ -268,41 +282,90 @@ SerialPlan::SerialPlan(FuncOp func, const Target &target)
     }
   }
   func.walk([&](ApplyOp op) { applied = op; });
-  if (!applied && !isForDecode) {
-    divide();
-    spread(func, target);
-    if (fit(target.sharedBytes))
-      return;
-  }
-  group = stage.span != 0 && !stage.parallel ? stage.span : 32;
-  isGrouped = false;
-  staged.clear();
-  exported.clear();
-  split.reset();
-  spread(func, target);
 }
 
-int SerialPlan::blocksPerProcessor() const {
+SerialSchedule SerialSchedule::choose(FuncOp func, const Target &target) {
+  if (SerialSchedule grouped(func); !grouped.applied && !grouped.isForDecode) {
+    grouped.divide();
+    grouped.spread(func, target);
+    if (grouped.fit(target.sharedBytes))
+      return grouped;
+  }
+  SerialSchedule plain(func);
+  plain.isGrouped = false;
+  if (plain.work.span != 0 && !plain.work.parallel)
+    plain.group = plain.work.span;
+  plain.spread(func, target);
+  return plain;
+}
+
+plan::SerialAttr SerialSchedule::toAttribute() const {
+  Builder b(scan.getContext());
+  SmallVector<Attribute> names;
+  SmallVector<int64_t> counts;
+  for (Axis axis : order) {
+    names.push_back(nameOf(axis));
+    counts.push_back(int64_t{1} << bits.at(axis));
+  }
+  return plan::SerialAttr::get(b.getContext(), threads(), b.getArrayAttr(names),
+                               b.getI64ArrayAttr(counts), split ? nameOf(*split) : nullptr,
+                               splitRun, group, isGrouped, isTimeMajor, 1 << innerBits);
+}
+
+std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr attribute) {
+  SerialSchedule result(func);
+  result.threadBits = static_cast<int>(llvm::Log2_32(attribute.getThreads()));
+  result.innerBits = static_cast<int>(llvm::Log2_32(attribute.getInnerLanes()));
+  result.splitRun = attribute.getDividedRun();
+  result.group = attribute.getGroup();
+  result.isGrouped = attribute.getGrouped();
+  result.isTimeMajor = attribute.getTimeMajor();
+  if (result.isGrouped)
+    result.divide();
+
+  Shapes shapes = result.findShapes(func);
+  AxisSet listed;
+  for (auto [name, count] : llvm::zip(attribute.getAxes().getAsValueRange<StringAttr>(),
+                                      attribute.getThreadsAlong().getAsValueRange<IntegerAttr>())) {
+    std::optional<Axis> axis = result.axes.find(name);
+    if (!axis || listed.has(*axis))
+      return std::nullopt;
+    listed = listed | AxisSet{*axis};
+    result.order.push_back(*axis);
+    result.bits[*axis] = static_cast<int>(count.logBase2());
+  }
+  if (StringAttr divided = attribute.getDivided()) {
+    result.split = result.axes.find(divided);
+    if (!result.split || !(shapes.independent & listed).has(*result.split))
+      return std::nullopt;
+  }
+  if (listed != shapes.used)
+    return std::nullopt;
+  result.registers = result.registersFor(result.largestTile(shapes));
+  return result.registers <= kMostRegisters ? std::optional(result) : std::nullopt;
+}
+
+int SerialSchedule::blocksPerSm() const {
   // Small states hide their latency only among many warps, but a replay needs the registers.
   if (threadBits != kUsualBits)
     return 1;
-  if (stage.parallel && isGrouped && !stepwise.empty() && groupElements <= kVectorElements)
+  if (work.parallel && isGrouped && !stepwise.empty() && groupElements <= kVectorElements)
     return 8;
-  if (stage.parallel || (isForDecode && registers <= kUsualRegisters))
+  if (work.parallel || (isForDecode && registers <= kUsualRegisters))
     return 4;
-  return registers > kStripRegisters ? 1 : stage.replayed != 0 ? 4 : 5;
+  return registers > kStripRegisters ? 1 : work.replayed != 0 ? 4 : 5;
 }
 
-int SerialPlan::mostSharedBytes(const Target &target) const {
-  int blocks = blocksPerProcessor(), share = blocks > 1 ? target.sharedBytesFor(blocks) : 0;
+int SerialSchedule::mostSharedBytes(int blocksPerSm, const Target &target) {
+  int share = blocksPerSm > 1 ? target.sharedBytesFor(blocksPerSm) : 0;
   return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
 }
 
-StringAttr SerialPlan::nameOf(Axis axis) const {
+StringAttr SerialSchedule::nameOf(Axis axis) const {
   return StringAttr::get(scan.getContext(), axes.name(axis));
 }
 
-LayoutAttr SerialPlan::stepLayout() const {
+LayoutAttr SerialSchedule::stepLayout() const {
   SmallVector<tile::Digit> own, lanes;
   for (Axis axis : order) {
     own.push_back({nameOf(axis), perThread(axis), 1});
@@ -318,7 +381,7 @@ LayoutAttr SerialPlan::stepLayout() const {
 }
 
 /// Every inner axis takes the same lane bits, so that values without one agree on their layout.
-LayoutAttr SerialPlan::layOutGroup(AxisSet has, int rowBits, bool byTokens) const {
+LayoutAttr SerialSchedule::layOutGroup(AxisSet has, int rowBits, bool byTokens) const {
   StringAttr time = nameOf(kTime);
   SmallVector<tile::Digit> held, inner(rowBits), tokens(threadBits - rowBits);
   for (Axis axis : (has & axes.tiled()).list()) {
@@ -338,17 +401,46 @@ LayoutAttr SerialPlan::layOutGroup(AxisSet has, int rowBits, bool byTokens) cons
   return LayoutAttr::of(scan.getContext(), held, inner);
 }
 
-LayoutAttr SerialPlan::groupLayout(AxisSet has) const {
+LayoutAttr SerialSchedule::groupLayout(AxisSet has) const {
   return layOutGroup(has, innerBits, isTimeMajor);
 }
 
-LayoutAttr SerialPlan::rowLayout(AxisSet has) const {
+LayoutAttr SerialSchedule::rowLayout(AxisSet has) const {
   return layOutGroup(has, std::min(innerBits, std::max(threadBits - tokenBits(), 0)), false);
 }
 
-bool SerialPlan::canRotate(Operation *op) const {
+bool SerialSchedule::canRotate(Operation *op) const {
   return isa<RotateOp>(op) && isGrouped && !isTimeMajor && axes.of(op->getResult(0)).has(kTime) &&
          !stepwise.contains(op->getResult(0));
+}
+
+std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &target) {
+  FuncOp func = stage.getFunction();
+  // Neither rewrite can fail, since no output changes.
+  foldExponentScales(func);
+  std::ignore = normalize(func);
+  SerialSchedule schedule = SerialSchedule::choose(func, target);
+  // Expanding one rotation may move another into the steps, so they are expanded all or none.
+  WalkResult rotations = func.walk([&](Operation *op) {
+    bool needsExpansion = isa<RotateOp, TwistOp>(op) && !schedule.canRotate(op);
+    return needsExpansion ? WalkResult::interrupt() : WalkResult::advance();
+  });
+  if (rotations.wasInterrupted()) {
+    std::ignore = expandToSums(func);
+    schedule = SerialSchedule::choose(func, target);
+  }
+  if (schedule.registers > kMostRegisters)
+    return Obstacle{schedule.scan.getLoc(), "one head's values are too large for a block's "
+                                            "registers; use smaller feature sizes, or the CPU"};
+
+  VariantFields fields{.schedule = schedule.toAttribute(), .blocksPerSm = schedule.blocksPerSm()};
+  fields.notes.push_back("one token at a time, for " + std::to_string(schedule.strip) + " of " +
+                         func.getHeadAxis().str() + " in a block");
+  if (schedule.isGrouped)
+    fields.notes.push_back("what no state needs is computed for " + std::to_string(schedule.group) +
+                           " tokens at once");
+  addVariant(stage, func, fields);
+  return std::nullopt;
 }
 
 } // namespace recurc::schedule

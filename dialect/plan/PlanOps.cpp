@@ -1,0 +1,130 @@
+// The dialect's registration, its syntax and its accessors. Verify.cpp has its rules.
+#include "dialect/plan/PlanOps.h"
+
+using namespace mlir;
+
+namespace recurc::plan {
+namespace {
+
+/// A region of one block, which may be empty.
+ParseResult parseBody(OpAsmParser &parser, Region &region) {
+  if (parser.parseRegion(region))
+    return failure();
+  if (region.empty())
+    region.emplaceBlock();
+  return success();
+}
+
+void printBody(OpAsmPrinter &printer, Operation *, Region &region) { printer.printRegion(region); }
+
+/// As in ["H" / 4, "T", 128].
+ParseResult parseCounts(OpAsmParser &parser, ArrayAttr &counts) {
+  SmallVector<Attribute> parsed;
+  auto parseOne = [&]() -> ParseResult {
+    SMLoc start = parser.getCurrentLocation();
+    std::string size;
+    int64_t divisor = 1;
+    bool isFixed = failed(parser.parseOptionalString(&size));
+    if ((isFixed || succeeded(parser.parseOptionalSlash())) && parser.parseInteger(divisor))
+      return failure();
+    parsed.push_back(parser.getChecked<CountAttr>(start, parser.getContext(), size, divisor));
+    return success(static_cast<bool>(parsed.back()));
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseOne))
+    return failure();
+  counts = parser.getBuilder().getArrayAttr(parsed);
+  return success();
+}
+
+void printCounts(OpAsmPrinter &printer, Operation *, ArrayAttr counts) {
+  printer << "[";
+  llvm::interleaveComma(counts.getAsRange<CountAttr>(), printer, [&](CountAttr count) {
+    if (count.getSize().empty()) {
+      printer << count.getDivisor();
+      return;
+    }
+    printer.printString(count.getSize());
+    if (count.getDivisor() != 1)
+      printer << " / " << count.getDivisor();
+  });
+  printer << "]";
+}
+
+rec::FuncOp functionIn(Block *body) {
+  return body->empty() ? rec::FuncOp() : dyn_cast<rec::FuncOp>(body->front());
+}
+
+} // namespace
+} // namespace recurc::plan
+
+#include "dialect/plan/PlanDialect.cpp.inc"
+#include "dialect/plan/PlanEnums.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialect/plan/PlanAttrs.cpp.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialect/plan/PlanTypes.cpp.inc"
+#define GET_OP_CLASSES
+#include "dialect/plan/PlanOps.cpp.inc"
+
+namespace recurc::plan {
+
+void PlanDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dialect/plan/PlanAttrs.cpp.inc"
+      >();
+  addTypes<BufferType>();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/plan/PlanOps.cpp.inc"
+      >();
+}
+
+OptionsAttr optionsOf(Operation *op) {
+  Operation *module = isa<ModuleOp>(op) ? op : op->getParentOfType<ModuleOp>();
+  if (auto given = module->getAttrOfType<OptionsAttr>(kOptionsAttribute))
+    return given;
+  return OptionsAttr::get(op->getContext(), /*backward=*/false, FormRequest::Auto, /*chunk=*/0,
+                          SplitRequest::Never, /*tf32=*/false, /*narrow=*/false, /*f64=*/false,
+                          /*strip=*/1);
+}
+
+Work Work::of(rec::FuncOp func) {
+  auto work = func->getAttrOfType<WorkAttr>(kWorkAttribute);
+  if (!work)
+    return {};
+  return {work.getReverse(),      work.getSpan(),     work.getParallel(), work.getOverSpans(),
+          work.getOverSegments(), work.getReplayed(), work.getRows(),     work.getCancels()};
+}
+
+void Work::applyTo(rec::FuncOp func) const {
+  func->setAttr(kWorkAttribute, WorkAttr::get(func.getContext(), reverse, span, parallel, overSpans,
+                                              overSegments, replayed, rows, cancels));
+}
+
+void BufferOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  std::string name = getName().str();
+  std::erase(name, '~');
+  bool isNumber = name.empty() || llvm::isDigit(name.front());
+  setName(getResult(), isNumber ? "buffer" + name : name);
+}
+
+rec::FuncOp StageOp::getFunction() { return functionIn(getBody()); }
+rec::FuncOp VariantOp::getFunction() { return functionIn(getBody()); }
+
+StageOp StageOp::getNextStage() {
+  Operation *next = (*this)->getNextNode();
+  while (next != nullptr && !isa<StageOp>(next))
+    next = next->getNextNode();
+  return cast_if_present<StageOp>(next);
+}
+
+Operation *KernelOp::findFunction() {
+  auto module = (*this)->getParentOfType<ModuleOp>();
+  Operation *table = module;
+  for (auto kernels : module.getOps<gpu::GPUModuleOp>())
+    table = kernels;
+  return SymbolTable::lookupSymbolIn(table, getFunctionAttr());
+}
+
+} // namespace recurc::plan

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "dialect/rec/RecOps.h"
+
+#include "mlir/IR/OpImplementation.h"
+
+#include "dialect/plan/PlanDialect.h.inc"
+#include "dialect/plan/PlanEnums.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialect/plan/PlanAttrs.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialect/plan/PlanTypes.h.inc"
+#define GET_OP_CLASSES
+#include "dialect/plan/PlanOps.h.inc"
+
+namespace recurc::plan {
+
+/// The dialect's description in PlanAttrs.td says what each of these means.
+inline constexpr llvm::StringLiteral kSignatureAttribute = "plan.signature",
+                                     kOptionsAttribute = "plan.options",
+                                     kRemarksAttribute = "plan.remarks";
+inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
+                                     kDecodeAttribute = "plan.decode",
+                                     kNarrowAttribute = "plan.narrow",
+                                     kSegmentsAttribute = "plan.segments",
+                                     kWorkAttribute = rec::kWorkAttribute,
+                                     kTransposedAttribute = "plan.transposed",
+                                     kPrecisionAttribute = "plan.precision",
+                                     kChunkingAttribute = "plan.chunking";
+
+/// Whether a tensor lies in the workspace. Otherwise it is the caller's.
+inline bool isBufferName(llvm::StringRef tensor) { return tensor.contains('~'); }
+
+/// Those of the module that is or contains `op`, or the defaults.
+OptionsAttr optionsOf(mlir::Operation *op);
+
+/// Each is null until its pass has run.
+inline PrecisionAttr precisionOf(rec::FuncOp func) {
+  return func->getAttrOfType<PrecisionAttr>(kPrecisionAttribute);
+}
+inline ChunkingAttr chunkingOf(rec::FuncOp func) {
+  return func->getAttrOfType<ChunkingAttr>(kChunkingAttribute);
+}
+
+/// The fields of a `#plan.work`. A function without one has these defaults.
+struct Work {
+  static Work of(rec::FuncOp func);
+  void applyTo(rec::FuncOp func) const;
+
+  bool reverse = false;
+  int span = 0;
+  bool parallel = false;
+  int overSpans = 0;
+  bool overSegments = false;
+  int replayed = 0;
+  mlir::StringAttr rows;
+  bool cancels = false;
+};
+
+} // namespace recurc::plan

@@ -1,0 +1,158 @@
+#ifndef RECURC_PLAN_OPS_TD
+#define RECURC_PLAN_OPS_TD
+
+include "mlir/IR/BuiltinAttributes.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/IR/OpBase.td"
+include "dialect/plan/PlanAttrs.td"
+
+class Plan_Op<string mnemonic, string text, list<Trait> traits = []>
+    : Op<Plan_Dialect, mnemonic, traits> {
+  let summary = text;
+}
+class Plan_RegionOp<string mnemonic, string text, list<Trait> traits = []>
+    : Plan_Op<mnemonic, text, traits # [NoTerminator, SingleBlock, NoRegionArguments]> {
+  let regions = (region SizedRegion<1>:$region);
+  let hasRegionVerifier = 1;
+}
+
+def Plan_ProgramOp : Plan_RegionOp<"program", "Stages that run in order",
+                                   [HasParent<"::mlir::ModuleOp">]> {
+  let description = [{
+    A launch runs either the program for `whole` sequences or the one for `segments`. On a GPU, a call
+    with integer tensors then runs the `index_check`. A stage may read only the buffers that an
+    earlier one has written.
+
+    ```mlir
+    plan.program whole is chunked {
+      %phase = plan.buffer "~0" f32 ["B", "T", "H"] of ["#rows", "T", "H"]
+      plan.stage "the phases" writes(%phase) { ... }
+      plan.stage "the outputs" reads(%phase) { ... }
+    }
+    ```
+  }];
+  let arguments = (ins Plan_ProgramKind:$kind, OptionalAttr<Plan_FormKind>:$form);
+  let assemblyFormat = "$kind (`is` $form^)? attr-dict-with-keyword custom<Body>($region)";
+}
+
+def Plan_RecurrenceOp : Plan_RegionOp<"recurrence", "A function whose form is still open",
+                                      [HasParent<"ProgramOp">]> {
+  let description = [{
+    It holds a `rec.func`, and later a `plan.form` for each way to compute that, best first. With
+    `gradients`, it stands for the function's backward pass: each output is then the gradient that is
+    given of it, and the dictionary binds the gradients that are wanted. `purpose` replaces that of
+    each of its stages. With `serial`, it takes that form whatever the caller has asked for.
+  }];
+  let arguments = (ins OptionalAttr<StrAttr>:$purpose, OptionalAttr<DictionaryAttr>:$gradients,
+                       UnitAttr:$serial);
+  let assemblyFormat = [{
+    ($purpose^)? (`serial` $serial^)? (`gradients` $gradients^)? attr-dict-with-keyword
+    custom<Body>($region)
+  }];
+}
+
+def Plan_FormOp : Plan_RegionOp<"form", "One way to compute a recurrence",
+                                [HasParent<"RecurrenceOp">]> {
+  let description = [{
+    It holds a `rec.func`, and later the buffers and stages that this is cut into. A pass that finds
+    the form impossible empties it, and records the `obstacle` and the op that is in the way.
+    `remarks` reach the user if the form is chosen.
+
+    ```mlir
+    plan.form chunked blocked "this multiplies the state by itself" at loc("step.mlir":7:13) {}
+    ```
+  }];
+  let arguments = (ins Plan_FormKind:$kind, OptionalAttr<StrAttr>:$obstacle,
+                       OptionalAttr<LocationAttr>:$obstacleLocation,
+                       OptionalAttr<StrArrayAttr>:$remarks);
+  let assemblyFormat = [{
+    $kind (`blocked` $obstacle^ `at` $obstacleLocation)? attr-dict-with-keyword custom<Body>($region)
+  }];
+}
+
+def Plan_BufferOp : Plan_Op<"buffer", "A contiguous tensor in the workspace", [
+    ParentOneOf<["ProgramOp", "FormOp"]>,
+    DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>]> {
+  let description = [{
+    Its name has a `~`, as no name in a spec can. It takes memory from the first stage that uses it to
+    the last.
+
+    ```mlir
+    %states = plan.buffer "~2" f32 ["B", "H", "K"] of ["#spans" / 512, "H", 128]
+    ```
+  }];
+  let arguments = (ins StrAttr:$name, TypeAttr:$elementType, StrArrayAttr:$axes, Plan_Counts:$shape);
+  let results = (outs Plan_BufferType:$result);
+  let assemblyFormat = "$name $elementType $axes `of` custom<Counts>($shape) attr-dict";
+  let hasVerifier = 1;
+}
+
+def Plan_StageOp : Plan_RegionOp<"stage", "One launch",
+                                 [ParentOneOf<["ProgramOp", "FormOp"]>, AttrSizedOperandSegments]> {
+  let description = [{
+    It holds a `rec.func`, and once it is scheduled its variants. The function names the stage's
+    buffers in `rec.input` and `rec.output`, as it does the caller's tensors. `chunked` marks a stage
+    whose scan is to become a `chunk.loop`.
+  }];
+  let arguments = (ins StrAttr:$purpose, UnitAttr:$chunked, Variadic<Plan_BufferType>:$reads,
+                       Variadic<Plan_BufferType>:$writes);
+  let assemblyFormat = [{
+    $purpose (`chunked` $chunked^)? (`reads` `(` $reads^ `)`)? (`writes` `(` $writes^ `)`)?
+    attr-dict-with-keyword custom<Body>($region)
+  }];
+  let extraClassDeclaration = [{
+    /// Null once the stage has variants.
+    ::recurc::rec::FuncOp getFunction();
+    /// The stage that runs after this one in the same block, or null.
+    StageOp getNextStage();
+  }];
+}
+
+def Plan_VariantOp : Plan_RegionOp<"variant", "One kernel that can run a stage",
+                                   [HasParent<"StageOp">]> {
+  let description = [{
+    It holds a `rec.func`, and later a `plan.kernel`. A wave is `blocksPerSm` blocks on every SM, and
+    a launch takes the variant whose waves, at `waveCost` each, cost least. One that `takesNextStage`
+    does that stage's work too. `notes` describe the schedule to the user.
+  }];
+  let arguments = (ins
+      OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_SerialAttr, Plan_StreamingAttr]>>:$schedule,
+      DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<32>]>, "1">:$blocksPerSm,
+      DefaultValuedOptionalAttr<F64Attr, "1.0">:$waveCost, UnitAttr:$takesNextStage,
+      OptionalAttr<StrArrayAttr>:$notes);
+  let assemblyFormat = "(`as` $schedule^)? attr-dict-with-keyword custom<Body>($region)";
+  let extraClassDeclaration = [{
+    /// Null once the kernel has been emitted.
+    ::recurc::rec::FuncOp getFunction();
+  }];
+}
+
+def Plan_KernelOp : Plan_Op<"kernel", "How to launch a function of the module",
+                            [HasParent<"VariantOp">]> {
+  let description = [{
+    The number of blocks is `gridMultiplier` times the product of `grid`, over `gridDivisor` and
+    rounded up. On a GPU, the function gives the size of a block and its shared memory, and on the
+    CPU each thread has `scratchBytes`. A chunked kernel takes `chunk` tokens at a time. The other
+    attributes are the fields of `Kernel` in `dialect/contract/Plan.h`.
+
+    ```mlir
+    plan.kernel @recurc_serial grid ["H", "#sequences"] [#plan.pointer<"x">, #plan.size<"T">]
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$function, Plan_Counts:$grid, Plan_Arguments:$arguments,
+      DefaultValuedOptionalAttr<I64Attr, "1">:$gridMultiplier,
+      DefaultValuedOptionalAttr<I64Attr, "1">:$gridDivisor,
+      DefaultValuedOptionalAttr<I32Attr, "0">:$chunk,
+      DefaultValuedOptionalAttr<I64Attr, "0">:$scratchBytes,
+      DefaultValuedOptionalAttr<I32Attr, "0">:$slabTokens,
+      DefaultValuedOptionalAttr<I64Attr, "0">:$savedBytes, OptionalAttr<StrArrayAttr>:$written,
+      UnitAttr:$isTotal, UnitAttr:$waitsAtStart, UnitAttr:$waitsToWrite);
+  let assemblyFormat = "$function `grid` custom<Counts>($grid) $arguments attr-dict";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The `gpu.func`, or on the CPU the `func.func`. Null if there is none of that name.
+    ::mlir::Operation *findFunction();
+  }];
+}
+
+#endif

@@ -1,0 +1,14 @@
+// The pass that differentiates. Passes.td describes them.
+#pragma once
+
+#include "dialect/chunk/ChunkOps.h"
+
+#include "mlir/Pass/Pass.h"
+
+namespace recurc {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "lowering/backward/Passes.h.inc"
+
+} // namespace recurc

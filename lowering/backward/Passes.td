@@ -1,0 +1,21 @@
+#ifndef RECURC_BACKWARD_PASSES_TD
+#define RECURC_BACKWARD_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def PlanDifferentiate : Pass<"plan-differentiate", "::mlir::ModuleOp"> {
+  let summary = "Replace each form of a backward pass by the stages that compute its gradients";
+  let description = [{
+    | Form | Stages |
+    |---|---|
+    | chunked | Four linear scans, each marked `chunked`, and parallel stages around them. `Transpose.cpp` has the equations. |
+    | serial | One scan saves a state for each span. A second replays each span, and runs its adjoint. |
+    | streaming | One parallel stage. |
+
+    Gradients that sum over tokens, sequences or heads get a stage with a `rec.total`. A step that a form
+    cannot differentiate blocks that form.
+  }];
+  let dependentDialects = ["::recurc::chunk::ChunkDialect"];
+}
+
+#endif

@@ -1,0 +1,202 @@
+// The frame of a chunked kernel: which block takes what, its rings, and its roles.
+#include "lowering/emit/Kernels.h"
+#include "lowering/emit/Role.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::emit {
+namespace {
+
+/// Gives the block its rows, its head and its sequence.
+void locateScanBlock(ChunkedKernel &chunked) {
+  KernelBuilder &kernel = chunked.kernel;
+  Frame &frame = kernel.frame;
+  Code &b = kernel.b;
+  int rows = chunked.schedule.rows;
+  if (chunked.schedule.isStaggered)
+    kernel.stagger(chunked.schedule.scanWarps() * kWarpSize);
+  frame.kernel.gridMultiplier = llvm::divideCeil(chunked.problem.rows, rows);
+  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
+  chunked.origins[chunked.problem.row] =
+      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
+  chunked.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
+  kernel.sequence = frame.piece(kernel.lastBlockIndex());
+  chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunked.problem.chunk);
+  if (!kernel.slab)
+    return;
+  auto startOf = [&](Value slab) {
+    return b.div(b.mul(slab, chunked.allChunks), frame.size(kSlabCount));
+  };
+  chunked.skipped = startOf(kernel.slab);
+  chunked.chunks = b.sub(startOf(b.add(kernel.slab, 1)), chunked.skipped);
+}
+
+//===--- One kernel, with a ring ---===//
+
+/// Starts the roles and returns their bodies. The argument of each is its warp's number.
+SmallVector<Block *> createRoles(Code &b, Value warp, ArrayRef<StringRef> names,
+                                 ArrayRef<int32_t> warps, ArrayRef<int32_t> registers = {}) {
+  auto op = tile::RolesOp::create(b, warp, b.getStrArrayAttr(names), b.getDenseI32ArrayAttr(warps),
+                                  registers.empty() ? nullptr : b.getDenseI32ArrayAttr(registers),
+                                  names.size());
+  return llvm::map_to_vector(op.getRoles(), [&](Region &region) {
+    return b.createBlock(&region, {}, b.getI32Type(), b.getLoc());
+  });
+}
+
+/// What each thread keeps in the scan, and in the other roles. Empty if they do not trade.
+SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule, int blocksPerSm,
+                                     const Target &target) {
+  constexpr int kGranule = 8;
+  if (schedule.borrowedRegisters == 0)
+    return {};
+  int even = target.registersPerSm / blocksPerSm / schedule.threads() / kGranule * kGranule;
+  int lent = schedule.borrowedRegisters * schedule.scanWarps() / (schedule.prepareWarps + 1);
+  return {even + schedule.borrowedRegisters, even - lent};
+}
+
+/// The mbarriers follow the last slot.
+void createRings(ChunkedKernel &chunked) {
+  Code &b = chunked.kernel.b;
+  const ChunkSchedule &schedule = chunked.schedule;
+  int offset = chunked.buffers.bytesOf(Area::Block) + schedule.slots * chunked.slotBytes;
+  SmallVector<Attribute> rings;
+  auto addRing = [&](StringRef name, int slots, int arrivals) {
+    auto ring = tile::RingAttr::get(b.getContext(), name, offset, slots, arrivals);
+    offset += slots * schedule::kMbarrierBytes;
+    rings.push_back(ring);
+    return ring;
+  };
+  chunked.loaded = addRing("loaded", schedule.loadedBarriers(), 1);
+  chunked.prepared = addRing("prepared", schedule.slots, 1);
+  chunked.freed = chunked.scanned = addRing("scanned", schedule.slots, schedule.scanWarps());
+  if (chunked.problem.hasEpilogue())
+    chunked.freed = addRing("freed", schedule.slots, schedule.scanWarps());
+  tile::InitOp::create(b, b.getArrayAttr(rings));
+}
+
+void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
+  KernelBuilder &kernel = chunked.kernel;
+  const ChunkSchedule &schedule = chunked.schedule;
+  Code &b = kernel.b;
+  kernel.frame.kernel.sharedBytes = chunked.buffers.ringKernelBytes(schedule);
+  createRings(chunked);
+  locateScanBlock(chunked);
+  // Registers are traded between whole warpgroups, so the two smaller roles first count as one.
+  SmallVector<Block *> groups =
+      createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.prepareWarps + 1},
+                  registerBudgets(schedule, blocksPerSm, kernel.target));
+  SmallVector<Block *> suppliers =
+      createRoles(b, groups[1]->getArgument(0), {"prepare", "load"}, {schedule.prepareWarps, 1});
+  b.setInsertionPointToStart(groups[0]);
+  emitScanRole(chunked, groups[0]->getArgument(0));
+  b.setInsertionPointToStart(suppliers[0]);
+  emitPrepareRole(chunked, suppliers[0]->getArgument(0));
+  b.setInsertionPointToStart(suppliers[1]);
+  emitLoadRole(chunked);
+}
+
+//===--- Two kernels, with images between them ---===//
+
+/// The stage's buffer of images, or null.
+plan::BufferOp findImages(plan::VariantOp variant) {
+  for (Value operand : variant->getParentOp()->getOperands())
+    if (auto buffer = operand.getDefiningOp<plan::BufferOp>();
+        buffer.getName().starts_with(schedule::kImagesPrefix))
+      return buffer;
+  return {};
+}
+
+/// Points the kernel at the images of its sequence and its head.
+void locateImages(ChunkedKernel &chunked, StringRef images) {
+  KernelBuilder &kernel = chunked.kernel;
+  Code &b = kernel.b;
+  int chunk = chunked.problem.chunk;
+  Value heads = b.widen(kernel.frame.headCount());
+  Value first = b.mul(b.widen(kernel.frame.firstSpan(kernel.sequence.index, chunk)), heads);
+  Value start = kernel.frame.argument({Argument::Kind::Pointer, images.str()});
+  Value index = b.add(first, b.widen(chunked.origins[kHead]));
+  chunked.images = b.element(start, b.getI8Type(), b.mul(index, chunked.slotBytes));
+  chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunk);
+}
+
+/// Each warp prepares one chunk of one head, and a block takes neighbouring heads.
+void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
+  KernelBuilder &kernel = chunked.kernel;
+  Frame &frame = kernel.frame;
+  Code &b = kernel.b;
+  int warps = chunked.schedule.prepareWarps, tokens = chunked.problem.chunk;
+  int warpBytes = chunked.buffers.bytesOf(Area::Warp);
+  frame.kernel.grid = {{frame.func.getHeadAxis().str(), warps}, {kSpanCount, tokens}};
+  frame.kernel.sharedBytes = int64_t{warps} * warpBytes;
+  // Every warp must reach each barrier, so one that has no head repeats the last.
+  Value warp = b.div(kernel.threadIndex(), kWarpSize), heads = frame.headCount();
+  Value head = b.add(b.mul(kernel.takeBlockIndex(b.ceilDiv(heads, warps)), warps), warp);
+  chunked.origins[kHead] = b.min(head, b.sub(heads, 1));
+  kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
+  Value chunk = b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
+  locateImages(chunked, images);
+  chunked.warpAreaOffset = b.mul(warp, warpBytes);
+  b.when(b.inRange(chunk, chunked.chunks), [&] { emitPreparation(chunked, chunk); });
+}
+
+void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
+  KernelBuilder &kernel = chunked.kernel;
+  kernel.frame.kernel.sharedBytes = chunked.buffers.scanKernelBytes(chunked.schedule);
+  locateScanBlock(chunked);
+  locateImages(chunked, images);
+  emitScanRole(chunked, kernel.b.div(kernel.threadIndex(), kWarpSize));
+}
+
+/// Whether the target can run the schedule. That fails only in a plan that has been edited.
+bool canRun(const ChunkProblem &problem, const ChunkSchedule &schedule, const Target &target) {
+  bool hasRing = schedule.supply == Supply::Ring;
+  bool tradesWholeWarpgroups = target.has(kRegisterTrading) &&
+                               schedule.scanWarps() % kWarpsInWarpgroup == 0 &&
+                               (schedule.prepareWarps + 1) % kWarpsInWarpgroup == 0;
+  return hasRing == target.has(kWarpRoles) && (!schedule.usesTma || target.has(kTma)) &&
+         (!schedule.isStaggered || (target.has(kEarlyStart) && problem.hasEqualSequences())) &&
+         (schedule.borrowedRegisters == 0 || tradesWholeWarpgroups) &&
+         schedule.rows >= problem.instructionOn(target).rows() &&
+         (!problem.hasEpilogue() ||
+          (hasRing && schedule.rows >= problem.rows && schedule.slots > 1));
+}
+
+} // namespace
+
+LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
+                          const Target &target) {
+  FuncOp func = variant.getFunction();
+  if (std::optional<Obstacle> obstacle = ChunkProblem::checkDecisions(func, target))
+    return emitError(obstacle->location, obstacle->reason);
+  ChunkSchedule schedule = ChunkSchedule::of(attribute);
+  ChunkProblem problem = ChunkProblem::of(func, schedule.supply);
+  if (variant.getTakesNextStage() && !problem.findEpilogue())
+    return variant.emitOpError("takes the next stage, but its loop has no epilogue");
+  plan::BufferOp images = findImages(variant);
+  bool hasRing = schedule.supply == Supply::Ring;
+  if (!canRun(problem, schedule, target) || (!hasRing && !images))
+    return variant.emitOpError("has a schedule that does not suit its loop and the target");
+
+  std::string kind = "chunked_" + std::to_string(schedule.rows);
+  int threads = schedule.threads();
+  if (!hasRing) {
+    kind = schedule.prepares ? "prepare" : "chunked";
+    threads = kWarpSize * (schedule.prepares ? schedule.prepareWarps : schedule.scanWarps());
+  }
+  ChunkBuffers buffers(problem, schedule);
+  KernelBuilder kernel(variant, kernelName(variant, kind), threads, target);
+  ChunkedKernel chunked{kernel, problem, schedule, buffers, problem.instructionOn(target)};
+  if (hasRing)
+    emitRingKernel(chunked, static_cast<int>(variant.getBlocksPerSm()));
+  else if (schedule.prepares)
+    emitPrepareKernel(chunked, images.getName());
+  else
+    emitScanKernel(chunked, images.getName());
+  if (kernel.frame.kernel.sharedBytes > target.sharedBytes)
+    kernel.fail("this schedule needs more shared memory than a block has");
+  return kernel.finish();
+}
+
+} // namespace recurc::emit

@@ -1,0 +1,44 @@
+#include "lowering/emit/Kernels.h"
+#include "lowering/emit/Passes.h"
+#include "lowering/support/Forms.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+
+#define GEN_PASS_DEF_TILEFROMSTAGES
+#include "lowering/emit/Passes.h.inc"
+
+namespace {
+
+LogicalResult emitKernel(FuncOp func) {
+  auto variant = dyn_cast<plan::VariantOp>(func->getParentOp());
+  if (!variant)
+    return emitError(func.getLoc(), "this function has no schedule; start again from the spec");
+  FailureOr<Target> target = Target::of(func);
+  if (failed(target))
+    return failure();
+  Attribute schedule = variant.getScheduleAttr();
+  if (auto chunked = dyn_cast_if_present<plan::ChunkedAttr>(schedule))
+    return emit::emitChunked(variant, chunked, *target);
+  if (auto serial = dyn_cast_if_present<plan::SerialAttr>(schedule))
+    return emit::emitSerial(variant, serial, *target);
+  if (auto streaming = dyn_cast_if_present<plan::StreamingAttr>(schedule))
+    return emit::emitStreaming(variant, streaming, *target);
+  if (!isa<TotalOp>(findRecurrence(func)))
+    return variant.emitOpError("needs a schedule");
+  if (variant->getParentOfType<plan::ProgramOp>().getKind() == plan::ProgramKind::IndexCheck)
+    return emit::emitIndexCheck(variant, *target);
+  return emit::emitTotal(variant, *target);
+}
+
+struct TileFromStages : impl::TileFromStagesBase<TileFromStages> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), emitKernel)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

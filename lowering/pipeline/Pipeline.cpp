@@ -1,0 +1,99 @@
+// Every pass of the compiler, in order. Each folder's Passes.td describes its own, and
+// docs/architecture.md follows an example through them.
+#include "lowering/pipeline/Pipeline.h"
+
+#include "lowering/backward/Passes.h"
+#include "lowering/chunk/Passes.h"
+#include "lowering/emit/Passes.h"
+#include "lowering/pipeline/Passes.h"
+#include "lowering/plan/Passes.h"
+#include "lowering/rec/Passes.h"
+#include "lowering/schedule/Passes.h"
+#include "lowering/split/Passes.h"
+#include "lowering/target/cpu/Passes.h"
+#include "lowering/target/gpu/Passes.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+/// From a spec to the stages of each form that it might take.
+void addStagePasses(OpPassManager &passes) {
+  passes.addPass(createRecSpecialize());
+  passes.addPass(createRecNormalize());
+  passes.addPass(createPlanCreate());
+  passes.addPass(createPlanSplitTime());
+  passes.addPass(createPlanListForms());
+
+  passes.addPass(createChunkSerialize());
+  passes.addPass(createRecConvToScan());
+  passes.addPass(createRecUnrollRanks());
+  passes.addPass(createPlanChooseStrips());
+  passes.addPass(createPlanPartition());
+  passes.addPass(createPlanDifferentiate());
+
+  passes.addPass(createChunkDerive());
+  passes.addPass(createPlanAssignPrecision());
+  passes.addPass(createChunkHoistScales());
+}
+
+/// From those stages to one form, whose stages each have their variants.
+void addSchedulePasses(OpPassManager &passes) {
+  passes.addPass(createPlanChooseChunk());
+  passes.addPass(createChunkScaleF16());
+  passes.addPass(createChunkSplitDecays());
+  passes.addPass(createPlanChooseSchedule());
+  passes.addPass(createPlanChooseForm());
+  passes.addPass(createPlanSeparatePreparation());
+}
+
+} // namespace
+
+void buildPipeline(OpPassManager &passes, std::optional<Level> from, Level to, bool isCpu) {
+  auto passesThrough = [&](Level level) { return (!from || *from < level) && level <= to; };
+  if (!from)
+    addStagePasses(passes);
+  if (passesThrough(Level::Plan))
+    addSchedulePasses(passes);
+  else if (!from) // The levels above a plan show the best form, whatever fits on the target.
+    passes.addPass(createPlanChooseForm());
+
+  if (passesThrough(Level::Tile))
+    passes.addPass(isCpu ? createCpuFromStages() : createTileFromStages());
+  if (passesThrough(Level::Gpu) && !isCpu)
+    passes.addPass(createTileDistribute());
+  if (to == Level::Code) {
+    passes.addPass(createCheckCodeSize());
+    if (!isCpu)
+      passes.addPass(createGpuExpandMath());
+    passes.addPass(createPlanExport());
+  }
+}
+
+Error::Kind kindOfFailure(StringRef pass) {
+  // The spec was valid until it met the caller's sizes.
+  if (pass == "rec-specialize")
+    return Error::Kind::InvalidArgument;
+  if (pass == "rec-normalize")
+    return Error::Kind::InvalidSpec;
+  // These take whatever the earlier passes have made.
+  if (pass.starts_with("tile-") || pass.starts_with("gpu-"))
+    return Error::Kind::Internal;
+  return Error::Kind::Unsupported;
+}
+
+void registerPasses() {
+  registerBackwardPasses();
+  registerChunkPasses();
+  registerCpuPasses();
+  registerEmitPasses();
+  registerGpuPasses();
+  registerPipelinePasses();
+  registerPlanPasses();
+  registerRecPasses();
+  registerSchedulePasses();
+  registerSplitPasses();
+}
+
+} // namespace recurc

@@ -1,0 +1,70 @@
+#include "lowering/plan/Passes.h"
+#include "lowering/support/Forms.h"
+
+using namespace mlir;
+using recurc::plan::FormKind;
+
+namespace recurc {
+
+#define GEN_PASS_DEF_PLANCHOOSEFORM
+#include "lowering/plan/Passes.h.inc"
+
+namespace {
+
+Location placeOfObstacle(plan::FormOp form) { return form.getObstacleLocationAttr(); }
+
+FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
+  auto forms = llvm::to_vector(recurrence.getOps<plan::FormOp>());
+  if (forms.empty() ||
+      llvm::any_of(forms, [](plan::FormOp x) { return !x.getOps<rec::FuncOp>().empty(); }))
+    return recurrence.emitOpError("has not been cut into stages");
+  auto *chosen = llvm::find_if(forms, [](plan::FormOp x) { return !x.getObstacle(); });
+  // The last form is the most general, so its obstacle is the one that the user has to remove.
+  if (chosen == forms.end())
+    return emitError(placeOfObstacle(forms.back()), forms.back().getObstacleAttr().getValue());
+  if (chosen == forms.begin())
+    return *chosen;
+
+  plan::FormOp best = forms.front();
+  StringRef reason = best.getObstacleAttr().getValue();
+  if (requiresChunks(recurrence))
+    return emitError(placeOfObstacle(best), "there is no chunked form: ")
+           << reason << "; ask for the serial form, or leave the choice open";
+  addRemark(recurrence, placeOfObstacle(best), "runs serially: " + reason);
+  return *chosen;
+}
+
+/// A program of several recurrences counts as chunked if any of them is.
+void recordForm(plan::ProgramOp program, FormKind kind) {
+  if (program.getForm() != FormKind::Chunked)
+    program.setForm(kind);
+}
+
+void replaceByStages(plan::RecurrenceOp recurrence, plan::FormOp form) {
+  if (ArrayAttr remarks = form.getRemarksAttr())
+    for (auto remark : remarks.getAsRange<StringAttr>())
+      addLocatedRemark(recurrence, remark);
+  if (StringAttr purpose = recurrence.getPurposeAttr())
+    for (auto stage : form.getOps<plan::StageOp>())
+      stage.setPurposeAttr(purpose);
+  recurrence->getBlock()->getOperations().splice(recurrence->getIterator(),
+                                                 form.getBody()->getOperations());
+  recurrence.erase();
+}
+
+struct PlanChooseForm : impl::PlanChooseFormBase<PlanChooseForm> {
+  void runOnOperation() override {
+    for (auto program : getOperation().getOps<plan::ProgramOp>()) {
+      for (auto recurrence : llvm::make_early_inc_range(program.getOps<plan::RecurrenceOp>())) {
+        FailureOr<plan::FormOp> form = choose(recurrence);
+        if (failed(form))
+          return signalPassFailure();
+        recordForm(program, form->getKind());
+        replaceByStages(recurrence, *form);
+      }
+    }
+  }
+};
+
+} // namespace
+} // namespace recurc

@@ -1,0 +1,58 @@
+#ifndef RECURC_PLAN_PASSES_TD
+#define RECURC_PLAN_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def PlanCreate : Pass<"plan-create", "::mlir::ModuleOp"> {
+  let summary = "Start the plan of a specialized spec";
+  let description = [{
+    Moves the function into a `plan.recurrence`, in the program for whole sequences. A GPU call with
+    integer tensors also gets a program that checks them. Its one stage lists the call's results, which it
+    fills with zeros where no sequence writes them.
+  }];
+  let dependentDialects = ["::recurc::plan::PlanDialect"];
+}
+
+def PlanListForms : Pass<"plan-list-forms", "::mlir::ModuleOp"> {
+  let summary = "List the forms that each recurrence might take";
+  let description = [{
+    Each `plan.form` gets a copy of the function. The best form comes first.
+
+    | Recurrence | Forms |
+    |---|---|
+    | a scan with states | chunked, then serial |
+    | a scan without states | streaming |
+    | a convolution | streaming; serial for a backward pass that cannot stream |
+
+    A caller who asks for the serial form gets only that one, except for a convolution.
+  }];
+}
+
+def PlanPartition : Pass<"plan-partition", "::mlir::ModuleOp"> {
+  let summary = "Cut each form of a forward pass into stages";
+  let description = [{
+    Most forms are one stage. A chunked kernel takes one matrix state and sums along one of its axes, so
+    what else a chunked form has goes into stages around it: the small states that feed the matrix come
+    before it, and sums across what it reads, such as a norm of the output, come after it. Values pass
+    between stages through buffers.
+  }];
+  let dependentDialects = ["::recurc::chunk::ChunkDialect"];
+}
+
+def PlanChooseForm : Pass<"plan-choose-form", "::mlir::ModuleOp"> {
+  let summary = "Keep each recurrence's best form that has no obstacle";
+  let description = [{
+    The stages of that form replace the `plan.recurrence`. Passing over the chunked form is a remark with
+    the obstacle's place and reason, or an error if the caller has asked for chunks.
+  }];
+}
+
+def PlanExport : Pass<"plan-export", "::mlir::ModuleOp"> {
+  let summary = "Replace the plan by the JSON that the runtime reads";
+  let description = [{
+    Writes the module's attribute `recurc.plan`, and leaves only the kernels' functions. A buffer takes
+    memory from the first stage that uses it to the last.
+  }];
+}
+
+#endif

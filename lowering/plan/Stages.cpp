@@ -1,0 +1,89 @@
+#include "lowering/plan/Stages.h"
+
+#include "lowering/rec/Rewrites.h"
+
+#include "llvm/ADT/SetVector.h"
+
+using namespace mlir;
+
+namespace recurc {
+namespace {
+
+/// Searches the blocks around `user`, from the inside out. Null if there is no such buffer.
+plan::BufferOp findBuffer(Operation *user, StringRef name) {
+  for (Operation *op = user; op->getBlock() != nullptr; op = op->getParentOp())
+    for (auto buffer : op->getBlock()->getOps<plan::BufferOp>())
+      if (buffer.getName() == name)
+        return buffer;
+  return {};
+}
+
+template <class TensorOp>
+SmallVector<Value> buffersOf(rec::FuncOp func) {
+  llvm::SetVector<Value> buffers;
+  for (TensorOp tensor : func.getOps<TensorOp>())
+    if (plan::isBufferName(tensor.getName()))
+      if (plan::BufferOp buffer = findBuffer(func, tensor.getName()))
+        buffers.insert(buffer);
+  return SmallVector<Value>(buffers.getArrayRef());
+}
+
+} // namespace
+
+ArrayAttr countsAttribute(ArrayRef<Count> counts, MLIRContext *context) {
+  SmallVector<Attribute> entries;
+  for (const Count &count : counts)
+    entries.push_back(plan::CountAttr::get(context, count.size, count.divisor));
+  return ArrayAttr::get(context, entries);
+}
+
+plan::BufferOp createBuffer(OpBuilder &b, Location location, StringRef name, Type element,
+                            ArrayRef<std::string> axes, ArrayRef<Count> shape) {
+  return plan::BufferOp::create(b, location, b.getType<plan::BufferType>(), name, element,
+                                b.getStrArrayAttr(llvm::to_vector_of<StringRef>(axes)),
+                                countsAttribute(shape, b.getContext()));
+}
+
+int nextBufferNumber(ModuleOp module) {
+  int next = 0;
+  module.walk<WalkOrder::PreOrder>([&](Operation *op) {
+    int number = 0;
+    if (auto buffer = dyn_cast<plan::BufferOp>(op);
+        buffer && llvm::to_integer(buffer.getName().drop_front(), number))
+      next = std::max(next, number + 1);
+    return isa<rec::FuncOp>(op) ? WalkResult::skip() : WalkResult::advance();
+  });
+  return next;
+}
+
+plan::StageOp createStage(const StageFunction &function) {
+  rec::FuncOp func = function.func;
+  OpBuilder b(func);
+  auto stage = plan::StageOp::create(b, func.getLoc(), function.purpose, function.isChunked,
+                                     buffersOf<rec::InputOp>(func), buffersOf<rec::OutputOp>(func));
+  Block *body = &stage.getRegion().emplaceBlock();
+  func->moveBefore(body, body->end());
+  return stage;
+}
+
+LogicalResult createStages(plan::FormOp form, ArrayRef<StageFunction> functions) {
+  for (const StageFunction &function : functions) {
+    if (failed(normalize(function.func)))
+      return failure();
+    createStage(function);
+  }
+  for (auto buffer : llvm::make_early_inc_range(form.getOps<plan::BufferOp>()))
+    if (buffer->use_empty())
+      buffer.erase();
+  return success();
+}
+
+SmallVector<plan::StageOp> numberedStages(ModuleOp module) {
+  SmallVector<plan::StageOp> stages;
+  for (auto program : module.getOps<plan::ProgramOp>())
+    if (program.getKind() != plan::ProgramKind::IndexCheck)
+      llvm::append_range(stages, program.getOps<plan::StageOp>());
+  return stages;
+}
+
+} // namespace recurc

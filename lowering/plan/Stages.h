@@ -1,0 +1,34 @@
+// Builds the buffers and the stages of a plan.
+#pragma once
+
+#include "dialect/contract/Plan.h"
+#include "dialect/plan/PlanOps.h"
+
+namespace recurc {
+
+plan::BufferOp createBuffer(mlir::OpBuilder &b, mlir::Location location, llvm::StringRef name,
+                            mlir::Type element, llvm::ArrayRef<std::string> axes,
+                            llvm::ArrayRef<Count> shape);
+mlir::ArrayAttr countsAttribute(llvm::ArrayRef<Count> counts, mlir::MLIRContext *context);
+/// The least N such that the module has no buffer "~N", nor one with a higher number.
+int nextBufferNumber(mlir::ModuleOp module);
+
+/// A function that is about to become a stage.
+struct StageFunction {
+  rec::FuncOp func;
+  /// What it computes, for `explain`.
+  std::string purpose;
+  /// Whether its scan is to become a `chunk.loop`.
+  bool isChunked = false;
+};
+
+/// Puts a stage around the function, where it stands, with the buffers that the function names.
+plan::StageOp createStage(const StageFunction &function);
+/// Normalizes the functions of a form, makes each a stage, and erases the buffers that none uses.
+mlir::LogicalResult createStages(plan::FormOp form, llvm::ArrayRef<StageFunction> functions);
+
+/// The stages of the programs for whole sequences and for segments, in order. The runtime numbers
+/// its steps in the same way.
+llvm::SmallVector<plan::StageOp> numberedStages(mlir::ModuleOp module);
+
+} // namespace recurc

@@ -1,0 +1,14 @@
+// The passes on a step of one token. Passes.td describes them.
+#pragma once
+
+#include "dialect/plan/PlanOps.h"
+
+#include "mlir/Pass/Pass.h"
+
+namespace recurc {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "lowering/rec/Passes.h.inc"
+
+} // namespace recurc

@@ -1,0 +1,45 @@
+#ifndef RECURC_REC_PASSES_TD
+#define RECURC_REC_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def RecSpecialize : Pass<"rec-specialize", "::mlir::ModuleOp"> {
+  let summary = "Fix a spec's sizes, options and tensors";
+  let description = [{
+    Applies the module's `plan.signature`. Flags, options and sizes become constants, an optional input
+    that is absent becomes its default, an output that is not wanted is removed, and every other tensor
+    gets its binding. For a backward pass, an output stays if its gradient is given.
+  }];
+  let dependentDialects = ["::recurc::plan::PlanDialect"];
+}
+
+def RecNormalize : Pass<"rec-normalize", "::mlir::ModuleOp"> {
+  let summary = "Bring functions to the normal form";
+  let description = [{
+    Expands shorthand such as `rec.sigmoid`, decides constant conditions, and removes repeated and unused
+    ops. Every op with the axis T moves into the loop, and every op that is the same for all tokens moves
+    out. No float is folded, since that would round to f32 what the f64 reference computes exactly.
+
+    The later passes take the normal form, and leave it.
+  }];
+}
+
+def RecConvToScan : Pass<"rec-conv-to-scan", "::mlir::ModuleOp"> {
+  let summary = "Write a convolution as a scan";
+  let description = [{
+    In a serial form, a `rec.conv` becomes a scan with one state for each column of its history. That
+    serves the backward passes that `rec.conv_adjoint` cannot express.
+  }];
+}
+
+def RecUnrollRanks : Pass<"rec-unroll-ranks", "::mlir::ModuleOp"> {
+  let summary = "Repeat a step for each entry of a small axis";
+  let description = [{
+    A write of rank M to a matrix state is M outer products, and M queries are M reads. In a chunked form,
+    an axis of at most 8 entries that only numbers those is removed. Each copy of a tensor picks one entry
+    along it, as in `[B, T, H, M at first 1, K]`.
+  }];
+  let dependentDialects = ["::recurc::plan::PlanDialect"];
+}
+
+#endif

@@ -1,0 +1,69 @@
+#include "lowering/schedule/ChunkProblem.h"
+#include "lowering/schedule/Passes.h"
+#include "lowering/support/Forms.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+
+#define GEN_PASS_DEF_PLANCHOOSECHUNK
+#include "lowering/schedule/Passes.h.inc"
+
+namespace {
+
+/// The shortest chunk is one block of a tensor core's instruction.
+constexpr int kShortChunk = 16, kLongChunk = 32;
+/// With more keys, a state's two parts leave no registers for the tiles of a long chunk.
+constexpr int kMostKeysForLongTwoParts = 64;
+
+/// A longer chunk shares the scan's fixed costs among more tokens. But an inverse, and the pairs of
+/// a decay for each key, grow faster than that saves.
+int chooseTokens(const schedule::ChunkProblem &problem, const Target &target) {
+  if (problem.operand.isF32() || !problem.isLight() || problem.hasManyKeys())
+    return kShortChunk;
+  if (!problem.hasTwoParts)
+    return kLongChunk;
+  // An asynchronous product reads its right operand from shared memory, and needs no registers for
+  // it.
+  bool hasRoom = problem.instructionOn(target).isAsynchronous &&
+                 problem.paddedKeys() <= kMostKeysForLongTwoParts;
+  return hasRoom ? kLongChunk : kShortChunk;
+}
+
+LogicalResult chooseChunk(FuncOp func) {
+  if (!isa<chunk::LoopOp>(findRecurrence(func)))
+    return success();
+  MLIRContext *context = func.getContext();
+  int requested = plan::optionsOf(func).getChunk();
+  if (isForCpu(func)) {
+    int tokens = requested != 0 ? requested : kShortChunk;
+    func->setAttr(plan::kChunkingAttribute, plan::ChunkingAttr::get(context, tokens, nullptr));
+    return success();
+  }
+
+  FailureOr<Target> target = Target::of(func);
+  if (failed(target))
+    return failure();
+  plan::PrecisionAttr precision = plan::precisionOf(func);
+  if (!precision || !target->multiplies(precision.getOperand()))
+    return emitError(func.getLoc(), "this chunk loop has no precision that the target multiplies");
+  auto analyzed = schedule::ChunkProblem::analyze(func);
+  if (auto *obstacle = std::get_if<Obstacle>(&analyzed))
+    return blockForm(func, *obstacle);
+  const auto &problem = std::get<schedule::ChunkProblem>(analyzed);
+  int tokens = requested != 0 ? requested : chooseTokens(problem, *target);
+  StringAttr rows = StringAttr::get(context, AxisAnalysis(func).name(problem.row));
+  func->setAttr(plan::kChunkingAttribute, plan::ChunkingAttr::get(context, tokens, rows));
+  return success();
+}
+
+struct PlanChooseChunk : impl::PlanChooseChunkBase<PlanChooseChunk> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), chooseChunk)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

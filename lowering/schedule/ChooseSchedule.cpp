@@ -1,0 +1,61 @@
+#include "lowering/schedule/ChunkSchedule.h"
+#include "lowering/schedule/Passes.h"
+#include "lowering/schedule/SerialSchedule.h"
+#include "lowering/schedule/StreamSchedule.h"
+#include "lowering/support/Forms.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+
+#define GEN_PASS_DEF_PLANCHOOSESCHEDULE
+#include "lowering/schedule/Passes.h.inc"
+
+namespace {
+
+std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target) {
+  FuncOp func = stage.getFunction();
+  Operation *recurrence = findRecurrence(func);
+  if (isa<chunk::LoopOp>(recurrence))
+    return schedule::addChunkedVariants(stage, target);
+  if (isa<ScanOp>(recurrence))
+    return schedule::addSerialVariant(stage, target);
+  if (isa<ConvOp>(recurrence))
+    return schedule::addStreamingVariant(stage);
+  // A total and the index check have nothing to choose.
+  schedule::VariantFields fields;
+  if (stage->getParentOfType<plan::ProgramOp>().getKind() != plan::ProgramKind::IndexCheck)
+    fields.notes = {"each thread adds its parts in order"};
+  schedule::addVariant(stage, func, fields);
+  return std::nullopt;
+}
+
+LogicalResult chooseSchedule(FuncOp func) {
+  auto stage = dyn_cast<plan::StageOp>(func->getParentOp());
+  if (!stage)
+    return success();
+  if (isForCpu(stage)) {
+    bool isDouble = plan::optionsOf(stage).getF64();
+    schedule::addVariant(stage, func,
+                         {.notes = {isDouble ? "vector loops in f64" : "vector loops in f32"}});
+  } else {
+    FailureOr<Target> target = Target::of(stage);
+    if (failed(target))
+      return failure();
+    if (std::optional<Obstacle> obstacle = addGpuVariants(stage, *target))
+      return blockForm(stage, *obstacle);
+  }
+  func.erase();
+  return success();
+}
+
+struct PlanChooseSchedule : impl::PlanChooseScheduleBase<PlanChooseSchedule> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), chooseSchedule)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

@@ -1,0 +1,56 @@
+#ifndef RECURC_SCHEDULE_PASSES_TD
+#define RECURC_SCHEDULE_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def PlanChooseStrips : Pass<"plan-choose-strips", "::mlir::ModuleOp"> {
+  let summary = "Let a serial kernel take several heads at once";
+  let description = [{
+    A step whose values have few elements cannot fill a block with one head. Its function gets the widest
+    `strip` that divides every group of heads, and whose largest value still fits in a block.
+  }];
+}
+
+def PlanAssignPrecision : Pass<"plan-assign-precision", "::mlir::ModuleOp"> {
+  let summary = "Decide what each chunk loop's products multiply";
+  let description = [{
+    Writes `plan.precision`. Operands have 16 bits only where the target multiplies them, some input has
+    that type, and the results need no more. Where those results go into a sum that cancels, each computed
+    operand has two parts.
+  }];
+}
+
+def PlanChooseChunk : Pass<"plan-choose-chunk", "::mlir::ModuleOp"> {
+  let summary = "Choose the length of chunks, and the axis that warps divide";
+  let description = [{
+    Writes `plan.chunking`. A GPU's kernel carries its states as accumulators, so it takes matrices over
+    two axes, and sums along one of them. A loop of any other shape blocks its form.
+  }];
+}
+
+def ChunkScaleF16 : Pass<"chunk-scale-f16", "::mlir::ModuleOp"> {
+  let summary = "Bring computed operands into the range of f16";
+  let description = [{
+    Divides each token's operand by a scale, and applies that scale to the product in f32. `F16Range.cpp`
+    has the equations.
+  }];
+}
+
+def PlanChooseSchedule : Pass<"plan-choose-schedule", "::mlir::ModuleOp"> {
+  let summary = "Give each stage its variants";
+  let description = [{
+    Each variant has a schedule from a cost model: `ChunkSchedule.cpp` for a chunk loop,
+    `SerialSchedule.cpp` for a scan, and `StreamSchedule.cpp` for a convolution. A stage that fits the
+    target's registers and shared memory under no schedule blocks its form.
+  }];
+}
+
+def PlanSeparatePreparation : Pass<"plan-separate-preparation", "::mlir::ModuleOp"> {
+  let summary = "Prepare chunks in a stage of their own, where warps have no roles";
+  let description = [{
+    A chunked stage whose supply is not a ring becomes two. The first prepares every chunk at once, and
+    writes the results to a new buffer. The second scans them.
+  }];
+}
+
+#endif

@@ -1,0 +1,76 @@
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/rec/Axes.h"
+#include "lowering/schedule/Passes.h"
+#include "lowering/support/BoundTensor.h"
+#include "lowering/support/Forms.h"
+#include "lowering/support/Types.h"
+#include "lowering/target/Target.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+
+#define GEN_PASS_DEF_PLANASSIGNPRECISION
+#include "lowering/schedule/Passes.h.inc"
+
+namespace {
+
+/// The narrowest operands that keep the accuracy of the function's results.
+Type narrowestOperand(FuncOp func) {
+  Builder b(func.getContext());
+  bool isDeclaredNarrow = func->hasAttr(plan::kNarrowAttribute);
+  // A scan of the backward pass takes bf16 even for tensors of f16, since gradients may have any
+  // size.
+  if (plan::Work::of(func).rows)
+    return isDeclaredNarrow ? b.getBF16Type() : b.getF32Type();
+
+  AxisAnalysis axes(func);
+  // Null for a tensor that lacks tokens or features, such as a state or a gate.
+  auto typeOfTiles = [&](Operation *op) {
+    BoundTensor tensor(op);
+    AxisSet has = axes.of(tensor.dims);
+    return has.has(kTime) && !has.features().empty() ? tensor.binding.getDtype() : Type();
+  };
+  bool hasNarrowResults = isDeclaredNarrow;
+  for (auto output : func.getOps<OutputOp>()) {
+    if (Type type = typeOfTiles(output)) {
+      if (bytesOf(type) != 2)
+        return b.getF32Type();
+      hasNarrowResults = true;
+    }
+  }
+  // Where inputs have both types, bf16 has the range for all of them.
+  Type narrow;
+  for (auto input : func.getOps<InputOp>())
+    if (Type type = typeOfTiles(input); type && bytesOf(type) == 2 && (!narrow || type.isBF16()))
+      narrow = type;
+  return narrow && hasNarrowResults ? narrow : b.getF32Type();
+}
+
+LogicalResult assignPrecision(FuncOp func) {
+  // The CPU multiplies in the type that it computes in.
+  if (!isa<chunk::LoopOp>(findRecurrence(func)) || isForCpu(func))
+    return success();
+  FailureOr<Target> target = Target::of(func);
+  if (failed(target))
+    return failure();
+  Type operand = narrowestOperand(func);
+  if (!target->multiplies(operand))
+    operand = Float32Type::get(func.getContext());
+  bool hasTwoParts = operand.isBF16() && plan::Work::of(func).cancels;
+  func->setAttr(plan::kPrecisionAttribute,
+                plan::PrecisionAttr::get(func.getContext(), operand, hasTwoParts,
+                                         plan::optionsOf(func).getTf32()));
+  return success();
+}
+
+struct PlanAssignPrecision : impl::PlanAssignPrecisionBase<PlanAssignPrecision> {
+  void runOnOperation() override {
+    if (failed(forEachFunction(getOperation(), assignPrecision)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace recurc

@@ -1,0 +1,12 @@
+// The pass that cuts time. Passes.td describes them.
+#pragma once
+
+#include "mlir/Pass/Pass.h"
+
+namespace recurc {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "lowering/split/Passes.h.inc"
+
+} // namespace recurc

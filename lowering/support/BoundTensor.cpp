@@ -1,0 +1,43 @@
+#include "lowering/support/BoundTensor.h"
+
+#include "dialect/contract/Interface.h"
+#include "dialect/plan/PlanOps.h"
+
+using namespace mlir;
+
+namespace recurc {
+
+BoundTensor::BoundTensor(Operation *op)
+    : name(op->getAttrOfType<StringAttr>("name").str()), dims(op->getAttrOfType<ArrayAttr>("dims")),
+      binding(op->getAttrOfType<rec::BindingAttr>("binding")),
+      isTransposed(op->hasAttr(plan::kTransposedAttribute)) {
+  for (auto dim : dims.getAsRange<rec::DimAttr>())
+    group += dim.getGroup();
+}
+
+rec::DimAttr BoundTensor::dim(StringRef axis) const {
+  for (auto entry : dims.getAsRange<rec::DimAttr>())
+    if (entry.getAxis() == axis)
+      return entry;
+  return {};
+}
+
+rec::Pick BoundTensor::token() const {
+  return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick();
+}
+
+bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
+
+rec::InputOp Port::createInput(OpBuilder &b, Location location) const {
+  return rec::InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,
+                              nullptr, nullptr, binding);
+}
+
+rec::OutputOp Port::createOutput(OpBuilder &b, Value value) const {
+  return rec::OutputOp::create(b, value.getLoc(), value, name, dims, nullptr, nullptr, nullptr,
+                               nullptr, binding);
+}
+
+std::string gradientName(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }
+
+} // namespace recurc
