@@ -22,8 +22,8 @@ DTYPES = {
     torch.int64: "i64",
 }
 CPU, CUDA, VULKAN = range(3)
-MOST_DECODED_TOKENS = 4
-MOST_LAUNCHES = 1024
+MAX_DECODE_TOKENS = 4
+MAX_CACHED_LAUNCHES = 1024
 
 View = tuple[str, int, str, tuple[int, ...], tuple[int, ...], tuple[int, int]]
 
@@ -54,7 +54,7 @@ class Launch(NamedTuple):
     #: The shape and type of each output, or the name of the input that it overwrites.
     outputs: list[tuple[list[int], torch.dtype] | str]
     #: The Vulkan device that takes copies of the tensors, if one does.
-    stage: tuple[int, int] | None
+    vulkan: tuple[int, int] | None
 
     def start(self, addresses: list[int]) -> None:
         bound, size, device, *_ = self
@@ -64,12 +64,12 @@ class Launch(NamedTuple):
         bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
 
 
-class Recording(threading.local):
+class LaunchLog(threading.local):
     #: Unless it is None, it takes the runner, the launch, the inputs and the outputs of each.
     launches: list[Any] | None = None
 
 
-recorded = Recording()
+launch_log = LaunchLog()
 
 
 @functools.cache
@@ -81,35 +81,35 @@ def vulkan_device() -> tuple[int, int]:
     return VULKAN, min(usable)[1]
 
 
-def view_of(name: str, x: Tensor, stage: tuple[int, int] | None) -> View:
+def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
     if x.dtype not in DTYPES:
         raise TypeError(f"'{name}' is {x.dtype}; expected float32, bfloat16 or float16")
-    if x.device.type not in (("cpu",) if stage else ("cpu", "cuda")) or (
+    if x.device.type not in (("cpu",) if vulkan else ("cpu", "cuda")) or (
         x.is_cuda and torch.version.hip
     ):
         raise ValueError(
             f"'{name}' is on {x.device}; expected an NVIDIA GPU, or the CPU for the other backends"
         )
-    place = stage or ((CUDA, x.device.index) if x.is_cuda else (CPU, 0))
-    return name, 0 if stage else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
+    place = vulkan or ((CUDA, x.device.index) if x.is_cuda else (CPU, 0))
+    return name, 0 if vulkan else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
 
 
-def run_staged(
+def run_on_vulkan(
     launch: Launch, place: tuple[int, int], inputs: list[Tensor], outputs: list[Tensor]
 ) -> None:
-    def mirror(x: Tensor, is_read: bool) -> _native.Buffer:
-        reach = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-        buffer = _native.Buffer(place, reach * x.element_size() if x.numel() else 0)
+    def device_copy(x: Tensor, is_read: bool) -> _native.Buffer:
+        extent = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+        buffer = _native.Buffer(place, extent * x.element_size() if x.numel() else 0)
         if is_read and x.numel():
             buffer.upload(x.data_ptr())
         return buffer
 
-    buffers = {id(x): mirror(x, is_read=True) for x in inputs}
+    buffers = {id(x): device_copy(x, is_read=True) for x in inputs}
     # Offsets and slots can mark padding, which a version 1 bundle's Vulkan kernels leave unwritten.
     has_indices = not all(x.is_floating_point() for x in inputs)
     for x in outputs:
         if id(x) not in buffers:
-            buffers[id(x)] = mirror(x.zero_() if has_indices else x, is_read=has_indices)
+            buffers[id(x)] = device_copy(x.zero_() if has_indices else x, is_read=has_indices)
     workspace = _native.Buffer(place, launch.workspace_bytes)
     launch.bound([buffers[id(x)].address for x in inputs + outputs], workspace.address, 0)
     for x in outputs:
@@ -137,7 +137,7 @@ class Runner:
         )
         launch = self._launches.get(key)
         if launch is None:
-            if len(self._launches) >= MOST_LAUNCHES:
+            if len(self._launches) >= MAX_CACHED_LAUNCHES:
                 self._launches.clear()
             launch = self._launches[key] = self._prepare(tensors, request)
         self.count += 1
@@ -147,10 +147,10 @@ class Runner:
             else torch.empty(x[0], dtype=x[1], device=launch.device)
             for x in launch.outputs
         ]
-        if recorded.launches is not None:
-            recorded.launches.append((self, launch, list(tensors.values()), outputs))
-        if launch.stage:
-            run_staged(launch, launch.stage, list(tensors.values()), outputs)
+        if launch_log.launches is not None:
+            launch_log.launches.append((self, launch, list(tensors.values()), outputs))
+        if launch.vulkan:
+            run_on_vulkan(launch, launch.vulkan, list(tensors.values()), outputs)
         else:
             launch.start(addresses + [x.data_ptr() for x in outputs])
         return outputs
@@ -158,20 +158,21 @@ class Runner:
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
         """The inputs, then the outputs, for the library."""
         settings = Settings.parse(request.settings)
-        stage = vulkan_device() if settings.backend == "vulkan" else None
-        views = [view_of(name, x, stage) for name, x in tensors.items()]
+        vulkan = vulkan_device() if settings.backend == "vulkan" else None
+        views = [view_of(name, x, vulkan) for name, x in tensors.items()]
         config = _native.Config().backward(request.is_backward).narrow(request.is_narrow)
         config.chunk(settings.chunk).segments(settings.segments).tf32(settings.tf32)
         config.pad_slot(request.pad).checkpoint_every(request.every)
         for name, value in request.values:
-            config.set_bool(name, value) if isinstance(value, bool) else config.set_number(
-                name, value
-            )
-        made = {x["name"]: x for x in json.loads(self.spec.outputs(views, config))}
+            if isinstance(value, bool):
+                config.set_bool(name, value)
+            else:
+                config.set_number(name, value)
+        output_specs = {x["name"]: x for x in json.loads(self.spec.outputs(views, config))}
 
         sizes = self.interface.sizes(tensors, dict(request.values))
         sequences = tensors["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in tensors else 1
-        is_short = sizes["T"][0] <= MOST_DECODED_TOKENS * sequences and not request.is_backward
+        is_short = sizes["T"][0] <= MAX_DECODE_TOKENS * sequences and not request.is_backward
         decodes = is_short and (settings.form, settings.chunk) == ("auto", 0)
         if any(x["history_of"] for x in self.interface.features.values()):
             # A convolution has one form, whatever the scans around it are asked to take.
@@ -180,10 +181,10 @@ class Runner:
             config.form(FORMS.index("decode" if decodes else settings.form))
         for name in request.outputs:
             if request.is_in_place and name not in self.interface.with_tokens:
-                views.append(view_of(name, tensors[name.removeprefix("final_")], stage))
+                views.append(view_of(name, tensors[name.removeprefix("final_")], vulkan))
             else:
-                shape = tuple(made[name]["shape"])
-                views.append((name, 0, made[name]["dtype"], shape, (), views[0][5]))
+                shape = tuple(output_specs[name]["shape"])
+                views.append((name, 0, output_specs[name]["dtype"], shape, (), views[0][5]))
         return views, config
 
     def _prepare(self, tensors: Tensors, request: Request) -> Launch:

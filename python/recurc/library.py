@@ -19,7 +19,7 @@ NO_GRADIENTS_IN_PLACE = (
     "call it under torch.no_grad(), or pass plain states"
 )
 #: PyTorch's dispatcher takes no op with more.
-MOST_ARGUMENTS = 64
+MAX_OP_ARGUMENTS = 64
 
 _library = torch.library.Library("recurc", "FRAGMENT")
 
@@ -86,16 +86,16 @@ class CustomOps:
         self.runner, self.interface = runner, runner.interface
         inputs, options = self.interface.inputs, self.interface.options
         self.names = [*sorted(inputs, key=lambda x: inputs[x]["optional"]), "cu_seqlens"]
-        self.count = len(self.names) + len(options) + 1
-        self.streams = [x for x in self.interface.outputs if x in self.interface.with_tokens]
+        self.common_count = len(self.names) + len(options) + 1
+        self.token_outputs = [x for x in self.interface.outputs if x in self.interface.with_tokens]
         # The backward op adds the outputs' gradients and `wanted`; the in-place op the slots,
         # `pad` and `every`.
-        longest = self.count + max(len(self.interface.outputs) + 1, len(SLOT_TENSORS) + 2)
-        if longest > MOST_ARGUMENTS:
+        longest = self.common_count + max(len(self.interface.outputs) + 1, len(SLOT_TENSORS) + 2)
+        if longest > MAX_OP_ARGUMENTS:
             raise NotImplementedError(
                 f"{self.interface.name} has {len(inputs)} inputs, {len(options)} options and "
-                f"{len(self.interface.outputs)} outputs, which is {longest - MOST_ARGUMENTS} more "
-                "than fit an op of PyTorch; join some tensors along a feature axis"
+                f"{len(self.interface.outputs)} outputs, which is {longest - MAX_OP_ARGUMENTS} "
+                "more than fit an op of PyTorch; join some tensors along a feature axis"
             )
 
         def schema(own: str, mutates: bool = False) -> str:
@@ -110,11 +110,13 @@ class CustomOps:
                 for i, x in enumerate([*self.names, *options])
             ]
             listed = [
-                f"{kind} {label}" + "=None" * kind.endswith("?")
+                f"{kind} {label}=None" if kind.endswith("?") else f"{kind} {label}"
                 for kind, label in zip(kinds, labels, strict=True)
             ]
             # PyTorch cannot functionalize an op that both mutates and returns a list.
-            results = f"({', '.join(['Tensor'] * len(self.streams))})" if mutates else "Tensor[]"
+            results = (
+                f"({', '.join(['Tensor'] * len(self.token_outputs))})" if mutates else "Tensor[]"
+            )
             return f'({", ".join(listed)}, str settings="", {own}) -> {results}'
 
         def define(op: str, signature: str, real: Any, fake: Any) -> Any:
@@ -156,12 +158,12 @@ class CustomOps:
         self, arguments: Sequence[Any], *defaults: Any
     ) -> tuple[Tensors, dict[str, bool | float], str, list[Any]]:
         """PyTorch leaves out the last arguments where they have their defaults."""
-        usual: list[Any] = [*[None] * (self.count - 1), "", *defaults]
-        full = [*arguments, *usual[len(arguments) :]]
+        all_defaults: list[Any] = [*[None] * (self.common_count - 1), "", *defaults]
+        full = [*arguments, *all_defaults[len(arguments) :]]
         tensors = {name: x for name, x in zip(self.names, full, strict=False) if x is not None}
         values = zip(self.interface.options, full[len(self.names) :], strict=False)
         options = {name: x for name, x in values if x is not None}
-        return tensors, options, full[self.count - 1], full[self.count :]
+        return tensors, options, full[self.common_count - 1], full[self.common_count :]
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
         tensors, options, settings, (final_state,) = self._unpack(arguments, True)
@@ -193,15 +195,19 @@ class CustomOps:
             arguments, *[None] * len(SLOT_TENSORS), -1, 0
         )
         tensors |= {name: x for name, x in zip(SLOT_TENSORS, slots, strict=True) if x is not None}
-        return self._returned(self.run_in_place(tensors, options, settings, pad, every), arguments)
+        return self._inplace_results(
+            self.run_in_place(tensors, options, settings, pad, every), arguments
+        )
 
-    def _returned(self, results: list[Tensor], arguments: Sequence[Any]) -> Any:
+    def _inplace_results(self, results: list[Tensor], arguments: Sequence[Any]) -> Any:
         """The in-place op returns each output with tokens. One that is switched off is empty."""
         tensors, options, _, _ = self._unpack(arguments)
         found = dict(zip(self.interface.wanted(options, False), results, strict=True))
         first = next(iter(tensors.values()))
-        every = tuple(found[x] if x in found else first.new_empty(0) for x in self.streams)
-        return every[0] if len(every) == 1 else every or None
+        outputs = tuple(found[x] if x in found else first.new_empty(0) for x in self.token_outputs)
+        if not outputs:
+            return None
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def run_in_place(
         self, tensors: Tensors, options: Options, settings: str, pad: int, every: int
@@ -217,8 +223,8 @@ class CustomOps:
         return results[: len(wanted)]
 
     def _fake_inplace(self, *arguments: Any) -> Any:
-        padded = [*arguments[: self.count], *[None] * (self.count - len(arguments))]
-        return self._returned(self._fake_forward(*padded, False), arguments)
+        padded = [*arguments[: self.common_count], *[None] * (self.common_count - len(arguments))]
+        return self._inplace_results(self._fake_forward(*padded, False), arguments)
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
         outputs = self.interface.outputs
@@ -247,10 +253,12 @@ class CustomOps:
             return [None] * len(needs)
         tensors, options, settings, (final_state,) = self._unpack(arguments, True)
         given = dict(zip(self.interface.wanted(options, final_state), gradients, strict=True))
-        seeds = [given.get(name) for name in self.interface.outputs]
+        output_gradients = [given.get(name) for name in self.interface.outputs]
         wanted = [name for name, is_needed in zip(self.names, needs, strict=False) if is_needed]
         found = iter(
-            self.backward(*self.arguments(tensors, options, settings), *seeds, " ".join(wanted))
+            self.backward(
+                *self.arguments(tensors, options, settings), *output_gradients, " ".join(wanted)
+            )
         )
         return [next(found) if is_needed else None for is_needed in needs]
 

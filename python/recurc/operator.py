@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from recurc.parallel import ContextParallel
 
 CHUNK_LEVEL, CODE_LEVEL = 1, 4
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _can_skip_dispatch(tensors: Tensors) -> bool:
     """Whether nothing in PyTorch needs to see the call. Its dispatcher costs more than a decode."""
     return not is_observed() and not any(
-        type(x) not in _PLAIN or x.is_meta or x.is_neg() for x in tensors.values()
+        type(x) not in _PLAIN_TENSOR_TYPES or x.is_meta or x.is_neg() for x in tensors.values()
     )
 
 
@@ -74,7 +74,9 @@ class Operator:
         **arguments: Tensor | bool | float | None,
     ) -> dict[str, Tensor]:
         """Runs the operator. `recurc.ops` describes `cu_seqlens` and the three named arguments."""
-        return self._apply(*self._sort(arguments), slots, parallel, final_state, settings.current)
+        return self._apply(
+            *self._split_arguments(arguments), slots, parallel, final_state, settings.current
+        )
 
     def explain(
         self,
@@ -89,7 +91,7 @@ class Operator:
             target: Such as "sm_90a". By default, that of the tensors' device.
             backward: Explains the gradients of every input instead.
         """
-        tensors, options = self._sort(arguments)
+        tensors, options = self._split_arguments(arguments)
         outputs = self._interface.wanted(options, True)
         if backward:
             inputs = [name for name in tensors if name in self._interface.inputs]
@@ -99,23 +101,23 @@ class Operator:
             outputs = tuple(f"grad_{name}" for name in inputs)
         request = Request(tuple(options.items()), outputs, settings.current, backward)
         views, config = self._runner.describe(tensors, request)
-        backend, index = views[0][5]
-        config.target(
-            target
-            or next(
-                x["target"]
-                for x in settings.devices()
-                if (x["backend"], x["index"]) == (("cpu", "cuda", "vulkan")[backend], index)
+        if not target:
+            backend, index = views[0][5]
+            place = ("cpu", "cuda", "vulkan")[backend], index
+            target = next(
+                x["target"] for x in settings.devices() if (x["backend"], x["index"]) == place
             )
-        )
+        config.target(target)
         plan = json.loads(self._runner.spec.emit(CODE_LEVEL, views, config)[1])
         lines = [self._runner.spec.emit(CHUNK_LEVEL, views, config)[0], *plan["remarks"]]
         lines.append(f"form: {plan['form']}, on {plan['target']}")
-        for step in plan["steps"]:
-            lines.append(f"{step['purpose']}: {'; '.join(step['variants'][0]['notes'])}")
+        for stage in plan["steps"]:
+            lines.append(f"{stage['purpose']}: {'; '.join(stage['variants'][0]['notes'])}")
         return "\n".join(lines)
 
-    def _sort(self, arguments: dict[str, Any]) -> tuple[Tensors, dict[str, bool | float]]:
+    def _split_arguments(
+        self, arguments: dict[str, Any]
+    ) -> tuple[Tensors, dict[str, bool | float]]:
         """Tells tensors from options, and drops what is None."""
         tensors, options = {}, {}
         declared = self._interface.options
@@ -148,7 +150,7 @@ class Operator:
         slots: Slots | None,
         parallel: "ContextParallel | None",
         final_state: bool,
-        chosen: str,
+        settings_text: str,
     ) -> Tensors:
         is_differentiated = torch.is_grad_enabled() and any(
             x.requires_grad for x in tensors.values()
@@ -161,17 +163,21 @@ class Operator:
                     "'slots' updates a pool in place, which cannot cross ranks; "
                     "pass plain states with 'parallel'"
                 )
-            return self._update(tensors, options, slots, chosen)
+            return self._apply_in_place(tensors, options, slots, settings_text)
         if parallel is not None:
-            return parallel._run(self._runner, tensors, options, chosen)
+            return parallel._run(self._runner, tensors, options, settings_text)
         wanted = self._interface.wanted(options, final_state)
         if _can_skip_dispatch(tensors) and not is_differentiated:
-            results = self._ops.run(tensors, options, wanted, chosen)
+            results = self._ops.run(tensors, options, wanted, settings_text)
         else:
-            results = self._ops.forward(*self._ops.arguments(tensors, options, chosen), final_state)
+            results = self._ops.forward(
+                *self._ops.arguments(tensors, options, settings_text), final_state
+            )
         return dict(zip(wanted, results, strict=True))
 
-    def _update(self, tensors: Tensors, options: Options, slots: Slots, chosen: str) -> Tensors:
+    def _apply_in_place(
+        self, tensors: Tensors, options: Options, slots: Slots, settings_text: str
+    ) -> Tensors:
         if not isinstance(slots, Slots):
             raise TypeError(f"'slots' is {type(slots).__name__}; expected recurc.Slots")
         pools = {}
@@ -188,14 +194,16 @@ class Operator:
             "checkpoint_slots": slots.checkpoints,
             "accepted": slots.accepted,
         }
-        every = tensors | {name: x for name, x in indices.items() if x is not None}
-        if _can_skip_dispatch(every):
-            results = self._ops.run_in_place(every, options, chosen, slots.pad, slots.every)
+        with_slots = tensors | {name: x for name, x in indices.items() if x is not None}
+        if _can_skip_dispatch(with_slots):
+            results = self._ops.run_in_place(
+                with_slots, options, settings_text, slots.pad, slots.every
+            )
         else:
-            arguments = self._ops.arguments(tensors, options, chosen)
+            arguments = self._ops.arguments(tensors, options, settings_text)
             returned = self._ops.inplace(*arguments, *indices.values(), slots.pad, slots.every)
-            streams = (returned,) if isinstance(returned, Tensor) else returned or ()
-            found = dict(zip(self._ops.streams, streams, strict=True))
+            token_outputs = (returned,) if isinstance(returned, Tensor) else returned or ()
+            found = dict(zip(self._ops.token_outputs, token_outputs, strict=True))
             results = [found[name] for name in self._interface.wanted(options, False)]
         return dict(zip(self._interface.wanted(options, False), results, strict=True)) | pools
 

@@ -38,7 +38,7 @@ def _run(
     name: str, slots: Slots | None, parallel: ContextParallel | None, arguments: dict[str, Any]
 ) -> dict[str, Tensor]:
     operator = _OPERATORS[name]
-    tensors, options = operator._sort(arguments)
+    tensors, options = operator._split_arguments(arguments)
     return operator._apply(tensors, options, slots, parallel, True, settings.current)
 
 

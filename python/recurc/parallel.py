@@ -22,21 +22,21 @@ from recurc.observers import is_recorded
 from recurc.unused import refuse_unused
 
 
-class _Stretch(NamedTuple):
+class _Segment(NamedTuple):
     """One rank's sequences, and where its tokens are cut between them."""
 
     sequences: range
     offsets: list[int]
     #: Whether the first started on an earlier rank, and whether the last ends on a later one.
-    continues: bool
-    goes_on: bool
+    started_earlier: bool
+    ends_later: bool
 
     @property
     def passes_through(self) -> bool:
-        return self.continues and self.goes_on and len(self.sequences) == 1
+        return self.started_earlier and self.ends_later and len(self.sequences) == 1
 
 
-def _stretch(offsets: list[int], start: int, end: int) -> _Stretch:
+def _make_segment(offsets: list[int], start: int, end: int) -> _Segment:
     held = [
         index
         for index, (first, last) in enumerate(itertools.pairwise(offsets))
@@ -44,7 +44,7 @@ def _stretch(offsets: list[int], start: int, end: int) -> _Stretch:
     ]
     own = offsets[held[0] : held[-1] + 2]
     cuts = [min(max(x, start), end) - start for x in own]
-    return _Stretch(range(held[0], held[-1] + 1), cuts, own[0] < start, own[-1] > end)
+    return _Segment(range(held[0], held[-1] + 1), cuts, own[0] < start, own[-1] > end)
 
 
 def _holds_data(x: Tensor) -> bool:
@@ -84,9 +84,9 @@ class ContextParallel:
         offsets = [0, edges[-1]] if cu_seqlens is None else torch.as_tensor(cu_seqlens).tolist()
         if offsets[:1] != [0] or offsets[-1] != edges[-1] or offsets != sorted(offsets):
             raise ValueError(f"cu_seqlens must rise from 0 to all the ranks' {edges[-1]} tokens")
-        self._count = len(offsets) - 1
-        self._stretches = [_stretch(offsets, *edge) for edge in itertools.pairwise(edges)]
-        self._own = self._stretches[self._rank]
+        self._sequence_count = len(offsets) - 1
+        self._segments = [_make_segment(offsets, *edge) for edge in itertools.pairwise(edges)]
+        self._own = self._segments[self._rank]
         self._offsets: dict[torch.device, Tensor] = {}
 
     @property
@@ -108,13 +108,13 @@ class ContextParallel:
             raise ValueError("give 'cu_seqlens' to ContextParallel, which cuts it for each rank")
         refuse_unused(runner, tuple(tensors), tuple(options.items()))
         call = _Call(self, runner, options, settings)
-        results = _Exchange.apply(
+        results = _ParallelFunction.apply(
             call, tuple(tensors), *[x.resolve_neg() for x in tensors.values()]
         )
         return dict(zip(call.outputs, results, strict=True))
 
     def _gather(self, x: Tensor) -> list[Tensor]:
-        gathered = [torch.empty_like(x) for _ in self._stretches]
+        gathered = [torch.empty_like(x) for _ in self._segments]
         dist.all_gather(gathered, x, self._group)
         return gathered
 
@@ -126,7 +126,7 @@ class ContextParallel:
         return {"cu_seqlens": self._offsets[device]} if self._is_packed else {}
 
 
-class _Part(NamedTuple):
+class _StateInfo(NamedTuple):
     """One of a spec's states. A convolution's has no transition: its M is a shift."""
 
     input: str
@@ -136,36 +136,34 @@ class _Part(NamedTuple):
     transition: Runner | None = None
 
 
-_known_parts: "weakref.WeakKeyDictionary[Runner, list[_Part]]" = weakref.WeakKeyDictionary()
+_known_state_infos: "weakref.WeakKeyDictionary[Runner, list[_StateInfo]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def _parts_of(runner: Runner) -> list[_Part]:
-    if runner not in _known_parts:
+def _state_infos_of(runner: Runner) -> list[_StateInfo]:
+    if runner not in _known_state_infos:
         interface = runner.interface
         if history := [name for name, x in interface.features.items() if x["history_of"]]:
             ends = [
                 next((name for name in side if history[0] in interface.axes(name, {})), "")
                 for side in (interface.inputs, interface.outputs)
             ]
-            parts = [_Part(ends[0], ends[1], history[0])]
+            state_infos = [_StateInfo(ends[0], ends[1], history[0])]
         else:
-            parts = [
-                _Part(
-                    **x
-                    | {
-                        "transition": Runner(
-                            _native.Spec.parse(interface.name, x["transition"]), False
-                        )
-                    }
+            state_infos = []
+            for x in json.loads(runner.spec.summary()):
+                spec = _native.Spec.parse(interface.name, x["transition"])
+                transition = Runner(spec, warns=False)
+                state_infos.append(
+                    _StateInfo(x["input"], x["output"], x["mixed"], x["period"], transition)
                 )
-                for x in json.loads(runner.spec.summary())
-            ]
-        if not all(part.input and part.output for part in parts):
+        if not all(info.input and info.output for info in state_infos):
             raise NotImplementedError(
                 f"to cross ranks, each state of {interface.name} needs an input and an output"
             )
-        _known_parts[runner] = parts
-    return _known_parts[runner]
+        _known_state_infos[runner] = state_infos
+    return _known_state_infos[runner]
 
 
 class _Call:
@@ -176,7 +174,10 @@ class _Call:
     ) -> None:
         self.context, self.own, self.runner = context, context._own, runner
         self.interface, self.options = runner.interface, options
-        self.parts, self.outputs = _parts_of(runner), self.interface.wanted(options, True)
+        self.state_infos, self.outputs = (
+            _state_infos_of(runner),
+            self.interface.wanted(options, True),
+        )
         self.request = Request(tuple(options.items()), self.outputs, settings)
         #: For each part, every rank's M. That of a shift is its count of tokens.
         self.transitions: list[Sequence[Any]] = []
@@ -195,18 +196,18 @@ class _Call:
             pieces[name] = x
         return pieces
 
-    def apply(self, part: _Part, transition: Any, x: Tensor, is_transposed: bool) -> Tensor:
+    def apply(self, info: _StateInfo, transition: Any, x: Tensor, is_transposed: bool) -> Tensor:
         """M x, or Mᵀ x."""
-        axes = self.interface.axes(part.input, self.options)
-        if part.transition is None:
-            position = axes.index(part.mixed) - len(axes)
+        axes = self.interface.axes(info.input, self.options)
+        if info.transition is None:
+            position = axes.index(info.mixed) - len(axes)
             columns, blank = x.shape[position], torch.zeros_like(x)
             shift = min(transition, columns)
             joined = torch.cat([blank, x] if is_transposed else [x, blank], position)
             return joined.narrow(position, columns - shift if is_transposed else shift, columns)
-        own = part.transition.interface.axes("transition", {})
+        own = info.transition.interface.axes("transition", {})
         letters = dict(zip(dict.fromkeys(own + axes), string.ascii_letters, strict=False))
-        old = [own[-1] if axis == part.mixed else axis for axis in axes]
+        old = [own[-1] if axis == info.mixed else axis for axis in axes]
         factor, before, after = ("".join(letters[axis] for axis in x) for x in (own, old, axes))
         source, result = (after, before) if is_transposed else (before, after)
         # In f32, autocast or PyTorch's TF32 switches would round the operands. None of them touches
@@ -214,122 +215,129 @@ class _Call:
         product = torch.einsum(f"{factor},{source}->{result}", transition.double(), x.double())
         return product.to(x.dtype)
 
-    def starts(self, tensors: Tensors) -> Tensors:
+    def initial_states(self, tensors: Tensors) -> Tensors:
         """The initial states of this rank's sequences, in full precision and free to change."""
         context, tokens = self.context, self.interface.sizes(tensors, self.options).get("T")
         if tokens != (self.own.offsets[-1],):
             raise ValueError(f"T is {tokens}, but this rank holds {self.own.offsets[-1]} tokens")
-        missing = tuple(part.output for part in self.parts if part.input not in tensors)
+        missing = tuple(info.output for info in self.state_infos if info.input not in tensors)
         # Without tokens, a final state is the initial one, whatever the spec makes that.
         empty = self.cut(tensors, 0, 0, self.first)
         defaults = iter(
             self.runner.run(empty, self.request._replace(outputs=missing)) if missing else []
         )
         is_double = any(x.dtype == torch.float64 for x in tensors.values())
-        starts = {}
-        for part in self.parts:
-            x = tensors[part.input] if part.input in tensors else next(defaults)
+        initial_states = {}
+        for info in self.state_infos:
+            x = tensors[info.input] if info.input in tensors else next(defaults)
             if context._is_packed:
-                if part.input in tensors and x.shape[0] != context._count:
+                if info.input in tensors and x.shape[0] != context._sequence_count:
                     raise ValueError(
-                        f"'{part.input}' has {x.shape[0]} states; expected one for each of "
-                        f"the {context._count} sequences"
+                        f"'{info.input}' has {x.shape[0]} states; expected one for each of "
+                        f"the {context._sequence_count} sequences"
                     )
-                x = x.expand(context._count, *x.shape[1:])[context.sequences]
+                x = x.expand(context._sequence_count, *x.shape[1:])[context.sequences]
             x = x.to(
                 torch.float64 if is_double else torch.float32,
                 copy=True,
                 memory_format=torch.contiguous_format,
             )
-            if self.own.continues:
+            if self.own.started_earlier:
                 x[self.first] = 0
-            starts[part.input] = x
-        return starts
+            initial_states[info.input] = x
+        return initial_states
 
-    def summarize(self, part: _Part, tensors: Tensors) -> tuple[Sequence[Any], list[Tensor]]:
+    def summarize(self, info: _StateInfo, tensors: Tensors) -> tuple[Sequence[Any], list[Tensor]]:
         """Every rank's M and N for its last sequence."""
         start, end = self.own.offsets[-2:]
         sizes = self.interface.sizes(tensors, self.options)
-        if part.transition is None:
-            start = max(start, end - sizes[part.mixed][0])
+        if info.transition is None:
+            start = max(start, end - sizes[info.mixed][0])
         tail = self.cut(tensors, start, end, self.last)
-        offset = torch.zeros_like(tail[part.input])
-        if self.own.goes_on:
-            offset.copy_(self.runner.run(tail, self.request._replace(outputs=(part.output,)))[0])
-        if part.transition is None:
-            return [x.offsets[-1] for x in self.context._stretches], self.context._gather(offset)
+        contribution = torch.zeros_like(tail[info.input])
+        if self.own.ends_later:
+            contribution.copy_(
+                self.runner.run(tail, self.request._replace(outputs=(info.output,)))[0]
+            )
+        if info.transition is None:
+            return [x.offsets[-1] for x in self.context._segments], self.context._gather(
+                contribution
+            )
         values = self.request.values
-        if part.mixed:
-            values += ((f"{part.mixed}.old", sizes[part.mixed][0]),)
-            sizes[f"{part.mixed}.old"] = sizes[part.mixed]
+        if info.mixed:
+            values += ((f"{info.mixed}.old", sizes[info.mixed][0]),)
+            sizes[f"{info.mixed}.old"] = sizes[info.mixed]
         if self.own.passes_through:
-            [transition] = part.transition.run(
+            [transition] = info.transition.run(
                 tail, self.request._replace(values=values, outputs=("transition",))
             )
         else:
-            axes = part.transition.interface.axes("transition", {})[1:]
-            transition = offset.new_zeros(offset.shape[0], *(sizes[axis][0] for axis in axes))
-        return self.context._gather(transition), self.context._gather(offset)
+            axes = info.transition.interface.axes("transition", {})[1:]
+            transition = contribution.new_zeros(
+                contribution.shape[0], *(sizes[axis][0] for axis in axes)
+            )
+        return self.context._gather(transition), self.context._gather(contribution)
 
     def forward(self, given: Tensors) -> tuple[Tensors, list[Tensor]]:
-        tensors = given | self.starts(given)
+        tensors = given | self.initial_states(given)
         dtypes = {name: self.interface.dtype_of(name, given) for name in self.outputs}
         is_narrow = all(
             x.itemsize == 2 for name, x in dtypes.items() if name in self.interface.with_tokens
         )
         self.request = self.request._replace(is_narrow=is_narrow)
-        for part in self.parts:
-            transitions, offsets = self.summarize(part, tensors)
+        for info in self.state_infos:
+            transitions, contributions = self.summarize(info, tensors)
             self.transitions.append(transitions)
-            state = offsets[0]
+            state = contributions[0]
             for rank in range(1, self.context._rank):
-                carried, state = state, offsets[rank]
-                if self.context._stretches[rank].passes_through:
-                    state = state + self.apply(part, transitions[rank], carried, False)
-            if self.own.continues:
-                tensors[part.input][self.first] = state % part.period if part.period else state
+                carried, state = state, contributions[rank]
+                if self.context._segments[rank].passes_through:
+                    state = state + self.apply(info, transitions[rank], carried, False)
+            if self.own.started_earlier:
+                tensors[info.input][self.first] = state % info.period if info.period else state
         offsets_here = self.context._local_offsets(next(iter(tensors.values())).device)
         found = self.runner.run(tensors | offsets_here, self.request)
         return tensors, [x.to(dtype) for x, dtype in zip(found, dtypes.values(), strict=True)]
 
     def backward(self, tensors: Tensors, gradients: Sequence[Tensor], wanted: list[str]) -> Tensors:
-        seeds = {
+        output_gradients = {
             f"grad_{name}": x.contiguous() for name, x in zip(self.outputs, gradients, strict=True)
         }
         request = self.request._replace(is_backward=True)
-        for part, transitions in reversed(list(zip(self.parts, self.transitions, strict=True))):
-            state = tensors[part.input]
-            seed = seeds[f"grad_{part.output}"] = seeds[f"grad_{part.output}"].to(
-                state.dtype, copy=True
-            )
+        for info, transitions in reversed(
+            list(zip(self.state_infos, self.transitions, strict=True))
+        ):
+            state = tensors[info.input]
+            final_gradient = output_gradients[f"grad_{info.output}"].to(state.dtype, copy=True)
+            output_gradients[f"grad_{info.output}"] = final_gradient
             own = torch.zeros_like(state[self.first])
-            if self.own.continues:
-                head = self.cut(tensors | seeds, 0, self.own.offsets[1], self.first)
-                [own] = self.runner.run(head, request._replace(outputs=(f"grad_{part.input}",)))
-            offsets = self.context._gather(own)
-            adjoint = offsets[-1]
-            for rank in range(len(offsets) - 2, self.context._rank, -1):
-                carried, adjoint = adjoint, offsets[rank]
-                if self.context._stretches[rank].passes_through:
-                    adjoint = adjoint + self.apply(part, transitions[rank], carried, True)
-            if self.own.goes_on:
-                seed[self.last] += adjoint
-        every = tensors | seeds | self.context._local_offsets(state.device)
+            if self.own.started_earlier:
+                head = self.cut(tensors | output_gradients, 0, self.own.offsets[1], self.first)
+                [own] = self.runner.run(head, request._replace(outputs=(f"grad_{info.input}",)))
+            contributions = self.context._gather(own)
+            adjoint = contributions[-1]
+            for rank in range(len(contributions) - 2, self.context._rank, -1):
+                carried, adjoint = adjoint, contributions[rank]
+                if self.context._segments[rank].passes_through:
+                    adjoint = adjoint + self.apply(info, transitions[rank], carried, True)
+            if self.own.ends_later:
+                final_gradient[self.last] += adjoint
+        every = tensors | output_gradients | self.context._local_offsets(state.device)
         outputs = tuple(f"grad_{name}" for name in wanted)
         found = dict(
             zip(wanted, self.runner.run(every, request._replace(outputs=outputs)), strict=True)
         )
-        for name in found.keys() & {part.input for part in self.parts}:
+        for name in found.keys() & {info.input for info in self.state_infos}:
             local = found[name]
-            if self.own.continues:
+            if self.own.started_earlier:
                 local[self.first] = 0
             if self.context._is_packed:
-                found[name] = local.new_zeros(self.context._count, *local.shape[1:])
+                found[name] = local.new_zeros(self.context._sequence_count, *local.shape[1:])
                 found[name][self.context.sequences] = local
         return found
 
 
-class _Exchange(torch.autograd.Function):
+class _ParallelFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: _Call, names: tuple[str, ...], *inputs: Tensor

@@ -20,7 +20,7 @@ def _leaves(state: Any) -> list[Tensor]:
     return [state] if isinstance(state, Tensor) else pytree.tree_leaves(state)
 
 
-def _with_short_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
+def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
     """A spec's result lacks the axes of fewer than two entries."""
     if x.ndim == leading + len(shape):
         return x
@@ -44,10 +44,10 @@ def _scan(
         raise NotImplementedError(spec.gradient_refusal)
     if cu_seqlens is not None:
         tensors["cu_seqlens"] = cu_seqlens
-    chosen = settings.current if form == "auto" else settings.changed(form=form)
-    found = spec.operator._apply(tensors, {}, slots, parallel, True, chosen)
+    settings_text = settings.current if form == "auto" else settings.changed(form=form)
+    found = spec.operator._apply(tensors, {}, slots, parallel, True, settings_text)
     results = [
-        _with_short_axes(found[name], 2 if n < arguments.states else 3, stand_in.shape)
+        _restore_dropped_axes(found[name], 2 if n < arguments.states else 3, stand_in.shape)
         for n, (name, stand_in) in enumerate(
             zip(spec.program.results, recording.results, strict=True)
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from recurc import _native, settings
-from recurc.launch import MOST_LAUNCHES, Launch, Runner, recorded
+from recurc.launch import MAX_CACHED_LAUNCHES, Launch, Runner, launch_log
 from recurc.observers import is_observed
 
 P = ParamSpec("P")
@@ -24,15 +24,15 @@ class Shortcut(NamedTuple):
     runner: Runner
     launch: Launch
     #: The shape, strides and type of each new tensor.
-    made: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+    new_tensors: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     #: Of the launch's tensors, of those that it updates in place, and of the results.
     passed: list[int]
     updated: list[int]
     pack: Callable[[list[Tensor]], Any]
 
-    def take(self, tensors: list[Tensor], addresses: list[int]) -> Any:
-        runner, launch, made, passed, updated, pack = self
-        for shape, strides, dtype in made:
+    def replay(self, tensors: list[Tensor], addresses: list[int]) -> Any:
+        runner, launch, new_tensors, passed, updated, pack = self
+        for shape, strides, dtype in new_tensors:
             x = torch.empty_strided(shape, strides, dtype=dtype, device=launch.device)
             tensors.append(x)
             addresses.append(x.data_ptr())
@@ -53,28 +53,32 @@ def _packer(result: Any, number: Callable[[Tensor], int]) -> Callable[[list[Tens
     return lambda tensors: kind([part(tensors) for part in parts])
 
 
-def _learn(given: list[Tensor], launches: list[Any], result: Any) -> Shortcut | None:
+def _make_shortcut(given: list[Tensor], launches: list[Any], result: Any) -> Shortcut | None:
     """There is one if the call only launched one kernel, on views of all that it was given."""
     if len(launches) != 1:
         return None
     [(runner, launch, inputs, outputs)] = launches
     new = [x for x, how in zip(outputs, launch.outputs, strict=True) if not isinstance(how, str)]
-    every = given + new
-    numbers = {x.data_ptr(): i for i, x in enumerate(every)}
+    tensors = given + new
+    numbers = {x.data_ptr(): i for i, x in enumerate(tensors)}
     used = {x.data_ptr() for x in inputs + outputs}
-    if launch.stage or len(numbers) != len(every) or used != numbers.keys():
+    if launch.vulkan or len(numbers) != len(tensors) or used != numbers.keys():
         return None
     for x in tree_leaves(result):
-        if x is not None:
-            i = numbers.get(x.data_ptr(), -1)
-            if i < 0 or (x is not every[i] and (i < len(given) or x.numel() != every[i].numel())):
-                return None
-            every[i] = x
+        if x is None:
+            continue
+        i = numbers.get(x.data_ptr())
+        if i is None:
+            return None
+        is_whole_new_tensor = i >= len(given) and x.numel() == tensors[i].numel()
+        if x is not tensors[i] and not is_whole_new_tensor:
+            return None
+        tensors[i] = x
     passed = [numbers[x.data_ptr()] for x in inputs + outputs]
     return Shortcut(
         runner,
         launch,
-        [(tuple(x.shape), x.stride(), x.dtype) for x in every[len(given) :]],
+        [(tuple(x.shape), x.stride(), x.dtype) for x in tensors[len(given) :]],
         passed,
         [i for i in passed[len(inputs) :] if i < len(given)],
         _packer(result, lambda x: numbers[x.data_ptr()]),
@@ -83,27 +87,29 @@ def _learn(given: list[Tensor], launches: list[Any], result: Any) -> Shortcut | 
 
 def with_shortcuts(function: Callable[P, R]) -> Callable[P, R]:
     """For a function that changes tensors only through recurc, and never looks at their values."""
-    known: dict[Any, Shortcut | None] = {}
+    shortcuts: dict[Any, Shortcut | None] = {}
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_free = not is_observed() and recorded.launches is None
-        found = is_free and _fingerprint(args, kwargs, torch.is_grad_enabled())
-        if not found:
+        if is_observed() or launch_log.launches is not None:
             return function(*args, **kwargs)
-        key = found[0], settings.current
-        if shortcut := known.get(key):
-            return shortcut.take(found[1], found[2])
-        if key in known:
+        described = _fingerprint(args, kwargs, torch.is_grad_enabled())
+        if described is None:
             return function(*args, **kwargs)
-        launches = recorded.launches = []
+        fingerprint, tensors, addresses = described
+        key = fingerprint, settings.current
+        if shortcut := shortcuts.get(key):
+            return shortcut.replay(tensors, addresses)
+        if key in shortcuts:
+            return function(*args, **kwargs)
+        launches = launch_log.launches = []
         try:
             result = function(*args, **kwargs)
         finally:
-            recorded.launches = None
-        if len(known) >= MOST_LAUNCHES:
-            known.clear()
-        known[key] = _learn(found[1], launches, result)
+            launch_log.launches = None
+        if len(shortcuts) >= MAX_CACHED_LAUNCHES:
+            shortcuts.clear()
+        shortcuts[key] = _make_shortcut(tensors, launches, result)
         return result
 
     return call

@@ -16,14 +16,14 @@ from recurc.settings import FORMS
 
 REC_LEVEL = 0
 #: A remedy changes at most this many other arguments.
-MOST_CHANGES = 2
+MAX_CHANGES = 2
 #: Calls that were found sound are remembered, since the compiler takes milliseconds to answer.
-MOST_REMEMBERED = 4096
+MAX_CACHED_CALLS = 4096
 
 _VALUE = re.compile(r"%\w+")
 
 
-class _Variant(NamedTuple):
+class _Specialization(NamedTuple):
     """A spec with a choice of its optional tensors and its options."""
 
     runner: Runner
@@ -61,7 +61,7 @@ class _Variant(NamedTuple):
         numbers = {value: f"%{index}" for index, value in enumerate(order)}
         return [_VALUE.sub(lambda found: numbers[found[0]], line) for line in lines]
 
-    def without(self, name: str) -> "_Variant":
+    def without(self, name: str) -> "_Specialization":
         return self._replace(given={other: x for other, x in self.given.items() if other != name})
 
     def remedy(self, name: str) -> str | None:
@@ -73,7 +73,7 @@ class _Variant(NamedTuple):
         if name in flags:
             # Two flags may ask for the same thing. Neither is then ignored.
             switches = {other: x for other, x in switches.items() if other not in self.given}
-        for count in range(1, MOST_CHANGES + 1):
+        for count in range(1, MAX_CHANGES + 1):
             for changes in itertools.combinations(switches.items(), count):
                 changed = self._replace(given=self.given | dict(changes))
                 step = changed.step()
@@ -90,7 +90,7 @@ def _optional_tensors(runner: Runner) -> list[str]:
     return [name for name in inputs if inputs[name]["optional"] and not is_state(name)]
 
 
-@functools.lru_cache(MOST_REMEMBERED)
+@functools.lru_cache(MAX_CACHED_CALLS)
 def refuse_unused(
     runner: Runner, tensors: tuple[str, ...], options: tuple[tuple[str, bool | float], ...]
 ) -> None:
@@ -103,12 +103,12 @@ def refuse_unused(
     given |= {name: x for name, x in options if x != runner.interface.options[name]["default"]}
     if not given:
         return
-    variant = _Variant(runner, given)
-    step = variant.step()
+    specialization = _Specialization(runner, given)
+    step = specialization.step()
     if step is None:
         return
     for name in given:
-        if variant.without(name).step() == step and (remedy := variant.remedy(name)):
+        if specialization.without(name).step() == step and (remedy := specialization.remedy(name)):
             raise ValueError(
                 f"'{name}' has no effect on {runner.interface.name} without {remedy}; "
                 f"pass that too, or leave '{name}' out"

@@ -159,7 +159,7 @@ def test_tf32_switches_do_not_reach_the_chaining_of_ranks(device):
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(device):
-            got = call.apply(call.parts[0], transition, state, is_transposed=False)
+            got = call.apply(call.state_infos[0], transition, state, is_transposed=False)
     finally:
         torch.set_float32_matmul_precision("highest")
     assert_close(got, transition.double() @ state.double(), 1e-6)

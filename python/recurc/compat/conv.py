@@ -102,7 +102,7 @@ def causal_conv1d_fn(
     return out, final if final_states_out is None else final_states_out.copy_(final)
 
 
-def _advance(
+def _advance_states(
     rows: Tensor, x: Tensor, history: int, cache_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The last `history` inputs in these states, and the states once they have taken x."""
@@ -150,7 +150,7 @@ def causal_conv1d_update(
         if conv_state_indices is not None:
             # The store below reports an index past the pool.
             rows = conv_state[conv_state_indices.clamp(0, len(conv_state) - 1)]
-        recent, advanced = _advance(rows, tokens, history, cache_seqlens)
+        recent, advanced = _advance_states(rows, tokens, history, cache_seqlens)
         out, _ = _convolve(tokens, weight, bias, recent, activation=has_silu)
         if conv_state_indices is None:
             conv_state.copy_(advanced)

@@ -66,7 +66,7 @@ class Node:
             value.is_state if op == "tensor" else any(x.reads_state for x in operands)
         )
 
-    def blame(self, line: Line | None) -> "Node":
+    def attach_line(self, line: Line | None) -> "Node":
         """Gives this line to every part that has none yet."""
         waiting = [self] if line else []
         while waiting:
@@ -88,7 +88,7 @@ def rename(x: Node, mapping: Mapping[Variable, Variable]) -> Node:
     return Node("rename", [inner], [mapping.get(variable, variable) for variable in old])
 
 
-def opened(x: Node) -> Node:
+def push_down_rename(x: Node) -> Node:
     """The same value, with any renaming moved down to its operands, so that its op shows."""
     if x.op != "rename":
         return x
@@ -98,7 +98,7 @@ def opened(x: Node) -> Node:
         mapping[inner.index[0]] = Variable(inner.index[0].size)
     operands = [rename(operand, mapping) for operand in inner.operands]
     index = [mapping[variable] for variable in inner.index]
-    return Node(inner.op, operands, index, inner.value).blame(inner.line)
+    return Node(inner.op, operands, index, inner.value).attach_line(inner.line)
 
 
 class Slice(NamedTuple):

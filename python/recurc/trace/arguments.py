@@ -12,7 +12,7 @@ from recurc.trace.integers import Recipe
 from recurc.trace.tape import share_memory, stand_in
 
 #: Kernels read these as they are. Any other type is converted to f32 first.
-_STORED = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def _check(label: str, x: Any, rank: int, form: str, device: torch.device | None) -> None:
@@ -34,7 +34,7 @@ class Arguments:
         states: list[Tensor],
         inputs: Sequence[Tensor],
         cu_seqlens: Tensor | None,
-        has_rows: bool,
+        has_state_per_sequence: bool,
     ) -> None:
         """`has_rows` is false if the states are a pool, or cover the sequences of other ranks."""
         if not states or not inputs:
@@ -62,7 +62,7 @@ class Arguments:
         if cu_seqlens is not None:
             sequences = cu_seqlens.shape[0] - 1
         else:
-            sequences = rows if has_rows else max(shape[0] for shape in shapes)
+            sequences = rows if has_state_per_sequence else max(shape[0] for shape in shapes)
         self.batch = 1 if self._is_packed else sequences
         self.tokens = next((shape[1] for shape in shapes if shape[1] != 1), 1)
         self.leading: list[Axes] = [("B", "H")] * len(states)
@@ -73,7 +73,7 @@ class Arguments:
             raise ValueError("packed sequences need an input of [1, time, heads, ...]")
         #: The first input with tokens, which gives the outputs their type.
         self.first = self.tensors[first]
-        self.dtype = self.first.dtype if self.first.dtype in _STORED else torch.float32
+        self.dtype = self.first.dtype if self.first.dtype in _KERNEL_DTYPES else torch.float32
         is_double = torch.float64 in [x.dtype for x in self.tensors]
         #: The type that the kernel computes in.
         self.working_dtype = torch.float64 if is_double else torch.float32
@@ -157,7 +157,7 @@ class Arguments:
 
     def for_kernel(self, x: Tensor, source: Source, axes: Axes) -> Tensor:
         """An argument as the spec declares it. `axes` are its leading ones."""
-        if x.dtype not in _STORED:
+        if x.dtype not in _KERNEL_DTYPES:
             x = x.float()
         elif x.dtype == torch.float64:
             x = x.to(self.working_dtype)

@@ -29,7 +29,7 @@ class Result(NamedTuple):
     shape: Shape
 
 
-class Step(NamedTuple):
+class ScanBody(NamedTuple):
     """The body of a `rec.scan`. State n is the value "%sn"."""
 
     sizes: dict[str, int]
@@ -44,10 +44,10 @@ class _Writer:
     """One pass. An axis whose name nothing decides gets a guess, which teaches nothing."""
 
     def __init__(
-        self, usual: dict[tuple[Source, int], str], sizes: dict[str, int], is_rehearsal: bool
+        self, preferred: dict[tuple[Source, int], str], sizes: dict[str, int], is_first_pass: bool
     ) -> None:
         #: The name that each axis of each tensor first had.
-        self.usual, self.sizes, self.is_rehearsal = usual, sizes, is_rehearsal
+        self.preferred, self.sizes, self.is_first_pass = preferred, sizes, is_first_pass
         self.guesses: set[str] = set()
         self.states: dict[Source, Axes] = {}
         self.inputs: dict[tuple[Source, Axes], str] = {}
@@ -77,18 +77,19 @@ class _Writer:
                 waiting += [(inner, old) for old, new in pairs if new is along]
             elif x.op != "tensor":
                 waiting += [(operand, along) for operand in reversed(x.operands)]
-            elif name := self.usual.get((x.value, x.index.index(along))):
+            elif name := self.preferred.get((x.value, x.index.index(along))):
                 (of_states if x.value.is_state else of_inputs).append(name)
         return of_states + of_inputs
 
     def choose(self, variable: Variable, body: Node | None, taken: Sequence[str]) -> str:
         """Prefers a state's name for the axis, then another tensor's, then any of its size."""
         names = self._hints(variable, body) if body else []
-        if not self.is_rehearsal:
+        if not self.is_first_pass:
             names += [name for name, size in self.sizes.items() if size == variable.size]
         if name := next((name for name in names if name not in taken), None):
             return name
-        self.guesses.add(name := self.new_axis(variable.size))
+        name = self.new_axis(variable.size)
+        self.guesses.add(name)
         return name
 
     def op(self, line: Line | None, name: str, *operands: str, attribute: Any = None) -> str:
@@ -157,7 +158,7 @@ class _Writer:
         if len(set(axes)) == len(axes):
             for place, name in enumerate(axes):
                 if name not in self.guesses:
-                    self.usual.setdefault((source, place), name)
+                    self.preferred.setdefault((source, place), name)
             if not source.is_state:
                 return self.inputs.setdefault((source, axes), f"%x{len(self.inputs)}")
         own = None
@@ -187,19 +188,20 @@ class _Writer:
             body = _entry_of(next_state, variables) if next_state else None
             names: list[str] = []
             for place, variable in enumerate(variables):
-                usual = self.usual.get((source, place))
-                names.append(
-                    usual if usual and usual not in names else self.choose(variable, body, names)
-                )
-                if self.is_rehearsal and not self.states:
+                preferred = self.preferred.get((source, place))
+                if preferred and preferred not in names:
+                    names.append(preferred)
+                else:
+                    names.append(self.choose(variable, body, names))
+                if self.is_first_pass and not self.states:
                     self.guesses.discard(names[-1])
                 if names[-1] not in self.guesses:
-                    self.usual[source, place] = names[-1]
+                    self.preferred[source, place] = names[-1]
             self.states[source] = tuple(names)
         return self.states[source]
 
     def result(self, x: Array, axes: Axes = ()) -> Result:
-        variables = [Variable(size) for size in _long_sizes(x)]
+        variables = [Variable(size) for size in _sizes_above_one(x)]
         body = a.as_number(_entry_of(x, variables))
         names = list(axes)
         for variable in variables[len(names) :]:
@@ -207,16 +209,16 @@ class _Writer:
         value = self.value(body, dict(zip(variables, names, strict=True)))
         return Result(value, tuple(names), x.shape)
 
-    def step(self, results: Sequence[Array], states: int) -> list[Result]:
+    def write_results(self, results: Sequence[Array], states: int) -> list[Result]:
         """The widest state goes first, so that all else takes its names."""
         written = {}
-        for n in sorted(range(states), key=lambda n: -len(_long_sizes(results[n]))):
-            axes = self.name_state(Source(n, True), _long_sizes(results[n]), results[n])
+        for n in sorted(range(states), key=lambda n: -len(_sizes_above_one(results[n]))):
+            axes = self.name_state(Source(n, True), _sizes_above_one(results[n]), results[n])
             written[n] = self.result(results[n], axes)
         return [written[n] if n < states else self.result(x) for n, x in enumerate(results)]
 
 
-def _long_sizes(x: Array) -> list[int]:
+def _sizes_above_one(x: Array) -> list[int]:
     return [size for size in x.shape if size > 1]
 
 
@@ -225,14 +227,16 @@ def _entry_of(x: Array, variables: Sequence[Variable]) -> Node:
     return x.at([next(rest) if size > 1 else None for size in x.shape])
 
 
-def name_axes(results: Sequence[Array], states: int) -> Step:
+def name_axes(results: Sequence[Array], states: int) -> ScanBody:
     """A rehearsal learns which axes of the tensors meet, so that those can share a name."""
-    rehearsal = _Writer({}, {}, True)
-    rehearsal.step(results, states)
-    kept = [name for name in rehearsal.sizes if name in rehearsal.usual.values()]
+    first_pass = _Writer({}, {}, True)
+    first_pass.write_results(results, states)
+    kept = [name for name in first_pass.sizes if name in first_pass.preferred.values()]
     renamed = dict(zip(kept, _LETTERS, strict=False))
-    usual = {key: renamed[name] for key, name in rehearsal.usual.items() if name in renamed}
-    writer = _Writer(usual, {new: rehearsal.sizes[old] for old, new in renamed.items()}, False)
-    written = writer.step(results, states)
+    preferred = {
+        key: renamed[name] for key, name in first_pass.preferred.items() if name in renamed
+    }
+    writer = _Writer(preferred, {new: first_pass.sizes[old] for old, new in renamed.items()}, False)
+    written = writer.write_results(results, states)
     inputs = {value: key for key, value in writer.inputs.items()}
-    return Step(writer.sizes, inputs, writer.ops, written)
+    return ScanBody(writer.sizes, inputs, writer.ops, written)

@@ -17,7 +17,7 @@ from recurc.trace.algebra import Node, Scalar
 #: Above this, log(1 + exp(x)) and x are the same number in f32.
 _SOFTPLUS_IS_LINEAR = 17
 #: Whole powers up to this are products, which are faster and more exact than powf.
-_MOST_FACTORS = 4
+_MAX_FACTORS = 4
 
 
 class ClampTies(NamedTuple):
@@ -71,7 +71,7 @@ def power(x: Scalar, y: Scalar) -> Node:
     if not isinstance(y, Node):
         if y in (0.5, -0.5):
             return a.apply("math.sqrt" if y > 0 else "math.rsqrt", x)
-        if y in range(-_MOST_FACTORS, _MOST_FACTORS + 1):
+        if y in range(-_MAX_FACTORS, _MAX_FACTORS + 1):
             factor = x if y >= 0 else a.div(1, x)
             return a.mul(*[factor] * abs(int(y)))
         return a.apply("math.powf", x, y)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurc.trace.algebra import MASK_OPS, Source
-from recurc.trace.axes import Axes, Op, Step
+from recurc.trace.axes import Axes, Op, ScanBody
 from recurc.trace.tape import Line
 
 #: What a loaded spec is called with beside its tensors, and the names of the spec's own results.
@@ -62,12 +62,14 @@ def _text_of(op: Op) -> str:
     return f"{op.name} {operands} : {'i1' if op.name in MASK_OPS else 'f32'}"
 
 
-def _unused(name: str, taken: set[str], is_whole: bool) -> str:
+def _take_name(name: str, taken: set[str], allows_bare: bool) -> str:
     """The name itself if it is free, and otherwise the name with a number. It is then taken."""
-    numbered = (f"{name}_{n}" for n in itertools.count())
-    name = next(x for x in itertools.chain([name] * is_whole, numbered) if x not in taken)
-    taken.add(name)
-    return name
+    chosen = name
+    if not allows_bare or name in taken:
+        numbered = (f"{name}_{n}" for n in itertools.count())
+        chosen = next(x for x in numbered if x not in taken)
+    taken.add(chosen)
+    return chosen
 
 
 def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
@@ -75,12 +77,14 @@ def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
     is_legal = [x.isascii() and x.isidentifier() and not x.startswith("grad_") for x in wanted]
     # Those that can keep their names go first.
     order = sorted(range(len(wanted)), key=lambda n: not is_legal[n] or wanted[n] in taken)
-    names = {n: _unused(wanted[n] if is_legal[n] else "input", taken, is_legal[n]) for n in order}
+    names = {
+        n: _take_name(wanted[n] if is_legal[n] else "input", taken, is_legal[n]) for n in order
+    }
     return [names[n] for n in range(len(wanted))]
 
 
 def emit(
-    step: Step, states: int, names: Sequence[str], leading: Sequence[Axes], line: Line
+    body: ScanBody, states: int, names: Sequence[str], leading: Sequence[Axes], line: Line
 ) -> Program:
     """
     Args:
@@ -89,7 +93,7 @@ def emit(
         line: That of the step.
     """
     suffixes = [""] if states == 1 else [f".{n}" for n in range(states)]
-    outputs = [f"out{n}" for n in range(len(step.results) - states)]
+    outputs = [f"out{n}" for n in range(len(body.results) - states)]
     taken = {*_RESERVED, *outputs}
     names = [""] * states + _legal_names(names, taken)
 
@@ -97,12 +101,12 @@ def emit(
     text = []
     for n, suffix in enumerate(suffixes):
         inputs[f"state{suffix}"] = Source(n, True)
-        text.append(f'%h{n} = rec.input "state{suffix}" {_listed("B", "H", *step.results[n].axes)}')
-    for value, (source, axes) in step.inputs.items():
+        text.append(f'%h{n} = rec.input "state{suffix}" {_listed("B", "H", *body.results[n].axes)}')
+    for value, (source, axes) in body.inputs.items():
         name, note = names[source.argument], ""
         if source.views or name in inputs:
             note = f"  // {name}{''.join(map(str, source.views))}"
-            name = _unused(name, taken, False)
+            name = _take_name(name, taken, False)
         inputs[name] = source
         shape = _listed(*leading[source.argument], *axes)
         text.append(f'{value} = rec.input "{name}" {shape}{note}')
@@ -110,23 +114,23 @@ def emit(
     first = next(n for n, axes in enumerate(leading) if "T" in axes)
     like = next((name for name, x in inputs.items() if x and x.argument == first), None)
     if like is None:
-        like = _unused("tokens", taken, True)
+        like = _take_name("tokens", taken, True)
         inputs[like] = None
         text.append(f'%tokens = rec.input "{like}" {_listed(*leading[first])}')
 
-    carried = [f"%s{n} : {_listed(*step.results[n].axes)} = %h{n}" for n in range(states)]
-    yielded = [f"%r{n}" for n in range(len(step.results))]
+    carried = [f"%s{n} : {_listed(*body.results[n].axes)} = %h{n}" for n in range(states)]
+    yielded = [f"%r{n}" for n in range(len(body.results))]
     text.append(f"{', '.join(yielded)} = rec.scan ({', '.join(carried)}) {{")
-    text += [f"  {x} = {_text_of(op)}{_location(place)}" for x, (op, place) in step.ops.items()]
-    text.append(f"  rec.yield {', '.join(x.value for x in step.results)}{_location(line)}")
+    text += [f"  {x} = {_text_of(op)}{_location(place)}" for x, (op, place) in body.ops.items()]
+    text.append(f"  rec.yield {', '.join(x.value for x in body.results)}{_location(line)}")
     text.append(f"}}{_location(line)}")
 
     results = [f"final_state{suffix}" for suffix in suffixes] + outputs
-    for n, (name, (_, axes, _)) in enumerate(zip(results, step.results, strict=True)):
+    for n, (name, (_, axes, _)) in enumerate(zip(results, body.results, strict=True)):
         shape = _listed("B", "H", *axes) if n < states else _listed("B", "T", "H", *axes)
         model = name.removeprefix("final_") if n < states else like
         text.append(f'rec.output "{name}" {shape} = %r{n} like "{model}"{_location(line)}')
-    features = ", ".join(f"{name} = {size}" for name, size in step.sizes.items())
-    body = "".join(f"  {x}\n" for x in text)
+    features = ", ".join(f"{name} = {size}" for name, size in body.sizes.items())
+    indented = "".join(f"  {x}\n" for x in text)
     header = f"rec.func @step heads(H = 1) features({features})"
-    return Program(f"{header} {{\n{body}}}{_location(line)}\n", inputs, results)
+    return Program(f"{header} {{\n{indented}}}{_location(line)}\n", inputs, results)

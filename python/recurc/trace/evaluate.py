@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recurc.trace.axes import Axes, Op, Result, Step
+from recurc.trace.axes import Axes, Op, Result, ScanBody
 
 _PREDICATES = {
     "oeq": operator.eq,
@@ -45,13 +45,13 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _spread(x: Tensor, axes: Axes, sizes: dict[str, int]) -> Tensor:
+def _to_all_axes(x: Tensor, axes: Axes, sizes: dict[str, int]) -> Tensor:
     order = [axes.index(axis) for axis in sizes if axis in axes]
     x = x.reshape([sizes[axis] for axis in axes]).permute(order)
     return x.reshape([size if axis in axes else 1 for axis, size in sizes.items()])
 
 
-def _collected(x: Tensor, result: Result, sizes: dict[str, int]) -> Tensor:
+def _to_result_shape(x: Tensor, result: Result, sizes: dict[str, int]) -> Tensor:
     _, axes, shape = result
     if 0 in shape:
         return x.new_zeros(shape)
@@ -65,9 +65,9 @@ def _compute(
     op: Op, operands: Sequence[Tensor], sizes: dict[str, int], dtype: torch.dtype
 ) -> Tensor:
     if op.name == "rec.constant":
-        return _spread(torch.tensor(op.attribute, dtype=dtype), (), sizes)
+        return _to_all_axes(torch.tensor(op.attribute, dtype=dtype), (), sizes)
     if op.name == "rec.index":
-        return _spread(torch.arange(sizes[op.attribute], dtype=dtype), (op.attribute,), sizes)
+        return _to_all_axes(torch.arange(sizes[op.attribute], dtype=dtype), (op.attribute,), sizes)
     if op.name == "arith.uitofp":
         return operands[0].to(dtype)
     if op.name == "rec.wrap":
@@ -85,22 +85,22 @@ def _compute(
     return function(*operands)
 
 
-def evaluate(step: Step, states: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
+def evaluate(body: ScanBody, states: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
     """The step's results. `arguments` are numbered as its sources are, with the states first.
 
     It is computed in the type of the states.
     """
     dtype = states[0].dtype
     values = {
-        f"%s{n}": _spread(x, step.results[n].axes, step.sizes)
+        f"%s{n}": _to_all_axes(x, body.results[n].axes, body.sizes)
         for n, x in enumerate(states)
         if x.numel()
     }
-    for name, (source, axes) in step.inputs.items():
+    for name, (source, axes) in body.inputs.items():
         x = arguments[source.argument]
         for view in source.views:
             x = view(x)
-        values[name] = _spread(x.to(dtype), axes, step.sizes)
-    for name, (op, _) in step.ops.items():
-        values[name] = _compute(op, [values[x] for x in op.operands], step.sizes, dtype)
-    return [_collected(values[x.value], x, step.sizes) for x in step.results]
+        values[name] = _to_all_axes(x.to(dtype), axes, body.sizes)
+    for name, (op, _) in body.ops.items():
+        values[name] = _compute(op, [values[x] for x in op.operands], body.sizes, dtype)
+    return [_to_result_shape(values[x.value], x, body.sizes) for x in body.results]

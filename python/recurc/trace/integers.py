@@ -20,7 +20,7 @@ from recurc.trace.rules import MOVES, Rule
 from recurc.trace.tape import map_arguments
 
 #: f32 holds whole numbers up to 2^24. A quotient needs a few bits more, to be rounded down rightly.
-EXACT = 2**20
+MAX_EXACT = 2**20
 
 _INEXACT = (
     "f32 cannot hold every value of this integer arithmetic; convert the integers with float() "
@@ -104,7 +104,7 @@ _SELECTING = {
 }
 
 
-def _growth(name: str, tensors: Sequence[Operand], numbers: Sequence[float]) -> float:
+def _arithmetic_bound(name: str, tensors: Sequence[Operand], numbers: Sequence[float]) -> float:
     """A bound on the result of integer arithmetic, and on every partial result."""
     bounds = [x.bound for x in tensors] + [abs(x) for x in numbers]
     if name in ("add", "sub", "rsub"):
@@ -121,7 +121,7 @@ def _growth(name: str, tensors: Sequence[Operand], numbers: Sequence[float]) -> 
     if len(tensors) == len(numbers) == 1 and numbers[0] > 0:
         if name in INTEGER_RULES:
             return max(bounds)
-        if name == "pow" and numbers[0] <= 4 and bounds[0] <= EXACT:
+        if name == "pow" and numbers[0] <= 4 and bounds[0] <= MAX_EXACT:
             return bounds[0] ** numbers[0]
     return math.inf
 
@@ -144,13 +144,13 @@ def bound_of_result(
         is_rounded = is_rounded and torch.float64 not in types
         # Rounding keeps the order of a large number and a small one.
         bounds = [x.bound for x in tensors] + [abs(x) for x in numbers]
-        is_fraction = torch.float64 in types and largest > EXACT
-        if not is_rounded and (min(bounds) > EXACT or is_fraction):
+        is_fraction = torch.float64 in types and largest > MAX_EXACT
+        if not is_rounded and (min(bounds) > MAX_EXACT or is_fraction):
             raise a.Unsupported(_INEXACT)
     if dtype == torch.bool:
         return 1
     if dtype.is_floating_point:
-        if dtype != torch.float64 or largest <= EXACT:
+        if dtype != torch.float64 or largest <= MAX_EXACT:
             return 0
         # In f64 such a number is still exact, and a later difference could show it.
         if name not in _SELECTING:
@@ -164,8 +164,8 @@ def bound_of_result(
     if name in _SELECTING:
         bound = max([largest, *(abs(x) for x in numbers if name not in MOVES)])
     else:
-        bound = _growth(name, tensors, numbers)
-        if bound > EXACT:
+        bound = _arithmetic_bound(name, tensors, numbers)
+        if bound > MAX_EXACT:
             raise a.Unsupported(_INEXACT)
     # PyTorch's integers wrap around.
     limits = torch.iinfo(dtype)

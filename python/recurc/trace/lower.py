@@ -50,7 +50,7 @@ class _Value(NamedTuple):
     gradient_refusal: str | None = None
 
 
-def _first(reasons: Sequence[Any]) -> str | None:
+def _first_refusal(reasons: Sequence[Any]) -> str | None:
     return next((x for x in reasons if isinstance(x, str)), None)
 
 
@@ -82,7 +82,7 @@ class _Lowerer(DispatchMode):
 
     def bind(self, x: Tensor, value: _Value) -> None:
         if isinstance(value.array, Array):
-            value.array.body.blame(self.line)
+            value.array.body.attach_line(self.line)
         self._values[id(x)] = x, value
         if x.layout == torch.strided:
             self._views[_memory_of(x)][id(x)] = x
@@ -203,7 +203,7 @@ class _Lowerer(DispatchMode):
             # The first operand gives only a shape and a type.
             operands = operands[1:]
         values = [self.value_of(x) for x in operands]
-        if refusal := _first([value.array for value in values]):
+        if refusal := _first_refusal([value.array for value in values]):
             return [_Value(refusal)] * len(made)
         if any(x.is_complex() for x in (*made, *operands)):
             return [_Value(self._refusal(NO_COMPLEX))] * len(made)
@@ -225,7 +225,7 @@ class _Lowerer(DispatchMode):
                     reason = f"PyTorch would round the gradient to {x.dtype} too, and a step "
                     reason += "cannot; pass it through, as in x + (rounded - x).detach()"
                     reasons.append(self._refusal(reason))
-                value = value._replace(has_gradient=True, gradient_refusal=_first(reasons))
+                value = value._replace(has_gradient=True, gradient_refusal=_first_refusal(reasons))
             found.append(value)
         return found
 
@@ -269,10 +269,10 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
 
     def run(*arguments: Tensor) -> list[Tensor]:
         # The step may change its arguments in place.
-        tensors = {leaf.slot: x.clone() for leaf, x in zip(tape.leaves, arguments, strict=True)}
+        tensors = {leaf.value_id: x.clone() for leaf, x in zip(tape.leaves, arguments, strict=True)}
         for entry in replay(tape._replace(entries=tuple(map(rewritten, tape.entries))), tensors):
             lowerer.name, lowerer.line = entry.name, entry.line
-        return [tensors[slot] for slot in tape.results]
+        return [tensors[value_id] for value_id in tape.results]
 
     try:
         with pushed(lowerer):
@@ -288,5 +288,5 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
         if isinstance(value.array, str):
             raise NotImplementedError(value.array)
         arrays.append(value.array)
-    refusal = _first([value.gradient_refusal for value in values])
+    refusal = _first_refusal([value.gradient_refusal for value in values])
     return Lowered(arrays, lowerer.recipes, refusal, lowerer.rounds)

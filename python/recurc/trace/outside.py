@@ -36,9 +36,9 @@ def _written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tenso
 
 
 #: The calls that were seen to have no side effects. Watching one takes longer than running it.
-_harmless: set[tuple[Any, ...]] = set()
-_MOST_HARMLESS = 4096
-_SIMPLE = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
+_pure_calls: set[tuple[Any, ...]] = set()
+_MAX_PURE_CALLS = 4096
+_SCALAR_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 
 
 def _signature(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -47,7 +47,7 @@ def _signature(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, .
     for x in (*args, *kwargs.values()):
         if isinstance(x, Tensor):
             signature.append(Tensor)
-        elif isinstance(x, _SIMPLE):
+        elif isinstance(x, _SCALAR_TYPES):
             signature.append(x)
         else:
             return None
@@ -70,30 +70,30 @@ class Outside(DispatchMode):
         self.dtype = dtype
         self.calls: list[Call] = []
         #: The real tensors that have stand-ins on the tape, in order.
-        self.borrowed: list[Tensor] = []
+        self.closed_over: list[Tensor] = []
         #: By id, the tensors that the step has computed here.
-        self._made: dict[int, Tensor] = {}
+        self._computed: dict[int, Tensor] = {}
         #: By id, each tensor that was there before, with its copy in `dtype`.
-        self._found: dict[int, tuple[Tensor, Tensor]] = {}
+        self._existing: dict[int, tuple[Tensor, Tensor]] = {}
         #: Of the call that is being watched.
         self._name, self._has_written = "", False
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self.caller.resumed():
-            wide_args = map_arguments(self._widened, args)
-            wide_kwargs = kwargs and map_arguments(self._widened, kwargs)
+            wide_args = map_arguments(self._in_working_type, args)
+            wide_kwargs = map_arguments(self._in_working_type, kwargs) if kwargs else kwargs
             signature = _signature(function, args, kwargs)
-            if signature in _harmless:
+            if signature in _pure_calls:
                 result = function(*wide_args, **wide_kwargs)
             else:
                 self._name, self._has_written = name, False
                 with pushed(self):
                     result = function(*wide_args, **wide_kwargs)
-                if signature and not self._has_written and len(_harmless) < _MOST_HARMLESS:
-                    _harmless.add(signature)
+                if signature and not self._has_written and len(_pure_calls) < _MAX_PURE_CALLS:
+                    _pure_calls.add(signature)
         for x in tensors_in(result):
-            if id(x) not in self._found:
-                self._made[id(x)] = x
+            if id(x) not in self._existing:
+                self._computed[id(x)] = x
         self.calls.append(Call(function, args, kwargs, result))
         return result
 
@@ -103,16 +103,16 @@ class Outside(DispatchMode):
         with self.caller.resumed(), torch._C._AutoDispatchBelowADInplaceOrView(), pushed(self):
             return op(*args, **kwargs)
 
-    def _widened(self, x: Any) -> Any:
+    def _in_working_type(self, x: Any) -> Any:
         if x is torch.float32:
             return self.dtype
-        if not isinstance(x, Tensor) or id(x) in self._made:
+        if not isinstance(x, Tensor) or id(x) in self._computed:
             return x
-        if id(x) not in self._found:
+        if id(x) not in self._existing:
             is_ready = x.dtype == self.dtype or not x.is_floating_point()
             wide = x if is_ready else self._copy_in_working_type(x)
-            self._found[id(x)], self._found[id(wide)] = (x, wide), (wide, wide)
-        return self._found[id(x)][1]
+            self._existing[id(x)], self._existing[id(wide)] = (x, wide), (wide, wide)
+        return self._existing[id(x)][1]
 
     def _copy_in_working_type(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() or not self.caller.is_grad_enabled:
@@ -123,18 +123,18 @@ class Outside(DispatchMode):
 
     def dtype_of(self, x: Tensor) -> torch.dtype:
         """The type that the step sees. It is f32, unless the step has cast the tensor itself."""
-        is_cast = id(x) in self._made and x.dtype != self.dtype
+        is_cast = id(x) in self._computed and x.dtype != self.dtype
         return x.dtype if is_cast or not x.is_floating_point() else torch.float32
 
-    def borrow(self, x: Tensor) -> Tensor:
+    def add_closed_over(self, x: Tensor) -> Tensor:
         """A stand-in for a tensor that meets the states or the inputs."""
-        self.borrowed.append(x)
+        self.closed_over.append(x)
         return stand_in(x.shape, self.dtype_of(x))
 
     def is_private(self, x: Tensor) -> bool:
         """Whether the step made this tensor, and no other shares its memory."""
-        others = [*self._made.values(), *(wide for _, wide in self._found.values())]
-        return id(x) in self._made and not any(
+        others = [*self._computed.values(), *(wide for _, wide in self._existing.values())]
+        return id(x) in self._computed and not any(
             other is not x and share_memory(x, other) for other in others
         )
 
@@ -150,7 +150,7 @@ class Outside(DispatchMode):
         if op._schema.is_mutable or "batch_norm" in op.__name__:
             self._has_written = True
             # A borrowed tensor is read when the kernel runs, so it has to stay as it is until then.
-            kept = [*self.borrowed, *(wide for _, wide in self._found.values())]
+            kept = [*self.closed_over, *(wide for _, wide in self._existing.values())]
             for x in _written_by(op, args, kwargs):
                 if any(share_memory(x, other) for other in kept):
                     raise user_line().refuse(CHANGES_OUTSIDE)

@@ -26,10 +26,10 @@ from recurc.trace.tape import (
     Tape,
     freeze,
     map_arguments,
-    slots_with_gradients,
     tensors_in,
     unwrapped,
     user_line,
+    values_with_gradients,
 )
 
 _READS_DATA = "a step cannot branch on a tensor or read its value; use torch.where"
@@ -70,7 +70,7 @@ _NO_KEYWORDS = freeze({}, {})
 _version_of = operator.attrgetter("_version")
 
 
-class Situation(NamedTuple):
+class CallInfo(NamedTuple):
     """What a step can learn about the real call."""
 
     device: torch.device
@@ -107,30 +107,30 @@ class _OpRecorder(DispatchMode):
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, situation: Situation, outside: Outside) -> None:
-        self.situation, self.outside = situation, outside
+    def __init__(self, call_info: CallInfo, outside: Outside) -> None:
+        self.call_info, self.outside = call_info, outside
         #: The stand-in in each slot.
         self.tensors: list[Tensor] = []
         self.was_asked_for_gradients = False
         self._leaves: list[Leaf] = []
         self._entries: list[Entry] = []
         #: The slot of each stand-in, by its id.
-        self._slots: dict[int, int] = {}
+        self._value_ids: dict[int, int] = {}
         #: By id, each tensor from outside that met a stand-in, with the stand-in of its own.
         self._replacements: dict[int, tuple[Tensor, Tensor]] = {}
         #: The ids of those that the step has since changed in place, and so depend on the token.
-        self._taken_over: set[int] = set()
+        self._changed_in_place: set[int] = set()
         #: The leaves that have not been changed in place so far, by their number.
         self._unchanged: dict[int, Tensor] = {}
         #: The name and line of the call that is on its way through the dispatcher, if any.
-        self._passing: tuple[str, Line] | None = None
+        self._dispatched_call: tuple[str, Line] | None = None
         self._default_dtype = torch.get_default_dtype()
 
     def adopt(self, x: Tensor) -> int:
-        slot = self._slots.setdefault(id(x), len(self.tensors))
-        if slot == len(self.tensors):
+        value_id = self._value_ids.setdefault(id(x), len(self.tensors))
+        if value_id == len(self.tensors):
             self.tensors.append(x)
-        return slot
+        return value_id
 
     def add_leaf(self, x: Tensor) -> Tensor:
         if not x._version:
@@ -148,22 +148,22 @@ class Recorder(TorchFunctionMode):
             del self._ops
 
     def stand_in_for(self, x: Tensor) -> Tensor:
-        if id(x) in self._slots:
+        if id(x) in self._value_ids:
             return x
         if id(x) not in self._replacements:
             self._replacements[id(x)] = x, self._new_stand_in(x)
         return self._replacements[id(x)][1]
 
     def finish(self, results: Sequence[Tensor]) -> Tape:
-        slots = tuple([self._slots[id(self.stand_in_for(x))] for x in results])
-        return Tape(tuple(self._leaves), tuple(self._entries), slots)
+        value_ids = tuple([self._value_ids[id(self.stand_in_for(x))] for x in results])
+        return Tape(tuple(self._leaves), tuple(self._entries), value_ids)
 
     def _new_stand_in(self, x: Tensor) -> Tensor:
         if not self._is_transformed(x):
             if x.is_complex():
                 raise user_line().refuse(NO_COMPLEX)
             with _C._DisableFuncTorch():
-                return self.add_leaf(self.outside.borrow(x))
+                return self.add_leaf(self.outside.add_closed_over(x))
         # A transform may have wrapped a closed-over tensor. Its stand-in gets the same wrappers.
         wrapped = _functorch.get_unwrapped(x)
         inner, level = self.stand_in_for(wrapped), _functorch.maybe_get_level(x)
@@ -177,7 +177,7 @@ class Recorder(TorchFunctionMode):
         """Whether one of the step's own transforms has wrapped it, and not one of the caller's."""
         if not _functorch.is_functorch_wrapped_tensor(x):
             return False
-        if not self.outside.caller.has_transforms or id(unwrapped(x)) in self._slots:
+        if not self.outside.caller.has_transforms or id(unwrapped(x)) in self._value_ids:
             return True
         if _C._are_functorch_transforms_active():
             raise user_line().refuse(
@@ -187,7 +187,9 @@ class Recorder(TorchFunctionMode):
         return False
 
     def _is_outside(self, x: Tensor) -> bool:
-        return not (id(x) in self._slots or id(x) in self._taken_over or self._is_transformed(x))
+        return not (
+            id(x) in self._value_ids or id(x) in self._changed_in_place or self._is_transformed(x)
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         top = _C._pop_torch_dispatch_stack(None)
@@ -217,7 +219,7 @@ class Recorder(TorchFunctionMode):
         is_traced = not operands and function in _FACTORIES
         is_transformed = False
         for x in operands:
-            if id(x) in self._slots or id(x) in self._taken_over:
+            if id(x) in self._value_ids or id(x) in self._changed_in_place:
                 is_traced = True
             elif self._is_transformed(x):
                 is_traced = is_transformed = True
@@ -228,7 +230,7 @@ class Recorder(TorchFunctionMode):
             function, args = Tensor.to, (args[0], _CASTS[name])
         elif name in ("to", "type_as") and len(operands) == 2 and self._is_outside(args[0]):
             # It takes only a device and a type from the other tensor.
-            device = operands[1].device if self._is_outside(operands[1]) else self.situation.device
+            device = operands[1].device if self._is_outside(operands[1]) else self.call_info.device
             function, args = Tensor.to, (args[0], device, self._dtype_of(operands[1]))
             kwargs, is_traced = {}, False
         if is_traced:
@@ -243,13 +245,13 @@ class Recorder(TorchFunctionMode):
             if "device" in kwargs or not operands:
                 kwargs = kwargs | {"device": _CPU}
             is_transformed = is_transformed or _C._are_functorch_transforms_active()
-            call = self._pass_on if is_transformed else self._record
+            call = self._record_through_dispatcher if is_transformed else self._record
         else:
             call = self._call_outside
 
         result = call(name, function, args, kwargs)
         wanted = torch.float32 if is_traced else self.outside.dtype
-        if self._default_dtype is not wanted and self._took_default(result, args, kwargs):
+        if self._default_dtype is not wanted and self._has_default_dtype(result, args, kwargs):
             if operands:
                 result = call("to", Tensor.to, (result, torch.float32), {})
             else:
@@ -258,7 +260,7 @@ class Recorder(TorchFunctionMode):
             self._check_changed_leaves()
         return result
 
-    def _took_default(self, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _has_default_dtype(self, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether the result has PyTorch's default type only because nothing asked for another."""
         if not isinstance(result, Tensor) or result.dtype != self._default_dtype:
             return False
@@ -267,7 +269,7 @@ class Recorder(TorchFunctionMode):
         return result.dtype not in types and not any(x is result.dtype for x in given)
 
     def _dtype_of(self, x: Tensor) -> torch.dtype:
-        return x.dtype if id(unwrapped(x)) in self._slots else self.outside.dtype_of(x)
+        return x.dtype if id(unwrapped(x)) in self._value_ids else self.outside.dtype_of(x)
 
     def _describe(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Answers as the real tensor would in a loop."""
@@ -276,13 +278,13 @@ class Recorder(TorchFunctionMode):
             return self._dtype_of(x)
         if self._is_transformed(x):
             x = self.stand_in_for(x)
-        elif id(x) not in self._slots:
+        elif id(x) not in self._value_ids:
             return function(*args, **kwargs)
         elif name == "requires_grad":
             return self._requires_grad(x)
         elif name in _REFUSED_ON_STAND_INS:
             raise user_line().refuse(_REFUSED_ON_STAND_INS[name])
-        device = self.situation.device
+        device = self.call_info.device
         if name == "device":
             return device
         if name in ("is_cuda", "is_cpu"):
@@ -293,28 +295,31 @@ class Recorder(TorchFunctionMode):
         self.was_asked_for_gradients = True
         if not self.outside.caller.is_grad_enabled:
             return False
-        flags = [*self.situation.requires_grad, *(y.requires_grad for y in self.outside.borrowed)]
-        sources = {leaf.slot for leaf, flag in zip(self._leaves, flags, strict=True) if flag}
-        connected = slots_with_gradients(self._entries, sources)
-        return x.is_floating_point() and self._slots[id(x)] in connected
+        flags = [
+            *self.call_info.requires_grad,
+            *(y.requires_grad for y in self.outside.closed_over),
+        ]
+        sources = {leaf.value_id for leaf, flag in zip(self._leaves, flags, strict=True) if flag}
+        connected = values_with_gradients(self._entries, sources)
+        return x.is_floating_point() and self._value_ids[id(x)] in connected
 
     def _check_changed_leaves(self) -> None:
-        arguments = len(self.situation.requires_grad)
+        arguments = len(self.call_info.requires_grad)
         for number in [number for number, x in self._unchanged.items() if x._version]:
             del self._unchanged[number]
             if number >= arguments:
-                real = self.outside.borrowed[number - arguments]
+                real = self.outside.closed_over[number - arguments]
                 if not self.outside.is_private(real):
                     raise user_line().refuse(CHANGES_OUTSIDE)
-                self._taken_over.add(id(real))
-            elif not self.situation.may_change(number):
+                self._changed_in_place.add(id(real))
+            elif not self.call_info.may_change(number):
                 raise user_line().refuse(
                     "this changes an argument in place that other tokens or arguments share; "
                     "clone it first, or carry it as a state"
                 )
 
     def _without_cast(self, x: Any) -> Any:
-        return torch.float32 if x is self.situation.dtype else x
+        return torch.float32 if x is self.call_info.dtype else x
 
     def _for_stand_ins(self, x: Any) -> Any:
         if isinstance(x, Tensor):
@@ -322,54 +327,60 @@ class Recorder(TorchFunctionMode):
         return _CPU if type(x) is torch.device else self._without_cast(x)
 
     def _call_outside(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.situation.dtype is not torch.float32:
+        if self.call_info.dtype is not torch.float32:
             args, kwargs = map_arguments(self._without_cast, (args, kwargs))
         return self.outside.call(name, function, args, kwargs)
 
-    def _pass_on(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record_through_dispatcher(
+        self, name: str, function: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Lets the transforms turn a call into ops, which `handle_op` records."""
         args, kwargs = map_arguments(self._for_stand_ins, (args, kwargs))
-        self._passing = name, user_line()
+        self._dispatched_call = name, user_line()
         try:
             with pushed(self._ops):
                 return function(*args, **kwargs)
         finally:
-            self._passing = None
+            self._dispatched_call = None
 
     def handle_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, line = self._passing or (op.overloadpacket.__name__, None)
-        if op is torch.ops.aten.lift_fresh.default and self._passing:
+        name, line = self._dispatched_call or (op.overloadpacket.__name__, None)
+        if op is torch.ops.aten.lift_fresh.default and self._dispatched_call:
             # It marks a tensor that PyTorch has just made from Python numbers.
             [x] = args
             return self._record(name, torch.tensor, (x.tolist(),), {"dtype": x.dtype}, line)
         if op is torch.ops.aten._is_any_true.default:
             # Anomaly detection asks whether the gradient of a stand-in has a NaN.
             return self._record(name, torch.tensor, (False,), {}, line)
-        if op is torch.ops.aten.detach.default and self._passing and name != "detach":
+        if op is torch.ops.aten.detach.default and self._dispatched_call and name != "detach":
             # Autograd detaches what it saves, and attaches it again.
             op = torch.ops.aten.alias.default
         operands = tensors_in((args, *kwargs.values()))
-        is_traced = any(id(x) in self._slots or id(x) in self._taken_over for x in operands)
-        if is_traced or self._passing:
+        is_traced = any(
+            id(x) in self._value_ids or id(x) in self._changed_in_place for x in operands
+        )
+        if is_traced or self._dispatched_call:
             return self._record(name, op, args, kwargs, line)
         return self.outside.call_op(op, args, kwargs)
 
     def _record(
         self, name: str, function: Any, args: Any, kwargs: dict[str, Any], line: Line | None = None
     ) -> Any:
-        line, slots = line or user_line(skipped=3), self._slots
+        line, value_ids = line or user_line(skipped=3), self._value_ids
         # Nothing else turns forward-mode gradients off.
         if not _C._is_fwd_grad_enabled():
             raise line.refuse(
                 "a step cannot hold an autograd.Function or inference_mode; use detach()"
             )
         # Most calls have only stand-ins as arguments.
-        frozen_args: Any = tuple, tuple(map(slots.get, map(id, args)))
+        frozen_args: Any = tuple, tuple(map(value_ids.get, map(id, args)))
         if None in frozen_args[1]:
             args = map_arguments(self._for_stand_ins, args)
-            frozen_args = tuple, tuple([freeze(x, slots) for x in args])
-        kwargs = kwargs and map_arguments(self._for_stand_ins, kwargs)
-        frozen_kwargs = freeze(kwargs, slots) if kwargs else _NO_KEYWORDS
+            frozen_args = tuple, tuple([freeze(x, value_ids) for x in args])
+        frozen_kwargs = _NO_KEYWORDS
+        if kwargs:
+            kwargs = map_arguments(self._for_stand_ins, kwargs)
+            frozen_kwargs = freeze(kwargs, value_ids)
         result = run_on_stand_ins(function, args, kwargs)
         made = tuple(map(self.adopt, tensors_in(result)))
         self._entries.append(

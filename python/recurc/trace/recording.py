@@ -22,7 +22,7 @@ class Recording(NamedTuple):
 
     @property
     def results(self) -> list[Tensor]:
-        return [self.recorder.tensors[slot] for slot in self.tape.results]
+        return [self.recorder.tensors[value_id] for value_id in self.tape.results]
 
     def unflatten(self, results: Sequence[Any]) -> Any:
         """Arranges the next states and the outputs as the step returned them."""
@@ -34,7 +34,7 @@ class Recording(NamedTuple):
         return pytree.tree_unflatten(ordered, self.structure)
 
 
-def _places(given: Any, returned: Any, first: int) -> list[int] | None:
+def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
     """For each leaf of `given`, the place of its next value among the leaves of `returned`.
 
     Entries of dicts and of named tuples are matched by name, and others by position.
@@ -60,7 +60,7 @@ def _places(given: Any, returned: Any, first: int) -> list[int] | None:
         first += 1 if isinstance(x, Tensor) else len(pytree.tree_leaves(x))
     places = []
     for key in old:
-        inner = _places(old[key], new[key], starts[key])
+        inner = _match_leaves(old[key], new[key], starts[key])
         if inner is None:
             return None
         places += inner
@@ -97,7 +97,7 @@ def record(
         leaves, structure = pytree.tree_flatten(tuple(returned))
     if not all(isinstance(x, Tensor) for x in leaves):
         raise TypeError(f"{line}: a step's state and out must be tensors, or tuples of them")
-    places = _places(state, returned[0], 0)
+    places = _match_leaves(state, returned[0], 0)
     if places is None:
         taken = pytree.tree_structure(state).unflatten(states)
         forms = [pytree.tree_map(lambda x: list(x.shape), x) for x in (taken, returned[0])]

@@ -102,8 +102,10 @@ def _slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Array:
-    if x.shape == shape or 0 in x.shape:
-        return x if x.shape == shape else base
+    if x.shape == shape:
+        return x
+    if 0 in x.shape:
+        return base
     first = range(shape[dim])[start:end:step].start
 
     def spread(values: Array, i: Index) -> Node:
@@ -152,7 +154,9 @@ def _pad(shape: Shape, x: Array, widths: Sequence[int], value: float = 0) -> Arr
 
 
 def _flip(shape: Shape, x: Array, dims: Sequence[int]) -> Array:
-    for dim in dims if shape else ():
+    if not shape:
+        return x
+    for dim in dims:
         x = _strided(shape, x, dim, shape[dim] - 1, -1)
     return x
 

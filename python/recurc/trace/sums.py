@@ -17,9 +17,9 @@ from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Index, Node, Variable
 
 #: A product of transitions doubles the terms with each factor. The compiler takes no more than 64.
-MOST_TERMS = 64
+MAX_TERMS = 64
 #: How many ops deep a matrix is searched. Python's stack is the limit; transitions need about ten.
-MOST_DEPTH = 40
+MAX_DEPTH = 40
 
 #: A product of factors.
 Term = list[Node]
@@ -52,20 +52,20 @@ def _with_one_diagonal(terms: list[Term]) -> list[Term]:
     return [[identity, functools.reduce(a.add, entries)], *others]
 
 
-def _split(x: Node, depth: int) -> list[Term] | None:
+def _expand_matrix(x: Node, depth: int) -> list[Term] | None:
     """A matrix as a sum of products of vectors and the identity, if that is how it was written."""
     if len(x.free) < 2:
         return [[x]]
-    if len(x.free) > 2 or x.reads_state or depth > MOST_DEPTH:
+    if len(x.free) > 2 or x.reads_state or depth > MAX_DEPTH:
         return None
-    x = a.opened(x)
+    x = a.push_down_rename(x)
     if _is_identity(x):
         return [[x]]
     if x.op == "sum":
-        products = _split_product(x.operands[0], x.index[0], depth + 1)
+        products = _expand_product(x.operands[0], x.index[0], depth + 1)
         terms = [_summed(term, x.index[0]) for term in products]
-        is_split = all(len(y.free) < 2 or _is_identity(y) for term in terms for y in term)
-        return _with_one_diagonal(terms) if is_split else None
+        is_expanded = all(len(y.free) < 2 or _is_identity(y) for term in terms for y in term)
+        return _with_one_diagonal(terms) if is_expanded else None
 
     operands, is_sum = list(x.operands), x.op in ("arith.addf", "arith.subf")
     if x.op == "arith.negf":
@@ -74,14 +74,14 @@ def _split(x: Node, depth: int) -> list[Term] | None:
         operands[1] = a.div(1, operands[1])
     elif x.op == "arith.select" and (operands[2].op, operands[2].value) == ("constant", 0):
         # This is how a diagonal matrix is written.
-        if not _is_identity(a.opened(operands[0])):
+        if not _is_identity(a.push_down_rename(operands[0])):
             return None
         del operands[2]
     elif x.op not in ("arith.mulf", "arith.uitofp") and not is_sum:
         return None
     parts = []
     for operand in operands:
-        if not (part := _split(operand, depth + 1)):
+        if not (part := _expand_matrix(operand, depth + 1)):
             return None
         parts.append(part)
     if not is_sum:
@@ -93,29 +93,32 @@ def _split(x: Node, depth: int) -> list[Term] | None:
         return None
     sign = [a.constant(-1)] if x.op == "arith.subf" else []
     terms = parts[0] + [sign + term for term in parts[1]]
-    return _with_one_diagonal(terms) if len(terms) <= MOST_TERMS else None
+    return _with_one_diagonal(terms) if len(terms) <= MAX_TERMS else None
 
 
-def _split_product(body: Node, summed: Variable, depth: int) -> list[Term]:
+def _expand_product(body: Node, summed: Variable, depth: int) -> list[Term]:
     """The body of a sum, as a sum of products."""
     factors: list[Node] = []
     waiting = [body]
     while waiting:
         x = waiting.pop()
-        is_wide = len(x.free) > 2 and not x.reads_state and len(factors + waiting) < MOST_TERMS
-        if (x is body or is_wide) and (product := a.opened(x)).op == "arith.mulf":
+        is_wide = len(x.free) > 2 and not x.reads_state and len(factors + waiting) < MAX_TERMS
+        if (x is body or is_wide) and (product := a.push_down_rename(x)).op == "arith.mulf":
             waiting += reversed(product.operands)
         else:
             factors.append(x)
-    parts = [(summed in x.free and _split(x, depth)) or [[x]] for x in factors]
+    parts = []
+    for x in factors:
+        expanded = _expand_matrix(x, depth) if summed in x.free else None
+        parts.append(expanded or [[x]])
 
     # Two sums are multiplied out only in a matrix product of transitions.
     sums = [part for part in parts if len(part) > 1]
-    opens_sums = len(sums) < 2 or all(any(map(_has_identity, part)) for part in sums)
+    may_multiply_out = len(sums) < 2 or all(any(map(_has_identity, part)) for part in sums)
     terms: list[Term] = [[]]
     for x, part in zip(factors, parts, strict=True):
         is_entrywise = sum(set(other.free) == set(x.free) for other in factors) > 1
-        is_kept = is_entrywise or not opens_sums or len(terms) * len(part) > MOST_TERMS
+        is_kept = is_entrywise or not may_multiply_out or len(terms) * len(part) > MAX_TERMS
         terms = _products([terms, [[x]] if len(part) > 1 and is_kept else part])
     return terms
 
@@ -129,7 +132,7 @@ def _summed(term: Term, variable: Variable) -> Term:
         [other] = (x for x in identity.free if x is not variable)
         moved = [a.rename(x, {variable: other}) for x in inside]
         return outside + [
-            a.opened(new) if _is_identity(old) else new
+            a.push_down_rename(new) if _is_identity(old) else new
             for old, new in zip(inside, moved, strict=True)
         ]
     if not inside:
@@ -148,7 +151,7 @@ def reduce(kind: str, variable: Variable | None, body: Node) -> Node:
         return a.mul(body, variable.size) if kind == "sum" else body
     if kind != "sum":
         return Node(kind, [body], [variable])
-    terms = _split_product(body, variable, 0)
+    terms = _expand_product(body, variable, 0)
     return functools.reduce(a.add, (a.mul(*_summed(term, variable)) for term in terms))
 
 

@@ -11,13 +11,13 @@ from torch._C import _functorch
 
 _HERE = os.path.dirname(__file__)
 #: Code in these files is never the user's.
-_LIBRARIES = (
+_LIBRARY_PATHS = (
     os.path.dirname(torch.__file__) + os.sep,
     _HERE + os.sep,
     os.path.join(os.path.dirname(_HERE), "scanning.py"),
 )
 #: The commonest arguments, which hold no others.
-_FLAT = {Tensor, torch.nn.Parameter, int, float}
+_ATOMIC_TYPES = {Tensor, torch.nn.Parameter, int, float}
 
 
 class Line(NamedTuple):
@@ -37,7 +37,7 @@ def user_line(skipped: int = 1) -> Line:
     So many of the innermost calls are known to be the tracer's. Each frame takes time to look at.
     """
     frame = sys._getframe(skipped + 1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_LIBRARY_PATHS) and frame.f_back:
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
@@ -45,7 +45,7 @@ def user_line(skipped: int = 1) -> Line:
 class Leaf(NamedTuple):
     """A state, an input or a closed-over tensor. Every tensor on a tape has a numbered slot."""
 
-    slot: int
+    value_id: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -107,7 +107,9 @@ def map_arguments(change: Callable[[Any], Any], x: Any) -> Any:
     """Applies `change` to everything in nested tuples, lists, dicts and slices."""
     kind = type(x)
     if kind is tuple or kind is list:
-        return kind([change(y) if type(y) in _FLAT else map_arguments(change, y) for y in x])
+        return kind(
+            [change(y) if type(y) in _ATOMIC_TYPES else map_arguments(change, y) for y in x]
+        )
     if kind is dict:
         return {name: map_arguments(change, item) for name, item in x.items()}
     if kind is slice:
@@ -117,18 +119,18 @@ def map_arguments(change: Callable[[Any], Any], x: Any) -> Any:
     return change(x)
 
 
-def freeze(x: Any, slots: dict[int, int]) -> Any:
+def freeze(x: Any, value_ids: dict[int, int]) -> Any:
     """Arguments as a key. A tensor becomes its slot, and anything else is paired with its type."""
-    slot = slots.get(id(x))
-    if slot is not None:
-        return slot
+    value_id = value_ids.get(id(x))
+    if value_id is not None:
+        return value_id
     kind = type(x)
     if kind is tuple or kind is list:
-        return kind, tuple([freeze(item, slots) for item in x])
+        return kind, tuple([freeze(item, value_ids) for item in x])
     if kind is dict:
-        return dict, tuple([(name, freeze(item, slots)) for name, item in x.items()])
+        return dict, tuple([(name, freeze(item, value_ids)) for name, item in x.items()])
     if kind is slice:
-        return slice, freeze((x.start, x.stop, x.step), slots)
+        return slice, freeze((x.start, x.stop, x.step), value_ids)
     # As numbers, 0.0 would equal -0.0, and NaN would not equal itself.
     return kind, x.hex() if kind is float else x
 
@@ -147,10 +149,10 @@ def thaw(frozen: Any, tensor_in: Callable[[int], Any]) -> Any:
 
 
 def operands_of(entry: Entry) -> list[int]:
-    slots: list[int] = []
-    thaw(entry.args, slots.append)
-    thaw(entry.kwargs, slots.append)
-    return slots
+    value_ids: list[int] = []
+    thaw(entry.args, value_ids.append)
+    thaw(entry.kwargs, value_ids.append)
+    return value_ids
 
 
 def is_in_place(entry: Entry) -> bool:
@@ -161,7 +163,7 @@ def is_in_place(entry: Entry) -> bool:
     return name.endswith("_")
 
 
-def slots_with_gradients(entries: Sequence[Entry], sources: set[int]) -> set[int]:
+def values_with_gradients(entries: Sequence[Entry], sources: set[int]) -> set[int]:
     """The slots that autograd would connect to these."""
     connected = set(sources)
     for entry in entries:
@@ -175,8 +177,12 @@ def replay(tape: Tape, tensors: dict[int, Tensor]) -> Iterator[Entry]:
     """Fills in `tensors`, which starts with the leaves. Yields each entry before it runs."""
     for entry in tape.entries:
         yield entry
-        read = tensors.__getitem__ if entry.has_gradient else lambda slot: tensors[slot].detach()
+        read = (
+            tensors.__getitem__
+            if entry.has_gradient
+            else lambda value_id: tensors[value_id].detach()
+        )
         made = tensors_in(entry.function(*thaw(entry.args, read), **thaw(entry.kwargs, read)))
-        for slot, x in zip(entry.results, made, strict=True):
+        for value_id, x in zip(entry.results, made, strict=True):
             # A call that returns its own operand leaves that slot as it is, even under no_grad.
-            tensors.setdefault(slot, x)
+            tensors.setdefault(value_id, x)

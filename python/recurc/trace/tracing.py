@@ -17,16 +17,16 @@ from recurc.trace.integers import Recipe
 from recurc.trace.isolation import Caller
 from recurc.trace.lower import lower
 from recurc.trace.outside import Outside
-from recurc.trace.recorder import Recorder, Situation
+from recurc.trace.recorder import CallInfo, Recorder
 from recurc.trace.recording import Recording, record
 from recurc.trace.tape import Line
 from recurc.trace.verify import verify
 
 #: Beyond this many, the specs that are kept are dropped. Their kernels stay compiled.
-MOST_SPECS = 256
+MAX_CACHED_SPECS = 256
 #: An unrolled step can slice its inputs into more tensors than a custom op has arguments, of 64.
 #: This leaves room for the states, and for the gradients of the results.
-MOST_INPUTS = 28
+MAX_INPUTS = 28
 
 
 class Spec(NamedTuple):
@@ -92,10 +92,8 @@ def _record(
     step: Callable[..., Any], state: Any, arguments: Arguments, caller: Caller, line: Line
 ) -> Recording:
     def run(requires_grad: list[bool]) -> Recording:
-        situation = Situation(
-            arguments.device, arguments.dtype, requires_grad, arguments.may_change
-        )
-        recorder = Recorder(situation, Outside(caller, arguments.working_dtype))
+        call_info = CallInfo(arguments.device, arguments.dtype, requires_grad, arguments.may_change)
+        recorder = Recorder(call_info, Outside(caller, arguments.working_dtype))
         stand_ins, count = arguments.stand_ins(), arguments.states
         return record(recorder, step, state, stand_ins[:count], stand_ins[count:], line)
 
@@ -104,8 +102,8 @@ def _record(
     of_inputs = flags[arguments.states :]
     recording = run([any(flags)] * arguments.states + of_inputs)
     recorder = recording.recorder
-    is_in_doubt = recorder.was_asked_for_gradients and not any(flags)
-    if is_in_doubt and any(x.requires_grad for x in recorder.outside.borrowed):
+    may_have_answered_wrongly = recorder.was_asked_for_gradients and not any(flags)
+    if may_have_answered_wrongly and any(x.requires_grad for x in recorder.outside.closed_over):
         return run([True] * arguments.states + of_inputs)
     return recording
 
@@ -117,9 +115,9 @@ def _write_spec(
     for takes_views in (True, False):
         lowered = lower(tape, states, line, takes_views)
         body = name_axes(lowered.results, states)
-        if len(body.inputs) <= MOST_INPUTS:
+        if len(body.inputs) <= MAX_INPUTS:
             break
-    closed_over = recording.recorder.outside.borrowed
+    closed_over = recording.recorder.outside.closed_over
     leading = arguments.leading + [()] * len(closed_over)
     leading += [arguments.leading_axes_of(recipe) for recipe in lowered.recipes]
     names = _input_names(step, len(arguments.tensors) - states)
@@ -152,28 +150,28 @@ def trace(step: Callable[..., Any], state: Any, arguments: Arguments) -> Traced:
             raise _unhashable(recording, line) from None
         if spec is None:
             spec = _write_spec(step, state, arguments, recording, line)
-            if len(_specs) >= MOST_SPECS:
+            if len(_specs) >= MAX_CACHED_SPECS:
                 _specs.clear()
             _specs[key] = spec
 
-    closed_over = recording.recorder.outside.borrowed
+    closed_over = recording.recorder.outside.closed_over
     for x in closed_over:
         if x.ndim and x.device != arguments.device:
             raise ValueError(
                 f"{line}: the step uses a tensor of shape {list(x.shape)} on {x.device}, but the "
                 f"state is on {arguments.device}; move them to one device"
             )
-    every = dict(enumerate([*arguments.tensors, *closed_over]))
+    sources = dict(enumerate([*arguments.tensors, *closed_over]))
     for number, recipe in spec.recipes.items():
         with torch._C._DisableAutocast():
-            every[number] = arguments.precompute(recipe, closed_over)
+            sources[number] = arguments.precompute(recipe, closed_over)
     tensors = {}
     for name, source in spec.program.inputs.items():
         if source is None:
             tensors[name] = arguments.placeholder()
         else:
             number = source.argument
-            tensors[name] = arguments.for_kernel(every[number], source, spec.leading[number])
+            tensors[name] = arguments.for_kernel(sources[number], source, spec.leading[number])
     return Traced(spec, recording, tensors)
 
 

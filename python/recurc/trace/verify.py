@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from recurc.trace.axes import Step
+from recurc.trace.axes import ScanBody
 from recurc.trace.evaluate import evaluate
 from recurc.trace.lower import Lowered
 from recurc.trace.outside import Outside
@@ -63,15 +63,15 @@ def _is_same(x: Any, y: Any) -> bool:
     return bool(x == y or x != x)
 
 
-class _Remembered(Outside):
+class _ReplayedOutside(Outside):
     """Repeats the results of the first recording, so that no real tensor is computed with again."""
 
     def __init__(self, first: Outside, values: Sequence[Tensor]) -> None:
         super().__init__(first.caller, first.dtype)
         self._first, self._values, self._next = first, values, 0
-        self._made, self._found = first._made, first._found
+        self._computed, self._existing = first._computed, first._existing
         seen = tensors_in([(x.args, *x.kwargs.values(), x.result) for x in first.calls])
-        self._known = {id(x) for x in (*seen, *first.borrowed)}
+        self._known = {id(x) for x in (*seen, *first.closed_over)}
 
     def _by_identity(self, x: Any) -> Any:
         return (id(x),) if isinstance(x, Tensor) and id(x) in self._known else x
@@ -92,12 +92,12 @@ class _Remembered(Outside):
     def call_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
-    def borrow(self, x: Tensor) -> Tensor:
-        originals = self._first.borrowed
+    def add_closed_over(self, x: Tensor) -> Tensor:
+        originals = self._first.closed_over
         is_known = id(x) in self._known
         for original, value in zip(originals, self._values, strict=True):
             if original is x or (not is_known and _is_same(original, x)):
-                self.borrowed.append(original)
+                self.closed_over.append(original)
                 return value.clone()
         raise user_line().refuse(_VARIES)
 
@@ -122,12 +122,17 @@ def _distance(got: Tensor, want: Tensor) -> float:
 
 class _Comparison:
     def __init__(
-        self, step: Callable[..., Any], state: Any, first: Recording, lowered: Lowered, body: Step
+        self,
+        step: Callable[..., Any],
+        state: Any,
+        first: Recording,
+        lowered: Lowered,
+        body: ScanBody,
     ) -> None:
         self._step, self._first, self._lowered, self._body = step, first, lowered, body
         self._structure = pytree.tree_structure(state)
         self._states = self._structure.num_leaves
-        self._arguments = len(first.recorder.situation.requires_grad)
+        self._arguments = len(first.recorder.call_info.requires_grad)
         self._random = torch.Generator().manual_seed(0)
         self._tolerance = TOLERANCE_IN_16_BITS if lowered.rounds else TOLERANCE
 
@@ -154,14 +159,16 @@ class _Comparison:
             drawn.append(x.to(dtype))
         return drawn
 
-    def _loop(self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]) -> list[Tensor]:
+    def _run_loop(
+        self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]
+    ) -> list[Tensor]:
         first = self._first.recorder
         results: list[Tensor] = []
         state = pytree.tree_unflatten([x.clone() for x in states], self._structure)
         order = list(range(self._states))
         recordings: list[Recording] = []
         for token in tokens:
-            recorder = Recorder(first.situation, _Remembered(first.outside, closed))
+            recorder = Recorder(first.call_info, _ReplayedOutside(first.outside, closed))
             # The step may have kept tensors from earlier calls, such as a mask that it caches.
             for earlier in (self._first, *recordings):
                 for x in earlier.recorder.tensors:
@@ -177,7 +184,9 @@ class _Comparison:
         _refuse_if_varying(*(recording.tape for recording in recordings))
         return results
 
-    def _spec(self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]) -> list[Tensor]:
+    def _run_spec(
+        self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]
+    ) -> list[Tensor]:
         results: list[Tensor] = []
         for token in tokens:
             arguments = [*states, *token, *closed]
@@ -205,12 +214,12 @@ class _Comparison:
         return outcome
 
     def _loop_outcome(self, drawn: Sequence[Tensor]) -> _Outcome:
-        outcome = self._outcome(self._loop, drawn)
+        outcome = self._outcome(self._run_loop, drawn)
         if ("gradients", 0) not in outcome:
             # A transform in the step forbids these hooks.
             saves_copies = torch.autograd.graph.saved_tensors_hooks(Tensor.clone, lambda x: x)
             with contextlib.suppress(RuntimeError), saves_copies:
-                outcome = self._outcome(self._loop, drawn)
+                outcome = self._outcome(self._run_loop, drawn)
         return outcome
 
     def _jittered(self, x: Tensor) -> Tensor:
@@ -227,7 +236,7 @@ class _Comparison:
                 raise
             # Random integers can be out of range for the ops of a recipe.
             return set(), True
-        got = self._outcome(self._spec, drawn)
+        got = self._outcome(self._run_spec, drawn)
         # A sum is finite only if all its terms are.
         not_finite = {kind for (kind, _), x in want.items() if not x.sum().isfinite()}
         suspects = {}
@@ -243,10 +252,10 @@ class _Comparison:
         # Rounding explains a difference if the step is as far from its own result in f64, or if
         # the difference is not smooth in the values.
         exact = self._outcome(
-            self._spec, [x.double() if x.is_floating_point() else x for x in drawn]
+            self._run_spec, [x.double() if x.is_floating_point() else x for x in drawn]
         )
         nearby = [self._jittered(x) for x in drawn]
-        near_want, near_got = self._loop_outcome(nearby), self._outcome(self._spec, nearby)
+        near_want, near_got = self._loop_outcome(nearby), self._outcome(self._run_spec, nearby)
         differing = set()
         for key in suspects.keys() & near_want.keys() & near_got.keys() & exact.keys():
             gap, near_gap = got[key] - want[key], near_got[key] - near_want[key]
@@ -272,27 +281,34 @@ def _refuse_if_varying(first: Tape, second: Tape) -> None:
     """Two tokens must make the same calls. Their order may follow that of a dict."""
     calls = [
         collections.Counter(
-            (entry.line, entry.function, _without_slots((entry.args, entry.kwargs)))
+            (entry.line, entry.function, _without_value_ids((entry.args, entry.kwargs)))
             for entry in tape.entries
             # Autograd adds ops of its own, depending on which tensors need gradients.
             if not isinstance(entry.function, OpOverload)
         )
         for tape in (first, second)
     ]
-    for line, *_ in (calls[0] - calls[1]) + (calls[1] - calls[0]):
+    unmatched = (calls[0] - calls[1]) + (calls[1] - calls[0])
+    if unmatched:
+        line, _, _ = next(iter(unmatched))
         raise line.refuse(_VARIES)
 
 
-def _without_slots(frozen: Any) -> Any:
+def _without_value_ids(frozen: Any) -> Any:
     """Each recording numbers its slots differently."""
     if isinstance(frozen, int):
         return None
     is_nested = isinstance(frozen, tuple) and frozen[:1] not in ((int,), (bool,))
-    return tuple(map(_without_slots, frozen)) if is_nested else frozen
+    return tuple(map(_without_value_ids, frozen)) if is_nested else frozen
 
 
 def verify(
-    step: Callable[..., Any], state: Any, first: Recording, lowered: Lowered, body: Step, line: Line
+    step: Callable[..., Any],
+    state: Any,
+    first: Recording,
+    lowered: Lowered,
+    body: ScanBody,
+    line: Line,
 ) -> str | None:
     """Raises if the values differ. If only the gradients do, returns the message of that error."""
     comparison = _Comparison(step, state, first, lowered, body)
