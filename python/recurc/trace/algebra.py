@@ -1,6 +1,15 @@
-"""Tensors in index notation: an array is a scalar expression of one index variable for each axis.
+"""Index notation, the tracer's intermediate representation between ATen ops and the spec.
 
-PyTorch knows axes by position and a spec knows them by name, so names are chosen last.
+An `Array` describes a tensor by a formula for one entry: a graph of `Node`s over one index
+`Variable` for each axis. The matrix product of x and y is
+
+    Array((m, n), lambda i: Σ_j x.at((i[0], j)) * y.at((j, i[1])))
+
+Transposes and broadcasts only change which variable goes where, so they leave no op behind.
+Variables have no names: `axes` chooses the spec's axis names once the whole step is known.
+
+A spec has only two types, f32 and i1. A node of type i1 is called a *mask*. The helper functions
+here convert their operands between the two, and accept Python numbers.
 """
 
 import functools
@@ -12,6 +21,7 @@ from torch import Tensor
 
 from recurc.trace.tape import Line
 
+#: The ops whose result is a mask.
 MASK_OPS = ("arith.cmpf", "arith.andi", "arith.ori", "arith.xori", "same")
 REDUCTIONS = ("sum", "max", "min")
 
@@ -21,29 +31,32 @@ class Unsupported(Exception):
 
 
 class Variable:
-    """Runs along one axis. An axis of one entry has None instead."""
+    """An index that runs along one axis. Variables are compared by identity."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
 
+#: One variable for each axis. An axis of size 1 has None, since its index is always 0.
 Index = tuple[Variable | None, ...]
 Shape = tuple[int, ...]
 
 
 def fresh(size: int) -> Variable | None:
+    """A new variable for an axis of this size, or None if the size is 1."""
     return Variable(size) if size != 1 else None
 
 
 class Node:
-    """An MLIR op on its operands, or one of these:
+    """A scalar expression. `op` is the name of an elementwise MLIR op, or one of these:
 
-    - "tensor": the entry of the source `value` at `index`.
+    - "tensor": the entry at `index` of the `Source` in `value`.
     - "constant": the number `value`.
-    - "index": the position of its one variable.
-    - "same": whether its two variables are at the same position.
+    - "index": the value of its one variable, as a number.
+    - "same": whether its two variables are equal, the Kronecker delta.
     - "sum", "max", "min": its operand, reduced along its one variable.
-    - "rename": its operand, with `index` in place of that operand's free variables.
+    - "rename": its operand, with the variables of `index` substituted for that operand's `free`
+      ones.
     """
 
     def __init__(
@@ -60,6 +73,7 @@ class Node:
             free = [variable for variable in inner if variable not in index]
         else:
             free = list(index or inner)
+        #: The variables that its value depends on, in order of first use. A reduction binds one.
         self.free: tuple[Variable, ...] = tuple(dict.fromkeys(free))
         self.is_mask: bool = operands[0].is_mask if op == "rename" else op in MASK_OPS
         self.reads_state: bool = (
@@ -67,7 +81,7 @@ class Node:
         )
 
     def attach_line(self, line: Line | None) -> "Node":
-        """Gives this line to every part that has none yet."""
+        """Sets the source line of this node, and of the nodes below it that have none yet."""
         waiting = [self] if line else []
         while waiting:
             x = waiting.pop()
@@ -81,7 +95,10 @@ Scalar = Node | float
 
 
 def rename(x: Node, mapping: Mapping[Variable, Variable]) -> Node:
-    """It takes constant time, so a step is traced in time that is linear in its length."""
+    """Substitutes variables in x, lazily, by wrapping it in a "rename" node.
+
+    Not copying the graph below x keeps the time to trace a step linear in its length.
+    """
     if all(mapping.get(variable, variable) is variable for variable in x.free):
         return x
     inner, old = (x.operands[0], x.index) if x.op == "rename" else (x, x.free)
@@ -89,12 +106,13 @@ def rename(x: Node, mapping: Mapping[Variable, Variable]) -> Node:
 
 
 def push_down_rename(x: Node) -> Node:
-    """The same value, with any renaming moved down to its operands, so that its op shows."""
+    """If x is a "rename", moves it down to the operands, so that the real op is at the top."""
     if x.op != "rename":
         return x
     [inner] = x.operands
     mapping = dict(zip(inner.free, x.index, strict=True))
     if inner.op in REDUCTIONS:
+        # Give the reduction a new variable, which cannot collide with a substituted one.
         mapping[inner.index[0]] = Variable(inner.index[0].size)
     operands = [rename(operand, mapping) for operand in inner.operands]
     index = [mapping[variable] for variable in inner.index]
@@ -102,7 +120,9 @@ def push_down_rename(x: Node) -> Node:
 
 
 class Slice(NamedTuple):
-    #: Counted from the end, so that a view applies to one token and to a whole input alike.
+    """A slice of an input along one axis, which the host takes before the launch."""
+
+    #: Negative, so that it means the same axis for one token and for the whole input.
     axis: int
     start: int
     stop: int
@@ -117,6 +137,8 @@ class Slice(NamedTuple):
 
 
 class Reshape(NamedTuple):
+    """A reshape of an input's last axes, which the host does before the launch."""
+
     #: How many of the last axes it replaces.
     rank: int
     shape: Shape
@@ -129,7 +151,7 @@ class Reshape(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A tensor that the kernel reads, after some views that are taken before it runs."""
+    """A tensor that the kernel reads: an argument, after any views that the host takes of it."""
 
     argument: int
     is_state: bool
@@ -137,6 +159,14 @@ class Source(NamedTuple):
 
 
 class Array:
+    """A tensor, as a formula for its entries.
+
+    Args:
+        entry: Takes a variable for each axis, and returns the entry there. It is called once.
+        source: Set if the array is exactly a tensor that the kernel reads, so that a slice or a
+            reshape of it can be left to the host.
+    """
+
     def __init__(
         self, shape: Iterable[int], entry: Callable[[Index], Scalar], source: Source | None = None
     ) -> None:
@@ -146,13 +176,14 @@ class Array:
         self.body = body if isinstance(body, Node) else constant(body)
 
     def at(self, index: Sequence[Variable | None]) -> Node:
-        """Broadcasts: the index may have more variables than the array has axes."""
+        """The entry at `index`. Extra leading variables are ignored, which broadcasts the array."""
         given = index[len(index) - len(self.shape) :]
         pairs = zip(self._index, given, strict=True)
         return rename(self.body, {own: other for own, other in pairs if own and other})
 
 
 def tensor(shape: Shape, source: Source) -> Array:
+    """The array that reads a source."""
     return Array(shape, lambda i: Node("tensor", (), [x for x in i if x], source), source)
 
 
@@ -215,6 +246,7 @@ def div(x: Scalar, y: Scalar) -> Node:
 
 
 def mul(*factors: Scalar) -> Node:
+    """The product of the factors, leaving out any that is the constant 1."""
     kept = [x for x in map(as_number, factors) if (x.op, x.value) != ("constant", 1)]
     return functools.reduce(functools.partial(apply, "arith.mulf"), kept or [constant(1)])
 
@@ -224,10 +256,12 @@ def select(condition: Scalar, x: Scalar, y: Scalar) -> Node:
 
 
 def position(x: Variable | None) -> Node:
+    """The value of an index variable, as a number."""
     return Node("index", index=[x]) if x else constant(0)
 
 
 def same(x: Variable | None, y: Variable | None) -> Node:
+    """Whether two indices are equal. With equal sizes, `sums` recognizes this as the identity."""
     if x and y and x.size == y.size:
         return Node("same", index=[x, y])
     return compare("oeq", position(x), position(y))

@@ -1,4 +1,15 @@
-"""The tensors of a call to `scan`: their checks, and their axes before those that a step sees."""
+"""Checks the tensors of a call to `scan`, and converts them to the inputs of the traced spec.
+
+A step sees one token of one head. The axes in front of those that it sees are a tensor's *leading*
+axes, which the spec declares as follows:
+
+    ("B", "H")       a state, or an input that has one entry for each sequence
+    ("B", "T", "H")  an input with an entry for each token
+    ("H",)           an input of [1, 1, heads, ...], which all tokens share
+    ()               a closed-over tensor
+
+An input with fewer heads than the state has a grouped head axis, such as "H/G0", instead of "H".
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +22,7 @@ from recurc.trace.axes import Axes
 from recurc.trace.integers import Recipe
 from recurc.trace.tape import share_memory, stand_in
 
-#: Kernels read these as they are. Any other type is converted to f32 first.
+#: Kernels read these dtypes directly. A tensor of any other dtype is converted to f32 first.
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -29,6 +40,8 @@ def _check(label: str, x: Any, rank: int, form: str, device: torch.device | None
 
 
 class Arguments:
+    """The states and inputs of one call, in that order, with their leading axes."""
+
     def __init__(
         self,
         states: list[Tensor],
@@ -36,7 +49,12 @@ class Arguments:
         cu_seqlens: Tensor | None,
         has_state_per_sequence: bool,
     ) -> None:
-        """`has_rows` is false if the states are a pool, or cover the sequences of other ranks."""
+        """Checks the shapes, dtypes and devices.
+
+        Args:
+            has_state_per_sequence: Whether the states' first axis is this call's batch. It is not
+                if they are a pool of state slots, or also cover the sequences of other ranks.
+        """
         if not states or not inputs:
             raise ValueError("a scan needs a state, and at least one input")
         for index, x in enumerate(states):
@@ -79,7 +97,7 @@ class Arguments:
         self.working_dtype = torch.float64 if is_double else torch.float32
 
     def _leading_axes(self, index: int, shape: torch.Size, sequences: int) -> Axes:
-        """An input with one entry along an axis shares it."""
+        """An input's leading axes in the spec. A batch or time of 1 is broadcast."""
         rows, tokens, heads = shape[:3]
         outer: Axes | None = None
         if tokens == self.tokens and rows in (1, self.batch):
@@ -96,7 +114,7 @@ class Arguments:
         return (*outer, "H" if heads == self.heads else f"H/G{index}")
 
     def stand_ins(self) -> list[Tensor]:
-        """For one token of one head, on the CPU."""
+        """For each state and input, CPU zeros with the shape of one token of one head."""
         return [
             stand_in(
                 x.shape[2 if n < self.states else 3 :],
@@ -106,7 +124,11 @@ class Arguments:
         ]
 
     def may_change(self, number: int) -> bool:
-        """Whether a loop that changed this argument in place would see the change nowhere else."""
+        """Whether the step may change this argument in place.
+
+        The spec treats such a change as local to one token. A real loop would differ if all tokens
+        share the input's memory, or if another argument is an alias of it.
+        """
         x = self.tensors[number]
         if number >= self.states and self.tokens > 1 and (x.shape[1] == 1 or x.stride(1) == 0):
             return False
@@ -117,7 +139,7 @@ class Arguments:
         )
 
     def leading_axes_of(self, recipe: Recipe) -> Axes:
-        """Those that any of its arguments has."""
+        """The leading axes of a recipe's result: those of its arguments, broadcast together."""
         used = [self.leading[n] for n in recipe.arguments if n < len(self.leading)]
         if not used:
             return ()
@@ -126,7 +148,7 @@ class Arguments:
         return (*outer, heads.pop() if len(heads) == 1 else "H")
 
     def precompute(self, recipe: Recipe, closed_over: Sequence[Tensor]) -> Tensor:
-        """For every token and head, as if it were one more input."""
+        """Runs a recipe for every token and head. The spec reads the result as one more input."""
         every = [*self.tensors, *closed_over]
         inputs = {n: every[n] for n in sorted(recipe.arguments) if n < len(self.tensors)}
         shared = {n: every[n].to(self.device) for n in recipe.arguments - inputs.keys()}
@@ -135,7 +157,7 @@ class Arguments:
         axes = self.leading_axes_of(recipe)
         for n, x in inputs.items():
             if self._cu_seqlens is not None and "T" in axes and self.leading[n][:-1] == ("B",):
-                # Each token takes the entry of its sequence.
+                # This input has an entry for each packed sequence. Repeat it for each token.
                 starts = self._cu_seqlens[1:-1].contiguous()
                 tokens = torch.arange(self.tokens, dtype=starts.dtype, device=self.device)
                 x = x[torch.searchsorted(starts, tokens, right=True), 0][None]
@@ -148,15 +170,20 @@ class Arguments:
         def compute(tokens: Mapping[int, Tensor]) -> Tensor:
             return recipe.compute({**tokens, **shared}, self.device)
 
+        # A recipe is written for one token of one head, so vmap it over the leading axes.
         flat = {n: x.expand(*lead, *x.shape[3:]).flatten(0, 2) for n, x in inputs.items()}
         if 0 in lead:
-            # vmap takes no empty batch.
+            # vmap does not accept an empty batch. Run one dummy entry to get the shape and dtype.
             one = compute({n: x.new_ones(x.shape[1:]) for n, x in flat.items()})
             return one.expand(*lead, *one.shape)
         return torch.vmap(compute)(flat).unflatten(0, lead)
 
     def for_kernel(self, x: Tensor, source: Source, axes: Axes) -> Tensor:
-        """An argument as the spec declares it. `axes` are its leading ones."""
+        """Converts an argument to the dtype and shape in which the spec declares it.
+
+        This applies the source's views, removes the leading axes that are not in `axes`, and
+        removes feature axes of size 0 or 1, which a traced spec leaves out.
+        """
         if x.dtype not in _KERNEL_DTYPES:
             x = x.float()
         elif x.dtype == torch.float64:
@@ -172,13 +199,16 @@ class Arguments:
             x = x[:, 0] if "B" in axes else x[0, 0]
         own = x.shape[len(axes) :]
         if 0 in own:
-            # An empty state is carried as zeros, without its empty axes.
+            # A state with no elements is carried as zeros. Summing removes its empty axes.
             x = x.sum([len(axes) + n for n, size in enumerate(own) if size == 0])
         if 1 in own:
             x = x.squeeze(tuple(range(len(axes), x.ndim)))
         return x
 
     def placeholder(self) -> Tensor:
-        """For a spec that takes only the outputs' length and type from the first input."""
+        """A dummy [B, T, H] input, for a step that never reads its first per-token input.
+
+        The spec still needs a tensor that gives the outputs their length and dtype.
+        """
         x = self.first.new_empty(self.first.shape[1:3], dtype=self.dtype)
         return x.expand(self.batch, *x.shape)

@@ -1,4 +1,13 @@
-"""Names the axes of a traced step, and lists its ops in the order of a spec."""
+"""Names the axes of a step in index notation, and flattens it into the body of a `rec.scan`.
+
+In a spec, values broadcast and reduce by axis name, so each index variable needs a name. The choice
+matters. An input that is read under two sets of names must be passed twice. A state has fixed
+names, so reading it under others costs a masked sum. Axes that meet in the step should therefore
+share a name, while two axes of one value never may.
+
+`name_axes` makes two passes with `_Writer`. The first learns a preferred name for each axis of each
+tensor, starting from the state with the most axes. The second writes the ops with those names.
+"""
 
 import math
 from collections.abc import Generator, Sequence
@@ -8,6 +17,7 @@ from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Shape, Source, Variable
 from recurc.trace.tape import Line
 
+#: Axis names, in the order in which they are used. B, T and H are the leading axes.
 _LETTERS = "KVNPRSUWXYZACDEF"
 
 Axes = tuple[str, ...]
@@ -15,6 +25,8 @@ Names = dict[Variable, str]
 
 
 class Op(NamedTuple):
+    """One op of the scan's body."""
+
     name: str
     #: The names of values, such as "%3".
     operands: tuple[str, ...] = ()
@@ -23,36 +35,44 @@ class Op(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A next state or an output."""
+
     value: str
-    #: Only those of more than one entry, so `shape` may have more.
+    #: The names of the axes whose size is above 1. `shape` has the others too.
     axes: Axes
     shape: Shape
 
 
 class ScanBody(NamedTuple):
-    """The body of a `rec.scan`. State n is the value "%sn"."""
+    """The body of a `rec.scan`. The states are the values "%s0", "%s1" and so on."""
 
+    #: The size of each named feature axis.
     sizes: dict[str, int]
-    #: By the name of the value. A tensor that is used along different axes is there more than once.
+    #: By the name of the value. A tensor that is read under different axis names is listed again.
     inputs: dict[str, tuple[Source, Axes]]
+    #: By the name of the value that each defines, in program order.
     ops: dict[str, tuple[Op, Line | None]]
     #: The next states, and then the outputs.
     results: list[Result]
 
 
 class _Writer:
-    """One pass. An axis whose name nothing decides gets a guess, which teaches nothing."""
+    """One pass over the step, which chooses axis names and writes the ops."""
 
     def __init__(
         self, preferred: dict[tuple[Source, int], str], sizes: dict[str, int], is_first_pass: bool
     ) -> None:
-        #: The name that each axis of each tensor first had.
+        #: By tensor and axis position, the preferred name: the first that the axis was read under.
         self.preferred, self.sizes, self.is_first_pass = preferred, sizes, is_first_pass
+        #: Names that were made up because nothing suggested one. They never become preferred, so
+        #: that a later use can still tie the axis to one of a state's.
         self.guesses: set[str] = set()
         self.states: dict[Source, Axes] = {}
         self.inputs: dict[tuple[Source, Axes], str] = {}
         self.ops: dict[str, tuple[Op, Line | None]] = {}
+        #: The value that each distinct op defines, so that equal ops are written once.
         self._values: dict[tuple[Op, str], str] = {}
+        #: The value of each node that has been written, by the names of its free variables.
         self._known: dict[tuple[Node, Axes], str] = {}
 
     def new_axis(self, size: int) -> str:
@@ -62,7 +82,7 @@ class _Writer:
         return name
 
     def _hints(self, variable: Variable, body: Node) -> list[str]:
-        """The usual names of the tensors' axes that the variable runs along, a state's first."""
+        """The preferred names of the tensor axes that the variable indexes, with states' first."""
         of_states: list[str] = []
         of_inputs: list[str] = []
         seen, waiting = set(), [(body, variable)]
@@ -82,7 +102,12 @@ class _Writer:
         return of_states + of_inputs
 
     def choose(self, variable: Variable, body: Node | None, taken: Sequence[str]) -> str:
-        """Prefers a state's name for the axis, then another tensor's, then any of its size."""
+        """Chooses a name for a variable of `body`, avoiding those in `taken`.
+
+        The best is that of a state's axis that the variable indexes, and then that of another
+        tensor's. In the second pass, any existing axis of the same size comes next. Otherwise a new
+        axis is made.
+        """
         names = self._hints(variable, body) if body else []
         if not self.is_first_pass:
             names += [name for name, size in self.sizes.items() if size == variable.size]
@@ -93,14 +118,19 @@ class _Writer:
         return name
 
     def op(self, line: Line | None, name: str, *operands: str, attribute: Any = None) -> str:
+        """Appends an op, unless an equal one exists, and returns the name of its value."""
         op = Op(name, operands, attribute)
-        # The text tells 0.0 from -0.0.
+        # The key includes the attribute as text, because 0.0 and -0.0 are equal as numbers.
         value = self._values.setdefault((op, str(attribute)), f"%{len(self._values)}")
         self.ops.setdefault(value, (op, line))
         return value
 
     def value(self, root: Node, names: Names) -> str:
-        """Writes the node and all that it needs. An unrolled step is too deep for recursion."""
+        """Writes a node and everything that it needs, and returns the name of its value.
+
+        An unrolled step can be deeper than Python's recursion limit. So `_write` is a generator
+        that yields where it would call itself, and this loop keeps the stack.
+        """
         stack, answer = [self._write_once(root, names)], None
         while stack:
             try:
@@ -139,6 +169,7 @@ class _Writer:
             return self._tensor(x.value, index, x.line)
         if x.op == "constant":
             if math.isnan(x.value):
+                # A NaN has no decimal literal, so it is written as 0 / 0.
                 return (yield a.div(0, 0), {})
             return self.op(x.line, "rec.constant", attribute=x.value)
         if x.op == "index":
@@ -155,6 +186,7 @@ class _Writer:
         return self.op(line, "arith.cmpf", left, right, attribute="oeq")
 
     def _tensor(self, source: Source, axes: Axes, line: Line | None) -> str:
+        """The value of a state or an input, read under these axis names."""
         if len(set(axes)) == len(axes):
             for place, name in enumerate(axes):
                 if name not in self.guesses:
@@ -166,7 +198,10 @@ class _Writer:
             own = self.name_state(source, [self.sizes[name] for name in axes], None)
         if axes == own:
             return f"%s{source.argument}"
-        # A state has its own names, and no tensor has one twice. A masked sum renames an axis.
+        # These names cannot be declared: a state's names are fixed, and no tensor may have a name
+        # twice, as reading its diagonal would need. So read the tensor with one axis under another
+        # name, and rename that with a masked sum: x[A] = Σ_B (A == B ? x[B] : 0). The recursion
+        # fixes any further axes.
         wrong = [n for n, name in enumerate(axes) if (name != own[n] if own else name in axes[:n])]
         free = [n for n in wrong if own and own[n] not in axes]
         place = (free or wrong)[0]
@@ -174,7 +209,8 @@ class _Writer:
             other = own[place]
         else:
             if own:
-                # Move the axis that holds a name which another one needs.
+                # The names are permuted, as in a transpose. First move the axis that holds the
+                # wanted name to a temporary one.
                 place = axes.index(own[place])
             other = self.choose(Variable(self.sizes[axes[place]]), None, [*axes, *(own or ())])
         inner = self._tensor(source, (*axes[:place], other, *axes[place + 1 :]), line)
@@ -183,6 +219,7 @@ class _Writer:
         return self.op(line, "rec.reduce sum", picked, attribute=other)
 
     def name_state(self, source: Source, sizes: Sequence[int], next_state: Array | None) -> Axes:
+        """Fixes the axis names of a state on first use. `next_state`, if given, supplies hints."""
         if source not in self.states:
             variables = [Variable(size) for size in sizes]
             body = _entry_of(next_state, variables) if next_state else None
@@ -193,6 +230,7 @@ class _Writer:
                     names.append(preferred)
                 else:
                     names.append(self.choose(variable, body, names))
+                # The first state's names are made up too, but all other names are to follow them.
                 if self.is_first_pass and not self.states:
                     self.guesses.discard(names[-1])
                 if names[-1] not in self.guesses:
@@ -201,6 +239,7 @@ class _Writer:
         return self.states[source]
 
     def result(self, x: Array, axes: Axes = ()) -> Result:
+        """Writes one result. A next state passes its `axes`, while an output's are chosen here."""
         variables = [Variable(size) for size in _sizes_above_one(x)]
         body = a.as_number(_entry_of(x, variables))
         names = list(axes)
@@ -210,7 +249,7 @@ class _Writer:
         return Result(value, tuple(names), x.shape)
 
     def write_results(self, results: Sequence[Array], states: int) -> list[Result]:
-        """The widest state goes first, so that all else takes its names."""
+        """Writes all results. The state with the most axes is first, so the rest take its names."""
         written = {}
         for n in sorted(range(states), key=lambda n: -len(_sizes_above_one(results[n]))):
             axes = self.name_state(Source(n, True), _sizes_above_one(results[n]), results[n])
@@ -223,14 +262,16 @@ def _sizes_above_one(x: Array) -> list[int]:
 
 
 def _entry_of(x: Array, variables: Sequence[Variable]) -> Node:
+    """The entry of x, given a variable for each of its axes whose size is above 1."""
     rest = iter(variables)
     return x.at([next(rest) if size > 1 else None for size in x.shape])
 
 
 def name_axes(results: Sequence[Array], states: int) -> ScanBody:
-    """A rehearsal learns which axes of the tensors meet, so that those can share a name."""
+    """Builds the scan's body from the step's results, of which the first `states` are states."""
     first_pass = _Writer({}, {}, True)
     first_pass.write_results(results, states)
+    # Keep only the names that some tensor prefers, and reassign them from the first letter on.
     kept = [name for name in first_pass.sizes if name in first_pass.preferred.values()]
     renamed = dict(zip(kept, _LETTERS, strict=False))
     preferred = {

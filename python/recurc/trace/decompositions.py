@@ -1,7 +1,8 @@
-"""The ops that a step may hold beside those with rules, each in terms of simpler ones.
+"""Decompositions of the ATen ops that have no rule of their own into simpler ops that do.
 
-A decomposition is differentiated in place of its op, and need not have the op's gradient at a kink.
-So only those that the tests compare with PyTorch at their edges are taken from its table.
+The compiler differentiates a decomposition in place of its op, and the two gradients can differ
+where the op is not smooth, such as at a bound. So an entry of PyTorch's own table is used only if
+the tests compare it with the op at such points. The other ops are decomposed here.
 """
 
 import functools
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+#: The ops whose decompositions are taken from PyTorch's table.
 _FROM_PYTORCH = """
     t transpose unbind split unsafe_split stack tril triu block_diag rot90
     pixel_shuffle pixel_unshuffle channel_shuffle renorm _weight_norm_interface
@@ -31,7 +33,12 @@ _MEAN = 1
 
 
 def _einsum(equation: str, *operands: Any) -> Tensor:
-    """PyTorch's own would merge axes, which a spec cannot tell apart again."""
+    """`torch.einsum` as a broadcast product and a sum.
+
+    PyTorch's own reshapes its operands for `bmm`. That merges axes, which a spec could separate
+    again only with costly gathers. An equation with an ellipsis or a repeated letter is still left
+    to it.
+    """
     if isinstance(operands[0], (list, tuple)):
         operands = tuple(operands[0])
     given, arrow, result = equation.replace(" ", "").partition("->")
@@ -50,7 +57,8 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
     return product.sum(summed, dtype=product.dtype) if summed else product
 
 
-#: Functions that are replaced before PyTorch takes them apart.
+#: Python functions that are replaced on the tape before it is replayed, and so before PyTorch can
+#: turn them into ATen ops.
 REWRITES: dict[Any, Callable[..., Tensor]] = {torch.einsum: _einsum}
 
 
@@ -64,7 +72,7 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
-    """With its largest entry at zero. The shift cancels in a softmax, so it needs no gradient."""
+    """x minus its maximum. The shift cancels in a softmax, so it needs no gradient."""
     return x - x.detach().amax(dim, keepdim=True)
 
 
@@ -86,6 +94,8 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Makes `var_mean` from `var`, or `std_mean` from `std`."""
+
     def both(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
         return spread(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
 
@@ -94,7 +104,7 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
 
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None:
-        # Unlike `clamp`, it has its whole gradient at the bounds.
+        # This avoids `clamp`, since `logit` passes its whole gradient when x equals a bound.
         x = torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x))
     return torch.log(x / (1 - x))
 
@@ -131,6 +141,7 @@ def _elu_backward(
     return gradient * torch.where(x <= 0, input_scale * power, scale)
 
 
+#: By the name of the ATen op. The backward ops appear in steps that use `torch.func.grad`.
 _OWN: dict[str, Callable[..., Any]] = {
     "roll": _roll,
     "trace": lambda x: x.diagonal().sum(),
@@ -161,6 +172,7 @@ DECOMPOSED = frozenset({*_OWN, *_FROM_PYTORCH.split()})
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """A function that computes the op from simpler ones, or None if it has no decomposition."""
     name = op.overloadpacket.__name__
     if op.namespace == "prims":
         # PyTorch's decompositions end in these, each of which is defined by ATen ops.

@@ -1,7 +1,8 @@
-"""What each of PyTorch's elementwise ops means for one entry.
+"""The rules that translate ATen's elementwise ops into scalar expressions.
 
-The compiler differentiates the result, so each is written to have PyTorch's gradient at its edges
-too. A select gives no gradient to the side that it does not take.
+The compiler differentiates the expression, not the original op. So each is written to give
+PyTorch's gradient at ties, bounds and zeros too. The tools for that are `detach`, and `select`,
+which passes no gradient to the side that it does not take.
 """
 
 import functools
@@ -16,30 +17,38 @@ from recurc.trace.algebra import Node, Scalar
 
 #: Above this, log(1 + exp(x)) and x are the same number in f32.
 _SOFTPLUS_IS_LINEAR = 17
-#: Whole powers up to this are products, which are faster and more exact than powf.
+#: Integer powers up to this are written as products, which are faster and more accurate than powf.
 _MAX_FACTORS = 4
 
 
 class ClampTies(NamedTuple):
-    """Shares of the gradient where operands of `clamp` are equal. PyTorch has changed them."""
+    """The share of the gradient that each operand of `clamp` gets when operands are equal.
 
-    #: That of x, at a bound that is a number: 0 or 1.
+    These differ between versions of PyTorch, so `clamp_ties` measures them.
+    """
+
+    #: The share of x where it equals a bound that is a Python number: 0 or 1.
     at_number: float
-    #: That of x, at a bound that is a tensor: 1/2 or 1.
+    #: The share of x where it equals a bound that is a tensor: 1/2 or 1.
     at_tensor: float
-    #: That of the lower bound, where it equals the upper one and x is below both: 0 or 1.
+    #: The share of the lower bound, where it equals the upper one and x is below both: 0 or 1.
     of_equal_bounds: float
 
 
 @functools.cache
 def clamp_ties() -> ClampTies:
-    """Its first call must be made where autograd works, and so not under a dispatch mode."""
+    """Measures the installed PyTorch's gradients of `clamp` at ties.
+
+    This needs autograd, so the first call must not come from inside a dispatch mode. `lower` makes
+    that call beforehand.
+    """
     x, bound = (torch.zeros((), dtype=torch.float32, requires_grad=True) for _ in range(2))
     cases = (x.clamp(min=0), x), (x.clamp(min=bound), x), ((bound - 1).clamp(x, bound), x)
     return ClampTies(*(torch.autograd.grad(*case)[0].item() for case in cases))
 
 
 def _bounded(x: Scalar, low: Scalar | None, high: Scalar | None, passes_ties: bool) -> Node:
+    """Clamps x with selects. `passes_ties` says whether x gets the gradient at a bound."""
     below, above = ("olt", "ogt") if passes_ties else ("ole", "oge")
     if low is not None:
         x = a.select(a.compare(below, x, low), low, x)
@@ -59,6 +68,7 @@ def _clamp(x: Scalar, min: Scalar | None = None, max: Scalar | None = None) -> N
         for bound in bounds:
             result = a.select(_is_nan(bound), a.detach(bound), result)
     else:
+        # These two ops give each operand half of the gradient at a tie.
         result = a.as_number(x) if min is None else a.apply("arith.maximumf", x, min)
         result = result if max is None else a.apply("arith.minimumf", result, max)
     if min is None or max is None:
@@ -77,14 +87,15 @@ def power(x: Scalar, y: Scalar) -> Node:
         return a.apply("math.powf", x, y)
     if not isinstance(x, Node) and 0 < x < math.inf and x != 1:
         return a.apply("math.exp2", y) if x == 2 else a.apply("math.exp", a.mul(y, math.log(x)))
-    # PyTorch gives x no gradient where y = 0, and y none where x = 0 and y ≥ 0. Both are 0 · ∞.
+    # PyTorch gives x no gradient where y = 0, and y none where x = 0 and y ≥ 0. In both cases the
+    # usual formula can give 0 · ∞, which is NaN.
     base = a.select(is_zero(y), a.detach(x), x)
     exponent = a.select(a.both(is_zero(x), a.compare("oge", y, 0)), a.detach(y), y)
     return a.apply("math.powf", base, exponent)
 
 
 def root(x: Scalar, degree: float) -> Node:
-    """With no gradient at zero, as in PyTorch's norms and standard deviations."""
+    """x to the power 1 / degree, with a gradient of zero at x = 0, as in PyTorch's norms."""
     return a.select(is_zero(x), 0, power(a.select(is_zero(x), 1, x), 1 / degree))
 
 
@@ -146,7 +157,8 @@ class Format(NamedTuple):
     mantissa_bits: int
     least_exponent: int
     largest: float
-    #: What PyTorch makes of a number that is too large, and of infinity.
+    #: What PyTorch's cast gives for a finite number that is too large, and for infinity. Some 8-bit
+    #: types have no infinity.
     overflow: float
     infinity: float
 
@@ -163,11 +175,17 @@ def format_of(dtype: torch.dtype) -> Format:
 
 
 def rounded(x: Node, format: Format) -> Node:
-    """x in a narrower type, to nearest and with ties to even. The gradient is not rounded."""
+    """Emulates a cast to a narrower type in f32 arithmetic, rounding to nearest with ties to even.
+
+    With e = floor(log2 |x|), the type's values near x are multiples of 2^(e − mantissa_bits). So
+    |x| is scaled to count those units, rounded to an integer, and scaled back. The gradient passes
+    straight through, unrounded.
+    """
     value = a.detach(x)
     size = absolute(value)
-    # If log2 is off by an ulp beside a power of two, x rounds to that power on either grid.
-    # Powers of two beyond ±126 would be flushed to zero on a GPU.
+    # Next to a power of two, log2 may be off by an ulp and give the wrong exponent. That is
+    # harmless, since x rounds to that power with either exponent. The exponent is clamped to ±126,
+    # because a GPU would flush 2^-127 to zero.
     exponent = _bounded(
         floor(a.apply("math.log2", size)), max(format.least_exponent, -126), 126, True
     )
@@ -180,9 +198,11 @@ def rounded(x: Node, format: Format) -> Node:
     nearest = a.select(a.compare("ogt", nearest, format.largest), format.overflow, nearest)
     is_infinite = a.compare("oeq", size, math.inf)
     result = a.apply("math.copysign", a.select(is_infinite, format.infinity, nearest), value)
+    # x − detach(x) is zero, and carries the gradient.
     return a.add(result, a.select(is_infinite, 0, a.sub(x, value)))
 
 
+#: The `arith.cmpf` predicate for each of ATen's comparisons.
 COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _IN_MATH_DIALECT = "exp exp2 expm1 log log2 log1p tanh sqrt rsqrt sin cos erf copysign"
 _LOGIC: dict[str, Callable[..., Node]] = {
@@ -197,7 +217,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: functools.partial(a.apply, f"math.{name}") for name in _IN_MATH_DIALECT.split()},
     **{name: functools.partial(a.apply, f"rec.{name}") for name in ("sigmoid", "silu", "detach")},
     **{name: functools.partial(a.compare, kind) for name, kind in COMPARISONS.items()},
-    # On integers, `integers` allows only the logical ones.
+    # The bitwise rules are right only for booleans. `integers` keeps them from integer operands.
     **{f"{kind}_{name}": rule for kind in ("logical", "bitwise") for name, rule in _LOGIC.items()},
     "add": lambda x, y, alpha=1: a.add(x, a.mul(y, alpha)),
     "sub": lambda x, y, alpha=1: a.sub(x, a.mul(y, alpha)),

@@ -1,4 +1,4 @@
-"""Writes a traced step as a spec."""
+"""Prints a traced step as the MLIR text of a spec, and chooses the names of its tensors."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from recurc.trace.algebra import MASK_OPS, Source
 from recurc.trace.axes import Axes, Op, ScanBody
 from recurc.trace.tape import Line
 
-#: What a loaded spec is called with beside its tensors, and the names of the spec's own results.
+#: Names that an input may not take: the keywords of `Operator`'s methods, and the spec's own
+#: states.
 _RESERVED = {
     "state",
     "final_state",
@@ -22,14 +23,17 @@ _RESERVED = {
 
 
 class Program(NamedTuple):
+    """The text of a spec, and how its tensors map to those of the step."""
+
     text: str
-    #: By the spec's name. None stands for a tensor that only has the outputs' length and type.
+    #: The source of each input, by its name in the spec. None marks `Arguments.placeholder`.
     inputs: dict[str, Source | None]
     #: The names of the final states, and then of the outputs.
     results: list[str]
 
 
 def _location(line: Line | None) -> str:
+    """An MLIR location, so that the compiler's errors and remarks point at the user's line."""
     if line is None:
         return ""
     quoted = "".join(
@@ -63,7 +67,11 @@ def _text_of(op: Op) -> str:
 
 
 def _take_name(name: str, taken: set[str], allows_bare: bool) -> str:
-    """The name itself if it is free, and otherwise the name with a number. It is then taken."""
+    """Returns a name that is not in `taken`, and adds it there.
+
+    That is `name` itself if it is free and `allows_bare` is set, and otherwise `name` with a
+    number.
+    """
     chosen = name
     if not allows_bare or name in taken:
         numbered = (f"{name}_{n}" for n in itertools.count())
@@ -73,9 +81,9 @@ def _take_name(name: str, taken: set[str], allows_bare: bool) -> str:
 
 
 def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
-    """A name that a spec cannot have is replaced."""
+    """Distinct names that a spec accepts, keeping the wanted ones where possible."""
     is_legal = [x.isascii() and x.isidentifier() and not x.startswith("grad_") for x in wanted]
-    # Those that can keep their names go first.
+    # Names that can stay as they are go first, so that a generated name never displaces one.
     order = sorted(range(len(wanted)), key=lambda n: not is_legal[n] or wanted[n] in taken)
     names = {
         n: _take_name(wanted[n] if is_legal[n] else "input", taken, is_legal[n]) for n in order
@@ -86,11 +94,13 @@ def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
 def emit(
     body: ScanBody, states: int, names: Sequence[str], leading: Sequence[Axes], line: Line
 ) -> Program:
-    """
+    """Wraps the scan's body in a `rec.func` that declares its inputs and outputs.
+
     Args:
-        names: The step's own, for each argument after the states.
-        leading: For each argument, the axes that it has before those that the step sees.
-        line: That of the step.
+        states: The number of states.
+        names: The step's own name for each argument after the states.
+        leading: For each argument, the batch, time and head axes before those that the step sees.
+        line: Where the step is defined.
     """
     suffixes = [""] if states == 1 else [f".{n}" for n in range(states)]
     outputs = [f"out{n}" for n in range(len(body.results) - states)]

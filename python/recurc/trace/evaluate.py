@@ -1,6 +1,8 @@
-"""Computes one token of a spec's step with PyTorch, so that it can be checked without compiling it.
+"""Interprets the body of a traced spec for one token, so that it is checked without compiling.
 
-Each value has one dimension for each named axis, of length 1 where it lacks that axis.
+The interpreter uses PyTorch's ops, so autograd gives its gradients. Every value is a tensor with
+one dimension for each named axis of the spec, of size 1 where the value lacks that axis. PyTorch's
+broadcasting by position then equals the spec's broadcasting by name.
 """
 
 import operator
@@ -20,7 +22,7 @@ _PREDICATES = {
     "ogt": operator.gt,
     "oge": operator.ge,
 }
-#: Any other op has the name of a function in `torch`.
+#: Any op that is not listed has the name of a function in `torch`, as `math.exp` does.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "arith.addf": torch.add,
     "arith.subf": torch.sub,
@@ -46,12 +48,14 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def _to_all_axes(x: Tensor, axes: Axes, sizes: dict[str, int]) -> Tensor:
+    """Reshapes a tensor with these axes to have a dimension for every axis in `sizes`."""
     order = [axes.index(axis) for axis in sizes if axis in axes]
     x = x.reshape([sizes[axis] for axis in axes]).permute(order)
     return x.reshape([size if axis in axes else 1 for axis, size in sizes.items()])
 
 
 def _to_result_shape(x: Tensor, result: Result, sizes: dict[str, int]) -> Tensor:
+    """The inverse of `_to_all_axes`: gives a value the shape in which the step returned it."""
     _, axes, shape = result
     if 0 in shape:
         return x.new_zeros(shape)
@@ -77,7 +81,7 @@ def _compute(
     if op.name in _REDUCTIONS:
         return _REDUCTIONS[op.name](operands[0], list(sizes).index(op.attribute), keepdim=True)
     if op.name == "rec.contract":
-        # The product itself could be far larger than its operands and its sum.
+        # Use einsum, since the broadcast product could be far larger than its operands and its sum.
         dims, summed = list(range(len(sizes))), list(sizes).index(op.attribute)
         kept = [dim for dim in dims if dim != summed]
         return torch.einsum(operands[0], dims, operands[1], dims, kept).unsqueeze(summed)
@@ -86,9 +90,11 @@ def _compute(
 
 
 def evaluate(body: ScanBody, states: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """The step's results. `arguments` are numbered as its sources are, with the states first.
+    """Returns the next states and then the outputs, computed in the dtype of the states.
 
-    It is computed in the type of the states.
+    Args:
+        arguments: One token of each argument, indexed by `Source.argument`, so the states are
+            first.
     """
     dtype = states[0].dtype
     values = {

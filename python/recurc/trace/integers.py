@@ -1,9 +1,13 @@
-"""Integer arithmetic, which a spec lacks.
+"""Handles integer arithmetic in a step, although a spec has no integer type.
 
-A spec holds an integer as an f32. That is exact for counts and positions, which are small. So each
-integer tensor has a bound on its magnitude, and an op enters the spec only if the bounds show that
-f32 gives PyTorch's result. Otherwise, if it depends on no floating argument, it has a recipe, and
-PyTorch computes it for all tokens before the launch. Anything else is refused.
+A spec holds an integer as an f32, which is exact for small values such as counts and positions. So
+the tracer tracks a bound on the magnitude of each integer tensor, and an op has one of three fates:
+
+1. It enters the spec, if the bounds show that f32 gives exactly PyTorch's result.
+2. Otherwise, if it depends on no floating argument, it gets a `Recipe`. PyTorch computes it for all
+   tokens before the launch, and the spec reads it as an input. The difference of two int64
+   timestamps is an example.
+3. Otherwise it is refused.
 """
 
 import math
@@ -19,7 +23,8 @@ from recurc.trace.elementwise import COMPARISONS, floor
 from recurc.trace.rules import MOVES, Rule
 from recurc.trace.tape import map_arguments
 
-#: f32 holds whole numbers up to 2^24. A quotient needs a few bits more, to be rounded down rightly.
+#: The largest integer that a spec computes with. f32 is exact up to 2^24, but `_quotient` needs a
+#: few spare bits to round down correctly.
 MAX_EXACT = 2**20
 
 _INEXACT = (
@@ -29,7 +34,11 @@ _INEXACT = (
 
 
 class Recipe:
-    """How PyTorch computes a tensor from integer and boolean arguments alone."""
+    """How PyTorch computes a tensor from constants and integer or boolean arguments alone.
+
+    It is a deferred call, whose `args` and `kwargs` have a `Recipe` or an `Argument` for each
+    tensor.
+    """
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -41,6 +50,7 @@ class Recipe:
         )
 
     def compute(self, arguments: Mapping[int, Tensor], device: torch.device) -> Tensor:
+        """Evaluates the recipe, given the tensors for its `arguments` by number."""
         known: dict[Recipe, Any] = {}
 
         def value_of(x: Any) -> Any:
@@ -57,7 +67,7 @@ class Recipe:
 
 
 class Argument:
-    """The start of a recipe."""
+    """A leaf of a recipe: the step's argument with this number."""
 
     def __init__(self, number: int) -> None:
         self.number, self.arguments = number, frozenset([number])
@@ -68,18 +78,22 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def bound_of_type(dtype: torch.dtype) -> float:
-    """For a tensor that comes from outside the spec."""
+    """The bound for a tensor of which only the dtype is known, such as an input."""
     if is_integer(dtype):
         return max(torch.iinfo(dtype).max, -torch.iinfo(dtype).min)
     return 1 if dtype == torch.bool else 0
 
 
 def _quotient(x: Scalar, y: Scalar) -> Node:
-    """The half keeps an inexact division away from the whole numbers."""
+    """Floor division of integers, as floor((x + 0.5) / y).
+
+    Without the half, a division that rounds slightly low would turn an exact quotient n into n − 1.
+    """
     return floor(a.div(a.add(x, 0.5), y))
 
 
-#: They replace the rules for floats, and need a divisor that is a positive Python number.
+#: For integer results, these take precedence over `RULES`. `bound_of_result` allows them only if
+#: the divisor is a positive Python number.
 INTEGER_RULES: dict[str, Rule] = {
     "floor_divide": lambda shape, x, y: a.pointwise(_quotient, shape, x, y),
     "remainder": lambda shape, x, y: a.pointwise(
@@ -89,13 +103,18 @@ INTEGER_RULES: dict[str, Rule] = {
 
 
 class Operand(NamedTuple):
+    """What `bound_of_result` needs to know about a tensor operand."""
+
     dtype: torch.dtype
-    #: On its magnitude. A float has 0, unless it is an f64 made from integers that f32 cannot hold.
+    #: An upper bound on its magnitude. It is 0 for a float, except for an f64 that was converted
+    #: from integers too large for f32.
     bound: float
+    #: Its number of elements.
     size: int
 
 
-#: Their results are entries of their operands, so it does not matter when those are rounded.
+#: Ops that only pick or negate entries of their operands. Rounding to f32 before or after such an
+#: op gives the same result, so they are safe for integers of any size.
 _SELECTING = {
     *MOVES,
     *("_to_copy", "copy", "detach", "where", "constant_pad_nd", "abs", "neg", "sign", "sgn"),
@@ -105,7 +124,7 @@ _SELECTING = {
 
 
 def _arithmetic_bound(name: str, tensors: Sequence[Operand], numbers: Sequence[float]) -> float:
-    """A bound on the result of integer arithmetic, and on every partial result."""
+    """A bound on an integer op's result and all its partial results, or infinity if unknown."""
     bounds = [x.bound for x in tensors] + [abs(x) for x in numbers]
     if name in ("add", "sub", "rsub"):
         return sum(bounds[:2]) * math.prod(max(x, 1) for x in bounds[2:])
@@ -129,12 +148,13 @@ def _arithmetic_bound(name: str, tensors: Sequence[Operand], numbers: Sequence[f
 def bound_of_result(
     name: str, dtype: torch.dtype, tensors: Sequence[Operand], numbers: Sequence[float]
 ) -> float:
-    """Raises `Unsupported` unless the op gives PyTorch's result when it is computed in f32.
+    """Returns the bound of an op's result, or raises `Unsupported` if f32 might get it wrong.
 
     Args:
-        dtype: That of the result.
+        name: The name of the ATen op.
+        dtype: The dtype of the result.
         tensors: The operands that are tensors.
-        numbers: The arguments that are Python numbers.
+        numbers: The operands that are Python numbers.
     """
     largest = max((x.bound for x in tensors), default=0)
     types = {x.dtype for x in tensors}
@@ -142,7 +162,8 @@ def bound_of_result(
         # PyTorch itself rounds an integer that it compares with an f32.
         is_rounded = any(x.is_floating_point for x in types - {torch.float64})
         is_rounded = is_rounded and torch.float64 not in types
-        # Rounding keeps the order of a large number and a small one.
+        # Rounding to f32 cannot change the order of a large integer and a small one, so one side
+        # may be large. That does not hold in f64, where a large integer may meet a fraction.
         bounds = [x.bound for x in tensors] + [abs(x) for x in numbers]
         is_fraction = torch.float64 in types and largest > MAX_EXACT
         if not is_rounded and (min(bounds) > MAX_EXACT or is_fraction):
@@ -152,11 +173,13 @@ def bound_of_result(
     if dtype.is_floating_point:
         if dtype != torch.float64 or largest <= MAX_EXACT:
             return 0
-        # In f64 such a number is still exact, and a later difference could show it.
+        # PyTorch's f64 still holds this large integer exactly, and arithmetic such as a later
+        # difference would expose the digits that f32 loses.
         if name not in _SELECTING:
             raise a.Unsupported(_INEXACT)
         return largest
 
+    # The integer result of `max` or `min` on floats is an index.
     if name in ("max", "min") and tensors[0].dtype.is_floating_point:
         return tensors[0].size
     if any(x.is_floating_point for x in types) or any(x % 1 for x in numbers):
@@ -167,7 +190,8 @@ def bound_of_result(
         bound = _arithmetic_bound(name, tensors, numbers)
         if bound > MAX_EXACT:
             raise a.Unsupported(_INEXACT)
-    # PyTorch's integers wrap around.
+    # PyTorch's integers wrap around on overflow, and f32 does not. So the result must fit its
+    # dtype, which is certain if the op only passes on entries that already have that dtype.
     limits = torch.iinfo(dtype)
     is_kept = types == {dtype} and (name in MOVES or name in ("detach", "copy", "_to_copy"))
     is_kept = is_kept or (name == "where" and types == {dtype, torch.bool})

@@ -1,7 +1,12 @@
-"""Sets aside what the calling thread has switched on in PyTorch, while a step is traced.
+"""Suspends the caller's PyTorch context while a step is traced.
 
-Only state that belongs to the thread is touched. That is why modes are pushed directly: entering a
-dispatch mode with `with` also sets flags that all threads share.
+`scan` may be called under autocast, `no_grad`, inference mode, a function or dispatch mode, a
+`torch.func` transform or saved-tensor hooks. None of those should see or change the tracer's work
+on stand-ins, so `Caller` sets them aside. It brings them back for the ops on real closed-over
+tensors, which are part of the caller's computation.
+
+Only thread-local state is touched, so that tracing is safe from any thread. That is why modes are
+pushed directly: entering a dispatch mode with `with` also sets flags that all threads share.
 """
 
 import contextlib
@@ -19,7 +24,11 @@ _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.Autocas
 
 
 class DispatchMode(TorchDispatchMode):
-    """One that is pushed with `pushed`, and that does not make PyTorch import its compiler."""
+    """The base class of the tracer's dispatch modes. Activate one with `pushed`.
+
+    PyTorch would wrap `__torch_dispatch__` to hide it from Dynamo, which has to import Dynamo. This
+    class opts out of that.
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -27,7 +36,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 class pushed:
-    """Has a dispatch mode see the ops of a block."""
+    """A context manager that activates a dispatch mode, touching only this thread's stack."""
 
     def __init__(self, mode: DispatchMode) -> None:
         self._mode = mode
@@ -40,7 +49,7 @@ class pushed:
 
 
 class _without_gradients:
-    """As `torch.no_grad`, which takes longer than most of the ops that would run in it."""
+    """A cheaper `torch.no_grad`, whose overhead exceeds the time of most ops that run in it."""
 
     def __enter__(self) -> None:
         self._was_enabled = torch.is_grad_enabled()
@@ -51,7 +60,7 @@ class _without_gradients:
 
 
 class _Stacks(NamedTuple):
-    """Each lists its innermost item first."""
+    """What was taken off PyTorch's thread-local stacks. Each list has its innermost item first."""
 
     function_modes: list[Any]
     dispatch_modes: list[Any]
@@ -61,6 +70,7 @@ class _Stacks(NamedTuple):
 
 
 def _take_stacks() -> _Stacks:
+    """Empties the thread's stacks, and returns their contents for `_put_stacks` to restore."""
     stacks = _Stacks([], [], [], [], [])
     while _C._len_torch_function_stack():
         stacks.function_modes.append(_C._pop_torch_function_stack())
@@ -91,7 +101,11 @@ def _put_stacks(stacks: _Stacks) -> None:
 
 
 class Caller:
-    """In its block, PyTorch acts as in a new thread: gradients are on, and nothing is watching."""
+    """Sets the caller's context aside for the length of a `with` block.
+
+    Inside, PyTorch acts as in a new thread: gradients are on, autocast is off, and no mode,
+    transform or hook is active.
+    """
 
     def __enter__(self) -> "Caller":
         self.is_grad_enabled = torch.is_grad_enabled()
@@ -101,9 +115,10 @@ class Caller:
         self._guards: list[Any] = []
         self._hold(_C._ForceDispatchKeyGuard(_USUAL_KEYS, _AUTOCAST_KEYS))
         self._hold(_C._EnableTorchFunction())
-        # Leaving inference mode also turns gradients on, in both directions.
+        # Leaving inference mode also turns on both backward-mode and forward-mode gradients.
         self._hold(_C._InferenceMode(False))
         self._stacks = _take_stacks()
+        # If the caller had nothing active, `resumed` only has to restore its grad mode.
         self._is_plain = self._included == _USUAL_KEYS and not any(self._stacks)
         return self
 
@@ -121,17 +136,17 @@ class Caller:
         return bool(self._stacks.transforms)
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
-        """For work on the caller's real tensors, which it has to see. Autocast stays off."""
+        """Restores the caller's context for a block of ops on real tensors. Autocast stays off."""
         if not self._is_plain or _C._are_functorch_transforms_active():
             return self._resumed()
         return contextlib.nullcontext() if self.is_grad_enabled else _without_gradients()
 
     @contextlib.contextmanager
     def _resumed(self) -> Iterator[None]:
-        # These are the step's own, such as the transform that it is inside.
+        # Set aside what has been pushed since tracing began, such as a transform in the step.
         inner = _take_stacks()
         callers = self._stacks
-        # A transform in the step has turned those hooks off.
+        # `torch.func.grad` in the step disables saved-tensor hooks, and pushing one would raise.
         if inner.transforms and _autograd._saved_tensors_hooks_get_disabled_error_message():
             callers = callers._replace(saved_tensor_hooks=[])
         was_grad_enabled = torch.is_grad_enabled()

@@ -1,6 +1,15 @@
-"""Replays a tape, and gives each of PyTorch's core ops its meaning in index notation.
+"""Lowers a tape to index notation, by replaying it and applying a rule to each ATen op.
 
-PyTorch's functionalization first turns changes in place, and changes through views, into pure ops.
+The replay runs under `torch.func.functionalize`, which turns in-place ops and writes through views
+into pure ops. Below that, the dispatch mode `_Lowerer` sees each op. It runs the op on stand-ins to
+get the shape and dtype of its result, and attaches an `Array` to that result by the first of these
+that applies:
+
+1. The op has a decomposition, whose ops are lowered in turn.
+2. It has a rule, in `rules` or `integers`.
+3. It depends only on constants and integer or boolean arguments, so PyTorch can precompute it.
+
+Otherwise the result carries an error message, which is raised if a result of the step needs it.
 """
 
 import collections
@@ -23,15 +32,17 @@ from recurc.trace.recorder import NO_COMPLEX, run_on_stand_ins
 from recurc.trace.rules import MOVES, RULES, full
 from recurc.trace.tape import Entry, Line, Tape, map_arguments, replay, tensors_in
 
-#: Keywords that say how a result is stored. Of those, only its type matters, which it shows itself.
+#: Keywords that say how a result is stored, and are not passed to rules. Only the dtype matters,
+#: and that is read from the result itself.
 _STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
 
 
 class Lowered(NamedTuple):
     results: list[Array]
-    #: What PyTorch computes before the launch. These are numbered as arguments, after the leaves.
+    #: The tensors that PyTorch computes before the launch. Their argument numbers follow the
+    #: leaves.
     recipes: list[Recipe]
-    #: Why the step has no gradient, if it has none.
+    #: If the spec's gradients would be wrong, the error to raise when a call needs them.
     gradient_refusal: str | None
     #: Whether it computes anything in a type that is narrower than f32.
     rounds: bool
@@ -40,22 +51,25 @@ class Lowered(NamedTuple):
 class _Value(NamedTuple):
     """What is known about one tensor."""
 
-    #: Or else why a spec cannot compute it, which matters only if a result depends on it.
+    #: Its value in index notation, or the error that says why a spec cannot compute it.
     array: Array | str
-    #: See `integers.Operand`.
+    #: For integers, an upper bound on its magnitude. See `integers.Operand`.
     bound: float = 0
+    #: How PyTorch could compute it before the launch, if it depends on no floating argument.
     recipe: Recipe | Argument | None = None
-    #: Whether a gradient can flow from it to a leaf, and why that gradient would be wrong.
+    #: Whether a gradient can flow from it to a leaf.
     has_gradient: bool = False
+    #: If that gradient would differ from PyTorch's, the error that says why.
     gradient_refusal: str | None = None
 
 
 def _first_refusal(reasons: Sequence[Any]) -> str | None:
+    """The first error message in the list, if there is one."""
     return next((x for x in reasons if isinstance(x, str)), None)
 
 
 def _numbers_among(op: Any, args: Any, kwargs: dict[str, Any]) -> list[float]:
-    """The Python numbers that are operands. The schema tells them from axes and sizes."""
+    """The Python numbers that are operands of the op, as opposed to dimensions or sizes."""
     given = by_name(op, args, kwargs)
     return [
         given[x.name]
@@ -66,18 +80,22 @@ def _numbers_among(op: Any, args: Any, kwargs: dict[str, Any]) -> list[float]:
 
 
 def _memory_of(x: Tensor) -> int:
+    """Identifies the storage of x, which its views share."""
     return x.untyped_storage()._cdata
 
 
 class _Lowerer(DispatchMode):
+    """Attaches a `_Value` to the result of every ATen op that runs under it."""
+
     def __init__(self, leaves: int, line: Line) -> None:
+        #: The user's call that is being replayed, for errors and source locations.
         self.name, self.line = "this op", line
         self.recipes: list[Recipe] = []
         self.rounds = False
         self._leaves = leaves
-        #: By id. Holding the tensors keeps their ids from being used again.
+        #: By the tensor's `id`. The tensor is held too, so that Python cannot reuse that `id`.
         self._values: dict[int, tuple[Tensor, _Value]] = {}
-        #: The same tensors, by the memory that they share.
+        #: The same tensors, grouped by their storage.
         self._views: dict[int, dict[int, Tensor]] = collections.defaultdict(dict)
 
     def bind(self, x: Tensor, value: _Value) -> None:
@@ -89,7 +107,7 @@ class _Lowerer(DispatchMode):
 
     def value_of(self, x: Tensor) -> _Value:
         if id(x) not in self._values:
-            # PyTorch has made it from Python numbers.
+            # No op has produced this tensor, so PyTorch has made it from Python numbers.
             recipe = Recipe(torch.tensor, (x.tolist(),), {"dtype": x.dtype, "device": x.device})
             if x.numel() == 1 and not x.is_complex():
                 array = self._converted(full(x.shape, x.item()), x.dtype, False)
@@ -121,7 +139,8 @@ class _Lowerer(DispatchMode):
         if decomposition is not None:
             with pushed(self):
                 parts = decomposition(*args, **kwargs)
-            # Running the op itself as well would change its operand twice.
+            # Normally the op itself runs too, below, and its results take the values of `parts`. An
+            # in-place op must not, since it would change its operand a second time.
             if op._schema.is_mutable or not tensors_in(parts):
                 return parts
         result = run_on_stand_ins(op, args, kwargs)
@@ -136,7 +155,8 @@ class _Lowerer(DispatchMode):
         else:
             found = self._apply_rule(op, args, kwargs, result)
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-            # A few of PyTorch's own functions write through views, below functionalization.
+            # A few of PyTorch's own functions work in place below functionalization. The values of
+            # the other views of that storage are now stale, so any use of them is refused.
             for view in self._views[_memory_of(made[0])].values():
                 self._values[id(view)] = view, _Value(self._refusal())
         for number, (x, value) in enumerate(zip(made, found, strict=True)):
@@ -160,16 +180,19 @@ class _Lowerer(DispatchMode):
         )
 
     def _recipe(self, op: Any, args: Any, kwargs: Any, values: Sequence[_Value]) -> Recipe | None:
+        """A recipe for the op's result, if the op is pure and each of its operands has a recipe."""
         if op._schema.is_mutable or any(value.recipe is None for value in values):
             return None
         return Recipe(op, *self._each_tensor(lambda value: value.recipe, (args, kwargs)))
 
     def _each_tensor(self, read: Callable[[_Value], Any], arguments: Any) -> Any:
+        """Replaces each tensor among the arguments with what `read` takes from its `_Value`."""
         return map_arguments(
             lambda x: read(self.value_of(x)) if isinstance(x, Tensor) else x, arguments
         )
 
     def _precomputed(self, x: Tensor, recipe: Recipe) -> _Value:
+        """Makes x a new input of the spec, which PyTorch computes by the recipe before launch."""
         source = Source(self._leaves + len(self.recipes), False)
         self.recipes.append(recipe)
         if not recipe.arguments:
@@ -185,7 +208,11 @@ class _Lowerer(DispatchMode):
         return integers.bound_of_type(x.dtype)
 
     def _converted(self, x: Array, dtype: torch.dtype, is_computed: bool) -> Array:
-        """Gives an op's result its type. One that only moves entries needs no rounding."""
+        """Converts a rule's result to the op's dtype: to or from a mask, or by rounding it.
+
+        Args:
+            is_computed: False if the op only moves entries, which then need no rounding.
+        """
         if dtype == torch.bool and is_computed and not x.body.is_mask:
             return a.pointwise(a.as_mask, x.shape, x)
         if dtype != torch.bool and x.body.is_mask:
@@ -196,7 +223,8 @@ class _Lowerer(DispatchMode):
         return x
 
     def _apply_rule(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[_Value]:
-        # Only PyTorch's own functions work in place here.
+        """The value of each of the op's results, which holds an error if no rule can lower it."""
+        # An in-place op, which only PyTorch's own functions still use here, takes the pure rule.
         name = op.overloadpacket.__name__.removesuffix("_")
         operands, made = tensors_in((args, *kwargs.values())), tensors_in(result)
         if name.endswith("_like") or name.startswith("new_") or name in ("zero", "fill", "copy"):
@@ -230,6 +258,7 @@ class _Lowerer(DispatchMode):
         return found
 
     def _arrays(self, name: str, op: Any, args: Any, kwargs: Any, result: Any) -> list[Array]:
+        """Calls the op's rule, with an `Array` in place of each tensor."""
         made = tensors_in(result)
         rules = RULES | integers.INTEGER_RULES if is_integer(made[0].dtype) else RULES
         if op.namespace != "aten" or name not in rules or op is torch.ops.aten.view.dtype:
@@ -245,13 +274,14 @@ class _Lowerer(DispatchMode):
 
 
 def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
-    """The step's results in index notation.
+    """Returns the step's next states and outputs in index notation.
 
     Args:
         states: How many of the tape's first leaves are states.
-        line: That of the step itself.
-        takes_views: Makes each slice of an input a tensor of its own, which the kernel reads as it
-            is. Otherwise the kernel picks the entries out itself.
+        line: Where the step is defined, for errors that belong to no call.
+        takes_views: If true, each slice or reshape of an input becomes a separate input of the
+            spec, which the host makes with a view. If false, the kernel picks the entries out of
+            the whole input, which is slower but needs fewer arguments.
     """
     clamp_ties()
     lowerer = _Lowerer(len(tape.leaves), line)
@@ -259,6 +289,7 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
     for number, x in enumerate(leaves):
         array = a.tensor(tuple(x.shape), Source(number, number < states))
         if not takes_views:
+            # The same entries without a `source`, so that the rules cannot take views of it.
             array = Array(array.shape, array.at)
         recipe = None if x.is_floating_point() else Argument(number)
         bound = integers.bound_of_type(x.dtype)

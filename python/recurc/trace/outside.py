@@ -1,7 +1,11 @@
-"""Computes the part of a step that depends only on closed-over tensors.
+"""Computes the part of a step that depends only on closed-over tensors, outside the kernel.
 
-It is the same for every token, so PyTorch runs it once a call, on the real tensors, and
-differentiates it. Any op may be used, as long as running it once equals running it for each token.
+An expression such as `torch.exp(-A)`, for a parameter A, is the same for every token. So PyTorch
+runs it once in each call of `scan`, on the real tensors, and autograd differentiates it. The spec
+takes the result as an input.
+
+Any op may be used here, as long as running it once equals running it for each token. That rules out
+random ops, and in-place changes to tensors that existed before the step.
 """
 
 from collections.abc import Callable
@@ -23,10 +27,12 @@ def refuse_if_random(op: OpOverload, name: str, line: Line) -> None:
 
 
 def by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An op's positional and keyword arguments, by their names in its schema."""
     return dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def _written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an op changes in place."""
     given = by_name(op, args, kwargs)
     names = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
     # Batch norm updates its statistics, though its schema does not say so.
@@ -35,14 +41,18 @@ def _written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tenso
     return tensors_in([given.get(name) for name in names])
 
 
-#: The calls that were seen to have no side effects. Watching one takes longer than running it.
+#: The signatures of calls that had no side effects. These then skip the dispatch mode, which takes
+#: longer than most ops do.
 _pure_calls: set[tuple[Any, ...]] = set()
 _MAX_PURE_CALLS = 4096
 _SCALAR_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 
 
 def _signature(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """All of a call but its tensors. It has none if an argument is a list or another object."""
+    """A key for a call that ignores which tensors it takes.
+
+    Returns None if an argument is neither a tensor nor a scalar, such as a list.
+    """
     signature = [function, *kwargs]
     for x in (*args, *kwargs.values()):
         if isinstance(x, Tensor):
@@ -55,6 +65,8 @@ def _signature(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, .
 
 
 class Call(NamedTuple):
+    """A call that ran outside the kernel. `verify` reuses its result rather than rerunning it."""
+
     function: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
@@ -62,23 +74,28 @@ class Call(NamedTuple):
 
 
 class Outside(DispatchMode):
-    """As a dispatch mode, it refuses ops with side effects before they run."""
+    """Runs the step's calls on closed-over tensors, and collects the results that the spec reads.
+
+    It is also a dispatch mode, under which it refuses an op with side effects before the op runs.
+    """
 
     def __init__(self, caller: Caller, dtype: torch.dtype) -> None:
         self.caller = caller
-        #: The type that floating tensors are computed in.
+        #: The working dtype, f32 or f64, in which floating tensors are computed.
         self.dtype = dtype
         self.calls: list[Call] = []
-        #: The real tensors that have stand-ins on the tape, in order.
+        #: The real tensors that traced calls use, in the order of their leaves on the tape.
         self.closed_over: list[Tensor] = []
-        #: By id, the tensors that the step has computed here.
+        #: By `id`, the tensors that the step has computed here.
         self._computed: dict[int, Tensor] = {}
-        #: By id, each tensor that was there before, with its copy in `dtype`.
+        #: By `id`, each tensor that existed before the step, and its version in the working dtype.
         self._existing: dict[int, tuple[Tensor, Tensor]] = {}
-        #: Of the call that is being watched.
+        #: The name of the call that is running under this mode, and whether it has written in
+        #: place.
         self._name, self._has_written = "", False
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a call on real tensors, in the caller's context and in the working dtype."""
         with self.caller.resumed():
             wide_args = map_arguments(self._in_working_type, args)
             wide_kwargs = map_arguments(self._in_working_type, kwargs) if kwargs else kwargs
@@ -98,12 +115,13 @@ class Outside(DispatchMode):
         return result
 
     def call_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """For an op that bypassed function modes, and that autograd has therefore seen already."""
+        """Runs an ATen op that bypassed function modes. Autograd has already seen it."""
         self._name = op.overloadpacket.__name__
         with self.caller.resumed(), torch._C._AutoDispatchBelowADInplaceOrView(), pushed(self):
             return op(*args, **kwargs)
 
     def _in_working_type(self, x: Any) -> Any:
+        """Converts one argument: an existing floating tensor, or the dtype f32 itself."""
         if x is torch.float32:
             return self.dtype
         if not isinstance(x, Tensor) or id(x) in self._computed:
@@ -122,17 +140,17 @@ class Outside(DispatchMode):
             return x.to(self.dtype)
 
     def dtype_of(self, x: Tensor) -> torch.dtype:
-        """The type that the step sees. It is f32, unless the step has cast the tensor itself."""
+        """The dtype that the step sees: f32 for floats, unless the step cast the tensor itself."""
         is_cast = id(x) in self._computed and x.dtype != self.dtype
         return x.dtype if is_cast or not x.is_floating_point() else torch.float32
 
     def add_closed_over(self, x: Tensor) -> Tensor:
-        """A stand-in for a tensor that meets the states or the inputs."""
+        """Makes a real tensor an input of the spec, and returns a stand-in for it."""
         self.closed_over.append(x)
         return stand_in(x.shape, self.dtype_of(x))
 
     def is_private(self, x: Tensor) -> bool:
-        """Whether the step made this tensor, and no other shares its memory."""
+        """Whether the step made x and nothing aliases it, so that it may be changed in place."""
         others = [*self._computed.values(), *(wide for _, wide in self._existing.values())]
         return id(x) in self._computed and not any(
             other is not x and share_memory(x, other) for other in others
@@ -141,7 +159,8 @@ class Outside(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in op.tags:
-            # In inference mode, dropout comes here whole, even if its probability is zero.
+            # In inference mode, dropout arrives undecomposed and is tagged as random even if its
+            # probability is zero. Its decomposition shows whether it really draws numbers.
             with pushed(self):
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -149,7 +168,8 @@ class Outside(DispatchMode):
             refuse_if_random(op, self._name, user_line())
         if op._schema.is_mutable or "batch_norm" in op.__name__:
             self._has_written = True
-            # A borrowed tensor is read when the kernel runs, so it has to stay as it is until then.
+            # A tensor that existed before the step must not change. Nor may an input of the spec,
+            # since the kernel reads it only after the step has returned.
             kept = [*self.closed_over, *(wide for _, wide in self._existing.values())]
             for x in _written_by(op, args, kwargs):
                 if any(share_memory(x, other) for other in kept):

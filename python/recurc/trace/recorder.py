@@ -1,11 +1,16 @@
-"""Runs a step on stand-ins for one token, and records its calls to PyTorch.
+"""Runs a step on stand-ins for one token, and records its calls to PyTorch on a tape.
 
-This happens in every call, since only running the step shows what it closes over now.
+This happens in every call of `scan`, since only running the step shows which tensors and Python
+values it closes over now. So this module is written for speed.
 
-A function mode records most calls whole, which is fast. It cannot follow `torch.func`, whose
-transforms wrap tensors and run backward passes in C++. So calls on wrapped tensors go on to the
-dispatcher, where a dispatch mode records the plain ops that they turn into. That mode also records
-any op that bypasses function modes.
+A call is *traced*, and goes on the tape, if it depends on the state or the inputs, or is a factory
+such as `torch.eye`. Any other call depends only on closed-over tensors, and is handed to `Outside`.
+
+There are two levels of recording. `Recorder`, a `TorchFunctionMode`, records most calls whole,
+which is fast. It cannot follow `torch.func`, whose transforms wrap tensors and run backward passes
+in C++. So calls on wrapped tensors go on to the dispatcher, where `_OpRecorder`, a dispatch mode,
+records the ATen ops that they turn into. That mode also records any op that bypasses function
+modes.
 """
 
 import operator
@@ -37,7 +42,8 @@ _NO_AUTOGRAD = "a step cannot use autograd directly; use torch.func.grad, or det
 NO_COMPLEX = "a step cannot hold a complex tensor; use its two parts"
 _NO_HOOKS = "a step cannot hold a hook; put it on a tensor before or after the scan"
 
-#: Functions that would act on a stand-in, and so never on the real value or gradient.
+#: By name, the error for functions that would read a stand-in's meaningless data or autograd state,
+#: where the user expects those of the real tensor.
 _REFUSED_ON_STAND_INS = dict.fromkeys(
     (
         *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "apply_", "map_"),
@@ -46,21 +52,27 @@ _REFUSED_ON_STAND_INS = dict.fromkeys(
     ),
     _READS_DATA,
 ) | dict.fromkeys(("grad", "grad_fn", "is_leaf"), _NO_AUTOGRAD)
-#: Functions whose effect on any tensor, except inside a transform, could not be traced.
+#: By name, the error for functions whose side effects a spec cannot have. They are refused on any
+#: tensor, except one that a `torch.func` transform has wrapped.
 _REFUSED = {
     **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook"), _NO_HOOKS),
     **dict.fromkeys(("backward", "retain_grad", "requires_grad_"), _NO_AUTOGRAD),
     "__set__": "a step cannot set an attribute of a tensor; compute a new tensor",
 }
+#: Functions whose result has a shape that depends on the values of their operand.
 _SHAPED_BY_DATA = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
 #: Functions that copy numbers out of a list of tensors, without telling the dispatcher.
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-#: What these make is written into the spec, so that the compiler can simplify with it.
+#: These are traced although they have no traced operand. Their results become constants in the spec
+#: rather than opaque inputs, so that an identity matrix, for example, can be simplified away.
 _FACTORIES = {torch.eye, torch.zeros, torch.ones, torch.empty, torch.full, torch.arange}
+#: The functions that `_refuse_if_it_reads` has to check.
 _READERS = {*_REFUSED_ON_STAND_INS, *_SHAPED_BY_DATA, *_CONSTRUCTORS, "__getitem__", "where"}
+#: Methods that are recorded as `to(dtype)`, so that all casts are handled alike.
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64}
-#: Attributes that are views. All others, like these methods, only describe a tensor.
+#: Attributes that return a view. Reading any other attribute only describes the tensor.
 _VIEW_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+#: Methods that only describe a tensor, and so are not recorded.
 _DESCRIBING_METHODS = {
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "__hash__", "get_device"),
     *("is_floating_point", "is_complex", "is_contiguous", "stride", "__repr__", "__format__"),
@@ -71,19 +83,20 @@ _version_of = operator.attrgetter("_version")
 
 
 class CallInfo(NamedTuple):
-    """What a step can learn about the real call."""
+    """The facts about the real call of `scan` that stand-ins do not carry."""
 
     device: torch.device
-    #: The type of the outputs. A cast to it loses nothing that the inputs have, and is left out.
+    #: The dtype of the outputs, which is that of the first input. A cast to it is taken as a cast
+    #: to f32, so the step goes on in full precision.
     dtype: torch.dtype
     #: For each state and input, what `requires_grad` says.
     requires_grad: Sequence[bool]
-    #: Whether changing the state or input of this number in place would affect nothing else.
+    #: Whether the step may change the state or input of this number in place.
     may_change: Callable[[int], bool]
 
 
 def _refuse_if_it_reads(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """The rest of the step would see the values of stand-ins, or a shape that depends on them."""
+    """Raises if the call would expose the values of stand-ins, directly or through a shape."""
     if name in _REFUSED_ON_STAND_INS:
         raise user_line().refuse(_REFUSED_ON_STAND_INS[name])
     if name in _CONSTRUCTORS and not isinstance(args[-1], Tensor) and tensors_in(args[-1]):
@@ -98,6 +111,8 @@ def _refuse_if_it_reads(name: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 class _OpRecorder(DispatchMode):
+    """Hands the ATen ops that reach the dispatcher to `Recorder.handle_op`."""
+
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
 
@@ -107,26 +122,31 @@ class _OpRecorder(DispatchMode):
 
 
 class Recorder(TorchFunctionMode):
+    """Builds the tape of one call of a step: `add_leaf` for each argument, `run`, then `finish`."""
+
     def __init__(self, call_info: CallInfo, outside: Outside) -> None:
         self.call_info, self.outside = call_info, outside
-        #: The stand-in in each slot.
+        #: The stand-ins, by value id.
         self.tensors: list[Tensor] = []
+        #: Whether the step has read `requires_grad` of a stand-in.
         self.was_asked_for_gradients = False
         self._leaves: list[Leaf] = []
         self._entries: list[Entry] = []
-        #: The slot of each stand-in, by its id.
+        #: The value id of each stand-in, by its Python `id`.
         self._value_ids: dict[int, int] = {}
-        #: By id, each tensor from outside that met a stand-in, with the stand-in of its own.
+        #: By `id`, each closed-over tensor that a traced call has used, and its stand-in.
         self._replacements: dict[int, tuple[Tensor, Tensor]] = {}
-        #: The ids of those that the step has since changed in place, and so depend on the token.
+        #: The `id`s of the closed-over tensors whose stand-ins the step has changed in place, as in
+        #: `y = bias.clone(); y += x`. They now depend on the token, so their later uses are traced.
         self._changed_in_place: set[int] = set()
         #: The leaves that have not been changed in place so far, by their number.
         self._unchanged: dict[int, Tensor] = {}
-        #: The name and line of the call that is on its way through the dispatcher, if any.
+        #: While `_record_through_dispatcher` runs, the name and line of the user's call.
         self._dispatched_call: tuple[str, Line] | None = None
         self._default_dtype = torch.get_default_dtype()
 
     def adopt(self, x: Tensor) -> int:
+        """Returns the value id of a stand-in, giving it the next one if it is new."""
         value_id = self._value_ids.setdefault(id(x), len(self.tensors))
         if value_id == len(self.tensors):
             self.tensors.append(x)
@@ -139,15 +159,18 @@ class Recorder(TorchFunctionMode):
         return x
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the step with both recording modes active."""
         self._ops = _OpRecorder(self)
         try:
             with self, pushed(self._ops):
                 return step(*arguments)
         finally:
-            # A cycle would keep closed-over tensors and their graphs until the next collection.
+            # Break the reference cycle, which would keep closed-over tensors and their autograd
+            # graphs alive until the next garbage collection.
             del self._ops
 
     def stand_in_for(self, x: Tensor) -> Tensor:
+        """x itself if it is a stand-in, and otherwise the stand-in of that closed-over tensor."""
         if id(x) in self._value_ids:
             return x
         if id(x) not in self._replacements:
@@ -164,7 +187,8 @@ class Recorder(TorchFunctionMode):
                 raise user_line().refuse(NO_COMPLEX)
             with _C._DisableFuncTorch():
                 return self.add_leaf(self.outside.add_closed_over(x))
-        # A transform may have wrapped a closed-over tensor. Its stand-in gets the same wrappers.
+        # A transform in the step has wrapped x. If the tensor inside is closed over, replace it
+        # with its stand-in, and wrap that in the same way.
         wrapped = _functorch.get_unwrapped(x)
         inner, level = self.stand_in_for(wrapped), _functorch.maybe_get_level(x)
         if inner is wrapped:
@@ -174,7 +198,10 @@ class Recorder(TorchFunctionMode):
         return _functorch._wrap_for_grad(inner, level)
 
     def _is_transformed(self, x: Tensor) -> bool:
-        """Whether one of the step's own transforms has wrapped it, and not one of the caller's."""
+        """Whether a `torch.func` transform inside the step has wrapped x.
+
+        A closed-over tensor that was wrapped by a transform around `scan` does not count.
+        """
         if not _functorch.is_functorch_wrapped_tensor(x):
             return False
         if not self.outside.caller.has_transforms or id(unwrapped(x)) in self._value_ids:
@@ -187,25 +214,30 @@ class Recorder(TorchFunctionMode):
         return False
 
     def _is_outside(self, x: Tensor) -> bool:
+        """Whether x is a real tensor that does not depend on the state or the inputs."""
         return not (
             id(x) in self._value_ids or id(x) in self._changed_in_place or self._is_transformed(x)
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Suspend the op recorder, so that the ops inside this call are not recorded a second time.
         top = _C._pop_torch_dispatch_stack(None)
         try:
             if top is not self._ops:
                 raise user_line().refuse("a step cannot enter a dispatch mode; put it around scan")
             if not _C._is_any_autocast_enabled():
                 return self._handle_function(func, args, kwargs or {})
-            # The step has turned it on itself.
+            # The caller's autocast is already off, so the step has turned it on. A step always
+            # computes as if it were off.
             with _C._DisableAutocast():
                 return self._handle_function(func, args, kwargs or {})
         finally:
             _C._push_on_torch_dispatch_stack(top)
 
     def _handle_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Answers, refuses, records or runs for real one call that the step makes to PyTorch."""
         name = getattr(function, "__name__", "a function")
+        # Reading an attribute, such as `x.T` or `x.shape`, arrives as its descriptor's `__get__`.
         if name == "__get__":
             name = function.__self__.__name__
             if name not in _VIEW_ATTRIBUTES:
@@ -229,13 +261,14 @@ class Recorder(TorchFunctionMode):
         if name in _CASTS:
             function, args = Tensor.to, (args[0], _CASTS[name])
         elif name in ("to", "type_as") and len(operands) == 2 and self._is_outside(args[0]):
-            # It takes only a device and a type from the other tensor.
+            # In `weight.to(x)`, x gives only a device and a dtype, so the call is not traced.
             device = operands[1].device if self._is_outside(operands[1]) else self.call_info.device
             function, args = Tensor.to, (args[0], device, self._dtype_of(operands[1]))
             kwargs, is_traced = {}, False
         if is_traced:
             if name in _READERS and function is not torch.autograd.grad:
                 _refuse_if_it_reads(name, args, kwargs)
+            # Record `.data` as `detach`, and keep stand-ins on the CPU whatever the step asks for.
             if name == "data":
                 name, function = "detach", Tensor.detach
             elif name in ("cuda", "cpu"):
@@ -250,18 +283,22 @@ class Recorder(TorchFunctionMode):
             call = self._call_outside
 
         result = call(name, function, args, kwargs)
+        # A step computes as if PyTorch's default dtype were f32. If a result took another default,
+        # cast it, or repeat a factory call with an explicit dtype. `Outside` reads f32 as its
+        # working dtype.
         wanted = torch.float32 if is_traced else self.outside.dtype
         if self._default_dtype is not wanted and self._has_default_dtype(result, args, kwargs):
             if operands:
                 result = call("to", Tensor.to, (result, torch.float32), {})
             else:
                 result = call(name, function, args, kwargs | {"dtype": torch.float32})
+        # A leaf's version counter shows an in-place change, even one made through a view.
         if is_traced and any(map(_version_of, self._unchanged.values())):
             self._check_changed_leaves()
         return result
 
     def _has_default_dtype(self, result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether the result has PyTorch's default type only because nothing asked for another."""
+        """Whether the result has the default dtype only because no argument gave it another."""
         if not isinstance(result, Tensor) or result.dtype != self._default_dtype:
             return False
         given = [*args, *kwargs.values()]
@@ -272,7 +309,7 @@ class Recorder(TorchFunctionMode):
         return x.dtype if id(unwrapped(x)) in self._value_ids else self.outside.dtype_of(x)
 
     def _describe(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Answers as the real tensor would in a loop."""
+        """Answers a query such as `x.dtype` or `x.device` as the real tensor would in a loop."""
         x = args[0]
         if name == "dtype":
             return self._dtype_of(x)
@@ -292,6 +329,7 @@ class Recorder(TorchFunctionMode):
         return function(x, *args[1:], **kwargs)
 
     def _requires_grad(self, x: Tensor) -> bool:
+        """What `x.requires_grad` would be in a loop. It is worked out from the tape so far."""
         self.was_asked_for_gradients = True
         if not self.outside.caller.is_grad_enabled:
             return False
@@ -304,6 +342,7 @@ class Recorder(TorchFunctionMode):
         return x.is_floating_point() and self._value_ids[id(x)] in connected
 
     def _check_changed_leaves(self) -> None:
+        """Raises if the step has changed a leaf in place, and other code could see the change."""
         arguments = len(self.call_info.requires_grad)
         for number in [number for number, x in self._unchanged.items() if x._version]:
             del self._unchanged[number]
@@ -319,9 +358,11 @@ class Recorder(TorchFunctionMode):
                 )
 
     def _without_cast(self, x: Any) -> Any:
+        """Replaces the outputs' dtype, as an argument, with f32. See `CallInfo.dtype`."""
         return torch.float32 if x is self.call_info.dtype else x
 
     def _for_stand_ins(self, x: Any) -> Any:
+        """Adapts one argument of a call so that the call can run on stand-ins."""
         if isinstance(x, Tensor):
             return self.stand_in_for(x)
         return _CPU if type(x) is torch.device else self._without_cast(x)
@@ -334,7 +375,7 @@ class Recorder(TorchFunctionMode):
     def _record_through_dispatcher(
         self, name: str, function: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Lets the transforms turn a call into ops, which `handle_op` records."""
+        """Lets the `torch.func` transforms turn a call into ATen ops, which `handle_op` records."""
         args, kwargs = map_arguments(self._for_stand_ins, (args, kwargs))
         self._dispatched_call = name, user_line()
         try:
@@ -344,16 +385,19 @@ class Recorder(TorchFunctionMode):
             self._dispatched_call = None
 
     def handle_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records an ATen op that has reached the dispatcher, or hands it to `Outside`."""
         name, line = self._dispatched_call or (op.overloadpacket.__name__, None)
         if op is torch.ops.aten.lift_fresh.default and self._dispatched_call:
-            # It marks a tensor that PyTorch has just made from Python numbers.
+            # This op marks a tensor that PyTorch has just made from Python numbers. Record it as a
+            # constant, so that it is not taken for a closed-over tensor.
             [x] = args
             return self._record(name, torch.tensor, (x.tolist(),), {"dtype": x.dtype}, line)
         if op is torch.ops.aten._is_any_true.default:
-            # Anomaly detection asks whether the gradient of a stand-in has a NaN.
+            # Anomaly detection is asking whether a stand-in's gradient has a NaN. Always say no.
             return self._record(name, torch.tensor, (False,), {}, line)
         if op is torch.ops.aten.detach.default and self._dispatched_call and name != "detach":
-            # Autograd detaches what it saves, and attaches it again.
+            # Autograd detaches the tensors that it saves, and reattaches them later. Unlike a
+            # `detach` by the user, this must not stop the gradient.
             op = torch.ops.aten.alias.default
         operands = tensors_in((args, *kwargs.values()))
         is_traced = any(
@@ -366,13 +410,14 @@ class Recorder(TorchFunctionMode):
     def _record(
         self, name: str, function: Any, args: Any, kwargs: dict[str, Any], line: Line | None = None
     ) -> Any:
+        """Runs a call on stand-ins, and appends it to the tape."""
         line, value_ids = line or user_line(skipped=3), self._value_ids
-        # Nothing else turns forward-mode gradients off.
+        # Both of these turn forward-mode AD off, and nothing else does, which gives them away.
         if not _C._is_fwd_grad_enabled():
             raise line.refuse(
                 "a step cannot hold an autograd.Function or inference_mode; use detach()"
             )
-        # Most calls have only stand-ins as arguments.
+        # A fast path for `freeze`: most calls have only stand-ins as arguments.
         frozen_args: Any = tuple, tuple(map(value_ids.get, map(id, args)))
         if None in frozen_args[1]:
             args = map_arguments(self._for_stand_ins, args)
@@ -390,7 +435,7 @@ class Recorder(TorchFunctionMode):
 
 
 def run_on_stand_ins(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Stand-ins hold zeros, which must not make a division of integers fail."""
+    """Calls a function on stand-ins. If their zeros fail an integer division, retries with ones."""
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:

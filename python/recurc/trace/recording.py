@@ -1,4 +1,8 @@
-"""One call of a step under the recorder."""
+"""Calls a step once under the recorder, and checks what it returns.
+
+The tape holds flat lists of tensors. This module maps between those and the tuples, lists and dicts
+in which the step takes its state and returns its results.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +13,18 @@ from torch.utils import _pytree as pytree
 from recurc.trace.recorder import Recorder
 from recurc.trace.tape import Line, Tape
 
-#: Most steps return this, and are spared the time that pytrees take.
+#: The structure of `(tensor, tensor)`. Most steps return that, and it skips the slow pytree calls.
 _TWO_TENSORS = pytree.tree_structure((0, 0))
 
 
 class Recording(NamedTuple):
+    """The outcome of one recorded call of a step."""
+
     recorder: Recorder
     tape: Tape
-    #: The structure of `(state, out)`, and the place in it of each of the tape's results.
+    #: The pytree structure of the `(state, out)` that the step returned.
     structure: pytree.TreeSpec
+    #: For each of the tape's results, its position among the leaves of that structure.
     places: list[int]
 
     @property
@@ -35,9 +42,10 @@ class Recording(NamedTuple):
 
 
 def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
-    """For each leaf of `given`, the place of its next value among the leaves of `returned`.
+    """For each leaf of the state `given`, the position of its next value among returned leaves.
 
-    Entries of dicts and of named tuples are matched by name, and others by position.
+    Entries of dicts and of named tuples are matched by name, and others by position. Positions are
+    counted from `first`. Returns None if the two structures do not match.
     """
     if isinstance(given, Tensor) or isinstance(returned, Tensor):
         return [first] if isinstance(given, Tensor) and isinstance(returned, Tensor) else None
@@ -75,11 +83,14 @@ def record(
     tokens: Sequence[Tensor],
     line: Line,
 ) -> Recording:
-    """Calls the step on stand-ins.
+    """Calls the step on stand-ins, and returns its tape.
 
     Args:
-        state: Shows how to arrange `states`. The step gets containers of its own.
-        line: That of the step.
+        state: The caller's state, which is used only for its structure. The step gets new
+            containers of that structure, so it cannot change the caller's.
+        states: The stand-ins for the leaves of `state`.
+        tokens: The stand-ins for one token of each input.
+        line: Where the step is defined, for errors.
     """
     given = (
         states[0] if isinstance(state, Tensor) else pytree.tree_structure(state).unflatten(states)

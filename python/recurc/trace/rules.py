@@ -1,7 +1,11 @@
-"""What each of PyTorch's core ops means in index notation.
+"""The rules that translate ATen's views, reductions and matrix products into index notation.
 
-A rule takes the shape of the result, and then the arguments of the ATen op, with an array for each
-tensor. It need not mind types, which `lower` converts.
+A rule takes the shape of the result, and then the arguments of the ATen op, with an `Array` for
+each tensor. It returns an `Array`. An op with several results takes and returns lists. A rule need
+not handle dtypes, since `lower` converts its result.
+
+A spec cannot index a tensor. So an op that moves entries along an axis, such as a slice, `cat` or
+`flip`, becomes a masked sum (`sums.gather`), unless the host can take it as a view of an input.
 """
 
 import functools
@@ -22,14 +26,17 @@ def full(shape: Shape, value: float) -> Array:
 
 
 def _viewed(x: Array, shape: Shape, view: Slice | Reshape) -> Array | None:
-    """A view of an input is taken before the launch, and so costs the kernel nothing."""
+    """A view of an input as a new input, which the host makes and costs the kernel nothing.
+
+    Returns None if x is a state or a computed value.
+    """
     if x.source is None or x.source.is_state:
         return None
     return a.tensor(shape, x.source._replace(views=(*x.source.views, view)))
 
 
 def _flat_position(index: Index) -> Node:
-    """Counted row by row."""
+    """The row-major offset of the entry at `index`."""
     flat = a.constant(0)
     for variable in index:
         flat = a.add(a.mul(flat, variable.size if variable else 1), a.position(variable))
@@ -39,7 +46,8 @@ def _flat_position(index: Index) -> Node:
 def _reshape(shape: Shape, x: Array, *_: Any) -> Array:
     if shape == x.shape:
         return x
-    # Axes at either end that keep their size are only renamed. Those between are gathered.
+    # Leading and trailing axes that keep their size map one to one. The axes between them are
+    # merged or split, which needs a view or a gather by flat position.
     old, new = ([axis for axis, size in enumerate(s) if size != 1] for s in (x.shape, shape))
     kept = {}
     for end in (0, -1):
@@ -64,7 +72,7 @@ def _permute(shape: Shape, x: Array, order: Sequence[int]) -> Array:
 
 
 def _strided(shape: Shape, x: Array, dim: int, first: int, step: int) -> Array:
-    """Entry i along `dim` is x's entry first + step · i, or zero."""
+    """Entry i along `dim` is x's entry first + step · i, or zero where that is out of range."""
 
     def entry(i: Index) -> Node:
         wanted = a.add(a.mul(a.position(i[dim]), step), first)
@@ -129,6 +137,7 @@ def _select_scatter(shape: Shape, base: Array, x: Array, dim: int, index: int) -
 
 
 def _concatenate(shape: Shape, parts: Sequence[Array], dim: int = 0) -> Array:
+    """The sum of the parts, each shifted to its place and padded with zeros."""
     placed, start = [], 0
     for x in parts:
         if 0 not in x.shape:
@@ -163,7 +172,7 @@ def _flip(shape: Shape, x: Array, dims: Sequence[int]) -> Array:
 
 def _diagonal(shape: Shape, x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     dim1, dim2, length = dim1 % len(x.shape), dim2 % len(x.shape), shape[-1]
-    # It is the main diagonal of a square part.
+    # Slice out the square whose main diagonal is the wanted one.
     for dim, first in ((dim1, max(-offset, 0)), (dim2, max(offset, 0))):
         x = _slice((*x.shape[:dim], length, *x.shape[dim + 1 :]), x, dim, first, first + length)
 
@@ -178,7 +187,8 @@ def _diagonal_scatter(
     shape: Shape, base: Array, x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Array:
     dim1, dim2 = dim1 % len(shape), dim2 % len(shape)
-    # The diagonal starts at the first row, or else at the first column.
+    # A diagonal above the main one starts in row 0, so its entries are indexed by their row. One
+    # below it starts in column 0, and is indexed by column.
     along = dim1 if offset >= 0 else dim2
     if x.shape[-1] != shape[along]:
         x = _strided((*x.shape[:-1], shape[along]), x, -1, 0, 1)
@@ -221,6 +231,7 @@ def _reduce(
 
 
 def _kept_shape(x: Array, dim: Dims | int) -> Shape:
+    """The shape of a reduction's result with `keepdim=True`."""
     axes = _reduced_axes(x, dim)
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
@@ -230,11 +241,12 @@ def _count(x: Array, dim: Dims | int) -> int:
 
 
 def _extreme(kind: str, shape: Shape, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    """All the entries that tie share the gradient equally."""
+    """`amax` or `amin`. As in PyTorch, all the entries that tie share the gradient equally."""
     if sum(x.shape[axis] > 1 for axis in _reduced_axes(x, dim)) < 2:
         return _reduce(kind, shape, x, dim, keepdim)
-    # One reduction after another would share it among rows first. So the gradient comes from the
-    # mean of x − x over the winners, which adds zero to the value.
+    # A spec reduces one axis at a time, which would split the gradient among rows first, and so
+    # unequally among entries. Instead the extreme is detached, and the gradient comes from adding
+    # the mean of x − detach(x) over the tied entries, whose value is zero.
     kept = _kept_shape(x, dim)
     best = _reduce(kind, kept, pointwise(a.detach, x.shape, x), dim, True)
     wins = pointwise(functools.partial(a.compare, "oeq"), x.shape, x, best)
@@ -251,7 +263,10 @@ def _extreme(kind: str, shape: Shape, x: Array, dim: Dims = None, keepdim: bool 
 def _extreme_with_index(
     kind: str, shape: Any, x: Array, dim: int | None = None, keepdim: bool = False
 ) -> Array | list[Array]:
-    """Along one axis, only the first entry that ties gets the gradient."""
+    """`max` or `min`. With `dim`, it also returns the index of the first entry that ties.
+
+    As in PyTorch, only that entry then gets the gradient.
+    """
     if dim is None:
         return _extreme(kind, shape, x)
     kept = _kept_shape(x, dim)
@@ -259,6 +274,7 @@ def _extreme_with_index(
     places = Array(x.shape, lambda i: a.position(i[dim]) if i else 0)
 
     def place_if_winner(y: Node, value: Node, place: Node) -> Node:
+        # A NaN wins, as in PyTorch.
         wins = a.either(a.compare("oeq", y, value), a.compare("une", y, y))
         return a.select(wins, place, _count(x, dim))
 
@@ -294,8 +310,9 @@ def _variance(
 
 
 def _deviation(shape: Shape, x: Array, dim: Dims = None, **kwargs: Any) -> Array:
-    # Centering twice removes the rounding error of the mean. So equal entries give exactly zero,
-    # where the root has no gradient, and not a tiny number, where it has a huge one.
+    # `_variance` centers again, which removes the rounding error of the first mean. Equal entries
+    # then give exactly zero, where `root` has no gradient, rather than a tiny variance, where the
+    # square root's gradient is huge.
     return pointwise(root, shape, _variance(shape, _centered(x, dim), dim, **kwargs), 2)
 
 
@@ -306,7 +323,7 @@ def _norm(shape: Shape, x: Array, ord: float = 2, dim: Dims = None, keepdim: boo
     if math.isinf(ord):
         return _extreme("max" if ord > 0 else "min", shape, size, dim, keepdim)
     if ord < 1:
-        # An entry of zero gets no gradient, where the power's would be infinite.
+        # The select stops the gradient of a zero entry, where that of the power would be infinite.
         size = pointwise(lambda y: a.select(y, y, 0), x.shape, size)
     total = _sum(shape, pointwise(power, x.shape, size, ord), dim, keepdim)
     return total if ord == 1 else pointwise(root, shape, total, ord)
@@ -344,7 +361,7 @@ def _identity(shape: Shape, *_: int) -> Array:
 
 Rule = Callable[..., Any]
 
-#: Each entry of the result is an entry of an operand, or a constant. These never round.
+#: The ops that only move entries or fill in constants, so their results never need rounding.
 MOVES: dict[str, Rule] = {
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), _reshape),
     **dict.fromkeys(("clone", "alias", "lift_fresh"), lambda shape, x: x),
@@ -368,7 +385,7 @@ MOVES: dict[str, Rule] = {
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda shape, *_: full(shape, 1)),
 }
 
-#: By the name of the ATen op.
+#: Every rule, by the name of its ATen op.
 RULES: dict[str, Rule] = {
     **MOVES,
     **{name: functools.partial(pointwise, rule) for name, rule in ELEMENTWISE.items()},

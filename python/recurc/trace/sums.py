@@ -1,12 +1,17 @@
-"""Reductions, and the only algebra that the tracer rewrites.
+"""Builds reductions, and rewrites sums of products so that the compiler can chunk them.
 
-A sum of products is regrouped: Σ_j a_i b_j c_j = a_i Σ_j b_j c_j, and Σ_j δ_ij b_j = b_i. Neither
-subtracts anything, so neither can cancel.
+These are the only algebraic rewrites that the tracer makes. They are limited to those that keep the
+accuracy of a loop over the step:
 
-A matrix that is written as a diagonal plus outer products is applied term by term: (I − k kᵀ) S
-becomes S − k (kᵀS), which can be chunked. Each term was rounded before the loop added them up, so
-this is as accurate as the loop. Nothing else is multiplied out: not a difference of inputs, such as
-k − C in a distance, which the loop computes exactly; and not a square, which must not go negative.
+- A sum of products is regrouped: Σ_j a_i b_j c_j = a_i Σ_j b_j c_j, and Σ_j δ_ij b_j = b_i, where δ
+  is the identity matrix. Neither introduces a subtraction, so neither can cause cancellation.
+- A matrix that is written as a diagonal plus outer products is applied term by term. So (I − k kᵀ)
+  S becomes S − k (kᵀS), which can be chunked. The loop also rounds each of those terms before it
+  adds them, so this is about as accurate.
+
+Nothing else is multiplied out. A difference of inputs, such as k − C in a distance, is exact in the
+loop when they are close, but would cancel if it were distributed over a sum. An expanded square
+could come out negative.
 """
 
 import functools
@@ -16,12 +21,14 @@ from collections.abc import Callable, Sequence
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Index, Node, Variable
 
-#: A product of transitions doubles the terms with each factor. The compiler takes no more than 64.
+#: The most terms that a product is expanded into, which is the compiler's limit. Each factor such
+#: as (I − k kᵀ) doubles their number.
 MAX_TERMS = 64
-#: How many ops deep a matrix is searched. Python's stack is the limit; transitions need about ten.
+#: How many ops deep `_expand_matrix` looks, which keeps it within Python's recursion limit. Typical
+#: transition matrices need about ten.
 MAX_DEPTH = 40
 
-#: A product of factors.
+#: A product, as the list of its factors. A list of terms stands for their sum.
 Term = list[Node]
 
 
@@ -34,11 +41,15 @@ def _has_identity(term: Term) -> bool:
 
 
 def _products(sums: Sequence[list[Term]]) -> list[Term]:
+    """Multiplies out a product of sums."""
     return [list(itertools.chain(*terms)) for terms in itertools.product(*sums)]
 
 
 def _with_one_diagonal(terms: list[Term]) -> list[Term]:
-    """Adds up the diagonal terms, since (1 − g) S is accurate for g near 1, and S − g S is not."""
+    """Merges the terms that are multiples of the identity into one.
+
+    This avoids cancellation: (1 − g) S is accurate for g near 1, but S − g S is not.
+    """
     diagonals = [term for term in terms if _has_identity(term)]
     if len(diagonals) < 2:
         return terms
@@ -53,7 +64,11 @@ def _with_one_diagonal(terms: list[Term]) -> list[Term]:
 
 
 def _expand_matrix(x: Node, depth: int) -> list[Term] | None:
-    """A matrix as a sum of products of vectors and the identity, if that is how it was written."""
+    """Expands a matrix into terms whose factors are scalars, vectors or the identity.
+
+    For example, I − k kᵀ gives [[δ_ij], [−1, k_i, k_j]]. Returns None if the matrix was not written
+    in such a form, if it reads the state, or if expanding it would lose accuracy.
+    """
     if len(x.free) < 2:
         return [[x]]
     if len(x.free) > 2 or x.reads_state or depth > MAX_DEPTH:
@@ -73,7 +88,7 @@ def _expand_matrix(x: Node, depth: int) -> list[Term] | None:
     elif x.op == "arith.divf" and len(operands[1].free) < 2:
         operands[1] = a.div(1, operands[1])
     elif x.op == "arith.select" and (operands[2].op, operands[2].value) == ("constant", 0):
-        # This is how a diagonal matrix is written.
+        # `torch.diag(d)` lowers to select(δ_ij, d_i, 0), which is the product δ_ij d_i.
         if not _is_identity(a.push_down_rename(operands[0])):
             return None
         del operands[2]
@@ -85,9 +100,11 @@ def _expand_matrix(x: Node, depth: int) -> list[Term] | None:
             return None
         parts.append(part)
     if not is_sum:
-        # The entrywise product of two sums, such as a square, would cancel.
+        # Do not multiply out the elementwise product of two sums, such as a square: it could
+        # cancel.
         return _products(parts) if sum(len(part) > 1 for part in parts) < 2 else None
-    # A vector or a number has not been rounded, so it may only stand beside a diagonal.
+    # A sum with a broadcast vector or scalar, such as k_i − c_j, adds operands that the loop has
+    # not rounded, so expanding it would lose accuracy. It is allowed only if one side is diagonal.
     is_diagonal = any(len(part) == 1 and _has_identity(part[0]) for part in parts)
     if not is_diagonal and any(len(operand.free) < 2 for operand in operands):
         return None
@@ -97,7 +114,8 @@ def _expand_matrix(x: Node, depth: int) -> list[Term] | None:
 
 
 def _expand_product(body: Node, summed: Variable, depth: int) -> list[Term]:
-    """The body of a sum, as a sum of products."""
+    """Expands the body of a sum over `summed` into terms, where its factors allow that."""
+    # Flatten the top product into factors, and any nested product with more axes than a matrix.
     factors: list[Node] = []
     waiting = [body]
     while waiting:
@@ -112,7 +130,8 @@ def _expand_product(body: Node, summed: Variable, depth: int) -> list[Term]:
         expanded = _expand_matrix(x, depth) if summed in x.free else None
         parts.append(expanded or [[x]])
 
-    # Two sums are multiplied out only in a matrix product of transitions.
+    # Two sums are multiplied out only in a matrix product of transitions, where each has an
+    # identity term, as in (I − a aᵀ)(I − b bᵀ).
     sums = [part for part in parts if len(part) > 1]
     may_multiply_out = len(sums) < 2 or all(any(map(_has_identity, part)) for part in sums)
     terms: list[Term] = [[]]
@@ -124,10 +143,12 @@ def _expand_product(body: Node, summed: Variable, depth: int) -> list[Term]:
 
 
 def _summed(term: Term, variable: Variable) -> Term:
+    """Sums one term along a variable. Factors that do not depend on it move out of the sum."""
     inside = [x for x in term if variable in x.free]
     outside = [x for x in term if variable not in x.free]
     identity = next(filter(_is_identity, inside), None)
     if identity:
+        # Σ_j δ_ij b_j = b_i, so no sum is left.
         inside.remove(identity)
         [other] = (x for x in identity.free if x is not variable)
         moved = [a.rename(x, {variable: other}) for x in inside]
@@ -156,7 +177,11 @@ def reduce(kind: str, variable: Variable | None, body: Node) -> Node:
 
 
 def gather(x: Array, axes: Sequence[int], index: Index, is_wanted: Callable[[Index], Node]) -> Node:
-    """The entry of x whose place along `axes` is wanted, or zero. It costs a sum along those."""
+    """Picks the entry of x whose position along `axes` satisfies `is_wanted`, or zero if none does.
+
+    A spec cannot index a tensor, so this is a masked sum along those axes; if several positions are
+    wanted, their entries are added. `index` gives the position along the other axes.
+    """
     along = tuple(a.fresh(x.shape[axis]) for axis in axes)
     whole = list(index)
     for axis, variable in zip(axes, along, strict=True):

@@ -1,4 +1,9 @@
-"""A record of the calls that a step makes to PyTorch. Equal tapes compute equal functions."""
+"""The tape: a hashable record of the calls that a step makes to PyTorch.
+
+Every tensor on a tape has a *value id*, a number like that of an SSA value. A tape holds no tensor
+data, only shapes, functions and constant arguments. Equal tapes compute equal functions, so a tape
+can be the key under which its spec is cached.
+"""
 
 import os
 import sys
@@ -10,17 +15,20 @@ from torch import Tensor
 from torch._C import _functorch
 
 _HERE = os.path.dirname(__file__)
-#: Code in these files is never the user's.
+#: Frames in these files belong to PyTorch or to the tracer, and are skipped to find the user's
+#: line.
 _LIBRARY_PATHS = (
     os.path.dirname(torch.__file__) + os.sep,
     _HERE + os.sep,
     os.path.join(os.path.dirname(_HERE), "scanning.py"),
 )
-#: The commonest arguments, which hold no others.
+#: The most common types of argument. They are not containers, so `map_arguments` need not recurse.
 _ATOMIC_TYPES = {Tensor, torch.nn.Parameter, int, float}
 
 
 class Line(NamedTuple):
+    """A line of the user's source code."""
+
     file: str
     number: int
 
@@ -28,13 +36,16 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
     def refuse(self, reason: str) -> NotImplementedError:
+        """The error to raise for something on this line that a step may not do."""
         return NotImplementedError(f"{self}: {reason}")
 
 
 def user_line(skipped: int = 1) -> Line:
     """The innermost line of the user's code that is running.
 
-    So many of the innermost calls are known to be the tracer's. Each frame takes time to look at.
+    Args:
+        skipped: How many frames, starting with the caller's, are known to be the tracer's own.
+            Skipping them saves time, since this runs for every recorded call.
     """
     frame = sys._getframe(skipped + 1)
     while frame.f_code.co_filename.startswith(_LIBRARY_PATHS) and frame.f_back:
@@ -43,7 +54,7 @@ def user_line(skipped: int = 1) -> Line:
 
 
 class Leaf(NamedTuple):
-    """A state, an input or a closed-over tensor. Every tensor on a tape has a numbered slot."""
+    """A tensor that the tape starts from: a state, an input or a closed-over tensor."""
 
     value_id: int
     shape: tuple[int, ...]
@@ -51,10 +62,13 @@ class Leaf(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One call to a PyTorch function or an ATen op."""
+
     function: Callable[..., Any]
     #: Its positional and keyword arguments, from `freeze`.
     args: Any
     kwargs: Any
+    #: The value ids of the tensors that it returned.
     results: tuple[int, ...]
     #: False under `no_grad`.
     has_gradient: bool
@@ -67,17 +81,20 @@ class Tape(NamedTuple):
     #: The states, the inputs, and then the closed-over tensors.
     leaves: tuple[Leaf, ...]
     entries: tuple[Entry, ...]
-    #: The next states, in the order of the leaves, and then the outputs.
+    #: The value ids of the next states, in the order of the leaves, and then of the outputs.
     results: tuple[int, ...]
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A spec is compiled for its feature sizes, so any that are symbols become numbers here."""
+    """Zeros that take the place of a real tensor while the step is recorded.
+
+    Symbolic sizes become plain numbers here, since a spec is compiled for fixed feature sizes.
+    """
     return torch.zeros([*map(int, shape)], dtype=dtype)
 
 
 def unwrapped(x: Tensor) -> Tensor:
-    """Without the wrappers of `torch.func`."""
+    """The plain tensor inside any wrappers that the transforms of `torch.func` have added."""
     while _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
     return x
@@ -88,7 +105,7 @@ def share_memory(x: Tensor, y: Tensor) -> bool:
 
 
 def tensors_in(x: Any) -> list[Tensor]:
-    """Those among a call's arguments or results. A pytree walk would take longer than the call."""
+    """The tensors in nested tuples, lists and slices. A pytree walk would be much slower."""
     if isinstance(x, Tensor):
         return [x]
     found = []
@@ -120,7 +137,14 @@ def map_arguments(change: Callable[[Any], Any], x: Any) -> Any:
 
 
 def freeze(x: Any, value_ids: dict[int, int]) -> Any:
-    """Arguments as a key. A tensor becomes its slot, and anything else is paired with its type."""
+    """Turns a call's arguments into a hashable value, which `thaw` turns back.
+
+    A tensor becomes its value id, a bare int. Anything else becomes a pair of its type and its
+    contents, so `(x, 2)` becomes `(tuple, (7, (int, 2)))` if x has the value id 7.
+
+    Args:
+        value_ids: The value id of each tensor, by its Python `id`.
+    """
     value_id = value_ids.get(id(x))
     if value_id is not None:
         return value_id
@@ -131,11 +155,12 @@ def freeze(x: Any, value_ids: dict[int, int]) -> Any:
         return dict, tuple([(name, freeze(item, value_ids)) for name, item in x.items()])
     if kind is slice:
         return slice, freeze((x.start, x.stop, x.step), value_ids)
-    # As numbers, 0.0 would equal -0.0, and NaN would not equal itself.
+    # A float is kept as text, because as numbers 0.0 equals -0.0, and NaN does not equal itself.
     return kind, x.hex() if kind is float else x
 
 
 def thaw(frozen: Any, tensor_in: Callable[[int], Any]) -> Any:
+    """The inverse of `freeze`. `tensor_in` gives the tensor for a value id."""
     if isinstance(frozen, int):
         return tensor_in(frozen)
     kind, x = frozen
@@ -149,6 +174,7 @@ def thaw(frozen: Any, tensor_in: Callable[[int], Any]) -> Any:
 
 
 def operands_of(entry: Entry) -> list[int]:
+    """The value ids of the tensors among an entry's arguments, in order."""
     value_ids: list[int] = []
     thaw(entry.args, value_ids.append)
     thaw(entry.kwargs, value_ids.append)
@@ -156,7 +182,7 @@ def operands_of(entry: Entry) -> list[int]:
 
 
 def is_in_place(entry: Entry) -> bool:
-    """Whether it changes its first operand."""
+    """Whether the call changes its first operand, as `add_`, `+=` and `x[i] = y` do."""
     name = entry.name
     if name.startswith("__"):
         return name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
@@ -164,7 +190,7 @@ def is_in_place(entry: Entry) -> bool:
 
 
 def values_with_gradients(entries: Sequence[Entry], sources: set[int]) -> set[int]:
-    """The slots that autograd would connect to these."""
+    """The ids of the values that would require a gradient if the values in `sources` did."""
     connected = set(sources)
     for entry in entries:
         operands = operands_of(entry)
@@ -174,7 +200,11 @@ def values_with_gradients(entries: Sequence[Entry], sources: set[int]) -> set[in
 
 
 def replay(tape: Tape, tensors: dict[int, Tensor]) -> Iterator[Entry]:
-    """Fills in `tensors`, which starts with the leaves. Yields each entry before it runs."""
+    """Runs the tape's calls again, and yields each entry just before it runs.
+
+    Args:
+        tensors: By value id. It starts with the leaves, and the results of each call are added.
+    """
     for entry in tape.entries:
         yield entry
         read = (
@@ -184,5 +214,6 @@ def replay(tape: Tape, tensors: dict[int, Tensor]) -> Iterator[Entry]:
         )
         made = tensors_in(entry.function(*thaw(entry.args, read), **thaw(entry.kwargs, read)))
         for value_id, x in zip(entry.results, made, strict=True):
-            # A call that returns its own operand leaves that slot as it is, even under no_grad.
+            # An in-place call returns its operand, which under no_grad is the detached alias that
+            # `read` made. Keep the original tensor for that value id.
             tensors.setdefault(value_id, x)

@@ -1,4 +1,8 @@
-"""Traces a step for one call: records it, and writes and verifies its spec if the tape is new."""
+"""Drives the tracer for one call of `scan`.
+
+It records the step, looks its tape up in a cache of specs, writes and verifies a spec if the tape
+is new, and prepares the call's real tensors as that spec's inputs.
+"""
 
 import functools
 import inspect
@@ -22,29 +26,33 @@ from recurc.trace.recording import Recording, record
 from recurc.trace.tape import Line
 from recurc.trace.verify import verify
 
-#: Beyond this many, the specs that are kept are dropped. Their kernels stay compiled.
+#: The cache of specs is cleared when it is this full. Their kernels stay compiled.
 MAX_CACHED_SPECS = 256
-#: An unrolled step can slice its inputs into more tensors than a custom op has arguments, of 64.
-#: This leaves room for the states, and for the gradients of the results.
+#: Each slice of an input normally becomes an input of the spec, so a step with an unrolled loop can
+#: exceed the 64 arguments of a custom op. With more inputs than this, the step is lowered again
+#: with the slicing inside the kernel. The rest of the 64 are left for states and output gradients.
 MAX_INPUTS = 28
 
 
 class Spec(NamedTuple):
-    """All that follows from a tape, and so holds for every call that records it."""
+    """Everything that is derived from a tape, and is reused by each call that records that tape."""
 
     operator: Operator
     program: Program
+    #: By argument number, how to precompute the tensors that the spec reads.
     recipes: dict[int, Recipe]
-    #: For each argument, closed-over tensor and recipe.
+    #: By argument number, the batch, time and head axes that come before those that the step sees.
     leading: list[Axes]
-    #: Why it must not be differentiated, if so.
+    #: If the spec's gradients would be wrong, the error to raise when a call needs them.
     gradient_refusal: str | None
 
 
 class Traced(NamedTuple):
+    """What `scan` needs in order to run one call."""
+
     spec: Spec
     recording: Recording
-    #: By the spec's names.
+    #: The real tensors to pass, by their names in the spec.
     tensors: Tensors
 
 
@@ -52,7 +60,7 @@ _specs: dict[Any, Spec] = {}
 
 
 def _code_of(step: Callable[..., Any]) -> Any:
-    """That of the function inside a partial, a module or another callable object."""
+    """The step's code object, looking inside a partial, a module or another callable object."""
     while isinstance(step, functools.partial):
         step = step.func
     for function in (step, getattr(step, "forward", None), type(step).__call__):
@@ -62,8 +70,10 @@ def _code_of(step: Callable[..., Any]) -> Any:
 
 
 def _input_names(step: Callable[..., Any], count: int) -> list[str]:
+    """Names for the spec's inputs, from the step's parameters after the state."""
     try:
         signature = inspect.signature(getattr(step, "forward", step))
+        # Bind dummy values, one for the state and one for each input, to see where each lands.
         bound = signature.bind(*range(-1, count))
     except (TypeError, ValueError):
         return [f"input{n}" for n in range(count)]
@@ -74,7 +84,10 @@ def _input_names(step: Callable[..., Any], count: int) -> list[str]:
 
 
 def _closed_over_names(step: Callable[..., Any], tensors: Sequence[Tensor]) -> list[str]:
-    """A tensor that the step computed from others has no name of its own."""
+    """Names for closed-over tensors, from the module's parameters or the function's variables.
+
+    A tensor with no such name, like one that the step computed from others, gets a numbered one.
+    """
     module = getattr(step, "__self__", step)
     variables: dict[str, Any] = {}
     if isinstance(module, torch.nn.Module):
@@ -82,7 +95,7 @@ def _closed_over_names(step: Callable[..., Any], tensors: Sequence[Tensor]) -> l
     elif inspect.isfunction(step):
         cells = zip(step.__code__.co_freevars, step.__closure__ or (), strict=True)
         variables = {name: step.__globals__.get(name) for name in step.__code__.co_names}
-        # An empty cell cannot be read, but can be compared.
+        # Reading an empty cell raises, so test for one by comparing with a new empty cell.
         variables |= {name: cell.cell_contents for name, cell in cells if cell != type(cell)()}
     names = {id(x): name.replace(".", "_") for name, x in variables.items()}
     return [names.get(id(x), f"closed_over{n}") for n, x in enumerate(tensors)]
@@ -91,13 +104,17 @@ def _closed_over_names(step: Callable[..., Any], tensors: Sequence[Tensor]) -> l
 def _record(
     step: Callable[..., Any], state: Any, arguments: Arguments, caller: Caller, line: Line
 ) -> Recording:
+    """Records one call of the step, in which `requires_grad` answers as it would in a loop."""
+
     def run(requires_grad: list[bool]) -> Recording:
         call_info = CallInfo(arguments.device, arguments.dtype, requires_grad, arguments.may_change)
         recorder = Recorder(call_info, Outside(caller, arguments.working_dtype))
         stand_ins, count = arguments.stand_ins(), arguments.states
         return record(recorder, step, state, stand_ins[:count], stand_ins[count:], line)
 
-    # After the first token, a state requires a gradient if anything that feeds it does.
+    # In a loop, from the second token on, a state requires a gradient if anything that feeds it
+    # does. Closed-over tensors count too, but are known only once the step has run. So a step that
+    # read `requires_grad` may have to be recorded again.
     flags = [x.requires_grad for x in arguments.tensors]
     of_inputs = flags[arguments.states :]
     recording = run([any(flags)] * arguments.states + of_inputs)
@@ -111,6 +128,7 @@ def _record(
 def _write_spec(
     step: Callable[..., Any], state: Any, arguments: Arguments, recording: Recording, line: Line
 ) -> Spec:
+    """Lowers, emits and verifies the spec for a tape that has not been seen before."""
     tape, states = recording.tape, arguments.states
     for takes_views in (True, False):
         lowered = lower(tape, states, line, takes_views)
@@ -128,7 +146,8 @@ def _write_spec(
     try:
         wrong_gradient = verify(step, state, recording, lowered, body, line)
     except NotImplementedError:
-        # If the step has kept a stand-in, it must not pass for a real tensor in the next call.
+        # The step may have stored a stand-in in a Python variable. The next call would take it for
+        # a real closed-over tensor, so fill it with NaN rather than leave plausible zeros.
         for x in recording.recorder.tensors:
             if x.is_floating_point():
                 x.data.fill_(torch.nan)
@@ -139,6 +158,7 @@ def _write_spec(
 
 
 def trace(step: Callable[..., Any], state: Any, arguments: Arguments) -> Traced:
+    """Finds or writes the spec for this step, and prepares the tensors to call it with."""
     code = getattr(step, "__code__", None) or _code_of(step)
     line = Line(code.co_filename, code.co_firstlineno) if code else Line(type(step).__name__, 1)
     with Caller() as caller:
@@ -176,6 +196,7 @@ def trace(step: Callable[..., Any], state: Any, arguments: Arguments) -> Traced:
 
 
 def _unhashable(recording: Recording, line: Line) -> NotImplementedError:
+    """The error for a tape that cannot be a cache key, at the call with the unhashable argument."""
     for entry in recording.tape.entries:
         try:
             hash(entry)

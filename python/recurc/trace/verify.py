@@ -1,8 +1,11 @@
-"""Compares a traced step with the step itself, called token by token on random values.
+"""Checks a traced spec against a loop over the step itself, on random values.
 
 The loop runs the user's function with PyTorch's own kernels and autograd. So this catches a wrong
-rule, and also what no single call shows: a Python variable that the step changes, or a state that
-means something else on its second pass.
+lowering rule. It also catches what one recorded call cannot show: a Python variable that the step
+changes, or a state whose structure means something else when the step gets it back.
+
+A false alarm would refuse a valid step, so a difference counts only if it exceeds a tolerance, is
+far larger than rounding explains, and shows in several independent draws.
 """
 
 import collections
@@ -31,13 +34,15 @@ from recurc.trace.tape import (
     user_line,
 )
 
-#: The second token is the first to receive a state that the step returned.
+#: The length of the loop. Two tokens are enough for the step to receive a state that it returned.
 TOKENS = 2
-#: Of a tensor's largest entry. Rounding in f32 is a hundred times less, and in bf16 five times.
+#: The allowed error, relative to a tensor's largest entry. The first is about a hundred times the
+#: rounding error in f32. The second, for steps that round to a narrower type, is five times bf16's.
 TOLERANCE, TOLERANCE_IN_16_BITS = 1e-3, 2e-2
-#: Values are moved by this fraction, which changes every rounding, and a real difference little.
+#: To estimate rounding noise, the values are perturbed by this relative amount. That changes every
+#: rounding error, but hardly changes a real difference between the spec and the loop.
 JITTER = 3e-3
-#: A difference counts if it is this many times what rounding explains, in each of so many draws.
+#: A difference counts if it is MARGIN times the rounding noise, in each of DRAWS random draws.
 MARGIN, DRAWS = 10, 3
 
 _VARIES = (
@@ -47,6 +52,7 @@ _VARIES = (
 
 
 def _is_same(x: Any, y: Any) -> bool:
+    """Deep equality of a call's arguments. It compares tensors by value, and lets a NaN match."""
     if x is y:
         return True
     if isinstance(x, Tensor) and isinstance(y, Tensor):
@@ -64,7 +70,14 @@ def _is_same(x: Any, y: Any) -> bool:
 
 
 class _ReplayedOutside(Outside):
-    """Repeats the results of the first recording, so that no real tensor is computed with again."""
+    """Takes the place of `Outside` in the loop, so that nothing runs on real tensors again.
+
+    Each call on closed-over tensors returns the result that it had in the first recording. A call
+    that was not made then means that the step varies from token to token, and is refused.
+
+    Args:
+        values: The random values to use for the tensors in `first.closed_over`.
+    """
 
     def __init__(self, first: Outside, values: Sequence[Tensor]) -> None:
         super().__init__(first.caller, first.dtype)
@@ -74,11 +87,12 @@ class _ReplayedOutside(Outside):
         self._known = {id(x) for x in (*seen, *first.closed_over)}
 
     def _by_identity(self, x: Any) -> Any:
+        """Replaces a known tensor with its `id`, so that `_is_same` need not read its data."""
         return (id(x),) if isinstance(x, Tensor) and id(x) in self._known else x
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # The step may skip calls whose results it has cached.
         is_new = any(id(x) not in self._known for x in tensors_in((args, *kwargs.values())))
+        # Search forward, since the step may skip calls whose results it has cached.
         for number, call in enumerate(self._first.calls[self._next :], self._next):
             pair = (args, kwargs), (call.args, call.kwargs)
             # A tensor that is made anew, as from a NumPy array, can only be compared by value.
@@ -105,22 +119,28 @@ class _ReplayedOutside(Outside):
         return self._first.is_private(x)
 
 
-#: ("values", n) for the results of every token, and ("gradients", n) for the floating leaves.
+#: What one run gave. ("values", n) is the nth result, counted over all tokens, and ("gradients", n)
+#: is the gradient of the nth floating leaf.
 _Outcome = dict[tuple[str, int], Tensor]
 
 
 def _largest(x: Tensor) -> float:
-    """Among the entries that are finite."""
+    """The largest magnitude among the finite entries."""
     return x.nan_to_num(0, 0, 0).abs_().max().item() if x.numel() else 0.0
 
 
 def _distance(got: Tensor, want: Tensor) -> float:
-    """Where the loop's result is not finite, the values were outside the step's domain."""
+    """The largest absolute difference, ignoring the entries where `want` is not finite.
+
+    At those entries, the random values were outside the step's domain.
+    """
     gap = (got - want).abs_().nan_to_num_(torch.inf, torch.inf)
     return gap.where(want.isfinite(), 0).max().item() if gap.numel() else 0.0
 
 
 class _Comparison:
+    """Runs the loop and the spec on the same random values, and compares their outcomes."""
+
     def __init__(
         self,
         step: Callable[..., Any],
@@ -140,7 +160,7 @@ class _Comparison:
         return torch.randn(shape, generator=random, dtype=torch.float32)
 
     def draw(self, is_positive: bool) -> list[Tensor]:
-        """The states, the closed-over tensors, and then the inputs of each token."""
+        """Random values for the states, the closed-over tensors, and then each token's inputs."""
         leaves = self._first.tape.leaves
         inputs = leaves[self._states : self._arguments]
         drawn = []
@@ -162,6 +182,11 @@ class _Comparison:
     def _run_loop(
         self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]
     ) -> list[Tensor]:
+        """Calls the step on each token, and returns every token's next states and outputs.
+
+        Each call is recorded, both to treat casts and devices as tracing did, and to check that the
+        tokens make the same calls.
+        """
         first = self._first.recorder
         results: list[Tensor] = []
         state = pytree.tree_unflatten([x.clone() for x in states], self._structure)
@@ -178,7 +203,8 @@ class _Comparison:
             recordings.append(recording)
             made = recording.results
             state = pytree.tree_map(Tensor.float, recording.unflatten(made)[0])
-            # `order` follows each of the first states through containers that the step reorders.
+            # The step may return a dict in another order than it was given. `order` tracks where
+            # each of the original states now is, so that results are listed as the spec lists them.
             results += [x.float().clone() for x in (*(made[n] for n in order), *made[len(order) :])]
             order = [recording.places[n] for n in order]
         _refuse_if_varying(*(recording.tape for recording in recordings))
@@ -187,6 +213,7 @@ class _Comparison:
     def _run_spec(
         self, states: list[Tensor], closed: list[Tensor], tokens: list[Any]
     ) -> list[Tensor]:
+        """As `_run_loop`, but interprets the spec."""
         results: list[Tensor] = []
         for token in tokens:
             arguments = [*states, *token, *closed]
@@ -197,6 +224,7 @@ class _Comparison:
         return results
 
     def _outcome(self, run: Callable[..., list[Tensor]], drawn: Sequence[Tensor]) -> _Outcome:
+        """Calls `_run_loop` or `_run_spec`, and differentiates a random projection of results."""
         leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in drawn]
         inputs = self._arguments - self._states
         shared = len(leaves) - TOKENS * inputs
@@ -204,7 +232,7 @@ class _Comparison:
         values = run(leaves[: self._states], leaves[self._states : shared], tokens)
         random = torch.Generator().manual_seed(1)
         sources = [x for x in leaves if x.requires_grad]
-        # The sum starts from a leaf, so that it has a gradient even if no result does.
+        # The sum starts from a leaf, so that the loss requires a gradient even if no result does.
         loss = sum(((x * self._normal(x.shape, random)).sum() for x in values), sources[0].sum())
         outcome = {("values", n): x.detach() for n, x in enumerate(values)}
         # PyTorch may have no gradient to compare with, as when a saved tensor was changed in place.
@@ -216,7 +244,9 @@ class _Comparison:
     def _loop_outcome(self, drawn: Sequence[Tensor]) -> _Outcome:
         outcome = self._outcome(self._run_loop, drawn)
         if ("gradients", 0) not in outcome:
-            # A transform in the step forbids these hooks.
+            # Autograd failed, probably because the step changed a saved tensor in place. Retry with
+            # hooks that save copies. That fails too if the step uses `torch.func.grad`, which
+            # forbids such hooks, and then only the values are compared.
             saves_copies = torch.autograd.graph.saved_tensors_hooks(Tensor.clone, lambda x: x)
             with contextlib.suppress(RuntimeError), saves_copies:
                 outcome = self._outcome(self._run_loop, drawn)
@@ -228,7 +258,7 @@ class _Comparison:
         return (x * (1 + JITTER * self._normal(x.shape, self._random))).to(x.dtype)
 
     def differences(self, drawn: Sequence[Tensor]) -> tuple[set[str], bool]:
-        """Which of "values" and "gradients" differ, and whether the loop's were all finite."""
+        """Returns which of "values" and "gradients" differ, and whether the loop's were finite."""
         try:
             want = self._loop_outcome(drawn)
         except RuntimeError as error:
@@ -241,7 +271,8 @@ class _Comparison:
         not_finite = {kind for (kind, _), x in want.items() if not x.sum().isfinite()}
         suspects = {}
         for key, y in want.items():
-            # A result that cancels to zero is still as inexact as its terms, which are near 1.
+            # The scale has a floor, since a result that cancels to zero still has the rounding
+            # error of its terms, which are near 1.
             allowed = self._tolerance * max(_largest(y), 1e-2)
             is_defined = key[0] == "values" or "values" not in not_finite
             if is_defined and key in got and (excess := _distance(got[key], y) - allowed) > 0:
@@ -249,8 +280,8 @@ class _Comparison:
         if not suspects:
             return set(), not not_finite
 
-        # Rounding explains a difference if the step is as far from its own result in f64, or if
-        # the difference is not smooth in the values.
+        # Estimate the rounding noise in two ways: by how far the spec in f32 is from the spec in
+        # f64, and by how much the difference changes when the values are jittered.
         exact = self._outcome(
             self._run_spec, [x.double() if x.is_floating_point() else x for x in drawn]
         )
@@ -266,7 +297,10 @@ class _Comparison:
 
 
 def _hidden_change(tape: Tape) -> Line | None:
-    """The line of a change in place that is made under no_grad, or through `detach` or `data`."""
+    """The line of an in-place change that autograd does not see, if there is one.
+
+    Such a change is made under `no_grad`, or through `detach()` or `.data`.
+    """
     detached: set[int] = set()
     for entry in tape.entries:
         is_detached = not detached.isdisjoint(operands_of(entry)[:1])
@@ -278,7 +312,10 @@ def _hidden_change(tape: Tape) -> Line | None:
 
 
 def _refuse_if_varying(first: Tape, second: Tape) -> None:
-    """Two tokens must make the same calls. Their order may follow that of a dict."""
+    """Raises unless two tokens made the same calls with the same constant arguments.
+
+    The order of the calls is ignored, since it may follow that of a dict that the step reorders.
+    """
     calls = [
         collections.Counter(
             (entry.line, entry.function, _without_value_ids((entry.args, entry.kwargs)))
@@ -295,7 +332,7 @@ def _refuse_if_varying(first: Tape, second: Tape) -> None:
 
 
 def _without_value_ids(frozen: Any) -> Any:
-    """Each recording numbers its slots differently."""
+    """Blanks the tensors in frozen arguments, since each recording numbers them differently."""
     if isinstance(frozen, int):
         return None
     is_nested = isinstance(frozen, tuple) and frozen[:1] not in ((int,), (bool,))
@@ -310,13 +347,18 @@ def verify(
     body: ScanBody,
     line: Line,
 ) -> str | None:
-    """Raises if the values differ. If only the gradients do, returns the message of that error."""
+    """Raises `NotImplementedError` if the spec's values differ from those of a loop.
+
+    If only the gradients differ, the spec still serves for inference. This then returns the message
+    to raise when a call needs gradients. It returns None if everything agrees.
+    """
     comparison = _Comparison(step, state, first, lowered, body)
     differing: set[str] = set()
     # Positive values are tried if the others leave the step's domain, as for a log or a root.
     for is_positive in (False, True):
         differing, is_conclusive = comparison.differences(comparison.draw(is_positive))
-        # Rounding can put one value on the other side of a jump, but not in every draw.
+        # Rounding can push a value across a discontinuity, such as a comparison, but it will not do
+        # so in every draw.
         for _ in range(DRAWS - 1):
             if differing:
                 differing &= comparison.differences(comparison.draw(is_positive))[0]
