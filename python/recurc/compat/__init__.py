@@ -1,9 +1,9 @@
 """Drop-ins for the functions of `fla`, `mamba_ssm` and `causal_conv1d`.
 
-Each has the original's signature, layouts and result types. An argument that only steers the
-original's kernels, such as `chunk_size`, is accepted and has no effect. A call that recurc cannot
-compute goes to the original, with a `FallbackWarning`, if `install` found one. Otherwise it raises
-`NotImplementedError`.
+Each drop-in has the signature, layouts and result dtypes of the *original*, the function that it
+replaces. An argument that only tunes the original's kernels, such as `chunk_size`, is accepted and
+has no effect. A call that recurc cannot compute goes to the original, with a `FallbackWarning`, if
+`install` found one. Otherwise it raises `NotImplementedError`.
 """
 
 from recurc.compat.conv import causal_conv1d_fn, causal_conv1d_update

@@ -1,4 +1,4 @@
-"""The functions of `causal_conv1d`. Tokens are [B, D, T], and the weight is [D, W]."""
+"""Drop-ins for the `causal_conv1d` package. Inputs are [B, D, T], and the weight is [D, W]."""
 
 from typing import Any
 
@@ -14,8 +14,9 @@ from recurc.slots import Slots
 
 ACTIVATIONS = (None, "silu", "swish")
 
-#: Each token replaces the state. With slots, that writes rows into a pool, skips padding and
-#: reports bad indices, all without waiting for the device.
+#: A recurrence whose step overwrites the state with its input. Called with slots, it scatters rows
+#: into a pool. Unlike indexing in PyTorch, it skips padding and reports bad indices without
+#: synchronizing with the device.
 _store_rows = from_text(
     "store_rows",
     """
@@ -38,7 +39,7 @@ def is_silu(activation: str | None) -> bool:
 
 
 def _convolve(x: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    """The result has x's layout in memory."""
+    """`ops.causal_conv1d` on [B, D, T]. The output is channels-last in memory if x is."""
     if x.ndim != 3:
         raise ValueError(f"'x' has the shape {list(x.shape)}; expected [batch, channels, time]")
     if x.stride(1) != 1:
@@ -50,11 +51,16 @@ def _convolve(x: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, Tensor]
 def _convolve_masked(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A sum of shifted copies of x in f32, each zeroed where it would cross a sequence's start."""
+    """The convolution of packed sequences in plain PyTorch, for when they cannot be counted.
+
+    It sums shifted copies of x in f32, and zeroes each where it would reach into an earlier
+    sequence. `starts` is from `sequence_starts`. Returns the output, before any activation, and the
+    final state.
+    """
     tokens, history = x.shape[-1], weight.shape[-1] - 1
     padded = pad(x, (history, 0)) if state is None else torch.cat([state, x], -1)
     padded = padded[..., -(history + tokens) :]
-    # The state belongs to the row's first sequence, which is number 1.
+    # Number each token by its sequence, from 1. The initial state belongs to the first sequence.
     sequence = pad(starts.cumsum(-1), (history, 0), value=1)[:, None]
     out = x.new_zeros((), dtype=torch.float32) if bias is None else bias.float()[:, None]
     for tap in range(history + 1):
@@ -105,14 +111,18 @@ def causal_conv1d_fn(
 def _advance_states(
     rows: Tensor, x: Tensor, history: int, cache_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The last `history` inputs in these states, and the states once they have taken x."""
+    """Appends x to convolution states that are ring buffers, or longer than the kernel takes.
+
+    Returns the last `history` inputs before x, oldest first, and the updated states.
+    """
     columns, tokens = rows.shape[-1], x.shape[-1]
     x = x.to(rows.dtype)
     if cache_seqlens is None:
         return rows[..., columns - history :], torch.cat([rows, x], -1)[..., tokens:]
-    # In a ring, the input at position p of a sequence lies in column p mod `columns`.
+    # In a ring buffer, the input at position p of a sequence lies in column p mod `columns`.
     positions = cache_seqlens[:, None, None] + torch.arange(-history, tokens, device=x.device)
     places = (positions % columns).expand(-1, x.shape[1], -1)
+    # If x is longer than the ring, skip its first tokens, so that no column is written twice.
     overwritten = max(tokens - columns, 0)
     advanced = rows.scatter(2, places[..., history + overwritten :], x[..., overwritten:])
     return rows.gather(2, places[..., :history]), advanced
@@ -128,10 +138,11 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """x may be one token, [B, D]. The state, [B, D, at least W - 1], changes in place.
+    """Decodes x, which is [B, D, T] or one token [B, D], and updates `conv_state` in place.
 
-    With `cache_seqlens` it is a ring. With `conv_state_indices` it is a pool, and a negative index
-    is padding. Like the original, this passes no gradient.
+    The state is [B, D, at least W - 1]. With `cache_seqlens` it is a ring buffer. With
+    `conv_state_indices` it is a pool of state slots, and a negative index marks padding. Like the
+    original, this is not differentiable.
     """
     if torch.is_grad_enabled():
         with torch.no_grad():
@@ -148,7 +159,7 @@ def causal_conv1d_update(
     else:
         rows = conv_state
         if conv_state_indices is not None:
-            # The store below reports an index past the pool.
+            # Clamp so that this read is safe. `_store_rows` reports an index beyond the pool.
             rows = conv_state[conv_state_indices.clamp(0, len(conv_state) - 1)]
         recent, advanced = _advance_states(rows, tokens, history, cache_seqlens)
         out, _ = _convolve(tokens, weight, bias, recent, activation=has_silu)

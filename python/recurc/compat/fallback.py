@@ -1,11 +1,12 @@
 """Hands the calls that recurc cannot compute to the function that a drop-in replaced.
 
-A drop-in declines a call by raising `NotImplementedError`, as the library does past its limits. It
-must do so before it has changed any tensor in place.
+A drop-in declines a call by raising `NotImplementedError`, which is also what the compiler raises
+for a call beyond its limits. It must do so before it has changed any tensor in place, since the
+original then runs the whole call.
 
-fla has a backend registry for the same purpose, which is not used. It covers three of the twelve
-names here, needs its verdict before the call and so cannot see the library refuse, and always
-breaks the graph under `torch.compile`.
+fla has a backend registry for the same purpose. It is not used, for three reasons: it covers only
+three of the twelve fla names that have drop-ins; it must decide before the call, and so cannot
+react when the compiler refuses; and it always breaks the graph under `torch.compile`.
 """
 
 import functools
@@ -20,9 +21,10 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-#: The library's limit on one feature axis.
+#: The largest feature axis that the compiler accepts.
 MAX_FEATURE_SIZE = 4096
-#: On a GPU, the backward pass of a larger state, padded to powers of two, runs out of registers.
+#: The most entries in one head's state, with each side padded to a power of two, that can be
+#: trained on a GPU. The backward pass of a larger one runs out of registers.
 MAX_TRAINED_STATE_SIZE = 2**20
 
 _REMEDY = "; change the call, or install the original package and call recurc.compat.install()"
@@ -33,8 +35,11 @@ class FallbackWarning(UserWarning):
 
 
 class Original(NamedTuple):
+    """The function that a drop-in replaced."""
+
     function: Callable[..., Any]
-    #: The default of each parameter that the drop-in lacks. Other versions of a package have some.
+    #: The parameters that the original has and the drop-in lacks, with their defaults. There can be
+    #: some if the installed version is not the one that the drop-ins were written for.
     unknown_parameters: dict[str, Any]
 
 
@@ -44,8 +49,9 @@ _given_warnings: set[str] = set()
 
 
 def remember_original(replacement: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Makes `original` the fallback of a drop-in. For module classes, `forward` falls back."""
     if isinstance(replacement, type):
-        # A module has the attributes of the original, so the original's method can run on it.
+        # The drop-in module has the original's attributes, so the original's `forward` runs on it.
         replacement = replacement.forward  # type: ignore[attr-defined]
         original = getattr(original, "forward", original)
     known = inspect.signature(replacement).parameters
@@ -71,7 +77,10 @@ def refuse(**arguments: Any) -> None:
 
 
 def check_state_size(rows: int, columns: int, *inputs: Tensor | None) -> None:
-    """Declines a head that is too large. In the backward pass it would be too late to fall back."""
+    """Declines the call if a head's state is too large for the forward or the backward pass.
+
+    The backward pass is checked now, because by the time it runs it is too late to fall back.
+    """
     if max(rows, columns) > MAX_FEATURE_SIZE:
         raise NotImplementedError(
             f"a head's state is {rows} x {columns}, and recurc takes {MAX_FEATURE_SIZE} a side"
@@ -95,7 +104,7 @@ def _device_type(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
 
 
 def _check_call(original: Original, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Declines what only the installed original knows: its other devices and parameters."""
+    """Declines a call that only the original can run, for its device or an unknown parameter."""
     device = _device_type(args, kwargs)
     if device not in (None, "cpu", "cuda", "meta"):
         raise NotImplementedError(f"recurc has no kernels for {device} tensors")
@@ -109,8 +118,9 @@ def _fall_back(name: str, reason: str, args: tuple[Any, ...], kwargs: dict[str, 
     try:
         result = _originals[name].function(*args, **kwargs)
     except Exception as failure:
-        # The originals have no CPU kernels, and fail there in many ways. On a GPU their errors pass
-        # as they are: callers catch some by type, such as running out of memory.
+        # The originals have no CPU kernels, and fail on CPU tensors in many ways, all of which are
+        # reported as unsupported. On a GPU their errors propagate unchanged, since callers catch
+        # some by type, such as running out of memory.
         if _device_type(args, kwargs) != "cpu" and not isinstance(failure, NotImplementedError):
             raise
         raise NotImplementedError(
@@ -121,7 +131,7 @@ def _fall_back(name: str, reason: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def drop_in(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes the original, if there is one, take the calls that the function declines."""
+    """Decorates a drop-in so that the calls it declines go to the original, if there is one."""
     name = function.__qualname__
 
     @functools.wraps(function)

@@ -1,7 +1,8 @@
-"""Makes the models of transformers call the drop-ins wherever recurc runs.
+"""Patches Hugging Face transformers so that its models call the drop-ins, on the CPU too.
 
-transformers knows that the real packages need a GPU, and keeps CPU tensors away from them. Its
-modules are adjusted as they are imported, so `install` need not import any of them.
+transformers knows that the real packages need a GPU, and runs its own PyTorch code for CPU tensors
+instead. An import hook patches its modules as they are imported, so `install` need not import any
+of them.
 """
 
 import importlib.abc
@@ -16,9 +17,10 @@ from recurc.compat.fallback import warn_once
 from recurc.compat.packages import DROP_INS, PACKAGES
 from recurc.compat.standins import is_stand_in
 
-#: The models of transformers 4 that choose by the device alone, and the method that they choose on
-#: the CPU. Of the others, Jamba and Zamba have an option instead, Falcon-H1's fast path calls
-#: `torch.cuda`, and the two paths of Zamba2 and of FalconMamba give different results.
+#: The models of transformers 4 that choose between the kernels and PyTorch by the device alone.
+#: Each maps to the method that it calls on the CPU, or to None if no method needs patching.
+#: The other models are left alone: Jamba and Zamba choose by an option instead, Falcon-H1's fast
+#: path calls `torch.cuda`, and the two paths of Zamba2 and of FalconMamba give different results.
 _VERSION_4_CPU_METHODS = {
     "bamba": "torch_forward",
     "granitemoehybrid": "torch_forward",
@@ -30,27 +32,29 @@ _VERSION_4_CPU_METHODS = {
 
 
 class _AnySupportedActivation:
-    """Equals each activation that the convolution has."""
+    """Compares equal to every activation that the drop-in convolution supports."""
 
     def __eq__(self, other: object) -> bool:
         return other is self or other in ACTIVATIONS
 
 
 def _adjust_hub_kernels(module: types.ModuleType) -> None:
-    """transformers 5 has tables of the calls that it keeps for its own PyTorch code."""
+    """Edits the tables by which transformers 5 chooses between a package and its PyTorch code."""
     devices = getattr(module, "_PACKAGE_SUPPORTED_DEVICES", {})
     for package in PACKAGES:
         if package.name in devices:
             # Other accelerators need the real package, to which the drop-ins hand their calls.
             others = () if is_stand_in(sys.modules[package.name]) else devices[package.name]
             devices[package.name] = ("cpu", "cuda", *others)
-    # A call is kept unless each keyword that is listed for the package equals the listed value.
+    # transformers calls the package only if each keyword that is listed for it equals the listed
+    # value. This entry leaves unsupported activations to transformers' own code.
     keywords = getattr(module, "_PACKAGE_NOT_SUPPORTED_KWARGS", {})
     for name in ("causal_conv1d", "mamba_ssm"):
         keywords[name] = (*keywords.get(name, ()), ("activation", _AnySupportedActivation()))
 
 
 def _use_kernels_on_cpu(mixer: Any, method: str) -> None:
+    """Patches a mixer class so that its CPU method takes the path that was written for CUDA."""
     in_pytorch = getattr(mixer, method)
 
     def forward(self: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,14 +66,17 @@ def _use_kernels_on_cpu(mixer: Any, method: str) -> None:
 
 
 def _adjust_version_4_model(module: types.ModuleType) -> None:
-    """Without a GPU, each function that the module would have imported is None, or undefined."""
+    """Puts the drop-ins into a model's module of transformers 4, and turns its fast path on.
+
+    Without a GPU, the module has not imported the kernels, and their names are None or undefined.
+    """
     names = vars(module)
     for name, function in DROP_INS.items():
         if names.get(name) is None and name != "FusedRMSNormGated":
             names[name] = function
     if is_stand_in(sys.modules["fla"]):
-        # Qwen3-Next keeps its own norm. It builds fla's on the current CUDA device, wherever the
-        # model is, and fails to if its config has no dtype.
+        # Make Qwen3-Next use its own norm. It would build fla's on the current CUDA device,
+        # wherever the model is, and would fail if its config has no dtype.
         names["FusedRMSNormGated"] = None
     if "_causal_conv1d_cache" in names:
         names["_causal_conv1d_cache"] = tuple(
@@ -88,6 +95,7 @@ def _is_version_4() -> bool:
 
 
 def _adjustment(name: str) -> Callable[[types.ModuleType], None] | None:
+    """The function that patches the module of this name, or None if it needs no patch."""
     if name == "transformers.integrations.hub_kernels":
         return _adjust_hub_kernels
     if name.startswith("transformers.models."):
@@ -99,7 +107,10 @@ def _adjustment(name: str) -> Callable[[types.ModuleType], None] | None:
 
 
 def _needs_missing_extension(name: str) -> bool:
-    """FalconMamba in transformers 4 imports mamba_ssm's CUDA extension, if it sees mamba_ssm."""
+    """Whether importing this module would fail for lack of mamba_ssm's CUDA extension.
+
+    FalconMamba in transformers 4 imports that extension whenever mamba_ssm seems to be installed.
+    """
     return (
         name == "transformers.models.falcon_mamba.modeling_falcon_mamba"
         and _is_version_4()
@@ -141,7 +152,12 @@ class _AdjustingFinder(importlib.abc.MetaPathFinder):
 
 
 def adjust_transformers(imported_before: set[str]) -> None:
-    """`imported_before` names the modules that were imported before the drop-ins were in place."""
+    """Installs the import hook, and patches the modules that are already imported.
+
+    Args:
+        imported_before: The modules that were imported before the drop-ins were in place. A model
+            among them that cannot be patched gets a warning.
+    """
     if any(isinstance(finder, _AdjustingFinder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _AdjustingFinder())

@@ -1,4 +1,4 @@
-"""Makes the usual imports find the drop-ins."""
+"""`install`, which makes imports from the original packages find the drop-ins."""
 
 import sys
 from collections.abc import Callable
@@ -16,6 +16,7 @@ Replacements = dict[int, tuple[Callable[..., Any], Callable[..., Any]]]
 
 
 def _export_drop_ins(package: Package) -> Replacements:
+    """Sets each drop-in in the package's modules, and returns the originals that they replaced."""
     replaced: Replacements = {}
     for function, paths in package.exports.items():
         for path in paths:
@@ -29,9 +30,10 @@ def _export_drop_ins(package: Package) -> Replacements:
 
 
 def _replace_imported_originals(replaced: Replacements) -> None:
-    """Reaches the names that `from ... import` has already bound, in the three packages.
+    """Replaces the originals that modules of the three packages bound by `from ... import`.
 
-    A user's module is left alone, since it may hold an original in order to compare the two.
+    Any other module only gets a warning, since a user may hold an original in order to compare it
+    with the drop-in.
     """
     packages = {package.name for package in PACKAGES}
     for module_name, module in list(sys.modules.items()):
@@ -49,9 +51,9 @@ def _replace_imported_originals(replaced: Replacements) -> None:
 def install() -> None:
     """Makes imports from `fla`, `mamba_ssm` and `causal_conv1d` resolve to the drop-ins.
 
-    Call it before a model's code is imported. Where a real package is installed, all else in it
-    goes on working, its own layers call the drop-ins too, and its functions take the calls that
-    recurc cannot compute. It need not have its CUDA extension.
+    Call it before a model's code is imported. The packages need not be installed, or have their
+    CUDA extensions. If one is installed, its own layers call the drop-ins too, the rest of it keeps
+    working, and its original functions take the calls that recurc cannot compute.
     """
     if torch.version.hip and torch.cuda.is_available():
         warn_once("recurc has no kernels for ROCm, so recurc.compat.install() changes nothing")

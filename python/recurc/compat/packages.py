@@ -12,13 +12,14 @@ class Package(NamedTuple):
     version: str
     #: The names that pip knows it by.
     distributions: tuple[str, ...]
-    #: The compiled modules that it cannot be imported without, and that the drop-ins replace.
+    #: The CUDA extensions that it imports, and that the drop-ins make unnecessary.
     extensions: tuple[str, ...]
     #: Each drop-in, and the modules that export it, relative to the package.
     exports: dict[Callable[..., Any], tuple[str, ...]]
 
 
 def _fla_op(family: str, file: str) -> tuple[str, ...]:
+    """The three modules from which fla exports one of its ops."""
     return ".ops", f".ops.{family}", f".ops.{family}.{file}"
 
 

@@ -1,16 +1,20 @@
-"""Packed sequences. recurc takes `cu_seqlens`, where some originals take `seq_idx`."""
+"""Converts between two descriptions of packed sequences.
+
+Some originals take `seq_idx`, the number of each token's sequence. recurc takes `cu_seqlens`, the
+offset at which each sequence starts.
+"""
 
 import torch
 from torch import Tensor
 
 
 def contiguous_offsets(cu_seqlens: Tensor | None) -> Tensor | None:
-    """The originals take any stride, as in `cu_seqlens[::2]`. The library does not."""
+    """The originals accept a strided `cu_seqlens`, as in `cu_seqlens[::2]`, but recurc does not."""
     return None if cu_seqlens is None else cu_seqlens.contiguous()
 
 
 def sequence_starts(seq_idx: Tensor, batch: int, tokens: int) -> Tensor:
-    """[batch, tokens], true at the start of each row and wherever the number changes."""
+    """A [batch, tokens] mask that is true at the start of each row, and where `seq_idx` changes."""
     if seq_idx.shape != (batch, tokens):
         raise ValueError(
             f"'seq_idx' has the shape {list(seq_idx.shape)}; expected {[batch, tokens]}"
@@ -21,20 +25,27 @@ def sequence_starts(seq_idx: Tensor, batch: int, tokens: int) -> Tensor:
 
 
 def can_count_sequences(seq_idx: Tensor) -> bool:
-    """Counting reads the values on the host, which a compiled or captured graph cannot do."""
+    """Whether `seq_idx` can be converted to `cu_seqlens`.
+
+    The length of `cu_seqlens` depends on the values, so the host has to read them. It cannot under
+    `torch.compile`, or while a CUDA graph is being captured.
+    """
     if torch.compiler.is_compiling() or seq_idx.is_meta or seq_idx.numel() == 0:
         return False
     return not (seq_idx.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class Packing:
-    """The rows of a batch, joined into one row of sequences. Making it waits for the device."""
+    """Joins the rows of a batch into one row of packed sequences, as `cu_seqlens` requires.
+
+    Making one synchronizes with the device. `starts` is from `sequence_starts`.
+    """
 
     def __init__(self, starts: Tensor) -> None:
         self.batch, self.tokens = starts.shape
         self.cu_seqlens = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0].int()
         counts = starts.sum(1)
-        #: Each row's first and last sequence.
+        #: The number of each row's last sequence, and of its first.
         self.last = counts.cumsum(0) - 1
         self.first = self.last - counts + 1
 
@@ -45,7 +56,7 @@ class Packing:
         return x[0].unflatten(0, (self.batch, self.tokens))
 
     def initial_states(self, states: Tensor | None) -> Tensor | None:
-        """One for each sequence. A row's first sequence takes its state, and the others zeros."""
+        """Turns one state a row into one a sequence. All but a row's first sequence get zeros."""
         if states is None:
             return None
         zeros = states.new_zeros(len(self.cu_seqlens) - 1, *states.shape[1:])

@@ -1,4 +1,4 @@
-"""Stands in for a package, or for its CUDA extension, where the real one cannot be imported."""
+"""Creates stand-in modules for a package, or its CUDA extension, that cannot be imported."""
 
 import contextlib
 import importlib
@@ -15,7 +15,7 @@ from recurc.compat.packages import Package
 
 
 class _MissingExtension(types.ModuleType):
-    """Lets a package be imported. Whatever it then calls in its extension raises."""
+    """Takes the place of a CUDA extension so that its package imports. Any call into it raises."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -61,7 +61,10 @@ class _MetadataFinder(importlib.metadata.DistributionFinder):
 
 @contextlib.contextmanager
 def missing_extensions(package: Package) -> Iterator[None]:
-    """They exist only inside the block, since other code imports them to see if they are there."""
+    """Provides stand-ins for the package's missing CUDA extensions, inside the block only.
+
+    They are removed afterwards, because other code imports an extension to test whether it exists.
+    """
     missing = []
     for name in package.extensions:
         try:
@@ -81,7 +84,7 @@ def is_stand_in(module: types.ModuleType) -> bool:
 
 
 def import_or_stand_in(name: str) -> types.ModuleType:
-    """The real module, if it imports. Otherwise an empty one takes its place."""
+    """Imports the real module if that works, and otherwise registers an empty one in its place."""
     parent_name, _, child = name.rpartition(".")
     parent = import_or_stand_in(parent_name) if parent_name else None
     spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -94,7 +97,7 @@ def import_or_stand_in(name: str) -> types.ModuleType:
                     f"{name} is installed, but importing it fails with {failure!r}; "
                     "it now holds only recurc's drop-ins"
                 )
-            # Those of its submodules that do import stay within reach.
+            # Keep the real search path, so that the submodules that do work can still be imported.
             found = importlib.util.find_spec(name)
             if found is not None and found.submodule_search_locations is not None:
                 spec.submodule_search_locations = found.submodule_search_locations

@@ -1,8 +1,9 @@
 """Whole layers, with the parameter names of their authors' code, so that state dicts carry over.
 
-`layer(u, state=None)` takes `[batch, time, width]`, and returns `(out, state)`. The state is whole,
-so a sequence may be run in pieces, or a token at a time. `cu_seqlens`, `slots` and `parallel` are
-as in `recurc.ops`.
+`layer(u, state=None)` takes `[batch, time, width]`, and returns `(out, state)`. The state holds
+everything that the layer remembers, its convolutions' last inputs included. So a sequence may be
+run over several calls, or a token at a time. `cu_seqlens`, `slots` and `parallel` are as in
+`recurc.ops`.
 """
 
 import torch
@@ -22,7 +23,7 @@ __all__ = [
     "Mamba3State",
 ]
 
-# Saved files name each class of state by its module, so none of them can move.
+# Saved files refer to these classes by module and name, so none of them may move.
 for _state in (ConvScanState, GatedDeltaNet2State, Mamba3State):
     # It holds nothing but tensors, so `torch.load` may open it with its default of weights_only.
     torch.serialization.add_safe_globals([_state])

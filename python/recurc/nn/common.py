@@ -1,4 +1,4 @@
-"""What the layers share."""
+"""What the layers share: their base class, parameter initialization, and an RMS norm."""
 
 import math
 from typing import Any, TypedDict
@@ -14,7 +14,7 @@ from recurc.slots import Slots
 
 
 class Placement(TypedDict, total=False):
-    """The keywords that say where the tokens and states lie. See `recurc.ops`."""
+    """The keywords for packed sequences, state pools and context parallelism. See `recurc.ops`."""
 
     cu_seqlens: Tensor | None
     slots: Slots | None
@@ -22,7 +22,7 @@ class Placement(TypedDict, total=False):
 
 
 class Factory(TypedDict):
-    """The keywords that make a parameter."""
+    """The `device` and `dtype` keywords that PyTorch's modules create their parameters with."""
 
     device: torch.device | str | None
     dtype: torch.dtype | None
@@ -31,9 +31,9 @@ class Factory(TypedDict):
 def can_fuse(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a kernel may read the module's parameters, instead of the module being called.
 
-    That is so if a call would run `kind.forward` and nothing else. Adapters, quantization and FSDP
-    change the class; offloading replaces `forward`; pruning and others add hooks. A parametrization
-    is no obstacle, since reading `module.weight` applies it.
+    That is safe only if calling the module would run `kind.forward` and nothing else. Adapters,
+    quantization and FSDP change the module's class, offloading replaces its `forward`, and pruning
+    adds hooks. A parametrization is fine, since reading `module.weight` applies it.
     """
     return (
         (type(module) is kind or type_before_parametrizations(module) is kind)
@@ -50,9 +50,14 @@ def can_fuse(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 class Layer(nn.Module):
-    """A layer's own parameters, those outside its submodules, are few and mostly set its decays."""
+    """The base class of the layers.
 
-    #: Anything with the functions of `recurc.ops` can stand in, such as a reference.
+    A layer's *own* parameters are those outside its submodules, such as `A_log`, `dt_bias` and `D`.
+    They are small, and most of them control its decays.
+    """
+
+    #: The implementation of the recurrences. It can be replaced by any object that has the
+    #: functions of `recurc.ops`, such as a reference in plain PyTorch.
     ops: Any = ops
 
     def check(self, u: Tensor, width: int, placement: Placement) -> None:
@@ -67,16 +72,17 @@ class Layer(nn.Module):
 
     @torch.no_grad()
     def initialize(self, **values: Tensor) -> None:
-        """Fills the layer's own parameters, and marks them as the authors' optimizers expect."""
+        """Fills the layer's own parameters, and marks them `_no_weight_decay` like the authors'."""
         for name, value in values.items():
             parameter = getattr(self, name)
             parameter.copy_(value)
             parameter._no_weight_decay = True
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A 16-bit checkpoint may hold the layer's own parameters in f32. They then stay in f32.
+        """Keeps the layer's own parameters in f32 where a 16-bit checkpoint stores them in f32.
 
-        Rounding dt_bias to bf16 would change a step size by up to 1.6%.
+        Loading would otherwise round them to the layer's dtype, and rounding `dt_bias` to bf16
+        changes a step size by up to 1.6%. A checkpoint that is entirely in f32 is rounded as usual.
         """
         saved = {name: x for name, x in state_dict.items() if name.startswith(prefix)}
         saved_types = {x.dtype for x in saved.values() if isinstance(x, Tensor)}
@@ -90,7 +96,7 @@ class Layer(nn.Module):
 
 
 def _can_retype(parameter: nn.Parameter) -> bool:
-    """Not once FSDP has sharded it, or DDP or a graph holds it: they rely on its type."""
+    """Whether its dtype may change: not once FSDP, DDP or an autograd graph relies on it."""
     return (
         type(parameter) is nn.Parameter and parameter.grad is None and parameter._use_count() == 1
     )
@@ -101,14 +107,18 @@ def empty_parameter(*shape: int, factory: Factory) -> nn.Parameter:
 
 
 def uniform_like(parameter: Tensor, least: float, most: float) -> Tensor:
-    """In at least f32. It is sharded as the parameter is."""
+    """Uniform random values in at least f32, with the parameter's shape, device and sharding."""
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     return torch.empty_like(parameter, dtype=dtype).uniform_(least, most)
 
 
 def step_biases(parameter: Tensor, least: float, most: float, floor: float) -> Tensor:
-    """Values for the parameter whose softplus is log-uniform between the bounds."""
+    """Initial values for `dt_bias`, such that the step sizes softplus(dt_bias) are log-uniform.
+
+    The step sizes are drawn between `least` and `most`, and then clamped to at least `floor`.
+    """
     step = uniform_like(parameter, math.log(least), math.log(most)).exp().clamp(min=floor)
+    # The inverse of softplus.
     return step + torch.log(-torch.expm1(-step))
 
 
@@ -117,13 +127,14 @@ def at_least_f32(x: Tensor) -> Tensor:
 
 
 def divide(whole: int, part: int, names: str) -> int:
+    """whole / part, which must be an integer. `names` describes the quotient in the error."""
     if part < 1 or whole % part:
         raise ValueError(f"{names} must be a whole number, but it is {whole} / {part}")
     return whole // part
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, group: int) -> Tensor:
-    """Each `group` of neighbouring channels is scaled by itself."""
+    """An RMS norm along the last axis, taken separately over each `group` of adjacent channels."""
     if weight is not None and weight.numel() == group and weight.dtype == x.dtype:
         return nn.functional.rms_norm(x, (group,), weight, eps)
     y = nn.functional.rms_norm(x.unflatten(-1, (-1, group)), (group,), None, eps).flatten(-2)

@@ -1,7 +1,8 @@
 """The short causal convolution, followed by silu, that comes before a layer's recurrence.
 
-Its module is an ordinary `nn.Conv1d`. One kernel normally takes its place. If it has an adapter or
-a hook, the module itself is called, on inputs that start with the tokens that the state holds.
+Its parameters live in an ordinary `nn.Conv1d`, but normally that module is not called: one recurc
+kernel reads its weights. If the module has an adapter or a hook, it does have to be called. Its
+input is then the earlier tokens from the state, followed by the new ones.
 """
 
 from typing import Any
@@ -14,14 +15,14 @@ from recurc.nn.common import Factory, Placement, can_fuse
 
 
 def depthwise(channels: int, taps: int, bias: bool, factory: Factory) -> nn.Conv1d:
-    """With this padding, output t has input t as its newest tap."""
+    """A depthwise convolution, padded so that output t reads the inputs t - taps + 1 to t."""
     return nn.Conv1d(
         channels, channels, taps, groups=channels, padding=taps - 1, bias=bias, **factory
     )
 
 
 def taps_of(conv: nn.Module) -> int:
-    """The width of the convolution, which may lie inside an adapter."""
+    """The kernel size of the convolution, which may be wrapped in an adapter."""
     for module in conv.modules():
         if size := getattr(module, "kernel_size", None):
             return size[0]
@@ -31,7 +32,10 @@ def taps_of(conv: nn.Module) -> int:
 def convolve(
     ops: Any, conv: nn.Conv1d, x: Tensor, state: Tensor | None, placement: Placement
 ) -> tuple[Tensor, Tensor]:
-    """x and the output are [B, T, D]. The state is [B, D, taps - 1]."""
+    """Returns silu(conv(x)) and the final state.
+
+    x and the output are [B, T, D]. The state is [B, D, taps - 1].
+    """
     if can_fuse(conv, nn.Conv1d):
         return ops.causal_conv1d(
             x, conv.weight[:, 0], conv.bias, state, activation=True, **placement
@@ -50,7 +54,7 @@ def convolve(
 
 
 def _call(conv: nn.Conv1d, inputs: Tensor, count: int) -> Tensor:
-    """The module's outputs for the last `count` of the inputs, which are [N, D, length]."""
+    """Calls the module on [N, D, length] inputs, and returns the last `count` tokens' outputs."""
     length, outputs = inputs.shape[-1], conv(inputs)
     if outputs.shape[-1] < length:
         raise ValueError(
@@ -63,15 +67,16 @@ def _call(conv: nn.Conv1d, inputs: Tensor, count: int) -> Tensor:
 def _windows(
     ops: Any, taps: int, x: Tensor, state: Tensor | None, placement: Placement
 ) -> tuple[Tensor, Tensor]:
-    """The inputs of each token's taps, [B, T, D, taps], and the final state.
+    """Gathers each token's window of inputs, as [B, T, D, taps]. Also returns the final state.
 
-    With packing, a pool or several ranks, only the kernel knows what comes before a token. With a
-    weight that is 1 at one tap and 0 elsewhere, it returns that tap's inputs.
+    With packed sequences, a pool or context parallelism, only recurc's convolution knows which
+    inputs come before a token. So it is called once for each tap, with a one-hot weight that makes
+    it return that tap's inputs.
     """
     one_hot = torch.eye(taps, dtype=x.dtype, device=x.device)
     columns = []
     for tap in range(taps):
-        # Each call advances a pool, so all but the last get a copy.
+        # A call with `slots` updates the pool in place, so all calls but the last get a copy.
         needs_copy = placement.get("slots") is not None and tap < taps - 1
         start = state.clone() if needs_copy and state is not None else state
         weight = one_hot[tap].repeat(x.shape[2], 1)

@@ -31,9 +31,11 @@ class GatedDeltaNet2(Layer):
     """Three convolutions, the delta rule with gates for each channel, and a gated norm.
 
     Args:
-        allow_neg_eigval: Doubles the erase gate.
+        allow_neg_eigval: Doubles the erase gate, to the range (0, 2), so that the state's
+            transition can have negative eigenvalues.
         gate: The activation of the output's gate.
-        conv_padding: What comes before a sequence that has no state: zeros, or its first token.
+        conv_padding: What the convolutions see before the start of a sequence that has no state:
+            zeros, or copies of its first token.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class GatedDeltaNet2(Layer):
         self.o_proj = nn.Linear(values, hidden_size, bias=False, **factory)
 
     def reset_parameters(self) -> None:
-        """Draws the layer's own parameters again. Each submodule resets its own."""
+        """Initializes the parameters outside the submodules. Each submodule resets its own."""
         self.initialize(
             A_log=uniform_like(self.A_log, 1, 16).log(),
             dt_bias=step_biases(self.dt_bias, least=0.001, most=0.1, floor=1e-4),

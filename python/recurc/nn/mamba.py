@@ -22,8 +22,9 @@ from recurc.nn.common import (
 from recurc.nn.convolution import convolve, depthwise
 from recurc.ops import Mamba3State
 
-#: An infinite rate times a step size of zero would be NaN. A rate of exp(80) leaves room in f32 for
-#: its gradient, and already gives a decay of zero for any step size above 2e-33.
+#: `A_log` is clamped to this, so that the decay rate exp(A_log) stays finite: an infinite rate
+#: times a step size of zero would be NaN. A rate of exp(80) leaves room in f32 for its gradient,
+#: and already gives a decay of zero for any step size above 2e-33.
 LARGEST_A_LOG = 80.0
 
 
@@ -40,7 +41,9 @@ def decay_rates(a_log: Tensor) -> Tensor:
 class StepProjection(nn.Linear):
     """Mamba-1's `dt_proj`, whose bias sets the initial step sizes.
 
-    It draws that bias itself, so the modules of a layer may be reset in any order.
+    It initializes that bias in its own `reset_parameters`, rather than leaving that to the layer,
+    so the modules of a layer may be reset in any order. `steps` are the `least`, `most` and `floor`
+    of `step_biases`.
     """
 
     def __init__(
@@ -91,7 +94,7 @@ class Mamba1(Layer):
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def reset_parameters(self) -> None:
-        """Sets the layer's own parameters again. Each submodule resets its own."""
+        """Initializes the parameters outside the submodules. Each submodule resets its own."""
         one_to_n = at_least_f32(torch.ones_like(self.A_log)).cumsum(-1)
         self.initialize(A_log=one_to_n.log(), D=torch.ones_like(self.D))
 
@@ -147,7 +150,9 @@ class Mamba2(Layer):
         divide(heads, ngroups, "heads / ngroups")
         self.d_model, self.heads, self.groups, self.dt_limit = d_model, heads, ngroups, dt_limit
         self.gates_last = rmsnorm and norm_before_gate
+        # The widths of x, B and C, which go through the convolution together.
         self.mixed = [inner, ngroups * d_state, ngroups * d_state]
+        # How the output of `in_proj` splits into z, the convolution's input, and dt.
         self.widths = [inner, sum(self.mixed), heads]
         self.A_init_range = A_init_range
         self.steps = dt_min, dt_max, dt_init_floor
@@ -163,7 +168,7 @@ class Mamba2(Layer):
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def reset_parameters(self) -> None:
-        """Sets the layer's own parameters again. Each submodule resets its own."""
+        """Initializes the parameters outside the submodules. Each submodule resets its own."""
         self.initialize(
             dt_bias=step_biases(self.dt_bias, *self.steps),
             A_log=uniform_like(self.A_log, *self.A_init_range).log(),
@@ -190,13 +195,13 @@ class Mamba2(Layer):
 
 
 class Mamba3(Layer):
-    """Mamba-3 with one input and one output for each head.
+    """Mamba-3 in its single-input single-output (SISO) version.
 
     Args:
         a_activation: What makes the decay's rate positive: softplus, or "heavy_tail", which is
             1 + a for a ≥ 0 and 1 / (1 - a) otherwise. Both are in use, and weights trained
             with one do not suit the other, so there is no default.
-        rope_fraction: The share of the state's entries that turn.
+        rope_fraction: The fraction of the `d_state` channels that the rotary embedding rotates.
         is_outproj_norm: Adds a norm for each head, before the gate.
     """
 
@@ -233,6 +238,7 @@ class Mamba3(Layer):
         self.a_activation, self.A_floor = a_activation, A_floor
         self.steps = dt_min, dt_max, dt_init_floor
         keys = ngroups * d_state
+        # How the output of `in_proj` splits into z, x, B, C, dt, the decay rate, trap and angles.
         self.widths = [inner, inner, keys, keys, heads, heads, heads, angles]
         factory = Factory(device=device, dtype=dtype)
         self.in_proj = nn.Linear(d_model, sum(self.widths), bias=False, **factory)
@@ -247,7 +253,7 @@ class Mamba3(Layer):
         self.out_proj = nn.Linear(inner, d_model, bias=False, **factory)
 
     def reset_parameters(self) -> None:
-        """Sets the layer's own parameters again. Each submodule resets its own."""
+        """Initializes the parameters outside the submodules. Each submodule resets its own."""
         self.initialize(
             dt_bias=step_biases(self.dt_bias, *self.steps),
             B_bias=torch.ones_like(self.B_bias),

@@ -1,4 +1,4 @@
-"""The functions of `fla`. Tensors are [B, T, H, ...], and each returns `(out, final_state)`."""
+"""Drop-ins for `fla`. The recurrences take [B, T, H, ...] and return `(out, final_state)`."""
 
 from recurc.compat.fla.conv import causal_conv1d
 from recurc.compat.fla.delta import (

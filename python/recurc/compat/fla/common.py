@@ -19,10 +19,11 @@ Result = tuple[Tensor, Tensor | None]
 
 
 def is_v_first(state_v_first: bool, kwargs: dict[str, Any], *, strict: bool = False) -> bool:
-    """Whether states are [V, K]. It reads the keywords that fla leaves out of its signatures.
+    """Whether states are laid out as [V, K] rather than [K, V].
 
-    Models pass on many keywords that are meant for attention. Most of fla's functions ignore
-    those, and the `strict` ones reject them.
+    This also checks and removes the keywords that fla accepts only through `**kwargs`. Models pass
+    on many other keywords that are meant for attention. Most of fla's functions ignore those;
+    `strict` is for the ones that reject them.
     """
     if kwargs.pop("head_first", False):
         refuse(head_first=True)
@@ -48,7 +49,10 @@ def run(
     cu_seqlens: Tensor | None,
     **options: Any,
 ) -> Result:
-    """Calls a built-in whose inputs start with q, k and v, and whose state is [K, V]."""
+    """Calls a built-in with fla's conventions for the state's layout and the output's dtype.
+
+    The built-in's inputs must start with q, k and v, and its state must be [K, V].
+    """
     _, k, v, *_ = inputs
     check_state_size(k.shape[-1], v.shape[-1], *inputs, initial_state)
     if initial_state is not None and v_first:

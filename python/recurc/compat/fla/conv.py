@@ -1,4 +1,4 @@
-"""fla's short convolution."""
+"""The drop-in for fla's short causal convolution."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def causal_conv1d(
 ) -> Result:
     """x is [B, T, D], and a state [B, D, W]. The residual is added last.
 
-    The backends compute the same, except that "cuda" also reads the keyword `seq_idx`.
+    Every `backend` gives the same result, except that "cuda" also reads the keyword `seq_idx`.
     """
     refuse(cp_context=cp_context)
     if backend not in ("triton", "cuda", "mix"):
@@ -42,7 +42,7 @@ def causal_conv1d(
         raise ValueError("'seq_idx' needs backend='cuda' and no 'initial_state'; use 'cu_seqlens'")
     tokens = x.flatten(2) if x.ndim > 3 else x
     if initial_state is None and output_final_state:
-        # A state of W columns asks for a final one of W columns, rather than W - 1.
+        # fla's final state has W columns. recurc's has W - 1, unless the initial state has W.
         sequences = x.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
         initial_state = x.new_zeros(sequences, *weight.shape)
     if seq_idx is None:

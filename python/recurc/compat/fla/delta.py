@@ -1,6 +1,7 @@
-"""fla's delta rules: the gated delta rule, KDA and GDN-2.
+"""Drop-ins for fla's delta rules: the gated delta rule, KDA and GDN-2.
 
-As in fla, the chunked functions return the type of q, and the recurrent ones that of v.
+As in fla, the output of a `chunk_` function has the dtype of q, and that of a `fused_recurrent_`
+function has the dtype of v.
 """
 
 from typing import Any
@@ -17,9 +18,11 @@ from recurc.shortcut import with_shortcuts
 def _gate_options(
     g: Tensor, is_raw: bool, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
 ) -> dict[str, Any]:
-    """The options that turn a raw gate into a log decay. fla reads none of them for any other.
+    """The options that make the kernel turn a raw gate into a log decay.
 
-    fla indexes the two parameters as flat memory, so models keep them in shapes like [1, 1, H, 1].
+    If g is not raw, it is already a log decay, and fla ignores the other arguments. fla indexes
+    `A_log` and `dt_bias` as flat memory, so models keep them in shapes like [1, 1, H, 1], which are
+    reshaped here.
     """
     if not is_raw:
         return {}
@@ -37,6 +40,7 @@ def _check_safe_gate(safe_gate: bool, is_raw: bool, lower_bound: float | None) -
 
 
 def _beta(beta: Tensor, is_raw: bool, is_doubled: bool) -> Tensor:
+    """Applies the sigmoid to a raw beta, and doubles it for `allow_neg_eigval`."""
     if beta.ndim == 4:
         raise NotImplementedError("recurc does not support a 'beta' for each value channel")
     if is_doubled and not is_raw:
@@ -130,7 +134,7 @@ def fused_recurrent_gated_delta_rule(
     if gk is not None:
         g = g.float()
         if gate:
-            # The activation applies to g alone, so it cannot wait for the kernel.
+            # The activation applies to g before gk is added, so the kernel cannot do it.
             shifted = g if dt_bias is None else g + gate["dt_bias"]
             g, gate = -gate["a_log"].float().exp() * softplus(shifted), {}
         g = g[..., None] + gk

@@ -1,4 +1,7 @@
-"""fla's diagonal-plus-low-rank delta rule, and RWKV-7, which is a case of it."""
+"""Drop-ins for fla's diagonal-plus-low-rank delta rule, and for RWKV-7, which is a case of it.
+
+There is no built-in for this recurrence, so its step is written in PyTorch and run by `scan`.
+"""
 
 from typing import Any
 

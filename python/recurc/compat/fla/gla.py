@@ -1,4 +1,4 @@
-"""fla's gated linear attention. The output has the type of q."""
+"""Drop-ins for fla's gated linear attention. The output has the dtype of q."""
 
 from typing import Any
 

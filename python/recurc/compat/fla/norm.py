@@ -1,4 +1,4 @@
-"""fla's gated norm, which models import beside the delta rules."""
+"""The drop-in for fla's gated RMS norm, which models import along with the delta rules."""
 
 from typing import Any
 

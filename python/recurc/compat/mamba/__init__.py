@@ -1,4 +1,4 @@
-"""The functions of `mamba_ssm`."""
+"""Drop-ins for the functions of `mamba_ssm`."""
 
 from recurc.compat.mamba.mamba1 import mamba_inner_fn, selective_scan_fn
 from recurc.compat.mamba.mamba2 import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined

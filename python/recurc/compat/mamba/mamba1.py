@@ -1,4 +1,4 @@
-"""The functions of `mamba_ssm` for Mamba-1. Time is the last axis."""
+"""Drop-ins for the Mamba-1 functions of `mamba_ssm`. Time is the last axis."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from recurc.nn.common import rms_norm
 
 
 def _grouped(matrix: Tensor, u: Tensor) -> Tensor:
-    """B or C as [B, G, N, T]. A constant one has a group for each channel."""
+    """The matrix B or C as [B, G, N, T]. A constant [D, N] one gets a group for each channel."""
     if matrix.ndim == 2:
         return matrix[None, ..., None].expand(u.shape[0], -1, -1, u.shape[-1])
     return matrix.unsqueeze(1) if matrix.ndim == 3 else matrix
@@ -39,6 +39,7 @@ def selective_scan_fn(
     if B.shape[1] != C.shape[1]:
         groups = math.lcm(B.shape[1], C.shape[1])
         B, C = (x.repeat_interleave(groups // x.shape[1], 1) for x in (B, C))
+    # Choose the layout that matches u's memory, so that the output is laid out like u.
     if u.stride(1) == 1:
         out, state = ops.selective_scan(
             u.mT,
@@ -84,8 +85,9 @@ def mamba_inner_fn(
 ) -> Tensor:
     """Mamba-1 after its input projection. xz is [B, 2 D, T].
 
-    A B or C that is not given is projected from the convolution's output, and only then takes its
-    bias. `checkpoint_lvl` only chooses what the original saves for its backward pass.
+    If `B` or `C` is None, it is projected from the convolution's output. `B_proj_bias` and
+    `C_proj_bias` apply only in that case. `checkpoint_lvl` is unused: it only chooses what the
+    original saves for its backward pass.
     """
     if A.is_complex():
         raise NotImplementedError("recurc does not support a complex 'A'")

@@ -1,4 +1,4 @@
-"""The functions of `mamba_ssm` for Mamba-2. `chunk_size` cannot change a result, and is unused."""
+"""Drop-ins for the Mamba-2 functions of `mamba_ssm`. `chunk_size` is accepted and unused."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from recurc.nn.common import rms_norm
 
 
 class _Scan(NamedTuple):
-    """The arguments of `ops.ssd`, apart from the state and the sequences."""
+    """The arguments of `ops.ssd`, apart from the state and `cu_seqlens`."""
 
     x: Tensor
     dt: Tensor
@@ -37,9 +37,11 @@ class _Scan(NamedTuple):
         return self._replace(x=x, dt=dt, b=b, c=c, z=z)
 
     def run_with_resets(self, state: Tensor | None, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Keeps sequences apart without counting them, by a decay of zero at each later start.
+        """Scans packed sequences without `cu_seqlens`, for when they cannot be counted.
 
-        `ops.ssd` derives its decay from Δ, so this is `ops.gla` with q = c, k = b and v = Δ x.
+        A decay of zero at the start of each sequence but a row's first resets the state. `ops.ssd`
+        derives its decay from Δ and cannot be given one, so this calls `ops.gla` with q = c, k = b
+        and v = Δ x.
         """
         delta = self.dt.float() if self.dt_bias is None else self.dt.float() + self.dt_bias
         delta = (softplus(delta) if self.dt_softplus else delta).clamp(*self.dt_limit)
@@ -84,9 +86,10 @@ def mamba_chunk_scan_combined(
 ) -> Any:
     """x is [B, T, H, P], and B and C are [B, T, G, N].
 
-    As in the original, only `seq_idx` keeps sequences apart, and `initial_states` belongs to
-    sequence 0. `cu_seqlens` only says which states `return_varlen_states` gives. It may hold empty
-    sequences, and leave out padding. Those states have the type of C, and the final ones are f32.
+    As in the original, only `seq_idx` keeps sequences apart, and `initial_states` applies only to
+    the sequence whose `seq_idx` is 0. `cu_seqlens` is read only with `return_varlen_states`, to say
+    which sequences' final states to return. It may include empty sequences, and leave out padding.
+    Those states have the dtype of C, while those of `return_final_states` are f32.
     """
     check_state_size(x.shape[-1], B.shape[-1], x, dt, A, B, C, dt_bias, initial_states)
     if not return_varlen_states:

@@ -1,4 +1,4 @@
-"""The functions of `mamba_ssm` for Mamba-3."""
+"""The drop-in for the Mamba-3 function of `mamba_ssm`."""
 
 from collections.abc import Sequence
 from typing import Any

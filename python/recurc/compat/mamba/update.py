@@ -1,4 +1,4 @@
-"""The decode step that Mamba-1 and Mamba-2 share in `mamba_ssm`."""
+"""The drop-in for the decode function that Mamba-1 and Mamba-2 share in `mamba_ssm`."""
 
 import math
 
@@ -26,9 +26,10 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
 ) -> Tensor:
-    """One token. The state, [B, D, N] or [B, H, P, N], changes in place, and no gradient passes.
+    """Decodes one token, and updates the state, [B, D, N] or [B, H, P, N], in place.
 
-    With `state_batch_indices` the state is a pool, and a negative index is padding.
+    With `state_batch_indices` the state is a pool of state slots, and a negative index marks
+    padding. This is not differentiable.
     """
     if torch.is_grad_enabled():
         with torch.no_grad():
@@ -38,7 +39,8 @@ def selective_state_update(
     slots, batch = Slots(state_batch_indices), x.shape[0]
     # B and C become [B, T = 1, G, N].
     B, C = (y.unsqueeze(1) if y.ndim == 3 else y[:, None, None] for y in (B, C))
-    # Mamba-2 passes what is the same for a whole head with strides of zero.
+    # Mamba-2 has one A, dt and dt_bias for each head, and passes them expanded over the head's
+    # channels. So strides of zero identify it, and it can use `ops.ssd`.
     if (
         (state.ndim, x.ndim, dt.ndim) == (4, 3, 3)
         and A.stride()[1:] == (0, 0)
@@ -61,7 +63,7 @@ def selective_state_update(
         )
         return out.squeeze(1)
 
-    # Otherwise it is Mamba-1, with the heads' channels side by side.
+    # Otherwise run it as Mamba-1, with any heads flattened into the channel axis.
     shape = (batch, *state.shape[1:-1])
     if state.ndim == 4:
         _, heads, width, _ = state.shape
