@@ -1,4 +1,18 @@
-"""Write one token's step, and get chunked forward, backward and decode kernels for it."""
+"""Write one token's step, and get chunked forward, backward and decode kernels for it.
+
+The entry points are `scan` (your own step, as a PyTorch function), `ops` (the built-in
+recurrences), `load` (a spec or a compiled bundle from a file), `nn` (whole layers) and `compat`
+(drop-ins for `fla`, `mamba_ssm` and `causal_conv1d`). A *spec* is a recurrence written in the `rec`
+MLIR dialect. `scan` makes one by tracing the step; see `recurc.trace`.
+
+A call reaches its kernels through these modules, from top to bottom:
+
+    shortcut   Replays a known launch directly, to keep the host time of a decode low.
+    operator   Checks the arguments, and chooses a plain, in-place or context-parallel call.
+    library    The PyTorch custom ops, with their autograd and fake implementations.
+    launch     Compiles for the given tensors, allocates the outputs and launches.
+    _native    The binding of the C API of the compiler and the runtime.
+"""
 
 from recurc import _native, compat, nn, ops
 from recurc.launch import SerialWarning

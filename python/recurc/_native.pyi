@@ -1,3 +1,5 @@
+"""Types of the extension module in `python/Binding.cpp`, which wraps the C API of `recurc.h`."""
+
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 

@@ -1,4 +1,8 @@
-"""Runs a spec on real tensors. Autograd and tracing are left to the callers."""
+"""Compiles a spec for the tensors of a call, allocates its outputs and launches its kernels.
+
+This is the lowest layer in Python. Autograd and tracing are handled by its callers. A *launch* is
+one call into the runtime, which runs every stage (kernel) of the compiled plan.
+"""
 
 import functools
 import json
@@ -21,10 +25,15 @@ DTYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+#: The C API's numbers for the backends. A *place* is a pair of a backend and a device index.
 CPU, CUDA, VULKAN = range(3)
+#: With the form "auto", a forward call decodes if it averages at most this many tokens a sequence.
 MAX_DECODE_TOKENS = 4
+#: A cache of launches is cleared when it is this full, since each new length adds an entry.
 MAX_CACHED_LAUNCHES = 1024
 
+#: A tensor as the runtime takes it: name, address, dtype, shape, strides and place. Empty strides
+#: mean that it is contiguous.
 View = tuple[str, int, str, tuple[int, ...], tuple[int, ...], tuple[int, int]]
 
 
@@ -33,39 +42,48 @@ class SerialWarning(UserWarning):
 
 
 class Request(NamedTuple):
-    """All that tells one launch from another, beside its tensors."""
+    """Everything that determines a launch, apart from its tensors. It is part of the cache key."""
 
-    #: Options of the spec, and sizes that no tensor gives.
+    #: By name, the spec's options, and any axis size that cannot be read from a tensor.
     values: tuple[tuple[str, bool | float], ...]
+    #: The names of the outputs to compute. In a backward pass they are "grad_NAME".
     outputs: tuple[str, ...]
+    #: From `Settings.text`.
     settings: str
     is_backward: bool = False
     #: Each final state is written over the initial one.
     is_in_place: bool = False
+    #: `Slots.pad` and `Slots.every`.
     pad: int = -1
     every: int = 0
+    #: Lets matrix products use 16-bit operands even if no output has a time axis.
     is_narrow: bool = False
 
 
 class Launch(NamedTuple):
+    """A compiled plan, bound to the shapes and strides of its tensors but not their addresses."""
+
     bound: _native.BoundLaunch
     workspace_bytes: int
     device: torch.device
-    #: The shape and type of each output, or the name of the input that it overwrites.
+    #: The shape and dtype of each output, or the name of the input that it overwrites.
     outputs: list[tuple[list[int], torch.dtype] | str]
-    #: The Vulkan device that takes copies of the tensors, if one does.
+    #: With `backend="vulkan"`, the place of the device that the CPU tensors are copied to.
     vulkan: tuple[int, int] | None
 
     def start(self, addresses: list[int]) -> None:
+        """Runs on PyTorch's current stream, given the inputs' and then the outputs' addresses."""
         bound, size, device, *_ = self
         workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        # The public way to the stream takes longer than the launch.
+        # `torch.cuda.current_stream()` would take longer than the launch itself.
         stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
         bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
 
 
 class LaunchLog(threading.local):
-    #: Unless it is None, it takes the runner, the launch, the inputs and the outputs of each.
+    """Lets `recurc.shortcut` see which launches a function makes on this thread."""
+
+    #: While this is a list, each launch appends `(runner, launch, inputs, outputs)` to it.
     launches: list[Any] | None = None
 
 
@@ -74,6 +92,7 @@ launch_log = LaunchLog()
 
 @functools.cache
 def vulkan_device() -> tuple[int, int]:
+    """The place of the first Vulkan device, preferring hardware to a software implementation."""
     found = json.loads(_native.devices())
     usable = [(x["software"], x["index"]) for x in found["devices"] if x["backend"] == "vulkan"]
     if not usable:
@@ -82,6 +101,10 @@ def vulkan_device() -> tuple[int, int]:
 
 
 def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
+    """Checks a tensor's dtype and device, and describes it for the runtime.
+
+    With `vulkan`, this describes the copy that will be made on that device, and has no address.
+    """
     if x.dtype not in DTYPES:
         raise TypeError(f"'{name}' is {x.dtype}; expected float32, bfloat16 or float16")
     if x.device.type not in (("cpu",) if vulkan else ("cpu", "cuda")) or (
@@ -97,7 +120,10 @@ def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
 def run_on_vulkan(
     launch: Launch, place: tuple[int, int], inputs: list[Tensor], outputs: list[Tensor]
 ) -> None:
+    """Copies CPU tensors to a Vulkan device, launches there, and copies the outputs back."""
+
     def device_copy(x: Tensor, is_read: bool) -> _native.Buffer:
+        # The copy keeps the strides, so it spans from the first element to the last, gaps included.
         extent = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
         buffer = _native.Buffer(place, extent * x.element_size() if x.numel() else 0)
         if is_read and x.numel():
@@ -105,7 +131,8 @@ def run_on_vulkan(
         return buffer
 
     buffers = {id(x): device_copy(x, is_read=True) for x in inputs}
-    # Offsets and slots can mark padding, which a version 1 bundle's Vulkan kernels leave unwritten.
+    # `cu_seqlens` and slots can mark tokens as padding, whose outputs must be zero. The Vulkan
+    # kernels of a version 1 bundle leave those unwritten, so such a call uploads zeroed outputs.
     has_indices = not all(x.is_floating_point() for x in inputs)
     for x in outputs:
         if id(x) not in buffers:
@@ -118,20 +145,29 @@ def run_on_vulkan(
 
 
 class Runner:
+    """Runs one spec, and caches a `Launch` for each request and layout of the tensors.
+
+    Args:
+        warns: Whether to give a `SerialWarning` when the compiler cannot chunk the spec.
+    """
+
     def __init__(self, spec: _native.Spec, warns: bool) -> None:
         described = json.loads(spec.interface())
         if described is None:
             raise ValueError("this IR is below the chunk level; load the spec that it came from")
         self.spec, self.interface, self.warns = spec, Interface(described), warns
+        #: The number of launches so far.
         self.count = 0
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._remarks: set[str] = set()
 
     def run(self, tensors: Tensors, request: Request) -> list[Tensor]:
+        """Launches, compiling first if needed. Returns the tensors named by `request.outputs`."""
         addresses = [x.data_ptr() for x in tensors.values()]
         key = (
             request,
             *tensors,
+            # Kernels are specialized on alignment, up to the 16 bytes of the widest vector load.
             *[address & 15 for address in addresses],
             *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors.values()],
         )
@@ -156,7 +192,7 @@ class Runner:
         return outputs
 
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
-        """The inputs, then the outputs, for the library."""
+        """The views of the inputs and then of the outputs, and the config to compile them with."""
         settings = Settings.parse(request.settings)
         vulkan = vulkan_device() if settings.backend == "vulkan" else None
         views = [view_of(name, x, vulkan) for name, x in tensors.items()]
@@ -175,7 +211,8 @@ class Runner:
         is_short = sizes["T"][0] <= MAX_DECODE_TOKENS * sequences and not request.is_backward
         decodes = is_short and (settings.form, settings.chunk) == ("auto", 0)
         if any(x["history_of"] for x in self.interface.features.values()):
-            # A convolution has one form, whatever the scans around it are asked to take.
+            # Only a convolution has a history axis. It has a single form, so it ignores the form,
+            # chunk and segments that `configure` sets for the scans in the same model.
             config.chunk(0).segments(0)
         else:
             config.form(FORMS.index("decode" if decodes else settings.form))
@@ -188,6 +225,7 @@ class Runner:
         return views, config
 
     def _prepare(self, tensors: Tensors, request: Request) -> Launch:
+        """Compiles the plan, or loads it from the cache, and binds it to the tensors' layouts."""
         views, config = self.describe(tensors, request)
         kernel = self.spec.prepare(views, config)
         plan = json.loads(kernel.plan())
@@ -202,6 +240,7 @@ class Runner:
                 stacklevel=1,
             )
         types = {name: dtype for dtype, name in DTYPES.items()}
+        # `describe` gives strides only to the outputs that overwrite an input.
         outputs: list[tuple[list[int], torch.dtype] | str] = [
             name.removeprefix("final_") if strides else (list(shape), types[dtype])
             for name, _, dtype, shape, strides, _ in views[len(tensors) :]

@@ -1,4 +1,12 @@
-"""Makes a spec known to PyTorch, as three custom ops: NAME, NAME_backward and NAME_inplace."""
+"""Registers a spec with PyTorch as three custom ops in `torch.ops.recurc`.
+
+- NAME is the forward pass.
+- NAME_backward computes the gradients of the inputs. It recomputes what it needs from the inputs,
+  so autograd saves nothing else.
+- NAME_inplace is the forward pass on a pool of state slots, which it mutates.
+
+Each op has a fake implementation too, so that `torch.compile` and `torch.export` can trace it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -18,7 +26,7 @@ NO_GRADIENTS_IN_PLACE = (
     "'slots' updates a pool in place, which has no gradients; "
     "call it under torch.no_grad(), or pass plain states"
 )
-#: PyTorch's dispatcher takes no op with more.
+#: PyTorch's dispatcher does not support an op with more arguments than this.
 MAX_OP_ARGUMENTS = 64
 
 _library = torch.library.Library("recurc", "FRAGMENT")
@@ -45,11 +53,14 @@ class _Node(torch.autograd.Function):
 
 
 def _register_autograd(op: OpOverload, differentiate: Callable[..., Any] | None) -> None:
-    """As `torch.library.register_autograd`, which drops forward-mode tangents without a word.
+    """Registers an op's autograd kernel, which raises an error for forward-mode AD.
+
+    `torch.library.register_autograd` is not used, because it silently drops forward-mode tangents.
 
     Args:
         differentiate: Takes the op's inputs, whether each needs a gradient, and the gradients of
-            its outputs. It is None for an op that updates a pool.
+            its outputs, and returns the gradients of the inputs. It is None for the in-place op,
+            which cannot be differentiated.
     """
     # Profiles and anomaly reports show a node by the name of its class.
     node: Any = type(op.name().replace("::", "_"), (_Node,), {})
@@ -80,12 +91,22 @@ def _refuse_tangents(inputs: Sequence[Any]) -> None:
 
 
 class CustomOps:
-    """Each takes the spec's inputs, `cu_seqlens`, its options, the settings, and then its own."""
+    """Defines and implements the three custom ops of one spec.
+
+    The ops start with the same arguments: the spec's inputs, `cu_seqlens`, the spec's options, and
+    the settings as text. Each then has a few of its own.
+
+    Args:
+        has_plain_names: Whether the spec's names are known to be valid in an op's schema, as those
+            of the built-ins are. Otherwise the arguments are called arg0, arg1 and so on.
+    """
 
     def __init__(self, name: str, runner: Runner, has_plain_names: bool) -> None:
         self.runner, self.interface = runner, runner.interface
         inputs, options = self.interface.inputs, self.interface.options
+        #: The tensor arguments in schema order, with the required ones first.
         self.names = [*sorted(inputs, key=lambda x: inputs[x]["optional"]), "cu_seqlens"]
+        #: How many arguments the three ops have in common.
         self.common_count = len(self.names) + len(options) + 1
         self.token_outputs = [x for x in self.interface.outputs if x in self.interface.with_tokens]
         # The backward op adds the outputs' gradients and `wanted`; the in-place op the slots,
@@ -98,6 +119,7 @@ class CustomOps:
                 "more than fit an op of PyTorch; join some tensors along a feature axis"
             )
 
+        # `own` declares the arguments that only this op has.
         def schema(own: str, mutates: bool = False) -> str:
             kinds = []
             for index, x in enumerate(self.names):
@@ -147,7 +169,7 @@ class CustomOps:
         _register_autograd(self.inplace, None)
 
     def arguments(self, tensors: Tensors, options: Options, settings: str) -> list[Any]:
-        """Those that all three ops start with."""
+        """The positional arguments that all three ops start with."""
         return [
             *[tensors.get(name) for name in self.names],
             *[options.get(name) for name in self.interface.options],
@@ -157,7 +179,11 @@ class CustomOps:
     def _unpack(
         self, arguments: Sequence[Any], *defaults: Any
     ) -> tuple[Tensors, dict[str, bool | float], str, list[Any]]:
-        """PyTorch leaves out the last arguments where they have their defaults."""
+        """Splits an op's arguments into tensors, options, settings and the op's own arguments.
+
+        The dispatcher leaves out trailing arguments that have their default values, so those are
+        filled in. `defaults` are the defaults of the op's own arguments.
+        """
         all_defaults: list[Any] = [*[None] * (self.common_count - 1), "", *defaults]
         full = [*arguments, *all_defaults[len(arguments) :]]
         tensors = {name: x for name, x in zip(self.names, full, strict=False) if x is not None}
@@ -172,7 +198,7 @@ class CustomOps:
     def run(
         self, tensors: Tensors, options: Options, wanted: tuple[str, ...], settings: str
     ) -> list[Tensor]:
-        """The forward op, without the dispatcher."""
+        """What the forward op does. Calling this directly bypasses the dispatcher and autograd."""
         request = Request(tuple(options.items()), wanted, settings)
         refuse_unused(self.runner, tuple(tensors), request.values)
         return self.runner.run(tensors, request)
@@ -180,7 +206,8 @@ class CustomOps:
     def _fake_forward(self, *arguments: Any) -> list[Tensor]:
         tensors, options, _, (final_state,) = self._unpack(arguments, True)
         wanted = self.interface.wanted(options, final_state)
-        # One tensor on the meta device sends the whole call here.
+        # The dispatcher comes here if any one tensor is on the meta device. Without this check, a
+        # call that mixes meta and real tensors could return uninitialized memory.
         first, *others = tensors
         for name in others:
             if tensors[name].device != tensors[first].device:
@@ -200,7 +227,11 @@ class CustomOps:
         )
 
     def _inplace_results(self, results: list[Tensor], arguments: Sequence[Any]) -> Any:
-        """The in-place op returns each output with tokens. One that is switched off is empty."""
+        """Arranges results as the in-place op's schema declares them.
+
+        The schema has a fixed result for each output with a time axis, so an output that a flag has
+        switched off is returned as an empty tensor.
+        """
         tensors, options, _, _ = self._unpack(arguments)
         found = dict(zip(self.interface.wanted(options, False), results, strict=True))
         first = next(iter(tensors.values()))
@@ -212,13 +243,14 @@ class CustomOps:
     def run_in_place(
         self, tensors: Tensors, options: Options, settings: str, pad: int, every: int
     ) -> list[Tensor]:
-        """The in-place op, without the dispatcher. Returns the outputs that have tokens."""
+        """What the in-place op does, without the dispatcher. Returns the per-token outputs."""
         wanted = self.interface.wanted(options, False)
         states = [name for name in tensors if is_state(name)]
         outputs = (*wanted, *[f"final_{name}" for name in states])
         request = Request(tuple(options.items()), outputs, settings, False, True, pad, every)
         refuse_unused(self.runner, tuple(tensors), request.values)
         results = self.runner.run(tensors, request)
+        # Tell autograd that the pools have changed, as any in-place op must.
         torch.autograd.graph.increment_version(results[len(wanted) :])
         return results[: len(wanted)]
 
@@ -227,11 +259,13 @@ class CustomOps:
         return self._inplace_results(self._fake_forward(*padded, False), arguments)
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
+        """Returns the gradients of the inputs that `wanted` names, separated by spaces."""
         outputs = self.interface.outputs
         tensors, options, settings, (*given, wanted) = self._unpack(
             arguments, *[None] * len(outputs), ""
         )
-        # The gradient of a sum has strides of zero, which would take a slow kernel of its own.
+        # The gradient of `out.sum()` is an expanded tensor with strides of zero. Passing it as it
+        # is would compile a separate, slower kernel for that layout.
         tensors |= {
             f"grad_{name}": x.contiguous()
             for name, x in zip(outputs, given, strict=True)
@@ -249,6 +283,7 @@ class CustomOps:
     def _differentiate(
         self, arguments: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
+        """The autograd formula of the forward op: one call of the backward op."""
         if all(x is None for x in gradients):
             return [None] * len(needs)
         tensors, options, settings, (final_state,) = self._unpack(arguments, True)

@@ -1,7 +1,8 @@
-"""Tells whether PyTorch is watching calls.
+"""Tells whether PyTorch is tracing or transforming the current thread's calls.
 
-A kernel that is launched directly is invisible to it: a tracer would record only the `torch.empty`
-of each output. A watched call must therefore go through the custom ops.
+recurc launches kernels directly where it can, since that is faster than the dispatcher. But such a
+launch is invisible to PyTorch: a tracer would record only the `torch.empty` of each output. So a
+call that is being observed must go through the custom ops.
 """
 
 import torch
@@ -13,7 +14,7 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def _has_function_mode() -> bool:
-    """`torch.set_default_device` is a mode too, but it changes only where new tensors go."""
+    """Whether a function mode is on, apart from the harmless one of `torch.set_default_device`."""
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 

@@ -1,4 +1,8 @@
-"""A spec as a differentiable function of tensors."""
+"""`Operator`, a spec as a differentiable function of tensors, and `load`, which makes one.
+
+An operator checks its arguments and routes each call: straight to the launch if PyTorch need not
+see it, through the custom ops if it does, or to `recurc.parallel` if the tokens span ranks.
+"""
 
 import hashlib
 import json
@@ -22,12 +26,17 @@ from recurc.slots import Slots
 if TYPE_CHECKING:
     from recurc.parallel import ContextParallel
 
+#: The C API's numbers for two levels of IR: the chunked form, and the final code.
 CHUNK_LEVEL, CODE_LEVEL = 1, 4
 _PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _can_skip_dispatch(tensors: Tensors) -> bool:
-    """Whether nothing in PyTorch needs to see the call. Its dispatcher costs more than a decode."""
+    """Whether the kernels may be launched directly. The dispatcher takes longer than a decode.
+
+    They may not if a tracer has to see the call, or if a tensor's memory cannot be read as it is: a
+    subclass, a meta tensor, or a view whose negation is still pending.
+    """
     return not is_observed() and not any(
         type(x) not in _PLAIN_TENSOR_TYPES or x.is_meta or x.is_neg() for x in tensors.values()
     )
@@ -38,26 +47,31 @@ class Operator:
 
     Call it with the spec's tensors and options by name. It returns the outputs by name.
 
-    It never changes, so a copy is the same object. A pickle holds the whole spec or bundle, and
-    opens without the file.
+    An operator is immutable, so copying it gives the same object. A pickle holds the whole spec or
+    bundle, so it can be loaded without the original file.
     """
 
     def __init__(self, op_name: str, source: tuple[str, bytes] | None = None) -> None:
-        """`source` is what diagnostics call the spec, and its contents. A built-in has none."""
+        """Loads a spec, and registers its custom ops under `op_name`.
+
+        Args:
+            source: The spec's file name, for diagnostics, and its contents. It is None for a
+                built-in, which is looked up by `op_name`.
+        """
         spec = _native.Spec.load(op_name) if source is None else _native.Spec.parse(*source)
         self._source = source
-        # Mamba-1 has no chunked form, so a warning would tell nobody anything.
+        # Mamba-1 is always serial, and the user can do nothing about that, so it does not warn.
         self._runner = Runner(spec, warns=op_name != "selective_scan")
         self._ops = CustomOps(op_name, self._runner, has_plain_names=source is None)
         self._interface = self._runner.interface
 
     def __reduce__(self) -> tuple[Callable[..., "Operator"], tuple[Any, ...]]:
-        # Pickles name these two functions, so neither can move.
+        # Pickles refer to these two functions by module and name, so neither may move.
         return (load, (self.name,)) if self._source is None else (from_text, self._source)
 
     @property
     def name(self) -> str:
-        """That of its `rec.func`."""
+        """The name of the spec's `rec.func`."""
         return self._interface.name
 
     @property
@@ -73,7 +87,11 @@ class Operator:
         final_state: bool = True,
         **arguments: Tensor | bool | float | None,
     ) -> dict[str, Tensor]:
-        """Runs the operator. `recurc.ops` describes `cu_seqlens` and the three named arguments."""
+        """Runs the operator on the spec's tensors and options, and returns its outputs by name.
+
+        `recurc.ops` describes `cu_seqlens`, `slots` and `parallel`. With `final_state=False`, a
+        call without `slots` or `parallel` returns only the outputs that have a time axis.
+        """
         return self._apply(
             *self._split_arguments(arguments), slots, parallel, final_state, settings.current
         )
@@ -85,11 +103,12 @@ class Operator:
         backward: bool = False,
         **arguments: Tensor | bool | float | None,
     ) -> str:
-        """The derived form and its kernels, for these tensors.
+        """Describes the form that the compiler derives for these tensors, and its kernels.
 
         Args:
-            target: Such as "sm_90a". By default, that of the tensors' device.
-            backward: Explains the gradients of every input instead.
+            target: The target to compile for, such as "sm_90a". By default, that of the tensors'
+                device.
+            backward: Explains the backward pass instead, with a gradient for every input.
         """
         tensors, options = self._split_arguments(arguments)
         outputs = self._interface.wanted(options, True)
@@ -118,7 +137,10 @@ class Operator:
     def _split_arguments(
         self, arguments: dict[str, Any]
     ) -> tuple[Tensors, dict[str, bool | float]]:
-        """Tells tensors from options, and drops what is None."""
+        """Checks keyword arguments, and splits them into tensors and options.
+
+        Arguments that are None, and options that equal their defaults, are dropped.
+        """
         tensors, options = {}, {}
         declared = self._interface.options
         for name, x in arguments.items():
@@ -135,6 +157,7 @@ class Operator:
                     options[name] = bool(x) if declared[name]["boolean"] else float(x)
             elif x is not None:
                 raise TypeError(f"'{name}' is {type(x).__name__}; expected a Python number or bool")
+        # Required tensors come first in `names`, so the first missing one decides.
         for name in self._ops.names:
             if name in tensors:
                 continue
@@ -152,6 +175,7 @@ class Operator:
         final_state: bool,
         settings_text: str,
     ) -> Tensors:
+        """Routes a call whose arguments are already split. `ops` and `scan` call this directly."""
         is_differentiated = torch.is_grad_enabled() and any(
             x.requires_grad for x in tensors.values()
         )
@@ -178,6 +202,7 @@ class Operator:
     def _apply_in_place(
         self, tensors: Tensors, options: Options, slots: Slots, settings_text: str
     ) -> Tensors:
+        """Runs a call with `slots`. The pools themselves are returned as the final states."""
         if not isinstance(slots, Slots):
             raise TypeError(f"'slots' is {type(slots).__name__}; expected recurc.Slots")
         pools = {}
@@ -218,17 +243,18 @@ BUILTINS = (
     "gla",
     "gdn2",
 )
-#: By the name of its custom op.
+#: Every operator so far, by the name of its custom op.
 _operators = {name: Operator(name) for name in BUILTINS}
 _lock = threading.Lock()
-# Otherwise a child process could inherit the lock from a thread that is not there to release it.
+# Hold the lock across a fork. Otherwise the child could inherit it locked, from a thread that does
+# not exist there to release it.
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
 
 def from_text(name: str, text: str | bytes) -> Operator:
-    """The operator of a spec's text, or of a bundle's bytes. Diagnostics call it `name`."""
+    """The operator for a spec's text or a bundle's bytes. `name` is its file name in errors."""
     contents = text.encode() if isinstance(text, str) else text
     # A custom op can be defined only once, so equal specs share an operator.
     digest = hashlib.sha256(os.fsencode(name) + b"\0" + contents).hexdigest()

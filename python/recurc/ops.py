@@ -1,14 +1,17 @@
 """The built-in recurrences. Each returns `(out, final_state)`, and is differentiable.
 
-Each tensor has its own type, and any strides. A missing state is zero. A tensor with G heads, where
-G divides H, shares each with H / G neighbouring heads. Behind each function is the custom op
-`torch.ops.recurc.NAME`.
+The tensors of a call may have different dtypes, and any strides. A missing initial state is zero.
+In the shapes below, B is the batch, T is time, H counts heads and D counts channels. G is any
+divisor of H: each of a tensor's G heads is then shared by H / G neighbouring heads, as in
+grouped-query attention. Behind each function is the custom op `torch.ops.recurc.NAME`.
 
 They all take these by keyword:
-    cu_seqlens: Packs sequences along time. The batch is then 1, with a state for each sequence.
-        Tokens outside every sequence get zeros.
-    slots: Makes the state a pool, which is updated in place and returned. See `recurc.Slots`.
-    parallel: Says that the tokens are one rank's stretch. See `recurc.ContextParallel`.
+    cu_seqlens: The offsets of sequences that are packed along time. The batch is then 1, with a
+        state for each sequence. Tokens outside every sequence are padding, and get zeros.
+    slots: Makes the state a pool of state slots, which is updated in place and returned. See
+        `recurc.Slots`.
+    parallel: Says that the tokens are this rank's segment of longer sequences. See
+        `recurc.ContextParallel`.
 """
 
 import math
@@ -28,6 +31,8 @@ _GATED_NORM = from_text("gated_norm", files("recurc").joinpath("gated_norm.mlir"
 
 
 class Mamba3State(NamedTuple):
+    """Everything that Mamba-3 carries from one token to the next."""
+
     ssm: Tensor  #: [B, H, P, N]
     angle: Tensor  #: [B, H, R], from 0 to 2π
     k: Tensor  #: [B, H, N], the last key, biased and rotated
@@ -55,10 +60,11 @@ def causal_conv1d(
     slots: Slots | None = None,
     parallel: ContextParallel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A causal depthwise convolution, with the newest tap last, and then silu if `activation`.
+    """A causal depthwise convolution, followed by silu if `activation` is set.
 
-    x is [B, T, D], or [B, D, T] if `channels_first`; weight is [D, W]; the state is the last W - 1
-    or W inputs, [B, D, S], oldest first.
+    x is [B, T, D], or [B, D, T] if `channels_first`. weight is [D, W], and its last column
+    multiplies the current token. The state is [B, D, S]: the last S inputs, oldest first, where S
+    is W - 1 or W.
     """
     arguments = {
         "x": x,
@@ -176,10 +182,10 @@ def mamba3_siso(
     slots: Slots | None = None,
     parallel: ContextParallel | None = None,
 ) -> tuple[Tensor, Mamba3State]:
-    """Mamba-3 with one input and one output. It applies sigmoid to `trap` and tanh to `angles`.
+    """Mamba-3, single-input single-output. It applies sigmoid to `trap` and tanh to `angles`.
 
     q and k are [B, T, G, N]; v and z [B, T, H, P]; log_decay, dt and trap [B, T, H]; the biases
-    [H, N]; angles [B, T, G, R], with a G of its own.
+    [H, N]; angles [B, T, G, R], whose G may differ from that of q and k.
     """
     arguments = {
         "q": q,
@@ -228,10 +234,15 @@ def gdn2(
 ) -> tuple[Tensor, Tensor]:
     """Gated DeltaNet-2: S̄ = exp(g) S, S = S̄ + k (w v - S̄ᵀ(b k))ᵀ, and out = scale Sᵀq.
 
-    q, k, g and b are [B, T, G, K], each with a G of its own; v and w [B, T, H, V]; the state
-    [B, H, K, V]. `scale` is K^-½ by default. `qk_l2norm` scales q and k to unit length. With
-    `gate_activation`, A = exp(a_log) and x = g + dt_bias, the log decay is -A softplus(x), or
-    lower_bound · sigmoid(A x) if there is a bound. Without it, those three arguments are errors.
+    g is the log decay, b is the erase gate and w is the write gate. q, k, g and b are [B, T, G, K],
+    and each may have a different G; v and w are [B, T, H, V]; the state is [B, H, K, V].
+
+    Args:
+        scale: K^-½ by default.
+        qk_l2norm: Scales q and k to unit length first.
+        gate_activation: Treats g as a raw gate. With A = exp(a_log) and x = g + dt_bias, the log
+            decay is then -A softplus(x), or lower_bound · sigmoid(A x) if `lower_bound` is given.
+            Without this flag, passing `a_log`, `dt_bias` or `lower_bound` is an error.
     """
     arguments = {
         "q": q,
@@ -311,7 +322,7 @@ def gated_delta_rule(
     slots: Slots | None = None,
     parallel: ContextParallel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gated delta rule: `kda` with one log decay g, [B, T, G], for each head."""
+    """The gated delta rule: `kda` with one log decay for each head, so g is [B, T, G]."""
     arguments = {
         "q": q,
         "k": k,
@@ -344,7 +355,7 @@ def gla(
     slots: Slots | None = None,
     parallel: ContextParallel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Gated linear attention: `gdn2` with nothing erased, and all of v written."""
+    """Gated linear attention: S = exp(g) S + k vᵀ, which is `gdn2` with b = 0 and w = 1."""
     arguments = {
         "q": q,
         "k": k,
@@ -362,13 +373,14 @@ def gla(
 def gated_norm(
     x: Tensor, z: Tensor, weight: Tensor | None = None, *, eps: float = 1e-5, sigmoid: bool = False
 ) -> Tensor:
-    """x / rms(x) · weight · silu(z) in one kernel, which is what follows many recurrences.
+    """x / rms(x) · weight · silu(z) in one kernel: the gated norm that follows many recurrences.
 
-    It has no state, and takes none of their keywords.
+    It has no state, so it returns only its output, and takes no `cu_seqlens`, `slots` or
+    `parallel`.
 
     Args:
-        x: [B, T, H, V], as is z. Each head has a norm of its own.
+        x: [B, T, H, V], as is z. Each head is normalized separately, along V.
         weight: [G, V].
-        sigmoid: Gates by a sigmoid instead.
+        sigmoid: Gates by sigmoid(z) instead of silu(z).
     """
     return _GATED_NORM(x=x, z=z, weight=weight, eps=eps, sigmoid=sigmoid)["out"]

@@ -1,7 +1,18 @@
-"""Context parallelism: each rank holds a stretch of time, and they exchange only summaries.
+"""Context parallelism: each rank scans one segment of time, and ranks exchange only summaries.
 
-A stretch takes a state s to M s + N. Every rank finds its own M and N, gathers the others', and
-chains them into its true initial state. Backwards, the adjoint Λ at its end becomes Mᵀ Λ + N′.
+If a step is affine in its state, so is a whole segment: it takes the state s to M s + N. M is the
+segment's *transition*. N is its *contribution*, the final state that it reaches from s = 0. In the
+forward pass, each rank
+
+1. computes the M and N of its own segment,
+2. all-gathers those of the other ranks,
+3. chains those of the earlier ranks into its true initial state, such as M₂ (M₁ N₀ + N₁) + N₂ for
+   rank 3, where N₀ already includes the effect of the caller's initial state, and
+4. runs the ordinary kernels from that state.
+
+The backward pass mirrors this. A segment takes the adjoint Λ, the gradient of the state at its end,
+to Mᵀ Λ + N′ at its start, where N′ comes from the gradients of the segment's own outputs. M is kept
+from the forward pass, so only N′ is gathered.
 """
 
 import itertools
@@ -23,20 +34,27 @@ from recurc.unused import refuse_unused
 
 
 class _Segment(NamedTuple):
-    """One rank's sequences, and where its tokens are cut between them."""
+    """The tokens that one rank holds, and the sequences that they belong to."""
 
+    #: The numbers of those sequences, among the sequences of all ranks.
     sequences: range
+    #: The rank's own `cu_seqlens`, counted from its first token.
     offsets: list[int]
-    #: Whether the first started on an earlier rank, and whether the last ends on a later one.
+    #: Whether its first sequence started on an earlier rank.
     started_earlier: bool
+    #: Whether its last sequence ends on a later rank.
     ends_later: bool
 
     @property
     def passes_through(self) -> bool:
+        """Whether one sequence starts before the segment and ends after it, which needs its M."""
         return self.started_earlier and self.ends_later and len(self.sequences) == 1
 
 
 def _make_segment(offsets: list[int], start: int, end: int) -> _Segment:
+    """The segment of the tokens [start, end), given the `cu_seqlens` of all ranks together."""
+    # A rank holds the sequences that overlap its tokens. An empty sequence on the boundary between
+    # two ranks goes to the later one, and one at the very end goes to the last rank.
     held = [
         index
         for index, (first, last) in enumerate(itertools.pairwise(offsets))
@@ -48,24 +66,25 @@ def _make_segment(offsets: list[int], start: int, end: int) -> _Segment:
 
 
 def _holds_data(x: Tensor) -> bool:
-    """Meta tensors do not, nor do subclasses with a `__torch_dispatch__`, such as fake tensors."""
+    """False for meta tensors, and for subclasses with `__torch_dispatch__`, like fake tensors."""
     return not x.is_meta and not torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
 
 
 class ContextParallel:
-    """Says that each rank of a process group holds one stretch of time, in the order of the ranks.
+    """Says that each rank of a process group holds one segment of time, in the order of the ranks.
 
     Making one is a collective call. Pass it as `parallel` to operators, layers and `recurc.scan`,
     in the same order on every rank, and run the backward pass on every rank.
 
     Initial states cover all sequences, and are the same on each rank. A rank's final states are
-    those of its own `sequences`, at the end of its stretch. The gradients of parameters and initial
-    states are each rank's share, and add up to the whole.
+    those of its own `sequences`, at the end of its segment. Each rank gets only its share of the
+    gradients of parameters and initial states; the shares of all ranks add up to the whole.
 
     Args:
-        tokens: How many this rank holds; at least one.
-        group: By default, all processes.
-        cu_seqlens: Packs sequences into the tokens of all ranks together.
+        tokens: How many tokens this rank holds; at least one.
+        group: The process group. By default, all processes.
+        cu_seqlens: The offsets of packed sequences, counted over the tokens of all ranks together.
+            A sequence may cross ranks.
     """
 
     def __init__(
@@ -119,6 +138,7 @@ class ContextParallel:
         return gathered
 
     def _local_offsets(self, device: torch.device) -> Tensors:
+        """This rank's `cu_seqlens` as an extra input, or nothing if sequences are not packed."""
         if self._is_packed and device not in self._offsets:
             self._offsets[device] = torch.tensor(
                 self._own.offsets, dtype=torch.int32, device=device
@@ -127,12 +147,16 @@ class ContextParallel:
 
 
 class _StateInfo(NamedTuple):
-    """One of a spec's states. A convolution's has no transition: its M is a shift."""
+    """How one of a spec's states crosses ranks. See `recurc_spec_summary` in `recurc.h`."""
 
+    #: The names of the initial and the final state.
     input: str
     output: str
+    #: The axis along which M acts as a matrix, or "" if M multiplies elementwise.
     mixed: str = ""
+    #: If it is not zero, the state wraps around at this value, as Mamba-3's angles do at 2π.
     period: float = 0.0
+    #: Computes M. A convolution has none: its M only shifts the history by the segment's length.
     transition: Runner | None = None
 
 
@@ -142,6 +166,7 @@ _known_state_infos: "weakref.WeakKeyDictionary[Runner, list[_StateInfo]]" = (
 
 
 def _state_infos_of(runner: Runner) -> list[_StateInfo]:
+    """The spec's states, ordered so that each comes after the states that its update reads."""
     if runner not in _known_state_infos:
         interface = runner.interface
         if history := [name for name, x in interface.features.items() if x["history_of"]]:
@@ -179,13 +204,18 @@ class _Call:
             self.interface.wanted(options, True),
         )
         self.request = Request(tuple(options.items()), self.outputs, settings)
-        #: For each part, every rank's M. That of a shift is its count of tokens.
+        #: For each state, every rank's M. For a convolution, M is the number of tokens to shift by.
         self.transitions: list[Sequence[Any]] = []
+        # Select the states that can cross ranks, along the batch axis: those of the first and the
+        # last sequence if sequences are packed, and otherwise those of the whole batch.
         self.first: slice = slice(0, 1) if context._is_packed else slice(None)
         self.last: slice = slice(-1, None) if context._is_packed else slice(None)
 
     def cut(self, tensors: Tensors, start: int, end: int, rows: slice) -> Tensors:
-        """Some tokens of one sequence, with its states and their gradients."""
+        """Slices per-token tensors to [start, end) in time, and per-sequence ones to `rows`.
+
+        A tensor named "grad_NAME" is sliced like NAME.
+        """
         pieces = {}
         for name, x in tensors.items():
             own = name.removeprefix("grad_")
@@ -197,7 +227,7 @@ class _Call:
         return pieces
 
     def apply(self, info: _StateInfo, transition: Any, x: Tensor, is_transposed: bool) -> Tensor:
-        """M x, or Mᵀ x."""
+        """Applies one rank's transition to a state or an adjoint: M x, or Mᵀ x if transposed."""
         axes = self.interface.axes(info.input, self.options)
         if info.transition is None:
             position = axes.index(info.mixed) - len(axes)
@@ -205,23 +235,30 @@ class _Call:
             shift = min(transition, columns)
             joined = torch.cat([blank, x] if is_transposed else [x, blank], position)
             return joined.narrow(position, columns - shift if is_transposed else shift, columns)
+        # Build an einsum from the named axes. If M is a matrix, its last axis runs along the old
+        # state's mixed axis.
         own = info.transition.interface.axes("transition", {})
         letters = dict(zip(dict.fromkeys(own + axes), string.ascii_letters, strict=False))
         old = [own[-1] if axis == info.mixed else axis for axis in axes]
         factor, before, after = ("".join(letters[axis] for axis in x) for x in (own, old, axes))
         source, result = (after, before) if is_transposed else (before, after)
-        # In f32, autocast or PyTorch's TF32 switches would round the operands. None of them touches
-        # f64, and the product is only the size of a state.
+        # Autocast or PyTorch's TF32 switches would round f32 operands, but they never touch f64.
+        # The product is only the size of a state, so f64 costs little.
         product = torch.einsum(f"{factor},{source}->{result}", transition.double(), x.double())
         return product.to(x.dtype)
 
     def initial_states(self, tensors: Tensors) -> Tensors:
-        """The initial states of this rank's sequences, in full precision and free to change."""
+        """Copies of the initial states of this rank's sequences, in f32 or f64.
+
+        A sequence that started on an earlier rank gets zeros, which is what computing N needs.
+        `forward` later overwrites them with its true state.
+        """
         context, tokens = self.context, self.interface.sizes(tensors, self.options).get("T")
         if tokens != (self.own.offsets[-1],):
             raise ValueError(f"T is {tokens}, but this rank holds {self.own.offsets[-1]} tokens")
         missing = tuple(info.output for info in self.state_infos if info.input not in tensors)
-        # Without tokens, a final state is the initial one, whatever the spec makes that.
+        # The spec decides what a missing initial state defaults to. Running it on zero tokens
+        # returns that default as the final state.
         empty = self.cut(tensors, 0, 0, self.first)
         defaults = iter(
             self.runner.run(empty, self.request._replace(outputs=missing)) if missing else []
@@ -248,10 +285,14 @@ class _Call:
         return initial_states
 
     def summarize(self, info: _StateInfo, tensors: Tensors) -> tuple[Sequence[Any], list[Tensor]]:
-        """Every rank's M and N for its last sequence."""
+        """Computes M and N for this rank's last sequence, and returns those of every rank.
+
+        An M or N that no rank will read is sent as zeros, since all ranks must join the all-gather.
+        """
         start, end = self.own.offsets[-2:]
         sizes = self.interface.sizes(tensors, self.options)
         if info.transition is None:
+            # A convolution's final state depends only on the last few tokens.
             start = max(start, end - sizes[info.mixed][0])
         tail = self.cut(tensors, start, end, self.last)
         contribution = torch.zeros_like(tail[info.input])
@@ -279,8 +320,11 @@ class _Call:
         return self.context._gather(transition), self.context._gather(contribution)
 
     def forward(self, given: Tensors) -> tuple[Tensors, list[Tensor]]:
+        """Returns the inputs with their true initial states, for `backward`, and the outputs."""
         tensors = given | self.initial_states(given)
         dtypes = {name: self.interface.dtype_of(name, given) for name in self.outputs}
+        # The launches that compute summaries have no per-token output, whose dtype would tell the
+        # compiler that 16-bit matrix products are precise enough. So the request says it.
         is_narrow = all(
             x.itemsize == 2 for name, x in dtypes.items() if name in self.interface.with_tokens
         )
@@ -288,6 +332,8 @@ class _Call:
         for info in self.state_infos:
             transitions, contributions = self.summarize(info, tensors)
             self.transitions.append(transitions)
+            # Chain the earlier ranks. Where a new sequence starts within a rank, the carried state
+            # is dropped, and that rank's N alone is the state at its end.
             state = contributions[0]
             for rank in range(1, self.context._rank):
                 carried, state = state, contributions[rank]
@@ -300,6 +346,7 @@ class _Call:
         return tensors, [x.to(dtype) for x, dtype in zip(found, dtypes.values(), strict=True)]
 
     def backward(self, tensors: Tensors, gradients: Sequence[Tensor], wanted: list[str]) -> Tensors:
+        """Returns this rank's share of the gradients of the `wanted` inputs."""
         output_gradients = {
             f"grad_{name}": x.contiguous() for name, x in zip(self.outputs, gradients, strict=True)
         }
@@ -310,11 +357,14 @@ class _Call:
             state = tensors[info.input]
             final_gradient = output_gradients[f"grad_{info.output}"].to(state.dtype, copy=True)
             output_gradients[f"grad_{info.output}"] = final_gradient
+            # N′ is the gradient of the first sequence's initial state, with nothing yet added from
+            # later ranks.
             own = torch.zeros_like(state[self.first])
             if self.own.started_earlier:
                 head = self.cut(tensors | output_gradients, 0, self.own.offsets[1], self.first)
                 [own] = self.runner.run(head, request._replace(outputs=(f"grad_{info.input}",)))
             contributions = self.context._gather(own)
+            # Chain the later ranks, from the last one back, into the adjoint at this rank's end.
             adjoint = contributions[-1]
             for rank in range(len(contributions) - 2, self.context._rank, -1):
                 carried, adjoint = adjoint, contributions[rank]
@@ -327,6 +377,7 @@ class _Call:
         found = dict(
             zip(wanted, self.runner.run(every, request._replace(outputs=outputs)), strict=True)
         )
+        # The caller's initial state gets its gradient only from the rank where its sequence starts.
         for name in found.keys() & {info.input for info in self.state_infos}:
             local = found[name]
             if self.own.started_earlier:
@@ -338,6 +389,8 @@ class _Call:
 
 
 class _ParallelFunction(torch.autograd.Function):
+    """Makes a `_Call` one node of the autograd graph."""
+
     @staticmethod
     def forward(
         ctx: Any, call: _Call, names: tuple[str, ...], *inputs: Tensor

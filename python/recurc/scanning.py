@@ -1,4 +1,7 @@
-"""A recurrence whose step is a PyTorch function."""
+"""`scan` and `explain`: recurrences whose step is a PyTorch function.
+
+`recurc.trace` turns the step into a spec, which then runs like any other `Operator`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,7 +24,10 @@ def _leaves(state: Any) -> list[Tensor]:
 
 
 def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
-    """A spec's result lacks the axes of fewer than two entries."""
+    """Gives a result of the spec the shape that the step returned, after `leading` axes.
+
+    A traced spec leaves out the feature axes of size 0 or 1, so they are inserted again here.
+    """
     if x.ndim == leading + len(shape):
         return x
     x = x.view(*x.shape[:leading], *(max(size, 1) for size in shape))
@@ -67,25 +73,28 @@ def scan(
     """Applies a step to every token in turn, in one compiled and differentiable call.
 
     Values and gradients are those of a loop over the step in f32, or else the call raises
-    `NotImplementedError` at the step's line. Outputs take the type of the first input, and final
-    states that of the initial ones.
+    `NotImplementedError` at the step's line. Outputs have the dtype of the first input, and final
+    states have the dtypes of the initial ones.
 
     Args:
         step: `step(state, *one_token_of_each_input)` returns `(state, out)` for one head. It may
             close over tensors, which all heads share, and which get gradients.
-        state: `[batch, heads, ...]`, or tuples, lists and dicts of such.
-        inputs: `[batch, time, heads, ...]`. The batch or the time may be 1, and the heads any
-            divisor, so a parameter for each head is `[1, 1, heads, ...]`.
-        form: "serial", "chunked" or "decode". With "auto", a step that cannot be chunked gets one
-            `SerialWarning`.
+        state: The initial state, `[batch, heads, ...]`, or tuples, lists and dicts of such tensors.
+        inputs: Each is `[batch, time, heads, ...]`. A batch or time of 1 is broadcast, so a
+            parameter for each head is `[1, 1, heads, ...]`. An input may have fewer heads than the
+            state, if its count divides the state's; neighbouring heads then share an entry.
+        form: "serial", "chunked" or "decode". With "auto", a step that cannot be chunked runs
+            serially, with one `SerialWarning`.
         cu_seqlens: Packs sequences along time. The batch is then 1, with a state for each sequence.
             An input for each sequence is `[sequences, 1, heads, ...]`.
-        slots: Makes the state a pool, which is updated in place.
-        parallel: Says that the tokens are one rank's stretch.
+        slots: Makes the state a pool of state slots, which is updated in place. See `recurc.Slots`.
+        parallel: Says that the tokens are this rank's segment of longer sequences. See
+            `recurc.ContextParallel`.
 
     Returns:
         The final state, and the outputs as `[batch, time, heads, ...]`.
     """
+    # The tracer uses modes and Python frames, so it has to run eagerly, outside the compiled graph.
     run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
     return run(step, state, inputs, form, cu_seqlens, slots, parallel)
 
@@ -98,11 +107,12 @@ def explain(
     target: str | None = None,
     backward: bool = False,
 ) -> str:
-    """What `scan` would run: the step as a spec, the form derived from it, and its kernels.
+    """Describes what `scan` would run: the step as a spec, the form derived from it, its kernels.
 
     Args:
-        target: Such as "sm_90a". By default, that of the tensors' device.
-        backward: Explains the gradients instead.
+        target: The target to compile for, such as "sm_90a". By default, that of the tensors'
+            device.
+        backward: Explains the backward pass instead.
     """
     spec, _, tensors = trace(step, state, Arguments(_leaves(state), inputs, cu_seqlens, True))
     derived = spec.operator.explain(

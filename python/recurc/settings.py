@@ -1,7 +1,8 @@
-"""Choices that change how a result is computed, and the result only within rounding.
+"""`configure`: choices that change how a result is computed, but not its value beyond rounding.
 
-`settings.current` holds those of the calling thread. It is worked out from the `configure` blocks
-that are open, so nothing is restored when one closes, and blocks may close in any order.
+`settings.current` holds the calling thread's settings, as JSON text. It is worked out on each read
+from the `configure` blocks that are open. So nothing has to be restored when a block closes, and
+the blocks of different threads or asyncio tasks may close in any order.
 """
 
 import contextlib
@@ -23,6 +24,8 @@ FORMS = get_args(Form)
 
 
 class Settings(NamedTuple):
+    """The arguments of `configure`, with their defaults."""
+
     form: Form = "auto"
     chunk: int = 0
     segments: int = 0
@@ -34,11 +37,11 @@ class Settings(NamedTuple):
         return Settings(**json.loads(text or "{}"))
 
     def text(self) -> str:
-        """As JSON, since a string can be an argument of a custom op. The defaults are ""."""
+        """As JSON, since a custom op can take a string but not an object. The defaults give ""."""
         return "" if self == Settings() else json.dumps(self._asdict())
 
     def updated(self, **changes: Any) -> "Settings":
-        """With the changes that are not None."""
+        """A validated copy with these fields changed. A value of None leaves its field as it is."""
         settings = self._replace(**{name: x for name, x in changes.items() if x is not None})
         if settings.form not in FORMS:
             raise ValueError(f"form is {settings.form!r}; expected one of {', '.join(FORMS)}")
@@ -53,13 +56,15 @@ class _Block:
 
     #: The settings of calls in the block.
     inside: str
-    #: Those of other threads, which have not agreed to lose precision: the same, without tf32.
+    #: The settings that threads outside any block inherit from this one. They are the same but
+    #: without tf32, since those threads have not agreed to lose precision.
     elsewhere: str
     #: The block around it, in its own thread.
     outer: "_Block | None"
 
 
-#: The open blocks of all threads, oldest first. Each use is one atomic list operation.
+#: The open blocks of all threads, oldest first. It needs no lock, since each access is a single
+#: list operation, which is atomic.
 _open_blocks: list[_Block] = []
 #: The block that this thread or asyncio task entered last. It may have closed since.
 _last_entered: contextvars.ContextVar[_Block | None] = contextvars.ContextVar(
@@ -68,6 +73,7 @@ _last_entered: contextvars.ContextVar[_Block | None] = contextvars.ContextVar(
 
 
 def _first_open(block: _Block | None) -> _Block | None:
+    """The block itself if it is still open, or else the nearest open block around it."""
     while block is not None and block not in _open_blocks:
         block = block.outer
     return block
@@ -107,7 +113,7 @@ _this_module.__class__ = _Module
 
 
 def changed(**changes: Any) -> str:
-    """The current settings, with the changes that are not None."""
+    """The current settings as text, with the changes that are not None applied."""
     return Settings.parse(_this_module.current).updated(**changes).text()
 
 
@@ -122,16 +128,22 @@ def configure(
 ) -> Iterator[None]:
     """Sets how calls in this block are computed, and their backward passes too.
 
-    Blocks nest. A thread or asyncio task that is inside a block follows only its own blocks. One
-    that is inside none, such as a worker of `nn.DataParallel`, follows the newest block of any
-    other, except for `tf32`: no thread lowers the precision of another. What activation
-    checkpointing recomputes follows the blocks around the call of `backward`; with PyTorch 2.11 on
-    a GPU, that too is without `tf32`.
+    Blocks nest. A thread or asyncio task that is inside a block follows only its own blocks. A
+    thread that is inside none, such as a worker of `nn.DataParallel`, follows the newest open block
+    of any other thread. The exception is `tf32`: no thread lowers the precision of another.
+
+    A forward pass that activation checkpointing recomputes follows the blocks around the call of
+    `backward`. With PyTorch 2.11 on a GPU, autograd's threads count as being inside no block, so
+    the recomputation runs without `tf32`.
 
     Args:
-        form: A form that cannot be had is an error. "auto" decodes up to four tokens a sequence.
-        chunk: 16, 32 or 64 tokens, or 0 to let the compiler choose.
-        segments: Cuts each sequence into so many, which run in parallel. 0 lets the runtime choose.
+        form: "serial", "chunked" or "decode". Asking for a form that the recurrence does not have
+            is an error. "auto" decodes calls of up to four tokens a sequence, and otherwise lets
+            the compiler choose.
+        chunk: The tokens in a chunk, which one round of tensor-core products takes: 16, 32 or 64,
+            or 0 to let the compiler choose.
+        segments: Cuts each sequence into this many segments, which are scanned in parallel. 0 lets
+            the runtime choose.
         tf32: Lets f32 matrix products round their operands to tf32.
         backend: "vulkan" copies CPU tensors to a Vulkan device and back, in every call.
     """
@@ -150,7 +162,7 @@ def configure(
 
 
 def _close_blocks_of_other_threads() -> None:
-    """Only the forking thread lives on in a child process, so nothing else would close them."""
+    """Runs in a forked child, where the other threads are gone and cannot close their blocks."""
     own = []
     block = _own_block()
     while block is not None:

@@ -1,7 +1,8 @@
-"""Refuses an argument that would be ignored, such as `a_log` without `gate_activation`.
+"""Refuses an argument that would be silently ignored, such as `a_log` without `gate_activation`.
 
-No spec lists such pairs. The compiler folds the flags and options into the step and removes what is
-then dead, so an argument has no effect exactly if the step comes out the same without it.
+Specs do not declare which arguments depend on which. Instead, the compiler is asked to specialize
+the step, which folds in the flags and options and removes dead code. An argument has no effect
+exactly if the specialized IR is the same with and without it.
 """
 
 import functools
@@ -14,12 +15,14 @@ from recurc.interface import is_state
 from recurc.launch import Runner
 from recurc.settings import FORMS
 
+#: The C API's number for the `rec` level of IR.
 REC_LEVEL = 0
-#: A remedy changes at most this many other arguments.
+#: The search for a remedy tries changes to at most this many other arguments at once.
 MAX_CHANGES = 2
-#: Calls that were found sound are remembered, since the compiler takes milliseconds to answer.
+#: How many accepted combinations of arguments are cached. A check takes milliseconds.
 MAX_CACHED_CALLS = 4096
 
+#: An SSA value in MLIR text.
 _VALUE = re.compile(r"%\w+")
 
 
@@ -31,10 +34,12 @@ class _Specialization(NamedTuple):
     given: dict[str, bool | float]
 
     def step(self) -> list[str] | None:
-        """Its IR, without the inputs that nothing reads, and with values numbered in order.
+        """The lines of the specialized IR, normalized so that equal steps compare equal.
 
-        None if the compiler refuses this variant, or if the spec is a bundle, which holds no IR. A
-        bundle takes only the arguments that it was compiled for.
+        Inputs that nothing reads are dropped, and values are renumbered in order of appearance.
+
+        Returns None if the compiler refuses this choice of arguments, or if the spec is a compiled
+        bundle. A bundle holds no IR, and accepts only the arguments that it was compiled for.
         """
         interface, config = self.runner.interface, _native.Config()
         config.target("cpu").form(FORMS.index("serial"))
@@ -65,13 +70,17 @@ class _Specialization(NamedTuple):
         return self._replace(given={other: x for other, x in self.given.items() if other != name})
 
     def remedy(self, name: str) -> str | None:
-        """The changes to other arguments that give this one an effect, if there are any."""
+        """Finds the fewest other arguments to pass or flip so that `name` has an effect.
+
+        Returns them as text for the error message, or None if there are none.
+        """
         options = self.runner.interface.options
         flags = [other for other, option in options.items() if option["boolean"]]
         switches = {x: not self.given.get(x, options[x]["default"]) for x in flags}
         switches |= {x: True for x in _optional_tensors(self.runner) if x not in self.given}
         if name in flags:
-            # Two flags may ask for the same thing. Neither is then ignored.
+            # If two given flags ask for the same thing, either one looks redundant, yet the caller
+            # gets what both ask for. So flipping another given flag is not a remedy.
             switches = {other: x for other, x in switches.items() if other not in self.given}
         for count in range(1, MAX_CHANGES + 1):
             for changes in itertools.combinations(switches.items(), count):
@@ -85,7 +94,7 @@ class _Specialization(NamedTuple):
 
 
 def _optional_tensors(runner: Runner) -> list[str]:
-    """States are left out: a pool has to be given, whether or not the step reads it."""
+    """The optional inputs except states: a pool must be passed even if the step never reads it."""
     inputs = runner.interface.inputs
     return [name for name in inputs if inputs[name]["optional"] and not is_state(name)]
 
@@ -94,10 +103,11 @@ def _optional_tensors(runner: Runner) -> list[str]:
 def refuse_unused(
     runner: Runner, tensors: tuple[str, ...], options: tuple[tuple[str, bool | float], ...]
 ) -> None:
-    """Raises ValueError for a tensor or an option that only other arguments would give an effect.
+    """Raises `ValueError` for a tensor or option that has no effect without some other argument.
 
     Args:
-        tensors: The names of those that are given.
+        tensors: The names of the tensors that the call passes.
+        options: The name and value of each option that it passes.
     """
     given: dict[str, bool | float] = {x: True for x in _optional_tensors(runner) if x in tensors}
     given |= {name: x for name, x in options if x != runner.interface.options[name]["default"]}
