@@ -297,13 +297,11 @@ class _Call:
         tail = self.cut(tensors, start, end, self.last)
         contribution = torch.zeros_like(tail[info.input])
         if self.own.ends_later:
-            contribution.copy_(
-                self.runner.run(tail, self.request._replace(outputs=(info.output,)))[0]
-            )
+            [final] = self.runner.run(tail, self.request._replace(outputs=(info.output,)))
+            contribution.copy_(final)
         if info.transition is None:
-            return [x.offsets[-1] for x in self.context._segments], self.context._gather(
-                contribution
-            )
+            shifts = [x.offsets[-1] for x in self.context._segments]
+            return shifts, self.context._gather(contribution)
         values = self.request.values
         if info.mixed:
             values += ((f"{info.mixed}.old", sizes[info.mixed][0]),)
@@ -314,9 +312,8 @@ class _Call:
             )
         else:
             axes = info.transition.interface.axes("transition", {})[1:]
-            transition = contribution.new_zeros(
-                contribution.shape[0], *(sizes[axis][0] for axis in axes)
-            )
+            shape = [contribution.shape[0], *(sizes[axis][0] for axis in axes)]
+            transition = contribution.new_zeros(shape)
         return self.context._gather(transition), self.context._gather(contribution)
 
     def forward(self, given: Tensors) -> tuple[Tensors, list[Tensor]]:
