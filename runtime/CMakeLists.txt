@@ -26,7 +26,9 @@ add_custom_command(OUTPUT ${embedded}
           -P ${PROJECT_SOURCE_DIR}/tools/cmake/Embed.cmake
   DEPENDS ${specs} ${compiler_sources} ${PROJECT_SOURCE_DIR}/tools/cmake/Embed.cmake VERBATIM)
 
-file(GLOB common_sources CONFIGURE_DEPENDS *.cpp api/*.cpp cpu/*.cpp cuda/*.cpp vulkan/*.cpp)
+# Both libraries share every folder but jit/ and aot/, which are alternatives.
+file(GLOB common_sources CONFIGURE_DEPENDS
+  api/*.cpp call/*.cpp cpu/*.cpp cuda/*.cpp device/*.cpp launch/*.cpp spec/*.cpp vulkan/*.cpp)
 add_library(recurc-common OBJECT ${common_sources})
 target_include_directories(recurc-common PUBLIC include)
 target_include_directories(recurc-common SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS}
@@ -51,7 +53,7 @@ foreach(library recurc recurc-runtime)
     $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
   target_link_libraries(${library} PRIVATE recurc-common)
   # Only the C API is visible, so the library can share a process with any other LLVM.
-  recurc_link_self_contained(${library} exports.map)
+  recurc_link_self_contained(${library} api/exports.map)
   target_link_options(${library} PRIVATE LINKER:-z,defs,-z,nodelete)
 endforeach()
 

@@ -1,8 +1,8 @@
 // Takes the place of runtime/jit in the library that only runs bundles.
-#include "runtime/Embedded.h"
 #include "runtime/jit/Cache.h"
 #include "runtime/jit/DiskCache.h"
 #include "runtime/jit/Tuning.h"
+#include "runtime/spec/Embedded.h"
 
 #include <nlohmann/json.hpp>
 

@@ -1,6 +1,6 @@
 #include "runtime/api/Boundary.h"
 
-#include "runtime/Embedded.h"
+#include "runtime/spec/Embedded.h"
 
 using namespace recurc;
 using namespace recurc::runtime;

@@ -1,4 +1,6 @@
+#include "runtime/api/Backends.h"
 #include "runtime/api/Boundary.h"
+#include "runtime/vulkan/VulkanDevice.h"
 
 using namespace recurc::runtime;
 
@@ -8,26 +10,26 @@ recurc_status copyBytes(decltype(&Device::upload) copy, recurc_device device, vo
                         const void *from, size_t bytes) {
   return guarded([&] {
     if (bytes != 0)
-      (Device::get(device).*copy)(&required(static_cast<char *>(to), "to"),
-                                  &required(static_cast<const char *>(from), "from"), bytes);
+      (findDevice(device).*copy)(&required(static_cast<char *>(to), "to"),
+                                 &required(static_cast<const char *>(from), "from"), bytes);
   });
 }
 
 } // namespace
 
 recurc_status recurc_devices(recurc_text **result) {
-  return guarded([&] { giveJson(Device::list(), result); });
+  return guarded([&] { giveJson(listDevices(), result); });
 }
 
 recurc_status recurc_allocate(recurc_device device, size_t bytes, void **data) {
   return guarded([&] {
     void *&result = required(data, "data");
-    result = Device::get(device).allocate(bytes);
+    result = findDevice(device).allocate(bytes);
   });
 }
 
 recurc_status recurc_deallocate(recurc_device device, void *data) {
-  return guarded([&] { Device::get(device).deallocate(data); });
+  return guarded([&] { findDevice(device).deallocate(data); });
 }
 
 recurc_status recurc_copy_to_device(recurc_device device, void *to, const void *from,
@@ -40,12 +42,12 @@ recurc_status recurc_copy_to_host(recurc_device device, void *to, const void *fr
 }
 
 recurc_status recurc_synchronize(recurc_device device) {
-  return guarded([&] { Device::get(device).synchronize(); });
+  return guarded([&] { findDevice(device).synchronize(); });
 }
 
 recurc_status recurc_copy_bandwidth(recurc_device device, double *bytesPerSecond) {
   return guarded(
-      [&] { required(bytesPerSecond, "bytes_per_second") = Device::get(device).copyBandwidth(); });
+      [&] { required(bytesPerSecond, "bytes_per_second") = findDevice(device).copyBandwidth(); });
 }
 
 recurc_status recurc_vulkan_attach(const recurc_vulkan_device *given, recurc_device *device) {

@@ -1,9 +1,10 @@
-#include "runtime/Assumptions.h"
-#include "runtime/BoundCall.h"
-#include "runtime/Bundle.h"
+#include "runtime/api/Backends.h"
 #include "runtime/api/Boundary.h"
+#include "runtime/call/Assumptions.h"
 #include "runtime/jit/DiskCache.h"
 #include "runtime/jit/Tuning.h"
+#include "runtime/launch/BoundCall.h"
+#include "runtime/spec/Bundle.h"
 
 using namespace recurc;
 using namespace recurc::runtime;
@@ -22,7 +23,7 @@ struct Prepared {
 
   [[nodiscard]] BoundCall bind(const recurc_tensor *tensors, size_t count) const {
     Call call(settings, tensorsFrom(tensors, count));
-    if (&Device::get(call.device) != device)
+    if (&findDevice(call.device) != device)
       throw invalid(
           "the kernel is loaded on another device than the tensors'; prepare one for theirs");
     try {
@@ -93,7 +94,7 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
     auto made = std::make_shared<Prepared>(
         Prepared{spec, Settings(spec->interfaceFor(orDefault(config)), orDefault(config))});
     Call call(made->settings, tensorsFrom(tensors, count));
-    Device &device = *(made->device = &Device::get(call.device));
+    Device &device = *(made->device = &findDevice(call.device));
     if (spec->compiled.empty()) {
       made->signature = signatureOf(call, device.place.backend != RECURC_CPU);
       made->isTuned = compileTuned(*made, orDefault(config), call);
@@ -210,7 +211,7 @@ recurc_status recurc_cache_tuning(const recurc_spec *handle, const recurc_config
       throw invalid(spec.name + " is a bundle; tune the spec that it came from");
     Settings settings(spec.interfaceFor(given), given);
     Call call(settings, tensorsFrom(tensors, count));
-    storeTuning(spec, call, Device::get(call.device), {given.compile.chunk, given.segments});
+    storeTuning(spec, call, findDevice(call.device), {given.compile.chunk, given.segments});
   });
 }
 

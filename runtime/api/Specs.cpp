@@ -1,16 +1,46 @@
-#include "runtime/Assumptions.h"
-#include "runtime/BoundCall.h"
-#include "runtime/Bundle.h"
-#include "runtime/Embedded.h"
-#include "runtime/HostIndices.h"
-#include "runtime/Shapes.h"
 #include "runtime/api/Boundary.h"
+#include "runtime/call/Assumptions.h"
+#include "runtime/call/HostIndices.h"
+#include "runtime/call/Shapes.h"
+#include "runtime/launch/BoundCall.h"
+#include "runtime/spec/Bundle.h"
+#include "runtime/spec/Embedded.h"
+
+#include "llvm/Support/MemoryBuffer.h"
 
 using namespace recurc;
 using namespace recurc::runtime;
 using nlohmann::json;
 
 namespace {
+
+std::shared_ptr<const Spec> parseSpec(const std::string &name, const std::string &text) {
+  auto spec = std::make_shared<Spec>(Spec{name});
+  if (isBundle(text)) {
+    readBundle(text, *spec);
+  } else {
+    spec->text = text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+    spec->interface = describeSource(name, spec->text);
+  }
+  if (spec->interface)
+    spec->backwardInterface = withGradients(*spec->interface);
+  return spec;
+}
+
+/// The built-in of this name, or else the file at this path.
+std::shared_ptr<const Spec> loadSpec(const std::string &nameOrPath) {
+  std::string names;
+  for (const Builtin &builtin : kBuiltins) {
+    if (builtin.name == nameOrPath)
+      return parseSpec(nameOrPath + ".mlir", std::string(builtin.source));
+    names.append(names.empty() ? ", or one of: " : ", ").append(builtin.name);
+  }
+  auto file = llvm::MemoryBuffer::getFile(nameOrPath);
+  if (!file)
+    throw Error(Error::Kind::Io, "cannot read the spec '" + nameOrPath + "' (" +
+                                     file.getError().message() + "); give a path" + names);
+  return parseSpec(nameOrPath, (*file)->getBuffer().str());
+}
 
 std::vector<Tensor> exampleTensors(const Settings &settings, const Config &config) {
   std::vector<Tensor> tensors = exampleInputs(settings, config);
@@ -82,7 +112,7 @@ recurc_status recurc_builtins(recurc_text **result) {
 recurc_status recurc_spec_load(const char *nameOrPath, recurc_spec **spec) {
   return guarded([&] {
     recurc_spec *&result = required(spec, "spec");
-    result = new recurc_spec{Spec::load(requiredText(nameOrPath, "name_or_path"))};
+    result = new recurc_spec{loadSpec(requiredText(nameOrPath, "name_or_path"))};
   });
 }
 
@@ -91,7 +121,7 @@ recurc_status recurc_spec_parse(const char *name, const char *text, size_t size,
   return guarded([&] {
     recurc_spec *&result = required(spec, "spec");
     result =
-        new recurc_spec{Spec::parse(requiredText(name, "name"), {&required(text, "text"), size})};
+        new recurc_spec{parseSpec(requiredText(name, "name"), {&required(text, "text"), size})};
   });
 }
 

@@ -1,4 +1,5 @@
-#include "runtime/Device.h"
+#include "runtime/cpu/CpuDevice.h"
+
 #include "runtime/cpu/LoadedObject.h"
 
 #include "llvm/Support/Threading.h"

@@ -1,4 +1,5 @@
-#include "runtime/Device.h"
+#include "runtime/cuda/CudaDevice.h"
+
 #include "runtime/cuda/CudaProgram.h"
 #include "runtime/jit/Jit.h"
 

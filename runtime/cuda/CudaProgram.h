@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/Program.h"
 #include "runtime/cuda/LoadedKernel.h"
+#include "runtime/device/Program.h"
 
 namespace recurc::runtime::cuda {
 

@@ -1,7 +1,7 @@
 #include "runtime/jit/Cache.h"
 
-#include "runtime/Embedded.h"
 #include "runtime/jit/DiskCache.h"
+#include "runtime/spec/Embedded.h"
 
 #include <nlohmann/json.hpp>
 

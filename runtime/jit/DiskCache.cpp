@@ -2,7 +2,7 @@
 #include "runtime/jit/DiskCache.h"
 
 #include "dialect/contract/ReplaceFile.h"
-#include "runtime/Sealed.h"
+#include "runtime/spec/Sealed.h"
 
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/Support/MemoryBuffer.h"

@@ -2,7 +2,7 @@
 // damaged counts as missing.
 #pragma once
 
-#include "runtime/Program.h"
+#include "runtime/device/Program.h"
 
 namespace recurc::runtime::disk {
 

@@ -1,7 +1,7 @@
 // The one place where the runtime meets the compiler.
 #pragma once
 
-#include "runtime/Spec.h"
+#include "runtime/spec/Spec.h"
 
 namespace recurc::runtime {
 

@@ -1,8 +1,8 @@
 #include "runtime/jit/Tuning.h"
 
-#include "runtime/Assumptions.h"
-#include "runtime/Embedded.h"
+#include "runtime/call/Assumptions.h"
 #include "runtime/jit/DiskCache.h"
+#include "runtime/spec/Embedded.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"

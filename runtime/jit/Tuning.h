@@ -1,8 +1,8 @@
 // Settings that were measured to be faster than the defaults, for calls of about one shape.
 #pragma once
 
-#include "runtime/Device.h"
-#include "runtime/Spec.h"
+#include "runtime/device/Device.h"
+#include "runtime/spec/Spec.h"
 
 namespace recurc::runtime {
 

@@ -1,6 +1,6 @@
 #include "runtime/vulkan/Context.h"
 
-#include "runtime/Config.h"
+#include "runtime/call/Config.h"
 
 #include <array>
 #include <cstring>

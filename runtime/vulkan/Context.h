@@ -1,7 +1,7 @@
 // A logical device, with all that recurc keeps on it.
 #pragma once
 
-#include "runtime/ErrorFlags.h"
+#include "runtime/device/ErrorFlags.h"
 #include "runtime/vulkan/Adapter.h"
 #include "runtime/vulkan/Allocator.h"
 

@@ -1,4 +1,5 @@
-#include "runtime/Device.h"
+#include "runtime/vulkan/VulkanDevice.h"
+
 #include "runtime/jit/Jit.h"
 #include "runtime/vulkan/VulkanProgram.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/Program.h"
+#include "runtime/device/Program.h"
 #include "runtime/vulkan/Context.h"
 
 namespace recurc::runtime::vulkan {

@@ -1,7 +1,7 @@
 // libFuzzer's entry points. RECURC_READER names the reader, and tests/fuzz/run gives it seeds.
 // An input may be refused. It may not crash, hang, or end in an internal error.
-#include "runtime/Sealed.h"
 #include "runtime/jit/DiskCache.h"
+#include "runtime/spec/Sealed.h"
 #include "tools/recurc/Array.h"
 #include "tools/recurc/Case.h"
 #include "tools/recurc/Files.h"

@@ -1,4 +1,4 @@
-# Writes the definitions that runtime/Embedded.h declares.
+# Writes the definitions that runtime/spec/Embedded.h declares.
 file(GLOB specs ${ROOT}/specs/*.mlir)
 foreach(spec IN LISTS specs)
   get_filename_component(name ${spec} NAME_WE)
@@ -14,7 +14,7 @@ foreach(source IN LISTS sources)
   string(SHA256 digest "${digest}${part}")
 endforeach()
 
-file(WRITE ${OUTPUT} "#include \"runtime/Embedded.h\"
+file(WRITE ${OUTPUT} "#include \"runtime/spec/Embedded.h\"
 const char *const recurc::runtime::kVersion = \"${VERSION}\";
 const char *const recurc::runtime::kCompilerDigest = \"${digest}\";
 static constexpr recurc::runtime::Builtin kEntries[] = {\n${entries}};

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "runtime/device/Device.h"
+
+namespace recurc::runtime {
+
+Device &cpuDevice();
+
+} // namespace recurc::runtime

@@ -1,0 +1,96 @@
+#include "runtime/launch/Dispatches.h"
+
+#include "runtime/launch/Stagger.h"
+
+#include "llvm/Support/MathExtras.h"
+
+#include <cmath>
+
+namespace recurc::runtime {
+namespace {
+
+int64_t blocksOf(const Kernel &kernel, const Call &call) {
+  uint64_t blocks = kernel.gridMultiplier;
+  for (const Count &count : kernel.grid)
+    blocks = llvm::SaturatingMultiply<uint64_t>(blocks, call.count(count));
+  blocks = llvm::divideCeil(blocks, kernel.gridDivisor);
+  if (blocks > INT32_MAX)
+    throw Error(Error::Kind::Unsupported, "the call needs more than 2^31 blocks; split its batch");
+  return static_cast<int64_t>(blocks);
+}
+
+/// For a dispatch that takes its sequences whole.
+Operand operandOf(const Argument &argument, const Call &call, int64_t row, int64_t blocks) {
+  if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved)
+    return {};
+  if (argument.axis == kInPlace)
+    return {0, call.inPlacePosition()};
+  if (argument.kind == Argument::Kind::Size)
+    return {argument.axis == kSlabCount      ? 1
+            : argument.axis == kBlocksInSlab ? blocks
+                                             : call.size(argument.axis)};
+  bool isStride = argument.kind == Argument::Kind::Stride;
+  if (auto index = call.indices.find(argument.tensor); index != call.indices.end()) {
+    const Tensor &tensor = index->second;
+    return isStride ? Operand{tensor.strides.at(argument.axis == kIndexAxes[0] ? 0 : 1)}
+                    : Operand{0, tensor.position};
+  }
+  const View &view = call.view(argument.tensor);
+  if (isStride)
+    return {view.axes.at(argument.axis).stride};
+  Operand address{view.tensor.offset + call.offsetOfRow(view, row),
+                  view.tensor.position,
+                  {},
+                  bytesOf(view.tensor.dtype)};
+  if (!view.tensor.isEmpty())
+    for (const std::string &axis : argument.mapAxes)
+      address.extents.push_back(view.axes.at(axis));
+  return address;
+}
+
+Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call, int64_t row) {
+  program.checkLimits(kernel, call);
+  Dispatch dispatch{&kernel, blocksOf(kernel, call), call.size(kTimeAxis)};
+  for (const Argument &argument : kernel.arguments)
+    dispatch.operands.push_back(argument.tensor == kErrorFlags
+                                    ? Operand{static_cast<int64_t>(program.errorFlags)}
+                                    : operandOf(argument, call, row, dispatch.blocks));
+  return dispatch;
+}
+
+} // namespace
+
+Choice chooseVariant(const Program &program, size_t step, const Call &call, bool mayStagger) {
+  const std::vector<Variant> &variants = program.plan.steps[step].variants;
+  Choice best;
+  double least = INFINITY;
+  for (size_t i = 0; i < variants.size(); ++i) {
+    int64_t blocks = blocksOf(variants[i].kernel, call);
+    auto [slabs, waves] = chooseStagger(variants[i], blocks, mayStagger ? call.size(kTimeAxis) : 0,
+                                        program.processors);
+    if (double cost = variants[i].waveCost * waves; cost < least)
+      least = cost, best = {i, slabs, slabs > 1 ? blocks * variants[i].kernel.savedBytes : 0};
+  }
+  return best;
+}
+
+void bindIndexCheck(const Program &program, const Call &call, std::vector<Dispatch> &dispatches) {
+  for (const Variant &variant : program.plan.indexCheck.variants)
+    dispatches.push_back(bindKernel(program, variant.kernel, call, 0));
+}
+
+void bindStep(const Program &program, size_t step, Choice choice, const Call &call,
+              size_t savedOffset, std::vector<Dispatch> &dispatches) {
+  const Variant &variant = program.plan.steps[step].variants[choice.variant];
+  const Kernel &kernel = variant.kernel;
+  int64_t blocks = blocksOf(kernel, call);
+  for (int64_t row = 0; blocks > 0 && row < call.launches(); ++row) {
+    dispatches.push_back(bindKernel(program, kernel, call, row));
+    if (choice.slabs > 1)
+      splitIntoWaves(dispatches, choice.slabs,
+                     int64_t{program.processors} * variant.blocksPerProcessor,
+                     {static_cast<int64_t>(savedOffset), call.workspacePosition()});
+  }
+}
+
+} // namespace recurc::runtime
