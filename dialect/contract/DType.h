@@ -7,7 +7,8 @@
 
 namespace recurc {
 
-/// A storage type. F64 serves the CPU reference, and the integers serve `cu_seqlens`.
+/// The element type of a tensor in memory. F64 is only for the reference on the CPU, and the
+/// integers are only for the index tensors of Indices.h. Bundles and the C API store these numbers.
 enum class DType { F32, BF16, F16, F64, I32, I64 };
 
 inline constexpr std::array<std::string_view, 6> kDTypeNames = {"f32", "bf16", "f16",

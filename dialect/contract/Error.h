@@ -6,7 +6,8 @@
 namespace recurc {
 
 /// A failure that the user can act on. The message names the cause and the remedy.
-/// LLVM has no exception support, so an Error never crosses one of its frames.
+/// LLVM and MLIR are built without exceptions, so their destructors would not run during unwinding.
+/// Never throw an Error through one of their functions, such as from a callback.
 class Error : public std::runtime_error {
 public:
   enum class Kind { InvalidSpec, InvalidArgument, Unsupported, Device, Io, Internal };

@@ -12,7 +12,8 @@ namespace recurc {
 
 inline constexpr const char *kBatchAxis = "B";
 inline constexpr const char *kTimeAxis = "T";
-/// Packs sequences along T. Every spec accepts it without declaring it.
+/// [B + 1]: the token offsets of sequences that are packed end to end along T. Every spec accepts
+/// this tensor without declaring it.
 inline constexpr const char *kSequenceOffsets = "cu_seqlens";
 
 /// What the name of a tensor's gradient starts with.
@@ -21,7 +22,8 @@ inline constexpr std::string_view kGradientPrefix = "grad_";
 /// One axis of a tensor.
 struct Dim {
   std::string axis;
-  /// For `H/G`: the name G of this tensor's own head count, a divisor of H.
+  /// For `H/G`, as in grouped-query attention: the name G of this tensor's own head count, which
+  /// divides H. Each of its entries is shared by H / G heads.
   std::string group;
   /// For `K?`: the axis may have length 1, or be left out when it is the last.
   bool optional = false;
@@ -45,11 +47,12 @@ struct TensorDecl {
   /// When this boolean option is true, the tensor's shape follows `alternateDims` instead.
   std::string alternateOption;
   std::vector<Dim> alternateDims;
-  /// An input with a default. Any output may be left out.
+  /// Whether this is an input with a default, which the caller may leave out. Outputs may always be
+  /// left out.
   bool optional = false;
   /// The storage type to use where the caller names none, whatever `--dtype` says.
   std::optional<DType> dtype;
-  /// The input whose storage type an output takes where the caller names none.
+  /// For an output: the input whose storage type it takes, unless the caller names a type.
   std::string like;
   /// For an output: the boolean option without which it does not exist.
   std::string enabledBy;
@@ -60,7 +63,8 @@ struct SizeDecl {
   std::string name;
   /// The size that `check`, `bench` and `explain` use unless told otherwise.
   int64_t example = 0;
-  /// For a convolution's history: the axis of its taps, W. The size is W - 1 (the default) or W.
+  /// Set if this axis counts the past tokens that a convolution keeps as its state. It names the
+  /// axis of the filter's taps, W. This size is then W − 1 (the default) or W.
   std::string historyOf;
 };
 
@@ -77,11 +81,12 @@ struct Interface {
   std::string name;
   /// The axis of independent heads or channels. Kernels take its size at launch.
   SizeDecl heads;
-  /// The axes that kernels are specialized on.
+  /// The feature axes, such as K and V. Their sizes are compile-time constants of a kernel.
   std::vector<SizeDecl> features;
   /// The spec was printed after specialization: its features must have their example sizes.
   bool fixedFeatures = false;
-  /// A scan whose states are so small that a kernel takes a strip of heads at once.
+  /// Whether this is a scan whose states have at most one feature axis. One head is then too little
+  /// work for a block, so a block takes a *strip*: several adjacent heads or channels.
   bool takesStrips = false;
   std::vector<OptionDecl> options;
   std::vector<TensorDecl> inputs, outputs;

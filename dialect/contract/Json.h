@@ -7,8 +7,9 @@
 
 namespace recurc {
 
-/// Throws std::invalid_argument on what is not JSON, on a key that an object has twice, and on
-/// nesting that could overflow the stack of whoever walks the result.
+/// Parses JSON from a file that may be damaged. Throws std::invalid_argument on a syntax error, on
+/// a key that an object has twice, and on nesting so deep that a recursive walk over the result
+/// could overflow the stack. A first pass, which builds nothing, checks all three.
 inline nlohmann::json parseJson(std::string_view text) {
   using nlohmann::json;
   struct Checker : nlohmann::json_sax<json> {
@@ -38,6 +39,7 @@ inline nlohmann::json parseJson(std::string_view text) {
       throw std::invalid_argument(error.what());
     }
 
+    /// The keys seen so far in each object or array that is still open, outermost first.
     std::vector<std::set<std::string>> keys;
   } checker;
   json::sax_parse(text, &checker);

@@ -36,7 +36,8 @@ auto variantsOf(AnyPlan &plan) {
   return all;
 }
 
-/// What the runtime divides by, indexes with or multiplies.
+/// Whether every number that the runtime divides by, indexes with or multiplies is in range. A plan
+/// comes from a bundle or the cache, and a damaged one must give an error rather than a crash.
 bool isSound(const Plan &plan) {
   auto isSmall = [](int64_t x) { return x >= 1 && x <= INT32_MAX; };
   auto isCount = [&](const Count &x) {
@@ -51,6 +52,7 @@ bool isSound(const Plan &plan) {
              isSmall(kernel.threads) && (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
              (kernel.savedBytes == 0 || isSmall(kernel.savedBytes)) && kernel.gridMultiplier >= 0 &&
              kernel.slabTokens >= 0 && std::ranges::all_of(kernel.grid, isCount);
+    // A TMA descriptor has at most 5 axes.
     for (const Argument &argument : kernel.arguments)
       sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;
   }

@@ -1,4 +1,15 @@
-// How to launch compiled code.
+// The launch plan: how the runtime launches compiled code.
+//
+// A plan is a list of *stages*, which run in order and pass tensors to each other through the
+// *workspace*, the device scratch memory that the caller lends. Each stage is one kernel, chosen at
+// launch from the stage's *variants*. Batch, length and head count are known only at launch, so the
+// plan gives grids and shapes as formulas over named sizes. Names that start with '#' are values
+// that the runtime supplies, as opposed to a spec's own sizes and tensors.
+//
+// The tokens of a sequence are divided in three ways:
+//   - A *chunk* is the tokens that one round of tensor-core products takes.
+//   - A *segment* is a part of a long sequence that is scanned in parallel with the others.
+//   - A *slab* is the part that one launch takes, where a block's scan needs several launches.
 #pragma once
 
 #include <cstdint>
@@ -11,24 +22,36 @@ namespace recurc {
 /// B and without T, such as a state, has one entry for each sequence.
 inline constexpr const char *kSequenceCount = "#sequences";
 
-/// The batch of a tensor with T: the count of sequences, or 1 when they are packed.
+/// The length of the batch axis of a tensor that has T: the count of sequences, or 1 when they are
+/// packed.
 inline constexpr const char *kRowCount = "#rows";
-/// With a divisor, the count of spans of that many tokens. Each sequence has at least one. When
-/// they are packed, sequence s has those from s + ⌊its start / divisor⌋, and some may be empty.
+/// Only as a Count, whose divisor is a number of tokens n: how many spans of n tokens cover all
+/// sequences, where no span crosses from one sequence to the next.
+///
+/// Unpacked, each sequence has max(⌈T / n⌉, 1) spans. The host cannot read the lengths of packed
+/// sequences, so their count is the upper bound ⌈T / n⌉ + sequences. Sequence s then owns the spans
+/// from s + ⌊cu_seqlens[s] / n⌋ to where the next sequence's begin, and some may be empty.
 inline constexpr const char *kSpanCount = "#spans";
 
-/// Where time is split, each segment counts as a sequence. These are then the count of whole
-/// sequences, and of the segments of each.
+/// The caller's count of whole sequences, and the count of segments in each. In stages that take
+/// segments, each segment counts as a sequence: kSequenceCount = kWholeCount · kSegmentCount.
 inline constexpr const char *kWholeCount = "#wholes", *kSegmentCount = "#segments";
-/// The segments of a sequence are equal multiples of this many tokens, until its tokens run out.
+/// A sequence's segments all have the same length, which is rounded up to a multiple of this many
+/// tokens so that no chunk crosses a boundary. The last segments may therefore be short or empty.
 inline constexpr int kSegmentAlignment = 64;
 
-/// As an argument, which slab of tokens a dispatch takes. With a divisor, 1 if there are more
-/// tokens than that, and otherwise 0.
+/// For kernels with Kernel::slabTokens. As an argument, it is the index of the slab that this
+/// dispatch takes. As a Count, it is 1 if T exceeds the divisor and otherwise 0, so that the
+/// temporary which carries states between slabs takes no memory when there is only one slab.
 inline constexpr const char *kSlab = "#slab";
 
-/// The arguments of a staggered kernel. A task is one slab of one block, and they are numbered slab
-/// by slab. Block i of a launch takes task kFirstTask + i.
+/// The arguments of a staggered kernel; see Kernel::savedBytes. Its grid has kBlocksInSlab blocks,
+/// and each is cut into kSlabCount slabs. A *task* is one slab of one block:
+///
+///     task = slab · kBlocksInSlab + block
+///
+/// Block i of a launch takes task kFirstTask + i. kSaved points to the part of the workspace that
+/// holds each block's states from one slab to the next.
 inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#blocks",
                             *kSlabCount = "#slabs", *kSaved = "#saved";
 
@@ -51,18 +74,21 @@ struct Argument {
   bool operator==(const Argument &) const = default;
 };
 
-/// ceil(size / divisor), with `size` named as in Argument::Kind::Size, or kSpanCount.
+/// A number that is known at launch: ⌈size / divisor⌉, with `size` named as in
+/// Argument::Kind::Size. With an empty `size` it is the constant `divisor`. kSpanCount and kSlab
+/// have rules of their own.
 struct Count {
   std::string size;
   int64_t divisor = 1;
 };
 
-/// A contiguous tensor in the workspace, which holds its data from one step to another.
+/// A contiguous tensor in the workspace. It is live from stage `firstStep` to stage `lastStep`,
+/// both included.
 struct Temporary {
   std::string name;
   int elementBytes = 4;
   std::vector<std::string> axes;
-  /// An axis that is a feature has no size's name, and its length as the divisor.
+  /// The length of each axis. That of a feature axis is a constant Count.
   std::vector<Count> shape;
   int firstStep = 0, lastStep = 0;
 };
@@ -72,45 +98,53 @@ struct Temporary {
 struct Kernel {
   std::string name;
   std::vector<Argument> arguments;
-  /// The number of blocks is `gridMultiplier` times the product of `grid`, over `gridDivisor` and
-  /// rounded up. It may be zero.
+  /// The number of blocks is ⌈gridMultiplier · Π grid / gridDivisor⌉. It may be zero.
   std::vector<Count> grid;
   int64_t gridMultiplier = 1, gridDivisor = 1;
   int threads = 1;
   /// Dynamic shared memory; on the CPU, scratch for one thread, aligned to 64 bytes.
   int64_t sharedBytes = 0;
-  /// Unless it is zero, the kernel is dispatched in turn for each slab of this many tokens.
+  /// Vulkan only, where drivers kill long dispatches: the kernel is dispatched once for each slab
+  /// of this many tokens, in order. Zero means that one dispatch takes all tokens.
   int slabTokens = 0;
-  /// Whether each thread adds up its share of the temporaries in one loop.
+  /// Whether this is a reduction, in which each thread sums all the partial results for its outputs
+  /// in one loop. Software Vulkan devices limit a loop's iterations, so the runtime checks its
+  /// length.
   bool isTotal = false;
-  /// Where its SPIR-V module lies in the code.
+  /// Vulkan only: the byte range of this kernel's SPIR-V module within the plan's code.
   size_t codeStart = 0, codeBytes = 0;
-  /// From sm_90, a kernel may start before the one ahead of it has ended. With `waitsAtStart`, only
-  /// the launch overlaps. One that lists the tensors that it writes waits at its end instead, and
-  /// so runs beside kernels that it does not depend on.
+  /// From sm_90, programmatic dependent launch lets a kernel start before the previous one in the
+  /// stream has ended. The kernel must then wait for that one itself, by `griddepcontrol.wait`.
+  /// This field and the next two say where it does.
+  ///
+  /// This one says that it waits before its first memory access, which hides only launch latency.
   bool waitsAtStart = false;
+  /// If not empty, these are all the tensors that the kernel writes, and it waits only at its end.
+  /// The runtime starts it early if it has no data dependence on the kernels that may still run.
   std::vector<std::string> written;
-  /// It may start early, and waits for the kernel ahead of it before its first store.
+  /// Whether it reads at once, and waits before its first store. The index check does.
   bool waitsToWrite = false;
-  /// Unless it is zero, the kernel is staggered: a block may take its sequence in slabs, each in a
-  /// later launch, and keeps this much of kSaved between them.
+  /// If not zero, the runtime may *stagger* the kernel: cut each block's sequence into slabs, and
+  /// launch one full wave of slabs at a time, so that no SM idles in a partial last wave. This is
+  /// the size of the states that one block keeps in kSaved between its slabs.
   int64_t savedBytes = 0;
 };
 
-/// One way to take a step.
+/// One of the alternative kernels of a stage, such as for blocks of 64 rows or of 128.
 struct Variant {
   Kernel kernel;
-  /// A launch takes the variant with the least `waveCost` times its waves, where a wave is
-  /// `blocksPerProcessor` blocks on each multiprocessor, and the last may be a part of one. Ties go
-  /// to the first.
+  /// The relative time of one wave, which is `blocksPerProcessor` resident blocks on every SM. A
+  /// launch takes the variant with the least waveCost · waves, where waves may be fractional. Ties
+  /// go to the first variant.
   double waveCost = 1;
   int blocksPerProcessor = 1;
-  /// Whether it does that step's work too, so that a launch skips it.
+  /// Whether the next stage is fused into this kernel as an epilogue, so that a launch skips it.
   bool takesNextStep = false;
   /// The schedule in words, for `explain`.
   std::vector<std::string> notes;
 };
 
+/// One stage of a plan. Bundles and the JSON of recurc_kernel_plan call it a step.
 struct Step {
   /// What it computes, for `explain`.
   std::string purpose;
@@ -118,21 +152,24 @@ struct Step {
 };
 
 struct Plan {
-  /// Those of every step, and then the index check.
+  /// The variants of every stage, and then that of the index check.
   [[nodiscard]] std::vector<const Variant *> variants() const;
   [[nodiscard]] std::vector<Variant *> variants();
 
   /// "chunked", "serial" or "streaming".
   std::string form;
+  /// The tokens in a chunk, or 0 if the form is not chunked.
   int chunk = 0;
-  /// They run in order.
+  /// The stages, in the order in which they run.
   std::vector<Step> steps;
-  /// The steps from this one on take segments. A launch runs either those or the ones before.
+  /// A plan may hold two alternative pipelines. The stages before this index take whole sequences,
+  /// and those from it on take segments. A launch runs one pipeline or the other.
   int firstSplitStep = INT32_MAX;
   std::vector<Temporary> temporaries;
-  /// On a GPU, a call with integer tensors ends with this step. It writes zeros for the tokens that
-  /// no sequence computes. For a bad index, it sets one of kErrorFlags and writes NaN instead.
-  /// It has no variant on the CPU, where the runtime does that, nor in a bundle of version 1.
+  /// The stage that ends every GPU call with index tensors. It writes zeros to the outputs of
+  /// padding and of tokens outside every sequence. For a bad index, it sets one of kErrorFlags and
+  /// writes NaN instead. It has no variant on the CPU, where the runtime checks the indices itself,
+  /// nor in a bundle of version 1.
   Step indexCheck;
   /// Why a slower path was taken, each as "file:line:column: text".
   std::vector<std::string> remarks;

@@ -6,8 +6,9 @@
 
 namespace recurc {
 
-/// Writes the parts to a new file beside `path`, which takes its place only once it is whole.
-/// LLVM's writeToOutput would install signal handlers in the host, and end it on a full disk.
+/// Replaces a file atomically: writes the parts to a temporary file beside `path`, and renames
+/// that. llvm::writeToOutput does the same, but installs signal handlers in the host process, and
+/// ends the process when the disk is full.
 inline std::error_code replaceFile(const std::string &path, llvm::ArrayRef<llvm::StringRef> parts,
                                    unsigned permissions) {
   std::string temporary = path + ".XXXXXX";

@@ -17,6 +17,7 @@ struct Field {
   bool isPowerOfTwo = false;
 };
 
+/// A register layout is eight fields of three bits.
 constexpr int kLargestOrder = (1 << 24) - 1;
 constexpr std::array<Field, 9> kFields{{{"lanes", &VulkanTraits::lanes, 8, 64, true},
                                         {"threads", &VulkanTraits::threads, 128, 1024, true},
@@ -51,6 +52,7 @@ std::optional<VulkanTraits> VulkanTraits::parse(const std::string &target) {
   }
   if (traits.f16 + traits.bf16 > 0 && traits.lanes != 32)
     throw Error(Error::Kind::InvalidArgument, "cooperative matrices need lanes=32 in the target");
+  // Either all three layouts are unknown, or each is a permutation of 0 to 7.
   for (int order : {traits.left, traits.right, traits.result}) {
     int seen = 0;
     for (int element = 0; element < 8; ++element)
