@@ -40,9 +40,12 @@ void storeTuning(const Spec &, const Call &, const Device &, Tuning) {
 void clearCaches() { throw needsCompiler("the cache"); }
 nlohmann::json disk::list() { throw needsCompiler("the cache"); }
 
+/// Compute capability 8.0 is the oldest that recurc supports. Only Hopper has kernels of its own.
 std::string targetOfChip(int major, int minor) {
   int capability = major * 10 + minor;
-  return capability < 80 ? "" : "sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
+  if (capability < 80)
+    return "";
+  return capability == 90 ? "sm_90a" : "sm_" + std::to_string(capability);
 }
 
 } // namespace recurc::runtime

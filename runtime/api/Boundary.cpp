@@ -16,6 +16,24 @@ bool isDType(recurc_dtype dtype) {
   return dtype >= 0 && dtype < static_cast<int>(kDTypeNames.size());
 }
 
+recurc_status statusOf(Error::Kind kind) {
+  switch (kind) {
+  case Error::Kind::InvalidSpec:
+    return RECURC_INVALID_SPEC;
+  case Error::Kind::InvalidArgument:
+    return RECURC_INVALID_ARGUMENT;
+  case Error::Kind::Unsupported:
+    return RECURC_UNSUPPORTED;
+  case Error::Kind::Device:
+    return RECURC_DEVICE_ERROR;
+  case Error::Kind::Io:
+    return RECURC_IO_ERROR;
+  case Error::Kind::Internal:
+    break;
+  }
+  return RECURC_INTERNAL_ERROR;
+}
+
 } // namespace
 
 namespace recurc::runtime {
@@ -25,10 +43,7 @@ recurc_status reportException() noexcept {
     throw;
   } catch (const Error &error) {
     lastError() = error.what();
-    return std::array{
-        RECURC_INVALID_SPEC, RECURC_INVALID_ARGUMENT, RECURC_UNSUPPORTED,
-        RECURC_DEVICE_ERROR, RECURC_IO_ERROR,         RECURC_INTERNAL_ERROR}[static_cast<size_t>(
-        error.kind)];
+    return statusOf(error.kind);
   } catch (const std::bad_alloc &) {
     lastError() = "out of memory";
     return RECURC_OUT_OF_MEMORY;

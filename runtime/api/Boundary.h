@@ -16,9 +16,11 @@ struct recurc_config : recurc::runtime::Config {};
 
 namespace recurc::runtime {
 
-/// Call it in a handler. It records the exception as the thread's last error.
+/// Call this only inside a `catch`. It records the exception as the thread's last error, and
+/// returns its status.
 recurc_status reportException() noexcept;
 
+/// Runs the body of a C function. No exception escapes, and no other thread forks meanwhile.
 template <class Body>
 recurc_status guarded(Body body) noexcept {
   InsideLibrary inside;
@@ -30,6 +32,7 @@ recurc_status guarded(Body body) noexcept {
   }
 }
 
+/// Dereferences the caller's argument of this name, or throws if it is NULL.
 template <class Pointee>
 Pointee &required(Pointee *pointer, const char *name) {
   if (pointer == nullptr)
@@ -44,6 +47,7 @@ inline std::string requiredText(const char *text, const char *name) {
 const Config &orDefault(const recurc_config *config);
 std::vector<Tensor> tensorsFrom(const recurc_tensor *tensors, size_t count);
 std::vector<void *> addressesOf(const recurc_tensor *tensors, size_t count);
+/// Stores the JSON as a new text in `*result`, which the caller then owns.
 void giveJson(const nlohmann::json &value, recurc_text **result);
 
 } // namespace recurc::runtime

@@ -1,11 +1,15 @@
 #include "runtime/api/Boundary.h"
 
+#include <algorithm>
 #include <charconv>
 
 using namespace recurc;
 using namespace recurc::runtime;
 
 namespace {
+
+/// A smaller cap is most likely a count of kilobytes, given by mistake.
+constexpr int64_t kLeastSharedMemoryLimit = 4096;
 
 template <class Change>
 recurc_status change(recurc_config *config, Change apply) {
@@ -58,7 +62,7 @@ recurc_status recurc_config_set_form(recurc_config *config, recurc_form form) {
 
 recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens) {
   return change(config, [&](Config &to) {
-    if (tokens != 0 && tokens != 16 && tokens != 32 && tokens != 64)
+    if (std::ranges::find(kChunkChoices, tokens) == kChunkChoices.end())
       throw invalid("a chunk has 16, 32 or 64 tokens, not " + std::to_string(tokens));
     to.compile.chunk = tokens;
   });
@@ -104,8 +108,9 @@ recurc_status recurc_config_set_backward(recurc_config *config, int enable) {
 
 recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t bytes) {
   return change(config, [&](Config &to) {
-    if (bytes != 0 && bytes < 4096)
-      throw invalid("a cap on shared memory is at least 4096 bytes, or 0 for none");
+    if (bytes != 0 && bytes < kLeastSharedMemoryLimit)
+      throw invalid("a cap on shared memory is at least " +
+                    std::to_string(kLeastSharedMemoryLimit) + " bytes, or 0 for none");
     to.compile.sharedMemoryLimit = bytes;
   });
 }

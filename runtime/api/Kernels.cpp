@@ -11,6 +11,8 @@ using namespace recurc::runtime;
 
 namespace {
 
+/// The result of recurc_prepare. Calls that are bound to it share it, so they may outlive the
+/// kernel's handle.
 struct Prepared {
   /// Keeps alive the interface that `settings` refers to.
   std::shared_ptr<const Spec> spec;
@@ -28,7 +30,9 @@ struct Prepared {
           "the kernel is loaded on another device than the tensors'; prepare one for theirs");
     try {
       return {*device, *obtained.program, signature, std::move(call)};
-    } catch (const std::out_of_range &) { // A plan names a size or a tensor that there is not.
+    } catch (const std::out_of_range &) {
+      // The plan names a size or a tensor that does not exist. From the compiler that is a bug, and
+      // from a bundle it means a damaged file.
       if (spec->compiled.empty())
         throw;
       throw damagedBundle(*spec);
@@ -36,6 +40,7 @@ struct Prepared {
   }
 };
 
+/// The config's options, with whatever it leaves open decided by the device and the call.
 CompileOptions optionsFor(const Config &config, const Call &call, const Signature &signature,
                           Device &device) {
   CompileOptions options = config.compile;
@@ -56,7 +61,9 @@ void compile(Prepared &made, const Config &config, const Call &call) {
   made.obtained = obtain(*made.spec, made.signature, options, *made.device);
 }
 
-/// False if nothing was tuned for such a call, or if the config decides for itself.
+/// Compiles with the chunk size and segments that autotuning stored for calls like this one.
+/// Returns false if there are none, if they do not work here, or if the config sets a form, a chunk
+/// or segments.
 bool compileTuned(Prepared &made, Config config, const Call &call) {
   if (config.compile.form != Form::Auto || config.compile.chunk != 0 || config.segments != 0)
     return false;
@@ -68,7 +75,9 @@ bool compileTuned(Prepared &made, Config config, const Call &call) {
   try {
     compile(made, config, call);
     return true;
-  } catch (const Error &error) { // This call may have less shared memory than the tuned one had.
+  } catch (const Error &error) {
+    // The tuned chunk may not fit, if this call has a lower cap on shared memory than the tuned one
+    // had.
     if (error.kind != Error::Kind::Unsupported)
       throw;
     return false;
@@ -94,7 +103,8 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
     auto made = std::make_shared<Prepared>(
         Prepared{spec, Settings(spec->interfaceFor(orDefault(config)), orDefault(config))});
     Call call(made->settings, tensorsFrom(tensors, count));
-    Device &device = *(made->device = &findDevice(call.device));
+    Device &device = findDevice(call.device);
+    made->device = &device;
     if (spec->compiled.empty()) {
       made->signature = signatureOf(call, device.place.backend != RECURC_CPU);
       made->isTuned = compileTuned(*made, orDefault(config), call);
@@ -106,7 +116,8 @@ recurc_status recurc_prepare(const recurc_spec *handle, const recurc_config *con
       made->target = found.options.target;
       made->obtained = {device.load(found.binary), "bundle"};
     }
-    // A launch may have any batch, length and head count.
+    // Launches may have any batch, length and head count, so the config's sizes no longer bind
+    // them. Keep only the feature sizes that no tensor's shape gives.
     made->settings.sizes = made->signature.features;
     for (const auto &[name, size] : made->signature.features)
       if (std::ranges::any_of(call.views,

@@ -19,7 +19,8 @@ std::shared_ptr<const Spec> parseSpec(const std::string &name, const std::string
   if (isBundle(text)) {
     readBundle(text, *spec);
   } else {
-    spec->text = text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+    spec->text = text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
     spec->interface = describeSource(name, spec->text);
   }
   if (spec->interface)
@@ -56,9 +57,10 @@ void requireFeatureSizes(const Settings &settings) {
                     feature.name + "=" + std::to_string(feature.example));
 }
 
-/// What to compile, where there is no device to ask.
-std::pair<Signature, CompileOptions> problemOf(const Spec &spec, const Config &config,
-                                               const std::vector<Tensor> &tensors) {
+/// The signature and options for compiling ahead of time, when there is no device to ask.
+std::pair<Signature, CompileOptions> aheadOfTimeRequest(const Spec &spec, const Config &config,
+                                                        const std::vector<Tensor> &tensors) {
+  // About the SMs of a data-center GPU. It only decides whether the plan gets stages for segments.
   constexpr int kUsualProcessors = 128;
   CompileOptions options = config.compile;
   if (options.target.empty())
@@ -91,7 +93,8 @@ void addToBundle(const Spec &spec, const Signature &signature, CompileOptions op
     kernels.push_back(
         {signature, options, compileSpec(spec, signature, options, RECURC_LEVEL_CODE)});
   } catch (const Error &error) {
-    // The form that was asked for does not fit those chips. The bundle says so when one loads it.
+    // The form that was asked for cannot fit those chips. The bundle still serves the others, and
+    // preparing it on a smaller chip reports the lack of shared memory.
     if (error.kind != Error::Kind::Unsupported)
       throw;
   }
@@ -172,7 +175,7 @@ recurc_status recurc_emit(const recurc_spec *handle, const recurc_config *given,
     recurc_text *&result = required(output, "output");
     if (level < RECURC_LEVEL_REC || level > RECURC_LEVEL_PLAN)
       throw invalid("unknown level; use one of RECURC_LEVEL_REC to RECURC_LEVEL_PLAN");
-    auto [signature, options] = problemOf(spec, config, tensorsFrom(tensors, count));
+    auto [signature, options] = aheadOfTimeRequest(spec, config, tensorsFrom(tensors, count));
     Binary binary = compileSpec(spec, signature, options, level);
     if (plan != nullptr) {
       json described = describePlan(binary.plan, nullptr);
@@ -193,7 +196,7 @@ recurc_status recurc_bundle(const recurc_spec *handle, const recurc_config *cons
     const Interface &interface = spec.interfaceFor({});
     std::vector<Precompiled> kernels;
     for (const recurc_config *config : std::span(&required(configs, "configs"), count)) {
-      auto [signature, options] = problemOf(spec, orDefault(config), {});
+      auto [signature, options] = aheadOfTimeRequest(spec, orDefault(config), {});
       options.isForLoading = options.isPortable = true;
       addToBundle(spec, signature, options, kernels);
     }

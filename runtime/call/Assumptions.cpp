@@ -8,29 +8,37 @@
 namespace recurc::runtime {
 namespace {
 
+/// The widest vector access in bytes, and the alignment that TMA needs. More would gain nothing.
 constexpr int kFullAlignment = 16;
+/// The bytes of a 32-bit register.
+constexpr int kWordBytes = 4;
+/// A TMA descriptor's strides must be below this many bytes.
 constexpr int64_t kLargestMappedStride = int64_t{1} << 40;
 
 bool isConvolution(const Interface &interface) {
   return llvm::any_of(interface.features, [](auto &x) { return !x.historyOf.empty(); });
 }
 
-/// Where a kernel takes one head, the strides of heads and tokens would only multiply the kernels
-/// to compile.
+/// The axis that the kernel may treat as contiguous: the innermost one with stride 1, or else the
+/// innermost of length 1, whose stride does not matter.
+///
+/// Convolutions and scans over strips of heads can vectorize along H and T. Other kernels take one
+/// head in a block and vectorize only along features. For them, recording that H or T is contiguous
+/// would only compile a second kernel with the same code.
 std::string chooseUnitAxis(const View &view, const Interface &interface) {
-  bool isStreamed = isConvolution(interface) || interface.takesStrips;
-  std::string single;
+  bool usesAnyAxis = isConvolution(interface) || interface.takesStrips;
+  std::string axisOfLengthOne;
   for (const Dim &dim : llvm::reverse(*view.dims)) {
     auto found = view.axes.find(dim.axis);
     bool isFeature = dim.axis != kTimeAxis && dim.axis != interface.heads.name;
-    if (found == view.axes.end() || dim.axis == kBatchAxis || !(isFeature || isStreamed))
+    if (found == view.axes.end() || dim.axis == kBatchAxis || !(isFeature || usesAnyAxis))
       continue;
     if (found->second.stride == 1)
       return dim.axis;
-    if (found->second.size <= 1 && single.empty())
-      single = dim.axis;
+    if (found->second.size <= 1 && axisOfLengthOne.empty())
+      axisOfLengthOne = dim.axis;
   }
-  return single;
+  return axisOfLengthOne;
 }
 
 TensorBinding bindingOf(const View &view, const std::string &unitAxis) {
@@ -46,6 +54,7 @@ TensorBinding bindingOf(const View &view, const std::string &unitAxis) {
   for (const auto &[name, extent] : view.axes)
     if (name != unitAxis)
       others.push_back(extent);
+  // The alignment is the lowest bit that is set in the address or in any of the other byte strides.
   uint64_t bits = reinterpret_cast<uintptr_t>(view.tensor.data) | kFullAlignment;
   binding.mappable = true;
   for (const Extent &extent : others) {
@@ -92,7 +101,8 @@ void checkTensor(const View &view, const TensorBinding &assumed) {
 
 Signature signatureOf(const Call &call, bool isForGpu) {
   const Interface &interface = call.settings.interface;
-  bool isBackward = call.settings.isBackward, minds = isBackward || interface.takesStrips;
+  bool isBackward = call.settings.isBackward,
+       specializesOnGroups = isBackward || interface.takesStrips;
   Signature signature{.options = call.settings.options};
   if (interface.takesStrips || (isBackward && isConvolution(interface)))
     signature.strip = kWidestStrip;
@@ -101,19 +111,28 @@ Signature signatureOf(const Call &call, bool isForGpu) {
   for (const auto &[name, view] : call.views) {
     TensorBinding &binding = signature.tensors[name] =
         bindingOf(view, chooseUnitAxis(view, interface));
+    // Kernels use TMA only for tensors with tokens, and it needs 16-byte alignment.
     binding.mappable &=
         isForGpu && hasAxis(*view.dims, kTimeAxis) && binding.alignment == kFullAlignment;
-    // Heads that lie along lanes are read a word at a time.
+    // A scan over strips of heads has a use for it only if the contiguous axis is a feature.
     if (interface.takesStrips && !signature.features.contains(binding.unitAxis))
       binding.mappable = false;
-    if (!isForGpu || (interface.takesStrips && binding.unitAxis == interface.heads.name)) {
-      binding.alignment = isForGpu ? std::min(binding.alignment, 4) : bytesOf(binding.dtype);
+
+    if (!isForGpu) {
+      binding.alignment = bytesOf(binding.dtype);
+    } else if (interface.takesStrips && binding.unitAxis == interface.heads.name) {
+      // The heads of a strip lie across the lanes of a warp, so a lane loads at most one word.
+      binding.alignment = std::min(binding.alignment, kWordBytes);
       binding.mappable = false;
     }
-    if (int64_t heads = call.groupSize(view); heads != 0 && minds) {
-      binding.isUngrouped = heads == 1;
-      signature.strip =
-          heads == 1 ? signature.strip : static_cast<int>(std::gcd(signature.strip, heads));
+
+    // How heads are grouped matters to the backward pass, which sums the gradients of a group, and
+    // to strips, which must not cross from one group to the next.
+    int64_t headsInGroup = call.groupSize(view);
+    if (headsInGroup != 0 && specializesOnGroups) {
+      binding.isUngrouped = headsInGroup == 1;
+      if (!binding.isUngrouped)
+        signature.strip = static_cast<int>(std::gcd(signature.strip, headsInGroup));
     }
   }
   if (llvm::none_of(call.views, [](const auto &entry) { return entry.second.isOutput; }))
@@ -139,8 +158,9 @@ void checkAssumptions(const Signature &signature, const Call &call) {
   for (const auto &[name, view] : call.views) {
     const TensorBinding &assumed = signature.tensors.at(name);
     checkTensor(view, assumed);
-    if (int64_t heads = call.groupSize(view);
-        !view.tensor.isEmpty() && (assumed.isUngrouped ? heads != 1 : heads % signature.strip != 0))
+    int64_t headsInGroup = call.groupSize(view);
+    bool groupsFit = assumed.isUngrouped ? headsInGroup == 1 : headsInGroup % signature.strip == 0;
+    if (!view.tensor.isEmpty() && !groupsFit)
       throw needsAnotherKernel("'" + name + "' groups its heads otherwise than the kernel takes");
   }
 }

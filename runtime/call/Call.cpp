@@ -8,9 +8,14 @@ namespace recurc::runtime {
 namespace {
 
 constexpr int kMostAxes = 32;
-/// The index check has a block for each sequence, and more for the zeros that long padding takes.
-/// Every block reads all the offsets, so there are no more than a large GPU holds at once.
-constexpr int64_t kTokensInCheckBlock = 32, kMostCheckBlocks = 1024;
+/// With elements of up to 8 bytes, a contiguous tensor's byte offsets then fit in an int64_t.
+constexpr int64_t kMostElements = int64_t{1} << 59;
+/// The index check gets one block for each sequence, plus one for this many tokens, since it may
+/// have to write zeros over all of them.
+constexpr int64_t kTokensInCheckBlock = 32;
+/// Every block of the index check reads all of `cu_seqlens`, so more blocks than a large GPU holds
+/// at once would only repeat that work.
+constexpr int64_t kMostCheckBlocks = 1024;
 
 std::string describe(const View &view) {
   return "'" + view.tensor.name + "' " + runtime::describe(*view.dims) + " of shape " +
@@ -27,7 +32,7 @@ std::string describe(recurc_device device) {
 int64_t product(const Shape &shape) {
   int64_t count = 1;
   for (int64_t size : shape)
-    if (llvm::MulOverflow(count, size, count) || count > int64_t{1} << 59)
+    if (llvm::MulOverflow(count, size, count) || count > kMostElements)
       throw invalid("the shape " + runtime::describe(shape) + " has too many elements");
   return count;
 }
@@ -39,7 +44,7 @@ Shape sizesOf(const std::vector<Extent> &extents) {
   return shape;
 }
 
-/// The one stride that steps through all the axes, if there is one.
+/// The stride of the axes once they are flattened into one, or nothing if that would need a copy.
 std::optional<int64_t> commonStride(const std::vector<Extent> &axes) {
   int64_t stride = 0, count = 1;
   for (const Extent &axis : llvm::reverse(axes)) {
@@ -52,6 +57,14 @@ std::optional<int64_t> commonStride(const std::vector<Extent> &axes) {
     count *= axis.size;
   }
   return stride;
+}
+
+/// Whether a tensor of this rank can have the declared axes. `B...` stands for any number of axes,
+/// even none. Without it, only an optional last axis may be missing.
+bool fitsRank(const std::vector<Dim> &dims, size_t rank) {
+  if (!dims.empty() && dims[0].variadic)
+    return rank + 1 >= dims.size();
+  return rank == dims.size() || (rank + 1 == dims.size() && dims.back().optional);
 }
 
 } // namespace
@@ -68,7 +81,7 @@ Shape contiguousStrides(const Shape &shape) {
     strides[i] = product(inner);
     inner.push_back(std::max<int64_t>(shape[i], 1));
   }
-  product(inner);
+  product(inner); // Throws if the whole tensor is too large.
   return strides;
 }
 
@@ -127,16 +140,16 @@ Call::Call(const Settings &settings, std::span<const Tensor> tensors)
       std::clamp<int64_t>(tokens / kTokensInCheckBlock + size(kSequenceCount), 1, kMostCheckBlocks);
 }
 
-void Call::takeSegments(int64_t count) {
+void Call::splitIntoSegments(int64_t count) {
   sizes[kSegmentCount] = count;
   sizes[kWholeCount] = size(kSequenceCount);
   sizes[kSequenceCount] *= count;
 }
 
 void Call::checkGradients() const {
-  bool isSeeded = false;
+  bool hasOutputGradient = false;
   for (const auto &[name, gradient] : views) {
-    isSeeded |= !gradient.isOutput && name.starts_with(kGradientPrefix);
+    hasOutputGradient |= !gradient.isOutput && name.starts_with(kGradientPrefix);
     if (!gradient.isOutput)
       continue;
     auto input = views.find(name.substr(kGradientPrefix.size()));
@@ -146,7 +159,7 @@ void Call::checkGradients() const {
       throw invalid("'" + name + "' has the shape " + describe(gradient.tensor.shape) +
                     "; expected that of " + describe(input->second));
   }
-  if (!isSeeded)
+  if (!hasOutputGradient)
     throw invalid("the backward pass needs the gradient of an output, such as '" +
                   llvm::find_if(settings.interface.inputs,
                                 [](auto &x) { return x.name.starts_with(kGradientPrefix); })
@@ -161,9 +174,11 @@ int64_t Call::count(const Count &count) const {
     return size(kTimeAxis) > count.divisor ? 1 : 0;
   if (count.size != kSpanCount)
     return llvm::divideCeilSigned(size(count.size), count.divisor);
+  // The rest is the formula that Plan.h gives for kSpanCount.
   int64_t tokens = size(kTimeAxis), sequences = size(kSequenceCount);
   if (isPacked())
     return sequences > 0 ? llvm::divideCeilSigned(tokens, count.divisor) + sequences : 0;
+  // Segments count as sequences, so the length that matters is that of one segment.
   if (sizes.contains(kSegmentCount))
     tokens =
         llvm::divideCeilSigned(tokens, kSegmentAlignment * size(kSegmentCount)) * kSegmentAlignment;
@@ -193,15 +208,15 @@ void Call::add(const Tensor &tensor) {
 
   const std::vector<Dim> &dims = settings.dimsOf(decl);
   View &view = views[name] = {tensor, &dims, settings.isOutput(decl)};
-  auto spare = static_cast<int>(tensor.shape.size()) - static_cast<int>(dims.size());
-  bool isVariadic = !dims.empty() && dims[0].variadic;
-  if (isVariadic ? spare < -1 : spare != 0 && !(spare == -1 && dims.back().optional))
+  size_t rank = tensor.shape.size();
+  if (!fitsRank(dims, rank))
     throw invalid("'" + name + "' has the shape " + describe(tensor.shape) + "; expected " +
                   describe(dims));
   size_t position = 0;
   for (const Dim &dim : dims) {
-    for (int left = dim.variadic ? spare + 1 : 1; left > 0 && position < tensor.shape.size();
-         --left) {
+    // `B...` takes all the axes that the other declared ones leave over.
+    size_t axisCount = dim.variadic ? rank + 1 - dims.size() : 1;
+    for (size_t i = 0; i < axisCount && position < rank; ++i) {
       Extent extent{tensor.shape[position],
                     tensor.shape[position] > 1 ? tensor.strides[position] : 0};
       ++position;
@@ -228,7 +243,8 @@ void Call::bindBatch() {
   for (const auto &[name, tensor] : indices)
     unify(kBatchAxis, tensor.shape[0] - (name == kSequenceOffsets ? 1 : 0),
           "the count of sequences in '" + name + "'");
-  const View *model = nullptr;
+  // The last tensor seen with `B...`, whose leading axes the next such tensor must match.
+  const View *previous = nullptr;
   for (const auto &[name, view] : views) {
     if (!hasAxis(*view.dims, kBatchAxis))
       continue;
@@ -237,23 +253,25 @@ void Call::bindBatch() {
       unify(kSlotCount, product(shape), describe(view));
       continue;
     }
-    bool isRow = isPacked() && hasAxis(*view.dims, kTimeAxis);
-    if (isRow && product(shape) != 1)
+    // Packed tokens lie in a batch of 1, while states still have an entry for each sequence.
+    bool hasPackedTokens = isPacked() && hasAxis(*view.dims, kTimeAxis);
+    if (hasPackedTokens && product(shape) != 1)
       throw invalid("with 'cu_seqlens' the batch must be 1, but it is not in " + describe(view));
-    if (!isRow)
+    if (!hasPackedTokens)
       unify(kBatchAxis, product(shape), describe(view));
-    if (!(*view.dims)[0].variadic || (isPacked() && !isRow))
+    if (!(*view.dims)[0].variadic || (isPacked() && !hasPackedTokens))
       continue;
-    if (model != nullptr && shape != batchShape)
+    if (previous != nullptr && shape != batchShape)
       throw invalid("the leading axes differ between " + describe(view) + " and " +
-                    describe(*model));
-    model = &view, batchShape = shape;
+                    describe(*previous));
+    previous = &view;
+    batchShape = shape;
   }
   sizes.try_emplace(kBatchAxis, 1);
   if (size(kBatchAxis) > kLargestSize)
     throw invalid("there are more than " + std::to_string(kLargestSize) +
                   " sequences; split the call");
-  if (model == nullptr)
+  if (previous == nullptr)
     batchShape = {isPacked() ? 1 : size(kBatchAxis)};
   sizes.try_emplace(kSlotCount, size(kBatchAxis));
   sizes[kSequenceCount] = size(kBatchAxis);
@@ -264,13 +282,17 @@ void Call::bindFeatures() {
   for (const SizeDecl &feature : interface.features)
     if (interface.fixedFeatures)
       unify(feature.name, feature.example, "the spec, whose sizes are fixed");
-  // In the spec's order, so that a message blames the later tensor.
-  for (const TensorDecl &decl : llvm::concat<const TensorDecl>(interface.inputs, interface.outputs))
-    if (auto found = views.find(decl.name); found != views.end())
-      for (const View &view = found->second; const Dim &dim : *view.dims)
-        if (view.axes.contains(dim.axis))
-          unify(dim.group.empty() ? dim.axis : dim.group, view.axes.at(dim.axis).size,
-                describe(view));
+  // Tensors are visited in the spec's order, so that a mismatch is blamed on the later of the two.
+  for (const TensorDecl &decl :
+       llvm::concat<const TensorDecl>(interface.inputs, interface.outputs)) {
+    if (!views.contains(decl.name))
+      continue;
+    const View &view = views.at(decl.name);
+    for (const Dim &dim : *view.dims)
+      if (view.axes.contains(dim.axis))
+        unify(dim.group.empty() ? dim.axis : dim.group, view.axes.at(dim.axis).size,
+              describe(view));
+  }
 
   for (const std::string &name : {std::string(kTimeAxis), interface.heads.name})
     if (!sizes.contains(name))
@@ -285,6 +307,7 @@ void Call::bindFeatures() {
         throw invalid(name + " is 0 in " + sources[name] + "; it must be at least 1");
       continue;
     }
+    // A convolution with W taps needs the last W − 1 tokens, and some callers keep W.
     int64_t taps = size(feature.historyOf);
     int64_t columns = sizes.try_emplace(name, std::max<int64_t>(taps - 1, 0)).first->second;
     if (columns != taps && columns != taps - 1)
@@ -314,18 +337,23 @@ void Call::foldLeadingAxes() {
   if (!folds && !indices.empty())
     throw invalid("with '" + indices.begin()->first + "', each tensor needs one leading axis");
   if (!folds) {
-    launchCount = size(kBatchAxis) / batchShape.back();
+    sliceCount = size(kBatchAxis) / batchShape.back();
     sizes[kSequenceCount] = batchShape.back();
   }
-  for (auto &[name, view] : views)
-    if (hasAxis(*view.dims, kBatchAxis))
-      view.axes[kBatchAxis] =
-          folds ? Extent{product(sizesOf(view.leading)), commonStride(view.leading).value_or(0)}
-                : Extent{batchShape.back(), view.leading.back().stride};
+  for (auto &[name, view] : views) {
+    if (!hasAxis(*view.dims, kBatchAxis))
+      continue;
+    if (folds)
+      view.axes[kBatchAxis] = {product(sizesOf(view.leading)),
+                               commonStride(view.leading).value_or(0)};
+    else
+      view.axes[kBatchAxis] = {batchShape.back(), view.leading.back().stride};
+  }
 }
 
-int64_t Call::offsetOfRow(const View &view, int64_t launch) const {
-  int64_t index = launch * size(kSequenceCount), offset = 0;
+int64_t Call::offsetOfSlice(const View &view, int64_t slice) const {
+  // Unravel the flat index of the slice's first sequence over the leading axes.
+  int64_t index = slice * size(kSequenceCount), offset = 0;
   for (const Extent &axis : llvm::reverse(view.leading)) {
     offset += index % std::max<int64_t>(axis.size, 1) * axis.stride;
     index /= std::max<int64_t>(axis.size, 1);
@@ -342,8 +370,10 @@ Shape Call::shapeOf(const TensorDecl &output) const {
       shape.push_back(size(kSlotCount));
     else if (dim.variadic && (hasTokens || !isPacked()))
       llvm::append_range(shape, batchShape);
+    else if (dim.axis == kBatchAxis && hasTokens && isPacked())
+      shape.push_back(1);
     else
-      shape.push_back(dim.axis == kBatchAxis && hasTokens && isPacked() ? 1 : size(dim.axis));
+      shape.push_back(size(dim.axis));
   return shape;
 }
 

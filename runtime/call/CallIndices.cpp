@@ -1,4 +1,5 @@
-// The part of a Call that concerns its integer tensors.
+// The members of Call that check the types and shapes of its index tensors. Their entries are
+// checked at launch: by HostIndices on the CPU, and by Plan::indexCheck on a GPU.
 #include "runtime/call/Call.h"
 
 #include <algorithm>
@@ -27,11 +28,15 @@ void Call::bindSlots() {
     if (name != kSequenceOffsets && !isPooled())
       throw invalid("'" + name + "' needs 'state_slots', which says where each sequence starts");
     bool isTable = name == kCheckpointSlots || (name == kReadSlots && indices.contains(kAccepted));
-    if (tensor.shape.size() != (isTable ? 2 : 1) || (isTable && tensor.shape[1] == 0))
+    if (tensor.shape.size() != (isTable ? 2 : 1) || (isTable && tensor.shape[1] == 0)) {
+      const char *expected = "[B]";
+      if (isTable)
+        expected = "[B, N], with N at least 1";
+      else if (name == kReadSlots)
+        expected = "[B], or [B, N] with 'accepted'";
       throw invalid("'" + name + "' has the shape " + describe(tensor.shape) + "; expected " +
-                    (isTable              ? "[B, N], with N at least 1"
-                     : name == kReadSlots ? "[B], or [B, N] with 'accepted'"
-                                          : "[B]"));
+                    expected);
+    }
     if (isTable)
       sizes[name == kReadSlots ? kCandidateCount : kCheckpointCount] = tensor.shape[1];
   }

@@ -13,6 +13,7 @@ Error unknownName(const std::string &kind, const std::string &name,
                   const std::vector<std::string> &known) {
   auto distance = [&](llvm::StringRef other) { return other.edit_distance_insensitive(name); };
   auto nearest = std::ranges::min_element(known, {}, distance);
+  // A name is suggested only if fewer than half of the given one's letters must change.
   bool isClose = nearest != known.end() && 2 * distance(*nearest) < name.size();
   return invalid("unknown " + kind + " '" + name + "'" +
                  (isClose ? " (did you mean '" + *nearest + "'?)" : "") +
@@ -58,6 +59,7 @@ Settings::Settings(const Interface &interface, const Config &config)
       sizes[name] = static_cast<int64_t>(*number);
       continue;
     }
+    // A boolean option also takes the numbers 0 and 1.
     OptionValue given = value;
     if (option->isBoolean && number != nullptr && (*number == 0 || *number == 1))
       given = *number == 1;
@@ -68,6 +70,7 @@ Settings::Settings(const Interface &interface, const Config &config)
       options[name] = given;
   }
 
+  // tensor() throws for a name that the spec does not have.
   for (const auto &name : llvm::concat<const std::string>(llvm::make_first_range(config.dtypes),
                                                           llvm::make_first_range(config.present)))
     if (!isIndex(name))

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <utility>
 
 namespace recurc::runtime {
 
@@ -29,15 +28,23 @@ void HostIndices::checkRanges() const {
     if (data[tensor.position] == nullptr)
       continue;
     bool isOffsets = name == kSequenceOffsets, isCounts = name == kAccepted;
-    int64_t limit = call.size(isOffsets ? kTimeAxis : isCounts ? kCandidateCount : kSlotCount);
+    const char *limitName = kSlotCount;
+    if (isOffsets)
+      limitName = kTimeAxis;
+    else if (isCounts)
+      limitName = kCandidateCount;
+    int64_t limit = call.size(limitName);
     int64_t previous = 0, columns = tensor.shape.size() > 1 ? tensor.shape[1] : 1;
     for (int64_t i = 0; i < tensor.shape[0] * columns; ++i) {
       int64_t value = entry(name, i / columns, i % columns);
-      bool isBad = value >= limit && value != call.settings.padSlot;
+      bool isBad = false;
       if (isOffsets)
-        isBad = value < std::exchange(previous, value) || value > limit;
+        isBad = value < previous || value > limit;
       else if (isCounts)
         isBad = value < 0 || value > limit;
+      else // A negative slot is padding.
+        isBad = value >= limit && value != call.settings.padSlot;
+      previous = value;
       if (isBad)
         throw invalid(name + describe(columns > 1 ? Shape{i / columns, i % columns} : Shape{i}) +
                       " is " + std::to_string(value) + "; " + describe(IndexRule::InRange, name) +
@@ -75,6 +82,7 @@ bool HostIndices::isPadding(int64_t row) const {
 
 std::vector<HostIndices::Use> HostIndices::usesOf(int64_t row) const {
   std::vector<Use> uses;
+  // A read can race with another sequence's write only if both go to the same pool.
   if (isInPlace)
     uses.push_back({readSlot(row), row, kReadSlots, false});
   bool hasCheckpoint = false;
@@ -88,7 +96,8 @@ std::vector<HostIndices::Use> HostIndices::usesOf(int64_t row) const {
       }
     }
   }
-  // With counts and no slots of its own, the final state replaces the last checkpoint.
+  // In speculative decoding without `final_slots`, the final state goes to the slot of the last
+  // checkpoint, which is already listed. In every other case it is one more write.
   if (has(kWriteSlots) || !has(kAccepted) || !hasCheckpoint)
     uses.push_back({writeSlot(row), row, has(kWriteSlots) ? kWriteSlots : kReadSlots, true});
   return uses;
@@ -121,8 +130,10 @@ void HostIndices::checkSharing() const {
 }
 
 std::vector<int64_t> HostIndices::paddingSequences() const {
+  if (!call.isPooled())
+    return {};
   std::vector<int64_t> rows;
-  for (int64_t row = 0; call.isPooled() && row < call.size(kBatchAxis); ++row)
+  for (int64_t row = 0; row < call.size(kBatchAxis); ++row)
     if (isPadding(row))
       rows.push_back(row);
   return rows;

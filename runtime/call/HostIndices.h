@@ -1,5 +1,6 @@
-// The entries of a call's integer tensors, where they are on the CPU. The runtime can then refuse
-// bad ones before any kernel runs. On a GPU, lowering/schedule/IndexCheck.cpp has the same rules.
+// Reads the entries of a call's index tensors when they are in host memory, so that the runtime can
+// refuse bad ones before any kernel runs. On a GPU, the kernel of Plan::indexCheck applies the same
+// rules, and the two must be changed together.
 #pragma once
 
 #include "runtime/call/Call.h"
@@ -16,22 +17,23 @@ public:
   HostIndices(const Call &call, std::span<void *const> data, bool isInPlace = false)
       : call(call), data(data), isInPlace(isInPlace) {}
 
-  /// Throws unless every entry is in range. It passes over tensors whose address is null.
+  /// Throws unless every entry is in range. It skips tensors whose address is null.
   void checkRanges() const;
   /// Throws if a slot that one sequence writes is used by another.
   void checkSharing() const;
 
-  /// Some tokens of one row of the batch.
+  /// `count` consecutive tokens from `first`, at index `batch` of a tensor's batch axis.
   struct Tokens {
     int64_t batch, first, count;
   };
-  /// The sequences that no kernel computes.
+  /// The sequences that are padding, which the kernels skip.
   [[nodiscard]] std::vector<int64_t> paddingSequences() const;
-  /// Their tokens, and those outside every sequence.
+  /// The tokens of those sequences, and packed tokens before the first sequence or after the last.
   [[nodiscard]] std::vector<Tokens> paddingTokens() const;
 
 private:
-  /// A slot that a sequence reads or writes, and the tensor that names it.
+  /// A state slot that a sequence reads or writes, and the tensor that names it. Here and below,
+  /// `row` is the number of a sequence, which is its row in each index tensor.
   struct Use {
     int64_t slot, row;
     const char *tensor;
@@ -40,7 +42,7 @@ private:
 
   [[nodiscard]] bool has(const char *tensor) const { return call.indices.contains(tensor); }
   [[nodiscard]] int64_t entry(const std::string &tensor, int64_t row, int64_t column = 0) const;
-  /// Negative for padding.
+  /// These three return a negative number for padding.
   [[nodiscard]] int64_t slot(const char *tensor, int64_t row, int64_t column = 0) const;
   [[nodiscard]] int64_t readSlot(int64_t row) const;
   [[nodiscard]] int64_t writeSlot(int64_t row) const;

@@ -20,8 +20,8 @@ Tensor contiguous(const std::string &name, DType dtype, const Shape &shape) {
 }
 
 const char *nameOf(Distribution distribution) {
-  return std::array{"normal", "unit", "gate", "log_decay", "negative", "small"}[static_cast<size_t>(
-      distribution)];
+  constexpr std::array kNames{"normal", "unit", "gate", "log_decay", "negative", "small"};
+  return kNames[static_cast<size_t>(distribution)];
 }
 
 json toJson(const std::vector<Dim> &dims) {
@@ -93,6 +93,7 @@ std::vector<Tensor> exampleInputs(const Settings &settings, const Config &config
       shape.push_back(isOne ? 1 : lookup(sizes, dim.group, sizes.at(dim.axis)));
     }
     DType usual = input.dtype.value_or(config.dtype.value_or(DType::F32));
+    // An output's gradient has the type that the output would have.
     if (input.name.starts_with(kGradientPrefix)) {
       auto like = std::ranges::find(inputs, input.like, &Tensor::name);
       usual = like != inputs.end() ? like->dtype : DType::F32;
@@ -117,9 +118,11 @@ std::vector<Tensor> outputsFor(const Call &inputs, const Config &config) {
   std::vector<Tensor> outputs;
   for (const TensorDecl &output : inputs.settings.interface.outputs) {
     bool isGradient = inputs.settings.isBackward;
-    if (isGradient
-            ? !inputs.views.contains(output.like) || !lookup(config.present, output.name, true)
-            : !lookup(config.present, output.name, inputs.settings.isEnabled(output)))
+    // An input that is not given has no gradient.
+    if (isGradient && !inputs.views.contains(output.like))
+      continue;
+    bool isWantedByDefault = isGradient || inputs.settings.isEnabled(output);
+    if (!lookup(config.present, output.name, isWantedByDefault))
       continue;
     DType usual = config.compile.doublePrecision || inputs.hasF64() ? DType::F64 : DType::F32;
     if (inputs.views.contains(output.like) && !config.compile.doublePrecision)
@@ -138,10 +141,13 @@ json toJson(const std::vector<Tensor> &tensors, const Settings &settings) {
   for (const Tensor &tensor : tensors) {
     const TensorDecl &decl = settings.isIndex(tensor.name) ? offsets : settings.tensor(tensor.name);
     json axes = json::array();
-    for (const Dim &dim : settings.dimsOf(decl))
-      for (size_t i = dim.variadic ? tensor.shape.size() + 1 - decl.dims.size() : 1; i > 0; --i)
-        if (axes.size() < tensor.shape.size())
-          axes.push_back(dim.axis);
+    size_t rank = tensor.shape.size();
+    for (const Dim &dim : settings.dimsOf(decl)) {
+      // `B...` names all the axes that the other declared ones leave over.
+      size_t axisCount = dim.variadic ? rank + 1 - decl.dims.size() : 1;
+      for (size_t i = 0; i < axisCount && axes.size() < rank; ++i)
+        axes.push_back(dim.axis);
+    }
     list.push_back({{"name", tensor.name},
                     {"dtype", nameOf(tensor.dtype)},
                     {"shape", tensor.shape},

@@ -13,13 +13,16 @@
 namespace recurc::runtime {
 namespace {
 
+/// The unit of allocation. Kernels expect this alignment of their scratch memory, and it keeps
+/// threads from sharing a cache line.
 struct alignas(64) CacheLine {
   std::array<char, 64> bytes;
 };
 
 size_t linesFor(size_t bytes) { return bytes / sizeof(CacheLine) + 1; }
 
-/// Threads take blocks in turn. They last for one call, so a process may fork between calls.
+/// Runs a grid on `threads` threads, each of which takes the next block when it is free. They are
+/// started anew for each grid, because a thread pool would not survive a fork.
 void runBlocks(int64_t blocks, int64_t threads, size_t scratchBytes,
                const std::function<void(int64_t block, void *scratch)> &run) {
   size_t lines = linesFor(scratchBytes);
@@ -48,7 +51,8 @@ private:
       arguments.reserve(operands.size());
       for (const Operand &operand : operands)
         arguments.push_back(operand.valueAt(addresses));
-      // A thread costs about as much to start as this many tokens of one head take.
+      // Starting a thread takes about as long as one block needs for this many tokens, so small
+      // calls get fewer threads.
       constexpr int64_t kTokensPerThread = 16;
       int64_t worthwhile = 1 + blocks * tokens / kTokensPerThread;
       auto *function =
@@ -92,15 +96,17 @@ public:
   }
 
   double time(const std::function<void(void *)> &work, bool) override {
-    constexpr double kPatience = 1;
-    work(nullptr);
+    // Slow kernels get fewer than kTimings measurements.
+    constexpr double kEnoughSeconds = 1;
+    work(nullptr); // Warms the caches.
     std::vector<double> timings;
-    for (double spent = 0; timings.size() < kTimings && spent < kPatience;
-         spent += timings.back()) {
+    double spent = 0;
+    while (timings.size() < kTimings && spent < kEnoughSeconds) {
       auto start = std::chrono::steady_clock::now();
       work(nullptr);
       timings.push_back(
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      spent += timings.back();
     }
     return median(timings);
   }

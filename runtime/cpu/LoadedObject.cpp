@@ -1,4 +1,5 @@
-// LLVM's linker would do this, but the library for bundles has none.
+// A minimal ELF loader. LLVM's JIT linker would do the same, but the library that only runs bundles
+// must stay small, and so does not contain it.
 #include "runtime/cpu/LoadedObject.h"
 
 #include "dialect/contract/Error.h"
@@ -18,7 +19,9 @@ extern "C" void __truncsfhf2();
 namespace recurc::runtime {
 namespace {
 
-/// Each symbol gets one, which holds its address and can jump there: jmp *2(%rip); ud2.
+/// The PLT and GOT entry of one symbol. Relocations have 32-bit displacements, which may not reach
+/// a function in libm. So the code calls this stub, which lies beside it and jumps to the full
+/// address. The bytes of `jump` are `jmp *2(%rip); ud2`.
 struct Stub {
   std::array<uint8_t, 8> jump{0xff, 0x25, 2, 0, 0, 0, 0x0f, 0x0b};
   void *address;
@@ -55,7 +58,8 @@ void *findInLibraries(const std::string &name) {
     return reinterpret_cast<void *>(__extendhfsf2);
   if (name == "__truncsfhf2")
     return reinterpret_cast<void *>(__truncsfhf2);
-  // The host may have opened this library, and so libm, without making their symbols global.
+  // Ask libm itself. If the host opened recurc with RTLD_LOCAL, libm may not be in the global
+  // scope.
   void *libm = dlopen("libm.so.6", RTLD_NOW);
   if (void *found = libm ? dlsym(libm, name.c_str()) : nullptr)
     return found;
@@ -94,15 +98,17 @@ LoadedObject::LoadedObject(const std::string &file) {
   std::vector<Elf64_Sym> symbols;
   std::vector<char> names;
   for (const Elf64_Shdr &section : sections) {
-    if (section.sh_type == SHT_SYMTAB)
-      symbols = read<Elf64_Sym>(file, section),
+    if (section.sh_type == SHT_SYMTAB) {
+      symbols = read<Elf64_Sym>(file, section);
       names = read<char>(file, entryOf(sections, section.sh_link));
+    }
     if ((section.sh_flags & SHF_WRITE) != 0)
       throw cannotLoad("it has writable data");
   }
-  names.push_back(0);
+  names.push_back(0); // In a damaged file, the last name may lack its terminator.
 
-  // The file's sections keep their offsets, and so their alignment. The stubs follow.
+  // The whole file is copied into fresh pages, so its sections keep their offsets and therefore
+  // their alignment. The stubs come after it.
   size_t stubStart = (file.size() / sizeof(Stub) + 1) * sizeof(Stub),
          bytes = stubStart + symbols.size() * sizeof(Stub);
   void *mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -120,10 +126,14 @@ LoadedObject::LoadedObject(const std::string &file) {
   std::vector<Stub *> stubs;
   for (const Elf64_Sym &symbol : symbols) {
     std::string name = &entryOf(names, symbol.st_name);
-    void *address = symbol.st_shndx >= SHN_LORESERVE ? nullptr
-                    : symbol.st_shndx != SHN_UNDEF   ? at(symbol.st_shndx, symbol.st_value)
-                    : name.empty()                   ? nullptr
-                                                     : findInLibraries(name);
+    // The null symbol and those of reserved sections, such as the file's name, have no address.
+    void *address = nullptr;
+    if (symbol.st_shndx == SHN_UNDEF) {
+      if (!name.empty())
+        address = findInLibraries(name);
+    } else if (symbol.st_shndx < SHN_LORESERVE) {
+      address = at(symbol.st_shndx, symbol.st_value);
+    }
     stubs.push_back(new (memory.get() + stubStart + stubs.size() * sizeof(Stub))
                         Stub{.address = address});
     if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC)

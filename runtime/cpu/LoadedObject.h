@@ -6,7 +6,7 @@
 
 namespace recurc::runtime {
 
-/// An x86-64 object file from the compiler, linked into this process for as long as it lives. It
+/// An x86-64 object file from the compiler, linked into this process for this object's lifetime. It
 /// has code and constants, and calls only the C and math libraries.
 class LoadedObject {
 public:

@@ -41,7 +41,8 @@ public:
 
   MappedMemory mapHostMemory(size_t bytes) override {
     ContextGuard guard(context());
-    // The first call may come while a graph is captured, and an allocation would end the capture.
+    // The first call may come while a CUDA graph is being captured. Outside the relaxed mode, an
+    // allocation would invalidate that capture.
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     RECURC_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
     llvm::scope_exit restore(
@@ -91,19 +92,24 @@ public:
     Owned<CUgraphExec> graph =
         asGraph ? capture(work, stream.get()) : Owned<CUgraphExec>(nullptr, nullptr);
     auto enqueue = [&] {
-      asGraph ? RECURC_CUDA(cuGraphLaunch, graph.get(), stream.get()) : work(stream.get());
+      if (asGraph)
+        RECURC_CUDA(cuGraphLaunch, graph.get(), stream.get());
+      else
+        work(stream.get());
     };
     Owned<CUevent> start = createEvent(), end = createEvent();
     std::vector<double> timings;
     for (int replay = 0; replay < kTimings; ++replay) {
-      // The first keeps the device busy while the timed one is queued behind it.
+      // An untimed run keeps the GPU busy while the host enqueues the timed one, so that the time
+      // between the events includes no wait for the host.
       enqueue();
       RECURC_CUDA(cuEventRecord, start.get(), stream.get());
       enqueue();
       RECURC_CUDA(cuEventRecord, end.get(), stream.get());
       RECURC_CUDA(cuEventSynchronize, end.get());
       float milliseconds = 0;
-      // Drivers before 12.8 have only the first version of this function.
+      // cuda.h maps this name to cuEventElapsedTime_v2, which drivers before 12.8 lack. So look up
+      // the original symbol.
       using Elapsed = CUresult (*)(float *, CUevent, CUevent);
       check(reinterpret_cast<Elapsed>(findFunction("cuEventElapsedTime"))(&milliseconds,
                                                                           start.get(), end.get()),
@@ -120,7 +126,8 @@ private:
     return value;
   }
 
-  /// The primary context, which PyTorch and the CUDA runtime use too. Listing devices opens none.
+  /// The primary context, which PyTorch and the CUDA runtime use too. It is retained on first use,
+  /// so that listing the devices creates no context on them.
   CUcontext context() {
     std::lock_guard lock(mutex);
     if (primary == nullptr)
@@ -135,7 +142,7 @@ private:
   }
 
   static Owned<CUgraphExec> capture(const std::function<void(void *)> &work, CUstream stream) {
-    // What would fail does so here, outside the capture.
+    // Run once before the capture, since an exception during it would leave the stream capturing.
     work(stream);
     RECURC_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
     for (int call = 0; call < kCallsInGraph; ++call)
@@ -165,6 +172,7 @@ int cudaDeviceCount() {
 
 Device &cudaDevice(int index) {
   static std::mutex mutex;
+  // Never destroyed: at exit, the driver may already be unloaded.
   static auto &devices = *new std::map<int, cuda::CudaDevice>();
   std::lock_guard lock(mutex);
   if (!devices.contains(index) && (index < 0 || index >= cudaDeviceCount()))

@@ -12,29 +12,43 @@ union Parameter {
   int64_t number;
 };
 
+CUtensorMapSwizzle swizzleOf(int bytes) {
+  switch (bytes) {
+  case 128:
+    return CU_TENSOR_MAP_SWIZZLE_128B;
+  case 64:
+    return CU_TENSOR_MAP_SWIZZLE_64B;
+  default:
+    return CU_TENSOR_MAP_SWIZZLE_32B;
+  }
+}
+
+/// The TMA descriptor of a tensor at this address. TMA only moves bits, so the descriptor's type is
+/// an integer of the element's size. An empty tensor is never read, and gets a blank descriptor.
 CUtensorMap encodeMap(const Argument &argument, const Operand &operand, int64_t address) {
   CUtensorMap map{};
   if (operand.extents.empty())
     return map;
+  // TMA's limits: the rank of a tensor, and what every byte stride must be a multiple of.
   constexpr size_t kMostAxes = 5;
+  constexpr int64_t kStrideAlignment = 16;
   std::array<cuuint64_t, kMostAxes> sizes{}, strides{};
   std::array<cuuint32_t, kMostAxes> box{}, steps{1, 1, 1, 1, 1};
   int bytes = operand.elementBytes;
   for (size_t i = 0; i < argument.mapAxes.size(); ++i) {
     Extent extent = operand.extents[i];
     sizes.at(i) = extent.size;
-    // The stride of a single entry is never used, but must still be valid.
-    strides[i] = extent.size > 1 ? extent.stride * bytes : 16;
+    // The stride of an axis of length 1 is never used, but the driver still validates it.
+    strides[i] = extent.size > 1 ? extent.stride * bytes : kStrideAlignment;
     box[i] = argument.box[i];
   }
+  // The driver takes no stride for the innermost axis, which must be contiguous.
   RECURC_CUDA(cuTensorMapEncodeTiled, &map,
               bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
               argument.mapAxes.size(), reinterpret_cast<void *>(address), sizes.data(), &strides[1],
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-              argument.swizzleBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-              : argument.swizzleBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                            : CU_TENSOR_MAP_SWIZZLE_32B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              swizzleOf(argument.swizzleBytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 
@@ -47,14 +61,19 @@ int driverVersion() {
   return version;
 }
 
-/// Graphs take such launches from CUDA 12.3.
-bool capturesEarlyStarts() { return driverVersion() >= 12030; }
+/// Whether to use programmatic dependent launch. Any launch may be captured, and CUDA graphs
+/// support it only from CUDA 12.3.
+bool supportsEarlyStarts() {
+  constexpr int kCuda12Point3 = 12030;
+  return driverVersion() >= kCuda12Point3;
+}
 
 } // namespace
 
 CudaProgram::CudaProgram(const Binary &binary, CUcontext context, int processors)
     : Program(binary.plan, processors), context(context) {
-  // Assembling takes much of a first call, so each kernel has a thread for it.
+  // The driver's compilation of PTX takes much of a first call's time, so the kernels load in
+  // parallel, each on its own thread.
   auto load = [&](const Kernel *kernel) {
     return std::make_unique<LoadedKernel>(binary.code, *kernel, context);
   };
@@ -97,16 +116,16 @@ void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *c
     }
     CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
     early.value.programmaticStreamSerializationAllowed = 1;
-    CUlaunchConfig config{static_cast<unsigned>(blocks),
-                          1,
-                          1,
-                          static_cast<unsigned>(kernel->threads),
-                          1,
-                          1,
-                          static_cast<unsigned>(kernel->sharedBytes),
-                          static_cast<CUstream>(stream),
-                          &early,
-                          startsEarly && capturesEarlyStarts() ? 1U : 0U};
+    CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                          .gridDimY = 1,
+                          .gridDimZ = 1,
+                          .blockDimX = static_cast<unsigned>(kernel->threads),
+                          .blockDimY = 1,
+                          .blockDimZ = 1,
+                          .sharedMemBytes = static_cast<unsigned>(kernel->sharedBytes),
+                          .hStream = static_cast<CUstream>(stream),
+                          .attrs = &early,
+                          .numAttrs = startsEarly && supportsEarlyStarts() ? 1U : 0U};
     RECURC_CUDA(cuLaunchKernelEx, &config, loaded.at(kernel)->function(), pointers.data(), nullptr);
   }
 }

@@ -28,13 +28,14 @@ void check(CUresult result, const char *function) {
     throw std::bad_alloc();
   const char *text = "unknown error";
   RECURC_CUDA_FUNCTION(cuGetErrorString)(result, &text);
-  throw Error(Error::Kind::Device,
-              std::string(function) + " failed with CUDA error " + std::to_string(result) + ": " +
-                  (text ? text : "unknown") +
-                  (result == CUDA_ERROR_NOT_INITIALIZED
-                       ? "; CUDA does not survive a fork, so start this process by spawning"
-                   : result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION ? "; update the driver"
-                                                                  : ""));
+  const char *remedy = "";
+  if (result == CUDA_ERROR_NOT_INITIALIZED)
+    remedy = "; CUDA does not survive a fork, so start this process by spawning";
+  else if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+    remedy = "; update the driver";
+  throw Error(Error::Kind::Device, std::string(function) + " failed with CUDA error " +
+                                       std::to_string(result) + ": " + (text ? text : "unknown") +
+                                       remedy);
 }
 
 } // namespace recurc::runtime::cuda

@@ -10,7 +10,10 @@ void *findFunction(const char *symbol);
 /// Throws unless the call succeeded.
 void check(CUresult result, const char *function);
 
-// The second macro's argument is expanded first, which gives the versioned name from cuda.h.
+// RECURC_CUDA(cuMemAlloc, ...) calls a driver function and throws if it fails, and
+// RECURC_CUDA_FUNCTION(cuMemAlloc) is a pointer to it. cuda.h defines many names as macros for
+// versioned symbols, such as cuMemAlloc_v2. Passing through RECURC_CUDA_SYMBOL expands the name
+// before it becomes a string, so that the symbol matches the declared signature.
 #define RECURC_CUDA_SYMBOL(function) #function
 #define RECURC_CUDA_FUNCTION(function)                                                             \
   [] {                                                                                             \

@@ -5,7 +5,8 @@
 namespace recurc::runtime::cuda {
 namespace {
 
-/// One kernel of some PTX, after the header and the declarations that all its kernels share.
+/// A PTX module with only the named kernel: the header and declarations that precede the first
+/// kernel, and then that kernel's text.
 std::string ptxOfKernel(const std::string &ptx, const std::string &name) {
   const std::string entry = "\n.visible .entry ";
   size_t start = ptx.find(entry + name + "(");

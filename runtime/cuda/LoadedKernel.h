@@ -1,9 +1,10 @@
 // One kernel of a plan's PTX, which the driver has assembled and loaded into a context.
 //
-// Each kernel is a CUDA library of its own, since several threads can load libraries at once. The
-// driver's other ways to assemble PTX each have a flaw: it loads modules one at a time, prints the
-// assembler's notices to the user's terminal under CU_JIT_SPLIT_COMPILE, and ignores `setmaxnreg`
-// in what it links.
+// Each kernel is a CUlibrary of its own, because several threads can load libraries at once. The
+// driver's other ways to assemble PTX each have a flaw:
+//   - Modules load one at a time, whatever the number of threads.
+//   - With CU_JIT_SPLIT_COMPILE, the assembler's notices go to the user's terminal.
+//   - The driver's linker ignores `setmaxnreg`.
 #pragma once
 
 #include "dialect/contract/Plan.h"
@@ -24,7 +25,8 @@ public:
 
 private:
   static constexpr size_t kLogBytes = 4096;
-  /// The driver may assemble a library again for a later context, so its logs live as long as it.
+  /// The assembler's logs. The driver keeps these pointers, and may assemble the library again for
+  /// a later context, so they must live as long as the library.
   std::array<char, kLogBytes> notices{}, errors{};
   std::unique_ptr<CUlib_st, decltype(&cuLibraryUnload)> library;
   CUfunction entry = nullptr;

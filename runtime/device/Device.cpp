@@ -19,9 +19,13 @@ Error Device::wrongTarget(const std::string &asked) const {
 
 std::string Device::chooseTarget(const std::string &asked) {
   requireUsable();
-  if (!asked.empty() && ((asked == "cpu") != (target == "cpu") || asked.starts_with("vulkan")))
+  if (asked.empty())
+    return target;
+  // This serves the CPU and CUDA. Whether a GPU can run some other chip's PTX is left to its
+  // driver.
+  if ((asked == "cpu") != (target == "cpu") || asked.starts_with("vulkan"))
     throw wrongTarget(asked);
-  return asked.empty() ? target : asked;
+  return asked;
 }
 
 std::shared_ptr<Program> Device::load(const Binary &binary) {
@@ -80,13 +84,15 @@ std::shared_ptr<void> Device::borrow(size_t bytes) {
 }
 
 double Device::copyBandwidth() {
-  // Far larger than any cache.
-  const size_t bytes = memoryBytes > int64_t{8} << 30 ? size_t{1} << 30 : size_t{1} << 27;
+  // Both sizes are meant to exceed the last-level cache. The CPU and small GPUs get the smaller.
+  constexpr int64_t kMiB = 1 << 20, kGiB = 1 << 30;
+  const size_t bytes = memoryBytes > 8 * kGiB ? kGiB : 128 * kMiB;
   std::shared_ptr<void> memory = borrow(2 * bytes);
   char *first = static_cast<char *>(memory.get());
-  // Memory that was never written may not be backed by pages of its own.
+  // Write the source first. Pages that were never written may all map to one page of zeros, which
+  // would be read from the cache.
   copyWithin(first, first + bytes, bytes, nullptr);
-  // In a graph, a copy runs on an engine that is slower than a kernel.
+  // No graph here: within one, CUDA copies on a copy engine, which is slower than the SMs.
   double seconds = time([&](void *stream) { copyWithin(first + bytes, first, bytes, stream); },
                         /*asGraph=*/false);
   return 2.0 * static_cast<double>(bytes) / seconds;

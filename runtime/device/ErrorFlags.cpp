@@ -14,7 +14,7 @@ struct Registry {
   std::vector<const ErrorFlags *> devices;
 };
 
-/// Never destroyed, like the devices.
+/// Never destroyed, since the devices that are registered here live until the process ends.
 Registry &registry() {
   static auto *instance = new Registry();
   return *instance;
@@ -47,7 +47,7 @@ void ErrorFlags::check() const {
       if (uint32_t flag = std::atomic_ref(words[errorFlagOf(rule, tensor)]).exchange(0); flag != 0)
         problems += std::string(tensor) + describe(Shape{flag - 1}) +
                     " was wrong: " + describe(rule, tensor) + ". ";
-  // Another thread may have taken them first.
+  // Another thread may have cleared the flags since the first look. That thread reports them.
   if (!problems.empty())
     throw invalid("in a call that has run on " + deviceName + ", " + problems +
                   "That call wrote NaN for the sequences concerned, whose states may be wrong too");

@@ -1,5 +1,6 @@
-// How a GPU reports bad indices with no synchronization: Plan::indexCheck stores to memory that the
-// host reads directly, before each launch and in recurc_check_errors.
+// How a GPU reports bad indices without a synchronization. The kernel of Plan::indexCheck sets
+// flags in mapped host memory. The host reads them before each later launch, and in
+// recurc_check_errors.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,7 @@ class ErrorFlags {
 public:
   ErrorFlags(MappedMemory memory, std::string deviceName);
   ErrorFlags(const ErrorFlags &) = delete;
-  /// After this, the memory may be freed.
+  /// The memory must outlive this object, since checkAll may read it until then.
   ~ErrorFlags();
 
   [[nodiscard]] uint64_t deviceAddress() const { return memory.onDevice; }

@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <limits>
 #include <mutex>
 #include <sstream>
 
@@ -12,6 +13,7 @@ namespace recurc::runtime {
 namespace {
 
 struct Entry {
+  /// Held while this kernel compiles. Each has its own, so that different ones compile in parallel.
   std::mutex mutex;
   std::shared_ptr<Program> program;
 };
@@ -27,9 +29,11 @@ Memory &memory() {
   return *instance;
 }
 
+/// The sizes, options and dtypes, as `recurc cache list` shows them. This text is also part of the
+/// cache key, so it prints numbers exactly.
 std::string summarize(const Signature &signature) {
   std::ostringstream text;
-  text.precision(17);
+  text.precision(std::numeric_limits<double>::max_digits10);
   text << std::boolalpha;
   for (const auto &[name, size] : signature.features)
     text << name << "=" << size << " ";
@@ -42,6 +46,7 @@ std::string summarize(const Signature &signature) {
   return text.str().substr(0, text.view().size() - 1);
 }
 
+/// A hash of everything that the compiled code depends on.
 std::string keyOf(const Spec &spec, const Signature &signature, const CompileOptions &options) {
   nlohmann::json parts{kCompilerDigest,
                        spec.name,
@@ -75,16 +80,18 @@ Obtained obtain(const Spec &spec, const Signature &signature, const CompileOptio
   std::lock_guard lock(entry->mutex);
   if (entry->program)
     return {entry->program, "memory"};
-  if (std::optional<Binary> stored = disk::find(key))
-    return {entry->program = device.load(*stored), "disk"};
+  if (std::optional<Binary> stored = disk::find(key)) {
+    entry->program = device.load(*stored);
+    return {entry->program, "disk"};
+  }
   Binary binary = compileSpec(spec, signature, options, RECURC_LEVEL_CODE);
   entry->program = device.load(binary);
-  return {entry->program, "compiler",
-          disk::store(key, &binary,
-                      {{"spec", spec.name},
-                       {"target", options.target},
-                       {"form", binary.plan.form},
-                       {"description", summarize(signature)}})};
+  std::string diskProblem = disk::store(key, &binary,
+                                        {{"spec", spec.name},
+                                         {"target", options.target},
+                                         {"form", binary.plan.form},
+                                         {"description", summarize(signature)}});
+  return {entry->program, "compiler", diskProblem};
 }
 
 void clearCaches() {

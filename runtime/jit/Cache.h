@@ -1,3 +1,5 @@
+// The kernel cache, which has two levels: programs that are loaded in this process, and files on
+// disk.
 #pragma once
 
 #include "runtime/device/Device.h"
@@ -13,10 +15,12 @@ struct Obtained {
   std::string diskProblem;
 };
 
-/// Threads that want the same kernel wait for one compilation.
+/// Finds the kernel in memory or on disk, or else compiles it, and loads it on the device. Threads
+/// that want the same kernel wait for one compilation.
 Obtained obtain(const Spec &spec, const Signature &signature, const CompileOptions &options,
                 Device &device);
 
+/// Empties both levels. Programs that are in use stay loaded.
 void clearCaches();
 
 } // namespace recurc::runtime

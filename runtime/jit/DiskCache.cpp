@@ -1,4 +1,5 @@
-// Entries hold code, so only those are loaded that no other user can have written.
+// Entries hold code that will run in this process. So a file is loaded only if the current user
+// owns it, and no one else may write to it.
 #include "runtime/jit/DiskCache.h"
 
 #include "dialect/contract/ReplaceFile.h"
@@ -20,6 +21,8 @@ namespace recurc::runtime::disk {
 namespace {
 
 constexpr const char *kExtension = ".kernel";
+/// The cache's size unless RECURC_CACHE_BYTES sets it: 1 GiB.
+constexpr uint64_t kDefaultSizeLimit = uint64_t{1} << 30;
 
 fs::path directory() {
   auto variable = [](const char *name) {
@@ -35,7 +38,7 @@ fs::path directory() {
 }
 
 uint64_t sizeLimit() {
-  uint64_t bytes = uint64_t{1} << 30;
+  uint64_t bytes = kDefaultSizeLimit;
   if (llvm::StringRef text = std::getenv("RECURC_CACHE_BYTES");
       !text.empty() && text.getAsInteger(10, bytes))
     throw Error(Error::Kind::InvalidArgument,
@@ -50,8 +53,9 @@ struct Entry {
   json about;
 };
 
-/// Empty for an entry that is missing, damaged or open to others.
+/// Empty for an entry that is missing or damaged, or that another user could have written.
 std::optional<Entry> read(const std::string &key) {
+  // Without O_NONBLOCK, opening a FIFO of this name would hang.
   int descriptor = open(pathOf(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0)
     return std::nullopt;
@@ -74,7 +78,8 @@ std::optional<Entry> read(const std::string &key) {
   }
 }
 
-/// The cache's own files, whole or half written. The folder may hold others.
+/// The files whose names start with a key and kExtension, which includes the temporary files of
+/// unfinished writes. The folder may hold other files, which are left alone.
 std::vector<fs::path> files() {
   std::vector<fs::path> found;
   std::error_code missing;
@@ -88,7 +93,8 @@ std::vector<fs::path> files() {
   return found;
 }
 
-/// Removes the files that were used longest ago, until the rest fit.
+/// Evicts the least recently used files until the rest fit in `limit` bytes. Another process may
+/// remove a file meanwhile, so errors are ignored.
 void trim(uint64_t limit) {
   std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> found;
   std::error_code removed;
@@ -97,11 +103,14 @@ void trim(uint64_t limit) {
       found.emplace_back(fs::last_write_time(path, removed), bytes, path);
   std::ranges::sort(found, std::greater());
   uint64_t total = 0;
-  for (const auto &[time, bytes, path] : found)
-    if ((total += bytes) > limit)
+  for (const auto &[time, bytes, path] : found) {
+    total += bytes;
+    if (total > limit)
       fs::remove(path, removed);
+  }
 }
 
+/// Reads an entry and updates its modification time, which `trim` takes as the time of last use.
 Entry use(const std::string &key) {
   std::optional<Entry> entry = read(key);
   if (!entry)

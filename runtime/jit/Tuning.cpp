@@ -14,7 +14,9 @@ using nlohmann::json;
 namespace recurc::runtime {
 namespace {
 
-/// What decides a call's time. Strides and optional tensors hardly do, so they are left out.
+/// The properties by which calls share an autotuning result. Batch and length are rounded up to
+/// powers of two. Strides and optional inputs hardly change which settings are best, so they are
+/// left out.
 json shapeOf(const Call &call) {
   Signature signature = signatureOf(call, /*isForGpu=*/false);
   json shape = signature.features;
@@ -40,7 +42,7 @@ std::string keyOf(const Spec &spec, const Call &call, const Device &device) {
 
 Tuning findTuning(const Spec &spec, const Call &call, const Device &device) {
   json about = disk::findAbout(keyOf(spec, call, device));
-  if (!llvm::is_contained({0, 16, 32, 64}, about["chunk"]) || !about["segments"].is_number() ||
+  if (!llvm::is_contained(kChunkChoices, about["chunk"]) || !about["segments"].is_number() ||
       about["segments"] < 0 || about["segments"] > kMostSegments)
     return {};
   return {about["chunk"], about["segments"]};

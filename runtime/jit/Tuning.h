@@ -1,4 +1,6 @@
-// Settings that were measured to be faster than the defaults, for calls of about one shape.
+// Autotuning results: the chunk size and count of segments that `recurc tune` measured to be the
+// fastest. Each is kept in the disk cache, for one spec, one kind of device and calls of similar
+// shape.
 #pragma once
 
 #include "runtime/device/Device.h"

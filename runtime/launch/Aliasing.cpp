@@ -8,8 +8,9 @@ namespace {
 using Wide = Footprint::Wide;
 using Term = Footprint::Term;
 
-/// Subset sum is a special case of the search below, so it needs a limit. Slices, transposes and
-/// broadcasts take a few tries for each axis. Strides that take more are presumed not to overlap.
+/// The search below is NP-hard in general, since subset sum is a special case, so it needs a limit.
+/// Slices, transposes and broadcasts take a few tries for each axis. Tensors whose strides take
+/// more than this are presumed not to overlap.
 constexpr int kMostTries = 1 << 14;
 
 Wide largestSum(std::span<const Term> terms) {
@@ -19,8 +20,9 @@ Wide largestSum(std::span<const Term> terms) {
   return sum;
 }
 
-/// The strides fall. For the first term, only those x are tried that leave a rest which the other
-/// terms can reach.
+/// A depth-first search for Σ stride · x = sum, over terms in order of decreasing stride. For the
+/// first term, it tries only those x that leave a remainder from 0 to the largest sum of the
+/// others.
 bool search(std::span<const Term> terms, Wide sum, int &tries) {
   if (terms.empty())
     return sum == 0;
@@ -38,6 +40,7 @@ bool search(std::span<const Term> terms, Wide sum, int &tries) {
 /// Whether the terms can add up to `sum`.
 bool canReach(std::vector<Term> terms, Wide sum) {
   std::ranges::sort(terms, std::greater(), &Term::stride);
+  // Terms with equal strides act as one with the sum of their ranges, which shortens the search.
   std::vector<Term> merged;
   for (const Term &term : terms) {
     if (!merged.empty() && merged.back().stride == term.stride)
@@ -58,15 +61,24 @@ Footprint::Footprint(const Tensor &tensor) : Footprint(bytesOf(tensor.dtype)) {
     Wide stride = Wide{tensor.strides[i]} * bytesOf(tensor.dtype), last = tensor.shape[i] - 1;
     if (stride == 0 || last == 0)
       continue;
-    terms.push_back({stride < 0 ? -stride : stride, last});
-    (stride < 0 ? lowest : highest) += stride * last;
+    if (stride < 0) {
+      terms.push_back({-stride, last});
+      lowest += stride * last;
+    } else {
+      terms.push_back({stride, last});
+      highest += stride * last;
+    }
   }
 }
 
-/// Two elements meet if Σ stride · d = 0 for some differences d of their indices. Let k be the
-/// first axis on which they differ, by d = 1 + x. On later axes, d = x − last with 0 ≤ x ≤ 2 last.
+/// Two elements coincide if Σ strideᵢ · dᵢ = 0, where d ≠ 0 is the difference of their indices. Let
+/// k be the first axis with dₖ ≠ 0. By symmetry dₖ > 0, so write dₖ = 1 + xₖ with 0 ≤ xₖ < lastₖ.
+/// On each later axis, write dᵢ = xᵢ − lastᵢ with 0 ≤ xᵢ ≤ 2 lastᵢ. With sums over i > k, this
+/// gives
+///
+///     strideₖ · xₖ + Σ strideᵢ · xᵢ = Σ strideᵢ · lastᵢ − strideₖ
 bool Footprint::overlapsItself() const {
-  // The first term counts the bytes of an element.
+  // Term 0 is not an axis: it counts the bytes within an element.
   for (size_t k = 1; k < terms.size(); ++k) {
     std::span<const Term> later = std::span(terms).subspan(k + 1);
     std::vector<Term> differences{{terms[k].stride, terms[k].last - 1}};
@@ -78,8 +90,9 @@ bool Footprint::overlapsItself() const {
   return false;
 }
 
-/// Count this tensor's bytes up from its lowest, and the other's down from its highest. They meet
-/// if the two counts can add up to the distance between those.
+/// A byte of this tensor lies at lowest + a, and one of the other at shift + other.highest − b,
+/// where a and b are sums of their terms. Counting the other's down from the top keeps every term
+/// positive: the bytes coincide if a + b = shift + other.highest − lowest.
 bool Footprint::overlaps(const void *address, const Footprint &other,
                          const void *otherAddress) const {
   Wide shift =

@@ -13,23 +13,30 @@
 namespace recurc::runtime {
 namespace {
 
+/// Kernels access temporaries with vectors of up to this many bytes.
 constexpr size_t kWorkspaceAlignment = 16;
 
-/// As many as fill the processors, or 1 where that would not pay: segments take about three passes
-/// for each state.
+/// How many segments to cut each sequence into: enough to give every SM a block, or 1 if that would
+/// not be faster.
+///
+/// A scan has one block for each head of each sequence, so a few long sequences leave most SMs
+/// idle. Segments run in parallel, but their initial states must be found first. That makes about
+/// three passes over the tokens for each state tensor, so it takes at least four segments for each
+/// to gain.
 int64_t usefulSegments(const Call &call, const Signature &signature, int processors) {
-  constexpr int64_t kLeastTokens = 512, kLeastForEachState = 4;
+  constexpr int64_t kLeastTokensInSegment = 512, kLeastSegmentsForEachState = 4;
   const Interface &interface = call.settings.interface;
   int64_t sequences = std::max<int64_t>(call.size(kSequenceCount), 1);
-  int64_t strips = llvm::divideCeilSigned(std::max<int64_t>(call.size(interface.heads.name), 1),
-                                          interface.takesStrips ? signature.strip : 1);
-  int64_t count =
-      std::min(processors / strips / sequences, call.size(kTimeAxis) / sequences / kLeastTokens);
+  int64_t blocksForEachSequence =
+      llvm::divideCeilSigned(std::max<int64_t>(call.size(interface.heads.name), 1),
+                             interface.takesStrips ? signature.strip : 1);
+  int64_t count = std::min(processors / blocksForEachSequence / sequences,
+                           call.size(kTimeAxis) / sequences / kLeastTokensInSegment);
   int64_t states = std::ranges::count_if(interface.inputs, [](const TensorDecl &x) {
     return !x.name.starts_with(kGradientPrefix) && hasAxis(x.dims, kBatchAxis) &&
            !hasAxis(x.dims, kTimeAxis);
   });
-  return count >= kLeastForEachState * std::max<int64_t>(states, 1) ? count : 1;
+  return count >= kLeastSegmentsForEachState * std::max<int64_t>(states, 1) ? count : 1;
 }
 
 } // namespace
@@ -46,15 +53,15 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
   checkAssumptions(signature, call);
   for (const auto &[name, view] : call.views)
     if (!view.tensor.isEmpty())
-      places.push_back({view.tensor, Footprint(view.tensor), signature.tensors.at(name).alignment,
-                        view.isOutput,
-                        !call.settings.isBackward && !hasAxis(*view.dims, kTimeAxis)});
+      checkedTensors.push_back({view.tensor, Footprint(view.tensor),
+                                signature.tensors.at(name).alignment, view.isOutput,
+                                !call.settings.isBackward && !hasAxis(*view.dims, kTimeAxis)});
   for (const auto &[name, tensor] : call.indices)
     if (!tensor.isEmpty())
-      places.push_back({tensor, Footprint(tensor), bytesOf(tensor.dtype)});
-  for (const Place &place : places)
-    if (place.isOutput && place.footprint.overlapsItself())
-      throw invalid("the strides of the output '" + place.tensor.name +
+      checkedTensors.push_back({tensor, Footprint(tensor), bytesOf(tensor.dtype)});
+  for (const CheckedTensor &checked : checkedTensors)
+    if (checked.isOutput && checked.footprint.overlapsItself())
+      throw invalid("the strides of the output '" + checked.tensor.name +
                     "' put two elements in one place; give each memory of its own");
   bindIndexCheck(program, call, indexCheck);
 
@@ -64,35 +71,42 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
     int64_t wanted = call.settings.segments != 0
                          ? call.settings.segments
                          : usefulSegments(call, signature, program.processors);
+    // More segments than this would be empty, or would overflow the kernels' count of sequences.
     int64_t most = std::min(llvm::divideCeilSigned(call.size(kTimeAxis), kSegmentAlignment),
                             kLargestSize / std::max<int64_t>(call.size(kSequenceCount), 1));
     segments = static_cast<int>(std::max<int64_t>(std::min(wanted, most), 1));
-    (segments > 1 || plan.firstSplitStep == 0 ? first : end) = plan.firstSplitStep;
-    if (first == plan.firstSplitStep)
-      call.takeSegments(segments);
+    // A plan that has only the stages for segments runs them even for a single segment.
+    if (segments > 1 || plan.firstSplitStep == 0) {
+      first = plan.firstSplitStep;
+      call.splitIntoSegments(segments);
+    } else {
+      end = plan.firstSplitStep;
+    }
   }
   Workspace layout(plan, first, end, call);
-  layout.lend(call);
-  fastest = bindSteps(first, end, layout.bytes(), true);
+  layout.addViews(call);
+  fastest = bindStages(first, end, layout.bytes(), /*mayStagger=*/true);
   if (fastest.workspace > layout.bytes())
-    leanest = bindSteps(first, end, layout.bytes(), false);
+    unstaggered = bindStages(first, end, layout.bytes(), /*mayStagger=*/false);
 }
 
-BoundCall::Launches BoundCall::bindSteps(int first, int end, size_t temporaryBytes,
-                                         bool mayStagger) {
+BoundCall::Launches BoundCall::bindStages(int first, int end, size_t temporaryBytes,
+                                          bool mayStagger) {
   Launches made{.workspace = temporaryBytes,
                 .variant = chooseVariant(program, first, call, mayStagger).variant};
-  int64_t legs = call.indices.contains(kCheckpointSlots) ? call.size(kCheckpointCount) + 1 : 1;
-  for (int64_t leg = 0; leg < legs; ++leg) {
-    // No sequence is long enough for the later checkpoints.
-    if (legs > 1 && (leg + 1) * call.size(kCheckpointTokens) > call.size(kTimeAxis))
-      leg = legs - 1;
-    call.takeLeg(leg);
-    for (int step = first; step < end; ++step) {
-      Choice choice = chooseVariant(program, step, call, mayStagger);
+  // The plan runs once for each checkpoint, and a last time for the tokens that remain.
+  int64_t lastRun = call.indices.contains(kCheckpointSlots) ? call.size(kCheckpointCount) : 0;
+  for (int64_t run = 0; run <= lastRun; ++run) {
+    // No sequence reaches a checkpoint that lies past T, so skip to the last run.
+    if (run < lastRun && (run + 1) * call.size(kCheckpointTokens) > call.size(kTimeAxis))
+      run = lastRun;
+    call.setCheckpointRun(run);
+    for (int stage = first; stage < end; ++stage) {
+      Choice choice = chooseVariant(program, stage, call, mayStagger);
       made.workspace = std::max(made.workspace, temporaryBytes + choice.savedBytes);
-      bindStep(program, step, choice, call, temporaryBytes, made.dispatches);
-      step += program.plan.steps[step].variants[choice.variant].takesNextStep ? 1 : 0;
+      bindStage(program, stage, choice, call, temporaryBytes, made.dispatches);
+      if (program.plan.steps[stage].variants[choice.variant].takesNextStep)
+        ++stage;
     }
   }
   made.dispatches.insert(made.dispatches.end(), indexCheck.begin(), indexCheck.end());
@@ -104,40 +118,43 @@ void BoundCall::checkAddresses(std::span<void *const> data) const {
   if (std::ssize(data) != call.tensorCount)
     throw invalid("the call was bound to " + std::to_string(call.tensorCount) +
                   " tensors; give an address for each");
-  for (const Place &place : places) {
-    const Tensor &tensor = place.tensor;
+  for (const CheckedTensor &checked : checkedTensors) {
+    const Tensor &tensor = checked.tensor;
     if (data[tensor.position] == nullptr)
       throw invalid("'" + tensor.name + "' has elements, but no data");
-    if (reinterpret_cast<uintptr_t>(data[tensor.position]) % place.alignment != 0)
+    if (reinterpret_cast<uintptr_t>(data[tensor.position]) % checked.alignment != 0)
       throw invalid("'" + tensor.name + "' needs an address aligned to " +
-                    std::to_string(place.alignment) + " bytes; prepare a kernel for these tensors");
+                    std::to_string(checked.alignment) +
+                    " bytes; prepare a kernel for these tensors");
   }
 }
 
 bool BoundCall::checkAliasing(std::span<void *const> data) const {
   bool areAllInPlace = true;
-  for (const Place &place : places) {
-    if (!place.isOutput)
+  for (const CheckedTensor &checked : checkedTensors) {
+    if (!checked.isOutput)
       continue;
-    const Tensor &tensor = place.tensor;
+    const Tensor &tensor = checked.tensor;
     const void *address = data[tensor.position];
     bool isInPlace = false;
-    for (const Place &other : places) {
+    for (const CheckedTensor &other : checkedTensors) {
       const void *otherAddress = data[other.tensor.position];
-      if (&other == &place)
+      if (&other == &checked)
         continue;
-      if (address == otherAddress && place.isState && other.isState && !other.isOutput &&
-          std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) ==
-              std::tie(tensor.dtype, tensor.shape, tensor.strides))
+      bool isSameView = address == otherAddress &&
+                        std::tie(other.tensor.dtype, other.tensor.shape, other.tensor.strides) ==
+                            std::tie(tensor.dtype, tensor.shape, tensor.strides);
+      if (isSameView && checked.isState && other.isState && !other.isOutput)
         isInPlace |= tensor.name == "final_" + other.tensor.name;
-      else if (place.footprint.overlaps(address, other.footprint, otherAddress))
+      else if (checked.footprint.overlaps(address, other.footprint, otherAddress))
         throw invalid("the output '" + tensor.name + "' shares memory with '" + other.tensor.name +
                       "'; only a state can be updated in place, in the same dtype and layout");
     }
-    if (place.isState && !isInPlace && call.indices.contains(kCheckpointSlots))
+    // Each run between checkpoints reads the state that the previous run wrote.
+    if (checked.isState && !isInPlace && call.indices.contains(kCheckpointSlots))
       throw invalid("with 'checkpoint_slots', '" + tensor.name +
                     "' must be the pool that the state comes from");
-    areAllInPlace &= isInPlace || !place.isState;
+    areAllInPlace &= isInPlace || !checked.isState;
   }
   return areAllInPlace;
 }
@@ -148,7 +165,7 @@ const BoundCall::Launches &BoundCall::chooseLaunches(std::span<void *const> data
     return x.workspace == 0 || (memory != nullptr && bytes >= x.workspace &&
                                 reinterpret_cast<uintptr_t>(memory) % kWorkspaceAlignment == 0);
   };
-  const Launches &launches = leanest && !fits(fastest) ? *leanest : fastest;
+  const Launches &launches = unstaggered && !fits(fastest) ? *unstaggered : fastest;
   if (!fits(launches))
     throw invalid("this launch needs a workspace of " + std::to_string(fastest.workspace) +
                   " bytes, aligned to " + std::to_string(kWorkspaceAlignment) +
@@ -156,9 +173,9 @@ const BoundCall::Launches &BoundCall::chooseLaunches(std::span<void *const> data
   if (launches.workspace == 0)
     return launches;
   Footprint workspace(launches.workspace);
-  for (const Place &place : places)
-    if (workspace.overlaps(memory, place.footprint, data[place.tensor.position]))
-      throw invalid("the workspace shares memory with '" + place.tensor.name +
+  for (const CheckedTensor &checked : checkedTensors)
+    if (workspace.overlaps(memory, checked.footprint, data[checked.tensor.position]))
+      throw invalid("the workspace shares memory with '" + checked.tensor.name +
                     "'; give it memory of its own");
   return launches;
 }
@@ -182,7 +199,8 @@ void BoundCall::launch(std::span<void *const> data, void *memory, size_t bytes,
     zeroPadding(program, call, indices, data);
     return;
   }
-  if (!call.indices.empty() && indexCheck.empty()) // a bundle of version 1
+  // A bundle of version 1 has no index check to write the zeros of padding.
+  if (!call.indices.empty() && indexCheck.empty())
     zeroAllTokens(program, call, data, stream);
   program.run(launches.dispatches, addresses, stream);
   // Without a command buffer, Vulkan has already run the kernels.

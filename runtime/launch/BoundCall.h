@@ -1,4 +1,5 @@
-// A launch with everything worked out but its addresses.
+// A call whose kernel launches are all worked out from its shapes and strides. Only the tensors'
+// addresses are left open, so that launching it again costs the host little.
 #pragma once
 
 #include "runtime/device/Device.h"
@@ -6,24 +7,26 @@
 
 namespace recurc::runtime {
 
-/// Whether a kernel for calls like this one should have steps for segments. With no processors,
-/// only if the settings ask for them.
+/// Whether the plan for calls like this one should have stages that take segments. `processors` is
+/// the GPU's count of SMs. With 0, segments are used only if the settings ask for them.
 Split chooseSplit(const Call &call, const Signature &signature, int processors);
 
 class BoundCall {
 public:
-  /// Throws unless the tensors are like the signature's. The program must outlive this.
+  /// Throws unless the tensors fit the signature. The program must outlive this.
   BoundCall(const Device &device, const Program &program, const Signature &signature, Call call);
 
   [[nodiscard]] size_t workspaceBytes() const { return fastest.workspace; }
   [[nodiscard]] int segmentCount() const { return segments; }
+  /// The index of the variant that runs the first stage.
   [[nodiscard]] size_t firstVariant() const { return fastest.variant; }
-  /// `data` has an address for each tensor, in the order in which they were given.
+  /// `data` has an address for each tensor, in the order in which they were given. `memory` and
+  /// `bytes` are the workspace.
   void launch(std::span<void *const> data, void *memory, size_t bytes, void *stream) const;
 
 private:
-  /// A tensor that has elements.
-  struct Place {
+  /// A non-empty tensor, with what each launch needs to check its address.
+  struct CheckedTensor {
     Tensor tensor;
     Footprint footprint;
     int alignment;
@@ -32,12 +35,15 @@ private:
     bool isState = false;
   };
 
+  /// All the dispatches of the call, the bytes of workspace that they need, and the first stage's
+  /// variant.
   struct Launches {
     std::vector<Dispatch> dispatches;
     size_t workspace = 0, variant = 0;
   };
 
-  Launches bindSteps(int first, int end, size_t temporaryBytes, bool mayStagger);
+  /// Binds the plan's stages from `first` to before `end`, and then the index check.
+  Launches bindStages(int first, int end, size_t temporaryBytes, bool mayStagger);
   void checkAddresses(std::span<void *const> data) const;
   /// Throws if an output shares memory with another tensor, unless it is a state that is updated in
   /// place. Returns the value of kInPlace.
@@ -48,12 +54,13 @@ private:
   const Device &device;
   const Program &program;
   Call call;
-  std::vector<Place> places;
-  /// It takes whole sequences, even where the steps take segments.
+  std::vector<CheckedTensor> checkedTensors;
+  /// The index check works on whole sequences, so it is bound before they are cut into segments.
   std::vector<Dispatch> indexCheck;
   Launches fastest;
-  /// Where that staggers a step: what a caller gets who lends only enough for the temporaries.
-  std::optional<Launches> leanest;
+  /// Staggering needs extra workspace. If `fastest` uses it, this is the fallback for a caller who
+  /// lends only enough for the temporaries.
+  std::optional<Launches> unstaggered;
   int segments = 1;
 };
 

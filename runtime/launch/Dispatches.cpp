@@ -19,57 +19,65 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
   return static_cast<int64_t>(blocks);
 }
 
-/// For a dispatch that takes its sequences whole.
-Operand operandOf(const Argument &argument, const Call &call, int64_t row, int64_t blocks) {
+/// The value of one argument in a dispatch that is not staggered, which has one slab and saves no
+/// states. splitIntoWaves changes those values afterwards, and Vulkan sets kSlab by a push
+/// constant.
+Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int64_t blocks) {
   if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved)
-    return {};
+    return {.number = 0};
   if (argument.axis == kInPlace)
-    return {0, call.inPlacePosition()};
-  if (argument.kind == Argument::Kind::Size)
-    return {argument.axis == kSlabCount      ? 1
-            : argument.axis == kBlocksInSlab ? blocks
-                                             : call.size(argument.axis)};
+    return {.position = call.inPlacePosition()};
+  if (argument.kind == Argument::Kind::Size) {
+    if (argument.axis == kSlabCount)
+      return {.number = 1};
+    if (argument.axis == kBlocksInSlab)
+      return {.number = blocks};
+    return {.number = call.size(argument.axis)};
+  }
   bool isStride = argument.kind == Argument::Kind::Stride;
   if (auto index = call.indices.find(argument.tensor); index != call.indices.end()) {
     const Tensor &tensor = index->second;
-    return isStride ? Operand{tensor.strides.at(argument.axis == kIndexAxes[0] ? 0 : 1)}
-                    : Operand{0, tensor.position};
+    if (isStride)
+      return {.number = tensor.strides.at(argument.axis == kIndexAxes[0] ? 0 : 1)};
+    return {.position = tensor.position};
   }
   const View &view = call.view(argument.tensor);
   if (isStride)
-    return {view.axes.at(argument.axis).stride};
-  Operand address{view.tensor.offset + call.offsetOfRow(view, row),
-                  view.tensor.position,
-                  {},
-                  bytesOf(view.tensor.dtype)};
+    return {.number = view.axes.at(argument.axis).stride};
+  Operand address{.number = view.tensor.offset + call.offsetOfSlice(view, slice),
+                  .position = view.tensor.position,
+                  .elementBytes = bytesOf(view.tensor.dtype)};
   if (!view.tensor.isEmpty())
     for (const std::string &axis : argument.mapAxes)
       address.extents.push_back(view.axes.at(axis));
   return address;
 }
 
-Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call, int64_t row) {
+Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call, int64_t slice) {
   program.checkLimits(kernel, call);
   Dispatch dispatch{&kernel, blocksOf(kernel, call), call.size(kTimeAxis)};
   for (const Argument &argument : kernel.arguments)
     dispatch.operands.push_back(argument.tensor == kErrorFlags
                                     ? Operand{static_cast<int64_t>(program.errorFlags)}
-                                    : operandOf(argument, call, row, dispatch.blocks));
+                                    : operandOf(argument, call, slice, dispatch.blocks));
   return dispatch;
 }
 
 } // namespace
 
-Choice chooseVariant(const Program &program, size_t step, const Call &call, bool mayStagger) {
-  const std::vector<Variant> &variants = program.plan.steps[step].variants;
+Choice chooseVariant(const Program &program, size_t stage, const Call &call, bool mayStagger) {
+  const std::vector<Variant> &variants = program.plan.steps[stage].variants;
   Choice best;
   double least = INFINITY;
   for (size_t i = 0; i < variants.size(); ++i) {
     int64_t blocks = blocksOf(variants[i].kernel, call);
     auto [slabs, waves] = chooseStagger(variants[i], blocks, mayStagger ? call.size(kTimeAxis) : 0,
                                         program.processors);
-    if (double cost = variants[i].waveCost * waves; cost < least)
-      least = cost, best = {i, slabs, slabs > 1 ? blocks * variants[i].kernel.savedBytes : 0};
+    double cost = variants[i].waveCost * waves;
+    if (cost < least) {
+      least = cost;
+      best = {i, slabs, slabs > 1 ? blocks * variants[i].kernel.savedBytes : 0};
+    }
   }
   return best;
 }
@@ -79,13 +87,15 @@ void bindIndexCheck(const Program &program, const Call &call, std::vector<Dispat
     dispatches.push_back(bindKernel(program, variant.kernel, call, 0));
 }
 
-void bindStep(const Program &program, size_t step, Choice choice, const Call &call,
-              size_t savedOffset, std::vector<Dispatch> &dispatches) {
-  const Variant &variant = program.plan.steps[step].variants[choice.variant];
+void bindStage(const Program &program, size_t stage, Choice choice, const Call &call,
+               size_t savedOffset, std::vector<Dispatch> &dispatches) {
+  const Variant &variant = program.plan.steps[stage].variants[choice.variant];
   const Kernel &kernel = variant.kernel;
   int64_t blocks = blocksOf(kernel, call);
-  for (int64_t row = 0; blocks > 0 && row < call.launches(); ++row) {
-    dispatches.push_back(bindKernel(program, kernel, call, row));
+  if (blocks == 0)
+    return;
+  for (int64_t slice = 0; slice < call.batchSlices(); ++slice) {
+    dispatches.push_back(bindKernel(program, kernel, call, slice));
     if (choice.slabs > 1)
       splitIntoWaves(dispatches, choice.slabs,
                      int64_t{program.processors} * variant.blocksPerProcessor,

@@ -1,20 +1,23 @@
-// Turns the steps of a plan into the kernel launches of one call.
+// Turns the stages of a plan into the kernel launches of one call.
 #pragma once
 
 #include "runtime/device/Program.h"
 
 namespace recurc::runtime {
 
-/// How to take a step.
+/// How to run one stage.
 struct Choice {
   size_t variant = 0;
+  /// With more than one slab, the kernel is staggered, and needs `savedBytes` of extra workspace.
   int64_t slabs = 1, savedBytes = 0;
 };
 
-Choice chooseVariant(const Program &program, size_t step, const Call &call, bool mayStagger);
-/// Appends what runs one step. The call has its temporaries, and they end at `savedOffset`.
-void bindStep(const Program &program, size_t step, Choice choice, const Call &call,
-              size_t savedOffset, std::vector<Dispatch> &dispatches);
+/// The variant and the count of slabs with the least estimated time for this call.
+Choice chooseVariant(const Program &program, size_t stage, const Call &call, bool mayStagger);
+/// Appends the dispatches of one stage. The call must already have views of the temporaries. Those
+/// end `savedOffset` bytes into the workspace, where a staggered kernel's saved states begin.
+void bindStage(const Program &program, size_t stage, Choice choice, const Call &call,
+               size_t savedOffset, std::vector<Dispatch> &dispatches);
 /// Appends Plan::indexCheck, if the plan has one.
 void bindIndexCheck(const Program &program, const Call &call, std::vector<Dispatch> &dispatches);
 

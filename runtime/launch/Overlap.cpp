@@ -5,7 +5,8 @@
 namespace recurc::runtime {
 namespace {
 
-/// Bytes from one of the launch's addresses.
+/// Memory that a kernel reads or writes: the bytes [first, end) from addresses[position]. Only
+/// temporaries share a position, so for a caller's tensor the range [0, 1) stands for all of it.
 struct Use {
   int position;
   int64_t first, end;
@@ -18,6 +19,8 @@ struct Use {
 };
 
 std::vector<Use> usesOf(const Kernel &kernel, const Call &call) {
+  // A final state may be the memory of an initial one, which is known only at launch. So all states
+  // count as one tensor, at this position.
   constexpr int kAnyState = -1;
   std::vector<Use> uses;
   for (const Argument &argument : kernel.arguments) {
@@ -30,7 +33,7 @@ std::vector<Use> usesOf(const Kernel &kernel, const Call &call) {
       use.first = tensor.offset;
       use.end = use.first + tensor.shape[0] * tensor.strides[0] * bytesOf(tensor.dtype);
     } else if (!call.settings.isBackward && !hasAxis(*found->second.dims, kTimeAxis)) {
-      use.position = kAnyState; // since it may be updated in place
+      use.position = kAnyState;
     }
     uses.push_back(use);
   }
@@ -40,19 +43,22 @@ std::vector<Use> usesOf(const Kernel &kernel, const Call &call) {
 } // namespace
 
 void markOverlaps(std::span<Dispatch> dispatches, const Call &call) {
+  // The uses of all kernels since the last one that waited for its predecessors.
   std::vector<Use> running;
   for (Dispatch &dispatch : dispatches) {
     const Kernel &kernel = *dispatch.kernel;
     std::vector<Use> own = kernel.written.empty() ? std::vector<Use>() : usesOf(kernel, call);
-    bool isBeside = !own.empty() && !running.empty();
+    bool isIndependent = !own.empty() && !running.empty();
     for (const Use &use : own)
-      isBeside &= std::ranges::none_of(running, [&](const Use &x) { return x.conflicts(use); });
-    if (!isBeside)
+      isIndependent &=
+          std::ranges::none_of(running, [&](const Use &x) { return x.conflicts(use); });
+    if (!isIndependent)
       running.clear();
     running.insert(running.end(), own.begin(), own.end());
-    // The index check reads at once, which is safe only behind a kernel of its own call.
+    // The index check reads the indices before it waits. As the call's first kernel, it could race
+    // with the caller's kernel that writes them. After one of ours, that kernel has ended.
     bool followsOwnKernel = kernel.waitsToWrite && &dispatch != dispatches.data();
-    dispatch.startsEarly |= isBeside || kernel.waitsAtStart || followsOwnKernel;
+    dispatch.startsEarly |= isIndependent || kernel.waitsAtStart || followsOwnKernel;
   }
 }
 

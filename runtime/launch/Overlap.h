@@ -4,8 +4,9 @@
 
 namespace recurc::runtime {
 
-/// Lets each dispatch start early that shares no written memory with those that may still run.
-/// A plan ends in many short kernels, each of which would leave most of the GPU idle.
+/// Sets Dispatch::startsEarly wherever a kernel may start before the previous one has ended, by
+/// programmatic dependent launch. A plan often ends in many short, independent kernels, and one at
+/// a time they would leave most SMs idle. See Kernel::waitsAtStart for the kernels' side.
 void markOverlaps(std::span<Dispatch> dispatches, const Call &call);
 
 } // namespace recurc::runtime

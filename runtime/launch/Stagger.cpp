@@ -5,18 +5,23 @@
 namespace recurc::runtime {
 
 Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, int processors) {
-  // A launch costs as much as this many tokens, and more waves than these waste little.
-  constexpr double kTokensInLaunch = 128;
-  constexpr int64_t kMostSlabs = 8, kMostWaves = 8;
+  // Each launch has a fixed cost, of about the time that a block needs for this many tokens.
+  constexpr double kLaunchCostInTokens = 128;
+  constexpr int64_t kMostSlabs = 8;
+  // With more waves than this, a partial last one is too small a share of the time to matter.
+  constexpr int64_t kMostWaves = 8;
   int64_t wave = int64_t{processors} * variant.blocksPerProcessor;
   Stagger best{1, static_cast<double>(llvm::divideCeil(blocks, processors)) /
                       variant.blocksPerProcessor};
-  // With fewer blocks than a wave, a launch would hold two slabs of one sequence.
+  // With fewer blocks than a wave, one launch would hold two slabs of the same block, although the
+  // second needs the state that the first ends with.
   if (variant.kernel.savedBytes == 0 || tokens == 0 || blocks < wave || blocks > kMostWaves * wave)
     return best;
   for (int64_t slabs = 2; slabs <= kMostSlabs; ++slabs) {
-    double waves = static_cast<double>(llvm::divideCeil(slabs * blocks, wave)) *
-                   (1 / static_cast<double>(slabs) + kTokensInLaunch / static_cast<double>(tokens));
+    auto launches = static_cast<double>(llvm::divideCeil(slabs * blocks, wave));
+    double wavesInLaunch =
+        1 / static_cast<double>(slabs) + kLaunchCostInTokens / static_cast<double>(tokens);
+    double waves = launches * wavesInLaunch;
     if (waves < best.waves)
       best = {slabs, waves};
   }
@@ -30,13 +35,17 @@ void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wa
   for (int64_t first = 0; first < slabs * whole.blocks; first += wave) {
     Dispatch &part = dispatches.emplace_back(whole);
     part.blocks = std::min(wave, slabs * whole.blocks - first);
+    // A later launch loads its first tokens while the previous one ends, and then waits for its
+    // states.
     part.startsEarly = first > 0;
     for (size_t i = 0; i < part.operands.size(); ++i) {
       const Argument &argument = part.kernel->arguments[i];
       if (argument.tensor == kSaved)
         part.operands[i] = saved;
-      else if (argument.axis == kFirstTask || argument.axis == kSlabCount)
-        part.operands[i].number = argument.axis == kFirstTask ? first : slabs;
+      else if (argument.axis == kFirstTask)
+        part.operands[i].number = first;
+      else if (argument.axis == kSlabCount)
+        part.operands[i].number = slabs;
     }
   }
 }

@@ -1,5 +1,9 @@
-// Blocks that each take a whole sequence leave most of the last wave idle, unless their count suits
-// the device. So each is cut into slabs of tokens, and every launch is one full wave of those.
+// Staggering, which avoids the idle SMs of a partial last wave.
+//
+// A block scans a whole sequence, so all blocks take equally long. With 132 SMs that hold one block
+// each, 160 blocks take two waves, and the second leaves 104 SMs idle. Cut into 4 slabs of tokens,
+// they are 640 tasks of a quarter of the length. Those fill 5 launches of one wave each, which take
+// as long as 1.25 whole waves. A block's states wait in the workspace between its slabs.
 #pragma once
 
 #include "runtime/device/Program.h"
@@ -8,14 +12,16 @@ namespace recurc::runtime {
 
 struct Stagger {
   int64_t slabs = 1;
-  /// In units of Variant::waveCost.
+  /// The estimated time, in waves of blocks that take whole sequences.
   double waves = 0;
 };
 
-/// The fastest count of slabs for so many blocks of the variant.
+/// The fastest count of slabs for a grid of `blocks` on `processors` SMs, where a sequence has
+/// `tokens`. With no tokens, it is 1.
 Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, int processors);
 
-/// Replaces the last dispatch by its waves. `saved` is where its threads may keep their states.
+/// Replaces the last dispatch by a series of them, each of at most `wave` tasks, as kFirstTask
+/// describes. `saved` is the address at which the blocks keep their states between slabs.
 void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wave,
                     const Operand &saved);
 

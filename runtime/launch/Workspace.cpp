@@ -7,7 +7,18 @@
 namespace recurc::runtime {
 namespace {
 
-constexpr size_t kPlacement = 256;
+/// Each temporary starts at a multiple of this, as memory from cudaMalloc does.
+constexpr size_t kTemporaryAlignment = 256;
+/// Far more than any device has, and small enough that a sum of sizes does not overflow.
+constexpr uint64_t kMostTemporaryBytes = uint64_t{1} << 56;
+
+/// A plan gives only the size of a temporary's elements. The runtime needs no more than that, so
+/// any type of that size will do.
+DType anyTypeOfSize(int bytes) {
+  if (bytes == 2)
+    return DType::BF16;
+  return bytes == 4 ? DType::F32 : DType::F64;
+}
 
 } // namespace
 
@@ -19,29 +30,28 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
     uint64_t size = temporary.elementBytes;
     for (const Count &count : temporary.shape)
       size = llvm::SaturatingMultiply<uint64_t>(size, place.shape.emplace_back(call.count(count)));
-    if (size > uint64_t{1} << 56)
+    if (size > kMostTemporaryBytes)
       throw Error(Error::Kind::Unsupported,
                   "the call needs too large a workspace; split its batch");
-    size = llvm::alignTo(size, kPlacement);
-    // The first gap that is large enough. `places` is in order of offset.
-    for (const Place &other : places)
-      if (other.temporary->firstStep <= temporary.lastStep &&
-          temporary.firstStep <= other.temporary->lastStep && other.offset < place.offset + size)
+    size = llvm::alignTo(size, kTemporaryAlignment);
+    // First fit: `places` is sorted by offset, so move past each live temporary that is in the way.
+    for (const Place &other : places) {
+      bool areLiveTogether = other.temporary->firstStep <= temporary.lastStep &&
+                             temporary.firstStep <= other.temporary->lastStep;
+      if (areLiveTogether && other.offset < place.offset + size)
         place.offset = std::max(place.offset, other.end);
+    }
     place.end = place.offset + size;
     total = std::max(total, place.end);
     places.insert(std::ranges::upper_bound(places, place.offset, {}, &Place::offset), place);
   }
 }
 
-void Workspace::lend(Call &call) const {
+void Workspace::addViews(Call &call) const {
   for (const auto &[temporary, shape, offset, end] : places) {
     View &view = call.views[temporary->name];
     view.tensor = {.name = temporary->name,
-
-                   .dtype = temporary->elementBytes == 2   ? DType::BF16
-                            : temporary->elementBytes == 4 ? DType::F32
-                                                           : DType::F64,
+                   .dtype = anyTypeOfSize(temporary->elementBytes),
                    .shape = shape,
                    .strides = contiguousStrides(shape),
                    .position = call.workspacePosition(),

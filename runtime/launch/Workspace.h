@@ -1,19 +1,20 @@
-// Where a plan's temporaries lie in the memory that the caller lends.
+// The layout of the workspace: where a plan's temporaries lie in the device scratch memory that the
+// caller lends.
 #pragma once
 
 #include "runtime/call/Call.h"
 
 namespace recurc::runtime {
 
-/// Temporaries whose steps do not overlap share their bytes.
+/// Temporaries that are never live in the same stage may share memory.
 class Workspace {
 public:
-  /// For the steps from `first` to before `end`.
+  /// Lays out the temporaries of the stages from `first` to before `end`.
   Workspace(const Plan &plan, int first, int end, const Call &call);
 
   [[nodiscard]] size_t bytes() const { return total; }
   /// Adds the temporaries to the call's views.
-  void lend(Call &call) const;
+  void addViews(Call &call) const;
 
 private:
   struct Place {

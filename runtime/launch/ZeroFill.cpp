@@ -5,7 +5,8 @@
 namespace recurc::runtime {
 namespace {
 
-/// The strides count bytes, are positive and rise. The first axis gives the rows of one fill.
+/// Zeroes `rowBytes` contiguous bytes at every index of `axes`, whose strides count bytes and are
+/// positive and increasing. One 2D memset covers the first axis, and the others are looped over.
 void zeroBlocks(const Program &program, char *start, int64_t rowBytes, std::span<const Extent> axes,
                 void *stream) {
   if (axes.size() <= 1)
@@ -15,7 +16,7 @@ void zeroBlocks(const Program &program, char *start, int64_t rowBytes, std::span
                stream);
 }
 
-/// The first entry and the count along some axes. The others are taken whole.
+/// A slice of a tensor: the first index and the length, by axis. Other axes are taken whole.
 using Ranges = std::map<std::string, std::pair<int64_t, int64_t>>;
 
 void zero(const Program &program, const View &view, const Ranges &ranges,
@@ -27,12 +28,14 @@ void zero(const Program &program, const View &view, const Ranges &ranges,
         ranges.contains(name) ? ranges.at(name) : std::pair(int64_t{0}, extent.size);
     if (count == 0)
       return;
+    // Along a reversed axis, the slice's last entry has the lowest address.
     offset += (extent.stride < 0 ? first + count - 1 : first) * extent.stride * element;
     if (count > 1)
       axes.push_back({count, std::abs(extent.stride) * element});
   }
   std::ranges::sort(axes, {}, &Extent::stride);
-  // Axes that continue one another count as one, and the first is the bytes of a row.
+  // Merge axes that are contiguous with each other, for fewer and larger memsets. The first merged
+  // axis starts as the bytes of one element, and grows into the longest contiguous run of bytes.
   std::vector<Extent> merged{{element, 1}};
   for (const Extent &axis : axes) {
     if (axis.stride == merged.back().size * merged.back().stride)
@@ -53,12 +56,13 @@ void zeroPadding(const Program &program, const Call &call, const HostIndices &in
   for (const auto &[name, view] : call.views) {
     if (!view.isOutput || call.isInPool(name))
       continue;
-    if (view.axes.contains(kTimeAxis))
+    if (view.axes.contains(kTimeAxis)) {
       for (auto [batch, first, count] : stretches)
         zero(program, view, {{kBatchAxis, {batch, 1}}, {kTimeAxis, {first, count}}}, data, nullptr);
-    else
+    } else {
       for (int64_t row : sequences)
         zero(program, view, {{kBatchAxis, {row, 1}}}, data, nullptr);
+    }
   }
 }
 

@@ -1,4 +1,5 @@
-// The zeros of padding, where no kernel writes them: on the CPU, and for bundles of version 1.
+// The outputs of padding must be zeros. On a GPU, the index check writes them. These functions do
+// it where a plan has no such kernel: on the CPU, and in bundles of version 1.
 #pragma once
 
 #include "runtime/call/HostIndices.h"
@@ -10,7 +11,8 @@ namespace recurc::runtime {
 void zeroPadding(const Program &program, const Call &call, const HostIndices &indices,
                  std::span<void *const> data);
 
-/// Writes zeros over every output with T. It serves a GPU, whose indices the host cannot read.
+/// Zeroes every output that has T, before the kernels overwrite the real tokens. This is for a GPU,
+/// where the host cannot read the indices to learn which tokens are padding.
 void zeroAllTokens(const Program &program, const Call &call, std::span<void *const> data,
                    void *stream);
 

@@ -12,17 +12,21 @@ struct nlohmann::adl_serializer<recurc::OptionValue> {
   // NOLINTBEGIN(readability-identifier-naming): the library calls these.
   // A number is written as text, since JSON has no infinity.
   static void to_json(json &to, const recurc::OptionValue &value) {
-    std::array<char, 32> text{};
+    std::array<char, 32> text{}; // A double takes at most 24 characters.
     if (const auto *number = std::get_if<double>(&value))
       to = std::string(text.data(), std::to_chars(text.begin(), text.end(), *number).ptr);
     else
       to = std::get<bool>(value);
   }
   static void from_json(const json &from, recurc::OptionValue &value) {
+    if (from.is_boolean()) {
+      value = from.get<bool>();
+      return;
+    }
+    auto text = from.get<std::string>();
     double number = 0;
-    if (std::string text = from.is_boolean() ? "" : from.get<std::string>(); !text.empty())
-      std::from_chars(text.data(), text.data() + text.size(), number);
-    value = from.is_boolean() ? recurc::OptionValue(from.get<bool>()) : number;
+    std::from_chars(text.data(), text.data() + text.size(), number);
+    value = number;
   }
 };
 
@@ -37,8 +41,8 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
   // NOLINTEND(readability-identifier-naming)
 };
 
-// These names, and the numbers of the enums, are the format. A field that is added later needs a
-// default, for the bundles that lack it.
+// These field names and the numeric values of the enums are the file format, so they must not
+// change. A field that is added later needs a default, for the stored bundles that lack it.
 namespace recurc {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dim, axis, group, optional, variadic)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorDecl, name, dims, alternateOption, alternateDims, optional,
@@ -61,7 +65,8 @@ constexpr llvm::StringLiteral kMagic = "recurc bundle ";
 /// Version 2 added Plan::indexCheck and the argument kInPlace. Version 1 is read as it is.
 constexpr unsigned kVersion = 2;
 
-/// PTX runs on later chips too, except what uses one chip's own instructions.
+/// Whether PTX for the target `code` runs on `chip`. That for a plain target such as sm_80 runs on
+/// every later chip. That for a target with a suffix, such as sm_90a, runs only on that one.
 bool runsOnChip(llvm::StringRef code, llvm::StringRef chip) {
   unsigned needed = 0, present = 0;
   if (!code.consume_front("sm_") || !chip.consume_front("sm_") || code.consumeInteger(10, needed) ||
@@ -70,13 +75,19 @@ bool runsOnChip(llvm::StringRef code, llvm::StringRef chip) {
   return code.empty() ? needed <= present : needed == present && code == chip;
 }
 
+bool suitsDevice(const std::string &target, const Device &device) {
+  if (device.place.backend == RECURC_CUDA)
+    return runsOnChip(target, device.target);
+  if (device.place.backend == RECURC_VULKAN)
+    return target.starts_with("vulkan");
+  return target == "cpu";
+}
+
 void checkDevice(const Precompiled &kernel, const Config &config, Device &device) {
   const std::string &target = kernel.options.target;
-  bool fits = device.place.backend == RECURC_CUDA     ? runsOnChip(target, device.target)
-              : device.place.backend == RECURC_VULKAN ? target.starts_with("vulkan")
-                                                      : target == "cpu";
-  if (!fits)
+  if (!suitsDevice(target, device))
     throw invalid("it cannot run on " + device.name + ", whose target is " + device.target);
+  // This throws if a Vulkan device lacks something that the target assumes.
   std::ignore = device.chooseTarget(target);
   if (target == "cpu" && !__builtin_cpu_supports("x86-64-v3"))
     throw invalid("it needs a processor with AVX2");
@@ -99,19 +110,21 @@ void checkSettings(const Precompiled &kernel, const Config &config, const Call &
       throw invalid("it has " + option.name + "=" +
                     (own ? llvm::StringRef(json(*own).dump()).trim('"').str() : "its default"));
   }
-  bool isChunked = kernel.binary.plan.form == "chunked";
-  if ((!asked.target.empty() && asked.target != made.target) ||
-      (asked.form != Form::Auto && asked.form != made.form &&
-       !(asked.form == Form::Chunked && isChunked)) ||
-      (asked.chunk != 0 && asked.chunk != kernel.binary.plan.chunk) ||
-      (config.segments > 1 &&
-       kernel.binary.plan.firstSplitStep >= std::ssize(kernel.binary.plan.steps)) ||
-      (asked.doublePrecision && !made.doublePrecision))
+  const Plan &plan = kernel.binary.plan;
+  bool targetFits = asked.target.empty() || asked.target == made.target;
+  bool formFits = asked.form == Form::Auto || asked.form == made.form ||
+                  (asked.form == Form::Chunked && plan.form == "chunked");
+  bool chunkFits = asked.chunk == 0 || asked.chunk == plan.chunk;
+  bool segmentsFit = config.segments <= 1 || plan.firstSplitStep < std::ssize(plan.steps);
+  bool precisionFits = !asked.doublePrecision || made.doublePrecision;
+  if (!(targetFits && formFits && chunkFits && segmentsFit && precisionFits))
     throw invalid(
         "it has another target, form, chunk, precision or split than the config asks for");
 }
 
-/// What the runtime takes for granted of an interface and a signature.
+/// Whether a bundle's enums are in range, and the names in its interface and signatures refer to
+/// things that it declares. The compiler guarantees this, and the runtime relies on it without
+/// checking again, so a damaged file must be caught here.
 bool isSound(const Spec &spec) {
   auto isType = [](DType x) { return static_cast<size_t>(x) < kDTypeNames.size(); };
   const Interface &interface = *spec.interface;
@@ -213,6 +226,7 @@ const Precompiled &findInBundle(const Spec &spec, const Config &config, const Ca
       checkAssumptions(kernel.signature, call);
       return kernel;
     } catch (const Error &error) {
+      // Keep the cause, and drop the remedy that follows it: that is for a caller who can compile.
       reasons += "\n  " + kernel.options.target + ": " +
                  llvm::StringRef(error.what()).split("; ").first.str();
     }

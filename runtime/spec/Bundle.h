@@ -1,4 +1,5 @@
-// A file of compiled kernels: the line "recurc bundle VERSION", and then sealed contents.
+// A bundle is a file of kernels that were compiled ahead of time: the line "recurc bundle VERSION",
+// and then the container of Sealed.h.
 #pragma once
 
 #include "runtime/device/Device.h"

@@ -1,4 +1,4 @@
-// What the build puts into the library.
+// Data that the build embeds in the library. tools/cmake/Embed.cmake generates the definitions.
 #pragma once
 
 #include <span>
@@ -12,7 +12,8 @@ struct Builtin {
 
 extern const std::span<const Builtin> kBuiltins;
 extern const char *const kVersion;
-/// Changes whenever the compiler's source or its LLVM does.
+/// A hash of the compiler's sources and its LLVM version. It is part of every cache key, so that no
+/// build loads another's kernels.
 extern const char *const kCompilerDigest;
 
 } // namespace recurc::runtime

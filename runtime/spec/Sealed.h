@@ -1,4 +1,5 @@
-// What bundles and cache entries are made of: a digest, a line of JSON, and then code.
+// The container that bundles and cache entries share: the SHA-256 of the rest in hexadecimal, one
+// line of JSON, and then compiled code. The digest detects a damaged file; it is not a signature.
 #pragma once
 
 #include "dialect/contract/Json.h"

@@ -11,9 +11,10 @@ struct Precompiled {
   Binary binary;
 };
 
+/// What a recurc_spec holds: the source text of a recurrence, or the kernels of a bundle.
 struct Spec {
-  /// That of the backward pass, if the config asks for it. Throws for IR that is already
-  /// specialized.
+  /// The forward or the backward interface, as the config asks. Throws for IR below the chunk
+  /// level, which has none.
   [[nodiscard]] const Interface &interfaceFor(const Config &config) const;
 
   std::string name, text;
@@ -22,7 +23,8 @@ struct Spec {
   std::vector<Precompiled> compiled;
 };
 
-/// The interface of the backward pass.
+/// The interface of the backward pass. Its inputs are the forward inputs and the gradients of the
+/// outputs, and its outputs are the gradients of the inputs.
 Interface withGradients(const Interface &forward);
 
 } // namespace recurc::runtime

@@ -8,8 +8,16 @@
 namespace recurc::runtime::vulkan {
 namespace {
 
-// VK_KHR_shader_bfloat16 is newer than the headers of a stable Debian. Its structure type and its
-// component type have the same number.
+/// The most threads and bytes of shared memory that the name of a target can give a workgroup.
+constexpr uint32_t kMostThreads = 1024, kMostSharedBytes = 1 << 20;
+/// The subgroup size to ask for where there is a choice. Kernels use cooperative matrices only with
+/// it.
+constexpr int kWarpLanes = 32;
+/// The tokens of one dispatch on a real GPU, where only the driver's time limit bounds them.
+constexpr int kHardwareSlabTokens = 4096;
+
+// VK_KHR_shader_bfloat16 is newer than Debian 12's Vulkan headers, so it is declared here. Its
+// VkStructureType and its VkComponentTypeKHR have the same value, kBf16Number.
 constexpr const char *kBf16Extension = "VK_KHR_shader_bfloat16";
 constexpr int kBf16Number = 1000141000;
 struct Bf16Features {
@@ -18,7 +26,8 @@ struct Bf16Features {
   VkBool32 type = VK_FALSE, dotProduct = VK_FALSE, cooperativeMatrix = VK_FALSE;
 };
 
-/// The chain that is both queried and enabled.
+/// The pNext chain of feature structures, both for querying a device and for creating one. An
+/// extension's structure is linked in only if the device has that extension.
 struct Features {
   Features(bool hasMatrices, bool hasBf16) {
     v13.pNext = hasMatrices ? &matrices : nullptr;
@@ -46,13 +55,14 @@ Adapter::Adapter(const Instance &instance, VkPhysicalDevice handle)
   if (!problem.empty())
     return;
   const VkPhysicalDeviceLimits &limits = properties.limits;
-  traits.threads = static_cast<int>(std::bit_floor(
-      std::min({limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024U})));
-  traits.shared = static_cast<int>(std::min(limits.maxComputeSharedMemorySize, 1U << 20));
+  traits.threads = static_cast<int>(std::bit_floor(std::min(
+      {limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], kMostThreads})));
+  traits.shared = static_cast<int>(std::min(limits.maxComputeSharedMemorySize, kMostSharedBytes));
   require(traits.shared >= VulkanTraits().shared, "32 KB of shared memory");
-  // A software device ends a kernel's loops after 65,535 turns in all.
+  // lavapipe silently ends a kernel's loops after 65,535 iterations in total, so a software device
+  // keeps the shorter default slab.
   if (!isSoftware())
-    traits.slab = 4096;
+    traits.slab = kHardwareSlabTokens;
   findSubgroups();
   findFeatures();
 
@@ -91,7 +101,7 @@ void Adapter::findSubgroups() {
           "subgroup shuffles");
   if (v13.minSubgroupSize < v13.maxSubgroupSize &&
       (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0) {
-    requiredLanes = std::clamp(32U, v13.minSubgroupSize, v13.maxSubgroupSize);
+    requiredLanes = std::clamp<uint32_t>(kWarpLanes, v13.minSubgroupSize, v13.maxSubgroupSize);
     traits.threads = static_cast<int>(std::min<uint64_t>(
         traits.threads,
         std::bit_floor(uint64_t{requiredLanes} * v13.maxComputeWorkgroupSubgroups)));
@@ -115,7 +125,7 @@ void Adapter::findFeatures() {
   require(found.v12.bufferDeviceAddress != VK_FALSE, "bufferDeviceAddress");
   require(found.v12.vulkanMemoryModel != VK_FALSE, "vulkanMemoryModel");
   require(found.v13.computeFullSubgroups != VK_FALSE, "computeFullSubgroups");
-  if (found.matrices.cooperativeMatrix == VK_FALSE || traits.lanes != 32 || !roundsToEven ||
+  if (found.matrices.cooperativeMatrix == VK_FALSE || traits.lanes != kWarpLanes || !roundsToEven ||
       instance.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR == nullptr)
     return;
   findMatrices();
@@ -129,6 +139,7 @@ void Adapter::findMatrices() {
              instance.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(handle, list...);
            },
            {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR})) {
+    // Kernels use only 16 × 16 × 16 products within a subgroup, with f32 accumulators.
     if (x.MSize != 16 || x.NSize != 16 || x.KSize != 16 || x.scope != VK_SCOPE_SUBGROUP_KHR ||
         x.AType != x.BType || x.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || x.ResultType != x.CType)
       continue;

@@ -21,7 +21,7 @@ struct Adapter {
   /// What the device lacks, as a message. Empty for one that recurc can use.
   std::string problem;
   VulkanTraits traits;
-  /// The size to ask of subgroups, or zero where there is no choice.
+  /// The subgroup size that pipelines must request, or zero if the device offers no choice.
   uint32_t requiredLanes = 0;
   uint32_t queueFamily = 0;
   uint64_t largestBuffer = 0, memoryBytes = 0;
@@ -30,8 +30,10 @@ private:
   void findFeatures();
   void findSubgroups();
   void findMatrices();
+  /// Records the first missing feature in `problem`.
   void require(bool isPresent, const char *feature);
 
+  /// Whether conversions to f16 can round to nearest even, as the operands of matrix products must.
   bool roundsToEven = false;
 };
 

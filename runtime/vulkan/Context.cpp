@@ -9,7 +9,10 @@
 namespace recurc::runtime::vulkan {
 namespace {
 
-constexpr uint64_t kStagingBytes = 32 << 20, kAlignment = 256;
+/// Copies between the host and the device pass through a host-visible buffer of this size.
+constexpr uint64_t kStagingBytes = 32 << 20;
+/// Every buffer is aligned as memory from cudaMalloc is.
+constexpr uint64_t kAlignment = 256;
 constexpr VkBufferUsageFlags kCopied =
     VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
 constexpr VkBufferUsageFlags kAddressed =
@@ -165,12 +168,14 @@ MappedMemory Context::mapHostMemory(uint64_t bytes) {
 
 const Buffer &Context::bufferAt(uint64_t address, uint64_t bytes) {
   requireOpen();
-  auto after = buffers.upper_bound(address);
-  if (after == buffers.begin() || bytes > std::prev(after)->second.bytes ||
-      address - std::prev(after)->first > std::prev(after)->second.bytes - bytes)
-    throw invalid(
-        "on Vulkan, this takes only memory that lies within one block from recurc_allocate");
-  return std::prev(after)->second;
+  // Only the last buffer that starts at or before the address can hold it.
+  if (auto after = buffers.upper_bound(address); after != buffers.begin()) {
+    const Buffer &buffer = std::prev(after)->second;
+    if (bytes <= buffer.bytes && address - buffer.address <= buffer.bytes - bytes)
+      return buffer;
+  }
+  throw invalid(
+      "on Vulkan, this takes only memory that lies within one block from recurc_allocate");
 }
 
 void Context::deallocate(uint64_t address) {
@@ -249,7 +254,8 @@ VkPipeline Context::createPipeline(const std::string &code, const std::string &e
   VkPipeline pipeline = nullptr;
   VkResult result = vk.vkCreateComputePipelines(device, nullptr, 1, &info, nullptr, &pipeline);
   vk.vkDestroyShaderModule(device, module, nullptr);
-  // This is all that NVIDIA's driver says of a kernel that spills more than it allows a thread.
+  // NVIDIA's driver limits a thread's register spills, and gives only this code for a kernel that
+  // exceeds the limit.
   if (result == VK_ERROR_UNKNOWN)
     throw Error(Error::Kind::Device,
                 "the Vulkan driver cannot compile the kernel '" + entry +
@@ -312,6 +318,7 @@ double Context::secondsOf(const std::function<void(VkCommandBuffer)> &record) {
                                  sizeof ticks[0],
                                  VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
         "read the time");
+  // timestampPeriod is in nanoseconds.
   return static_cast<double>(ticks[1] - ticks[0]) * adapter.properties.limits.timestampPeriod *
          1e-9;
 }

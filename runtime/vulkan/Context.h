@@ -18,15 +18,18 @@ struct Buffer {
   uint64_t address = 0, bytes = 0;
 };
 
-/// The block of the first thread, and the slab of tokens.
+/// What differs between the dispatches of one kernel. A large grid takes several, so the kernel
+/// adds `firstBlock` to its workgroup's index. `slab` is the value of kSlab.
 struct PushConstants {
   uint32_t firstBlock = 0, slab = 0;
 };
 
 class Context {
 public:
-  /// The arguments of one kernel, and of all that one update can carry.
-  static constexpr uint32_t kArgumentRange = 4096, kArgumentBytes = 65536;
+  /// Kernels read their arguments from a uniform buffer. Each sees a window of this many bytes.
+  static constexpr uint32_t kArgumentRange = 4096;
+  /// The most bytes that one vkCmdUpdateBuffer can write to that buffer.
+  static constexpr uint32_t kArgumentBytes = 65536;
 
   Context(const Adapter &adapter, VkDevice device, VkQueue queue);
   Context(const Context &) = delete;
@@ -38,7 +41,7 @@ public:
 
   uint64_t allocate(uint64_t bytes);
   void deallocate(uint64_t address);
-  /// Coherent memory, which `close` frees.
+  /// Host-coherent memory that kernels can address. It lasts until `close`.
   MappedMemory mapHostMemory(uint64_t bytes);
   void upload(uint64_t to, const void *from, uint64_t bytes);
   void download(void *to, uint64_t from, uint64_t bytes);
@@ -51,13 +54,17 @@ public:
   void submit(const std::function<void(VkCommandBuffer)> &record);
   /// Orders all earlier kernels and copies before all later ones, and before the host.
   void recordBarrier(VkCommandBuffer commands) const;
+  /// Submits the commands, and measures them with the device's timestamps.
   double secondsOf(const std::function<void(VkCommandBuffer)> &record);
 
   const Adapter adapter;
   const Instance &vk = adapter.instance;
   VkPipelineLayout pipelineLayout = nullptr;
   VkDescriptorSet argumentSet = nullptr;
-  Buffer arguments, zeros;
+  /// The uniform buffer of kernel arguments.
+  Buffer arguments;
+  /// A load that would be out of bounds reads from this buffer of zeros instead.
+  Buffer zeros;
 
 private:
   void open();

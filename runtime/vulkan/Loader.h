@@ -43,7 +43,8 @@ struct Instance {
 /// Throws unless the call succeeded. `action` completes "cannot ...".
 void check(VkResult result, const char *action);
 
-/// Calls a function that first counts and then fills a list.
+/// Vulkan's two-call idiom for lists: asks for the count, and then for the items. Each starts as
+/// `blank`, which may set its sType.
 template <class Item>
 std::vector<Item> listOf(auto function, Item blank = {}) {
   uint32_t count = 0;

@@ -11,23 +11,50 @@ namespace recurc::runtime {
 namespace vulkan {
 namespace {
 
-/// The numbers of devices that applications hand in start here.
+/// Devices from recurc_vulkan_attach are numbered from here, apart from those that recurc finds
+/// itself.
 constexpr int kFirstAttached = 1000;
 
 uint64_t addressOf(const void *pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-/// Which register of a fragment each element is, if that is the same in every lane. Otherwise zero.
+/// A cooperative matrix is 16 × 16, and each of a subgroup's 32 lanes holds 8 of its elements.
+constexpr int kMatrixSide = 16, kElementsInLane = 8;
+
+/// Turns the probe's output for one matrix into a register layout of VulkanTraits, or into zero if
+/// the matrix is not laid out like an `mma.sync` fragment.
+///
+/// probed[8 · lane + e] is 16 · row + column of the entry that the lane holds as its element e. In
+/// a fragment, that entry belongs to
+///
+///     lane  = 4 · (row mod 8) + (column mod 8) / 2
+///     value = 4 · (column / 8) + 2 · (row / 8) + column mod 2
+///
+/// The layout is usable if every entry is in that lane, and all lanes map elements to values alike.
 int orderOf(std::span<const float> probed) {
+  constexpr int kBitsInField = 3, kFieldMask = 7;
   int order = 0;
   for (int index = 0; index < std::ssize(probed); ++index) {
-    int lane = index / 8, element = index % 8, entry = static_cast<int>(probed[index]);
-    int row = entry / 16, column = entry % 16, found = row / 8 * 2 + column / 8 * 4 + column % 2;
+    int lane = index / kElementsInLane, element = index % kElementsInLane;
+    int entry = static_cast<int>(probed[index]);
+    int row = entry / kMatrixSide, column = entry % kMatrixSide;
+    int fragmentLane = 4 * (row % 8) + column % 8 / 2;
+    int fragmentValue = 4 * (column / 8) + 2 * (row / 8) + column % 2;
+    int shift = kBitsInField * element;
     if (lane == 0)
-      order |= found << (3 * element);
-    if (lane != row % 8 * 4 + column % 8 / 2 || (order >> (3 * element) & 7) != found)
+      order |= fragmentValue << shift;
+    if (lane != fragmentLane || (order >> shift & kFieldMask) != fragmentValue)
       return 0;
   }
   return order;
+}
+
+/// Devices are numbered in this order, so that device 0 is likely the fastest.
+enum class Kind { DiscreteGpu, OtherGpu, Software };
+
+Kind kindOf(const Adapter &adapter) {
+  if (adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU)
+    return Kind::DiscreteGpu;
+  return adapter.isSoftware() ? Kind::Software : Kind::OtherGpu;
 }
 
 class VulkanDevice : public Device {
@@ -86,13 +113,16 @@ public:
     auto record = [&](VkCommandBuffer commands) {
       context().recordCopy(commands, addressOf(to), addressOf(from), bytes);
     };
-    stream != nullptr ? record(static_cast<VkCommandBuffer>(stream)) : context().submit(record);
+    if (stream != nullptr)
+      record(static_cast<VkCommandBuffer>(stream));
+    else
+      context().submit(record);
   }
 
   double time(const std::function<void(void *)> &work, bool asGraph) override {
     constexpr double kEnoughSeconds = 2, kWarmingSeconds = 1.5;
     int calls = asGraph && !isSoftware ? kCallsInGraph : 1;
-    // A software device compiles a kernel at its first dispatch.
+    // The first run is not timed, since a software device compiles a kernel at its first dispatch.
     work(nullptr);
     auto timeOnce = [&] {
       return context().secondsOf([&](VkCommandBuffer commands) {
@@ -100,20 +130,22 @@ public:
           work(commands);
       });
     };
-    // An idle GPU may take a second of work to leave its slowest clock.
+    // Warm up: an idle GPU may need a second of work before it raises its clock.
     auto start = std::chrono::steady_clock::now();
     while (calls > 1 && std::chrono::steady_clock::now() - start <
                             std::chrono::duration<double>(kWarmingSeconds))
       timeOnce();
     std::vector<double> timings;
-    for (double spent = 0; timings.size() < kTimings && spent < kEnoughSeconds;
-         spent += timings.back() * calls)
+    double spent = 0;
+    while (timings.size() < kTimings && spent < kEnoughSeconds) {
       timings.push_back(timeOnce() / calls);
+      spent += timings.back() * calls;
+    }
     return median(timings);
   }
 
 private:
-  /// Listing devices opens none.
+  /// The logical device is created on first use, so that listing the devices creates none.
   Context &context() {
     requireUsable();
     std::lock_guard lock(mutex);
@@ -126,8 +158,10 @@ private:
     return *opened;
   }
 
-  /// Vulkan does not say where a matrix's elements lie. Where they are found to lie as in a
-  /// fragment, kernels skip a trip through shared memory.
+  /// Vulkan does not say which lane holds which element of a cooperative matrix, so portable code
+  /// must convert matrices through shared memory. This runs a small kernel to find out. If the
+  /// left, right and result matrices are all laid out like `mma.sync` fragments, in f16 and bf16
+  /// alike, their layouts become part of the target, and kernels convert in registers.
   void probeMatrices() {
     VulkanTraits &traits = adapter.traits;
     std::optional<std::array<int, 3>> agreed;
@@ -137,7 +171,7 @@ private:
       VulkanTraits single{.lanes = traits.lanes};
       single.*type = 1;
       VulkanProgram program(compileProbe(single.name()), context());
-      std::array<std::array<float, 256>, 3> probed{};
+      std::array<std::array<float, kMatrixSide * kMatrixSide>, 3> probed{};
       std::shared_ptr<void> memory = borrow(sizeof probed);
       program.dispatch({{&program.plan.steps[0].variants[0].kernel,
                          {static_cast<int64_t>(addressOf(memory.get()))}}},
@@ -161,6 +195,7 @@ private:
 /// Never destroyed: at exit, the driver may already be gone.
 struct Registry {
   std::mutex mutex;
+  /// Those that recurc found itself, and those from recurc_vulkan_attach.
   std::deque<VulkanDevice> own, attached;
 };
 
@@ -183,11 +218,9 @@ int vulkanDeviceCount() {
     for (VkPhysicalDevice handle : listOf<VkPhysicalDevice>(
              [&](auto... list) { instance.vkEnumeratePhysicalDevices(instance.handle, list...); }))
       adapters.emplace_back(instance, handle);
-    for (int rank : {0, 1, 2})
+    for (Kind kind : {Kind::DiscreteGpu, Kind::OtherGpu, Kind::Software})
       for (const Adapter &adapter : adapters)
-        if (rank == (adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 0
-                     : adapter.isSoftware()                                                ? 2
-                                                                                           : 1))
+        if (kindOf(adapter) == kind)
           devices.emplace_back(adapter, static_cast<int>(devices.size()));
   }
   if (devices.empty())

@@ -5,13 +5,17 @@
 namespace recurc::runtime::vulkan {
 namespace {
 
-/// What every device allows along an axis of a grid, and what bounds the work of a slab's dispatch.
-constexpr int64_t kMostBlocks = 65535, kMostSlabBlocks = 4096;
-/// No device aligns a uniform buffer more strictly than to 256 bytes.
+/// The most workgroups along one axis of a dispatch that every device allows.
+constexpr int64_t kMostBlocks = 65535;
+/// A scan's blocks run long, so its dispatches get fewer, to stay within the driver's time limit.
+constexpr int64_t kMostSlabBlocks = 4096;
+/// In 64-bit arguments. No device aligns a uniform buffer's offset more strictly than to 256 bytes.
 constexpr size_t kArgumentAlignment = 256 / sizeof(int64_t);
-/// A driver's time limit applies to a whole submission.
+/// A driver's time limit applies to a whole submission, so a long call is divided among several.
 constexpr size_t kCommandsInSubmission = 32;
-/// With the turns of two nested loops, this is within a software device's limit.
+/// The most terms that one thread of a reduction may sum on a software device. lavapipe ends a
+/// kernel's loops after 65,535 iterations in total, and the two loops around the innermost count
+/// too.
 constexpr int64_t kMostSoftwareTerms = 20000;
 
 } // namespace
@@ -20,6 +24,7 @@ VulkanProgram::VulkanProgram(const Binary &binary, Context &context)
     : Program(binary.plan, 1), context(context) {
   for (const Variant *variant : plan.variants()) {
     const Kernel &kernel = variant->kernel;
+    // The address of Context::zeros comes before the kernel's own arguments.
     if ((kernel.arguments.size() + 1) * sizeof(int64_t) > Context::kArgumentRange)
       throw Error(
           Error::Kind::Unsupported,
@@ -31,12 +36,15 @@ VulkanProgram::VulkanProgram(const Binary &binary, Context &context)
 }
 
 void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
+  // For a reduction, terms / results is the length of each thread's loop. Doubles cannot overflow
+  // here.
   double terms = 0, results = 1;
   for (const Argument &argument : kernel.arguments) {
     if (argument.kind != Argument::Kind::Pointer || call.indices.contains(argument.tensor) ||
         argument.tensor == kErrorFlags)
       continue;
     const Tensor &tensor = call.view(argument.tensor).tensor;
+    // `reach` counts the elements from the tensor's lowest address to its highest.
     double elements = 1, reach = 1;
     for (size_t i = 0; i < tensor.shape.size(); ++i) {
       elements *= static_cast<double>(tensor.shape[i]);
@@ -49,7 +57,10 @@ void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
                   "'" + tensor.name + "' is past the limit of " +
                       std::to_string(context.adapter.largestBuffer) +
                       " bytes for a buffer on this device; split the batch or the sequence");
-    call.view(argument.tensor).isOutput ? results = elements : terms += elements;
+    if (call.view(argument.tensor).isOutput)
+      results = elements;
+    else
+      terms += elements;
   }
   if (kernel.isTotal && context.adapter.isSoftware() && terms > kMostSoftwareTerms * results)
     throw Error(Error::Kind::Unsupported,
@@ -73,8 +84,12 @@ void VulkanProgram::run(const std::vector<Dispatch> &dispatches, std::span<void 
 void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer commands) const {
   context.requireOpen();
   const Instance &vk = context.vk;
-  // The values travel in the command buffer, so it may be submitted at any time, and again.
+  // The arguments are written by vkCmdUpdateBuffer, which stores them in the command buffer itself.
+  // So that may be submitted at any later time, and more than once. Each entry here is the data of
+  // one such update, with the arguments of as many kernels as fit.
   std::vector<std::vector<int64_t>> updates;
+  // One vkCmdDispatch: a range of one kernel's blocks, for one slab. Its arguments lie `offset`
+  // bytes into updates[update].
   struct Piece {
     size_t update;
     uint32_t offset, blocks;
@@ -110,6 +125,7 @@ void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer 
                              updates[piece.update].size() * sizeof(int64_t),
                              updates[piece.update].data());
       }
+      // Each kernel and each slab waits for the one before. Further ranges of one grid need not.
       if (i == from || piece.place.firstBlock == 0)
         context.recordBarrier(into);
       vk.vkCmdBindPipeline(into, VK_PIPELINE_BIND_POINT_COMPUTE, piece.pipeline);

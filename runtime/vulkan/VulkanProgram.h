@@ -15,14 +15,14 @@ public:
     std::vector<int64_t> arguments;
     int64_t blocks = 1, slabs = 1;
   };
-  /// Records them in order, or with no command buffer runs them and waits.
+  /// Records the kernels into `commands`, in order. If that is null, it runs them and waits.
   void dispatch(const std::vector<Bound> &kernels, VkCommandBuffer commands) const;
 
 private:
   void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
            void *stream) const override;
-  /// Vulkan fills buffers, and a launch has only addresses. So the kernels of a version 1 bundle
-  /// leave padding unwritten.
+  /// Does nothing: vkCmdFillBuffer needs a VkBuffer, and a launch has only device addresses. So
+  /// with a bundle of version 1, the outputs of padding stay unwritten on Vulkan.
   void zeroRows(void *, int64_t, Extent, void *) const override {}
   void checkLimits(const Kernel &kernel, const Call &call) const override;
 

@@ -102,12 +102,15 @@ void recurc_spec_free(recurc_spec *spec);
  * The whole is null for IR below the chunk level, which only recurc_emit accepts. */
 recurc_status recurc_spec_interface(const recurc_spec *spec, recurc_text **json);
 
-/* How a stretch of tokens changes each state, s -> M s + N, for a step that is affine in it:
- * [{"input", "output", "mixed", "period", "transition"}]. N is the final state from a zero one,
- * with the states listed before it at their true values. "transition" is a spec with the same
- * inputs and options, whose output is M. M multiplies elementwise, unless "mixed" names an axis A.
- * It is then [B, H, A, A.old], and the size A.old must be set to A's. A "period" above 0 wraps the
- * state. */
+/* For a recurrence that is affine in its states, any run of tokens takes each state s to M s + N.
+ * This describes how to compute M and N, so that parts of a sequence can be scanned in parallel:
+ * [{"input", "output", "mixed", "period", "transition"}], with an entry for each state.
+ *   input, output  the names of the initial and the final state. N is the final state when the
+ *                  initial one is zero, and the states listed earlier have their true values.
+ *   transition     a spec with the same inputs and options, whose output is M.
+ *   mixed          empty if M multiplies elementwise. Otherwise it names an axis A, and M is a
+ *                  matrix [B, H, A, A.old]. The size A.old must then be set to that of A.
+ *   period         if above 0, the state wraps around with this period, as an angle does. */
 recurc_status recurc_spec_summary(const recurc_spec *spec, recurc_text **json);
 
 /* ---- Configs. Wherever one is read, NULL means all defaults. Names are checked on use. ---- */
@@ -119,18 +122,19 @@ void recurc_config_free(recurc_config *config);
 recurc_status recurc_config_set(recurc_config *config, const char *name, const char *text);
 recurc_status recurc_config_set_bool(recurc_config *config, const char *name, int value);
 recurc_status recurc_config_set_number(recurc_config *config, const char *name, double value);
-/* A form other than AUTO that cannot be had is an error. */
+/* With a form other than AUTO, compiling fails if the spec or the target does not allow it. */
 recurc_status recurc_config_set_form(recurc_config *config, recurc_form form);
 /* 16, 32 or 64, or 0 to let the compiler choose. */
 recurc_status recurc_config_set_chunk(recurc_config *config, int32_t tokens);
 /* Cuts each sequence into this many segments, up to 1024, which run in parallel. With 0, that
  * happens where a call would leave most of a CUDA GPU idle. */
 recurc_status recurc_config_set_segments(recurc_config *config, int32_t count);
-/* The slot that marks padding, beside any negative one. */
+/* A state slot that marks a sequence as padding. Negative slots always do. */
 recurc_status recurc_config_set_pad_slot(recurc_config *config, int64_t slot);
 /* The tokens from one column of checkpoint_slots to the next. */
 recurc_status recurc_config_set_checkpoint_every(recurc_config *config, int64_t tokens);
-/* Lets matrix products work in the 16 bits of their inputs even where no output has tokens. */
+/* Lets matrix products take bf16 or f16 operands, as their inputs are, even in a call that has no
+ * output along T, such as one that wants only the final state. */
 recurc_status recurc_config_set_narrow(recurc_config *config, int allow);
 /* Lets f32 matrix products round their operands to tf32. */
 recurc_status recurc_config_set_tf32(recurc_config *config, int allow);
@@ -145,15 +149,15 @@ recurc_status recurc_config_set_shared_memory(recurc_config *config, int64_t byt
 /* "cpu", "vulkan" or a chip such as "sm_80". The default is the best for the tensors' device. */
 recurc_status recurc_config_set_target(recurc_config *config, const char *target);
 
-/* The next three describe tensors that recurc has not been shown. They serve recurc_example,
+/* The next three describe tensors that the caller does not pass. They apply to recurc_example,
  * recurc_infer_outputs, and recurc_emit without tensors. */
 
 /* The dtype of one tensor or, if `tensor` is NULL, of all that the spec leaves open (else f32). */
 recurc_status recurc_config_set_dtype(recurc_config *config, const char *tensor,
                                       recurc_dtype dtype);
-/* Leaves out an optional input or an output, or adds an integer tensor. Otherwise all but
- * those are present. With cu_seqlens, the size B counts sequences, and T all their tokens together.
- */
+/* Leaves out an optional input or an output, or adds an index tensor such as cu_seqlens. By default
+ * every input and output is present, and no index tensor is. With cu_seqlens, the size B counts
+ * sequences, and T counts the tokens of all of them together. */
 recurc_status recurc_config_set_present(recurc_config *config, const char *tensor, int present);
 /* Makes a tensor lack an axis that the spec marks optional, as in `K?`. */
 recurc_status recurc_config_drop_axis(recurc_config *config, const char *tensor, const char *axis);
@@ -174,10 +178,11 @@ recurc_status recurc_infer_outputs(const recurc_spec *spec, const recurc_config 
 
 /* Beside its own tensors, every spec takes these in i32 or i64, with a row for each sequence:
  *   cu_seqlens [B + 1]       where packed sequences start and end
- *   state_slots [B]          makes `state` and `final_state` pools, and says where each starts
- *   final_slots [B]          where each ends, if elsewhere
- *   checkpoint_slots [B, C]  where the states after each checkpoint_every tokens go
- *   accepted [B]             with state_slots [B, N]: which column, counted from 1
+ *   state_slots [B]          the state slot that each starts from. It makes `state` and
+ *                            `final_state` pools, whose first axis counts slots.
+ *   final_slots [B]          the slot for each final state, if not the one in state_slots
+ *   checkpoint_slots [B, C]  the slots for the states after every checkpoint_every tokens
+ *   accepted [B]             with state_slots [B, N]: the column to start from, counted from 1
  * A sequence whose first or final slot is padding leaves the pool alone. Its outputs are zeros, as
  * are the outputs and gradients of tokens outside every sequence.
  *
@@ -194,30 +199,31 @@ recurc_status recurc_prepare(const recurc_spec *spec, const recurc_config *confi
 void recurc_kernel_free(recurc_kernel *kernel);
 /* {"form", "chunk", "remarks", "target", "origin": "memory" | "disk" | "compiler" | "bundle",
  * "cache_problem" (why a new kernel was not kept on disk, or ""), "steps": [{"purpose",
- * "segmented", "variants": [{"name", "notes", "threads", "shared_bytes"}]}]}. A launch runs one
- * variant of each step that is segmented, or else of each that is not. A variant's notes say if it
- * does the next step's work too. On a GPU, a variant also has "registers" and "local_bytes", which
- * counts spills. */
+ * "segmented", "variants": [{"name", "notes", "threads", "shared_bytes"}]}]}. Each of "steps" is a
+ * stage of the plan, and its variants are alternative kernels. A launch runs one variant of each
+ * stage that is segmented, or else of each that is not. A variant's notes say if the next stage is
+ * fused into it. On CUDA, a variant also has "registers" and "local_bytes", which counts spills. */
 recurc_status recurc_kernel_plan(const recurc_kernel *kernel, recurc_text **json);
-/* The index of the variant that a launch on these tensors takes for the plan's first step. */
+/* The index of the variant that a launch on these tensors takes for the plan's first stage. */
 recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                     size_t count, size_t *variant);
 /* The bytes of device memory that a launch on these tensors needs as its workspace, which must
- * be aligned to 16 bytes. Nothing in it has to last between launches. Some of it may only balance
- * the work, and a launch that lacks that part runs without it. */
+ * be aligned to 16 bytes. Nothing in it has to last between launches. Part of it may serve only
+ * to keep every SM busy. A launch that is given a workspace without that part is merely slower. */
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes);
 /* Runs on tensors like those given to recurc_prepare, with any batch, length and head count,
- * and at least their alignment. An output without T may be the input that it follows, such as a
- * state; an output that overlaps anything else is refused.
+ * and at least their alignment. A final state may be the same view as its initial state, to update
+ * it in place; an output that overlaps anything else is refused.
  * On CUDA, `stream` is a CUstream of the device's primary context, or NULL; the call does not
  * compile, synchronize or allocate device memory, so a graph may capture it. On Vulkan, it is a
  * VkCommandBuffer to record into. With NULL there, and on the CPU, the call returns when done. */
 recurc_status recurc_launch(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                             void *workspace, size_t workspace_bytes, void *stream);
 
-/* Does once what recurc_launch does with names, shapes and strides. The call outlives the kernel,
- * and may be used by many threads at once. */
+/* Checks names, shapes and strides once, which recurc_launch does every time, so that repeated
+ * launches cost the host less. The call stays valid after the kernel is freed, and may be used by
+ * many threads at once. */
 recurc_status recurc_bind(const recurc_kernel *kernel, const recurc_tensor *tensors, size_t count,
                           recurc_call **call);
 void recurc_call_free(recurc_call *call);
@@ -250,8 +256,9 @@ recurc_status recurc_bundle(const recurc_spec *spec, const recurc_config *const 
 
 /* {"directory", "entries": [{"key", "bytes", "spec", "target", "form", "description"}]}. */
 recurc_status recurc_cache_list(recurc_text **json);
-/* Makes the config's chunk and segments the defaults of later kernels that are prepared for about
- * this shape on this kind of device. Their plans say "tuned": true. Zeros restore the defaults. */
+/* Stores an autotuning result: the config's chunk and segments become the defaults of kernels that
+ * are later prepared for a similar shape on this kind of device. Their plans say "tuned": true.
+ * Zeros restore the defaults. */
 recurc_status recurc_cache_tuning(const recurc_spec *spec, const recurc_config *config,
                                   const recurc_tensor *tensors, size_t count);
 /* Empties the cache, in memory and on disk. Prepared kernels go on working. */

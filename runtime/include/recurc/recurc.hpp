@@ -10,7 +10,8 @@
 #include <vector>
 
 namespace recurc {
-// The inline namespace keeps these names apart from the compiler's own, and lets them change.
+// The inline namespace keeps these symbols distinct from the compiler's classes of the same names,
+// and lets a later version change them without breaking the ABI.
 inline namespace v1 {
 
 class Failure : public std::runtime_error {
