@@ -1,4 +1,4 @@
-// The C++ API, as Python sees it. Tensors come as addresses, so nothing here knows of PyTorch.
+// The C++ API, as Python sees it. Tensors come as addresses, so it does not link PyTorch.
 // recurc/_native.pyi declares the same names for type checkers.
 #include "Expose.h"
 #include "Fingerprinter.h"
@@ -13,6 +13,7 @@ struct Convert<recurc_device> {
   }
 };
 
+/// Python passes a tensor as the tuple (name, address, dtype, shape, strides, (backend, index)).
 template <>
 struct Convert<Tensor> {
   static Tensor from(PyObject *view) {
@@ -101,7 +102,8 @@ PyMethodDef bufferMethods[] = {
 
 PyGetSetDef bufferProperties[] = {property<&DeviceBuffer::data>("address"), {}};
 
-/// The size of -1 says that the module has global state: each class's `Instance::type`.
+/// An m_size of -1 tells Python that the module keeps its state in globals, and so does not support
+/// subinterpreters. That state is each class's `Instance::type`.
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "recurc._native", nullptr, -1, functions};
 
 Object createModule() {

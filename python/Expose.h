@@ -35,7 +35,8 @@ inline PyObject *exceptionTypeOf(recurc_status status) {
   }
 }
 
-/// Runs `body` for the interpreter: gives it the result, or else null with an exception set.
+/// Runs `body`, and returns what Python expects of a C function: a new reference to the result, or
+/// null with a Python exception set. No C++ exception escapes.
 PyObject *translateExceptions(const auto &body) {
   try {
     return body().release();
@@ -50,6 +51,8 @@ PyObject *translateExceptions(const auto &body) {
   }
 }
 
+/// Calls the function with a tuple of arguments. If it releases the GIL, the unique_ptr takes it
+/// back, even when the function throws.
 template <Gil gil>
 decltype(auto) run(const auto &function, auto &arguments) {
   std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released(
@@ -57,7 +60,9 @@ decltype(auto) run(const auto &function, auto &arguments) {
   return std::apply(function, arguments);
 }
 
-/// The parameters of a function, lambda or member function, by value. `ForMethod` omits the object.
+/// The parameter types of a function, lambda or member function, without references or const. `All`
+/// is a tuple of them, with a member function's object first. `Self` is the first, and `ForMethod`
+/// a tuple of the rest.
 template <class Function>
 struct Parameters : Parameters<decltype(std::function(std::declval<Function>()))> {};
 template <class Result>
@@ -75,7 +80,8 @@ struct Parameters<Result (Class::*)(Rest...)> : Parameters<Result (*)(Class, Res
 template <class Result, class Class, class... Rest>
 struct Parameters<Result (Class::*)(Rest...) const> : Parameters<Result (*)(Class, Rest...)> {};
 
-/// Converts the function's result. A reference is taken to be `self`, as chained setters return.
+/// Calls the function, and converts its result for Python. `void` becomes None. A reference is
+/// assumed to be `*this`, as Config's chained setters return, and becomes `self`.
 template <auto function, Gil gil>
 Object invoke(PyObject *self, auto arguments) {
   using Result = decltype(run<gil>(function, arguments));
@@ -121,7 +127,8 @@ void deallocate(PyObject *object) {
 
 } // namespace detail
 
-/// An entry of a module's table, or with METH_STATIC of a class's. A table ends with `{}`.
+/// An entry of a module's PyMethodDef table, or with METH_STATIC a static method in a class's
+/// table. A table ends with `{}`.
 template <auto callee, Gil gil = Gil::Held>
 PyMethodDef function(const char *name, int flags = 0) {
   return {name, detail::callFunction<callee, gil>, METH_VARARGS | flags};
@@ -149,14 +156,15 @@ PyType_Slot constructor() {
   return {Py_tp_new, reinterpret_cast<void *>(entry)};
 }
 
-/// `__call__`, from what `method` takes.
+/// `__call__`, from a member function, or a function whose first parameter is `self`.
 template <auto callee, Gil gil = Gil::Held>
 PyType_Slot callOperator() {
   auto *entry = detail::refuseKeywords<detail::callMethod<callee, gil>>;
   return {Py_tp_call, reinterpret_cast<void *>(entry)};
 }
 
-/// Adds the class whose instances hold a `Value`. The name and the slots' tables must be static.
+/// Adds a Python class whose instances each hold a `Value`. Python keeps pointers to the name and
+/// to the tables that the slots refer to, so those must be static.
 template <class Value>
 void addClass(const Object &module, const char *qualifiedName, std::vector<PyType_Slot> slots) {
   // Without this flag a class inherits `object.__new__`, which would leave the value unconstructed.

@@ -39,6 +39,7 @@ inline Object own(PyObject *object) {
   return Object(object);
 }
 
+/// Takes a new reference to an object that is only borrowed.
 inline Object share(PyObject *object) { return Object(Py_NewRef(object)); }
 
 /// The Python object that holds a C++ value. Only classes that `addClass` was given have these.
@@ -128,7 +129,8 @@ struct Convert<void *> {
 template <>
 struct Convert<const void *> : Convert<void *> {};
 
-/// A file's name need not be UTF-8. Python keeps its other bytes as surrogates, in both directions.
+/// A file's name need not be valid UTF-8. With "surrogateescape", Python represents the invalid
+/// bytes as lone surrogates, so they survive the conversion in both directions.
 template <>
 struct Convert<std::string> {
   static std::string from(PyObject *object) {
@@ -159,12 +161,14 @@ struct Convert<std::vector<Item>> {
 
 template <class... Items>
 struct Convert<std::tuple<Items...>> {
-  /// Instances come by reference, so the result lives no longer than `tuple`.
+  /// An item that is an `Instance` is returned as a reference into its Python object, so the result
+  /// must not outlive `tuple`.
   static auto from(PyObject *tuple) {
     if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != sizeof...(Items))
       fail(PyExc_TypeError, "expected a tuple of %zu items, got %R", sizeof...(Items), tuple);
     [[maybe_unused]] Py_ssize_t next = 0;
-    // Braces evaluate their elements from left to right.
+    // Unlike a call's arguments, a braced list is evaluated from left to right, which `next++`
+    // needs.
     return std::tuple<decltype(Convert<Items>::from(tuple))...>{
         Convert<Items>::from(PyTuple_GetItem(tuple, next++))...};
   }

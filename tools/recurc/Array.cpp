@@ -12,9 +12,20 @@
 namespace recurc::cli {
 namespace {
 
+/// bf16 is the upper half of an f32. Adding 0x7fff and that half's lowest bit before truncating
+/// rounds to nearest, with ties to even.
 uint16_t toBf16(float value) {
   auto bits = std::bit_cast<uint32_t>(value);
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+/// The range of a distribution that is uniform.
+std::pair<float, float> boundsOf(const std::string &distribution) {
+  if (distribution == "negative")
+    return {-2.0F, -0.01F};
+  if (distribution == "small")
+    return {0.001F, 0.1F};
+  return {0.0F, 1.0F};
 }
 
 } // namespace
@@ -77,14 +88,18 @@ void fillRandomly(Array &array, const std::string &distribution, uint64_t seed) 
   if (array.count() == 0)
     return;
   size_t width = array.shape.empty() ? 1 : array.shape.back(), rows = array.count() / width;
-  size_t rowsInTask = llvm::divideCeil(size_t{1} << 16, width);
+  // Each task fills whole rows, about this many elements in all, from a generator of its own.
+  constexpr size_t kElementsInTask = 1 << 16;
+  // 2^64 over the golden ratio. It keeps the generators of consecutive seeds far apart.
+  constexpr uint64_t kSeedStride = 0x9e3779b97f4a7c15;
+  // Keeps a row of zeros from being divided by zero.
+  constexpr double kEpsilon = 1e-30;
+  size_t rowsInTask = llvm::divideCeil(kElementsInTask, width);
   bool isUnit = distribution == "unit", isLogDecay = distribution == "log_decay";
   bool isNormal = isUnit || isLogDecay || distribution == "normal";
-  auto [low, high] = distribution == "negative" ? std::pair(-2.0F, -0.01F)
-                     : distribution == "small"  ? std::pair(0.001F, 0.1F)
-                                                : std::pair(0.0F, 1.0F);
+  auto [low, high] = boundsOf(distribution);
   llvm::parallelFor(0, llvm::divideCeil(rows, rowsInTask), [&](size_t task) {
-    std::mt19937_64 random(llvm::xxh3_64bits(array.name) + seed * 0x9e3779b97f4a7c15 + task);
+    std::mt19937_64 random(llvm::xxh3_64bits(array.name) + seed * kSeedStride + task);
     std::normal_distribution<float> normal;
     std::uniform_real_distribution<float> uniform(low, high);
     std::vector<float> values(width);
@@ -92,11 +107,11 @@ void fillRandomly(Array &array, const std::string &distribution, uint64_t seed) 
       double squares = 0;
       for (float &value : values) {
         value = isNormal ? normal(random) : uniform(random);
-        if (isLogDecay)
+        if (isLogDecay) // logsigmoid(x) / 16, the gate of gated linear attention
           value = -std::log1p(std::exp(-value)) / 16;
         squares += value * value;
       }
-      double scale = isUnit ? 1 / std::sqrt(squares + 1e-30) : 1;
+      double scale = isUnit ? 1 / std::sqrt(squares + kEpsilon) : 1;
       for (size_t i = 0; i < width; ++i)
         array.set(row * width + i, values[i] * scale);
     }

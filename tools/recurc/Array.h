@@ -8,7 +8,8 @@
 namespace recurc::cli {
 
 struct Array {
-  /// Zeros, for an entry of recurc_example or recurc_infer_outputs.
+  /// An array of zeros, as one entry of the JSON of recurc_example or recurc_infer_outputs
+  /// describes it.
   static Array zeros(const nlohmann::json &description);
 
   [[nodiscard]] size_t count() const { return bytes.size() / recurc_dtype_bytes(dtype); }
@@ -24,9 +25,9 @@ struct Array {
 using Arrays = std::vector<Array>;
 
 Tensors viewsOf(const Arrays &arrays);
-/// The values depend on the seed, the name and the shape alone.
+/// The values depend only on the seed and the array's name and shape, not on the number of threads.
 void fillRandomly(Array &array, const std::string &distribution, uint64_t seed);
-/// ‖got − want‖ / ‖want‖, or NaN if either has one.
+/// ‖got − want‖ / ‖want‖, or NaN if either array holds a NaN.
 double relativeError(const Array &got, const Array &want);
 
 Arrays readSafetensors(const std::string &path);

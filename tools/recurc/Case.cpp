@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kCaseFileVersion = 1;
 
-/// Reads one object, and refuses keys that nothing asked for.
+/// Reads the fields of one JSON object. `finish` then refuses any key that was not read, so that a
+/// misspelled one is an error.
 class Fields {
 public:
   Fields(const json &object, std::string place) : object(object), place(std::move(place)) {
@@ -132,17 +133,29 @@ void Case::overlay(const Case &other) {
     if (other.*field != Field())
       this->*field = other.*field;
   };
-  take(&Case::lengths), take(&Case::form), take(&Case::target), take(&Case::chunk);
-  take(&Case::segments), take(&Case::with), take(&Case::checkpointEvery);
-  take(&Case::sharedMemory), take(&Case::tf32), take(&Case::f64), take(&Case::backward);
+  take(&Case::lengths);
+  take(&Case::form);
+  take(&Case::target);
+  take(&Case::chunk);
+  take(&Case::segments);
+  take(&Case::with);
+  take(&Case::checkpointEvery);
+  take(&Case::sharedMemory);
+  take(&Case::tf32);
+  take(&Case::f64);
+  take(&Case::backward);
 }
 
 Config Case::config() const {
   Config config;
   for (const auto &[key, text] : values)
     config.set(key, text);
-  for (const auto &[tensor, dtype] : dtypes)
-    tensor.empty() ? config.dtype(dtypeNamed(dtype)) : config.dtype(tensor, dtypeNamed(dtype));
+  for (const auto &[tensor, dtype] : dtypes) {
+    if (tensor.empty())
+      config.dtype(dtypeNamed(dtype));
+    else
+      config.dtype(tensor, dtypeNamed(dtype));
+  }
   for (const std::string &tensor : without)
     config.present(tensor, false);
   for (const auto &[tensor, axis] : dropped)
@@ -182,7 +195,8 @@ Case Case::pass(const Spec &spec, bool isBackward) const {
     std::erase_if(result.dtypes, [&](const auto &entry) { return isGradient(entry.first); });
     return result;
   }
-  // An output's gradient is present when it is, and has its type.
+  // The backward pass takes each output's gradient in place of that output. It is left out if the
+  // output is, and has the output's dtype unless the case gives it its own.
   for (const json &output : interface["outputs"]) {
     std::string tensor = output["name"];
     std::ranges::replace(result.without, tensor, "grad_" + tensor);

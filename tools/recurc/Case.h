@@ -16,12 +16,13 @@ struct Case {
   std::string name, spec;
   /// Sizes and options, as text.
   std::map<std::string, std::string> values;
-  /// By tensor. The empty name stands for all that the spec leaves open.
+  /// By tensor. The empty name sets the dtype of every tensor for which the spec names none.
   std::map<std::string, std::string> dtypes;
+  /// The optional inputs and the outputs to leave out.
   std::vector<std::string> without;
-  /// Integer tensors, for `compile` and `explain`.
+  /// The index tensors to add, such as state_slots. Only `compile` and `explain` take these.
   std::vector<std::string> with;
-  /// The optional axis that a tensor lacks.
+  /// By tensor: the optional axis that it lacks.
   std::map<std::string, std::string> dropped;
   /// The lengths of packed sequences.
   std::vector<int64_t> lengths;
@@ -30,10 +31,12 @@ struct Case {
   int64_t sharedMemory = 0, padSlot = -1, checkpointEvery = 0;
   bool tf32 = false, f64 = false, backward = false;
 
-  /// Takes whatever `other` sets.
+  /// Overrides this case with whatever `other` sets, as flags override a case file.
   void overlay(const Case &other);
   [[nodiscard]] Config config() const;
-  /// The same case in one direction, without what it says of the other's tensors.
+  /// The forward or the backward half of a case that has both. Settings for tensors that this half
+  /// lacks are dropped, or passed on to their gradients. A case without `backward` is returned as
+  /// it is.
   [[nodiscard]] Case pass(const Spec &spec, bool isBackward) const;
   /// The forward pass, and then the backward one if the case has it.
   [[nodiscard]] std::vector<Case> passes(const Spec &spec) const {

@@ -1,4 +1,4 @@
-// Each command throws on failure.
+// The subcommands of `recurc`. Each throws on failure.
 #pragma once
 
 #include "tools/recurc/Case.h"
@@ -10,21 +10,21 @@ struct Request {
   /// What the flags set. Its `spec` is the command's argument.
   Case settings;
   std::string backend = "auto", emit, input, output, caseName;
-  /// The first is that of `settings`.
+  /// Every --target, of which only a bundle may have several. `settings.target` is the first.
   std::vector<std::string> targets;
   int deviceIndex = 0;
   uint64_t seed = 0;
   bool asJson = false, skipsCheck = false;
 
-  /// A target or f64 arithmetic narrows the backend "auto".
+  /// The device to run on. Without --backend, a --target or --f64 implies the backend.
   [[nodiscard]] ChosenDevice device() const {
-    bool needsCpu = settings.f64 || settings.target == "cpu";
-    return chooseDevice(backend != "auto"                       ? backend
-                        : needsCpu                              ? "cpu"
-                        : settings.target.empty()               ? "auto"
-                        : settings.target.starts_with("vulkan") ? "vulkan"
-                                                                : "cuda",
-                        deviceIndex);
+    if (backend != "auto")
+      return chooseDevice(backend, deviceIndex);
+    if (settings.f64 || settings.target == "cpu")
+      return chooseDevice("cpu", deviceIndex);
+    if (settings.target.empty())
+      return chooseDevice("auto", deviceIndex);
+    return chooseDevice(settings.target.starts_with("vulkan") ? "vulkan" : "cuda", deviceIndex);
   }
 };
 
@@ -39,9 +39,9 @@ void listDevices(const Request &request);
 void listCache(const Request &request);
 void warmCache(const Request &request);
 
-/// The cases that the request's argument names, under its flags.
+/// The cases of the built-in or the case file that the request names, overridden by its flags.
 std::vector<Case> selectCases(const Request &request);
-/// Those, or else one case of a usual size.
+/// The same, or for a spec without cases one of a typical size.
 std::vector<Case> benchCases(const Request &request, const ChosenDevice &device);
 Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed);
 /// The relative error that the job's results may have.

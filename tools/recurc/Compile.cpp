@@ -36,7 +36,7 @@ std::string assemble(const std::string &ptx, const std::string &target) {
   return readFile(cubin)->getBuffer().str();
 }
 
-/// Each case for each target, in both directions where it has the backward pass.
+/// Writes a bundle with a kernel for each target and case, and a second for a case's backward pass.
 void compileBundle(const Request &request) {
   bool hasCases = isCaseFile(request.settings.spec);
   std::vector<Case> cases = hasCases ? selectCases(request) : std::vector{request.settings};
@@ -74,7 +74,7 @@ void compile(const Request &request) {
                                                    {"gpu", RECURC_LEVEL_GPU}};
   recurc_level level = levels.contains(request.emit) ? levels.at(request.emit) : RECURC_LEVEL_CODE;
   Spec spec = Spec::load(settings.spec);
-  Emitted emitted = spec.emit(level, settings.pass(spec, true).config());
+  Emitted emitted = spec.emit(level, settings.pass(spec, /*isBackward=*/true).config());
   reportRemarks(nlohmann::json::parse(emitted.planJson));
   writeFile(request.output,
             {request.emit == "cubin" ? assemble(emitted.output, settings.target) : emitted.output});
@@ -90,15 +90,16 @@ void run(const Request &request) {
                              "output's, as in --dtype out=f32");
   std::erase_if(
       inputs, [&](const Array &x) { return llvm::is_contained(request.settings.without, x.name); });
-  Request narrowed = request;
-  narrowed.settings.f64 |= llvm::is_contained(
+  // An f64 input, like --f64, makes the CPU the default device.
+  Request forDevice = request;
+  forDevice.settings.f64 |= llvm::is_contained(
       llvm::map_range(inputs, [](const Array &x) { return x.dtype; }), RECURC_F64);
   auto isGradient = [](const Array &x) { return x.name.starts_with("grad_"); };
   Case settings = request.settings;
   settings.backward = llvm::any_of(inputs, isGradient);
   Arrays results;
   auto runPass = [&](bool isBackward) {
-    Job job(spec, settings.pass(spec, isBackward).config(), inputs, narrowed.device().device);
+    Job job(spec, settings.pass(spec, isBackward).config(), inputs, forDevice.device().device);
     reportRemarks(nlohmann::json::parse(job.kernel.planJson()));
     job.run();
     std::ranges::move(job.outputs, std::back_inserter(results));

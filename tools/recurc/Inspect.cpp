@@ -69,8 +69,9 @@ Tensors placeholders(const Spec &spec, const Config &config, recurc_device devic
 
 void explain(const Request &request) {
   Spec spec = Spec::load(request.settings.spec);
-  Case settings = request.settings.pass(spec, true);
-  // A named target needs no device. Otherwise the kernel is loaded, which tells its registers.
+  Case settings = request.settings.pass(spec, /*isBackward=*/true);
+  // With --target, the kernel is only compiled, so no device is needed. Without it, the kernel is
+  // also loaded on a device, whose driver reports its registers and spills.
   bool loads = settings.target.empty();
   ChosenDevice device = loads ? request.device() : ChosenDevice();
 

@@ -10,12 +10,16 @@ namespace recurc::cli {
 
 ChosenDevice chooseDevice(const std::string &backend, int index) {
   json found = json::parse(devicesJson());
-  // CUDA's devices are listed first.
-  for (const json &device : found["devices"])
-    if (device["backend"] != "cpu" && device["index"] == index &&
-        (backend == "auto" ? !device["software"].get<bool>() : device["backend"] == backend))
+  // CUDA's devices are listed before Vulkan's, so "auto" prefers them.
+  for (const json &device : found["devices"]) {
+    if (device["backend"] == "cpu" || device["index"] != index)
+      continue;
+    bool isWanted =
+        backend == "auto" ? !device["software"].get<bool>() : device["backend"] == backend;
+    if (isWanted)
       return {device["backend"] == "cuda" ? cuda(index) : vulkan(index), device["name"],
               device["software"]};
+  }
   if ((backend != "auto" && backend != "cpu") || index != 0) {
     std::string reasons;
     for (const json &note : found["notes"])
@@ -39,11 +43,13 @@ Job::Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_de
   for (const json &output : json::parse(spec.outputsJson(tensors, config)))
     outputs.push_back(Array::zeros(output));
   std::ranges::copy(viewsOf(outputs), std::back_inserter(tensors));
-  for (size_t i = 0; device.backend != RECURC_CPU && i < tensors.size(); ++i) {
-    const Array &array = i < inputs.size() ? inputs[i] : outputs[i - inputs.size()];
-    buffers.emplace_back(device, array.bytes.size()).upload(array.bytes.data());
-    tensors[i].data = buffers.back().data();
-    tensors[i].device = device;
+  if (device.backend != RECURC_CPU) {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Array &array = i < inputs.size() ? inputs[i] : outputs[i - inputs.size()];
+      buffers.emplace_back(device, array.bytes.size()).upload(array.bytes.data());
+      tensors[i].data = buffers.back().data();
+      tensors[i].device = device;
+    }
   }
   kernel = spec.prepare(tensors, config);
   workspace.emplace(device, kernel.workspaceBytes(tensors));
@@ -51,8 +57,11 @@ Job::Job(const Spec &spec, const Config &config, const Arrays &inputs, recurc_de
 
 void Job::run() {
   kernel.launch(tensors, nullptr, workspace->data(), workspace->size());
-  for (size_t i = 0; !buffers.empty() && i < outputs.size(); ++i)
-    buffers[buffers.size() - outputs.size() + i].download(outputs[i].bytes.data());
+  if (!buffers.empty()) {
+    size_t firstOutput = buffers.size() - outputs.size();
+    for (size_t i = 0; i < outputs.size(); ++i)
+      buffers[firstOutput + i].download(outputs[i].bytes.data());
+  }
   checkErrors();
 }
 

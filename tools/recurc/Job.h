@@ -10,11 +10,12 @@ namespace recurc::cli {
 struct ChosenDevice {
   recurc_device device = kCpu;
   std::string name;
+  /// Whether kernels run on the CPU, directly or through a software Vulkan device.
   bool isSoftware = true;
 };
 
-/// `backend` is "auto", "cuda", "vulkan" or "cpu". Only "auto" settles for the CPU, and it passes
-/// over a software Vulkan device.
+/// `backend` is "auto", "cuda", "vulkan" or "cpu". "auto" takes a CUDA GPU, or else a Vulkan device
+/// that is not software, or else the CPU. A GPU backend that is named but missing is an error.
 ChosenDevice chooseDevice(const std::string &backend, int index);
 
 /// Prints the remarks of a kernel's plan to stderr.
@@ -29,6 +30,7 @@ public:
   void run();
 
   Arrays outputs;
+  /// On a GPU, the copies of the inputs and then of the outputs. Empty on the CPU.
   std::vector<DeviceBuffer> buffers;
   Tensors tensors;
   std::optional<DeviceBuffer> workspace;

@@ -13,6 +13,7 @@ using nlohmann::json;
 namespace recurc::cli {
 namespace {
 
+/// The numerical contract of docs/guarantees.md. "Narrow" means bf16, f16 or tf32.
 constexpr double kF32Tolerance = 1e-4, kNarrowTolerance = 1e-2;
 constexpr double kF32GradientTolerance = 1e-3, kNarrowGradientTolerance = 2e-2;
 
@@ -38,6 +39,8 @@ std::string formOf(const json &plan) {
          (plan["chunk"] != 0 ? " by " + plan["chunk"].dump() : "");
 }
 
+/// Times and checks each pass of a case. The "floor" is the time that its inputs and outputs would
+/// take to move once at `bandwidth`, which no kernel can beat.
 json measure(const Case &whole, const Request &request, const ChosenDevice &device,
              double bandwidth) {
   Spec spec = Spec::load(whole.spec);
@@ -66,7 +69,9 @@ json measure(const Case &whole, const Request &request, const ChosenDevice &devi
     if (request.skipsCheck)
       continue;
     for (const auto &[name, error] : errorsOf(job, spec, settings, inputs)) {
-      worst = std::isnan(worst) || error <= worst ? worst : error;
+      // A NaN counts as the worst error of all.
+      if (std::isnan(error) || error > worst)
+        worst = error;
       result["errors"][name] = error;
       result.update(
           {{"error", worst},
@@ -94,8 +99,10 @@ Arrays randomInputs(const Spec &spec, const Case &settings, uint64_t seed) {
       continue;
     }
     int64_t offset = 0;
-    for (auto [index, length] : llvm::enumerate(settings.lengths))
-      array.set(index + 1, static_cast<double>(offset += length));
+    for (auto [index, length] : llvm::enumerate(settings.lengths)) {
+      offset += length;
+      array.set(index + 1, static_cast<double>(offset));
+    }
   }
   return inputs;
 }
@@ -108,9 +115,9 @@ double toleranceOf(const Job &job, const Case &settings) {
   return isNarrow || settings.tf32 ? kNarrowTolerance : kF32Tolerance;
 }
 
-/// The sizes of a benchmark for an H100 would keep a CPU busy for minutes.
 std::vector<Case> benchCases(const Request &request, const ChosenDevice &device) {
   Request sized = request;
+  // The built-in cases are sized for an H100, and would keep a CPU busy for minutes.
   if (device.isSoftware && !isCaseFile(request.settings.spec))
     sized.settings.values.insert({{"B", "1"}, {"T", "1024"}});
   std::vector<Case> cases = selectCases(sized);
@@ -166,7 +173,9 @@ void bench(const Request &request) {
                 result["milliseconds"].get<double>(),
                 result["bytes_per_second"].get<double>() / 1e9,
                 result["floor_share"].get<double>() * 100);
-    request.skipsCheck ? std::printf("\n") : std::printf(" %9.2e\n", result["error"].get<double>());
+    if (!request.skipsCheck)
+      std::printf(" %9.2e", result["error"].get<double>());
+    std::printf("\n");
     std::fflush(stdout);
   }
   if (request.asJson)

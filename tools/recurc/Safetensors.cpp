@@ -1,4 +1,5 @@
-// A file is the length of a JSON header in 8 bytes, the header, then the tensors' bytes.
+// Reads and writes safetensors files. One consists of the header's length as 8 little-endian bytes,
+// the header in JSON, and then the tensors' data.
 #include "dialect/contract/Json.h"
 #include "tools/recurc/Array.h"
 #include "tools/recurc/Files.h"
@@ -18,6 +19,8 @@ bool areCounts(const json &list) {
          llvm::all_of(list, [](const json &x) { return x.is_number_unsigned() && x <= INT64_MAX; });
 }
 
+/// `taken` maps the start to the end of each byte range that an earlier tensor has. Ranges may not
+/// overlap, or a small file could ask for any amount of memory.
 Array readTensor(const std::string &name, const json &entry, llvm::StringRef data,
                  std::map<uint64_t, uint64_t> &taken) {
   if (!entry.is_object() || !entry.contains("dtype") || !entry["dtype"].is_string() ||
@@ -52,7 +55,8 @@ Arrays readSafetensors(const std::string &path) {
   try {
     if (length > std::min(rest.size(), kMostHeaderBytes))
       throw std::invalid_argument("it is cut short, or longer than 16 MiB");
-    if (header = parseJson(rest.take_front(length)); !header.is_object())
+    header = parseJson(rest.take_front(length));
+    if (!header.is_object())
       throw std::invalid_argument("it is no object");
   } catch (const std::invalid_argument &error) {
     throw std::runtime_error(
@@ -74,6 +78,7 @@ Arrays readSafetensors(const std::string &path) {
 
 void writeSafetensors(const std::string &path, const Arrays &arrays) {
   json header = json::object();
+  // The first two parts, the header's length and the header, are filled in at the end.
   std::vector<llvm::StringRef> parts(2);
   size_t offset = 0;
   // Wider elements go first, which keeps every tensor aligned.
@@ -91,7 +96,8 @@ void writeSafetensors(const std::string &path, const Arrays &arrays) {
   std::string text = header.dump(), length(kLengthBytes, '\0');
   text.resize(llvm::alignTo(text.size(), kLengthBytes), ' ');
   llvm::support::endian::write64le(length.data(), text.size());
-  parts[0] = length, parts[1] = text;
+  parts[0] = length;
+  parts[1] = text;
   writeFile(path, parts);
 }
 

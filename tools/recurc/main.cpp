@@ -8,6 +8,7 @@ using namespace recurc::cli;
 
 namespace {
 
+/// Exit codes.
 constexpr int kFailure = 1, kBadUsage = 2;
 
 /// A repeatable NAME=VALUE option. With `isNameOptional`, a bare VALUE gets the empty name.
@@ -16,9 +17,13 @@ void addPairs(CLI::App &command, const std::string &flag, std::map<std::string, 
   auto store = [&pairs, flag, form, isNameOptional](const std::vector<std::string> &texts) {
     for (const std::string &text : texts) {
       size_t equals = text.find('=');
-      if (equals == std::string::npos ? !isNameOptional : equals == 0)
+      bool hasName = equals != std::string::npos;
+      if (equals == 0 || (!hasName && !isNameOptional))
         throw CLI::ValidationError(flag, "expected " + form + ", not '" + text + "'");
-      pairs[equals == std::string::npos ? "" : text.substr(0, equals)] = text.substr(equals + 1);
+      if (hasName)
+        pairs[text.substr(0, equals)] = text.substr(equals + 1);
+      else
+        pairs[""] = text;
     }
   };
   command.add_option_function<std::vector<std::string>>(flag, store, help)
@@ -119,7 +124,8 @@ private:
     CLI::Option *target = command.add_option_function<std::vector<std::string>>(
         "--target",
         [this](const std::vector<std::string> &names) {
-          request.settings.target = (request.targets = names).front();
+          request.targets = names;
+          request.settings.target = names.front();
         },
         "cpu, vulkan, or a chip such as sm_90a; a bundle may have several");
     target->allow_extra_args(false)->type_name("TARGET");
@@ -183,7 +189,7 @@ int main(int argc, char **argv) {
   } catch (const std::bad_alloc &) {
     std::cerr << "error: out of memory; use smaller sizes\n";
   } catch (const std::exception &error) {
-    // The compiler's messages start with their place instead.
+    // The compiler's diagnostics already start with "file:line:column: error: ".
     bool isPlaced = std::string_view(error.what()).find(": error: ") != std::string_view::npos;
     std::cerr << (isPlaced ? "" : "error: ") << error.what() << "\n";
   }
