@@ -100,6 +100,32 @@ def test_a_stored_bundle_of_version_1_still_runs(target):
     assert_close(got, reference("gla", inputs), 1e-4)
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("lengths", [[1], [37, 37], [0, 16, 133]], ids=str)
+def test_the_simulator_runs_every_cuda_kernel_of_version_1(lengths):
+    """It takes no device fixture, so a simulator that fails to load is an error, not a skip."""
+    paths = sorted((ROOT / "tests" / "data").glob("*_v1.bundle"))
+    assert paths
+    for path in paths:
+        version, rest = path.read_bytes().split(b"\n", 1)
+        header = json.loads(rest[64:].split(b"\n", 1)[0])
+        kernels = [x for x in header["kernels"] if x["options"]["target"].startswith("sm_")]
+        assert version == b"recurc bundle 1" and kernels
+        for kernel in kernels:
+            name, signature = header["interface"]["name"], kernel["signature"]
+            assert not kernel["options"]["backward"], "this test runs only forward passes"
+            if "cu_seqlens" in signature["indices"]:
+                sizes = {"lengths": lengths}
+            else:
+                sizes = {"B": len(lengths), "T": max(lengths)}
+            inputs = make_inputs(name, H=3, **sizes, **signature["features"])
+            target, plan = kernel["options"]["target"], {}
+            got = run(str(path), inputs, target, plan=plan)
+            assert (plan["origin"], plan["target"]) == ("bundle", target)
+            assert set(got) == {x["name"] for x in header["interface"]["outputs"]}
+            assert_close(got, reference(name, inputs), 1e-4)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("layout", ["plain", "wide"])
