@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Top folders that keep every source in a subfolder, with no cycle between the subfolders.
-LAYERED = ["runtime"]
+LAYERED = ["lowering", "runtime"]
 SOURCE_SUFFIXES = {".c", ".cpp", ".h", ".hpp", ".td"}
 INCLUDE = re.compile(r'^\s*#?\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 

@@ -4,7 +4,7 @@
 //   - it writes zeros for tokens outside every sequence, and for sequences that are padding;
 //   - for an index that breaks a rule, it sets one of kErrorFlags, and writes NaN over the results
 //     that the index concerns. Bad offsets concern the whole call, and a bad slot its sequence.
-// It never writes to a pool. runtime/HostIndices.cpp has the same rules for the CPU.
+// It never writes to a pool. runtime/call/HostIndices.cpp has the same rules for the CPU.
 //
 // All threads of a block check the same thing together, and then agree on what they found. With
 // sound indices and no padding, no thread stores anything.

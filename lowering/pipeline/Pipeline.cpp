@@ -5,12 +5,12 @@
 #include "lowering/backward/Passes.h"
 #include "lowering/chunk/Passes.h"
 #include "lowering/emit/Passes.h"
+#include "lowering/emit/cpu/Passes.h"
 #include "lowering/pipeline/Passes.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/rec/Passes.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/split/Passes.h"
-#include "lowering/target/cpu/Passes.h"
 #include "lowering/target/gpu/Passes.h"
 
 using namespace mlir;

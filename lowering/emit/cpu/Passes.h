@@ -8,6 +8,6 @@ namespace recurc {
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
-#include "lowering/target/cpu/Passes.h.inc"
+#include "lowering/emit/cpu/Passes.h.inc"
 
 } // namespace recurc

@@ -1,13 +1,13 @@
 // One call of a CPU kernel takes one sequence through one head, or through a strip of heads. The
 // serial form is the chunked one without the axis T.
 #include "dialect/contract/Interface.h"
+#include "lowering/emit/cpu/Evaluator.h"
+#include "lowering/emit/cpu/Passes.h"
+#include "lowering/emit/cpu/Storage.h"
 #include "lowering/plan/Launches.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Forms.h"
 #include "lowering/support/Types.h"
-#include "lowering/target/cpu/Evaluator.h"
-#include "lowering/target/cpu/Passes.h"
-#include "lowering/target/cpu/Storage.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -428,7 +428,7 @@ LogicalResult emitKernel(FuncOp func) {
 namespace recurc {
 
 #define GEN_PASS_DEF_CPUFROMSTAGES
-#include "lowering/target/cpu/Passes.h.inc"
+#include "lowering/emit/cpu/Passes.h.inc"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "lowering/target/cpu/Evaluator.h"
+#include "lowering/emit/cpu/Evaluator.h"
 
 #include "lowering/rec/Rewrites.h"
 

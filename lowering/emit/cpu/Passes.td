@@ -1,5 +1,5 @@
-#ifndef RECURC_TARGET_CPU_PASSES_TD
-#define RECURC_TARGET_CPU_PASSES_TD
+#ifndef RECURC_EMIT_CPU_PASSES_TD
+#define RECURC_EMIT_CPU_PASSES_TD
 
 include "mlir/Pass/PassBase.td"
 

@@ -1,4 +1,4 @@
-#include "lowering/target/cpu/Arrays.h"
+#include "lowering/emit/cpu/Arrays.h"
 
 #include "lowering/support/Types.h"
 

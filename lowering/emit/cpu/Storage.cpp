@@ -1,4 +1,4 @@
-#include "lowering/target/cpu/Storage.h"
+#include "lowering/emit/cpu/Storage.h"
 
 #include "lowering/support/Types.h"
 

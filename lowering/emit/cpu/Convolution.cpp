@@ -3,7 +3,7 @@
 //     dx[t] = Σ_j w[j] g[t + p − j]
 //     dw[j] = Σ_t g[t] x[t − p + j]
 // The state is the inputs before token 0, and the final state is the last inputs of the sequence.
-#include "lowering/target/cpu/Evaluator.h"
+#include "lowering/emit/cpu/Evaluator.h"
 
 using namespace mlir;
 using namespace recurc::rec;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
-#include "lowering/target/cpu/Arrays.h"
+#include "lowering/emit/cpu/Arrays.h"
 
 namespace recurc::cpu {
 
