@@ -60,7 +60,7 @@ def test_no_source_lies_loose(top):
     assert [str(x) for x in sources(top) if x.parent == Path(top)] == []
 
 
-@pytest.mark.parametrize("top", LAYERED)
+@pytest.mark.parametrize("top", ["dialect", *LAYERED])
 def test_folders_have_no_cycle(top):
     cycle = find_cycle(includes(top))
     assert cycle is None, "\n".join(cycle)

@@ -1,5 +1,6 @@
 #include "dialect/chunk/ChunkOps.h"
 
+#include "dialect/chunk/Rules.h"
 #include "dialect/rec/Syntax.h"
 
 using namespace mlir;
@@ -18,6 +19,7 @@ void ChunkDialect::initialize() {
 #define GET_OP_LIST
 #include "dialect/chunk/ChunkOps.cpp.inc"
       >();
+  addInterfaces<Rules>();
 }
 
 ParseResult LoopOp::parse(OpAsmParser &parser, OperationState &result) {

@@ -1,7 +1,7 @@
 #include "dialect/rec/Axes.h"
 
-#include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Interface.h"
+#include "dialect/rec/Extension.h"
 
 using namespace mlir;
 
@@ -59,7 +59,7 @@ AxisSet AxisAnalysis::of(Value value) {
 }
 
 AxisSet AxisAnalysis::infer(Value value) {
-  const AxisSet time{kTime}, source{kSource}, perHead{kBatch, kHead};
+  const AxisSet time{kTime}, perHead{kBatch, kHead};
   auto ofState = [&](Operation *loop, unsigned index) {
     return perHead | of(cast<ArrayAttr>(loop->getAttrOfType<ArrayAttr>("stateAxes")[index]));
   };
@@ -70,7 +70,7 @@ AxisSet AxisAnalysis::infer(Value value) {
 
   Operation *op = value.getDefiningOp();
   unsigned index = cast<OpResult>(value).getResultNumber();
-  if (isa<ScanOp, chunk::LoopOp>(op))
+  if (isLoop(op))
     return index < op->getNumOperands()
                ? ofState(op, index)
                : of(op->getRegion(0).front().back().getOperand(index)) | time;
@@ -78,6 +78,8 @@ AxisSet AxisAnalysis::infer(Value value) {
   AxisSet all;
   for (Value operand : op->getOperands())
     all = all | of(operand);
+  if (const LanguageExtension *extension = LanguageExtension::of(op))
+    return extension->inferAxes(op, all, *this);
   return TypeSwitch<Operation *, AxisSet>(op)
       .Case([&](InputOp input) { return of(input.getDims()); })
       .Case<GivenOp, TotalOp>([&](auto) { return AxisSet{}; })
@@ -105,15 +107,6 @@ AxisSet AxisAnalysis::infer(Value value) {
                    ? of(conv.getFinalState())
                    : perHead | time | (index == 1 ? AxisSet{axis(conv.getTapAxis())} : AxisSet());
       })
-      .Case([&](chunk::DecayOp decay) {
-        return decay.getSpan() == chunk::Span::Total ? all - time : all | time;
-      })
-      .Case(
-          [&](chunk::PairOp pair) { return (all | time | source) - AxisSet{axis(pair.getAxis())}; })
-      .Case<chunk::InverseOp, chunk::ComposeOp, chunk::LevelOp>(
-          [&](auto) { return all | time | source; })
-      .Case([&](chunk::MatmulOp) { return (all | time) - source; })
-      .Case([&](chunk::SourceOp) { return (all - time) | source; })
       .Default(all);
 }
 

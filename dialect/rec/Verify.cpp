@@ -1,10 +1,9 @@
 // The rules of the language. They need the axes of every value, so the function checks them all.
 // A stage, which the compiler has made, follows the same rules about axes. It may also use the
 // compiler's own ops and names, and name a tensor several times to pick entries of it.
-#include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Interface.h"
 #include "dialect/contract/Signature.h"
-#include "dialect/rec/Axes.h"
+#include "dialect/rec/Extension.h"
 
 #include "llvm/ADT/StringSet.h"
 
@@ -15,9 +14,9 @@ namespace {
 
 constexpr int64_t kMaxFeatureSize = 4096;
 
-class Verifier {
+class Verifier : public AxisChecks {
 public:
-  explicit Verifier(FuncOp func) : func(func), axes(func), isStage(func.isStage()) {}
+  using AxisChecks::AxisChecks;
 
   LogicalResult run() {
     if (failed(verifyHeader()) || failed(verifyBlock(*func.getBody())))
@@ -32,8 +31,6 @@ public:
   }
 
 private:
-  static InFlightDiagnostic error(Operation *op) { return emitError(op->getLoc()); }
-
   LogicalResult verifyHeader() {
     if (func.getFeatureAxes().size() > kMaxFeatures ||
         func.getFeatureAxes().size() != func.getFeatureSizes().size())
@@ -91,22 +88,6 @@ private:
       }
     }
     return success();
-  }
-
-  LogicalResult feature(Operation *op, StringRef name) {
-    std::optional<Axis> axis = axes.find(name);
-    if (axis && *axis >= kFirstFeature)
-      return success();
-    return error(op) << "'" << name << "' is not a feature axis; this operator declares "
-                     << axes.describe(axes.allFeatures());
-  }
-
-  LogicalResult within(Operation *op, Value value, AxisSet allowed, const Twine &what) {
-    AxisSet extra = axes.of(value) - allowed;
-    if (extra.empty())
-      return success();
-    return error(op) << what << " has the axes " << axes.describe(extra) << ", but may have only "
-                     << axes.describe(allowed);
   }
 
   LogicalResult verifyPick(Operation *op, DimAttr dim) {
@@ -196,28 +177,6 @@ private:
     return success();
   }
 
-  LogicalResult verifySum(Operation *op, StringRef name, ValueRange operands) {
-    bool overTokens = name == kTimeAxis && isa<ContractOp>(op);
-    if (overTokens && !isa<chunk::LoopOp>(op->getParentOp()))
-      return error(op) << "a sum over T belongs in a chunk.loop; in a step, add to a state";
-    bool overStrip = name == func.getHeadAxis() && func.stripHeads() > 1;
-    if (!overTokens && !overStrip && failed(feature(op, name)))
-      return failure();
-    if (failed(verifyTokenOperands(op)))
-      return failure();
-    if (!func.getFixed() && llvm::none_of(operands, [&](Value operand) {
-          return axes.of(operand).has(axes.axis(name));
-        }))
-      return error(op) << "no operand has the axis " << name << " to sum over";
-    return success();
-  }
-
-  LogicalResult verifyTokenOperands(Operation *op) {
-    return success(llvm::all_of(op->getOperands(), [&](Value operand) {
-      return succeeded(within(op, operand, tokenAxes(), "an operand"));
-    }));
-  }
-
   LogicalResult claimRecurrence(Operation *op) {
     if (recurrence != nullptr)
       return error(op) << "an operator has one recurrence; carry several states in one loop, or "
@@ -226,19 +185,20 @@ private:
     return success();
   }
 
-  template <class LoopOp>
-  LogicalResult verifyLoop(LoopOp loop) {
+  LogicalResult verifyLoop(Operation *loop) {
     if (failed(claimRecurrence(loop)))
       return failure();
-    for (auto state : loop.getStateAxes().template getAsRange<ArrayAttr>())
-      for (StringRef name : state.template getAsValueRange<StringAttr>())
+    for (auto state : loop->getAttrOfType<ArrayAttr>("stateAxes").getAsRange<ArrayAttr>())
+      for (StringRef name : state.getAsValueRange<StringAttr>())
         if (failed(feature(loop, name)))
           return failure();
-    if (failed(verifyBlock(*loop.getBody())))
+    Block &body = loop->getRegion(0).front();
+    if (failed(verifyBlock(body)))
       return failure();
-    Operation *yield = &loop.getBody()->back();
+    // The yield lists the next states first, so the zip ends before its outputs.
+    Operation *yield = &body.back();
     for (auto [init, state, next] :
-         llvm::zip(loop.getInits(), loop.getStates(), loop.getNextStates()))
+         llvm::zip(loop->getOperands(), body.getArguments(), yield->getOperands()))
       if (failed(within(loop, init, axes.of(state) - AxisSet{kTime}, "the initial state")) ||
           failed(within(yield, next, axes.of(state), "the next state")))
         return failure();
@@ -281,8 +241,7 @@ private:
 
   LogicalResult verifyUpstream(Operation *op) {
     if (!isElementwise(op))
-      return error(op) << "'" << op->getName() << "' cannot be used in a spec; the language "
-                       << "reference lists the arith and math ops that can";
+      return refuse(op);
     for (Type type : llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
       if (!type.isF32() && !type.isInteger(1))
         return error(op) << "values in a spec are f32 or i1, not " << type
@@ -301,7 +260,6 @@ private:
 
   /// An op that only a stage may have.
   LogicalResult verifyStageOp(Operation *op) {
-    const AxisSet matrix{kBatch, kTime, kSource, kHead};
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](TwistOp twist) {
           return success(succeeded(verifyPairs(op, twist.getAlong())) &&
@@ -325,16 +283,16 @@ private:
             return error(op) << "rec.conv_adjoint takes the output of a rec.conv";
           return success();
         })
-        .Case([&](chunk::LevelOp level) {
-          return within(op, level.getMatrix(), matrix, "the matrix");
-        })
         .Default(success());
   }
 
   LogicalResult verifyOp(Operation *op) {
-    if (isStage && isa<TwistOp, ApplyOp, TotalOp, ConvAdjointOp, HasTokenOp, chunk::LevelOp>(op))
+    if (isLoop(op))
+      return verifyLoop(op);
+    if (const LanguageExtension *extension = LanguageExtension::of(op))
+      return extension->verify(op, *this);
+    if (isStage && isa<TwistOp, ApplyOp, TotalOp, ConvAdjointOp, HasTokenOp>(op))
       return verifyStageOp(op);
-    const AxisSet matrix{kBatch, kTime, kSource, kHead};
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](InputOp input) { return verifyInput(input); })
         .Case([&](OutputOp output) { return verifyOutput(output); })
@@ -354,9 +312,6 @@ private:
         .Case([&](SizeOp size) { return feature(op, size.getAxis()); })
         .Case<ContractOp, ReduceOp>(
             [&](auto sum) { return verifySum(op, sum.getAxis(), op->getOperands()); })
-        .Case([&](chunk::PairOp pair) {
-          return verifySum(op, pair.getAxis(), op->getOperands().take_front(2));
-        })
         .Case([&](OuterOp outer) -> LogicalResult {
           AxisSet shared = (axes.of(outer.getLhs()) & axes.of(outer.getRhs())).features();
           if (shared.empty())
@@ -364,30 +319,10 @@ private:
           return error(op) << "both operands have " << axes.describe(shared)
                            << "; use arith.mulf for an elementwise product";
         })
-        .Case<ScanOp, chunk::LoopOp>([&](auto loop) { return verifyLoop(loop); })
         .Case([&](ConvOp conv) { return verifyConv(conv); })
-        .Case([&](chunk::DecayOp decay) -> LogicalResult {
-          if (decay.getWithin() && !(isStage && llvm::isPowerOf2_32(*decay.getWithin())))
-            return error(op) << "only the compiler may use 'within', since it chooses the chunk";
-          return verifyTokenOperands(op);
-        })
         .Case([&](IndexOp index) { return feature(op, index.getAlong()); })
         .Case([&](PartnerOp partner) { return verifyPairs(op, partner.getAlong()); })
         .Case([&](RotateOp rotate) { return verifyRotation(rotate); })
-        .Case<chunk::InverseOp, chunk::ComposeOp>([&](auto) {
-          return success(llvm::all_of(op->getOperands(), [&](Value x) {
-            return succeeded(within(op, x, matrix, "the matrix"));
-          }));
-        })
-        .Case([&](chunk::MatmulOp matmul) {
-          return success(succeeded(within(op, matmul.getMatrix(), matrix, "the matrix")) &&
-                         llvm::all_of(op->getOperands().drop_front(), [&](Value x) {
-                           return succeeded(within(op, x, tokenAxes(), "the operand"));
-                         }));
-        })
-        .Case([&](chunk::SourceOp source) {
-          return within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
-        })
         .Case([&](WrapOp wrap) -> LogicalResult {
           if (wrap.getPeriod().isNormal() && !wrap.getPeriod().isNegative())
             return success();
@@ -402,36 +337,32 @@ private:
         .Default([&](Operation *) { return verifyUpstream(op); });
   }
 
-  AxisSet tokenAxes() const { return axes.allFeatures() | AxisSet{kBatch, kTime, kHead}; }
-
-  FuncOp func;
-  AxisAnalysis axes;
-  bool isStage;
   Operation *recurrence = nullptr;
   llvm::StringSet<> settings, tensors{kSequenceOffsets};
   DenseSet<Value> defined;
 };
 
-template <class LoopOp>
-LogicalResult verifyLoopShape(LoopOp loop) {
-  Block &body = *loop.getBody();
+} // namespace
+
+LogicalResult verifyLoopShape(Operation *loop) {
+  Block &body = loop->getRegion(0).front();
   if (!isa_and_present<FuncOp>(loop->getParentOp()))
-    return emitError(loop.getLoc(), "a loop belongs directly in a rec.func");
+    return emitError(loop->getLoc(), "a loop belongs directly in a rec.func");
   if (body.empty() || !isa<YieldOp>(body.back()))
-    return emitError(loop.getLoc(), "a loop must end with rec.yield");
-  size_t states = loop.getInits().size();
+    return emitError(loop->getLoc(), "a loop must end with rec.yield");
+  size_t states = loop->getNumOperands();
+  auto stateAxes = loop->getAttrOfType<ArrayAttr>("stateAxes");
   auto isNameList = [](Attribute list) {
     return isa<ArrayAttr>(list) && llvm::all_of(cast<ArrayAttr>(list), llvm::IsaPred<StringAttr>);
   };
-  if (body.getNumArguments() != states || loop.getStateAxes().size() != states ||
-      !llvm::all_of(loop.getStateAxes(), isNameList))
-    return emitError(loop.getLoc(), "each state needs a name, its axes and an initial value");
-  if (body.back().getNumOperands() < states || body.back().getNumOperands() != loop.getNumResults())
-    return emitError(body.back().getLoc(), "yield the next value of each state, then the outputs");
+  if (body.getNumArguments() != states || stateAxes.size() != states ||
+      !llvm::all_of(stateAxes, isNameList))
+    return emitError(loop->getLoc(), "each state needs a name, its axes and an initial value");
+  Operation &yield = body.back();
+  if (yield.getNumOperands() < states || yield.getNumOperands() != loop->getNumResults())
+    return emitError(yield.getLoc(), "yield the next value of each state, then the outputs");
   return success();
 }
-
-} // namespace
 
 bool isElementwise(Operation *op) {
   return isa<arith::ConstantOp, arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
@@ -444,7 +375,8 @@ bool isElementwise(Operation *op) {
 }
 
 Operation *findRecurrence(FuncOp func) {
-  return &*llvm::find_if(*func.getBody(), llvm::IsaPred<ScanOp, chunk::LoopOp, ConvOp, TotalOp>);
+  return &*llvm::find_if(*func.getBody(),
+                         [](Operation &op) { return isLoop(&op) || isa<ConvOp, TotalOp>(op); });
 }
 
 LogicalResult BindingAttr::verify(function_ref<InFlightDiagnostic()> error, Type dtype, StringRef,
@@ -462,5 +394,3 @@ LogicalResult FuncOp::verifyRegions() { return Verifier(*this).run(); }
 LogicalResult ScanOp::verifyRegions() { return verifyLoopShape(*this); }
 
 } // namespace recurc::rec
-
-LogicalResult recurc::chunk::LoopOp::verifyRegions() { return rec::verifyLoopShape(*this); }

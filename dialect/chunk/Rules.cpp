@@ -1,0 +1,62 @@
+#include "dialect/chunk/Rules.h"
+
+#include "dialect/chunk/ChunkOps.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::chunk {
+
+bool Rules::isLoop(Operation *op) const { return isa<LoopOp>(op); }
+
+AxisSet Rules::inferAxes(Operation *op, AxisSet operands, const AxisAnalysis &axes) const {
+  const AxisSet time{kTime}, source{kSource};
+  return TypeSwitch<Operation *, AxisSet>(op)
+      .Case([&](DecayOp decay) {
+        return decay.getSpan() == Span::Total ? operands - time : operands | time;
+      })
+      .Case([&](PairOp pair) {
+        return (operands | time | source) - AxisSet{axes.axis(pair.getAxis())};
+      })
+      .Case([&](MatmulOp) { return (operands | time) - source; })
+      .Case([&](SourceOp) { return (operands - time) | source; })
+      .Default(operands | time | source); // The other ops take a matrix to a matrix.
+}
+
+LogicalResult Rules::verify(Operation *op, AxisChecks &checks) const {
+  auto isMatrix = [&](Value x) {
+    return succeeded(checks.within(op, x, {kBatch, kTime, kSource, kHead}, "the matrix"));
+  };
+  auto isPerToken = [&](Value x) {
+    return succeeded(checks.within(op, x, checks.tokenAxes(), "the operand"));
+  };
+  return TypeSwitch<Operation *, LogicalResult>(op)
+      .Case([&](DecayOp decay) -> LogicalResult {
+        if (decay.getWithin() && !(checks.inStage() && llvm::isPowerOf2_32(*decay.getWithin())))
+          return AxisChecks::error(op)
+                 << "only the compiler may use 'within', since it chooses the chunk";
+        return checks.verifyTokenOperands(op);
+      })
+      .Case([&](PairOp pair) {
+        return checks.verifySum(op, pair.getAxis(), op->getOperands().take_front(2));
+      })
+      .Case<InverseOp, ComposeOp>(
+          [&](auto) { return success(llvm::all_of(op->getOperands(), isMatrix)); })
+      .Case([&](LevelOp level) {
+        return checks.inStage() ? success(isMatrix(level.getMatrix())) : AxisChecks::refuse(op);
+      })
+      .Case([&](MatmulOp matmul) {
+        return success(isMatrix(matmul.getMatrix()) &&
+                       llvm::all_of(op->getOperands().drop_front(), isPerToken));
+      })
+      .Case([&](SourceOp source) {
+        return checks.within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
+      })
+      .Default([&](Operation *) { return AxisChecks::refuse(op); });
+}
+
+LogicalResult LoopOp::verifyRegions() { return verifyLoopShape(*this); }
+
+} // namespace recurc::chunk
