@@ -1,5 +1,6 @@
-// Without a load role, the scan's own threads bring each chunk into shared memory. They read the
-// next into registers before a step, and store it after.
+// Without a load role, the scan's own threads copy each chunk's inputs and image into shared
+// memory. They load the next chunk into registers before a step and store it after, so that the
+// step hides the loads' latency.
 #include "lowering/emit/Role.h"
 
 using namespace mlir;
@@ -21,12 +22,14 @@ public:
     if (words == 0)
       return;
     auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1, word, words, 0);
+    // There is no image after the last chunk's, so that read gets an empty window.
     Value size = b.select(b.less(step, chunked.chunks), b.i32(chunked.slotBytes / 4), b.i32(0));
     Value window = kernel.wordWindow(image, b.i64(0), size);
     tiles.emplace_back(b.make<tile::ReadOp>(spreadOver(type).tileOf(b.getF32Type()), window),
                        Placement{type});
   }
 
+  // The first barrier waits for all reads of the previous chunk, and the second publishes this one.
   void store() {
     gpu::BarrierOp::create(b);
     for (auto [tile, place] : tiles)
@@ -35,20 +38,22 @@ public:
   }
 
 private:
-  /// Each thread takes pieces of 16 bytes, and neighbours take those of one row.
+  /// A layout for coalesced copies: each thread takes vectors of 16 bytes, neighbouring threads lie
+  /// `across` a row, and the rest lie `down` the rows.
   LayoutAttr spreadOver(BufferType type) {
-    int piece = 16 / type.elementBytes(), threads = schedule.scanWarps() * kWarpSize;
-    int across = std::gcd(type.getColumns() / piece, threads),
+    int width = kWidestAccessBytes / type.elementBytes(),
+        threads = schedule.scanWarps() * kWarpSize;
+    int across = std::gcd(type.getColumns() / width, threads),
         down = std::min(threads / across, type.getRows());
     SmallVector<tile::Digit> bits;
     for (int stride = 1; stride < across; stride *= 2)
-      bits.push_back({type.getColumnAxis(), 2, stride * piece});
+      bits.push_back({type.getColumnAxis(), 2, stride * width});
     for (int stride = 1; stride < threads / across; stride *= 2)
       bits.push_back(stride < down ? tile::Digit{type.getRowAxis(), 2, stride} : tile::Digit());
     return LayoutAttr::of(
         b.getContext(),
-        {{type.getColumnAxis(), piece, 1},
-         {type.getColumnAxis(), type.getColumns() / piece / across, piece * across},
+        {{type.getColumnAxis(), width, 1},
+         {type.getColumnAxis(), type.getColumns() / width / across, width * across},
          {type.getRowAxis(), type.getRows() / down, down}},
         bits);
   }

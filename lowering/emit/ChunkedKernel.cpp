@@ -1,4 +1,5 @@
-// The frame of a chunked kernel: which block takes what, its rings, and its roles.
+// The outline of a chunked kernel: which rows, head and sequence a block takes, its mbarriers, and
+// which warps take which role.
 #include "lowering/emit/Kernels.h"
 #include "lowering/emit/Role.h"
 
@@ -21,10 +22,11 @@ void locateScanBlock(ChunkedKernel &chunked) {
   chunked.origins[chunked.problem.row] =
       b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
   chunked.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
-  kernel.sequence = frame.piece(kernel.lastBlockIndex());
+  kernel.sequence = frame.workItem(kernel.lastBlockIndex());
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunked.problem.chunk);
   if (!kernel.slab)
     return;
+  // The slabs divide the sequence's chunks as evenly as they can.
   auto startOf = [&](Value slab) {
     return b.div(b.mul(slab, chunked.allChunks), frame.size(kSlabCount));
   };
@@ -45,10 +47,11 @@ SmallVector<Block *> createRoles(Code &b, Value warp, ArrayRef<StringRef> names,
   });
 }
 
-/// What each thread keeps in the scan, and in the other roles. Empty if they do not trade.
+/// The registers of each thread after `setmaxnreg`: in the scan, and in the other roles. Empty if
+/// they all keep their even share.
 SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule, int blocksPerSm,
                                      const Target &target) {
-  constexpr int kGranule = 8;
+  constexpr int kGranule = 8; // `setmaxnreg` takes multiples of this
   if (schedule.borrowedRegisters == 0)
     return {};
   int even = target.registersPerSm / blocksPerSm / schedule.threads() / kGranule * kGranule;
@@ -83,14 +86,15 @@ void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
   kernel.frame.kernel.sharedBytes = chunked.buffers.ringKernelBytes(schedule);
   createRings(chunked);
   locateScanBlock(chunked);
-  // Registers are traded between whole warpgroups, so the two smaller roles first count as one.
-  SmallVector<Block *> groups =
+  // `setmaxnreg` applies to whole warpgroups. So the prepare and load warps first form one role,
+  // "supply", which gives up its registers and is then divided.
+  SmallVector<Block *> roles =
       createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.prepareWarps + 1},
                   registerBudgets(schedule, blocksPerSm, kernel.target));
   SmallVector<Block *> suppliers =
-      createRoles(b, groups[1]->getArgument(0), {"prepare", "load"}, {schedule.prepareWarps, 1});
-  b.setInsertionPointToStart(groups[0]);
-  emitScanRole(chunked, groups[0]->getArgument(0));
+      createRoles(b, roles[1]->getArgument(0), {"prepare", "load"}, {schedule.prepareWarps, 1});
+  b.setInsertionPointToStart(roles[0]);
+  emitScanRole(chunked, roles[0]->getArgument(0));
   b.setInsertionPointToStart(suppliers[0]);
   emitPrepareRole(chunked, suppliers[0]->getArgument(0));
   b.setInsertionPointToStart(suppliers[1]);
@@ -130,7 +134,7 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
   int warpBytes = chunked.buffers.bytesOf(Area::Warp);
   frame.kernel.grid = {{frame.func.getHeadAxis().str(), warps}, {kSpanCount, tokens}};
   frame.kernel.sharedBytes = int64_t{warps} * warpBytes;
-  // Every warp must reach each barrier, so one that has no head repeats the last.
+  // Every warp must reach every barrier, so a warp past the last head repeats that head's work.
   Value warp = b.div(kernel.threadIndex(), kWarpSize), heads = frame.headCount();
   Value head = b.add(b.mul(kernel.takeBlockIndex(b.ceilDiv(heads, warps)), warps), warp);
   chunked.origins[kHead] = b.min(head, b.sub(heads, 1));

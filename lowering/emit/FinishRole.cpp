@@ -1,4 +1,6 @@
-// The scan's warps run a chunk's epilogue from its stage, each for all rows of a few tokens.
+// A chunk's epilogue, such as a norm over V. The scan's warps run it, from what they have left in
+// the chunk's slot. In the scan a warp has 16 rows of every token; here it has all the rows of a
+// few tokens, so that sums along the rows stay within the warp.
 #include "lowering/emit/Role.h"
 
 using namespace mlir;
@@ -7,6 +9,7 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
+/// The neighbouring rows that one lane holds: 16 bytes of a 16-bit output.
 constexpr int kRowsInLane = 8;
 
 class FinishRole : public Role {
@@ -30,7 +33,7 @@ public:
          llvm::zip(problem.loop.getYieldedOutputs(), problem.loop.getOutputs()))
       if (problem.epilogue.values.contains(value))
         write(cast<OutputOp>(*result.user_begin()), emit(value, byRow));
-    tile::ArriveOp::create(b, chunked.freed, step, false, false);
+    tile::ArriveOp::create(b, chunked.freed, step, /*fetches=*/false, /*publishes=*/false);
   }
 
 private:

@@ -21,13 +21,12 @@ namespace {
 
 /// Every Vulkan device has workgroups of this size.
 constexpr int kThreads = 128;
-constexpr int kVectorBytes = 16;
 
-/// The slots that a sequence uses are numbered: the one that it reads, the one for its final
-/// state, and then those of its checkpoints.
+/// A *use* is one of the ways in which a sequence accesses a state slot. They are numbered: the
+/// slot that it reads, the one for its final state, and then those of its checkpoints.
 constexpr int kReadUse = 0, kFinalUse = 1, kFirstCheckpointUse = 2;
 
-/// The turns first, first + step, ... of a loop that several blocks divide among them.
+/// The iterations first, first + step, ... of a loop that several blocks divide among them.
 struct Share {
   Value first, step;
 };
@@ -94,8 +93,9 @@ private:
     Value zero = b.f32(0);
     Value votes =
         b.make<tile::SplatOp>(layout.tileOf(b.getF32Type()), b.select(condition, b.f32(1), zero));
-    Value count = b.make<tile::ReduceOp>(layout.without(axis).tileOf(b.getF32Type()),
-                                         tile::Combiner::Sum, votes, axis.getValue(), 0, 1);
+    Value count =
+        b.make<tile::ReduceOp>(layout.without(axis).tileOf(b.getF32Type()), tile::Combiner::Sum,
+                               votes, axis.getValue(), /*scratch=*/0, /*words=*/1);
     return b.make<arith::CmpFOp>(arith::CmpFPredicate::OGT, b.make<tile::ScalarOp>(count), zero);
   }
 
@@ -110,7 +110,7 @@ private:
     });
   }
 
-  /// A row of a table with so many columns. With null, an entry of a vector.
+  /// Checks the slots in one row of an index tensor. For a tensor with one axis, `columns` is null.
   Value checkSlotRange(const char *tensor, Value row, Value columns) {
     return anyOf(thread, columns ? columns : b.i32(1), kThreads, [&](Value column) {
       Value slot = frame.loadIndex(tensor, row, columns ? column : Value());
@@ -137,7 +137,8 @@ private:
     return isBad;
   }
 
-  /// The slot of one use. It is negative if there is none, or if no write can reach it.
+  /// The state slot of one use, or a negative number if there is none. A slot that is read counts
+  /// only if states are updated in place, since otherwise no write can reach it.
   Value slotOfUse(const Sequence &sequence, Value use) {
     Value none = b.i32(-1), row = sequence.index;
     Value final = sequence.writeSlot, checkpoint = none;
@@ -154,14 +155,17 @@ private:
     return b.select(sequence.isLive, b.select(b.equal(use, kReadUse), read, written), none);
   }
 
-  /// Compares the sequence's uses with those of all the others, which the threads divide.
+  /// Whether another sequence uses one of this sequence's slots, and at least one of the two writes
+  /// it. The block's threads divide the other sequences' uses among them.
   Value checkSharing(const Sequence &own) {
     Value uses = b.i32(kFirstCheckpointUse);
     if (hasCheckpoints())
       uses = b.add(uses, frame.size(kCheckpointCount));
-    const char *finals = frame.indexType(kWriteSlots) ? kWriteSlots
-                         : frame.hasFinalSlot()       ? kReadSlots
-                                                      : kCheckpointSlots;
+    const char *finals = kCheckpointSlots;
+    if (frame.indexType(kWriteSlots))
+      finals = kWriteSlots;
+    else if (frame.hasFinalSlot())
+      finals = kReadSlots;
     Value wideUses = b.widen(uses);
     return anyOf(b.widen(thread), b.mul(b.widen(sequences), wideUses), kThreads, [&](Value entry) {
       Sequence other = frame.wholeSequence(b.narrow(b.div(entry, wideUses)));
@@ -209,8 +213,9 @@ private:
         features.push_back(axis);
     int width = 1;
     if (!features.empty() && result.binding.getUnitAxis() == axes.name(features.back()))
-      width = std::gcd(std::min(result.binding.getAlignment(), kVectorBytes) / bytesOf(element),
-                       kernel.sizeOf(features.back()));
+      width =
+          std::gcd(std::min(result.binding.getAlignment(), kWidestAccessBytes) / bytesOf(element),
+                   kernel.sizeOf(features.back()));
     Value count = b.i64(1);
     if (result.dim(axes.name(rec::kHead)))
       count = b.widen(result.group.empty() ? frame.headCount() : frame.size(result.group));

@@ -42,7 +42,8 @@ KernelBuilder::KernelBuilder(plan::VariantOp variant, const std::string &name, i
                                                       }),
       axes(frame.axes), variant(variant) {
   frame.kernel.name = name;
-  frame.kernel.threads = savingThreads = threads;
+  frame.kernel.threads = threads;
+  savingThreads = threads;
   block = wholeBlock =
       b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
 }
@@ -58,9 +59,11 @@ Value KernelBuilder::takeBlockIndex(Value count) {
 }
 
 Value KernelBuilder::endOf(Axis axis) {
-  return axis == rec::kTime || axis == rec::kSource ? sequence.length
-         : axis == rec::kHead                       ? frame.headCount()
-                                                    : b.i32(sizeOf(axis));
+  if (axis == rec::kTime || axis == rec::kSource)
+    return sequence.length;
+  if (axis == rec::kHead)
+    return frame.headCount();
+  return b.i32(sizeOf(axis));
 }
 
 Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned) {
@@ -91,7 +94,8 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   int width = std::max(tensor.binding.getAlignment() / bytesOf(element), 1);
   if (isFeature)
     width = std::gcd(width, sizeOf(*unit));
-  // A packed sequence may start at any token.
+  // Vector accesses need a contiguous axis along which the tile starts at an aligned element. That
+  // is not so for a shifted token, nor along T where a sequence may start at any token.
   if (!unit || !tensor.dim(axes.name(*unit)) ||
       tensor.dim(axes.name(*unit)).getPick() != rec::Pick() ||
       (unit == rec::kTime && frame.isRagged()) || (unit != rec::kHead && !isAligned))
@@ -100,19 +104,20 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
                                 b.getArrayAttr(names), starts, sizes, strides,
                                 tensor.binding.getUnitAxis(), width,
-                                unit && !isFeature && !inside.has(*unit));
+                                /*ragged=*/unit && !isFeature && !inside.has(*unit));
 }
 
 Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
   Value origin = b.i32(0), stride = b.i64(1);
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), b.getF32Type()), pointer,
                                 offset, b.getStrArrayAttr({"word"}), origin, size, stride, "word",
-                                4, false);
+                                /*width=*/kWidestAccessBytes / kF32Bytes, /*ragged=*/false);
 }
 
 void KernelBuilder::fail(const Twine &reason) {
-  if (!std::exchange(hasFailed, true))
+  if (!hasFailed)
     emitError(variant.getLoc(), reason);
+  hasFailed = true;
 }
 
 LogicalResult KernelBuilder::finish() {
@@ -124,7 +129,8 @@ LogicalResult KernelBuilder::finish() {
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart = mayStartEarly && frame.func->hasAttr(plan::kDecodeAttribute);
-  // Two chunked kernels would crowd the multiprocessors that come free first.
+  // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
+  // up on the SMs that happen to come free first, instead of spreading evenly.
   bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty();
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (mayStartEarly && !made.waitsAtStart && !isChunked)

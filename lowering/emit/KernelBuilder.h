@@ -32,22 +32,25 @@ public:
   /// The size of any axis but B, as an i32.
   Value endOf(Axis axis);
   Value threadIndex();
-  /// Takes the block's next coordinate, which runs to `count`. The first varies fastest.
+  /// The grid is one-dimensional, and a block's number is decoded one coordinate at a time, fastest
+  /// first. This takes the next coordinate, which is below `count`.
   Value takeBlockIndex(Value count);
-  /// What is left of the block's number.
+  /// The slowest coordinate: what takeBlockIndex has left of the block's number.
   Value lastBlockIndex() { return block; }
 
-  /// A position in a tensor, within `sequence`. Unless `isAligned`, origins other than the head's
-  /// may be any number.
+  /// A `tile.window` at these origins of a tensor, bounded by `sequence`. With `isAligned`, the
+  /// origins are multiples of the vector width. Without it, only the head's is known to be.
   Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true);
 
-  /// `size` f32 words along the axis "word", aligned to 16 bytes.
+  /// A window on `size` contiguous f32 words, along an axis named "word". It is aligned to 16
+  /// bytes.
   Value wordWindow(Value pointer, Value offset, Value size);
 
-  // Slabs.cpp
-  /// Makes the block take one slab, as Kernel::savedBytes says. Its first `threads` carry states.
+  /// Makes the block take one slab of its sequence, as Kernel::savedBytes describes. Only its first
+  /// `threads` threads hold states that must be saved.
   void stagger(int threads);
-  /// Memory of this thread's own, which lasts from one slab to the next, in runs of so many words.
+  /// Where this thread saves a tile from one slab to the next. `firstWord` counts the words that it
+  /// saves before this tile, and it moves `run` words in one access.
   Value savedWindow(int firstWord, int run);
 
   /// Reports that the schedule cannot be emitted. The caller may go on, and `finish` then fails.
@@ -56,7 +59,7 @@ public:
   mlir::LogicalResult finish();
 
   const Target &target;
-  /// What each thread saves between slabs, and how many do.
+  /// How many words each thread saves between slabs, and how many threads do so.
   int savedWords = 0, savingThreads = 0;
   /// Which slab a staggered block takes. Otherwise it is null.
   Value slab;
@@ -65,7 +68,7 @@ public:
   Frame frame;
   rec::AxisAnalysis &axes;
   Sequence sequence;
-  /// The axes along which the tiles now being made are known to lie within their tensors.
+  /// The axes along which the tiles now being emitted are known to be in bounds, and need no masks.
   AxisSet inside;
 
 private:
@@ -73,6 +76,7 @@ private:
 
   plan::VariantOp variant;
   bool hasFailed = false;
+  /// What is left to decode of the block's number, and all of it.
   Value block, wholeBlock;
 };
 

@@ -1,3 +1,5 @@
+// The load role: one warp that copies each chunk's input tiles into the next slot of the ring, by
+// TMA where it can and otherwise by `cp.async`.
 #include "lowering/emit/Role.h"
 
 using namespace mlir;
@@ -6,6 +8,9 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
+/// TMA needs a tensor's address and strides to be multiples of this many bytes.
+constexpr int kTmaAlignment = 16;
+
 class LoadRole : public Role {
 public:
   using Role::Role;
@@ -13,15 +18,20 @@ public:
   void run() {
     scopedLoop(b.i32(0), chunked.chunks, 1, {}, [&](Value chunk, ValueRange) {
       enterChunk(chunk);
+      // Wait until the chunk that last had this slot is done with it.
       b.when(b.atLeast(chunk, schedule.slots), [&] {
         tile::AwaitOp::create(b, chunked.freed, b.sub(chunk, schedule.slots),
                               /*reclaims=*/schedule.usesTma);
       });
       if (!schedule.usesTma || !kernel.frame.isRagged()) {
-        fill(chunk, schedule.usesTma);
-      } else { // A map clips at the end of the tensor, not of the sequence.
+        fill(chunk, /*mayUseMaps=*/schedule.usesTma);
+      } else {
+        // TMA fills with zeros only past the end of the tensor. In a sequence's short last chunk it
+        // would load the next sequence's tokens as padding.
         Value isWhole = b.atLeast(b.sub(kernel.sequence.length, origins()[kTime]), problem.chunk);
-        b.when(isWhole, [&] { fill(chunk, true); }, [&] { fill(chunk, false); });
+        b.when(
+            isWhole, [&] { fill(chunk, /*mayUseMaps=*/true); },
+            [&] { fill(chunk, /*mayUseMaps=*/false); });
       }
       return Code::Values();
     });
@@ -32,7 +42,8 @@ private:
     bool fetches = false;
     for (auto [input, place] : buffers.inputs) {
       BoundTensor tensor(input.getDefiningOp());
-      if (mayUseMaps && tensor.binding.getMappable() && tensor.binding.getAlignment() == 16 &&
+      if (mayUseMaps && tensor.binding.getMappable() &&
+          tensor.binding.getAlignment() == kTmaAlignment &&
           tensor.binding.getUnitAxis() == place.type.getColumnAxis()) {
         fetchMapped(tensor, place, chunk);
         continue;
@@ -41,9 +52,10 @@ private:
       tile::FetchOp::create(b, window, view(place));
       fetches = true;
     }
-    tile::ArriveOp::create(b, chunked.loaded, chunk, fetches, false);
+    tile::ArriveOp::create(b, chunked.loaded, chunk, fetches, /*publishes=*/false);
   }
 
+  /// Describes the tensor by a tensor map, innermost axis first, and starts its copy by TMA.
   void fetchMapped(const BoundTensor &tensor, Placement place, Value chunk) {
     Argument map{.kind = Argument::Kind::TensorMap,
                  .tensor = tensor.name,

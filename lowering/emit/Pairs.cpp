@@ -1,26 +1,45 @@
-// Decays, and the matrices between tokens. Nothing here takes a logarithm or divides by a decay, so
-// factors may be zero, negative or as small as they like.
+// The prepare role's matrices between tokens. Decays.cpp explains, with an example, how they get
+// their decays without dividing by one.
 #include "lowering/emit/PrepareRole.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::emit {
+namespace {
+
+/// The fields of an f32.
+constexpr uint32_t kMantissaBits = 23, kExponentMask = 255, kExponentBias = 127;
+constexpr uint32_t kSignAndMantissa = 0x807fffff, kBitsOfOne = 0x3f800000;
+/// The exponent that stands for a factor of zero, or a subnormal one. It is so low that the other
+/// factors of a chunk cannot bring the product back from underflow.
+constexpr double kExponentOfZero = -16384;
+
+} // namespace
 
 Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr result) {
   // One warp prepares a chunk, so it cannot use an instruction that several issue together.
   tile::Atom atom = chunked.instruction.warps > 1 ? tile::Atom::Warp : chunked.instruction.atom;
   bool isBuffer = isa<BufferType>(right.getType());
+  // With this supply, a product cannot take its right operand from registers.
   if (!isBuffer && schedule.supply == Supply::Direct) {
     Value buffer = view(buffers.passage);
     tile::SyncOp::create(b);
-    tile::StoreOp::create(b, std::exchange(right, buffer), buffer, b.i32(0));
+    tile::StoreOp::create(b, right, buffer, b.i32(0));
     tile::SyncOp::create(b);
+    right = buffer;
   }
-  return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend, isBuffer);
+  return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend,
+                             /*over_rows=*/isBuffer);
 }
 
-/// The value rides the butterfly of blocksOf, which saves a product with the decays at each level.
+/// value ⊙ prefix obeys the same recurrence as `prefix` does in the butterfly of Decays.cpp:
+///
+///     x at length 2h = x at length h · other   in the later half of a block,
+///                      x at length h           in the earlier half,
+///
+/// and likewise for `before`, and for `suffix` with the halves swapped. So each length costs one
+/// multiplication, where updating the decay and then applying it would cost two.
 Value PrepareRole::scaledPanel(Value value, Value factor, chunk::Span span, int length) {
   if (Value known = scaledPanels.lookup({value, factor, span, length}))
     return known;
@@ -28,10 +47,10 @@ Value PrepareRole::scaledPanel(Value value, Value factor, chunk::Span span, int 
   if (length == 1) {
     tile = summand(value, byPanel, key);
     if (span == chunk::Span::Prefix)
-      tile = b.mulf(tile, blocksOf(factor, byPanel, 1).total);
+      tile = b.mulf(tile, blockProducts(factor, byPanel, 1).total);
   } else {
     Value half = scaledPanel(value, factor, span, length / 2);
-    Value joined = b.mulf(half, blocksOf(factor, byPanel, length).other),
+    Value joined = b.mulf(half, blockProducts(factor, byPanel, length).other),
           isLater = isLaterHalf(length / 2, byPanel);
     tile = span == chunk::Span::Suffix ? b.select(isLater, half, joined)
                                        : b.select(isLater, joined, half);
@@ -50,26 +69,31 @@ Value PrepareRole::continueScaling(Operation *product) {
   return {};
 }
 
-/// Adds one panel of keys to each pair. With a decay for each key, tokens i > j first differ in
-/// some bit h, and their decay is head[i] · tail[j] in blocks of h. That is one product for each h.
+/// A pair without a decay for each key takes one product here, and gets any decay in finishPair.
+/// One with such a decay takes a masked product for each bit of a token's number, as Decays.cpp
+/// shows.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
-  auto plain = [&](Value value, bool isWriter) -> Code::Values {
+  auto undecayedParts = [&](Value value, bool isWriter) -> Code::Values {
     if (!isStoredOperand(value, key))
-      return llvm::map_to_vector(partsOf(summand(value, byPanel, key), isWriter),
+      return llvm::map_to_vector(partsOf(summand(value, byPanel, key), /*isRounded=*/isWriter),
                                  [&](Value x) { return asOperand(x); });
     Value buffer = view(find(buffers.inputs, value));
     return {b.make<tile::LoadOp>(byPanel.tileOf(problem.operand), buffer, origins()[key])};
   };
-  auto isSplit = [&](chunk::PairOp pair) {
+  auto decaysByKey = [&](chunk::PairOp pair) {
     return pair.getFactor() && axes.of(pair.getFactor()).has(key);
   };
+  // First the products without a decay. Of these, a pair with a decay for each key needs only the
+  // diagonal, which only a `lower` one has.
   Code::Values parts(pairs.size());
   for (auto [index, entry] : llvm::enumerate(pairs)) {
     chunk::PairOp pair = entry;
-    if (isSplit(pair) && pair.getTriangle() != chunk::Triangle::Lower)
+    if (decaysByKey(pair) && pair.getTriangle() != chunk::Triangle::Lower)
       continue;
-    Code::Values readers = plain(pair.getReader(), false), writers = plain(pair.getWriter(), true);
-    parts[index] = isSplit(pair) ? Value() : sums[index];
+    Code::Values readers = undecayedParts(pair.getReader(), /*isWriter=*/false);
+    Code::Values writers = undecayedParts(pair.getWriter(), /*isWriter=*/true);
+    parts[index] = decaysByKey(pair) ? Value() : sums[index];
+    // With two parts, the product of both remainders (r = w = 1) is too small to matter.
     for (size_t r = 0; r < readers.size(); ++r)
       for (size_t w = 0; w < writers.size() && r + w < 2; ++w)
         parts[index] = multiply(readers[r], writers[w], parts[index], bySource);
@@ -77,7 +101,7 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
   for (int bit = 1; bit < problem.chunk; bit *= 2) {
     for (auto [index, entry] : llvm::enumerate(pairs)) {
       chunk::PairOp pair = entry;
-      if (!isSplit(pair))
+      if (!decaysByKey(pair))
         continue;
       chunk::Span span =
           pair.getTriangle() == chunk::Triangle::Early ? chunk::Span::Before : chunk::Span::Prefix;
@@ -85,37 +109,44 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
       Value writer =
           asOperand(scaledPanel(pair.getWriter(), pair.getFactor(), chunk::Span::Suffix, bit));
       Value level = multiply(reader, writer, {}, bySource);
-      // Higher bits overwrite lower ones, and the triangle is cut out at the end.
+      // Take this product wherever i and j differ in this bit. Higher bits come later and overwrite
+      // it, so each entry ends up with that of its highest bit. finishPair zeroes the upper
+      // triangle.
       Value i = indexAlong(kTime, bySource), mask = splat(b.i32(bit), bySource);
       Value differs = b.equal(b.bitAnd(b.bitXor(i, indexAlong(kSource, bySource)), mask), mask);
       parts[index] = parts[index] ? b.select(differs, level, parts[index]) : level;
     }
   }
   for (auto [index, pair] : llvm::enumerate(pairs))
-    if (isSplit(pair))
+    if (decaysByKey(pair))
       parts[index] = b.addf(sums[index], parts[index]);
   return parts;
 }
 
-/// D[i, j] = Π f[m] over j < m ≤ i. With f = mantissa · 2^exponent, the exponents add up exactly
-/// and the mantissas' product stays within 1 and 2^64, so D = 2^(E[i] − E[j]) · M[i] / M[j].
+/// Write f = mantissa · 2^exponent, with 1 ≤ |mantissa| < 2. Let E[i] be the sum of the exponents
+/// through token i, and M[i] the product of the mantissas. Then
+///
+///     D[i, j] = 2^(E[i] − E[j]) · M[i] / M[j].
+///
+/// E is a small integer and so exact in f32, and 1 ≤ |M| < 2^64 for up to 64 tokens. The division
+/// is therefore safe, whatever the factors are.
 Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
-  Part part = isEarly ? kEarlyDecayMatrix : kDecayMatrix;
-  if (Value known = recall(factor, bySource, part))
+  Tag tag = isEarly ? kEarlyDecayMatrix : kDecayMatrix;
+  if (Value known = recall(factor, bySource, tag))
     return known;
   Value f = paddedFactor(factor, byLane);
   auto word = [&](uint32_t bits) { return splat(b.i32(static_cast<int32_t>(bits)), byLane); };
   Value bits = b.bitcast(f, byLane.tileOf(b.getI32Type()));
-  Value field = b.bitAnd(b.shiftRight(bits, word(23)), word(255));
-  // Zero gets an exponent so low that no product comes back from it. f − f passes on a NaN.
+  Value field = b.bitAnd(b.shiftRight(bits, word(kMantissaBits)), word(kExponentMask));
   Value isZero = b.equal(field, word(0));
-  Value exponent = b.make<arith::SIToFPOp>(f.getType(), b.sub(field, word(127)));
-  exponent = b.select(isZero, splat(-16384, byLane), exponent);
+  Value exponent = b.make<arith::SIToFPOp>(f.getType(), b.sub(field, word(kExponentBias)));
+  exponent = b.select(isZero, splat(kExponentOfZero, byLane), exponent);
   Value mantissa =
-      b.bitcast(b.bitOr(b.bitAnd(bits, word(0x807fffff)), word(0x3f800000)), f.getType());
+      b.bitcast(b.bitOr(b.bitAnd(bits, word(kSignAndMantissa)), word(kBitsOfOne)), f.getType());
+  // f − f is NaN if f is NaN or infinite, which the bit operations would hide, and otherwise zero.
   mantissa = b.addf(mantissa, b.subf(f, f));
 
-  // Both sums first leave out the token's own factor.
+  // The butterfly of Decays.cpp. `sum` and `product` are its `before`: E and M without token i.
   Value exponentTotal = exponent, mantissaTotal = mantissa, sum = splat(0, byLane),
         product = splat(1, byLane);
   for (int bit = 1; bit < problem.chunk; bit *= 2) {
@@ -127,19 +158,22 @@ Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
     exponentTotal = b.addf(exponentTotal, added);
     mantissaTotal = b.mulf(mantissaTotal, multiplied);
   }
-  exponent = b.addf(sum, exponent), mantissa = b.mulf(product, mantissa);
+  exponent = b.addf(sum, exponent);
+  mantissa = b.mulf(product, mantissa);
+  // The vectors go through shared memory, to be read along both the rows and the columns.
   Placement exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
   Placement reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
   Value later = loadAlong(kTime, isEarly ? stash(sum) : exponents, bySource);
   Value power = b.make<math::Exp2Op>(b.subf(later, loadAlong(kSource, exponents, bySource)));
   Value numerator = loadAlong(kTime, mantissas, bySource);
   Value ratio = b.mulf(numerator, loadAlong(kSource, reciprocals, bySource));
-  return remember(factor, b.mulf(power, ratio), part);
+  return remember(factor, b.mulf(power, ratio), tag);
 }
 
 Value PrepareRole::produceLevel(chunk::LevelOp op) {
   Value i = indexAlong(kTime, bySource), differing = b.bitXor(i, indexAlong(kSource, bySource));
   auto bit = static_cast<int>(op.getBit());
+  // −bit masks this bit and all higher ones. Level 0 is the diagonal, where no bit differs.
   Value highest = b.bitAnd(differing, splat(b.i32(-std::max(bit, 1)), bySource));
   Value isOnLevel = b.equal(highest, splat(b.i32(bit), bySource)),
         matrix = emit(op.getMatrix(), bySource);
@@ -157,7 +191,8 @@ Value PrepareRole::keepTriangle(Value matrix, chunk::Triangle triangle) {
   Value i = orderAlong(kTime, bySource), j = orderAlong(kSource, bySource);
   Value isKept = triangle == chunk::Triangle::Lower ? b.atLeast(i, j) : b.less(j, i);
   matrix = b.select(isKept, matrix, splat(0, bySource));
-  // In reverse the padding comes first, so the triangle does not cut it off.
+  // Forwards, a real token never reads padding, which comes after it. In reverse the padding comes
+  // first, and so lies inside the triangle.
   return problem.work.reverse ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
 }
 

@@ -6,7 +6,27 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
-constexpr size_t kChunkScope = 1, kPanelScope = 2;
+/// The levels of TileEmitter::scopes: outside every loop, in a chunk, and in a sweep's panel.
+constexpr size_t kKernelScope = 0, kChunkScope = 1, kPanelScope = 2;
+
+/// For a `rec.reduce` or a `rec.contract`.
+Reduction kindOf(Operation *op) {
+  return isa<ReduceOp>(op) ? cast<ReduceOp>(op).getKind() : Reduction::Sum;
+}
+
+double identityOf(Reduction kind) {
+  if (kind == Reduction::Sum)
+    return 0;
+  return kind == Reduction::Max ? -INFINITY : INFINITY;
+}
+
+Value combine(Code &b, Reduction kind, Value x, Value y) {
+  if (kind == Reduction::Sum)
+    return b.addf(x, y);
+  if (kind == Reduction::Max)
+    return b.make<arith::MaximumFOp>(x, y);
+  return b.make<arith::MinimumFOp>(x, y);
+}
 
 } // namespace
 
@@ -24,13 +44,15 @@ PrepareRole::PrepareRole(ChunkedKernel &chunked)
 
 void PrepareRole::runOnce(Value chunk) {
   scoped([&] {
+    // enterChunk takes a step of the scan's loop, which in reverse counts from the last chunk.
     enterChunk(problem.work.reverse ? b.sub(b.sub(chunked.chunks, 1), chunk) : chunk);
     prepareChunk();
   });
 }
 
 void PrepareRole::run(Value warp) {
-  // A token's scalars come straight from device memory, and are read one turn ahead.
+  // Per-token scalars are not in the slot. The warp reads them from device memory one iteration
+  // ahead, so that the latency is hidden behind the chunk that it is preparing.
   SmallVector<Value> scalars;
   for (Value value : llvm::make_first_range(sweeps.depths))
     if (value.getDefiningOp<InputOp>() && axes.of(value).has(kTime) && !axes.of(value).has(key))
@@ -48,7 +70,7 @@ void PrepareRole::run(Value warp) {
                enterChunk(chunk);
                tile::AwaitOp::create(b, chunked.loaded, chunk);
                prepareChunk();
-               tile::ArriveOp::create(b, chunked.prepared, chunk, false,
+               tile::ArriveOp::create(b, chunked.prepared, chunk, /*fetches=*/false,
                                       /*publishes=*/kernel.target.hasAsyncProxy());
                return next;
              });
@@ -59,13 +81,15 @@ void PrepareRole::prepareChunk() {
   for (int depth : llvm::make_second_range(sweeps.depths))
     deepest = std::max(deepest, depth);
   for (int depth = 0; depth <= deepest; ++depth) {
-    supply(depth, false);
+    storeForScan(depth, /*inSweep=*/false);
     sweep(depth);
   }
 }
 
-/// Stores what the scan asked for: in a sweep, what has the key axis, and otherwise the rest.
-void PrepareRole::supply(int depth, bool inSweep) {
+/// Stores the operands and vectors that the scan reads, and that are known after `depth` sweeps.
+/// Inside a sweep, those are the current panel of the ones with the key axis. Outside, they are the
+/// matrices between tokens, the vectors along T and the scalars.
+void PrepareRole::storeForScan(int depth, bool inSweep) {
   SmallVector<std::pair<Value, Placement>> stores;
   for (const auto &[operand, places] : buffers.operands) {
     auto [value, summed] = operand;
@@ -83,7 +107,7 @@ void PrepareRole::supply(int depth, bool inSweep) {
       tile::StoreOp::create(b, scales.narrow, view(vectors.narrow), b.i32(0));
       tile::StoreOp::create(b, scales.restore, view(vectors.restore), b.i32(0));
     }
-    for (auto [part, place] : llvm::zip(partsOf(tile, true), places)) {
+    for (auto [part, place] : llvm::zip(partsOf(tile, /*isRounded=*/true), places)) {
       if (inSweep)
         stores.emplace_back(part, place);
       else
@@ -98,21 +122,28 @@ void PrepareRole::supply(int depth, bool inSweep) {
     else
       vectorOf(value);
   }
-  // These may overwrite the panel's inputs.
+  // An operand may share its buffer with an input, so every lane must have read this panel of the
+  // inputs before any lane stores.
   if (hasSlot && !stores.empty())
     tile::SyncOp::create(b);
   for (auto [tile, place] : stores)
     tile::StoreOp::create(b, tile, view(place), origins()[key]);
 }
 
-/// One pass along the key axis, for all that needs `depth` passes before it.
+/// One pass along the key axis. It computes the sums whose operands are known after `depth` sweeps.
 void PrepareRole::sweep(int depth) {
   SmallVector<chunk::PairOp> pairs;
   SmallVector<Operation *> reductions;
-  for (Operation *op : sweeps.sums)
-    if (sweeps.depths.lookup(op->getResult(0)) == depth + 1)
-      isa<chunk::PairOp>(op) ? pairs.push_back(cast<chunk::PairOp>(op)) : reductions.push_back(op);
-  // A token's own product is on the diagonal of a pair that has the same operands.
+  for (Operation *op : sweeps.sums) {
+    if (sweeps.depths.lookup(op->getResult(0)) != depth + 1)
+      continue;
+    if (auto pair = dyn_cast<chunk::PairOp>(op))
+      pairs.push_back(pair);
+    else
+      reductions.push_back(op);
+  }
+  // Σ_k x[i, k] y[i, k] is the diagonal of pair(x, y), which the tensor cores compute anyway. That
+  // is exact enough only if x and y are inputs, which are not rounded on their way there.
   SmallVector<std::pair<Operation *, size_t>> diagonals;
   llvm::erase_if(reductions, [&](Operation *op) {
     auto *pair = llvm::find_if(pairs, [&](chunk::PairOp x) {
@@ -125,27 +156,19 @@ void PrepareRole::sweep(int depth) {
       diagonals.emplace_back(op, pair - pairs.begin());
     return pair != pairs.end();
   });
-  auto kindOf = [](Operation *op) {
-    return isa<ReduceOp>(op) ? cast<ReduceOp>(op).getKind() : Reduction::Sum;
-  };
 
   Code::Values totals(pairs.size(), splat(0, bySource));
   for (Operation *op : reductions)
-    totals.push_back(splat(kindOf(op) == Reduction::Sum   ? 0
-                           : kindOf(op) == Reduction::Max ? -INFINITY
-                                                          : INFINITY,
-                           project(byPanel, axes.of(op->getResult(0)))));
+    totals.push_back(splat(identityOf(kindOf(op)), project(byPanel, axes.of(op->getResult(0)))));
   totals = scopedLoop(
       b.i32(0), problem.paddedKeys(), kPanelKeys, totals, [&](Value first, ValueRange carried) {
         origins()[key] = first;
         Code::Values next = pairsOfPanel(pairs, carried.take_front(pairs.size()));
         for (auto [op, total] : llvm::zip(reductions, carried.drop_front(pairs.size()))) {
           Value part = emitReduction(op, byPanel);
-          next.push_back(kindOf(op) == Reduction::Sum   ? b.addf(total, part)
-                         : kindOf(op) == Reduction::Max ? b.make<arith::MaximumFOp>(total, part)
-                                                        : b.make<arith::MinimumFOp>(total, part));
+          next.push_back(combine(b, kindOf(op), total, part));
         }
-        supply(depth, true);
+        storeForScan(depth, /*inSweep=*/true);
         scaledPanels.clear();
         return next;
       });
@@ -162,7 +185,7 @@ void PrepareRole::sweep(int depth) {
     storeVector(op->getResult(0), total);
 }
 
-/// The stage's copy of a value that has at most the axis T.
+/// Where a value with at most the axis T lies in shared memory. It is stored on first use.
 Placement PrepareRole::vectorOf(Value value) {
   if (!storedVectors.contains(value))
     inScope(kChunkScope,
@@ -173,11 +196,12 @@ Placement PrepareRole::vectorOf(Value value) {
 Value PrepareRole::storeVector(Value value, Value tile) {
   if (axes.of(value).has(kTime))
     tile = fillPadding(tile, kTime, 0);
-  // The role reads the vector back. It can do that in a slot, but not in an image.
+  // This role reads the vector back. If the scan's copy is in a slot, that one serves both. An
+  // image is in device memory, so there the role keeps a copy of its own in a spare vector.
   bool isWanted = buffers.vectors.contains(value);
-  Placement place = storedVectors[value] = isWanted && hasSlot
-                                               ? buffers.vectors.lookup(value)
-                                               : takeSpareVector(axes.of(value).has(kTime));
+  Placement place = isWanted && hasSlot ? buffers.vectors.lookup(value)
+                                        : takeSpareVector(/*hasTokens=*/axes.of(value).has(kTime));
+  storedVectors[value] = place;
   tile::StoreOp::create(b, remember(value, tile), view(place), b.i32(0));
   if (isWanted && !hasSlot)
     tile::StoreOp::create(b, tile, view(buffers.vectors.lookup(value)), b.i32(0));
@@ -216,6 +240,7 @@ Value PrepareRole::loadAlong(Axis axis, Placement vector, LayoutAttr layout) {
   return broadcast(load(vector, {}, project(layout, isScalar ? AxisSet() : AxisSet{axis})), layout);
 }
 
+/// A `chunk.source`, `chunk.compose` or `chunk.inverse`.
 Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   if (auto source = dyn_cast<chunk::SourceOp>(op)) {
     Value input = source.getInput();
@@ -231,25 +256,28 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
           buffer = view(scratch);
     tile::StoreOp::create(b, right, buffer, b.i32(0));
     tile::SyncOp::create(b);
-    return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(), true);
+    return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(),
+                               /*over_rows=*/true);
   }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
   if (problem.work.reverse)
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
   tile::SyncOp::create(b);
-  tile::InvertOp::create(b, buffer, problem.work.reverse);
+  tile::InvertOp::create(b, buffer, /*upper=*/problem.work.reverse);
   tile::SyncOp::create(b);
   return load(scratch, {}, bySource);
 }
 
+/// A `chunk.matmul` whose tokens lack the row axis.
 Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   Value matrix = keepTriangle(emit(op.getMatrix(), bySource), chunk::Triangle::Lower);
   if (!axes.of(op).has(key)) {
     Value tokens = loadAlong(kSource, stash(summand(op.getTokens(), byLane, kTime)), bySource);
     return load(stash(reduce(tile::Combiner::Sum, b.mulf(matrix, tokens), kSource)), {}, byLane);
   }
-  // The right operand is summed over its rows, so it is transposed on its way through the stage.
+  // The product sums over the rows of its right operand. A fragment in registers cannot be used
+  // that way, so it goes through shared memory and is loaded transposed.
   Value tokens = summand(op.getTokens(), byPanel, kTime);
   Value buffer = view(find(buffers.scratch, op.getOperation()));
   tile::StoreOp::create(b, tokens, buffer, b.i32(0));
@@ -276,8 +304,10 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return multiplyTokens(matmul);
   if (auto level = dyn_cast<chunk::LevelOp>(op))
     return produceLevel(level);
-  if (Value scaled = isa<arith::MulFOp>(op) && has.has(key) ? continueScaling(op) : Value())
-    return broadcast(scaled, layout);
+  if (isa<arith::MulFOp>(op) && has.has(key)) {
+    if (Value scaled = continueScaling(op))
+      return broadcast(scaled, layout);
+  }
   if (auto decay = dyn_cast<chunk::DecayOp>(op))
     return produceDecay(decay, has.has(key) ? byPanel : byLane);
   return TileEmitter::produce(value, layout);
@@ -286,13 +316,16 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
 LayoutAttr PrepareRole::layoutFor(AxisSet has) {
   if (!has.has(key))
     return project(byLane, has);
-  // Outside a sweep, a sum over keys is the same for every chunk, and takes them all at once.
+  // The key axis has an origin only inside a sweep. The only sums over keys outside one are those
+  // that are the same for every chunk, and they take all the keys in one tile.
   return project(
       origins()[key] ? byPanel : fragment(kTime, problem.chunk, key, problem.paddedKeys()), has);
 }
 
 size_t PrepareRole::scopeFor(Value value) {
-  return axes.of(value).has(key) ? kPanelScope : problem.isInvariant(value, axes) ? 0 : kChunkScope;
+  if (axes.of(value).has(key))
+    return kPanelScope;
+  return problem.isInvariant(value, axes) ? kKernelScope : kChunkScope;
 }
 
 void emitPreparation(ChunkedKernel &chunked, Value chunk) { PrepareRole(chunked).runOnce(chunk); }

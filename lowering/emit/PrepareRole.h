@@ -1,6 +1,8 @@
-// Everything without the row axis, by one warp for each chunk. Values along T alone have a token in
-// each lane, and reach other layouts through a vector in the stage. Values with the key axis are
-// never whole in registers: sweeps compute them a panel of keys at a time.
+// The prepare role computes every value that lacks the row axis. One warp takes a whole chunk.
+//
+// A value along T alone is computed with one token in each lane. Where it is needed in another
+// layout, it is stored to a vector in shared memory and loaded again. A value with the key axis is
+// never whole in registers: sweeps compute it a panel at a time, as schedule/Sweeps.h describes.
 #pragma once
 
 #include "lowering/emit/Role.h"
@@ -10,15 +12,16 @@ namespace recurc::emit {
 class PrepareRole : public Role {
 public:
   explicit PrepareRole(ChunkedKernel &chunked);
-  /// As a role of the ring, and as a kernel that takes one chunk.
+  /// With a ring: the loop of this prepare warp, which takes every `prepareWarps`-th chunk.
   void run(Value warp);
+  /// Without a ring: prepares one chunk, into its image.
   void runOnce(Value chunk);
 
 private:
   // PrepareRole.cpp
   void prepareChunk();
   void sweep(int depth);
-  void supply(int depth, bool inSweep);
+  void storeForScan(int depth, bool inSweep);
   Placement vectorOf(Value value);
   Value storeVector(Value value, Value tile);
   /// The next of the spare vectors, as one along T or as a scalar.
@@ -31,23 +34,28 @@ private:
   LayoutAttr layoutFor(AxisSet has) override;
   size_t scopeFor(Value value) override;
 
-  // Pairs.cpp
+  /// Adds the current panel's terms to each pair's sum over keys, and returns the new sums.
   Code::Values pairsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
   /// A panel of the value, times the factor's decays within blocks of `length` tokens.
   Value scaledPanel(Value value, Value factor, chunk::Span span, int length);
-  /// A product with a decay, if a pair has done most of its work. Otherwise null.
+  /// For a product value · decay: its tile, if a pair has already scaled this value by this factor
+  /// in shorter blocks, so that scaledPanel can go on from there. Otherwise null.
   Value continueScaling(mlir::Operation *product);
+  /// After the sweep: applies a decay that all keys share, and zeroes what is outside the triangle.
   Value finishPair(chunk::PairOp pair, Value sum);
+  /// D[i, j] = Π f[m] over j < m ≤ i, or j < m < i if `isEarly`, for a factor without the key axis.
   Value decayBetweenTokens(Value factor, bool isEarly);
   Value keepTriangle(Value matrix, chunk::Triangle triangle);
   Value multiply(Value left, Value right, Value addend, LayoutAttr result);
   Value produceLevel(chunk::LevelOp op);
 
+  /// [T] with a token in each lane, and the tensor-core fragments [T, panel of keys] and [T, T'].
   LayoutAttr byLane, byPanel, bySource;
   const schedule::Sweeps &sweeps;
+  /// Those that have not been taken yet.
   llvm::ArrayRef<Placement> spareVectors;
   llvm::DenseMap<Value, Placement> storedVectors;
-  /// By value, factor, span and length, for the current panel.
+  /// The results of scaledPanel for the current panel, by its arguments.
   llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
 };
 

@@ -4,6 +4,12 @@ using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::emit {
+namespace {
+
+/// bf16 is the upper half of an f32. Adding half of its last place first rounds to nearest.
+constexpr int32_t kBf16Mask = -0x10000, kHalfOfLastBf16Place = 0x8000;
+
+} // namespace
 
 Role::Role(ChunkedKernel &chunked)
     : TileEmitter(chunked.kernel), chunked(chunked), problem(chunked.problem),
@@ -25,7 +31,8 @@ void Role::enterChunk(Value step) {
 }
 
 Value Role::view(Placement place) {
-  // After missBuffer the kernel is thrown away, and any buffer lets its emission end.
+  // A place has no type after missBuffer has reported an error. The kernel will be discarded, so
+  // any type will do to let the emitter run to its end.
   if (!place.type)
     place.type = BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
                                  kernel.nameOf(kTime), 1, 0);
@@ -60,13 +67,15 @@ Value Role::asOperand(Value tile) {
   return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(problem.operand), tile);
 }
 
-/// Each row's largest entry goes to between 2^14 and 2^15, just below f16's limit, so that entries
-/// down to 2^-28 of it keep all their bits.
+/// With e = ⌊log2 of a row's largest magnitude⌋, narrow = 2^(14 − e). The largest entry then lies
+/// between 2^14 and 2^15, just below f16's limit, and entries down to 2^-28 of it are still normal
+/// numbers. Both scales are built directly in the exponent field of an f32.
 Role::RangeScales Role::rangeScales(Value tile, Axis along) {
   constexpr int32_t kExponentUnit = 1 << 23, kOne = 127 * kExponentUnit;
   constexpr int32_t kTargetExponent = 14;
-  // An addend grows with both operands of its product, and must stay finite in f32. The product of
-  // two of the smallest f16 numbers, 2^-48, still becomes a normal one.
+  // A row is scaled up by at most 2^40, because a product's addend is multiplied by the scales of
+  // both operands and must stay finite in f32. That is still enough to make a normal f16 of 2^-48,
+  // the product of two of the smallest f16 numbers.
   constexpr int32_t kMostGrowth = 40;
   Value largest = reduce(tile::Combiner::Max, b.make<math::AbsFOp>(tile), along);
   LayoutAttr rows = tile::layoutOf(largest);
@@ -90,8 +99,8 @@ Code::Values Role::partsOf(Value tile, bool isRounded) {
   LayoutAttr layout = tile::layoutOf(tile);
   Value bits = b.bitcast(tile, layout.tileOf(b.getI32Type()));
   if (isRounded)
-    bits = b.add(bits, splat(b.i32(0x8000), layout));
-  Value high = b.bitcast(b.bitAnd(bits, splat(b.i32(-0x10000), layout)), tile.getType());
+    bits = b.add(bits, splat(b.i32(kHalfOfLastBf16Place), layout));
+  Value high = b.bitcast(b.bitAnd(bits, splat(b.i32(kBf16Mask), layout)), tile.getType());
   return {high, b.subf(tile, high)};
 }
 
@@ -100,8 +109,11 @@ LayoutAttr Role::fragment(Axis rowAxis, int rows, Axis columnAxis, int columns) 
 }
 
 bool Role::isPadded(Axis axis) {
-  return axis == key ? problem.keys != problem.paddedKeys()
-                     : axis != row || problem.rows % schedule.rows != 0;
+  if (axis == key)
+    return problem.keys != problem.paddedKeys();
+  if (axis == row)
+    return problem.rows % schedule.rows != 0;
+  return true;
 }
 
 bool Role::isFiniteOnPadding(Value value, Axis axis) {

@@ -1,5 +1,5 @@
-// What the roles of a chunked kernel have in common. ChunkSchedule.h introduces them, and
-// ChunkBuffers says what each owes the others.
+// What the roles of a chunked kernel have in common. ChunkSchedule.h introduces the roles, and
+// ChunkBuffers.h lists the buffers through which they pass values to one another.
 #pragma once
 
 #include "lowering/emit/TileEmitter.h"
@@ -24,15 +24,19 @@ struct ChunkedKernel {
   const ChunkProblem &problem;
   const ChunkSchedule &schedule;
   const ChunkBuffers &buffers;
-  /// That of the scan's products.
+  /// The instruction of the scan's products.
   const MatrixInstruction &instruction;
-  /// The distance between two slots, or between two images.
+  /// The distance in bytes between two slots, or between two images.
   int slotBytes = buffers.bytesOf(Area::Slot);
 
-  /// `freed` is `scanned`, unless an epilogue comes between them.
+  /// The mbarriers through which a slot goes round: load → prepare → scan → load. `freed` lets the
+  /// load warp refill a slot. It is the same ring as `scanned`, unless an epilogue reads the slot
+  /// after the scan.
   tile::RingAttr loaded, prepared, scanned, freed;
+  /// The block's head and its first row.
   Origins origins;
-  /// The chunks that the block takes, those of earlier slabs, and all of its sequence's.
+  /// How many chunks the block takes, how many earlier slabs have taken (null unless the kernel is
+  /// staggered), and how many the whole sequence has.
   Value chunks, skipped, allChunks;
   /// Without a ring: the image of the head's first chunk, and where a preparing warp's area starts.
   Value images, warpAreaOffset;
@@ -42,9 +46,9 @@ struct ChunkedKernel {
 void emitScanRole(ChunkedKernel &chunked, Value warp);
 void emitPrepareRole(ChunkedKernel &chunked, Value warp);
 void emitLoadRole(ChunkedKernel &chunked);
-/// The scan's warps finish the chunk of this step.
+/// Emits the epilogue of the chunk that the scan took in this step. The scan's warps run it.
 void emitEpilogue(ChunkedKernel &chunked, Value step);
-/// One warp prepares the chunk with this number.
+/// Without a ring: emits the preparation of the chunk with this number, by one warp.
 void emitPreparation(ChunkedKernel &chunked, Value chunk);
 /// Adds to the scan's loop the copies of each chunk's image and inputs.
 void emitChunkCopies(ChunkedKernel &chunked, mlir::scf::ForOp loop);
@@ -54,21 +58,21 @@ public:
   explicit Role(ChunkedKernel &chunked);
 
 protected:
-  /// The products of a factor within aligned blocks of tokens: from the block's start through each
-  /// token, the same without that token, from after it to the block's end, and over the whole
-  /// block. `other` is the product over the half of the block that the token is not in.
-  struct Blocks {
-    Value head, before, tail, total, other;
+  /// The products of a factor within aligned blocks of tokens: one row of the table in Decays.cpp.
+  struct BlockProducts {
+    Value prefix, before, suffix, total, other;
   };
-  /// Tiles that one value has beside its own.
-  enum Part { kDecayMatrix = 1, kEarlyDecayMatrix, kBlocks };
+  /// Tags for `remember`, under which the tiles that are derived from a factor are cached.
+  enum Tag { kDecayMatrix = 1, kEarlyDecayMatrix, kFirstBlockProduct };
 
-  /// Moves the current scope to the chunk and the stage of this step.
+  /// Points the current scope at the tokens of this step of the loop, and at their slot or image. A
+  /// reverse loop takes the last chunk in step 0.
   void enterChunk(Value step);
+  /// The buffer at this place. One in Area::Slot lies in the current slot or image.
   Value view(Placement place);
-  /// A tile of an input with T, from the stage if it is there.
+  /// A tile of an input with T: from the slot if there is one, and otherwise from device memory.
   Value inputTile(Value input, Value column, LayoutAttr layout);
-  /// Where the kernel keeps something. It is a fault of the compiler if the table lacks it.
+  /// Looks a buffer up in a table of ChunkBuffers. A missing entry is a bug in the compiler.
   template <class Table, class Key>
   auto find(const Table &table, const Key &key) {
     if (!table.contains(key))
@@ -81,9 +85,10 @@ protected:
   /// Whether the value is an input that the tensor cores can take as it is stored.
   bool isStoredOperand(Value value, Axis axis);
   Value load(Placement place, Value column, LayoutAttr layout);
-  /// An f32 tile, as the tensor cores take it.
+  /// Rounds an f32 tile to the type that the tensor cores multiply, unless it has that type.
   Value asOperand(Value tile);
-  /// Powers of two, one for each row of a tile, that bring it into the range of f16 and back.
+  /// Powers of two, one for each row of a tile. `narrow` brings the row into the range of f16, and
+  /// `restore` is its reciprocal.
   struct RangeScales {
     Value narrow, restore;
   };
@@ -92,17 +97,23 @@ protected:
   Value scaleRows(Value tile, Value scales);
   LayoutAttr fragment(Axis rowAxis, int rows, Axis columnAxis, int columns);
   bool isPadded(Axis axis) override;
-  /// A token's scalars reach wider tiles through vectors, which hold zeros past the end.
+  /// Also true of decays, whose factors are 1 on padding, and of per-token scalars, which are read
+  /// from vectors that hold zeros there.
   bool isFiniteOnPadding(Value value, Axis axis) override;
-  /// The f32 tiles that add up to this one as operands: itself, or two in a split stage. Where only
-  /// one side of a product rounds its first part, the product of the second parts has no bias.
+  /// The f32 tiles that stand for this one as an operand: itself, or with `twoParts` a high part
+  /// that bf16 holds exactly and the remainder. The product of two remainders is left out. If both
+  /// high parts were truncated, that term would always have the sign of the whole product, and bias
+  /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);
 
-  /// Each token's place along T or T' in the order of the loop.
+  /// Each token's position in its chunk along T or T', counted in the direction of the loop.
   Value orderAlong(Axis axis, LayoutAttr layout);
+  /// Whether a token lies in the later half of its aligned block of 2 · `distance` tokens.
   Value isLaterHalf(int distance, LayoutAttr layout);
+  /// The factor, with ones on padding, so that products of it are not affected by padding.
   Value paddedFactor(Value factor, LayoutAttr layout);
-  Blocks blocksOf(Value factor, LayoutAttr layout, int length);
+  /// The butterfly, up to blocks of `length` tokens.
+  BlockProducts blockProducts(Value factor, LayoutAttr layout, int length);
   /// `layout` has T and the factor's axes.
   Value produceDecay(chunk::DecayOp decay, LayoutAttr layout);
 
@@ -112,7 +123,8 @@ protected:
   const ChunkBuffers &buffers;
   const Axis key, row;
   Value slotOffset, image;
-  /// Whether this role finds the stage, inputs included, in shared memory.
+  /// Whether this role finds the chunk's buffers and inputs in shared memory. Otherwise it uses the
+  /// image and the input tensors in device memory.
   bool hasSlot;
 };
 

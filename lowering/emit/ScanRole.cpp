@@ -1,5 +1,17 @@
-// Everything with the row axis. Tiles are transposed, [row, key] and [row, T], so that each result
-// is already laid out as the left operand of the next product, and never leaves the registers.
+// The scan role computes every value that has the row axis, and carries the state from chunk to
+// chunk. Each warp has 16 rows.
+//
+// Its tiles are transposed, [row, key] and [row, T]. Every product then has registers on the left
+// and a prepared buffer on the right, and its accumulator already has the layout of the next
+// product's left operand, so results stay in registers.
+//
+// Products are issued in *batches*. Those of one batch do not need one another's results, except as
+// an accumulator, so with `wgmma` they share one fence, one commit and one wait. For the delta
+// rule:
+//
+//     batch 1   R = (a ⊙ prefix f) S
+//     batch 2   U = inverse · (X − R)
+//     batch 3   O = (q ⊙ prefix f) S + pair(q, k) U,   S ← total f ⊙ S + (k ⊙ suffix f)ᵀ U
 #include "lowering/emit/Role.h"
 #include "lowering/support/Types.h"
 
@@ -11,15 +23,22 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
-constexpr int kProductsInWave = 3;
+/// All the accumulators of a batch are live at once, so a larger one would need more registers.
+constexpr int kProductsInBatch = 3;
+/// A matmul with a decay along the rows has been split into a product for each `chunk.level`, each
+/// with its own decayed operand. A batch takes about this many, counting all such matmuls.
+constexpr int kLevelProductsInBatch = 2;
+/// The levels of TileEmitter::scopes: outside the loop, and in a chunk.
+constexpr size_t kKernelScope = 0, kChunkScope = 1;
 
 /// A product, with the addition that it absorbs: result = addend + left · right.
 struct Multiplication {
   Product product;
   Value result, addend;
-  /// Products of one wave need nothing from each other but an accumulator, and are issued together.
-  int wave = 0;
-  /// Whether the addend is the result of a product in the same wave, and is used nowhere else.
+  /// Counted from 1.
+  int batch = 0;
+  /// Whether the addend is the result of a product in the same batch, and is used nowhere else. The
+  /// two then share an accumulator, and need no wait between them.
   bool isChained = false;
 };
 
@@ -33,7 +52,8 @@ public:
   }
 
   void run() {
-    planWaves();
+    planBatches();
+    // The loop carries the states, then the sums over tokens, then the deferred outputs.
     auto states =
         llvm::map_to_vector(loop.getInits(), [&](Value init) { return emit(init, byKey); });
     for (auto output : kernel.frame.func.getOps<OutputOp>()) {
@@ -45,7 +65,7 @@ public:
     }
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
-      if (!llvm::is_contained(summed, output) && !isLate(value) && canDefer(value)) {
+      if (!llvm::is_contained(summed, output) && !isInEpilogue(value) && canDefer(value)) {
         deferred.push_back(output);
         states.push_back(splat(0, byToken));
       }
@@ -55,6 +75,7 @@ public:
                        [&](Value chunk, ValueRange current) { return step(chunk, current); });
     if (schedule.supply == Supply::Copied)
       emitChunkCopies(chunked, finals[0].getDefiningOp<scf::ForOp>());
+    // The last chunk's deferred outputs have no next chunk to be written in.
     if (!deferred.empty()) {
       scoped([&] {
         enterChunk(chunked.chunks);
@@ -78,87 +99,101 @@ private:
     return found != multiplications.end() ? found : nullptr;
   }
 
-  [[nodiscard]] bool isLate(Value value) const { return problem.epilogue.values.contains(value); }
+  [[nodiscard]] bool isInEpilogue(Value value) const {
+    return problem.epilogue.values.contains(value);
+  }
 
-  /// Whether warps do other work while their products run. Other kernels have no registers for it.
+  /// Whether warps do other work between issuing a batch and waiting for it. That work needs
+  /// registers, which kernels with elementwise work on [T, key] tiles, and those of a backward
+  /// pass, cannot spare.
   [[nodiscard]] bool worksWhileWaiting() const {
-    return chunked.instruction.isAsynchronous && lastWave > 0 && !problem.hasWideWork &&
+    return chunked.instruction.isAsynchronous && lastBatch > 0 && !problem.hasWideWork &&
            !problem.work.rows;
   }
 
-  /// Whether an output is written during the next chunk. ptxas would wait for the products before
-  /// it read an old accumulator.
+  /// Whether an output can be written while the next chunk's products run. One that is itself an
+  /// accumulator cannot: ptxas would wait for the running products before reading it.
   bool canDefer(Value value) { return worksWhileWaiting() && findProduct(value) == nullptr; }
 
-  /// Computes what the results of a running wave will be combined with.
-  void anticipate(int wave) {
+  /// While a batch runs, computes the other operands of the elementwise ops that use its results.
+  void emitWhileWaiting(int batch) {
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
-      if (waves.lookup(result) != wave || !op.hasTrait<OpTrait::Elementwise>() ||
+      if (batches.lookup(result) != batch || !op.hasTrait<OpTrait::Elementwise>() ||
           findProduct(result) != nullptr || !AxisSet{row, kTime}.within(axes.of(result)))
         continue;
       for (Value operand : op.getOperands())
-        if (waves.lookup(operand) < wave && operand.getType().isF32() &&
+        if (batches.lookup(operand) < batch && operand.getType().isF32() &&
             findProduct(operand) == nullptr)
           emit(operand, project(byToken, axes.of(operand)));
     }
   }
 
-  void postpone(Multiplication &multiplication, int wave) {
-    waves[multiplication.result] = multiplication.wave = wave;
+  /// Moves a product to this batch, together with those that it is chained to.
+  void postpone(Multiplication &multiplication, int batch) {
+    batches[multiplication.result] = multiplication.batch = batch;
     if (multiplication.isChained)
-      postpone(*findProduct(multiplication.addend), wave);
+      postpone(*findProduct(multiplication.addend), batch);
   }
 
-  void planWaves() {
-    auto openProduct = [&](Value value) {
+  /// Gives each product the earliest batch that has room after its operands are known. An addition
+  /// to a product's result is folded into that product, as the initial value of its accumulator.
+  void planBatches() {
+    auto productWithoutAddend = [&](Value value) {
       Multiplication *found = findProduct(value);
       return found != nullptr && !found->addend && value.hasOneUse() ? found : nullptr;
     };
+    // Each matmul that has been split has exactly one level for bit 1.
     auto decayedMatmuls = static_cast<int>(llvm::count_if(
         loop.getOps<chunk::LevelOp>(), [](chunk::LevelOp x) { return x.getBit() == 1; }));
-    int levelsInWave = std::max(2 / std::max(decayedMatmuls, 1), 1);
+    int levelsInBatch = std::max(kLevelProductsInBatch / std::max(decayedMatmuls, 1), 1);
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
-      if (isLate(result))
+      if (isInEpilogue(result))
         continue;
-      int wave = 0;
+      int batch = 0;
       for (Value operand : op.getOperands())
-        wave = std::max(wave, waves.lookup(operand));
+        batch = std::max(batch, batches.lookup(operand));
       if (std::optional<Product> product = problem.productOf(&op, axes)) {
-        // The decays of one level are needed only during its wave.
+        // Spread the levels over successive batches, so that only a few levels' decayed operands
+        // are in registers at a time.
         if (auto level = product->right.getDefiningOp<chunk::LevelOp>())
-          wave = std::max(wave, 1 + static_cast<int>(llvm::Log2_32(std::max(level.getBit(), 1U))) /
-                                        levelsInWave);
-        // A wave's results all take registers at once.
-        for (++wave;
-             std::ranges::count(multiplications, wave, &Multiplication::wave) >= kProductsInWave;)
-          ++wave;
-        multiplications.push_back({*product, result, {}, wave});
+          batch =
+              std::max(batch, 1 + static_cast<int>(llvm::Log2_32(std::max(level.getBit(), 1U))) /
+                                      levelsInBatch);
+        ++batch;
+        while (std::ranges::count(multiplications, batch, &Multiplication::batch) >=
+               kProductsInBatch)
+          ++batch;
+        multiplications.push_back({*product, result, {}, batch});
       } else if (isa<arith::AddFOp>(op)) {
+        // `late` is to absorb the addition. If both operands can, it is the one that is known
+        // later.
         Value early = op.getOperand(0), late = op.getOperand(1);
-        if (!openProduct(late) || (openProduct(early) && waves[early] > waves[late]))
+        if (!productWithoutAddend(late) ||
+            (productWithoutAddend(early) && batches[early] > batches[late]))
           std::swap(early, late);
-        if (Multiplication *sum = openProduct(late);
+        if (Multiplication *sum = productWithoutAddend(late);
             sum && axes.of(late) == axes.of(result) &&
             !(axes.of(result).has(kTime) && problem.decaysRows)) {
-          // In f16, each product has a scale of its own.
+          // In f16, each product scales its accumulator differently, so two cannot share one.
           bool isChained = findProduct(early) != nullptr && early.hasOneUse() &&
                            axes.of(early) == axes.of(result) && !problem.operand.isF16();
-          wave = std::max(sum->wave, waves.lookup(early) + (isChained ? 0 : 1));
-          Multiplication absorbed{sum->product, result, early, wave, isChained};
-          // A chain is issued in the order of this list.
+          batch = std::max(sum->batch, batches.lookup(early) + (isChained ? 0 : 1));
+          Multiplication absorbed{sum->product, result, early, batch, isChained};
+          // Products are issued in the order of the list, and this one must follow its addend's.
           multiplications.erase(sum);
-          postpone(multiplications.emplace_back(absorbed), wave);
+          postpone(multiplications.emplace_back(absorbed), batch);
         }
       }
-      waves[result] = wave;
-      lastWave = std::max(lastWave, wave);
+      batches[result] = batch;
+      lastBatch = std::max(lastBatch, batch);
     }
-    // The state's update waits for the last wave, when its packed copy no longer takes registers.
+    // A product that only the loop yields, such as the state's update, goes in the last batch. By
+    // then the 16-bit copy of the state that earlier products read no longer takes registers.
     for (Multiplication &multiplication : multiplications)
       if (llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
-        postpone(multiplication, lastWave);
+        postpone(multiplication, lastBatch);
   }
 
   Code::Values step(Value chunk, ValueRange current) {
@@ -167,14 +202,14 @@ private:
       remember(state, tile);
     unwritten = current.take_back(deferred.size());
     if (!problem.work.reverse)
-      saveAtEdge(current);
+      saveSpanStates(current);
     if (schedule.supply == Supply::Ring)
       tile::AwaitOp::create(b, chunked.prepared, chunk);
-    for (int wave = 1; wave <= lastWave; ++wave) {
-      issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.wave == wave; }));
-      // Sums are taken at once, which frees the registers of their terms.
+    for (int batch = 1; batch <= lastBatch; ++batch) {
+      issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.batch == batch; }));
+      // Emit additions as soon as their terms are known, which frees the terms' registers.
       for (auto sum : loop.getOps<arith::AddFOp>())
-        if (waves[sum] == wave && axes.of(sum).has(kTime) && findProduct(sum) == nullptr)
+        if (batches[sum] == batch && axes.of(sum).has(kTime) && findProduct(sum) == nullptr)
           emit(sum, byToken);
     }
     Code::Values next;
@@ -183,7 +218,7 @@ private:
       next.push_back(emit(value, byKey));
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       auto output = cast<OutputOp>(*result.user_begin());
-      if (!llvm::is_contained(summed, output) && !isLate(value))
+      if (!llvm::is_contained(summed, output) && !isInEpilogue(value))
         outputs.emplace_back(output, outputTile(value, axes.of(output.getDims())));
     }
     for (OutputOp output : summed) {
@@ -192,34 +227,41 @@ private:
       next.push_back(addOwnTokens(current[next.size()], summand(value, byToken, kTime)));
     }
     for (Value value : problem.epilogue.passed)
-      pass(value);
+      passToEpilogue(value);
     if (schedule.supply == Supply::Ring)
-      tile::ArriveOp::create(b, chunked.scanned, chunk, false, false);
+      tile::ArriveOp::create(b, chunked.scanned, chunk, /*fetches=*/false, /*publishes=*/false);
     if (problem.hasEpilogue())
-      finishBehind(chunk);
-    for (auto [output, tile] : outputs)
+      runLaggingEpilogue(chunk);
+    for (auto [output, tile] : outputs) {
       if (llvm::is_contained(deferred, output))
         next.push_back(tile);
+      else if (tile::layoutOf(tile) == byToken)
+        writeTokens(output, tile);
       else
-        tile::layoutOf(tile) == byToken ? writeTokens(output, tile) : write(output, tile);
+        write(output, tile);
+    }
     if (problem.work.reverse)
-      saveAtEdge(next);
+      saveSpanStates(next);
     return next;
   }
 
   /// Leaves a value in the slot, for the epilogue.
-  void pass(Value value) {
+  void passToEpilogue(Value value) {
     Value tile = emit(value, byToken);
     tile::StoreOp::create(b, tile, view(find(buffers.passed, value)), firstRow);
   }
 
-  /// An epilogue lags by one chunk, so that warps seldom wait for one another.
-  void finishBehind(Value chunk) {
+  /// An epilogue needs every scan warp's rows. It runs one chunk behind the scan, so that warps
+  /// seldom wait for one another. This loop takes the previous chunk, if there is one, and after
+  /// the last chunk that one too.
+  void runLaggingEpilogue(Value chunk) {
     Value next = b.add(chunk, 1);
     b.loop(b.max(b.sub(chunk, 1), b.i32(0)), b.select(b.equal(next, chunked.chunks), next, chunk),
            1, [&](Value step) { emitEpilogue(chunked, step); });
   }
 
+  /// A sum along the rows covers only this warp's, and goes to an output with an entry for each
+  /// warp.
   Value outputTile(Value value, AxisSet has) {
     if (auto op = value.getDefiningOp<TwistOp>())
       return twist(op);
@@ -229,16 +271,20 @@ private:
     return scatteredSum(termsOf(sum, byToken), row);
   }
 
-  /// The two rows of a pair are in neighbouring lanes, and both get its result.
+  /// x[2r] y[2r + 1] − x[2r + 1] y[2r], along the rows. Rows 2r and 2r + 1 are in different lanes.
+  /// Each computes one term, and after an exchange both hold the sum. The layout is then renamed
+  /// from rows to angles r, with the lane bit that told the two apart marked as holding copies.
   Value twist(TwistOp op) {
     auto swapped = [&](Value tile) { return b.make<tile::ExchangeOp>(tile, op.getAlong(), 1); };
     Value left = swapped(emit(op.getLhs(), byToken));
     Value terms = negateEvenEntries(b.mulf(left, emit(op.getRhs(), byToken)), row);
     auto halved = [&](ArrayRef<tile::Digit> digits) {
       return llvm::map_to_vector(digits, [&](tile::Digit x) {
-        return x.axis != op.getAlongAttr() ? x
-               : x.stride == 1 ? tile::Digit()
-                               : tile::Digit{op.getAngleAxisAttr(), x.count, x.stride / 2};
+        if (x.axis != op.getAlongAttr())
+          return x;
+        if (x.stride == 1)
+          return tile::Digit();
+        return tile::Digit{op.getAngleAxisAttr(), x.count, x.stride / 2};
       });
     };
     origins()[axes.axis(op.getAngleAxis())] = b.div(origins()[row], 2);
@@ -248,7 +294,7 @@ private:
   }
 
   /// Writes the outputs that have an entry for each span, if this chunk is the first of one.
-  void saveAtEdge(ValueRange states) {
+  void saveSpanStates(ValueRange states) {
     int span = problem.work.span;
     for (auto output : kernel.frame.func.getOps<OutputOp>()) {
       if (!BoundTensor(output).isPerSpan())
@@ -256,7 +302,7 @@ private:
       b.when(b.equal(b.rem(origins()[kTime], span), 0), [&] {
         llvm::SaveAndRestore entry(kernel.sequence.span,
                                    b.add(kernel.sequence.span, b.div(origins()[kTime], span)));
-        llvm::SaveAndRestore place(isAtEdge, true);
+        llvm::SaveAndRestore place(isSavingSpanStates, true);
         scoped([&] {
           for (auto [result, tile] : llvm::zip(loop.getFinalStates(), states))
             remember(result, tile);
@@ -266,6 +312,7 @@ private:
     }
   }
 
+  /// A product's left operand: one tile or its two parts, and in f16 the scales of its rows.
   struct Left {
     Code::Values parts;
     RangeScales scales;
@@ -279,12 +326,13 @@ private:
     }
     Value tile = summand(product.left, along == key ? byKey : byToken, along);
     if (!problem.operand.isF16())
-      return {partsOf(tile, false)};
+      return {partsOf(tile, /*isRounded=*/false)};
     RangeScales scales = rangeScales(tile, along);
     return {{scaleRows(tile, scales.narrow)}, scales};
   }
 
-  /// Takes an addend to the size of a product's scaled operands, or with `restore`, a sum back.
+  /// In f16 a product's operands are scaled, so its accumulator is too. With `narrow`, this
+  /// multiplies an addend by the operands' scales. With `restore`, it takes them out of the result.
   Value rescale(Value tile, const Product &product, const Left &left, Value RangeScales::*which) {
     tile = scaleRows(tile, left.scales.*which);
     if (!problem.operand.isF16() || product.axis != kSource)
@@ -304,8 +352,8 @@ private:
     return x.product.axis == kTime ? byKey : byToken;
   }
 
-  /// A warp would only wait for its products, so it writes the last chunk's outputs. Before the
-  /// first chunk, those tokens lie outside the sequence.
+  /// Writes the previous chunk's outputs, unless that has been done. In the first step their tokens
+  /// lie outside the sequence, so the window's bounds drop the stores.
   void writeDeferred() {
     llvm::SaveAndRestore previous(
         origins()[kTime],
@@ -314,19 +362,20 @@ private:
       writeTokens(output, tile);
   }
 
-  /// A product that is ready to be issued, and which of the wave's accumulators it adds to.
+  /// A product that is ready to be issued, and which of the batch's accumulators it adds to.
   struct Ready {
     Multiplication multiplication;
     Left left;
     size_t accumulator = 0;
   };
 
-  /// One group of instructions. It adds the given parts of each left operand into `sums`.
-  void issueParts(ArrayRef<Ready> wave, ArrayRef<size_t> parts, MutableArrayRef<Value> sums) {
+  /// Issues one commit group and waits for it. It adds the products of the given parts of each left
+  /// operand into `sums`. Part 0 is the high part, and part 1 the remainder.
+  void issueParts(ArrayRef<Ready> batch, ArrayRef<size_t> parts, MutableArrayRef<Value> sums) {
     IRMapping packed, fenced;
     llvm::SetVector<Value> operands;
     SmallVector<Code::Values> buffers;
-    for (const auto &[x, left, accumulator] : wave) {
+    for (const auto &[x, left, accumulator] : batch) {
       for (size_t part : parts) {
         if (part >= left.parts.size())
           continue;
@@ -337,7 +386,7 @@ private:
       if (sums[accumulator])
         operands.insert(sums[accumulator]);
     }
-    for (const Ready &x : wave)
+    for (const Ready &x : batch)
       buffers.push_back(llvm::map_to_vector(rightOperand(x.multiplication.product),
                                             [&](Placement place) { return view(place); }));
 
@@ -346,23 +395,27 @@ private:
       ValueRange tiles = operands.getArrayRef();
       fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
     }
-    for (auto [ready, rights] : llvm::zip(wave, buffers)) {
+    for (auto [ready, rights] : llvm::zip(batch, buffers)) {
       const auto &[x, left, accumulator] = ready;
       Value &sum = sums[accumulator];
-      for (size_t part : parts)
-        for (Value right : ArrayRef(rights).take_front(part < left.parts.size() ? 2 - part : 0))
-          sum =
-              b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), chunked.instruction.atom,
-                                  fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
-                                  fenced.lookupOrDefault(sum), x.product.axis == kTime);
+      for (size_t part : parts) {
+        if (part >= left.parts.size())
+          continue;
+        // The high part meets both parts of the right operand, and the remainder only the high one.
+        for (Value right : ArrayRef(rights).take_front(2 - part))
+          sum = b.make<tile::MmaOp>(
+              resultLayout(x).tileOf(b.getF32Type()), chunked.instruction.atom,
+              fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
+              fenced.lookupOrDefault(sum), /*over_rows=*/x.product.axis == kTime);
+      }
     }
     if (!isAsynchronous)
       return;
     tile::CommitOp::create(b);
     if (parts.back() == (problem.hasTwoParts ? 1U : 0U))
       writeDeferred();
-    if (int number = wave.front().multiplication.wave; worksWhileWaiting() && number < lastWave)
-      anticipate(number);
+    if (int number = batch.front().multiplication.batch; worksWhileWaiting() && number < lastBatch)
+      emitWhileWaiting(number);
     llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
                sums.begin());
   }
@@ -372,42 +425,44 @@ private:
       return;
     DenseMap<std::pair<Value, Axis>, Left> known;
     DenseMap<Value, size_t> accumulators;
-    SmallVector<Ready> wave;
+    SmallVector<Ready> batch;
     Code::Values sums;
     for (const Multiplication &x : products) {
       Left &left = known[{x.product.left, x.product.axis == key ? key : kTime}];
       if (left.parts.empty())
         left = leftOperand(x.product);
-      wave.push_back({x, left, x.isChained ? accumulators[x.addend] : sums.size()});
-      accumulators[x.result] = wave.back().accumulator;
+      batch.push_back({x, left, x.isChained ? accumulators[x.addend] : sums.size()});
+      accumulators[x.result] = batch.back().accumulator;
       if (!x.isChained)
         sums.push_back(x.addend ? rescale(emit(x.addend, resultLayout(x)), x.product, left,
                                           &RangeScales::narrow)
                                 : Value());
     }
     if (!problem.hasTwoParts) {
-      issueParts(wave, {0}, sums);
+      issueParts(batch, {0}, sums);
     } else if (!problem.isCrowded() ||
                llvm::none_of(products, [&](auto &x) { return x.product.axis == key; })) {
-      issueParts(wave, {0, 1}, sums);
-    } else { // Both parts of a state would not fit in the registers beside it.
-      issueParts(wave, {0}, sums);
-      issueParts(wave, {1}, sums);
+      issueParts(batch, {0, 1}, sums);
+    } else { // The state and both of its packed parts would not fit in the registers at once.
+      issueParts(batch, {0}, sums);
+      issueParts(batch, {1}, sums);
     }
-    // Of a chain, only the last result is ever asked for.
-    for (const auto &[x, left, accumulator] : wave)
+    // Every product of a chain is recorded with the chain's final sum. That is right only for the
+    // last, but nothing else uses the results of the others.
+    for (const auto &[x, left, accumulator] : batch)
       remember(x.result, rescale(sums[accumulator], x.product, left, &RangeScales::restore));
   }
 
-  /// A transposed tile has a token's elements in different lanes. A trip through shared memory, in
-  /// columns that only this warp uses, gives each lane 16 contiguous bytes.
+  /// Writes a [row, T] tile to an output. In a fragment, one token's rows are spread over lanes,
+  /// which would make narrow stores. So the tile is transposed through shared memory, in columns
+  /// that only this warp uses, and each lane then stores 16 contiguous bytes.
   void writeTokens(OutputOp output, Value tile) {
     Type element = BoundTensor(output).binding.getDtype();
     Value buffer = view(find(buffers.transposed, output.getOperation()));
     tile::StoreOp::create(b, tile, buffer, firstRow);
     tile::SyncOp::create(b);
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
-    int width = 16 / bytesOf(element), tokens = kWarpSize * width / kRowsPerWarp;
+    int width = kWidestAccessBytes / bytesOf(element), tokens = kWarpSize * width / kRowsPerWarp;
     SmallVector<tile::Digit> lanes;
     for (int stride = width; stride < kRowsPerWarp; stride *= 2)
       lanes.push_back({rows, 2, stride});
@@ -427,6 +482,7 @@ private:
     auto sum = value.getDefiningOp<ContractOp>();
     if (auto decay = value.getDefiningOp<chunk::DecayOp>(); decay && axes.of(value).has(row))
       return produceDecay(decay, byToken);
+    // What lacks the row axis has been computed by the prepare role, unless it is a sum along it.
     if (!axes.of(value).has(row) && value.getType().isF32() &&
         !(sum && sum.getAxis() == axes.name(row)))
       return load(find(buffers.vectors, value), {}, layout);
@@ -444,22 +500,25 @@ private:
     return project(has.has(kTime) ? byToken : byKey, has);
   }
   size_t scopeFor(Value value) override {
-    return isAtEdge ? scopes.size() - 1 : problem.isInvariant(value, axes) ? 0 : 1;
+    if (isSavingSpanStates)
+      return scopes.size() - 1;
+    return problem.isInvariant(value, axes) ? kKernelScope : kChunkScope;
   }
 
   chunk::LoopOp loop;
   Value firstRow;
+  /// The tensor-core fragments [row, key] and [row, T].
   LayoutAttr byKey, byToken;
   /// The outputs that are sums over tokens.
   SmallVector<OutputOp> summed;
-  /// Those that are written during the next chunk, and the last chunk's tiles until then.
+  /// The outputs that are written while the next chunk's products run, and their tiles until then.
   SmallVector<OutputOp> deferred;
   Code::Values unwritten;
   SmallVector<Multiplication> multiplications;
-  /// After which wave each value is known.
-  DenseMap<Value, int> waves;
-  int lastWave = 0;
-  bool isAtEdge = false;
+  /// After which batch each value is known.
+  DenseMap<Value, int> batches;
+  int lastBatch = 0;
+  bool isSavingSpanStates = false;
 };
 
 } // namespace

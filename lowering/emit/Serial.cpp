@@ -107,8 +107,8 @@ private:
     }
     origins()[kHead] =
         b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.strip)), schedule.strip);
-    kernel.sequence = frame.piece(kernel.lastBlockIndex());
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.pieces()};
+    kernel.sequence = frame.workItem(kernel.lastBlockIndex());
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.workItems()};
   }
 
   bool isSavedAtEdges(OutputOp output) { return !work.parallel && BoundTensor(output).isPerSpan(); }

@@ -1,5 +1,6 @@
-// A sequence that several launches take in turn, each a slab of its tokens. Vulkan bounds the work
-// of a dispatch that way, and CUDA fills every wave of blocks.
+// A sequence that several launches take in turn, each a *slab* of its tokens. What the loop carries
+// is saved in the workspace between them. Vulkan uses slabs to bound the time of one dispatch. CUDA
+// uses them to stagger blocks, so that every wave is full; see Kernel::savedBytes.
 #include "lowering/emit/TileEmitter.h"
 #include "lowering/plan/Stages.h"
 
@@ -8,8 +9,11 @@ using namespace mlir;
 namespace recurc::emit {
 namespace {
 
-/// Neighbouring threads keep neighbouring runs of a tile's words.
-int runOf(Value tile) { return std::gcd(tile::layoutOf(tile).registerCount(), 4); }
+/// The words that a thread saves in one access. Neighbouring threads save neighbouring runs, so the
+/// accesses coalesce.
+int runOf(Value tile) {
+  return std::gcd(tile::layoutOf(tile).registerCount(), kWidestAccessBytes / kF32Bytes);
+}
 
 } // namespace
 
@@ -31,7 +35,7 @@ Value KernelBuilder::savedWindow(int firstWord, int run) {
 void KernelBuilder::reserveSavedWords() {
   Kernel &made = frame.kernel;
   if (slab) {
-    made.savedBytes = int64_t{4} * savingThreads * savedWords;
+    made.savedBytes = int64_t{kF32Bytes} * savingThreads * savedWords;
   } else if (savedWords != 0) {
     std::vector<Count> shape = made.grid;
     shape.push_back({kSlab, made.slabTokens});
@@ -49,24 +53,29 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
   Value first = b.i32(0), end = steps, isResumed, goesOn, isLast;
   if (kernel.slab) {
     Value next = b.add(kernel.slab, 1), slabs = kernel.frame.size(kSlabCount);
-    isResumed = b.less(first, kernel.slab), goesOn = b.less(next, slabs);
+    isResumed = b.less(first, kernel.slab);
+    goesOn = b.less(next, slabs);
     isLast = b.equal(next, slabs);
+    // An earlier launch may still be writing the states that this one resumes from.
     b.when(b.less(b.i32(1), slabs), [&] { tile::FollowOp::create(b); });
   } else if (kernel.target.vulkan) {
-    int tokens = kernel.frame.kernel.slabTokens = kernel.target.vulkan->slab;
+    int tokens = kernel.target.vulkan->slab;
+    kernel.frame.kernel.slabTokens = tokens;
     first = b.mul(kernel.frame.size(kSlab), tokens / tokensInStep);
     end = b.min(b.add(first, tokens / tokensInStep), steps);
     isResumed = b.bitAnd(b.less(b.i32(0), first), b.less(first, steps));
     goesOn = b.less(end, steps);
+    // A short sequence ends before the last dispatch, and must not be finished again by later ones.
     isLast = b.bitAnd(b.bitOr(b.equal(first, 0), isResumed), b.equal(end, steps));
   } else {
     return scopedLoop(first, end, 1, inits, body);
   }
 
   SmallVector<int> starts;
-  for (Value tile : inits)
-    starts.push_back(
-        std::exchange(kernel.savedWords, kernel.savedWords + tile::layoutOf(tile).registerCount()));
+  for (Value tile : inits) {
+    starts.push_back(kernel.savedWords);
+    kernel.savedWords += tile::layoutOf(tile).registerCount();
+  }
   auto flatType = [&](Value tile) {
     StringAttr word = b.getStringAttr("word");
     int run = runOf(tile), runs = tile::layoutOf(tile).registerCount() / run;
@@ -74,9 +83,10 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
                           {{word, run, 1}, {word, runs, run * kernel.savingThreads}}, {})
         .tileOf(b.getF32Type());
   };
-  // A loop of one turn or none, since a select would hold both tiles at once.
-  Value turns = b.make<arith::ExtUIOp>(b.getI32Type(), isResumed);
-  Code::Values carried = b.loop(b.i32(0), turns, 1, inits, [&](Value, ValueRange) {
+  // If the block resumes, replace the initial tiles by the saved ones. This is a loop of one
+  // iteration or none, because a select would need both tiles in registers at once.
+  Value iterations = b.make<arith::ExtUIOp>(b.getI32Type(), isResumed);
+  Code::Values carried = b.loop(b.i32(0), iterations, 1, inits, [&](Value, ValueRange) {
     Code::Values saved;
     for (auto [init, start] : llvm::zip(inits, starts)) {
       Value flat = b.make<tile::ReadOp>(flatType(init), kernel.savedWindow(start, runOf(init)));
@@ -91,6 +101,7 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
       tile::WriteOp::create(b, flat, kernel.savedWindow(start, runOf(tile)));
     }
   });
+  // Whatever the caller emits next, such as the final states, runs only in the last slab.
   b.setInsertionPointToStart(scf::IfOp::create(b, isLast, /*withElseRegion=*/false).thenBlock());
   return carried;
 }

@@ -182,7 +182,7 @@ public:
   void run() {
     Frame &frame = kernel.frame;
     int span = frame.work.span, channels = schedule.channels * kStreamThreads;
-    frame.kernel.grid = {{frame.func.getHeadAxis().str(), channels}, frame.pieces()};
+    frame.kernel.grid = {{frame.func.getHeadAxis().str(), channels}, frame.workItems()};
     Value strip = kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), channels));
     origins()[kHead] =
         b.add(b.mul(strip, channels), b.mul(kernel.threadIndex(), schedule.channels));

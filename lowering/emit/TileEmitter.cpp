@@ -9,13 +9,13 @@ namespace recurc::emit {
 TileEmitter::TileEmitter(KernelBuilder &kernel)
     : kernel(kernel), b(kernel.b), axes(kernel.axes), scopes(1) {}
 
-Value TileEmitter::remember(Value value, Value tile, int part) {
-  return scopes.back().tiles[{value, tile::layoutOf(tile), part}] = tile;
+Value TileEmitter::remember(Value value, Value tile, int tag) {
+  return scopes.back().tiles[{value, tile::layoutOf(tile), tag}] = tile;
 }
 
-Value TileEmitter::recall(Value value, LayoutAttr layout, int part) {
+Value TileEmitter::recall(Value value, LayoutAttr layout, int tag) {
   for (Scope &scope : llvm::reverse(scopes))
-    if (Value tile = scope.tiles.lookup({value, layout, part}))
+    if (Value tile = scope.tiles.lookup({value, layout, tag}))
       return tile;
   return {};
 }
@@ -84,18 +84,20 @@ Value TileEmitter::fillPadding(Value tile, Axis axis, double filler) {
 }
 
 bool TileEmitter::vanishesOnPadding(Value value, Axis axis) {
-  // Any factor that is not known to be finite there might be infinite or NaN, unless it vanishes.
-  llvm::SetVector<Value> wild;
-  wild.insert(value);
-  for (size_t i = 0; i < wild.size(); ++i) {
-    Operation *op = wild[i].getDefiningOp();
-    if (!isa_and_present<arith::MulFOp, rec::InputOp>(op) || !axes.of(wild[i]).has(axis))
+  // Inputs are read as zero on padding. A product of them is zero there too, unless another factor
+  // is infinite or NaN. So every factor must vanish or be known to be finite, and at least one must
+  // vanish.
+  llvm::SetVector<Value> mustVanish;
+  mustVanish.insert(value);
+  for (size_t i = 0; i < mustVanish.size(); ++i) {
+    Operation *op = mustVanish[i].getDefiningOp();
+    if (!isa_and_present<arith::MulFOp, rec::InputOp>(op) || !axes.of(mustVanish[i]).has(axis))
       return false;
     auto factors = llvm::filter_to_vector(op->getOperands(),
                                           [&](Value x) { return !isFiniteOnPadding(x, axis); });
     if (isa<arith::MulFOp>(op) && factors.empty())
       return false;
-    wild.insert_range(factors);
+    mustVanish.insert_range(factors);
   }
   return true;
 }
@@ -174,10 +176,12 @@ Value TileEmitter::rotate(rec::RotateOp op, LayoutAttr layout) {
                                   op.getAlong());
     return broadcast(b.select(isTurned, tile, splat(rest, spread)), layout);
   };
-  // A wrapped angle has only an absolute accuracy, which the special-function unit keeps.
+  // The fast sine and cosine have a small absolute error only for small angles. An angle that is
+  // wrapped to about 2π is small, and has only an absolute accuracy in any case.
   auto wrap = op.getAngle().getDefiningOp<rec::WrapOp>();
-  auto flags = wrap && wrap.getPeriodAttr().getValueAsDouble() < 7 ? arith::FastMathFlags::afn
-                                                                   : arith::FastMathFlags::none;
+  constexpr double kLargestFastAngle = 7; // just above 2π
+  bool isSmall = wrap && wrap.getPeriodAttr().getValueAsDouble() < kLargestFastAngle;
+  auto flags = isSmall ? arith::FastMathFlags::afn : arith::FastMathFlags::none;
   Value cosine = forEntries(b.make<math::CosOp>(angle, flags), 1);
   Value sine = negateEvenEntries(forEntries(b.make<math::SinOp>(angle, flags), 0), entries);
   Value x = emit(op.getInput(), layout), straight = b.mulf(x, cosine);

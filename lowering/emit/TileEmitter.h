@@ -1,5 +1,9 @@
-// Computes a spec's values as tiles, on demand and in whatever layout the user needs. A schedule
-// derives from this, and supplies the values that it gets in some other way.
+// Computes a stage's values as tiles, on demand, in whatever layout their user asks for. Each kind
+// of kernel derives from this class, and overrides `produce` for the values that it gets in some
+// other way, such as from shared memory.
+//
+// Tiles are cached in a stack of *scopes*, which follow the kernel's loops. A value is emitted in
+// the outermost scope that can compute it, so what does not vary with a loop is hoisted out of it.
 #pragma once
 
 #include "lowering/emit/KernelBuilder.h"
@@ -16,8 +20,8 @@ public:
 protected:
   /// The value, repeated along the axes of the layout that it lacks.
   Value emit(Value value, LayoutAttr layout);
-  /// The layout has no axis that the value lacks. This handles constants, inputs, elementwise ops
-  /// and reductions.
+  /// Computes a value that is not cached, in a layout with no axis that the value lacks. This
+  /// version reads inputs from device memory, and computes other ops from their operands.
   virtual Value produce(Value value, LayoutAttr layout);
   /// A layout that covers these axes, and agrees with every other that the schedule uses for them.
   virtual LayoutAttr layoutFor(AxisSet axes) = 0;
@@ -25,18 +29,21 @@ protected:
   virtual size_t scopeFor(Value value) { return scopes.size() - 1; }
   /// Whether a tile may reach past the end of the axis.
   virtual bool isPadded(Axis axis) = 0;
+  /// Whether the value is known to be finite past the end of the axis, so that zero times it is
+  /// zero.
   virtual bool isFiniteOnPadding(Value value, Axis axis) { return !axes.of(value).has(axis); }
 
-  /// Records a value's tile in the current scope. `part` tells apart several tiles of one value.
-  Value remember(Value value, Value tile, int part = 0);
+  /// Records a value's tile in the current scope. `tag` tells apart several tiles of one value.
+  Value remember(Value value, Value tile, int tag = 0);
   /// Null if it has not been computed.
-  Value recall(Value value, LayoutAttr layout, int part = 0);
+  Value recall(Value value, LayoutAttr layout, int tag = 0);
 
-  /// Runs `body` in a new scope, at the start of a loop's body.
+  /// Emits a loop whose body is a new scope.
   Code::Values scopedLoop(Value from, Code::Operand to, int step, mlir::ValueRange carried,
                           llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
-  /// The loop through a whole sequence. Where a dispatch takes one slab of it, what is carried
-  /// waits in memory for the next, and the rest of the kernel runs only after the last.
+  /// The loop over a whole sequence. Where a launch takes only one slab of it, the carried tiles
+  /// are saved for the next launch, and all that is emitted after the loop runs only in the last
+  /// slab.
   Code::Values loopOverTokens(Value steps, int tokensInStep, mlir::ValueRange inits,
                               llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
   /// Runs `body` in a new scope, in place.
@@ -58,15 +65,19 @@ protected:
   /// The value with zeros past the end of the axis, ready to be summed along it.
   Value summand(Value value, LayoutAttr layout, Axis axis);
   Value reduce(tile::Combiner kind, Value tile, Axis axis);
+  /// The same registers under another layout. No data moves.
   Value renamed(Value tile, llvm::ArrayRef<tile::Digit> registers,
                 llvm::ArrayRef<tile::Digit> threads);
   /// Each thread's sum of the elements that it holds. The layout has no threads.
   Value sumOwn(Value tile, Axis axis);
-  /// A running sum over tokens keeps one register for all of a thread's tokens in a tile.
+  /// The layout of a running sum over the tokens of tiles in `layout`. Each thread adds its own
+  /// tokens into one register, by addOwnTokens, and threads are combined only once, after the loop.
   LayoutAttr summingLayout(LayoutAttr layout);
   Value addOwnTokens(Value sum, Value tile);
-  /// Lanes share the totals out, which takes fewer exchanges.
+  /// A reduce-scatter: the lanes along the axis each end up with a part of the totals, which takes
+  /// fewer shuffles than giving every lane all of them.
   Value scatteredSum(Value tile, Axis axis);
+  /// lhs · rhs before it is summed, with zeros on padding.
   Value termsOf(rec::ContractOp sum, LayoutAttr layout);
   /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);

@@ -6,7 +6,7 @@
 
 namespace recurc::emit {
 
-/// A piece is a tile that one thread holds.
+/// On a GPU, a piece of kernel/Total.h is a tile that lies wholly in one thread.
 class TilePieces : public Pieces {
 public:
   explicit TilePieces(Code &b) : b(b), axis(b.getStringAttr("piece")) {}
@@ -28,7 +28,7 @@ private:
     Value zero = b.i64(0), origin = b.i32(0), size = b.i32(width), stride = b.i64(1);
     return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), stored), address, zero,
                                   b.getArrayAttr(axis), origin, size, stride, axis.getValue(),
-                                  std::max(alignment / bytesOf(stored), 1), false);
+                                  std::max(alignment / bytesOf(stored), 1), /*ragged=*/false);
   }
 
   Code &b;

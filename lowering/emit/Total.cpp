@@ -1,3 +1,4 @@
+// The GPU kernel of a `rec.total`: each thread sums one piece of the output.
 #include "lowering/emit/Kernels.h"
 #include "lowering/emit/TilePieces.h"
 

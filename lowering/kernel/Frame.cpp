@@ -5,6 +5,23 @@
 using namespace mlir;
 
 namespace recurc {
+namespace {
+
+/// The sequence's entry along the tensor's axis B.
+Value batchEntry(const BoundTensor &tensor, const Sequence &sequence) {
+  if (tensor.dim(kTimeAxis))
+    return sequence.batch;
+  if (tensor.isPerSpan())
+    return sequence.span;
+  bool isPooled = static_cast<bool>(sequence.isLive);
+  if (isPooled && isInitialState(tensor.name))
+    return sequence.readSlot;
+  if (isPooled && isFinalState(tensor.name))
+    return sequence.writeSlot;
+  return sequence.index;
+}
+
+} // namespace
 
 Value Frame::argument(const Argument &argument) {
   auto position =
@@ -36,7 +53,7 @@ std::string Frame::storedAxis(const BoundTensor &tensor, rec::Axis axis) const {
       if (cast<rec::DimAttr>(sides[side]).getAxis() == name)
         return cast<rec::DimAttr>(sides[1 - side]).getAxis().str();
   }
-  // The spans or segments that a loop steps along are the batch of the stages that wrote them.
+  // A loop over spans or segments calls them T, but the stages that wrote them had them along B.
   rec::DimAttr time = tensor.dim(kTimeAxis);
   if (axis == rec::kTime && (work.overSegments || time.getBlock() != 0))
     return kBatchAxis;
@@ -83,7 +100,8 @@ Sequence Frame::tokensOf(Value index) {
   Value batch = whole, start = b.i32(0), length = size(kTimeAxis);
   if (func.getPacked()) {
     Value next = isSegmented() ? b.min(b.add(whole, 1), size(kWholeCount)) : b.add(whole, 1);
-    batch = b.i32(0), start = sequenceStart(whole);
+    batch = b.i32(0);
+    start = sequenceStart(whole);
     length = b.max(b.sub(sequenceStart(next), start), 0);
   }
   if (!isSegmented())
@@ -103,7 +121,7 @@ Sequence Frame::wholeSequence(Value index) {
 Sequence Frame::sequence(Value index) {
   Sequence found = wholeSequence(index);
   if (indexType(kCheckpointSlots))
-    takeLeg(found, rowOf(index));
+    narrowToCheckpoints(found, rowOf(index));
   return found;
 }
 
@@ -118,9 +136,11 @@ Value Frame::firstSpan(Value index, int tokens) {
 Sequence Frame::sequenceOfSpan(Value span, int tokens) {
   if (!func.getPacked())
     return sequence(b.div(span, firstSpan(b.i32(1), tokens)));
-  // A binary search, from the highest bit that an index can have.
+  // A binary search for the last sequence whose first span is at most `span`. It tries one bit of
+  // the index at a time, from the highest that `count` has.
   Value count = size(kSequenceCount);
-  Value skipped = b.make<LLVM::CountLeadingZerosOp>(b.getI32Type(), count, false);
+  Value skipped =
+      b.make<LLVM::CountLeadingZerosOp>(b.getI32Type(), count, /*is_zero_poison=*/false);
   return sequence(b.loop(skipped, 32, 1, b.i32(0), [&](Value bit, ValueRange found) {
     Value tried =
         b.min(b.add(found[0], b.shiftLeft(b.i32(1), b.sub(b.i32(31), bit))), b.sub(count, 1));
@@ -128,11 +148,11 @@ Sequence Frame::sequenceOfSpan(Value span, int tokens) {
   })[0]);
 }
 
-Count Frame::pieces() const {
+Count Frame::workItems() const {
   return work.parallel ? Count{kSpanCount, work.span} : Count{nameOfSize(kSequenceCount)};
 }
 
-Sequence Frame::piece(Value index) {
+Sequence Frame::workItem(Value index) {
   Sequence found = work.parallel ? sequenceOfSpan(index, work.span) : sequence(index);
   if (work.span != 0)
     found.span = firstSpan(found.index, work.span);
@@ -142,6 +162,8 @@ Sequence Frame::piece(Value index) {
   }
   if (!work.parallel)
     return found;
+  // The count of packed spans is an upper bound, so a span may lie outside its sequence. It is then
+  // empty.
   Value skipped = b.mul(b.sub(index, found.span), work.span);
   Value length = b.min(b.sub(found.length, skipped), work.span);
   found.start = b.add(found.start, skipped);
@@ -151,11 +173,13 @@ Sequence Frame::piece(Value index) {
 }
 
 Value Frame::pickToken(rec::Pick pick, const Sequence &sequence, Value current) {
-  Value anchor =
-      pick.anchor == rec::Anchor::First ? b.i32(0)
-      : pick.anchor == rec::Anchor::Last
-          ? b.sub(sequence.wholeLength, 1)
-          : b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
+  Value anchor;
+  if (pick.anchor == rec::Anchor::First)
+    anchor = b.i32(0);
+  else if (pick.anchor == rec::Anchor::Last)
+    anchor = b.sub(sequence.wholeLength, 1);
+  else
+    anchor = b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
   return b.add(anchor, pick.distance);
 }
 
@@ -174,12 +198,7 @@ Value Frame::offset(const BoundTensor &tensor, const Sequence &sequence, Value h
     Value step = stride(tensor, axis);
     total = b.add(total, b.mul(b.widen(index), step));
   };
-  bool isPooled = static_cast<bool>(sequence.isLive);
-  advance(rec::kBatch, tensor.dim(kTimeAxis)                     ? sequence.batch
-                       : tensor.isPerSpan()                      ? sequence.span
-                       : isPooled && isInitialState(tensor.name) ? sequence.readSlot
-                       : isPooled && isFinalState(tensor.name)   ? sequence.writeSlot
-                                                                 : sequence.index);
+  advance(rec::kBatch, batchEntry(tensor, sequence));
   advance(rec::kTime, tensor.token() == rec::Pick() ? sequence.start : sequence.wholeStart);
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
     if (dim.getPick().isFixed() && dim.getAxis() != kTimeAxis)

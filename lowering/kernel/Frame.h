@@ -1,4 +1,6 @@
-// How a kernel finds its data. It gains a parameter for each address, stride or size that it uses.
+// How a kernel finds its data, on the CPU and on a GPU: its arguments, its sequence's tokens, and
+// its offsets in tensors. The kernel gains a parameter for each address, stride or size when it
+// first uses it, so parameters come in the order of first use.
 #pragma once
 
 #include "dialect/contract/Plan.h"
@@ -9,14 +11,21 @@
 
 namespace recurc {
 
-/// The tokens of one sequence. Each field is an i32.
+inline constexpr int kF32Bytes = 4;
+/// The most that a GPU thread loads or stores in one instruction.
+inline constexpr int kWidestAccessBytes = 16;
+
+/// The tokens of one sequence or work item. Each field is an i32 unless it says otherwise.
 struct Sequence {
+  /// The sequence's number, its entry along B in tensors with tokens (0 if they are packed), and
+  /// its range along T.
   mlir::Value index, batch, start, length;
   /// The entry to use of a tensor that has one for each span.
   mlir::Value span;
-  /// Those of the whole sequence, where this is a piece of it.
+  /// The start and length of the whole sequence, where this is one span of it.
   mlir::Value wholeStart = start, wholeLength = length;
-  /// With a pool: where its states lie, and an i1 that is false if it is to be left out.
+  /// With a pool: the state slots of its initial and final state, and an i1 that is false if the
+  /// kernel is to skip it. Otherwise they are null.
   mlir::Value readSlot, writeSlot, isLive;
 };
 
@@ -38,7 +47,7 @@ public:
 
   /// Entry `index` of `cu_seqlens`, clamped so that a wrong one reaches nothing out of bounds.
   mlir::Value sequenceStart(mlir::Value index);
-  /// Its last entry.
+  /// The last entry of `cu_seqlens`, clamped likewise.
   mlir::Value packedEnd() {
     return sequenceStart(size(isSegmented() ? kWholeCount : kSequenceCount));
   }
@@ -46,6 +55,8 @@ public:
   [[nodiscard]] bool isSegmented() const { return func->hasAttr(plan::kSegmentsAttribute); }
   /// Whether a sequence may start at any token, and end before its tensors do.
   [[nodiscard]] bool isRagged();
+  /// The sequence with this number. With checkpoints, only the tokens between the two that this run
+  /// of the plan lies between; see kLeg.
   Sequence sequence(mlir::Value index);
   /// The same, without narrowing it to the tokens between two checkpoints.
   Sequence wholeSequence(mlir::Value index);
@@ -53,39 +64,44 @@ public:
   Sequence sequenceOfSpan(mlir::Value span, int tokens);
   /// The number of a sequence's first span. The index may be the count of sequences.
   mlir::Value firstSpan(mlir::Value index, int tokens);
-  /// What the stage's blocks divide among them: sequences, or else spans.
-  [[nodiscard]] Count pieces() const;
-  /// One of those. For a sequence, `span` is its first.
-  Sequence piece(mlir::Value index);
-  /// A token's number in its whole sequence. `current` is counted in the piece, and null is zero.
+  /// The number of *work items* that the stage's blocks divide among them. An item is a span in a
+  /// parallel stage, and otherwise a sequence.
+  [[nodiscard]] Count workItems() const;
+  /// The work item with this number. If it is a sequence, `span` is its first span.
+  Sequence workItem(mlir::Value index);
+  /// The picked token's number in its whole sequence. `current` counts from the start of the work
+  /// item, and null stands for zero.
   mlir::Value pickToken(rec::Pick pick, const Sequence &sequence, mlir::Value current);
   /// The entry of the tensor's head axis that a head, or its strip, uses.
   mlir::Value headEntry(const BoundTensor &tensor, mlir::Value head);
-  /// The i64 offset of the sequence's first token, at a head unless that is null, and at the
-  /// features that the tensor picks. If it picks tokens, that is the whole sequence's first.
+  /// The i64 offset in elements of the sequence's first token, at `head` unless that is null, and
+  /// at any fixed entries that the tensor picks. If the tensor picks a token, the offset is that of
+  /// the whole sequence's first token, from which pickToken counts.
   mlir::Value offset(const BoundTensor &tensor, const Sequence &sequence, mlir::Value head);
 
-  /// Makes all that was emitted since the sequence was found depend on its being live.
+  /// Moves all that has been emitted after `sequence.isLive` into an `scf.if` on it.
   void skipUnlessLive(const Sequence &sequence);
 
   /// Entry `index` of `cu_seqlens` as it is, an i64.
   mlir::Value loadOffset(mlir::Value index);
   /// Null if the call has no such integer tensor.
   mlir::Type indexType(llvm::StringRef tensor);
-  /// An i64. A vector has no column.
+  /// An entry of an index tensor, as an i64. For a vector, `column` is null.
   mlir::Value loadIndex(llvm::StringRef tensor, mlir::Value row, mlir::Value column = {});
-  /// An i32, which is negative for padding and for what lies outside the pool.
+  /// A state slot from an index tensor, as an i32. It is −1 for padding and if it is outside the
+  /// pool.
   mlir::Value loadSlot(llvm::StringRef tensor, mlir::Value row, mlir::Value column = {});
   /// An i1: whether the launch updates its states in place, as kInPlace says.
   mlir::Value isInPlace();
-  /// Whether a sequence's final state has a slot of its own, or else replaces its last checkpoint.
+  /// Whether the final state goes to `writeSlot`. Otherwise it overwrites the last checkpoint.
   bool hasFinalSlot();
   /// How many columns of checkpoints a whole sequence has tokens for.
   mlir::Value reachedCheckpoints(const Sequence &sequence);
-  /// Where the state lies after the first `columns` checkpoints, of which some may be padding.
+  /// The state slot that holds a sequence's state after so many tokens.
   struct Checkpoint {
     mlir::Value tokens, slot;
   };
+  /// The last of the first `columns` checkpoints that is not padding, or else the initial state.
   Checkpoint lastCheckpoint(const Sequence &sequence, mlir::Value row, mlir::Value columns);
 
   rec::FuncOp func;
@@ -106,7 +122,7 @@ private:
   Sequence tokensOf(mlir::Value index);
   void findSlots(Sequence &sequence, mlir::Value row);
   /// Narrows the sequence to the tokens between two checkpoints.
-  void takeLeg(Sequence &sequence, mlir::Value row);
+  void narrowToCheckpoints(Sequence &sequence, mlir::Value row);
 
   Code &b;
   Declare declare;

@@ -1,4 +1,5 @@
-// How a kernel finds a sequence's states in the caller's pool.
+// How a kernel finds a sequence's state slots in the caller's pool. dialect/contract/Indices.h
+// describes the index tensors.
 #include "dialect/contract/Indices.h"
 #include "lowering/kernel/Frame.h"
 
@@ -79,22 +80,27 @@ Frame::Checkpoint Frame::lastCheckpoint(const Sequence &sequence, Value row, Val
   return {last[0], last[1]};
 }
 
-void Frame::takeLeg(Sequence &sequence, Value row) {
-  Value every = size(kCheckpointTokens), leg = size(kLeg), count = size(kCheckpointCount);
+void Frame::narrowToCheckpoints(Sequence &sequence, Value row) {
+  Value every = size(kCheckpointTokens), run = size(kLeg), count = size(kCheckpointCount);
   Value reached = reachedCheckpoints(sequence);
-  // A leg starts from the last checkpoint that was written.
-  Checkpoint last = lastCheckpoint(sequence, row, b.min(leg, reached));
-  Value isLast = b.equal(leg, count);
-  Value own = loadSlot(kCheckpointSlots, row, b.min(leg, b.sub(count, 1)));
-  Value end = b.select(isLast, sequence.length, b.mul(b.add(leg, 1), every));
+  // Run c of the plan goes from the last checkpoint that was written to checkpoint c, and the last
+  // run goes on to the end of the sequence.
+  Checkpoint last = lastCheckpoint(sequence, row, b.min(run, reached));
+  Value isLast = b.equal(run, count);
+  Value own = loadSlot(kCheckpointSlots, row, b.min(run, b.sub(count, 1)));
+  Value end = b.select(isLast, sequence.length, b.mul(b.add(run, 1), every));
   sequence.readSlot = last.slot;
   sequence.writeSlot = b.select(isLast, hasFinalSlot() ? sequence.writeSlot : last.slot, own);
-  sequence.start = sequence.wholeStart = b.add(sequence.start, last.tokens);
-  sequence.length = sequence.wholeLength = b.sub(end, last.tokens);
+  sequence.start = b.add(sequence.start, last.tokens);
+  sequence.length = b.sub(end, last.tokens);
+  sequence.wholeStart = sequence.start;
+  sequence.wholeLength = sequence.length;
 
+  // The last run has work if tokens remain, or if the state must move to another slot. Any other
+  // has work if its checkpoint is not padding, and the sequence is long enough to reach it.
   Value moves = b.less(b.i32(0), b.bitXor(sequence.readSlot, sequence.writeSlot));
   Value changes = b.bitOr(moves, b.less(last.tokens, end));
-  Value isWanted = b.atLeast(own, 0), isReached = b.bitAnd(isWanted, b.less(leg, reached));
+  Value isWanted = b.atLeast(own, 0), isReached = b.bitAnd(isWanted, b.less(run, reached));
   sequence.isLive = b.bitAnd(sequence.isLive, b.select(isLast, changes, isReached));
 }
 

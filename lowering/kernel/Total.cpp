@@ -9,7 +9,10 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-constexpr int kWidestPiece = 8, kLoadsAtOnce = 16;
+/// In elements: one 16-byte store of a 16-bit output.
+constexpr int kWidestPiece = 8;
+/// The loads that a thread keeps in flight while it sums over spans. A power of two.
+constexpr int kLoadsAtOnce = 16;
 
 class TotalEmitter {
 public:
@@ -19,10 +22,12 @@ public:
     if (has.features().empty())
       return;
     last = has.list().back();
-    // A sum over many spans has few outputs, and needs every thread that it can get.
+    // Only outputs with T take wide pieces. The others have few elements, each a sum over many
+    // spans, so they need a thread for every element.
     if (has.has(kTime) && output.binding.getUnitAxis() == axes.name(last))
-      width = static_cast<int>(std::gcd(
-          std::min(kWidestPiece, 16 / bytesOf(output.binding.getDtype())), axes.size(last)));
+      width = static_cast<int>(
+          std::gcd(std::min(kWidestPiece, kWidestAccessBytes / bytesOf(output.binding.getDtype())),
+                   axes.size(last)));
   }
 
   void run(Value index, int workers) {
@@ -37,9 +42,7 @@ public:
         kernel.gridMultiplier *= count;
         counts.emplace_back(axis, b.i64(count));
       } else {
-        kernel.grid.push_back({axis == kBatch ? has.has(kTime) ? kRowCount : kSequenceCount
-                               : axis == kHead && !output.group.empty() ? output.group
-                                                                        : axes.name(axis).str()});
+        kernel.grid.push_back({nameOfSize(axis)});
         counts.emplace_back(axis, b.widen(frame.size(kernel.grid.back().size)));
       }
       total = b.mul(total, counts.back().second);
@@ -61,15 +64,29 @@ public:
   }
 
 private:
+  /// The runtime's name for the output's size along B, T or the heads.
+  std::string nameOfSize(Axis axis) {
+    if (axis == kBatch)
+      return has.has(kTime) ? kRowCount : kSequenceCount;
+    if (axis == kHead && !output.group.empty())
+      return output.group;
+    return axes.name(axis).str();
+  }
+
   Value address(const BoundTensor &tensor, Value batch, Value head) {
     Value offset = b.i64(0);
     for (auto dim : tensor.dims.getAsRange<DimAttr>()) {
       Axis axis = axes.axis(dim.getAxis());
-      offset = b.add(offset, b.mul(axis == kBatch            ? batch
-                                   : axis == kHead           ? head
-                                   : dim.getPick().isFixed() ? b.i64(dim.getPick().distance)
-                                                             : position[axis],
-                                   frame.stride(tensor, axis)));
+      Value index;
+      if (axis == kBatch)
+        index = batch;
+      else if (axis == kHead)
+        index = head;
+      else if (dim.getPick().isFixed())
+        index = b.i64(dim.getPick().distance);
+      else
+        index = position[axis];
+      offset = b.add(offset, b.mul(index, frame.stride(tensor, axis)));
     }
     return b.element(frame.pointer(tensor), tensor.binding.getDtype(), offset);
   }
@@ -84,6 +101,7 @@ private:
     return {b.widen(frame.firstSpan(first, span)), b.widen(frame.firstSpan(end, span))};
   }
 
+  /// The entries along the heads that it sums. A part may have one for each strip.
   std::pair<Value, Value> headRange(const BoundTensor &part) {
     Value heads = b.widen(frame.headCount());
     int strip = std::max(part.dim(axes.name(kHead)).getBlock(), 1);
@@ -108,7 +126,7 @@ private:
             Code::Values loaded;
             for (int i = 0; i < step; ++i)
               loaded.push_back(pieces.load(address(part, b.add(batch, i), head), element, width,
-                                           std::min(16, width * bytesOf(element))));
+                                           std::min(kWidestAccessBytes, width * bytesOf(element))));
             Value total = inner[0];
             for (Value x : loaded)
               total = b.addf(total, x);
@@ -116,7 +134,8 @@ private:
           });
         });
       };
-      // Few threads sum many spans, so each has to keep several loads in flight.
+      // Without T there are few threads, and only many loads in flight can hide their latency. So
+      // the loop is unrolled, and a second loop takes the remainder.
       Value rest = batches.first;
       if (!has.has(kTime)) {
         rest = b.add(rest, b.bitAnd(b.sub(batches.second, rest), -kLoadsAtOnce));
@@ -135,6 +154,7 @@ private:
   Pieces &pieces;
   BoundTensor output;
   AxisSet has;
+  /// The axis along which a piece lies, and its elements.
   Axis last = -1;
   int width = 1;
   std::array<Value, kFirstFeature + kMaxFeatures> position;

@@ -1,11 +1,12 @@
-// The scalar code of a `rec.total`, which the CPU and the GPU share.
+// The code of a `rec.total`, which the CPU and the GPU share. The output is cut into *pieces* of a
+// few neighbouring elements, and one thread adds up all the parts of a piece.
 #pragma once
 
 #include "lowering/kernel/Frame.h"
 
 namespace recurc {
 
-/// How a back end holds a few neighbouring elements. Alignments are in bytes.
+/// How a back end holds a piece of `width` elements in registers. Alignments are in bytes.
 class Pieces {
 public:
   virtual ~Pieces() = default;

@@ -11,7 +11,8 @@ namespace {
 /// The state of 256 keys takes half of a thread's registers.
 constexpr int kMostKeys = 256;
 
-/// A sum along the rows that goes straight to an output with an entry for each warp.
+/// Whether the op is a sum along the rows that goes straight to an output with an entry for each
+/// warp. Each warp then sums only its own rows, and a later stage adds the entries up.
 bool isPartialSum(Operation *op, const plan::Work &work) {
   if (!isa<ContractOp>(op) || op->getAttr("axis") != work.rows)
     return false;
@@ -37,7 +38,7 @@ AxisSet sidesOf(chunk::LoopOp loop, AxisAnalysis &axes) {
   return sides.size() == 2 && areAlike ? sides : AxisSet();
 }
 
-/// Warps divide the axis that nothing sums over.
+/// The row axis is the one that nothing sums over, since warps divide it.
 std::variant<Axis, Obstacle> findRowAxis(FuncOp func) {
   auto loop = cast<chunk::LoopOp>(findRecurrence(func));
   plan::Work work = plan::Work::of(func);
@@ -60,7 +61,7 @@ std::variant<Axis, Obstacle> findRowAxis(FuncOp func) {
       return refusal(loop, "cannot sum along " + work.rows.getValue() + ", which its warps split");
     return axes.axis(work.rows);
   }
-  // With no sum to tell, the keys are the axis that a decay varies along, if one does.
+  // If neither axis is summed over, prefer a row axis along which no decay varies.
   Axis row = (sides - summed).list().back();
   auto variesAlongRows = [&](chunk::DecayOp decay) { return axes.of(decay).has(row); };
   if (summed.empty() && llvm::any_of(loop.getOps<chunk::DecayOp>(), variesAlongRows))
@@ -93,11 +94,11 @@ Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
   Padding found = Padding::Unknown;
   if (!axes.of(value).has(kTime))
     found = Padding::Finite;
-  else if (axes.of(value).features().empty()) // vectors are stored with zeros
+  else if (axes.of(value).features().empty()) // the prepare role pads its vectors with zeros
     found = Padding::Zero;
   else if (isa<InputOp>(op))
     found = BoundTensor(op).token() == Pick() ? Padding::Zero : Padding::Unknown;
-  else if (std::optional<Product> product = productOf(op, axes)) // and so are matrices
+  else if (std::optional<Product> product = productOf(op, axes)) // and its matrices too
     found = product->axis == kSource ? Padding::Zero : paddingOf(product->right, axes);
   else if (isa<chunk::DecayOp>(op))
     found = Padding::Finite;

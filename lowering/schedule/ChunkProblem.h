@@ -1,6 +1,7 @@
-// What a `chunk.loop` is to the GPU: states [key, row] that are carried transposed, as
-// accumulators, and products that each have the row axis on the left and a tile without it on the
-// right.
+// A `chunk.loop` as a GPU sees it. Its states are matrices over two axes: the *key* axis, which
+// reads of the state sum over, and the *row* axis, which warps divide among them. They are carried
+// transposed, [row, key], as tensor-core accumulators. Every product of the scan has a tile with
+// the row axis on the left, and a tile without it on the right.
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
@@ -37,13 +38,14 @@ struct ChunkProblem {
   /// Sets `epilogue`, and returns whether the loop has one that a kernel can take.
   bool findEpilogue();
 
-  /// Empty for an op that is not one.
+  /// The op as a product of the scan, or empty if it is not one.
   std::optional<Product> productOf(mlir::Operation *op, rec::AxisAnalysis &axes) const;
   /// Whether the value is the same for every chunk.
   bool isInvariant(mlir::Value value, rec::AxisAnalysis &axes) const;
   /// Whether the value is an input along T and `axis` that tensor cores can take as it is stored.
   bool isStoredOperand(mlir::Value value, rec::Axis axis, rec::AxisAnalysis &axes) const;
-  /// It counts a state as finite: where one is not, its row is lost in any case.
+  /// What the value holds past the sequence's end. States count as finite here: if one is not, that
+  /// row's results are already infinite or NaN, and padding cannot make them worse.
   Padding paddingOf(mlir::Value value, rec::AxisAnalysis &axes) const;
 
   mutable rec::FuncOp func;
@@ -52,12 +54,15 @@ struct ChunkProblem {
   /// The axis of the state that reads sum over, the axis that warps divide, and their sizes.
   rec::Axis key = 0, row = 0;
   int keys = 0, rows = 0;
+  /// The tokens in a chunk.
   int chunk = 0;
 
   /// The fields of `#plan.precision`.
   mlir::Type operand;
   bool hasTwoParts = false, allowsTf32 = false;
 
+  /// The number of `chunk.pair` ops, whether there is a `chunk.inverse`, and whether a decay varies
+  /// along the rows.
   int pairs = 0;
   bool hasInverse = false, decaysRows = false;
   /// Whether it has elementwise work on [T, key] tiles, such as a decay for each key. That is most
@@ -71,18 +76,18 @@ struct ChunkProblem {
   [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const {
     return *target.instructionFor(operand, allowsTf32);
   }
-  /// Whether every block takes all T tokens.
+  /// Whether all sequences are known to have T tokens, so that all blocks take equally long.
   [[nodiscard]] bool hasEqualSequences() const;
-  /// A thread holds half a register of the state for each key. Past 64 registers, a block has room
-  /// for only two warpgroups.
+  /// A warp's 16 rows of the state take keys / 2 registers in each thread. With more than 64 of
+  /// those, threads need so many registers that a block has room for only two warpgroups.
   [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
-  /// Whether the state and its two parts leave few registers for anything else.
+  /// Whether the f32 state and its two bf16 parts leave few registers for anything else.
   [[nodiscard]] bool isCrowded() const { return hasTwoParts && paddedKeys() > 64; }
-  /// Whether a chunk takes little preparation, so that longer ones pay.
+  /// Whether a chunk takes little preparation, so that longer chunks are worth their larger pairs.
   [[nodiscard]] bool isLight() const {
     return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;
   }
-  /// Tiles are cut along the key axis into whole panels.
+  /// The key axis is padded to one panel of 16, or else to a multiple of 32.
   [[nodiscard]] int paddedKeys() const {
     return static_cast<int>(llvm::alignTo(keys, keys <= 16 ? 16 : 32));
   }

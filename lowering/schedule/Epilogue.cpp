@@ -49,15 +49,19 @@ std::optional<Epilogue> Epilogue::find(FuncOp func, Axis row) {
     }
     found.values.insert(result);
     fits &= isAlongRows && (isSum || isLocal);
-    for (Value operand : op->getOperands())
-      if (!found.values.contains(operand) && !fromInputs.contains(operand))
-        fits &= operand.getType().isF32(), found.passed.insert(operand);
+    for (Value operand : op->getOperands()) {
+      if (found.values.contains(operand) || fromInputs.contains(operand))
+        continue;
+      fits &= operand.getType().isF32();
+      found.passed.insert(operand);
+    }
   });
   return fits && !found.values.empty() ? std::optional(found) : std::nullopt;
 }
 
 OwningOpRef<FuncOp> joinNextStage(plan::StageOp stage, FuncOp chunked) {
-  // The workspace is laid out for two launches, so no buffer may be written a launch early.
+  // The next stage may write only the caller's tensors. Buffers share the workspace by their
+  // lifetimes, so one that was written a launch early could overwrite another that is still live.
   auto isFinalByToken = [](OutputOp x) {
     return !x.getName().starts_with("~") && BoundTensor(x).dim(kTimeAxis);
   };
@@ -83,7 +87,7 @@ OwningOpRef<FuncOp> joinNextStage(plan::StageOp stage, FuncOp chunked) {
       output.erase();
   }
 
-  // The step is copied to after the loop, from where normalizing moves it in.
+  // The next stage's ops are appended after the loop, and `normalize` then moves them into it.
   OpBuilder b = OpBuilder::atBlockEnd(joined->getBody());
   next.getBody()->walk([&](Operation *op) {
     if (auto scan = dyn_cast<ScanOp>(op))

@@ -1,5 +1,7 @@
-// What follows a sum along a state's rows, such as a norm of the output. It has a stage of its own,
-// since warps split the rows. But a block that has them all can pass them through shared memory.
+// An *epilogue* is a sum along a state's rows and what follows from it, such as a norm of the
+// output over V. It normally needs a stage of its own, since the rows are divided among warps and
+// blocks. But a block that has all the rows can exchange them through shared memory, and save that
+// launch.
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
@@ -16,7 +18,8 @@ struct Epilogue {
 
   /// The sums, and all that depends on them.
   llvm::DenseSet<mlir::Value> values;
-  /// What those need of the scan. The rest follows from inputs, element by element.
+  /// The operands of those that the scan must leave in shared memory. The epilogue computes its
+  /// other operands itself, element by element from inputs.
   llvm::SetVector<mlir::Value> passed;
 };
 

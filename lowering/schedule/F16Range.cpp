@@ -4,7 +4,8 @@
 //     pair(r, w)[i, j] = s_r[i] · pair(r / s_r, w / s_w)[i, j] · s_w[j]
 //     Σ_k x[i, k] S[k, v] = s[i] · Σ_k (x[i, k] / s[i]) S[k, v]
 //     Σ_j x[j, k] u[j, v] = Σ_j (x[j, k] / s[j]) · (s[j] u[j, v])
-// This serves the operands with the key axis. The roles scale the others, in Role::rangeScales.
+// This pass scales the operands that have the key axis. The scan's left operands and the matrices
+// between tokens are scaled as the kernel is emitted, by Role::rangeScales.
 #include "lowering/rec/Rewrites.h"
 #include "lowering/schedule/ChunkProblem.h"
 #include "lowering/schedule/Passes.h"
@@ -18,9 +19,10 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-/// It leaves a factor of 1,000 for decays that grow within a chunk, and more for those that shrink.
+/// What each token's largest entry is scaled to. Decays are applied afterwards, so this leaves them
+/// room to grow by a factor of 1,000 within a chunk, and to shrink by far more.
 constexpr double kLargestEntry = 64;
-/// For an operand of zeros, whose scale must still have a finite reciprocal.
+/// A floor on the largest entry, so that an operand of zeros gets a scale with a finite reciprocal.
 constexpr double kLeastMagnitude = 0x1p-100;
 
 /// operand = scale · narrow. A null scale means that the operand stays as it is.
@@ -29,7 +31,8 @@ struct Scaled {
 };
 
 Scaled scaled(Value operand, Axis key, Algebra &b) {
-  // Decays stay outermost, where the prepare role shares their products with the pairs.
+  // For x · decay, scale x and keep the decay as the last factor. The prepare role looks for that
+  // form, to reuse what it has computed for the pairs.
   if (auto product = operand.getDefiningOp<arith::MulFOp>()) {
     for (unsigned side : {0, 1}) {
       Value decay = product->getOperand(side);

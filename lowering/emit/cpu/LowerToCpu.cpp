@@ -46,7 +46,7 @@ public:
   void emit() {
     orderAxes();
     Value block = entry.getArgument(1), strips = b.ceilDiv(b.widen(frame.headCount()), strip);
-    sequence = frame.piece(b.narrow(b.div(block, strips)));
+    sequence = frame.workItem(b.narrow(b.div(block, strips)));
     head = b.narrow(b.mul(b.rem(block, strips), strip));
     if (strip > 1)
       arrays.setCount(kHead, b.widen(b.min(b.sub(frame.headCount(), head), strip)));
@@ -68,7 +68,7 @@ public:
     else
       run(after);
     frame.skipUnlessLive(sequence);
-    frame.kernel.grid = {frame.pieces(), {frame.func.getHeadAxis().str(), strip}};
+    frame.kernel.grid = {frame.workItems(), {frame.func.getHeadAxis().str(), strip}};
     frame.kernel.sharedBytes = arrays.bytes();
   }
 
