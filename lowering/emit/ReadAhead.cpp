@@ -6,12 +6,13 @@ using namespace mlir;
 
 namespace recurc::emit {
 
-Value ReadAhead::offsetOf(Halves halves, Value turn) {
+Value ReadAhead::offsetOf(Halves halves, Value iteration) {
   Code &b = kernel.b;
-  return b.add(b.mul(b.bitAnd(turn, 1), halves.bytes), halves.offset);
+  return b.add(b.mul(b.bitAnd(iteration, 1), halves.bytes), halves.offset);
 }
 
-Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value turn) {
+Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value iteration) {
+  // `cp.async` copies 4, 8 or 16 bytes, to an address that is aligned likewise.
   constexpr int kLeastRunBytes = 4, kAlignment = 16;
   auto window =
       kernel.window(BoundTensor(input.getDefiningOp()), origins).getDefiningOp<tile::WindowOp>();
@@ -27,13 +28,13 @@ Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins,
     used = halves.offset + 2 * halves.bytes;
   }
   return kernel.b.make<tile::ReceiveOp>(layout.tileOf(kernel.b.getF32Type()), window,
-                                        offsetOf(copies[{input, layout}], turn));
+                                        offsetOf(copies[{input, layout}], iteration));
 }
 
-void ReadAhead::request(const Origins &origins, Value turn) {
+void ReadAhead::request(const Origins &origins, Value iteration) {
   for (auto [tile, halves] : copies) {
     Value window = kernel.window(BoundTensor(tile.first.getDefiningOp()), origins);
-    tile::RequestOp::create(kernel.b, window, tile.second, offsetOf(halves, turn));
+    tile::RequestOp::create(kernel.b, window, tile.second, offsetOf(halves, iteration));
   }
 }
 

@@ -1,3 +1,12 @@
+// The cost model of serial kernels. SerialSchedule.h introduces the terms. It decides, in order:
+//
+//   1. which values are computed in the steps, and which for a whole group (classifyValues);
+//   2. how many threads lie along each axis, from the registers that a step's largest tile takes
+//      (spreadOverThreads);
+//   3. how many tokens a group has, from its shared memory and registers (fitGroup);
+//   4. how many blocks an SM should hold (blocksPerSm).
+//
+// Counts of threads are powers of two, and are given as their logarithms, in *bits*.
 #include "lowering/schedule/SerialSchedule.h"
 
 #include "lowering/rec/Rewrites.h"
@@ -7,18 +16,56 @@
 
 using namespace mlir;
 using namespace recurc::rec;
-using recurc::tile::LayoutAttr;
 
 namespace recurc::schedule {
 namespace {
 
 using tile::kLaneBits;
-constexpr int kUsualBits = 7;
-constexpr int kStripRegisters = 4, kUsualRegisters = 32, kGroupRegisters = 16, kVectorElements = 8;
-/// Past this many elements of one value in a thread, nearly all of them would be spilled.
+
+//===--- Threads ---===//
+
+/// A block usually has 128 threads, one warp for each of an SM's schedulers. One that takes a strip
+/// of heads may grow to 256 to keep its tiles small.
+constexpr int kUsualThreadBits = 7, kStripThreadBits = 8;
+/// Eight lanes of 16 bytes each cover a cache line.
+constexpr int kCacheLineLaneBits = 3;
+/// The most that a thread loads in one instruction, and that many 16-bit elements.
+constexpr int kVectorBytes = 16, kVectorElements = 8;
+/// The least that `cp.async` copies.
+constexpr int kLeastCopyBytes = 4;
+
+//===--- Registers, as elements of the largest tile in one thread ---===//
+
+/// A step has several tiles live at once, so the largest gets only a part of a thread's registers.
+constexpr int kUsualRegisters = 32;
+/// A replay holds the forward states as well as their gradients.
+constexpr int kReplayRegisters = kUsualRegisters / 2;
+/// Strips are for small states. Their steps are bound by latency, so they get many light threads.
+constexpr int kStripRegisters = 4;
+/// The limit for a tile in a group's layout, which is live beside the states.
+constexpr int kGroupRegisters = 16;
+/// Past this, nearly all of a tile would be spilled, and the stage is refused.
 constexpr int64_t kMostRegisters = 1024;
-/// Leaves room for several blocks on a multiprocessor.
+
+//===--- Groups ---===//
+
+/// A group is halved until it fits. If even the shortest does not, the kernel is not grouped.
+constexpr int kUsualGroup = 32, kShortestGroup = 4;
+/// Leaves room for several blocks on an SM: five, on an H100.
 constexpr int kUsualSharedBytes = 44 * 1024;
+
+//===--- Occupancy ---===//
+
+/// How many blocks of 128 threads an SM should hold. More blocks hide more latency, but leave each
+/// thread fewer of the SM's 65,536 registers.
+///
+///   | Kernel                                               | Blocks | Registers |
+///   |------------------------------------------------------|--------|-----------|
+///   | parallel over spans, with steps and small groups     | 8      | 64        |
+///   | a scan of small states                               | 5      | 96        |
+///   | any other parallel one, a decode, or a small replay  | 4      | 128       |
+///   | the rest                                             | 1      | 255       |
+constexpr int kBlocksAt64Registers = 8, kBlocksAt96Registers = 5, kBlocksAt128Registers = 4;
 
 /// The axes of an op's operands and results together.
 AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
@@ -34,55 +81,7 @@ AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
 
 } // namespace
 
-int SerialSchedule::perThread(Axis axis) const {
-  if (axis == split)
-    return splitRun;
-  // An even count keeps each pair of partners in one thread.
-  auto count = static_cast<int>(llvm::divideCeil(axes.size(axis), 1 << bits.at(axis)));
-  return count > 1 ? count + count % 2 : 1;
-}
-
-int SerialSchedule::groupBits(Axis axis) const {
-  return std::min<int>(innerBits, llvm::Log2_32_Ceil(extent(axis)));
-}
-
-int SerialSchedule::columns(AxisSet has) const {
-  SmallVector<Axis> inner = (has & axes.tiled()).list();
-  if (inner.empty())
-    return 1;
-  int lanes = 1 << groupBits(inner[0]);
-  return static_cast<int>(
-      llvm::alignTo(extent(inner[0]), extent(inner[0]) > lanes ? 2 * lanes : lanes));
-}
-
-/// Where a warp's lanes lie along tokens, rows that start in different banks save it time.
-int SerialSchedule::pitch(AxisSet has) const {
-  SmallVector<Axis> inner = (has & axes.tiled()).list();
-  if (!isTimeMajor || columns(has) % 8 != 0)
-    return columns(has);
-  return columns(has) + (columns(has) <= kWarpSize ? std::gcd(perThread(inner[0]), 4) : 4);
-}
-
-int SerialSchedule::partsOf(Value value) const {
-  auto sum = value.getDefiningOp<ContractOp>();
-  if (!sum || !exported.contains(value) || llvm::any_of(value.getUsers(), [&](Operation *user) {
-        return isa<YieldOp>(user)
-                   ? llvm::is_contained(scan.getNextStates(), value)
-                   : user->getNumResults() == 1 && stepwise.contains(user->getResult(0));
-      }))
-    return 1;
-  int used = 0;
-  for (Axis axis : order)
-    used += bits.at(axis);
-  Axis axis = axes.axis(sum.getAxis());
-  bool ownsAllWarps =
-      axis == order.back() && used == threadBits && used - bits.at(axis) <= kLaneBits;
-  return ownsAllWarps ? threads() >> kLaneBits : 1;
-}
-
-int SerialSchedule::bufferBytes(Value value) const {
-  return static_cast<int>(llvm::alignTo(4 * partsOf(value) * group * pitch(axes.of(value)), 16));
-}
+//===--- The threads of a step ---===//
 
 SerialSchedule::Shapes SerialSchedule::findShapes(FuncOp func) const {
   std::set<AxisSet> shapes{{}};
@@ -96,13 +95,19 @@ SerialSchedule::Shapes SerialSchedule::findShapes(FuncOp func) const {
     if (isa<ScanOp, YieldOp>(op) || (applied && op == applied.getMatrix().getDefiningOp()))
       return;
     used = used | touchedBy(op, axes);
-    auto output = dyn_cast<OutputOp>(op);
-    if (!isGrouped || touchedBy(op, axes).size() > 1 ||
-        (output ? !axes.of(output.getValue()).has(kTime) : stepwise.contains(op->getResult(0))))
+    // An output without tokens is written after the loop, in a step's layout.
+    auto hasStepLayout = [&] {
+      if (auto output = dyn_cast<OutputOp>(op))
+        return !axes.of(output.getValue()).has(kTime);
+      return stepwise.contains(op->getResult(0));
+    };
+    if (!isGrouped || touchedBy(op, axes).size() > 1 || hasStepLayout())
       shapes.insert(touchedBy(op, axes));
   });
   for (Value state : scan.getStates()) {
-    used = used | *shapes.insert(axes.of(state) & axes.tiled()).first;
+    AxisSet shape = axes.of(state) & axes.tiled();
+    shapes.insert(shape);
+    used = used | shape;
     free = free & axes.of(state);
   }
   return {shapes, used, free};
@@ -119,55 +124,70 @@ AxisSet SerialSchedule::largestTile(const Shapes &shapes) const {
   return std::ranges::max(shapes.tiles, {}, [&](AxisSet shape) { return registersFor(shape); });
 }
 
-void SerialSchedule::spread(FuncOp func, const Target &target) {
+void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
   bits.clear();
   threadBits = 0;
+  auto addBits = [&](Axis axis, int count) {
+    bits[axis] += count;
+    threadBits += count;
+  };
   Shapes shapes = findShapes(func);
   if (!shapes.independent.empty() && strip == 1)
-    split = shapes.independent.list().back();
-  // Summed features take the low bits, so that their sums stay within a warp where they can.
+    divided = shapes.independent.list().back();
+  // The divided axis and the heads take the high bits. The others may be summed over, and in the
+  // low bits their sums are shuffles within a warp.
   order = shapes.used.list();
   std::ranges::sort(order, {},
-                    [&](Axis axis) { return std::pair(axis == split || axis == kHead, axis); });
+                    [&](Axis axis) { return std::pair(axis == divided || axis == kHead, axis); });
+  // Start with one thread for each head of the strip.
   for (Axis axis : order)
-    threadBits += bits[axis] = axis == kHead ? static_cast<int>(llvm::Log2_32(strip)) : 0;
-  // Where sums run along both heads and features, a thread that has two heads shuffles less.
+    addBits(axis, axis == kHead ? static_cast<int>(llvm::Log2_32(strip)) : 0);
+  // A replay's gradients are summed along heads as well as features. A thread with two heads adds
+  // those in its registers, which saves shuffles.
   if (work.replayed != 0 && isGrouped && strip > 1 && order.size() > 1)
-    --threadBits, --bits[kHead];
+    addBits(kHead, -1);
 
-  if (applied) { // a thread takes one row of the matrix, and uses each entry several times
+  if (applied) {
+    // A thread takes one row of the matrix. It holds several elements along the divided axis, so
+    // that each entry that it loads is used several times.
     Axis rows = axes.axis(applied.getAlong());
-    splitRun = kVectorElements;
-    threadBits += bits[rows] = static_cast<int>(
-        llvm::Log2_64_Ceil(std::min<int64_t>(axes.size(rows), target.mostThreads)));
+    dividedRun = kVectorElements;
+    int64_t rowThreads = std::min<int64_t>(axes.size(rows), target.mostThreads);
+    addBits(rows, static_cast<int>(llvm::Log2_64_Ceil(rowThreads)));
   } else if (isForDecode && strip == 1) {
-    followMemory(func);
+    alignLanesWithState(func);
   }
 
-  // Doubles the threads along the longest axis of the largest value, until values are small enough.
+  // Doubles the threads along the axis of which a thread holds most in the largest tile, until that
+  // tile takes `wanted` registers or the block may grow no more.
   auto shrinkTo = [&](int64_t wanted, int mostBits) {
     while (true) {
       AxisSet largest = largestTile(shapes);
       registers = registersFor(largest);
       if (registers <= wanted || threadBits >= mostBits || threads() >= target.mostThreads)
         return;
-      ++bits[std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); })];
-      ++threadBits;
+      addBits(std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); }), 1);
     }
   };
   if (strip > 1)
-    shrinkTo(kStripRegisters, kUsualBits + 1);
-  shrinkTo(work.replayed != 0 ? kUsualRegisters / 2 : kUsualRegisters, INT_MAX);
-  for (; split && !applied && threadBits < kUsualBits && extent(*split) < axes.size(*split);
-       ++threadBits)
-    ++bits[*split];
-  shrinkTo(1, kLaneBits);
-  threadBits = std::max(
-      threadBits, work.parallel ? kUsualBits : std::countr_zero<unsigned>(target.leastThreads));
+    shrinkTo(kStripRegisters, kStripThreadBits);
+  shrinkTo(work.replayed != 0 ? kReplayRegisters : kUsualRegisters, /*mostBits=*/INT_MAX);
+  // Fill a block of the usual size with more of the divided axis.
+  if (divided && !applied) {
+    while (threadBits < kUsualThreadBits && extent(*divided) < axes.size(*divided))
+      addBits(*divided, 1);
+  }
+  // A warp's lanes run whether they have work or not, so give them all some.
+  shrinkTo(/*wanted=*/1, kLaneBits);
+  // Threads that are added here repeat the steps of others, but share the work on groups.
+  int leastBits =
+      work.parallel ? kUsualThreadBits : std::countr_zero<unsigned>(target.leastThreads);
+  threadBits = std::max(threadBits, leastBits);
 }
 
-void SerialSchedule::followMemory(FuncOp func) {
-  constexpr int kVectorBytes = 16, kLineBits = 3, kRows = 8;
+/// A decode's time is all in reading and writing its states. So the lowest lane bits follow the
+/// contiguous axis of the first matrix state, with 16 bytes in each lane, and accesses coalesce.
+void SerialSchedule::alignLanesWithState(FuncOp func) {
   for (Operation &op : *func.getBody()) {
     if (!isa<InputOp, OutputOp>(op))
       continue;
@@ -177,23 +197,30 @@ void SerialSchedule::followMemory(FuncOp func) {
         !bits.contains(*unit))
       continue;
     int run = kVectorBytes / bytesOf(tensor.binding.getDtype());
-    splitRun = unit == split ? run : kRows * 4 / run;
-    // Where nothing sums along the axis, a line of the cache is enough, and leaves more blocks.
-    threadBits += bits[*unit] =
-        std::min<int>(llvm::Log2_64_Ceil(llvm::divideCeil(axes.size(*unit), run)),
-                      unit == split ? kLineBits : kLaneBits);
+    // If the divided axis is the other one, a thread takes as many vectors as fill its registers.
+    dividedRun = unit == divided ? run : kUsualRegisters / run;
+    // Along the divided axis, a cache line is enough to coalesce, and leaves more blocks to fill
+    // the GPU. Along a summed axis, up to a whole warp lies side by side.
+    int mostBits = unit == divided ? kCacheLineLaneBits : kLaneBits;
+    bits[*unit] =
+        std::min<int>(llvm::Log2_64_Ceil(llvm::divideCeil(axes.size(*unit), run)), mostBits);
+    threadBits += bits[*unit];
     auto *place = llvm::find(order, *unit);
     std::rotate(order.begin(), place, place + 1);
     return;
   }
 }
 
+//===--- Groups ---===//
+
 bool SerialSchedule::isWide(Value value) const {
   Operation *op = value.getDefiningOp();
   return op != nullptr && touchedBy(op, axes).size() > 1;
 }
 
-void SerialSchedule::divide() {
+/// Fills `stepwise`, `passedIn` and `passedOut`.
+void SerialSchedule::classifyValues() {
+  // Whether a value depends on a state or on a wide op, and so cannot be computed before the steps.
   DenseMap<Value, bool> known;
   std::function<bool(Value)> isDependent = [&](Value value) {
     if (auto found = known.find(value); found != known.end())
@@ -202,17 +229,20 @@ void SerialSchedule::divide() {
     bool result = op == nullptr || isWide(value) || llvm::any_of(op->getOperands(), isDependent);
     return known[value] = result;
   };
+  // A step needs this value: it is passed in if it can be, and otherwise computed there. One
+  // without T is computed before the loop. Buffers hold only f32, so a condition is never passed.
   std::function<void(Value)> needInStep = [&](Value value) {
     Operation *op = value.getDefiningOp();
     if (!isDependent(value) && value.getType().isF32()) {
       if (axes.of(value).has(kTime))
-        staged.insert(value);
+        passedIn.insert(value);
     } else if (stepwise.insert(value).second && op != nullptr) {
       llvm::for_each(op->getOperands(), needInStep);
     }
   };
   DenseSet<Value> seen;
-  SmallVector<Value> late;
+  SmallVector<Value> groupOutputs;
+  // Of what an output is computed from, the states and the wide ops must be in the steps.
   std::function<void(Value)> findWide = [&](Value value) {
     if (!isDependent(value) || !seen.insert(value).second)
       return;
@@ -221,9 +251,10 @@ void SerialSchedule::divide() {
     else
       llvm::for_each(value.getDefiningOp()->getOperands(), findWide);
   };
+  // The rest of it is computed after the steps, from what they pass out.
   std::function<void(Value)> needInGroup = [&](Value value) {
     if (stepwise.contains(value) && value.getType().isF32())
-      exported.insert(value);
+      passedOut.insert(value);
     else if (isDependent(value) && seen.insert(value).second)
       llvm::for_each(value.getDefiningOp()->getOperands(), needInGroup);
   };
@@ -231,29 +262,45 @@ void SerialSchedule::divide() {
   llvm::for_each(scan.getNextStates(), needInStep);
   for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
     bool isWideOutput = touchedBy(*result.user_begin(), axes).size() > 1;
-    isWideOutput ? needInStep(value) : findWide(late.emplace_back(value));
+    if (isWideOutput) {
+      needInStep(value);
+    } else {
+      groupOutputs.push_back(value);
+      findWide(value);
+    }
   }
   seen.clear();
-  llvm::for_each(late, needInGroup);
+  llvm::for_each(groupOutputs, needInGroup);
 }
 
-bool SerialSchedule::fit(int sharedBytes) {
+/// Finds the longest group whose buffers and tiles fit, and its layout. False if none does.
+bool SerialSchedule::fitGroup(int sharedBytes) {
   int widest = 1;
   for (Axis axis : order)
     widest = std::max(widest, extent(axis));
-  // Where a token has only a few numbers, each thread takes all of one token's.
+  // Where a token has only a few elements, each thread takes a whole token.
   bool isThin = work.parallel && strip == 1 && widest <= (isTimeMajor ? kGroupRegisters : 1);
-  for (group = work.replayed != 0 ? work.span : isThin ? threads() : 32; group >= 4; group /= 2) {
+  // The elements along the inner axis that one thread should take.
+  int innerRun = 1;
+  if (!isTimeMajor)
+    innerRun = strip > 1 ? headsInLane : kVectorElements;
+  int wantedInnerBits =
+      isThin ? 0 : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(widest, innerRun)), kLaneBits);
+
+  // A replay starts from the state that was saved for its span, so its group is exactly that span.
+  if (work.replayed != 0)
+    group = work.span;
+  else
+    group = isThin ? threads() : kUsualGroup;
+  for (; group >= kShortestGroup; group /= 2) {
+    // States are saved only between groups.
     if (work.span != 0 && !work.parallel)
       group = std::min(group, work.span);
-
-    innerBits = isTimeMajor ? std::min<int>(llvm::Log2_32_Ceil(widest), kLaneBits)
-                            : std::min<int>(llvm::Log2_32_Ceil(llvm::divideCeil(
-                                                widest, strip > 1 ? headsInLane : kVectorElements)),
-                                            kLaneBits);
-    innerBits = std::max(isThin ? 0 : innerBits, std::min(threadBits - tokenBits(), kLaneBits));
-    int bytes = 4 * threads();
-    for (Value value : llvm::concat<const Value>(staged, exported))
+    // With more threads than tokens, the rest lie along the inner axis.
+    innerBits = std::max(wantedInnerBits, std::min(threadBits - tokenBits(), kLaneBits));
+    // Sums across warps take a word for each thread.
+    int bytes = static_cast<int>(sizeof(float)) * threads();
+    for (Value value : llvm::concat<const Value>(passedIn, passedOut))
       bytes += bufferBytes(value);
     groupElements = llvm::divideCeilSigned(int64_t{group} * widest, threads());
     if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && groupElements <= kGroupRegisters)
@@ -264,10 +311,13 @@ bool SerialSchedule::fit(int sharedBytes) {
   return false;
 }
 
+//===--- The whole schedule ---===//
+
 SerialSchedule::SerialSchedule(FuncOp func)
     : axes(func), scan(cast<ScanOp>(findRecurrence(func))), work(plan::Work::of(func)),
       strip(func.stripHeads()), isForDecode(func->hasAttr(plan::kDecodeAttribute)) {
-  // The input with the most to read decides.
+  // A group's layout follows the strides of the input with the most elements for each token and
+  // head.
   int64_t most = 0;
   for (auto input : func.getOps<InputOp>()) {
     hasWholeStrips |= strip > 1 && !BoundTensor(input).group.empty();
@@ -278,7 +328,8 @@ SerialSchedule::SerialSchedule(FuncOp func)
       most = elements;
       isTimeMajor = binding.getUnitAxis() == axes.name(kTime);
       if (binding.getUnitAxis() == axes.name(kHead))
-        headsInLane = std::min(binding.getAlignment(), 4) / bytesOf(binding.getDtype());
+        headsInLane =
+            std::min(binding.getAlignment(), kLeastCopyBytes) / bytesOf(binding.getDtype());
     }
   }
   func.walk([&](ApplyOp op) { applied = op; });
@@ -286,16 +337,16 @@ SerialSchedule::SerialSchedule(FuncOp func)
 
 SerialSchedule SerialSchedule::choose(FuncOp func, const Target &target) {
   if (SerialSchedule grouped(func); !grouped.applied && !grouped.isForDecode) {
-    grouped.divide();
-    grouped.spread(func, target);
-    if (grouped.fit(target.sharedBytes))
+    grouped.classifyValues();
+    grouped.spreadOverThreads(func, target);
+    if (grouped.fitGroup(target.sharedBytes))
       return grouped;
   }
   SerialSchedule plain(func);
   plain.isGrouped = false;
   if (plain.work.span != 0 && !plain.work.parallel)
     plain.group = plain.work.span;
-  plain.spread(func, target);
+  plain.spreadOverThreads(func, target);
   return plain;
 }
 
@@ -308,20 +359,20 @@ plan::SerialAttr SerialSchedule::toAttribute() const {
     counts.push_back(int64_t{1} << bits.at(axis));
   }
   return plan::SerialAttr::get(b.getContext(), threads(), b.getArrayAttr(names),
-                               b.getI64ArrayAttr(counts), split ? nameOf(*split) : nullptr,
-                               splitRun, group, isGrouped, isTimeMajor, 1 << innerBits);
+                               b.getI64ArrayAttr(counts), divided ? nameOf(*divided) : nullptr,
+                               dividedRun, group, isGrouped, isTimeMajor, 1 << innerBits);
 }
 
 std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr attribute) {
   SerialSchedule result(func);
   result.threadBits = static_cast<int>(llvm::Log2_32(attribute.getThreads()));
   result.innerBits = static_cast<int>(llvm::Log2_32(attribute.getInnerLanes()));
-  result.splitRun = attribute.getDividedRun();
+  result.dividedRun = attribute.getDividedRun();
   result.group = attribute.getGroup();
   result.isGrouped = attribute.getGrouped();
   result.isTimeMajor = attribute.getTimeMajor();
   if (result.isGrouped)
-    result.divide();
+    result.classifyValues();
 
   Shapes shapes = result.findShapes(func);
   AxisSet listed;
@@ -334,9 +385,9 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
     result.order.push_back(*axis);
     result.bits[*axis] = static_cast<int>(count.logBase2());
   }
-  if (StringAttr divided = attribute.getDivided()) {
-    result.split = result.axes.find(divided);
-    if (!result.split || !(shapes.independent & listed).has(*result.split))
+  if (StringAttr name = attribute.getDivided()) {
+    result.divided = result.axes.find(name);
+    if (!result.divided || !(shapes.independent & listed).has(*result.divided))
       return std::nullopt;
   }
   if (listed != shapes.used)
@@ -346,67 +397,21 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
 }
 
 int SerialSchedule::blocksPerSm() const {
-  // Small states hide their latency only among many warps, but a replay needs the registers.
-  if (threadBits != kUsualBits)
+  if (threadBits != kUsualThreadBits)
     return 1;
   if (work.parallel && isGrouped && !stepwise.empty() && groupElements <= kVectorElements)
-    return 8;
+    return kBlocksAt64Registers;
   if (work.parallel || (isForDecode && registers <= kUsualRegisters))
-    return 4;
-  return registers > kStripRegisters ? 1 : work.replayed != 0 ? 4 : 5;
+    return kBlocksAt128Registers;
+  if (registers > kStripRegisters)
+    return 1;
+  // Small states hide their latency only among many warps, but a replay needs more registers.
+  return work.replayed != 0 ? kBlocksAt128Registers : kBlocksAt96Registers;
 }
 
 int SerialSchedule::mostSharedBytes(int blocksPerSm, const Target &target) {
   int share = blocksPerSm > 1 ? target.sharedBytesFor(blocksPerSm) : 0;
   return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
-}
-
-StringAttr SerialSchedule::nameOf(Axis axis) const {
-  return StringAttr::get(scan.getContext(), axes.name(axis));
-}
-
-LayoutAttr SerialSchedule::stepLayout() const {
-  SmallVector<tile::Digit> own, lanes;
-  for (Axis axis : order) {
-    own.push_back({nameOf(axis), perThread(axis), 1});
-    for (int bit = 0; bit < bits.at(axis); ++bit)
-      lanes.push_back({nameOf(axis), 2, own.back().count << bit});
-  }
-  // A wide load from shared memory costs double, unless lanes i and i ^ 1 or i ^ 2 share it.
-  if (auto *other = llvm::find_if(lanes, [&](tile::Digit x) { return x.axis != lanes[0].axis; });
-      isGrouped && other != lanes.end() && other - lanes.begin() < kLaneBits)
-    std::rotate(lanes.begin() + 1, other, other + 1);
-  lanes.resize(threadBits);
-  return LayoutAttr::of(scan.getContext(), own, lanes);
-}
-
-/// Every inner axis takes the same lane bits, so that values without one agree on their layout.
-LayoutAttr SerialSchedule::layOutGroup(AxisSet has, int rowBits, bool byTokens) const {
-  StringAttr time = nameOf(kTime);
-  SmallVector<tile::Digit> held, inner(rowBits), tokens(threadBits - rowBits);
-  for (Axis axis : (has & axes.tiled()).list()) {
-    int taken = std::min(rowBits, groupBits(axis));
-    held.push_back({nameOf(axis), columns({axis}) >> taken, 1});
-    for (int bit = 0; bit < taken; ++bit)
-      inner[bit] = {nameOf(axis), 2, held.back().count << bit};
-  }
-  // Where tokens are contiguous in memory, a thread's own are neighbours.
-  int lanes = std::min(group, 1 << tokens.size()), own = group / lanes;
-  for (int bit = 0; 1 << bit < lanes; ++bit)
-    tokens[bit] = {time, 2, (byTokens ? own : 1) << bit};
-  held.push_back({time, own, byTokens ? 1 : lanes});
-  if (byTokens)
-    std::swap(inner, tokens);
-  inner.append(tokens);
-  return LayoutAttr::of(scan.getContext(), held, inner);
-}
-
-LayoutAttr SerialSchedule::groupLayout(AxisSet has) const {
-  return layOutGroup(has, innerBits, isTimeMajor);
-}
-
-LayoutAttr SerialSchedule::rowLayout(AxisSet has) const {
-  return layOutGroup(has, std::min(innerBits, std::max(threadBits - tokenBits(), 0)), false);
 }
 
 bool SerialSchedule::canRotate(Operation *op) const {
@@ -420,7 +425,8 @@ std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &targ
   foldExponentScales(func);
   std::ignore = normalize(func);
   SerialSchedule schedule = SerialSchedule::choose(func, target);
-  // Expanding one rotation may move another into the steps, so they are expanded all or none.
+  // A rotation that cannot be emitted as it is must be expanded into sums. That may move another
+  // into the steps, so either all are expanded or none.
   WalkResult rotations = func.walk([&](Operation *op) {
     bool needsExpansion = isa<RotateOp, TwistOp>(op) && !schedule.canRotate(op);
     return needsExpansion ? WalkResult::interrupt() : WalkResult::advance();

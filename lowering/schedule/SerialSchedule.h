@@ -1,7 +1,19 @@
-// How a serial kernel spreads a step over its threads. One layout covers every axis of a token, and
-// each value takes its projection. That repeats a value with few axes in many threads, so where
-// shared memory allows, those that no state needs at once are computed for a group of tokens
-// together, each element by one thread: some before the group's steps, and the rest after.
+// The schedule of a serial kernel, which takes one token at a time with its states in registers.
+//
+// In a *step*, one layout covers every axis of a token, and each value takes that layout's
+// projection. A value with few axes, such as a gate, is then computed over again by many threads.
+// To avoid that, the kernel works on a *group* of tokens in three phases, with barriers between
+// them:
+//
+//   1. Values that do not depend on a state are computed for all the group's tokens at once, each
+//      element by one thread, and are *passed in* to the steps through shared memory.
+//   2. The steps run one after another, and *pass out* their results the same way.
+//   3. What follows from those results, and feeds no state, is again computed for all at once.
+//
+// In phases 1 and 3, a value has at most one axis beside T, its *inner* axis. A decode, or a kernel
+// whose buffers would not fit, is not grouped and does everything in its steps.
+//
+// SerialSchedule.cpp chooses the numbers, and SerialLayouts.cpp derives layouts from them.
 #pragma once
 
 #include "dialect/plan/PlanOps.h"
@@ -26,28 +38,35 @@ struct SerialSchedule {
   /// The elements along an axis that a thread holds in a step, and that its block does.
   [[nodiscard]] int perThread(rec::Axis axis) const;
   [[nodiscard]] int extent(rec::Axis axis) const { return perThread(axis) << bits.at(axis); }
-  [[nodiscard]] int splitExtent() const { return split ? extent(*split) : 1; }
-  /// Of a row of the value's buffer, and of the rows' distance.
+  [[nodiscard]] int dividedExtent() const { return divided ? extent(*divided) : 1; }
+  /// A buffer has a row for each token of a group. These are the elements in a row, and the
+  /// distance between rows, for a value with these axes.
   [[nodiscard]] int columns(rec::AxisSet has) const;
   [[nodiscard]] int pitch(rec::AxisSet has) const;
-  /// The lane bits that a group's layout has along an axis.
+  /// How many bits of a thread's number lie along this inner axis in a group's layout.
   [[nodiscard]] int groupBits(rec::Axis axis) const;
-  /// How many warps each leave their own part of a value that is summed along them.
+  /// A sum across warps that no step needs is passed out as one partial sum for each warp, which
+  /// saves a barrier in every step. This is the number of those parts, and 1 for any other value.
   [[nodiscard]] int partsOf(mlir::Value value) const;
   [[nodiscard]] int tokenBits() const { return static_cast<int>(llvm::Log2_32(group)); }
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
-  /// What a multiprocessor should have room for, and the shared memory that this leaves each.
+  /// The occupancy to compile for. It becomes the kernel's launch bound, and so caps its registers.
   [[nodiscard]] int blocksPerSm() const;
+  /// The shared memory that a block may then use, including its buffers for reading ahead.
   static int mostSharedBytes(int blocksPerSm, const Target &target);
 
   /// The layout of a step, with every axis of a token.
   [[nodiscard]] tile::LayoutAttr stepLayout() const;
-  /// That of a group's tokens and these axes: as the inputs suggest, or with lanes along the rows.
+  /// The layout of a value with these axes, for all of a group's tokens. Its lanes follow the axis
+  /// along which the largest input is contiguous.
   [[nodiscard]] tile::LayoutAttr groupLayout(rec::AxisSet has) const;
+  /// A layout of a group whose lanes follow the inner axis, for outputs that are not contiguous
+  /// along T.
   [[nodiscard]] tile::LayoutAttr rowLayout(rec::AxisSet has) const;
 
-  /// Whether the op is a rotation in a group's layout, where a warp holds all of a token's angles.
+  /// Whether the op is a rotation that can be emitted as it is. That needs a warp to hold all of a
+  /// token's angles, as it does in a group's layout unless that is time-major.
   [[nodiscard]] bool canRotate(mlir::Operation *op) const;
 
   mutable rec::AxisAnalysis axes;
@@ -56,16 +75,18 @@ struct SerialSchedule {
   /// The heads that a block takes.
   int strip;
   bool isForDecode;
-  /// A strip never straddles two groups of heads, so where there are groups it is never cut short.
+  /// Whether every strip is known to be full, so that heads need no mask. That is so if an input
+  /// has grouped heads, since the strip divides the number of heads that share an entry.
   bool hasWholeStrips = false;
   /// The axes that tiles have, in the order in which they take the bits of a thread's number.
   llvm::SmallVector<rec::Axis> order;
+  /// How many of those bits each axis takes: log2 of the threads along it.
   std::map<rec::Axis, int> bits;
-  /// An axis that blocks divide among them.
-  std::optional<rec::Axis> split;
+  /// An axis that nothing sums over, which blocks divide among them.
+  std::optional<rec::Axis> divided;
   /// The elements that a thread holds along it.
-  int splitRun = 1;
-  /// The op, if the step has one.
+  int dividedRun = 1;
+  /// The step's `rec.apply`, or null.
   mutable rec::ApplyOp applied;
   int threadBits = 0;
   /// The most elements of one value that a thread holds in a step, and in a group.
@@ -76,14 +97,15 @@ struct SerialSchedule {
   bool isGrouped = true;
   /// Whether a group's layout gives its low bits to tokens, as the inputs' strides suggest.
   bool isTimeMajor = false;
-  /// Only whole words can be read ahead, so a lane takes two heads of a 16-bit tensor.
+  /// The heads that one lane takes in a group's layout, where they are contiguous. `cp.async`
+  /// copies at least 4 bytes, so that is two for a 16-bit tensor.
   int headsInLane = 1;
-  /// The bits of a group's layout that lie along a value's one axis beside T.
+  /// The bits of a thread's number that lie along the inner axis in a group's layout.
   int innerBits = 0;
   /// The values that are computed a token at a time.
   llvm::DenseSet<mlir::Value> stepwise;
   /// What passes through shared memory into the steps, and out of them.
-  llvm::SetVector<mlir::Value> staged, exported;
+  llvm::SetVector<mlir::Value> passedIn, passedOut;
 
 private:
   /// Finds what does not depend on any choice.
@@ -100,14 +122,15 @@ private:
   /// The elements of such a tile that a thread holds.
   [[nodiscard]] int64_t registersFor(rec::AxisSet shape) const;
   [[nodiscard]] rec::AxisSet largestTile(const Shapes &shapes) const;
-  void spread(rec::FuncOp func, const Target &target);
-  /// With few tokens the states' traffic is all the cost, so lanes follow their contiguous axis.
-  void followMemory(rec::FuncOp func);
+  void spreadOverThreads(rec::FuncOp func, const Target &target);
+  void alignLanesWithState(rec::FuncOp func);
   [[nodiscard]] mlir::StringAttr nameOf(rec::Axis axis) const;
   [[nodiscard]] tile::LayoutAttr layOutGroup(rec::AxisSet has, int rowBits, bool byTokens) const;
+  /// Whether the op that computes the value involves more than one axis beside T. Such an op has no
+  /// place in a group's layout.
   bool isWide(mlir::Value value) const;
-  void divide();
-  bool fit(int sharedBytes);
+  void classifyValues();
+  bool fitGroup(int sharedBytes);
 };
 
 /// Gives a stage with a scan its variant, or says why there is none. The stage's function is left
