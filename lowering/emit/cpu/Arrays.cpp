@@ -9,8 +9,10 @@ using namespace mlir;
 namespace recurc::cpu {
 namespace {
 
+/// An array's last axis is padded to a multiple of this many elements: an AVX-512 vector of f32.
 constexpr int64_t kPadding = 16;
-/// Several hardware vectors, so that the additions of a sum do not wait for one another.
+/// The widest vector in the IR. It is several hardware vectors, so that a sum has several
+/// independent accumulators, and is not bound by the latency of one.
 constexpr int64_t kVectorBytes = 256;
 
 } // namespace
@@ -42,6 +44,7 @@ Array Arrays::allocate(rec::AxisSet axes) {
 }
 
 int64_t Arrays::bytes() const {
+  // The cap keeps the product from overflowing. The caller refuses any size near it.
   return static_cast<int64_t>(std::min<uint64_t>(used, uint64_t{1} << 56)) * bytesOf(real);
 }
 
@@ -55,8 +58,10 @@ void Arrays::forEach(rec::AxisSet axes, rec::Axis vectorAxis,
   if (axis == order.end())
     return body(outer);
   bool isVector = *axis == vectorAxis;
-  if (isVector)
-    outer.vectorAxis = vectorAxis, outer.lanes = lanesAlong(vectorAxis);
+  if (isVector) {
+    outer.vectorAxis = vectorAxis;
+    outer.lanes = lanesAlong(vectorAxis);
+  }
   b.loop(b.i64(0), count(*axis), isVector ? outer.lanes : 1, [&](Value index) {
     forEach(axes - rec::AxisSet{*axis}, vectorAxis, body, outer.with(*axis, index));
   });

@@ -10,7 +10,8 @@ using namespace recurc::rec;
 
 namespace recurc::cpu {
 
-/// One token: the final state's array is the window, which moves on by a column.
+/// Computes one token. The final state's array serves as a sliding window on the latest inputs, and
+/// is shifted by one column.
 void Evaluator::convolve(ConvOp op) {
   Array result = define(op.getOutput()), window = stored.at(op.getFinalState());
   Axis taps = axes.axis(op.getTapAxis()), history = axes.axis(op.getHistoryAxis());
@@ -39,7 +40,8 @@ void Evaluator::convolve(ConvOp op) {
   });
 }
 
-/// A negative token lies in the state. Only the taps up to t + p then reach an output.
+/// dx at one token, plus the final state's gradient if that state holds the token. A negative token
+/// is an entry of the initial state, which only the taps j ≤ t + p carry to an output.
 Value Evaluator::inputGradient(ConvAdjointOp op, const Surroundings &around, Value token,
                                const Point &point) {
   auto conv = op.getOutput().getDefiningOp<ConvOp>();

@@ -72,11 +72,15 @@ Value Evaluator::acrossLanes(Reduction kind, Value vector) {
 void Evaluator::reduce(Operation *op, Reduction kind, Axis axis) {
   Array result = define(op->getResult(0));
   Axis vectorAxis = arrays.last(result.axes | AxisSet{axis});
-  double neutral = kind == Reduction::Sum ? 0 : kind == Reduction::Max ? -INFINITY : INFINITY;
+  double neutral = 0;
+  if (kind != Reduction::Sum)
+    neutral = kind == Reduction::Max ? -INFINITY : INFINITY;
   auto reduceAt = [&](const Point &outer) {
     Point start = outer;
-    if (axis == vectorAxis)
-      start.vectorAxis = axis, start.lanes = arrays.lanesAlong(axis);
+    if (axis == vectorAxis) {
+      start.vectorAxis = axis;
+      start.lanes = arrays.lanesAlong(axis);
+    }
     Value total = fold(arrays.count(axis), axis == vectorAxis ? start.lanes : 1,
                        arrays.splat(neutral, start), [&](Value index, Value carried) {
                          Point point = start.with(axis, index);
@@ -94,10 +98,11 @@ void Evaluator::reduce(Operation *op, Reduction kind, Axis axis) {
                        });
     arrays.store(axis == vectorAxis ? acrossLanes(kind, total) : total, result, outer);
   };
-  // With the vectors outermost, one strip of the wide operand stays in the cache.
-  AxisSet strip = result.axes & AxisSet{vectorAxis};
-  arrays.forEach(strip, vectorAxis, [&](const Point &point) {
-    arrays.forEach(result.axes - strip, kNoAxis, reduceAt, point);
+  // The loop along the vector axis is outermost, so that the inner loops reuse one vector-wide
+  // column of the larger operand while it is in the cache.
+  AxisSet outermost = result.axes & AxisSet{vectorAxis};
+  arrays.forEach(outermost, vectorAxis, [&](const Point &point) {
+    arrays.forEach(result.axes - outermost, kNoAxis, reduceAt, point);
   });
 }
 
@@ -120,7 +125,8 @@ void Evaluator::decay(chunk::DecayOp op) {
   });
 }
 
-/// Each reader walks back through the chunk, and decays by each token that it passes.
+/// For each token i, j runs from i down to 0. The reader is multiplied by f[j] after each j, so
+/// that it has always been decayed by Π f[m] over j < m ≤ i, without any division.
 void Evaluator::pair(chunk::PairOp op) {
   Array result = define(op);
   Axis axis = axes.axis(op.getAxis());
@@ -146,7 +152,7 @@ void Evaluator::pair(chunk::PairOp op) {
   });
 }
 
-/// Row i is e_i − Σ L[i, m] (row m) over m < i.
+/// Forward substitution: row i of the inverse is e_i − Σ L[i, m] · (row m) over m < i.
 void Evaluator::inverse(chunk::InverseOp op) {
   Array result = define(op);
   arrays.forEach(result.axes, kSource, [&](const Point &point) {
@@ -253,7 +259,7 @@ void Evaluator::storeTogether(ArrayRef<Operation *> ops) {
 }
 
 size_t Evaluator::evaluateTogether(ArrayRef<Operation *> ops) {
-  // The time to schedule a block of instructions also grows faster than its length.
+  // LLVM's time to schedule a basic block grows faster than its length, so loop bodies stay short.
   constexpr size_t kMostInLoop = 16;
   SmallVector<Operation *> kept;
   size_t count = 0;

@@ -11,10 +11,12 @@ public:
   Evaluator(Code &b, Arrays &arrays, rec::AxisAnalysis &axes, mlir::Type real)
       : b(b), arrays(arrays), axes(axes), real(real) {}
 
-  /// An elementwise op with a single elementwise user is left for that user's loop.
+  /// Emits the op's loops. An elementwise op with a single elementwise user gets none: it is fused
+  /// into that user's loop.
   void evaluate(mlir::Operation *op);
-  /// Evaluates the first ops in one loop, as far as they are elementwise over the same axes, and
-  /// returns their count. LLVM's time grows with the square of a function's loops.
+  /// Evaluates the leading ops in one loop, as far as they are elementwise over the same axes, and
+  /// returns their count. This saves compile time, which in LLVM grows with the square of the
+  /// number of loops in a function.
   size_t evaluateTogether(llvm::ArrayRef<mlir::Operation *> ops);
   /// The value at a point, as a vector.
   mlir::Value at(mlir::Value value, const Point &point);

@@ -1,5 +1,9 @@
-// One call of a CPU kernel takes one sequence through one head, or through a strip of heads. The
-// serial form is the chunked one without the axis T.
+// The CPU's kernels. One call takes one work item, a sequence or a span, through one head or a
+// strip of heads. Serial and chunked loops share this code: in a serial one, arrays simply lack the
+// axis T.
+//
+// A kernel's parameters are a pointer to its 64-bit arguments, its block's number, and a pointer to
+// the calling thread's scratch memory.
 #include "dialect/contract/Interface.h"
 #include "lowering/emit/cpu/Evaluator.h"
 #include "lowering/emit/cpu/Passes.h"
@@ -18,7 +22,10 @@ using namespace recurc::rec;
 namespace recurc::cpu {
 namespace {
 
-constexpr int kChannelStrip = 256, kPiecesInBlock = 1024;
+/// A convolution's channels are its heads, and its vectors run along them, so a block takes many.
+constexpr int kChannelStrip = 256;
+/// The pieces of a `rec.total` that one call sums.
+constexpr int kPiecesInBlock = 1024;
 constexpr int64_t kMaxScratchBytes = int64_t{1} << 30;
 
 /// Each argument is read from the array at the kernel's start.
@@ -77,7 +84,8 @@ private:
   void orderAxes() {
     if (chunkTokens != 0)
       arrays.addAxis(kTime, chunkTokens);
-    // A serial loop has no source tokens, and numbers the tokens that it replays instead.
+    // A serial loop has no matrices between tokens. It uses T' for the tokens of a span whose
+    // states or gradients it keeps.
     if (chunkTokens != 0 || work.replayed != 0)
       arrays.addAxis(kSource, chunkTokens != 0 ? chunkTokens : work.span);
     if (adjoint)
@@ -94,13 +102,17 @@ private:
       arrays.addAxis(kHead, strip);
   }
 
+  /// Sorts the ops by when they run: before the loop, for each token or chunk, at the edges of
+  /// spans, or after the loop.
   void sortOps() {
     DenseSet<Operation *> late{recurrence};
     for (Operation &op : *frame.func.getBody()) {
       auto output = dyn_cast<OutputOp>(op);
-      AxisSet has = output ? axes.of(output.getDims()) | axes.of(output.getValue())
-                    : op.getNumResults() != 0 ? axes.of(op.getResults().back())
-                                              : AxisSet();
+      AxisSet has;
+      if (output)
+        has = axes.of(output.getDims()) | axes.of(output.getValue());
+      else if (op.getNumResults() != 0)
+        has = axes.of(op.getResults().back());
       if (&op == recurrence && !conv) {
         llvm::append_range(during, llvm::make_pointer_range(body().without_terminator()));
       } else if (&op == adjoint) {
@@ -150,10 +162,15 @@ private:
   void runSpan(Value span, Value length) {
     Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
     Value first = b.mul(span, work.span), end = b.min(b.add(first, work.span), length);
+    // A span's saved state is the one at the edge before its first token, which a reverse loop
+    // reaches last. A replay instead reads that state, and needs it first.
     bool savesLast = work.reverse && work.replayed == 0;
     if (!savesLast)
       run(atEdges);
-    work.replayed != 0 ? replay(first, end) : runTokens(first, end);
+    if (work.replayed != 0)
+      replay(first, end);
+    else
+      runTokens(first, end);
     if (savesLast)
       run(atEdges);
     sequence.span = firstSpan;
@@ -240,19 +257,24 @@ private:
       values.copy(recurrence->getOperand(i), states[i]);
       history.push_back(arrays.allocate(states[i].axes | AxisSet{kSource}));
     }
-    for (bool isReverse : {false, true}) {
-      walk(b.sub(end, first), isReverse, [&](Value index) {
-        token = b.add(first, index);
-        for (auto [state, kept] : llvm::zip(states, history))
-          values.copy(isReverse ? kept : state, isReverse ? state : kept,
-                      Point().with(kSource, index));
-        run(isReverse ? during : forward);
-        isReverse ? advance(history.size(), states.size()) : advance(0, history.size());
-      });
-    }
+    walk(b.sub(end, first), /*isReverse=*/false, [&](Value index) {
+      token = b.add(first, index);
+      for (auto [state, kept] : llvm::zip(states, history))
+        values.copy(state, kept, Point().with(kSource, index));
+      run(forward);
+      advance(0, history.size());
+    });
+    walk(b.sub(end, first), /*isReverse=*/true, [&](Value index) {
+      token = b.add(first, index);
+      for (auto [state, kept] : llvm::zip(states, history))
+        values.copy(kept, state, Point().with(kSource, index));
+      run(during);
+      advance(history.size(), states.size());
+    });
     token = {};
   }
 
+  /// Gives the states from `first` up to `end` their next values.
   void advance(size_t first, size_t end) {
     if (end == first + 1)
       return values.copy(body().back().getOperand(first), states[first]);
@@ -315,7 +337,7 @@ private:
     });
   }
 
-  /// The point's token within the piece.
+  /// The point's token within the work item. A reverse loop stores each chunk's tokens last first.
   Value tokenAt(const Point &point) {
     Value index = point.index[kTime];
     if (!index)

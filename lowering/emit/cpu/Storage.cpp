@@ -41,6 +41,8 @@ Value toMemory(Code &b, Value x, Type stored) {
     x = convertFloat(b, x, b.getF32Type());
   if (!stored.isBF16())
     return convertFloat(b, x, stored);
+  // bf16 is the upper half of an f32. Adding 0x7fff, and 1 more if that half is odd, rounds it to
+  // nearest even. The sum could turn a NaN into another number, so a NaN becomes the quiet one.
   Value bits = b.bitcast(x, shapedLike(x, b.getI32Type()));
   Value toNearestEven = b.add(b.add(bits, 0x7fff), b.bitAnd(b.shiftRight(bits, 16), 1));
   Value isNaN = b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, x, x);

@@ -19,8 +19,8 @@ using namespace mlir;
 namespace recurc {
 namespace {
 
-/// In f32, these polynomials vectorize and hold their precision on the whole line. In f64 the math
-/// library does all but rsqrt, which it lacks.
+/// In f32, MLIR's polynomial approximations replace the functions listed here: they vectorize, and
+/// are accurate for every argument. In f64, libm computes everything but rsqrt, which it lacks.
 LogicalResult rewriteMath(ModuleOp module, bool isDouble) {
   RewritePatternSet expansions(module.getContext()), patterns(module.getContext());
   math::populateExpansionPatterns(expansions, {"rsqrt"});

@@ -44,13 +44,16 @@ void initializeBackEnds() {
   LLVMInitializeNVPTXTargetMC();
   LLVMInitializeNVPTXAsmPrinter();
 
-  // Shared addresses take one register instead of two. LLVM offers this only as a flag.
+  // Use 32-bit pointers to shared memory, which take one register instead of two. LLVM offers this
+  // only as a command-line flag.
   cl::Option *shortPointers = cl::getRegisteredOptions().lookup("nvptx-short-ptr");
   shortPointers->addOccurrence(0, shortPointers->ArgStr, "true");
 }
 
-/// Lets products fuse into sums, lets inline assembly without effects be merged or removed, and
-/// keeps collective instructions out of branches that the source does not have.
+/// Tells LLVM what it may do with GPU code. Multiplications and additions may fuse into FMAs.
+/// Inline assembly without side effects may be merged or removed. A `.sync` instruction is
+/// convergent: all of a warp's lanes must reach it together, so it must not be moved under a new
+/// branch.
 void annotate(Function &function) {
   for (Instruction &instruction : instructions(function)) {
     if (isa<BinaryOperator>(instruction) && isa<FPMathOperator>(instruction))

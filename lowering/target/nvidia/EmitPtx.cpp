@@ -37,10 +37,15 @@ void applyLaunchRules(llvm::Function &function, const Kernel &kernel, int blocks
   }
 }
 
-/// The next kernel may start once every block of this one has. A kernel that runs beside an earlier
-/// one ends after it, since later ones wait only for the last.
+/// Adds the instructions of programmatic dependent launch. `launch_dependents` lets the next kernel
+/// start once every block of this one has issued it, and `wait` blocks until the previous kernel
+/// has ended.
+///
+/// A kernel that does not wait at its start runs beside the previous one. It must still not end
+/// before that one, because a later kernel waits only for its immediate predecessor. So its last
+/// block waits before it returns.
 void allowOverlap(llvm::Function &function, bool waitsAtStart, bool precedesIndexCheck) {
-  // The arithmetic before the first access need not wait.
+  // Insert before the first memory access, so that the arithmetic ahead of it need not wait.
   llvm::IRBuilder<> b(&*llvm::find_if(function.getEntryBlock(), [](llvm::Instruction &x) {
     return x.isTerminator() || (x.mayReadOrWriteMemory() && !isa<llvm::IntrinsicInst>(x));
   }));
@@ -86,7 +91,8 @@ uint64_t parameterBytes(const Plan &plan) {
   return most;
 }
 
-/// The earliest version that has room for the parameters, so that the most drivers take it.
+/// The oldest PTX version that has room for the parameters, so that older drivers can load the
+/// code.
 int choosePtxVersion(const Target &target, const Plan &plan) {
   return parameterBytes(plan) <= kUsualParameterBytes
              ? target.ptxVersion

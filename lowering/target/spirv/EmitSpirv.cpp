@@ -1,6 +1,9 @@
-// From the gpu level to a SPIR-V module. Device pointers become 64-bit addresses, and shared memory
-// one array of words. A kernel's arguments are a uniform buffer of 64-bit numbers after the address
-// of the zeros, and its push constants are its first block and its slab.
+// From the gpu level to a SPIR-V module. Device pointers become 64-bit addresses, and pointers to
+// shared memory become 32-bit byte offsets into one array of words.
+//
+// A kernel's arguments are a uniform buffer of 64-bit numbers. Entry 0 is the address of a buffer
+// of zeros, which masked loads read, and the kernel's own arguments follow. Two push constants give
+// the number of the dispatch's first block, and its slab.
 #include "lowering/target/spirv/EmitSpirv.h"
 
 #include "lowering/support/Types.h"
@@ -25,6 +28,9 @@ namespace recurc {
 namespace {
 
 using distribute::kSharedSpace;
+
+/// The push constants.
+constexpr size_t kFirstBlockMember = 0, kSlabMember = 1, kPushedMembers = 2;
 
 spirv::VerCapExtAttr requirementsOf(gpu::GPUModuleOp kernels) {
   llvm::SetVector<Capability> capabilities;
@@ -74,7 +80,7 @@ public:
     declareInterface();
     for (auto [index, parameter] : llvm::enumerate(source.getArguments()))
       parameter.replaceAllUsesWith(kernel.arguments[index].axis == kSlab
-                                       ? b.widen(member(pushed, 1))
+                                       ? b.widen(member(pushed, kSlabMember))
                                        : member(arguments, index + 1));
     for (Operation *op : ops) {
       b.setInsertionPoint(op);
@@ -122,18 +128,19 @@ private:
   void declareInterface() {
     Type word = b.getI32Type();
     arguments = global(blockOf(b.getI64Type(), kernel.arguments.size() + 1), StorageClass::Uniform,
-                       "arguments", 0U, 0U);
-    pushed = global(blockOf(word, 2), StorageClass::PushConstant, "place");
+                       "arguments", /*descriptorSet=*/0U, /*binding=*/0U);
+    pushed = global(blockOf(word, kPushedMembers), StorageClass::PushConstant, "place");
     shared = global(spirv::ArrayType::get(word, std::max<unsigned>(kernel.sharedBytes / 4, 1)),
                     StorageClass::Workgroup, "shared");
-    // Only this order of threads is known to follow the subgroups.
+    // Vulkan does not promise that consecutive local invocation ids share a subgroup. Shuffles need
+    // that, so a thread's number is built from its subgroup and its lane.
     lane = builtin(spirv::BuiltIn::SubgroupLocalInvocationId, word);
     Value subgroup = builtin(spirv::BuiltIn::SubgroupId, word);
     thread = b.bitAnd(b.add(b.mul(subgroup, builtin(spirv::BuiltIn::SubgroupSize, word)), lane),
                       kernel.threads - 1);
     Value group = b.make<spirv::CompositeExtractOp>(
         builtin(spirv::BuiltIn::WorkgroupId, VectorType::get(3, word)), ArrayRef(0));
-    block = b.add(group, member(pushed, 0));
+    block = b.add(group, member(pushed, kFirstBlockMember));
   }
 
   static bool isShared(Value address) { return address.getType().isInteger(32); }
@@ -148,7 +155,7 @@ private:
         spirv::PointerType::get(type, StorageClass::PhysicalStorageBuffer), address);
   }
 
-  /// A vector is its words, and a 16-bit number is widened.
+  /// Returns a vector as its separate words, and a 16-bit number widened to a word.
   Code::Values load(LLVM::LoadOp op) {
     Value address = op->getOperand(0);
     auto vector = dyn_cast<VectorType>(op.getType());
@@ -175,21 +182,26 @@ private:
 
   void store(LLVM::StoreOp op) {
     Value address = op->getOperand(1);
-    // The op that narrows a word or gathers several.
+    // The stored value always comes from an op that truncates a word to 16 bits, or that gathers
+    // words into a vector. Its operands are stored directly.
     Operation *maker = op.getValue().getDefiningOp();
     bool isNarrow = isa<arith::TruncIOp>(maker);
     ValueRange words = maker->getOperands();
     if (isShared(address)) {
-      if (isNarrow) // left as it is, for the conversion to refuse
+      // Shared memory has only whole words. The op is left in place, so that the conversion fails.
+      if (isNarrow)
         return;
       for (int i = 0; i < std::ssize(words); ++i)
         spirv::StoreOp::create(b, sharedWord(address, i), words[i],
                                access(spirv::MemoryAccess::NonPrivatePointer), nullptr);
     } else {
-      Value stored = isNarrow ? b.make<spirv::UConvertOp>(b.getI16Type(), words[0])
-                     : words.size() == 1
-                         ? words[0]
-                         : b.make<spirv::CompositeConstructOp>(op.getValue().getType(), words);
+      Value stored;
+      if (isNarrow)
+        stored = b.make<spirv::UConvertOp>(b.getI16Type(), words[0]);
+      else if (words.size() == 1)
+        stored = words[0];
+      else
+        stored = b.make<spirv::CompositeConstructOp>(op.getValue().getType(), words);
       spirv::StoreOp::create(
           b, devicePointer(address, stored.getType()), stored, access(spirv::MemoryAccess::Aligned),
           b.getI32IntegerAttr(isNarrow ? 2 : 4 * static_cast<int>(words.size())));
@@ -246,7 +258,9 @@ private:
   Value arguments, pushed, shared, lane, thread, block;
 };
 
-/// Upstream puts a variable for each result before the loop, but sets it only at the end of a turn.
+/// MLIR's conversion of `scf.for` makes a variable for each result, but stores to it only at the
+/// end of an iteration, so a loop that never runs would return garbage. This also stores the
+/// carried values in the loop's header, which always runs.
 void keepResultsOfEmptyLoop(spirv::LoopOp loop) {
   Block *header = loop.getHeaderBlock();
   OpBuilder b = OpBuilder::atBlockBegin(header);
@@ -307,8 +321,10 @@ FailureOr<std::string> emitSpirv(ModuleOp module, Plan &plan, bool isSeparate) {
       return failure();
     size_t start = code.size();
     code.append(reinterpret_cast<const char *>(words.data()), words.size_in_bytes());
-    for (Kernel *kernel : ArrayRef(kernels).slice(first, together))
-      kernel->codeStart = start, kernel->codeBytes = words.size_in_bytes();
+    for (Kernel *kernel : ArrayRef(kernels).slice(first, together)) {
+      kernel->codeStart = start;
+      kernel->codeBytes = words.size_in_bytes();
+    }
   }
   return code;
 }
