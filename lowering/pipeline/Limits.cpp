@@ -23,8 +23,9 @@ struct Task {
 
 thread_local Task *currentTask = nullptr;
 
-/// LLVM ends the process if its handlers return, and it cannot unwind, so a jump is the only way
-/// back. What the compilation has allocated is lost.
+/// Leaves the current task from inside one of LLVM's error handlers. LLVM ends the process if a
+/// handler returns, and is built without exceptions, so `longjmp` is the only way out. No
+/// destructors run, so the compilation's memory is leaked. On any other thread, this does nothing.
 void abandon(std::exception_ptr failure) {
   if (currentTask == nullptr)
     return;
@@ -59,20 +60,23 @@ void *runTask(void *task) {
 } // namespace
 
 void checkText(const Source &source) {
-  constexpr size_t kMostSpecBytes = 1 << 20, kMostLoweredBytes = 64 << 20;
-  constexpr size_t kDeepest = 64;
+  constexpr size_t kMaxSpecBytes = 1 << 20, kMaxLoweredBytes = 64 << 20;
+  constexpr size_t kMaxNesting = 64;
   llvm::StringRef text = source.text;
   auto refuse = [&](const std::string &place, const std::string &reason) {
     throw Error(Error::Kind::InvalidSpec, source.name + place + ": error: " + reason);
   };
+  // MLIR's parser would take text that starts with this magic number as bytecode.
   if (text.starts_with("ML\xefR") || text.contains('\0'))
     refuse("", "this is not text in UTF-8; save the spec in that encoding");
-  size_t most = text.contains(kLevelAttribute) ? kMostLoweredBytes : kMostSpecBytes;
-  if (text.size() > most)
-    refuse("", "it has more than " + std::to_string(most) + " bytes; shorten it");
+  size_t limit = text.contains(kLevelAttribute) ? kMaxLoweredBytes : kMaxSpecBytes;
+  if (text.size() > limit)
+    refuse("", "it has more than " + std::to_string(limit) + " bytes; shorten it");
 
-  // The parser recurses for each open bracket, and for each sign in a row.
-  std::string open;
+  // The parser recurses once for each open bracket, and once for each minus sign in a row, as in `-
+  // - - x`. Brackets in comments and strings do not count, nor does the `>` of an arrow.
+  constexpr llvm::StringLiteral kOpeners = "([{<", kClosers = ")]}>";
+  std::string expectedClosers;
   size_t signs = 0, line = 1;
   for (size_t i = 0; i < text.size(); ++i) {
     char letter = text[i];
@@ -80,35 +84,39 @@ void checkText(const Source &source) {
       i = std::min(text.find_first_of("\n\r", i), text.size()) - 1;
     } else if (letter == '"') {
       for (++i; i < text.size() && text[i] != '"'; ++i)
-        i += text[i] == '\\' ? 1 : 0;
+        if (text[i] == '\\')
+          ++i;
     } else if (text.substr(i).starts_with("->")) {
       ++i;
-    } else if (size_t kind = llvm::StringRef("([{<").find(letter); kind != llvm::StringRef::npos) {
-      open.push_back(")]}>"[kind]);
-    } else if (open.ends_with(letter)) {
-      open.pop_back();
+    } else if (kOpeners.contains(letter)) {
+      expectedClosers.push_back(kClosers[kOpeners.find(letter)]);
+    } else if (expectedClosers.ends_with(letter)) {
+      expectedClosers.pop_back();
     }
-    line += letter == '\n' ? 1 : 0;
-    signs = letter == '-'                                      ? signs + 1
-            : std::isalnum(static_cast<unsigned char>(letter)) ? 0
-                                                               : signs;
-    if (open.size() + signs > kDeepest)
+    if (letter == '\n')
+      ++line;
+    if (letter == '-')
+      ++signs;
+    else if (std::isalnum(static_cast<unsigned char>(letter)))
+      signs = 0;
+    if (expectedClosers.size() + signs > kMaxNesting)
       refuse(":" + std::to_string(line),
-             "this nests more than " + std::to_string(kDeepest) + " deep; flatten it");
+             "this nests more than " + std::to_string(kMaxNesting) + " deep; flatten it");
   }
 }
 
 mlir::LogicalResult checkOpCounts(mlir::ModuleOp module) {
   // Real steps have about a hundred ops. A stage of a backward pass has several for each of those.
-  constexpr int kMostInSpec = 2048, kMostInStage = 16 * kMostInSpec;
+  constexpr int kMaxOpsInSpec = 2048, kMaxOpsInStage = 16 * kMaxOpsInSpec;
   mlir::WalkResult result = module.walk<mlir::WalkOrder::PreOrder>([](rec::FuncOp func) {
-    int most = func.isStage() ? kMostInStage : kMostInSpec, count = 0;
+    int limit = func.isStage() ? kMaxOpsInStage : kMaxOpsInSpec, count = 0;
     func.walk([&](mlir::Operation *op) {
-      if (++count == most + 1)
+      ++count;
+      if (count == limit + 1) // report only the first op past the limit
         emitError(op->getLoc(), "a spec has at most ")
-            << most << " ops; compute some values outside it";
+            << limit << " ops; compute some values outside it";
     });
-    return count > most ? mlir::WalkResult::interrupt() : mlir::WalkResult::skip();
+    return count > limit ? mlir::WalkResult::interrupt() : mlir::WalkResult::skip();
   });
   return mlir::failure(result.wasInterrupted());
 }
@@ -119,11 +127,12 @@ mlir::LogicalResult checkOpCounts(mlir::ModuleOp module) {
 namespace {
 
 /// At this size, compiling takes about a minute and a gigabyte.
-constexpr int64_t kMostInstructions = 1'000'000;
+constexpr int64_t kMaxInstructions = 1'000'000;
 
 int64_t estimateInstructions(mlir::Operation *op) {
-  // A function such as tanh becomes a polynomial. A CPU's vector is cut into registers of 8 lanes,
-  // and each instruction on those takes about twice as long to compile as one of a GPU.
+  // A math function such as tanh is expanded into a polynomial. On the CPU, a vector op becomes one
+  // instruction for each 8 lanes. Each of those takes about twice as long to compile as a GPU's
+  // instruction, so it is counted as one for each 4 lanes.
   constexpr int64_t kInstructionsInFunction = 24, kLanesInInstruction = 4;
   int64_t count = isa<mlir::math::MathDialect>(op->getDialect()) ? kInstructionsInFunction : 1;
   if (op->getNumResults() == 1)
@@ -137,11 +146,11 @@ struct CheckCodeSize : impl::CheckCodeSizeBase<CheckCodeSize> {
     markAllAnalysesPreserved();
     int64_t instructions = 0;
     getOperation().walk([&](mlir::Operation *op) { instructions += estimateInstructions(op); });
-    if (instructions <= kMostInstructions)
+    if (instructions <= kMaxInstructions)
       return;
     emitError(getOperation().getBody()->front().getLoc(),
               "the kernels of this spec would have about ")
-        << instructions << " instructions, and the limit is " << kMostInstructions
+        << instructions << " instructions, and the limit is " << kMaxInstructions
         << "; compute some values outside it, or use smaller feature sizes";
     signalPassFailure();
   }

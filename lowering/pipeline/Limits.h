@@ -1,4 +1,5 @@
-// What keeps a spec from taking the host's stack, memory or time.
+// Limits that keep a huge or malformed spec from exhausting the stack, memory or time of the
+// process that compiles it.
 #pragma once
 
 #include "lowering/pipeline/Compiler.h"
@@ -18,8 +19,9 @@ void checkText(const Source &source);
 /// stack.
 mlir::LogicalResult checkOpCounts(mlir::ModuleOp module);
 
-/// Runs `work` on a thread with a stack that the passes cannot overflow, whatever the caller's is.
-/// LLVM's fatal errors become exceptions.
+/// Runs `work` on a new thread and waits for it. The passes recurse along chains of ops, and the
+/// caller's stack may be small, so that thread has one that is sized for the limits above. LLVM's
+/// fatal errors become exceptions, instead of ending the process.
 void runGuarded(llvm::function_ref<void()> work);
 
 } // namespace recurc

@@ -14,6 +14,12 @@ std::vector<Dim> dimsOf(ArrayAttr list) {
   return dims;
 }
 
+DType dtypeOfStorage(Type type) {
+  if (type.isBF16())
+    return DType::BF16;
+  return type.isF16() ? DType::F16 : DType::F32;
+}
+
 template <class TensorOp>
 TensorDecl declarationOf(TensorOp op) {
   return {.name = op.getName().str(),
@@ -50,7 +56,7 @@ Interface interfaceOf(rec::FuncOp func) {
       tensor.distribution =
           static_cast<Distribution>(input.getSample().value_or(rec::Sample::Normal));
       if (std::optional<Type> type = input.getStorage())
-        tensor.dtype = type->isBF16() ? DType::BF16 : type->isF16() ? DType::F16 : DType::F32;
+        tensor.dtype = dtypeOfStorage(*type);
     } else if (auto output = dyn_cast<rec::OutputOp>(op)) {
       TensorDecl &tensor = result.outputs.emplace_back(declarationOf(output));
       tensor.optional = true;

@@ -1,5 +1,6 @@
-// Ops that move entries between axes, in terms of sums, which every schedule can take whatever its
-// layout. Each entry is picked out by a mask, so this costs the product of the two axes' sizes.
+// Writes the ops that move entries from one axis to another as masked sums, which every schedule
+// supports whatever its layout. It is the slow fallback: an op then costs the product of the two
+// axes' sizes.
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
 
@@ -16,25 +17,29 @@ Value signsOfPairs(Algebra &b, StringRef entries, StringRef angles) {
   return b.sub(isSecond, b.isEqual(entry, even));
 }
 
-/// x cos θ ± partner(x) sin θ
+/// x cos θ ± partner(x) sin θ. Entries past the last pair belong to no angle, so their masked sums
+/// are 0. The cosine is therefore summed as 1 + Σ (cos θ − 1), which leaves those entries
+/// unchanged.
 Value expand(rec::RotateOp op, Algebra &b) {
   Value sign = signsOfPairs(b, op.getAlong(), op.getAngleAxis()),
-        isOwn = b.make<math::AbsFOp>(sign);
+        isInPair = b.make<math::AbsFOp>(sign);
   rec::Axis angles = b.axes.axis(op.getAngleAxis());
-  Value one = b.number(1), shortfall = b.sub(b.make<math::CosOp>(op.getAngle()), one);
-  Value cosine = b.add(one, b.contract(isOwn, shortfall, angles));
+  Value one = b.number(1), cosineMinusOne = b.sub(b.make<math::CosOp>(op.getAngle()), one);
+  Value cosine = b.add(one, b.contract(isInPair, cosineMinusOne, angles));
   Value sine = b.contract(sign, b.make<math::SinOp>(op.getAngle()), angles);
   Value x = op.getInput(), straight = b.mul(x, cosine);
   Value crossed = b.mul(b.make<rec::PartnerOp>(x, op.getAlong()), sine);
   return op.getBack() ? b.sub(straight, crossed) : b.add(straight, crossed);
 }
 
+/// x[2r] y[2r + 1] − x[2r + 1] y[2r]
 Value expand(rec::TwistOp op, Algebra &b) {
   Value terms = b.mul(b.make<rec::PartnerOp>(op.getLhs(), op.getAlong()), op.getRhs());
   return b.contract(signsOfPairs(b, op.getAlong(), op.getAngleAxis()), terms,
                     b.axes.axis(op.getAlong()));
 }
 
+/// Moves x to the axis of the matrix's columns by a product with the identity, and then sums there.
 Value expand(rec::ApplyOp op, Algebra &b) {
   Value row = b.make<rec::IndexOp>(op.getAlong()), column = b.make<rec::IndexOp>(op.getAxis());
   Value moved = b.contract(b.isEqual(row, column), op.getInput(), b.axes.axis(op.getAlong()));

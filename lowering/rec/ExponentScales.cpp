@@ -1,5 +1,6 @@
-// A GPU raises only 2 to a power, so each exp takes a product by log₂e, which a parameter can take
-// once for all tokens.
+// A GPU's special-function unit computes only 2^x, so exp(x) costs an extra multiplication by
+// log₂e. In exp(x · a), where a is the same for all tokens, as in Mamba's exp(Δ A), that
+// multiplication can be applied to a once, before the loop.
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
 
@@ -23,7 +24,8 @@ void recurc::foldExponentScales(rec::FuncOp func) {
     Value scaled = b.mul(parameter, b.number(std::numbers::log2e));
     b.setInsertionPoint(power);
     power.replaceAllUsesWith(b.make<math::Exp2Op>(b.mul(x, scaled)));
-    // Sums take the scaled copy too, so that the parameter itself needs no registers.
+    // Rewrite Σ y a as ln 2 · Σ y (a log₂e), so that the loop keeps only the scaled copy of the
+    // parameter in registers.
     for (Operation *user : llvm::to_vector(parameter.getUsers())) {
       auto sum = dyn_cast<rec::ContractOp>(user);
       if (!sum || sum->getParentOp() != scan || sum.getLhs() == sum.getRhs())

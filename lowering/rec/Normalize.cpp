@@ -1,4 +1,5 @@
-// No float is folded here: that would round to f32 what the f64 reference computes exactly.
+// The normal form, which Passes.td describes. Arithmetic on float constants is never folded here:
+// that would round to f32 what the f64 reference computes exactly.
 #include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -55,10 +56,12 @@ Value simplify(Operation *op, Algebra &b) {
         return b.add(large, b.make<math::Log1pOp>(small));
       })
       .Case([&](rec::ContractOp sum) {
+        // Σ (x y) · 1 becomes Σ x · y.
         auto product = sum.getLhs().getDefiningOp<arith::MulFOp>();
-        if (auto one = sum.getRhs().getDefiningOp<rec::ConstantOp>();
-            product && one && one.getValue().isExactlyValue(1))
+        auto one = sum.getRhs().getDefiningOp<rec::ConstantOp>();
+        if (product && one && one.getValue().isExactlyValue(1))
           return b.contract(product.getLhs(), product.getRhs(), b.axes.axis(sum.getAxis()));
+        // Along an axis that neither operand has, `contract` multiplies by the axis's size.
         if (!lacks(sum.getLhs(), sum.getAxis()) || !lacks(sum.getRhs(), sum.getAxis()))
           return Value();
         return b.contract(sum.getLhs(), sum.getRhs(), b.axes.axis(sum.getAxis()));
@@ -82,15 +85,19 @@ Value simplify(Operation *op, Algebra &b) {
       })
       .Case([&](arith::SelectOp select) -> Value {
         std::optional<bool> truth = knownTruth(select.getCondition());
-        return !truth ? Value() : *truth ? select.getTrueValue() : select.getFalseValue();
+        if (!truth)
+          return {};
+        return *truth ? select.getTrueValue() : select.getFalseValue();
       })
       .Case<arith::AndIOp, arith::OrIOp, arith::XOrIOp>([&](auto logic) -> Value {
         std::optional<bool> x = knownTruth(logic.getLhs()), y = knownTruth(logic.getRhs());
         if (!x || !y)
           return Value();
-        bool truth = isa<arith::AndIOp>(op)  ? *x && *y
-                     : isa<arith::OrIOp>(op) ? *x || *y
-                                             : *x != *y;
+        bool truth = *x != *y;
+        if (isa<arith::AndIOp>(op))
+          truth = *x && *y;
+        else if (isa<arith::OrIOp>(op))
+          truth = *x || *y;
         return arith::ConstantOp::create(b, b.getBoolAttr(truth));
       })
       .Default(Value());
@@ -98,7 +105,8 @@ Value simplify(Operation *op, Algebra &b) {
 
 void simplifyAll(rec::FuncOp func) {
   rec::AxisAnalysis axes(func);
-  // Replaced ops stay until the end, so that no new value reuses an address that `axes` knows.
+  // Replaced ops are not erased here. `axes` caches its results by address, and a new value could
+  // reuse the address of an erased one.
   func.getBody()->walk([&](Operation *op) {
     Algebra b(op, axes);
     if (Value replacement = simplify(op, b))
@@ -115,18 +123,22 @@ void removeUnusedAndRepeated(rec::FuncOp func) {
   for (Operation *op : llvm::reverse(ops))
     if (op != recurrence && isOpTriviallyDead(op))
       op->erase();
-  // The recurrence stays even when no output reads it: it sets the shape of the kernel.
+  // The recurrence must stay even if no output reads it, since it sets the shape of the kernel. CSE
+  // erases unused ops, so give its results a use meanwhile. If it has none, take it out of the
+  // block.
   OpBuilder b = OpBuilder::atBlockEnd(func.getBody());
-  Operation *anchor = rec::YieldOp::create(b, func.getLoc(), recurrence->getResults());
+  Operation *keepAlive = rec::YieldOp::create(b, func.getLoc(), recurrence->getResults());
   if (recurrence->getNumResults() == 0)
     recurrence->remove();
   eliminateCommonSubExpressions(rewriter, dominance, func);
   if (recurrence->getNumResults() == 0)
     b.insert(recurrence);
-  anchor->erase();
+  keepAlive->erase();
 }
 
-/// Rebuilds a loop from what its states and the function's outputs need.
+/// Rebuilds a loop so that it holds exactly the ops that change from token to token, whether the
+/// user wrote them before, in or after it. Ops that are the same for all tokens go before it. Each
+/// output with the axis T then takes a result of the loop directly.
 template <class LoopOp>
 class Placement {
 public:
@@ -161,7 +173,7 @@ public:
     rec::YieldOp::create(b, old.getBody()->back().getLoc(), yielded);
     for (size_t i = 0; i < states; ++i)
       old.getResult(i).replaceAllUsesWith(loop.getResult(i));
-    // What is left of the epilogue is unused.
+    // The old loop is now unused, as are the ops after it that have been copied into the new one.
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*func.getBody())))
       if (&op != loop && isOpTriviallyDead(&op))
         op.erase();
@@ -169,6 +181,7 @@ public:
   }
 
 private:
+  /// Copies the ops that compute a value into the new loop or before it, and returns the copy.
   Value place(Value value) {
     if (Value known = placed.lookupOrNull(value))
       return known;
@@ -190,7 +203,8 @@ private:
       varies |= moved.getParentBlock() == loop.getBody() || axes.of(moved).has(rec::kTime);
     }
     OpBuilder before(loop);
-    return (varies ? b : before).clone(*op, placed)->getResult(0);
+    OpBuilder &builder = varies ? b : before;
+    return builder.clone(*op, placed)->getResult(0);
   }
 
   rec::FuncOp func;
@@ -201,16 +215,18 @@ private:
   bool readsFinalState = false;
 };
 
-/// A convolution's kernels compute a token without the final state.
+/// Refuses an output with the axis T that depends on the final state, which a convolution's kernel
+/// does not have yet when it writes a token.
 LogicalResult checkConvOutputs(rec::FuncOp func, rec::ConvOp conv) {
   rec::AxisAnalysis axes(func);
-  DenseSet<Value> late{conv.getFinalState()};
+  DenseSet<Value> fromFinalState{conv.getFinalState()};
   for (Operation &op : *func.getBody()) {
-    if (llvm::none_of(op.getOperands(), [&](Value operand) { return late.contains(operand); }))
+    if (llvm::none_of(op.getOperands(),
+                      [&](Value operand) { return fromFinalState.contains(operand); }))
       continue;
-    late.insert_range(op.getResults());
-    if (auto output = dyn_cast<rec::OutputOp>(op);
-        output && axes.of(output.getDims()).has(rec::kTime))
+    fromFinalState.insert_range(op.getResults());
+    auto output = dyn_cast<rec::OutputOp>(op);
+    if (output && axes.of(output.getDims()).has(rec::kTime))
       return emitError(op.getLoc(), "an output with the axis T cannot depend on a final state");
   }
   return success();
@@ -227,7 +243,8 @@ LogicalResult normalize(rec::FuncOp func) {
           .Default(success());
   if (failed(placed))
     return failure();
-  // Placement may take axes from a value that was read through the loop's results.
+  // A loop's result may have more axes than the value that it yields. Now that users take that
+  // value directly, a sum may be along an axis that its operands lack, so simplify again.
   simplifyAll(func);
   removeUnusedAndRepeated(func);
   return success();

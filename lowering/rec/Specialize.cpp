@@ -34,7 +34,8 @@ public:
       if (!bindingOf(input.getName()) && !input.getFallback())
         return emitError(input.getLoc(), "the signature lacks the input ") << input.getNameAttr();
 
-    // Users go first, so that a rec.given still sees its input.
+    // Go from the last op to the first, so that a `rec.given` is decided before its input, if that
+    // is absent, is replaced by a constant.
     SmallVector<Operation *> ops;
     func.getBody()->walk([&](Operation *op) { ops.push_back(op); });
     rec::AxisAnalysis axes(func);
@@ -101,8 +102,10 @@ private:
     // In a backward pass, an output stands for the gradient that the caller gives of it.
     std::string name =
         options.getBackward() ? gradientName(output.getName()) : output.getName().str();
-    if (!bindingOf(name))
-      return output.erase();
+    if (!bindingOf(name)) {
+      output.erase();
+      return;
+    }
     bind(output, name);
     output.removeEnabledByAttr();
     if (output.getLike() && !bindingOf(*output.getLike()))

@@ -1,5 +1,6 @@
-// A write of rank M is M outer products, and M queries are M reads. Spelled that way, each has
-// tensors of its own, which pick one entry along the axis.
+// Unrolls a small axis M, so that a step with a write of rank M can be chunked. The write S ← S +
+// Σ_M k[M, K] v[M, V] becomes S ← S + k₀v₀ᵀ + k₁v₁ᵀ + …, and a read by q[M, K] becomes M reads.
+// Each of k₀, k₁, … is a `rec.input` of its own, which picks one entry of the tensor along M.
 #include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -13,16 +14,21 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-constexpr int64_t kHighestRank = 8;
+/// Each entry adds a write and a read, and a chunk has a matrix product for each pair of those, so
+/// the code grows with the square of this number.
+constexpr int64_t kMaxRank = 8;
 
-/// A small axis that the loop's one matrix lacks, and that some value has beside one of the
-/// matrix's.
+/// The smallest axis that can be unrolled: some value of the step has it, the step's one matrix
+/// state does not, and it has at most kMaxRank entries.
 std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
+  // Ops such as `rec.rotate` combine neighbouring entries, so their axes have to stay.
   AxisSet paired;
   func.walk([&](Operation *op) {
-    for (StringRef key : {"along", "angleAxis"})
-      if (auto name = op->getAttrOfType<StringAttr>(key); name && !isa<IndexOp>(op))
+    for (StringRef key : {"along", "angleAxis"}) {
+      auto name = op->getAttrOfType<StringAttr>(key);
+      if (name && !isa<IndexOp>(op))
         paired = paired | AxisSet{axes.axis(name)};
+    }
   });
   SmallVector<Axis> candidates = (axes.allFeatures() - paired).list();
   std::ranges::sort(candidates, {}, [&](Axis axis) { return std::pair(axes.size(axis), axis); });
@@ -30,8 +36,7 @@ std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
     auto matrices = llvm::filter_to_vector(scan.getStates(), [&](Value state) {
       return (axes.of(state).features() - AxisSet{rank}).size() > 1;
     });
-    if (axes.size(rank) <= kHighestRank && matrices.size() == 1 &&
-        !axes.of(matrices[0]).has(rank) &&
+    if (axes.size(rank) <= kMaxRank && matrices.size() == 1 && !axes.of(matrices[0]).has(rank) &&
         llvm::any_of(scan.getBody()->without_terminator(),
                      [&](Operation &op) { return axes.of(op.getResult(0)).has(rank); }))
       return rank;
@@ -45,12 +50,13 @@ public:
       : axes(axes), b(scan, axes), rank(rank), name(b.getStringAttr(axes.name(rank))),
         entries(axes.size(rank)) {}
 
+  /// Copies an op once for each entry if it has the axis, and otherwise once for all of them.
   void unroll(Operation *op) {
     b.setLoc(op->getLoc());
     if (auto scan = dyn_cast<ScanOp>(op))
       return unrollLoop(scan);
     if (isa<ContractOp, ReduceOp>(op) && op->getAttr("axis") == name)
-      return mapAll(op->getResult(0), combine(op));
+      return mapAll(op->getResult(0), unrollReduction(op));
     auto dims = op->getAttrOfType<ArrayAttr>("dims");
     if (!(dims ? axes.of(dims) : axes.of(op->getResult(0))).has(rank)) {
       Operation *copy = b.clone(*op, entries[0]);
@@ -59,9 +65,12 @@ public:
       return;
     }
     for (auto [entry, copies] : llvm::enumerate(entries)) {
-      if (isa<IndexOp>(op))
+      if (isa<IndexOp>(op)) {
         copies.map(op->getResult(0), b.number(static_cast<double>(entry)));
-      else if (Operation *copy = b.clone(*op, copies); dims)
+        continue;
+      }
+      Operation *copy = b.clone(*op, copies);
+      if (dims)
         copy->setAttr("dims", pick(dims, static_cast<int>(entry)));
     }
   }
@@ -82,7 +91,8 @@ private:
         }));
   }
 
-  Value combine(Operation *op) {
+  /// A sum, maximum or minimum along the axis, as a chain of elementwise ops on the entries.
+  Value unrollReduction(Operation *op) {
     Value total;
     for (IRMapping &copies : entries) {
       Value x = copies.lookup(op->getOperand(0));
@@ -98,7 +108,8 @@ private:
     return total;
   }
 
-  /// One copy of each value, or one for each entry where its model has the axis.
+  /// Lists the copies of `values`, for a loop's operands: one for each entry if the corresponding
+  /// value of `models` has the axis, and otherwise only one.
   SmallVector<Value> flatten(ValueRange values, ValueRange models) {
     SmallVector<Value> flat;
     for (auto [value, model] : llvm::zip(values, models))
@@ -106,7 +117,8 @@ private:
         flat.push_back(copies.lookup(value));
     return flat;
   }
-  void deal(ValueRange flat, ValueRange values) {
+  /// The inverse: records a loop's flat list of arguments or results as the copies of `values`.
+  void unflatten(ValueRange flat, ValueRange values) {
     for (Value value : values) {
       for (auto [entry, copies] : llvm::enumerate(entries))
         copies.map(value, flat[entry % countOf(value)]);
@@ -129,16 +141,17 @@ private:
                                b.getArrayAttr(stateAxes));
     Block *body = b.createBlock(&scan.getRegion(), {}, ValueRange(inits).getTypes(),
                                 SmallVector<Location>(inits.size(), old.getLoc()));
-    deal(body->getArguments(), old.getStates());
+    unflatten(body->getArguments(), old.getStates());
     for (Operation &op : old.getBody()->without_terminator())
       unroll(&op);
     YieldOp::create(b, flatten(old.getBody()->back().getOperands(), old.getResults()));
-    deal(scan.getResults(), old.getResults());
+    unflatten(scan.getResults(), old.getResults());
     b.setInsertionPointAfter(scan);
   }
 
   Axis rank;
   StringAttr name;
+  /// For each entry along the axis, the copy of each old value.
   SmallVector<IRMapping> entries;
 };
 
@@ -157,7 +170,7 @@ LogicalResult visit(FuncOp func) {
     unroller.unroll(op);
   for (Operation *op : llvm::reverse(ops))
     op->erase();
-  // A spec cannot pick entries of a tensor, so this marks the function as a stage.
+  // The verifier lets only a stage pick entries of a tensor. This attribute marks it as one.
   plan::Work::of(func).applyTo(func);
   return normalize(func);
 }

@@ -22,8 +22,9 @@ public:
   Value number(double value) { return make<rec::ConstantOp>(getF64FloatAttr(value)); }
   Value orOne(Value x) { return x ? x : number(1); }
   Value orZero(Value x) { return x ? x : number(0); }
-  Value mul(Value x, Value y) { return x && y ? make<mlir::arith::MulFOp>(x, y) : x ? x : y; }
-  Value add(Value x, Value y) { return x && y ? make<mlir::arith::AddFOp>(x, y) : x ? x : y; }
+  Value mul(Value x, Value y) { return combine<mlir::arith::MulFOp>(x, y); }
+  Value add(Value x, Value y) { return combine<mlir::arith::AddFOp>(x, y); }
+  /// Only x may be null, so `sub({}, y)` is −y.
   Value sub(Value x, Value y) {
     return x ? make<mlir::arith::SubFOp>(x, y) : make<mlir::arith::NegFOp>(y);
   }
@@ -40,9 +41,10 @@ public:
     return result;
   }
 
-  /// x at another token, or else `fallback`.
+  /// x at another token, or `fallback` where the sequence has no such token. Null stands for 0.
   Value at(rec::Pick token, Value x, Value fallback) {
-    x = orZero(x), fallback = orZero(fallback);
+    x = orZero(x);
+    fallback = orZero(fallback);
     return make<rec::AtOp>(token.anchor, token.distance, x, fallback);
   }
   static bool isZero(Value x) {
@@ -50,15 +52,18 @@ public:
     return !x || (constant && constant.getValue().isZero());
   }
 
-  /// Σ x·y. Along a feature axis that neither has, the terms are all equal.
+  /// Σ x·y along an axis. Along a feature axis that neither has, the terms are all equal, so the
+  /// sum is x·y times the axis's size.
   Value contract(Value x, Value y, rec::Axis axis) {
-    x = orOne(x), y = orOne(y);
+    x = orOne(x);
+    y = orOne(y);
     if (axis != rec::kTime && !(axes.of(x) | axes.of(y)).has(axis))
       return mul(mul(x, y), number(static_cast<double>(axes.size(axis))));
     return make<rec::ContractOp>(x, y, axes.name(axis));
   }
 
-  /// A loop like `old` with an empty body, which becomes the place to insert.
+  /// Creates a loop with the states of `old` and an empty body, and moves the insertion point
+  /// there.
   template <class LoopOp>
   LoopOp startLoop(mlir::Operation *old, size_t results) {
     auto loop =
@@ -71,6 +76,17 @@ public:
   }
 
   rec::AxisAnalysis &axes;
+
+private:
+  /// x Op y, where a null operand is the op's identity.
+  template <class Op>
+  Value combine(Value x, Value y) {
+    if (!x)
+      return y;
+    if (!y)
+      return x;
+    return make<Op>(x, y);
+  }
 };
 
 } // namespace recurc

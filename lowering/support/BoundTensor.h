@@ -4,7 +4,8 @@
 
 namespace recurc {
 
-/// A stage that adds up the parts of a sum along "V" has them along the axis "V parts".
+/// A sum along an axis that warps divide, say "V", is stored as one partial sum for each warp. The
+/// stage that adds those up sees them along a new axis, "V parts".
 inline constexpr llvm::StringLiteral kPartsSuffix = " parts";
 
 /// A `rec.input` or `rec.output` whose storage is known.
@@ -15,19 +16,19 @@ struct BoundTensor {
   [[nodiscard]] rec::DimAttr dim(llvm::StringRef axis) const;
   /// Which token it is read at, relative to the current one.
   [[nodiscard]] rec::Pick token() const;
-  /// Whether it has an entry for each span, not each sequence.
+  /// Whether its axis B counts spans of tokens instead of whole sequences.
   [[nodiscard]] bool isPerSpan() const;
 
   std::string name;
   mlir::ArrayAttr dims;
   rec::BindingAttr binding;
-  /// The name of its own head count, if its heads are grouped.
+  /// For grouped heads, `H/G`, the name G of the tensor's own head count. Otherwise empty.
   std::string group;
   /// Whether its last two axes are swapped in memory.
   bool isTransposed;
 };
 
-/// A tensor that a stage is to read or write.
+/// Describes a tensor that a stage will read or write, before there is an op for it.
 struct Port {
   rec::InputOp createInput(mlir::OpBuilder &b, mlir::Location location) const;
   rec::OutputOp createOutput(mlir::OpBuilder &b, mlir::Value value) const;

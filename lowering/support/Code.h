@@ -1,4 +1,5 @@
-// Builds scalar code briefly. Integers are signed, and those known at compile time are folded.
+// A builder with short names for scalar code. Integers are signed, and integer ops on constants are
+// folded as they are built.
 #pragma once
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -45,6 +46,7 @@ public:
     return mlir::arith::ConstantOp::create(*this, getFloatAttr(type, x));
   }
   Value f32(double x) { return real(x, getF32Type()); }
+  /// Integer conversions: sign extension to i64, and truncation to i32.
   Value widen(Value x) { return resize(x, getI64Type()); }
   Value narrow(Value x) { return resize(x, getI32Type()); }
   Value bitcast(Value x, mlir::Type type) { return make<mlir::arith::BitcastOp>(type, x); }
@@ -102,6 +104,7 @@ public:
     });
   }
 
+  /// An `scf.if` without results.
   void when(Value condition, llvm::function_ref<void()> then,
             llvm::function_ref<void()> otherwise = nullptr) {
     auto op = mlir::scf::IfOp::create(*this, condition, static_cast<bool>(otherwise));
@@ -113,6 +116,7 @@ public:
       otherwise();
     }
   }
+  /// An `scf.if` whose results are what the branch that is taken returns.
   Values choose(Value condition, mlir::TypeRange types, llvm::function_ref<Values()> then,
                 llvm::function_ref<Values()> otherwise) {
     auto op = mlir::scf::IfOp::create(*this, types, condition, true, true);

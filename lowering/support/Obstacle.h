@@ -6,7 +6,7 @@
 
 namespace recurc {
 
-/// Why a form cannot be had, and the op that is in the way.
+/// Why a recurrence cannot take some form, and the location of the op that prevents it.
 struct Obstacle {
   mlir::Location location;
   std::string reason;

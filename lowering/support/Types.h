@@ -8,6 +8,7 @@ namespace recurc {
 
 inline mlir::Type typeOf(DType type, mlir::MLIRContext *context) {
   mlir::Builder b(context);
+  // In the order of DType's enumerators.
   return std::array<mlir::Type, 6>{
       b.getF32Type(), b.getBF16Type(), b.getF16Type(),
       b.getF64Type(), b.getI32Type(),  b.getI64Type()}[static_cast<size_t>(type)];
