@@ -24,7 +24,7 @@ bool hasState(const Terms &terms) {
 
 Factors merge(const Factors &x, const Factors &y) {
   Factors both;
-  std::ranges::merge(x, y, std::back_inserter(both), {}, &Factor::rank, &Factor::rank);
+  std::ranges::merge(x, y, std::back_inserter(both), {}, &Factor::hash, &Factor::hash);
   return both;
 }
 
@@ -52,40 +52,41 @@ std::nullopt_t LinearForms::block(Operation *op, const Twine &reason) {
   return std::nullopt;
 }
 
-uint64_t LinearForms::rankOf(Value value) {
-  if (auto found = ranks.find(value); found != ranks.end())
+uint64_t LinearForms::hashOf(Value value) {
+  if (auto found = hashes.find(value); found != hashes.end())
     return found->second;
   Operation *op = value.getDefiningOp();
   SmallVector<llvm::stable_hash> parts;
   for (Value operand : op->getOperands())
-    parts.push_back(rankOf(operand));
+    parts.push_back(hashOf(operand));
   if (op->hasTrait<OpTrait::IsCommutative>() || isa<rec::ContractOp>(op))
     llvm::sort(parts);
   std::string text;
   llvm::raw_string_ostream(text) << op->getName() << op->getAttrDictionary();
   parts.push_back(llvm::xxh3_64bits(text));
-  return ranks[value] = llvm::stable_hash_combine(parts);
+  return hashes[value] = llvm::stable_hash_combine(parts);
 }
 
 Term LinearForms::leaf(Factor factor) {
   SmallVector<llvm::stable_hash> parts{static_cast<uint64_t>(factor.kind)};
   if (factor.value) {
-    parts.push_back(rankOf(factor.value));
+    parts.push_back(hashOf(factor.value));
     factor.axes = axes.of(factor.value);
   }
   for (const Factor *summed : factor.summed) {
-    parts.push_back(summed->rank);
+    parts.push_back(summed->hash);
     factor.axes = factor.axes | (summed->axes - rec::AxisSet{key});
   }
-  factor.rank = llvm::stable_hash_combine(parts);
-  auto found = std::ranges::find(factors, factor.rank, &Factor::rank);
+  factor.hash = llvm::stable_hash_combine(parts);
+  auto found = std::ranges::find(factors, factor.hash, &Factor::hash);
   return {.factors = {found != factors.end() ? &*found : &factors.emplace_back(std::move(factor))}};
 }
 
 std::optional<Terms> LinearForms::multiply(Operation *op, const Terms &x, const Terms &y) {
   if (x.size() * y.size() > kMaxTerms)
     return block(op, "the step multiplies out into too many terms");
-  // (a − b)² as a² − 2ab + b² would cancel where a and b are close, and the step does not.
+  // Multiplying (a − b)² out into a² − 2ab + b² would cancel catastrophically where a and b are
+  // close, although the step as it is written does not.
   if (x.size() > 1 && y.size() > 1 && !hasState(x) && !hasState(y))
     return block(op, "this multiplies two sums, which would lose precision if multiplied out");
   if (!state.isAffine(op))
@@ -110,29 +111,37 @@ std::optional<Terms> LinearForms::sumOverKeys(Operation *op, Terms terms) {
     auto [summed, others] = splitBy(term.factors, key);
     if (llvm::any_of(summed, [](const Factor *x) { return x->axes.features().size() > 1; }))
       return block(op, "this reads the state through a factor that has more than one feature axis");
+    // Without a state that still has the key axis, the sum is only a dot product of the factors.
     if (term.base == Term::Base::One || term.isRead) {
       term.factors = merge(others, leaf({.kind = Factor::Kind::Dot, .summed = summed}).factors);
       continue;
     }
-    term = {term.isNegative, others, term.base, true, summed, op};
+    term = {.isNegative = term.isNegative,
+            .factors = others,
+            .base = term.base,
+            .isRead = true,
+            .reader = summed,
+            .origin = op};
   }
   return terms;
 }
 
 std::optional<Terms> LinearForms::expandOp(Operation *op) {
   Value result = op->getResult(0);
-  // A sum of tokens' values is one factor, unless it is a matrix: then it may be several writes.
-  // a[k] − b[v] is not: each of its writes would carry the large part that the difference drops.
+  // A sum that does not depend on the state stays one factor, unless it adds matrices: k₁v₁ᵀ +
+  // k₂v₂ᵀ is two writes, and must become two terms. A difference of vectors, a[K] − b[V], stays
+  // whole although its result is a matrix. As two writes, each would add a large number to the
+  // state where the step adds only their small difference.
   auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
-  bool isOpened = dependsOnState(result) || llvm::any_of(op->getOperands(), isMatrix);
+  bool isExpandedSum = isa<arith::AddFOp, arith::SubFOp>(op) &&
+                       (dependsOnState(result) || llvm::any_of(op->getOperands(), isMatrix));
   auto contraction = dyn_cast<rec::ContractOp>(op);
   bool isRead = contraction && dependsOnState(result);
   if (isRead && axes.axis(contraction.getAxis()) != key)
     return block(op, "the state is summed along both of its axes");
   if (isa<arith::DivFOp>(op) && !state.isAffine(op))
     return block(op, "this divides by the state");
-  if (!isRead && !isa<arith::MulFOp, arith::NegFOp, arith::DivFOp>(op) &&
-      !(isOpened && isa<arith::AddFOp, arith::SubFOp>(op))) {
+  if (!isRead && !isExpandedSum && !isa<arith::MulFOp, arith::NegFOp, arith::DivFOp>(op)) {
     if (dependsOnState(result))
       return block(op, "'" + op->getName().getStringRef() + "' is not linear in the state");
     auto constant = dyn_cast<rec::ConstantOp>(op);
@@ -143,16 +152,20 @@ std::optional<Terms> LinearForms::expandOp(Operation *op) {
   }
 
   std::optional<Terms> x = expand(op->getOperand(0));
-  if (!x || isa<arith::NegFOp>(op))
-    return x ? std::optional(negated(*x)) : x;
+  if (!x)
+    return std::nullopt;
+  if (isa<arith::NegFOp>(op))
+    return negated(*x);
   if (isa<arith::DivFOp>(op))
     return multiply(op, *x, {leaf({.kind = Factor::Kind::Reciprocal, .value = op->getOperand(1)})});
   std::optional<Terms> y = expand(op->getOperand(1));
   if (!y)
-    return y;
+    return std::nullopt;
   if (isa<arith::AddFOp, arith::SubFOp>(op)) {
     llvm::append_range(*x, isa<arith::SubFOp>(op) ? negated(*y) : *y);
-    return x->size() > kMaxTerms ? block(op, "the step multiplies out into too many terms") : x;
+    if (x->size() > kMaxTerms)
+      return block(op, "the step multiplies out into too many terms");
+    return x;
   }
   std::optional<Terms> product = multiply(op, *x, *y);
   return product && isRead ? sumOverKeys(op, *product) : product;
@@ -164,11 +177,13 @@ std::optional<Terms> LinearForms::expand(Value value) {
   std::optional<Terms> terms = expandOp(value.getDefiningOp());
   if (!terms)
     return terms;
+  // Sort the terms too, so that their order in the spec does not matter. Positive ones come first,
+  // so that a sum seldom starts with a negation.
   auto order = [](const Term &term) {
-    std::vector<uint64_t> ranks;
+    std::vector<uint64_t> hashes;
     for (const Factor *factor : merge(term.factors, term.reader))
-      ranks.push_back(factor->rank);
-    return std::tuple(term.isNegative, term.base, ranks);
+      hashes.push_back(factor->hash);
+    return std::tuple(term.isNegative, term.base, hashes);
   };
   std::ranges::sort(*terms, {}, order);
   return expanded[value] = *terms;

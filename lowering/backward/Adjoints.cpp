@@ -11,8 +11,9 @@ using Compare = arith::CmpFPredicate;
 namespace recurc {
 namespace {
 
-/// For 1 + exp(y), returns y. Its derivative by the chain rule would be 0 · ∞ where the power
-/// overflows.
+/// If the value is 1 + exp(y), as in the divisor of a sigmoid, returns y. Such a divisor is
+/// differentiated as a whole, by d log(1 + exp(y)) = sigmoid(y) dy. Op by op, the chain rule would
+/// give 0 · ∞ where exp(y) overflows.
 Value logisticExponent(Value divisor) {
   auto sum = divisor.getDefiningOp<arith::AddFOp>();
   if (!sum)
@@ -51,20 +52,24 @@ Value Adjoints::sumAlong(Value term, Axis axis) {
   auto product = term.getDefiningOp<arith::MulFOp>();
   if (!product)
     return b.contract(term, {}, axis);
-  // Without their scalars, two such sums may be one, and a later stage needs neither vector.
+  // Σ (α x)(β y) = α β Σ x y. Sums that differ only in such scalars are then computed once, and a
+  // later stage can read that one number instead of both vectors.
   Value scale;
   std::array<Value, 2> sides{product.getLhs(), product.getRhs()};
   for (Value &side : sides) {
-    while (axis != kHead && graph.stageOf(side) < 0 && b.axes.of(side).has(axis)) {
+    while (axis != kHead && !graph.hasStage(side) && b.axes.of(side).has(axis)) {
       Operation *op = side.getDefiningOp();
       auto scalar = llvm::find_if(op->getOperands(),
                                   [&](Value x) { return b.axes.of(x).features().empty(); });
-      if (isa<arith::NegFOp>(op))
-        scale = b.sub({}, b.orOne(scale)), side = op->getOperand(0);
-      else if (isa<arith::MulFOp>(op) && scalar != op->getOperands().end())
-        scale = b.mul(scale, *scalar), side = op->getOperand(*scalar == op->getOperand(0) ? 1 : 0);
-      else
+      if (isa<arith::NegFOp>(op)) {
+        scale = b.sub({}, b.orOne(scale));
+        side = op->getOperand(0);
+      } else if (isa<arith::MulFOp>(op) && scalar != op->getOperands().end()) {
+        scale = b.mul(scale, *scalar);
+        side = op->getOperand(*scalar == op->getOperand(0) ? 1 : 0);
+      } else {
         break;
+      }
     }
   }
   Value &sum = sums[{sides[0], sides[1], axis}];
@@ -78,7 +83,7 @@ void Adjoints::add(Value value, Value term, AxisSet from) {
     return;
   for (Axis axis : ((from - b.axes.of(value)) & b.axes.tiled()).list())
     term = sumAlong(term, axis);
-  Value &sum = (b.axes.of(term).has(kTime) ? perToken : once)[value];
+  Value &sum = b.axes.of(term).has(kTime) ? perToken[value] : once[value];
   sum = b.add(sum, term);
 }
 
@@ -97,8 +102,9 @@ Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
   }
   if (!isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op))
     return op;
-  if (Operation *other = addLogarithmic(op->getOperand(0), term, from);
-      other != nullptr || isa<arith::NegFOp>(op))
+  // log |x y| = log |x| + log |y|,  log |x / y| = log |x| − log |y|,  log |−x| = log |x|
+  Operation *other = addLogarithmic(op->getOperand(0), term, from);
+  if (other != nullptr || isa<arith::NegFOp>(op))
     return other;
   return addLogarithmic(op->getOperand(1), isa<arith::DivFOp>(op) ? b.sub({}, term) : term, from);
 }
@@ -111,8 +117,8 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
     Value zero = b.number(0), positive = b.indicator(Compare::OGT, v, zero);
     return b.sub(positive, b.indicator(Compare::OLT, v, zero));
   };
-  // Operands that tie share the adjoint.
-  auto winning = [&](Compare beats) {
+  // In a maximum or minimum, the winner takes the adjoint, and operands that tie take half each.
+  auto ofExtremum = [&](Compare beats) {
     Value outright = b.indicator(beats, x, other);
     return times(b.add(outright, b.mul(b.isEqual(x, other), b.number(0.5))));
   };
@@ -124,8 +130,8 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
       .Case([&](arith::DivFOp) {
         return operand == 0 ? b.div(adjoint, other) : times(b.div(b.sub({}, result), x));
       })
-      .Case<arith::MaximumFOp, arith::MaxNumFOp>([&](auto) { return winning(Compare::OGT); })
-      .Case<arith::MinimumFOp, arith::MinNumFOp>([&](auto) { return winning(Compare::OLT); })
+      .Case<arith::MaximumFOp, arith::MaxNumFOp>([&](auto) { return ofExtremum(Compare::OGT); })
+      .Case<arith::MinimumFOp, arith::MinNumFOp>([&](auto) { return ofExtremum(Compare::OLT); })
       .Case([&](arith::SelectOp select) {
         Value zero = b.number(0);
         return b.make<arith::SelectOp>(select.getCondition(), operand == 1 ? adjoint : zero,
@@ -160,7 +166,8 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
       .Default(Value());
 }
 
-/// The adjoint goes to the token that was read, or to the fallback where there was none.
+/// The adjoint goes to the token that was read, or to the fallback where there was none. For y[t] =
+/// x[t − 1], that is dx[t] = dy[t + 1], and the fallback gets dy at the first token.
 void Adjoints::propagate(AtOp op, Value adjoint) {
   Pick token = op.getPick();
   AxisSet from = b.axes.of(op);
@@ -169,6 +176,9 @@ void Adjoints::propagate(AtOp op, Value adjoint) {
     add(op.getFallback(), b.at(token == kPrevious ? kFirst : kLast, adjoint, {}), from);
     return;
   }
+  // The op read the first or the last token. The first is the one without a previous token, so
+  // `at(kPrevious, 0, adjoint)` is the adjoint there and 0 elsewhere, and likewise for the last.
+  // The fallback was used only if the sequence is empty, which is when it has no first token.
   add(op.getInput(),
       b.axes.of(op.getInput()).has(kTime) ? b.at(token == kFirst ? kPrevious : kNext, {}, adjoint)
                                           : b.at(kFirst, adjoint, {}),
@@ -176,7 +186,9 @@ void Adjoints::propagate(AtOp op, Value adjoint) {
   add(op.getFallback(), b.at(kFirst, {}, adjoint), from);
 }
 
-/// The adjoint of the next state runs the same recurrence backwards.
+/// For s ← factor ⊙ s + term, the adjoint λ of the next state follows λ ← factor ⊙ λ + ds in the
+/// opposite direction, where ds is the adjoint from the token's own uses of s. Then the term's
+/// adjoint is λ, and the factor's is λ ⊙ s.
 void Adjoints::propagate(RunningOp op) {
   Value ofCurrent = perToken.lookup(op.getCurrent()), ofFinal = once.lookup(op.getFinal());
   if (!ofCurrent && !ofFinal)
@@ -208,6 +220,7 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     add(sum.getLhs(), b.mul(adjoint, sum.getRhs()), from);
     add(sum.getRhs(), b.mul(adjoint, sum.getLhs()), from);
   } else if (auto extreme = dyn_cast<ReduceOp>(op)) {
+    // A maximum or minimum, since normalization has made sums contractions. Ties share equally.
     Value wins = b.isEqual(extreme.getInput(), result);
     add(extreme.getInput(),
         b.mul(wins, b.div(adjoint, b.contract(wins, {}, b.axes.axis(extreme.getAxis())))), from);
@@ -218,13 +231,15 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     add(turn.getInput(),
         b.make<RotateOp>(adjoint, entries, turn.getAngle(), angles, !turn.getBack()),
         b.axes.of(result));
-    // From the result as the matrix took it, so that the terms of keys and queries cancel exactly.
+    // The angle's adjoint is taken from the rotated vector, not from the input. That is the value,
+    // with the same rounding, that the matrix products used, so the terms from keys and from
+    // queries cancel where they should.
     Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
     add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
   } else if (auto partner = dyn_cast<PartnerOp>(op)) {
     add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
   } else if (isa<arith::MulFOp>(op)) {
-    // The result is its own derivative by a factor's exponent.
+    // For y = x exp(g), dg = dy · y. That uses the result, and needs neither x nor exp(g).
     for (unsigned side : {0, 1}) {
       Value factor = op->getOperand(side);
       if (auto power = factor.getDefiningOp<math::ExpOp>())
@@ -232,8 +247,9 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
       else
         add(factor, b.mul(adjoint, op->getOperand(1 - side)), from);
     }
-  } else if (Value exponent =
-                 isa<arith::DivFOp>(op) ? logisticExponent(op->getOperand(1)) : Value()) {
+  } else if (isa<arith::DivFOp>(op) && logisticExponent(op->getOperand(1))) {
+    // For y = x / (1 + exp(g)), dg = −dy · y · sigmoid(g).
+    Value exponent = logisticExponent(op->getOperand(1));
     add(op->getOperand(0), elementwise(op, 0, adjoint), from);
     add(exponent, timesSigmoid(b, b.mul(adjoint, b.sub({}, result)), exponent), from);
   } else {
@@ -255,10 +271,12 @@ LogicalResult Adjoints::sweep(function_ref<bool(Operation *)> intercept, Operati
     if (op->getNumResults() != 1 || op->getNumRegions() != 0 || isa<InputOp>(op) ||
         (intercept && intercept(op)))
       continue;
-    for (auto *terms : {&perToken, &once})
-      if (Value adjoint = std::exchange((*terms)[op->getResult(0)], Value());
-          adjoint && failed(propagate(op, adjoint)))
+    for (auto *terms : {&perToken, &once}) {
+      // Clear the adjoint, so that a later sweep does not propagate it again.
+      Value adjoint = std::exchange((*terms)[op->getResult(0)], Value());
+      if (adjoint && failed(propagate(op, adjoint)))
         return failure();
+    }
   }
   return success();
 }

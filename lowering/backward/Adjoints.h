@@ -1,5 +1,19 @@
-// Reverse-mode differentiation of index notation. Tokens, sequences and heads are never summed
-// here: an adjoint keeps those axes, and the tensor that it is added to says which to sum.
+// Reverse-mode differentiation of the ops in a Graph. A value's *adjoint* is the gradient of the
+// loss by that value. `sweep` visits the ops from last to first, and adds to each operand's adjoint
+// the result's adjoint times the op's derivative.
+//
+// An operand that lacks one of the op's axes was broadcast along it, so its adjoint is summed along
+// that axis. That is done here only for the axes that one block holds: the features, and the heads
+// of a strip. An adjoint keeps its tokens, sequences and other heads, and `Graph::contribute` sums
+// over those that the gradient tensor lacks.
+//
+// A value without T therefore has two adjoints. Take a scalar a, two tokens and K = 2:
+//
+//     y[t, k] = a x[t, k],   z = 3 a,   x = ((1, 2), (3, 4)),   and all adjoints of y and z are 1.
+//
+// From y, a gets Σ_k x[t, k] = (3, 7), a term *for each token*. From z it gets 3, a term that
+// counts *once*. Its gradient is 3 + 7 + 3 = 13. Adding the two adjoints first would broadcast the
+// 3 to both tokens, and give 16.
 #pragma once
 
 #include "lowering/plan/Graph.h"
@@ -11,17 +25,18 @@ class Adjoints {
 public:
   explicit Adjoints(Graph &graph) : graph(graph), b(graph.b) {}
 
-  /// Null where nothing has been added. A value without T has two: terms for each token, and a term
-  /// that counts once.
+  /// The adjoint for each token, and the one that counts once. Null stands for zero.
   [[nodiscard]] mlir::Value of(mlir::Value value) const { return perToken.lookup(value); }
   [[nodiscard]] mlir::Value onceOf(mlir::Value value) const { return once.lookup(value); }
   /// Marks values whose adjoints are wanted.
   void activate(mlir::ValueRange sources);
-  /// Adds a term that came from a value with the axes `from`, summed along those that `value`
-  /// lacks.
+  /// Adds a term to the value's adjoint. `from` are the axes of the op that the term comes from.
+  /// The term is summed along those that `value` lacks and a block holds.
   void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
-  /// The same for the adjoint of log |value|, which takes no division where the value is a product
-  /// of exponentials and sigmoids. Returns the op that is neither, or null.
+  /// Like `add`, for a term of the adjoint of log |value|. The adjoint of the value itself would be
+  /// term / value, which fails where the value underflows to zero. In a product of exponentials and
+  /// sigmoids, the term goes straight to their arguments instead. Returns null, or the op of a
+  /// factor that is neither.
   mlir::Operation *addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from);
 
   /// Moves adjoints from each op of the graph to its operands, last first, and stops at `end`.

@@ -9,6 +9,19 @@ using namespace recurc::rec;
 
 namespace recurc {
 
+namespace {
+
+/// The tokens in a span of a convolution's backward pass. Each span writes a partial sum of the
+/// weight's gradient, so shorter spans give more blocks but more to add up.
+constexpr int kConvSpan = 128;
+
+/// The tokens between two saved states of a serial backward pass. Shorter spans need more workspace
+/// and less recomputation. States that are small enough for strips are cheap to save, and are saved
+/// often enough that a span's values stay on the chip.
+constexpr int kReplaySpan = 32, kReplaySpanWithStrips = 16;
+
+} // namespace
+
 Backward::Backward(FuncOp func, DictionaryAttr gradients)
     : graph(func), scan(dyn_cast<ScanOp>(findRecurrence(func))), gradients(gradients),
       adjoints(graph) {
@@ -28,8 +41,8 @@ FailureOr<SmallVector<Value>> Backward::seedFinalStates(ValueRange finals) {
       result.replaceAllUsesWith(final);
   adjoints.activate(finals);
   for (auto output : llvm::to_vector(graph.func.getOps<OutputOp>()))
-    if (AxisSet has = graph.axes.of(output.getDims()); !has.has(kTime))
-      adjoints.add(output.getValue(), gradientOf(output), has);
+    if (!graph.axes.of(output.getDims()).has(kTime))
+      adjoints.add(output.getValue(), gradientOf(output), graph.axes.of(output.getDims()));
   if (failed(adjoints.sweep(nullptr, findRecurrence(graph.func))))
     return failure();
   return llvm::map_to_vector(finals,
@@ -45,7 +58,7 @@ void Backward::seedLoop(ValueRange outputs, ValueRange ofInitialStates) {
     adjoints.add(init, adjoint, graph.axes.of(adjoint));
 }
 
-void Backward::handIn() {
+void Backward::contributeGradients() {
   for (Value value : wanted) {
     auto input = value.getDefiningOp<InputOp>();
     std::string name = gradientName(input.getName());
@@ -60,12 +73,12 @@ void Backward::handIn() {
 
 LogicalResult Backward::convolve() {
   auto conv = cast<ConvOp>(findRecurrence(graph.func));
-  graph.span = 128;
+  graph.span = kConvSpan;
   graph.tail = graph.addParallelStage("the gradients");
   adjoints.activate(conv->getResults());
   for (auto output : llvm::to_vector(graph.func.getOps<OutputOp>()))
-    if (AxisSet has = graph.axes.of(output.getDims()); has.has(kTime))
-      adjoints.add(output.getValue(), gradientOf(output), has);
+    if (graph.axes.of(output.getDims()).has(kTime))
+      adjoints.add(output.getValue(), gradientOf(output), graph.axes.of(output.getDims()));
 
   FailureOr<SmallVector<Value>> seed = seedFinalStates(conv.getFinalState());
   if (failed(seed))
@@ -79,30 +92,30 @@ LogicalResult Backward::convolve() {
     adjoints.add(operand, term, graph.axes.of(term));
   if (failed(adjoints.sweep()))
     return failure();
-  handIn();
+  contributeGradients();
   return success();
 }
 
-LogicalResult Backward::spread() {
+LogicalResult Backward::differentiateStateless() {
   SmallVector<Value> outputs = addTokenStage(graph, "the gradients");
 
   seedLoop(outputs, {});
   if (failed(adjoints.sweep()))
     return failure();
-  handIn();
+  contributeGradients();
   return success();
 }
 
 LogicalResult Backward::replay() {
-  // Small states are saved often enough for a span's values to stay on the chip.
-  int span = graph.func.stripHeads() > 1 ? 16 : 32;
+  int span = graph.func.stripHeads() > 1 ? kReplaySpanWithStrips : kReplaySpan;
   auto count = static_cast<int>(scan.getInits().size());
-  int saving = graph.addStage({.span = span}, "the state at each span's start");
-  int reversing = graph.tail =
+  StageId saving = graph.addStage({.span = span}, "the state at each span's start");
+  StageId reversing =
       graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
+  graph.tail = reversing;
 
-  // Returns the copies of the step's outputs.
-  auto copyStep = [&](int stage, SmallVector<Carry *> &carries) {
+  // Copies the step into a stage, with a new carry for each state. Returns the step's outputs.
+  auto copyStep = [&](StageId stage, SmallVector<Carry *> &carries) {
     IRMapping copies;
     for (Value state : scan.getStates()) {
       carries.push_back(&graph.addCarry(stage, graph.axes.of(state).features()));
@@ -116,7 +129,8 @@ LogicalResult Backward::replay() {
   auto each = [](ArrayRef<Carry *> carries, Value Carry::*field) {
     return llvm::map_to_vector(carries, [&](Carry *carry) { return carry->*field; });
   };
-  SmallVector<Carry *> saved, replayed, carried;
+  // Each state has three carries: in the first stage, replayed in the second, and its adjoint.
+  SmallVector<Carry *> saved, replayed, ofStates;
   copyStep(saving, saved);
   SmallVector<Value> outputs = copyStep(reversing, replayed);
   FailureOr<SmallVector<Value>> seeds = seedFinalStates(each(saved, &Carry::final));
@@ -128,16 +142,16 @@ LogicalResult Backward::replay() {
     AxisSet has = graph.axes.of(saved[i]->final);
     saved[i]->init = scan.getInits()[i];
     replayed[i]->init = saved[i]->edge;
-    carried.push_back(&graph.addCarry(reversing, has.features()));
-    carried[i]->init = (*seeds)[i];
-    adjoints.add(replayed[i]->next, carried[i]->current, has);
+    ofStates.push_back(&graph.addCarry(reversing, has.features()));
+    ofStates[i]->init = (*seeds)[i];
+    adjoints.add(replayed[i]->next, ofStates[i]->current, has);
   }
-  seedLoop(outputs, each(carried, &Carry::final));
+  seedLoop(outputs, each(ofStates, &Carry::final));
   if (failed(adjoints.sweep()))
     return failure();
   for (int i = 0; i < count; ++i)
-    carried[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));
-  handIn();
+    ofStates[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));
+  contributeGradients();
   return success();
 }
 

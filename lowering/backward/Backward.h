@@ -5,24 +5,27 @@
 
 namespace recurc {
 
-/// What the routes share: the ends of the graph, where gradients come in and go out.
+/// Builds the graph of a backward pass. Call one of the four methods below, and then `graph.cut()`.
+/// A method that fails leaves an `obstacle`.
 class Backward {
 public:
-  /// Uses up a normalized function with a `rec.scan` or `rec.conv`, whose outputs stand for their
-  /// gradients. `gradients` binds those of the inputs that are wanted. Each route that fails leaves
-  /// an obstacle.
+  /// Takes over a normalized function with a `rec.scan` or `rec.conv`. Each of its outputs stands
+  /// for the gradient that the caller gives of it. `gradients` has a binding for each input's
+  /// gradient that the caller wants.
   Backward(rec::FuncOp func, mlir::DictionaryAttr gradients);
 
-  /// Any step: the forward pass saves a state for each span, and each span is replayed from it.
+  /// For any step. One stage runs forwards and saves the states at the start of each span. A second
+  /// takes the spans from the last, recomputes each one's states, and runs the step's derivative
+  /// backwards over them.
   mlir::LogicalResult replay();
-  /// A linear step: four linear scans that can be chunked.
+  /// For a linear step: four linear scans, each of which can be chunked. See Transpose.cpp.
   mlir::LogicalResult transpose();
 
-  /// A convolution: one stream, whose threads each take a span of tokens.
+  /// For a convolution: one streaming stage, which takes spans of tokens in parallel.
   mlir::LogicalResult convolve();
 
-  /// A step without states: every token by itself.
-  mlir::LogicalResult spread();
+  /// For a step without states: each token is differentiated by itself, in a parallel stage.
+  mlir::LogicalResult differentiateStateless();
 
   [[nodiscard]] std::optional<Obstacle> obstacle() const {
     return adjoints.obstacle ? adjoints.obstacle : ownObstacle;
@@ -33,12 +36,15 @@ public:
 private:
   friend class Transposition;
 
-  /// Sends the gradients of the outputs without T back to the final states, for which these values
-  /// stand. Returns the adjoint of each.
+  /// Propagates the gradients of the outputs without T back through the ops after the loop.
+  /// `finals` stand for the final states in the graph. Returns the adjoint of each.
   mlir::FailureOr<llvm::SmallVector<mlir::Value>> seedFinalStates(mlir::ValueRange finals);
-  /// Starts the adjoints of one token, whose outputs these are, and of the initial states.
+  /// Gives `outputs`, the graph's copies of what the step yields, the caller's gradients as their
+  /// adjoints. Also gives the scan's initial states the adjoints `ofInitialStates`.
   void seedLoop(mlir::ValueRange outputs, mlir::ValueRange ofInitialStates);
-  void handIn();
+  /// Adds the adjoint of each wanted input to its gradient tensor, or zero if it has none.
+  void contributeGradients();
+  /// Reads the gradient that the caller gives of an output.
   mlir::Value gradientOf(rec::OutputOp output);
 
   /// Null for a convolution.

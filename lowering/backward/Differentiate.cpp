@@ -19,7 +19,7 @@ LogicalResult buildGraph(Backward &backward, plan::FormKind kind) {
   case plan::FormKind::Chunked:
     return backward.transpose();
   case plan::FormKind::Streaming:
-    return backward.spread();
+    return backward.differentiateStateless();
   case plan::FormKind::Serial:
     break;
   }
@@ -33,7 +33,8 @@ LogicalResult differentiate(rec::FuncOp func) {
   if (!isa<rec::ScanOp, rec::ConvOp>(rec::findRecurrence(func)))
     return emitError(func.getLoc(), "only a rec.scan or a rec.conv is differentiated");
   Backward backward(func, cast<plan::RecurrenceOp>(form->getParentOp()).getGradientsAttr());
-  // On a GPU, each warp has a few rows of the state, and leaves its own part of a sum along them.
+  // On a GPU, each warp holds only some rows of the state, so a sum along the rows is stored as one
+  // partial sum for each warp.
   backward.graph.rowsInPart = isForCpu(form) ? 0 : kRowsPerWarp;
   if (succeeded(buildGraph(backward, form.getKind())))
     return createStages(form, backward.graph.cut());

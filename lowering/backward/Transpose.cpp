@@ -1,14 +1,38 @@
-// The backward pass of a linear step,  S̄ = f ⊙ S,  S ← S̄ + Σ k uᵀ,  with reads y = Sᵀr. Write ρ for
-// a read's adjoint and Λ for the state's. Each of these is a linear scan, and is chunked like any
-// other:
-//   1. forwards,  by keys:  S, for the updates and reads that the rest needs;
-//   2. backwards, by keys:  Λ ← f ⊙ (Λ + Σ r ρᵀ),  du = Λᵀk;
-//   3. forwards,  by rows:  S from the known u,    dr = S ρ;
-//   4. backwards, by rows:  Λ from the known ρ,    dk = Λ u.
-// No state is saved for each token or chunk. The adjoint of log f is G = Σ_rows Λ ⊙ S̄, which
-// changes from one token to the next by k ⊙ dk − r ⊙ dr. That sum cancels, so it leaves out each
-// token's own write, takes its terms to twice the bits, and starts afresh in each span from saved
-// states.
+// The backward pass of a linear step, without saving a state for each token or chunk. The step is
+//
+//     S̄ = f ⊙ S,   S ← S̄ + Σ k uᵀ,   with reads y = Sᵀr.
+//
+// Write ρ for the adjoint of y, and Λ for that of the state after the token's writes. Going
+// backwards, Λ gains r ρᵀ at each read and is multiplied by f at each decay. So Λ is itself the
+// state of a linear step, with r as its key and ρ as its update. The gradients are reads of S and
+// Λ:
+//
+//     du = Λᵀk, a sum along the keys;   dr = S ρ and dk = Λ u, sums along the rows.
+//
+// A chunked kernel carries one state and sums along one of its axes, so there are four scans, each
+// of which is then chunked like any other:
+//
+//     scan   carry           direction   sums along   gives
+//     1      state           forwards    keys         u and y, where the others need them
+//     2      adjoint         backwards   keys         du, and the initial state's gradient
+//     3      stateByRows     forwards    rows         dr, from the known u and ρ
+//     4      adjointByRows   backwards   rows         dk, from the known u and ρ
+//
+// The adjoint of log f is G = Σ_rows Λ ⊙ S̄, which needs both states at once, and no scan has both.
+// But from one token to the next, G changes by k ⊙ dk − r ⊙ dr, so it is a running sum of vectors
+// that the scans give anyway.
+//
+// For example, take two tokens, a 1 × 1 state S = 4, f = (1/2, 1/2), k = (1, 2), u = (4, 2), r =
+// (1, 1), ρ = (2, 1), and no gradient of the final state:
+//
+//     scans 1 and 3   S̄ = (2, 3),   S = (6, 7),          dr = (12, 7)
+//     scans 2 and 4   Λ = (1/2 + 2, 1) = (5/2, 1),       du = (5/2, 2),   dk = (10, 2)
+//     the decay       G₀ = 5/2 · 2 = 5,   G₁ = G₀ + 10 − 12 = 3, which is indeed 1 · 3.
+//
+// The terms of that running sum nearly cancel, so three things limit its error. A token's read of
+// its own write adds the same amount to k ⊙ dk and to r ⊙ dr (8, at the first token above), and is
+// left out of both. With 16-bit operands, scans 3 and 4 split each computed one into two bf16
+// parts. And each span restarts the sum from S and Λ at its edge, which are kept in f32.
 #include "lowering/backward/Backward.h"
 #include "lowering/chunk/LinearStep.h"
 #include "lowering/chunk/Rewrites.h"
@@ -20,6 +44,10 @@ using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc {
+
+/// The tokens after which the running sum for the decay's gradient restarts. Longer spans let more
+/// rounding error build up, and shorter ones store more states.
+constexpr int kTransposeSpan = 512;
 
 class Transposition : public LinearStep {
 public:
@@ -58,24 +86,26 @@ public:
 
     adjoints.activate(state->current);
     backward.seedLoop(outputs, adjoint->final);
-    // Until the sweep reaches the writes, any adjoint may be on its way to a read.
-    graph.interlude = readsStage;
+    // Until the sweep reaches the writes, any adjoint may become part of a ρ. The reverse scans
+    // need those, so they cannot be left to the tail.
+    graph.preScanStage = readsStage;
     LogicalResult swept = adjoints.sweep([&](Operation *op) {
       b.setLoc(op->getLoc());
       Value value = op->getResult(0);
-      if (auto *found = std::ranges::find(reads, value, &Read::result); found != reads.end())
-        passRead(*found);
+      auto *found = std::ranges::find(reads, value, &Read::result);
+      if (found != reads.end())
+        propagateRead(*found);
       else if (value == state->next)
-        passWrites();
+        propagateWrites();
       else if (value == decayed)
-        passDecay();
+        propagateDecay();
       else
         return false;
       return true;
     });
     if (obstacle || failed(swept))
       return failure();
-    backward.handIn();
+    backward.contributeGradients();
     return success();
   }
 
@@ -89,7 +119,8 @@ private:
 
   void addStages() {
     auto scanOver = [&](Axis rows, bool isReverse, const char *purpose) {
-      // The scans by rows give the terms of the decay's gradient.
+      // Scans 3 and 4 sum along the state's rows, so for their kernels the key axis is the `rows`.
+      // Their results go into the decay's gradient, whose terms cancel.
       plan::Work work{.reverse = isReverse,
                       .span = graph.span,
                       .rows = b.getStringAttr(axes.name(rows)),
@@ -102,20 +133,22 @@ private:
     adjoint = scanOver(row, true, "the gradients of the updates");
     stateByRows = scanOver(key, false, "the gradients of the readers");
     adjointByRows = scanOver(key, true, "the gradients of the keys");
-    anchorStage = graph.addParallelStage("the decay's gradient at each span's start");
+    edgeStage = graph.addParallelStage("the decay's gradient at each span's start");
     graph.tail = graph.addParallelStage("the remaining gradients");
   }
 
-  /// A scan's warps split one axis, so a token's own sums, such as norms, are taken beforehand.
+  /// Moves the sums that do not depend on the state, such as the norm of a key, to a stage before
+  /// the scans. Each feature axis is divided among the warps of some scan, which cannot sum along
+  /// it.
   void pinSums() {
-    llvm::SaveAndRestore early(graph.interlude, readsStage);
+    llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
     for (Operation &op : *graph.func.getBody())
       if (isa<ContractOp, ReduceOp>(op) && axes.of(op.getResult(0)).has(kTime) &&
-          graph.stageOf(op.getResult(0)) < 0)
+          !graph.hasStage(op.getResult(0)))
         graph.pinToFeeder(op.getResult(0));
   }
 
-  /// The scans cannot wait for what only the last stage computes.
+  /// Sets `obstacle` if a value that scan 2 needs is computed only by a stage after it.
   void requireEarly(Value value) {
     if (graph.stageOf(value) > adjoint->stage)
       obstacle = Obstacle{value.getLoc(),
@@ -124,7 +157,7 @@ private:
   }
 
   /// sum + x·y, with both ops in one scan.
-  Value addProduct(Value sum, Value x, Value y, int stage) {
+  Value addProduct(Value sum, Value x, Value y, StageId stage) {
     return graph.pin(b.add(sum, graph.pin(b.mul(x, y), stage)), stage);
   }
 
@@ -134,19 +167,23 @@ private:
     for (const Read &known : reads)
       if (known.reader == reader && known.moment == moment)
         return known.result;
-    Value seen = moment == Moment::Previous  ? state->current
-                 : moment == Moment::Decayed ? decayed
-                                             : state->next;
+    Value seen = state->next;
+    if (moment == Moment::Previous)
+      seen = state->current;
+    else if (moment == Moment::Decayed)
+      seen = decayed;
     return reads.emplace_back(Read{reader, inFirstScan(b.contract(reader, seen, key)), moment})
         .result;
   }
 
-  /// The step again, with one op for the decay, one for all the writes and one for each read.
+  /// Writes the step into scan 1, with one op for the decay, one for all the writes and one for
+  /// each read. The sweep recognizes those ops, and applies the equations above instead of the
+  /// chain rule.
   SmallVector<Value> writeStep() {
     decayed = inFirstScan(b.mul(b.orOne(decay), state->current));
     for (Write &write : writes)
       if (write.eraser)
-        write.update = b.sub(write.update, read(write.eraser, write.erased));
+        write.update = b.sub(write.update, read(write.eraser, write.eraserMoment));
     Value written;
     for (const Write &write : writes)
       written = addProduct(written, write.key, write.update, state->stage);
@@ -154,19 +191,21 @@ private:
     return lowerOutputs();
   }
 
-  /// Λ with the reads of one moment added.
-  Value withReads(Value carried, Moment moment, int stage) {
+  /// Λ + Σ r ρᵀ, over the reads at one moment.
+  Value withReads(Value carried, Moment moment, StageId stage) {
     for (const Read &entry : reads)
       if (entry.adjoint && entry.moment == moment)
         carried = addProduct(carried, entry.reader, entry.adjoint, stage);
     return carried;
   }
 
-  /// Σ_rows x·y, in a scan by rows, where that axis is the one that products sum over.
+  /// Σ_rows x·y, in scan 3 or 4.
   Value dot(Value x, Value y, const Carry *carry) {
     return graph.pin(b.make<ContractOp>(x, y, axes.name(row)), carry->stage);
   }
 
+  /// Whether the value is only a tensor times scalars. `chunk-hoist-scales` takes those out of a
+  /// matrix product, so the tensor is used as it is stored.
   bool isScaledTensor(Value value) {
     Operation *op = value.getDefiningOp();
     auto wide = llvm::filter_to_vector(op->getOperands(),
@@ -175,22 +214,27 @@ private:
                             wide.size() == 1 && isScaledTensor(wide[0]));
   }
 
-  void passRead(Read &entry) {
+  /// dr = S ρ. For a read after the writes, that is S̄ ρ + Σ (ρ·u) k.
+  void propagateRead(Read &entry) {
     entry.adjoint = adjoints.of(entry.result);
     if (!entry.adjoint)
       return;
     {
-      llvm::SaveAndRestore early(graph.interlude, readsStage);
+      llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
       requireEarly(entry.adjoint);
     }
-    // Three scans would each compute it, and two of them would have to split it.
-    if (graph.isNarrow() && graph.stageOf(entry.adjoint) < 0 && !isScaledTensor(entry.adjoint)) {
-      // The gradient of a gate needs the read, so the first scan runs anyway, and reads the gate.
+    // A computed ρ, such as the output's gradient times a gate, would be recomputed by scans 2 to
+    // 4, and split into two bf16 parts by scans 3 and 4. Compute it once, and store it as bf16.
+    if (graph.hasBf16Buffers() && !graph.hasStage(entry.adjoint) &&
+        !isScaledTensor(entry.adjoint)) {
+      // If the gate's gradient is wanted, scan 1 runs anyway to give y, and can compute ρ as well.
       bool isInFirstScan = adjoints.isActive(entry.adjoint) &&
                            axes.of(entry.adjoint).features() == AxisSet{row} &&
                            isElementwise(entry.adjoint.getDefiningOp());
-      isInFirstScan ? graph.pinAlone(entry.adjoint, state->stage)
-                    : graph.pinToFeeder(entry.adjoint);
+      if (isInFirstScan)
+        graph.pinAlone(entry.adjoint, state->stage);
+      else
+        graph.pinToFeeder(entry.adjoint);
     }
     entry.fromPast =
         dot(entry.adjoint, entry.moment == Moment::Previous ? stateByRows->current : decayedByRows,
@@ -203,15 +247,17 @@ private:
     adjoints.add(entry.reader, gradient, {key});
   }
 
-  void passWrites() {
-    graph.interlude = -1;
+  /// du = Λᵀk and dk = Λ u. In dk, the token's own reads are added apart, as Σ (ρ·u) r, so that
+  /// `keyTerms` can leave them out.
+  void propagateWrites() {
+    graph.preScanStage = std::nullopt;
     afterWrites = withReads(adjoint->current, Moment::Next, adjoint->stage);
-    int stage = adjointByRows->stage;
+    StageId stage = adjointByRows->stage;
     for (const Write &write : writes) {
       adjoints.add(write.update, graph.pin(b.contract(write.key, afterWrites, key), adjoint->stage),
                    {row});
       Value gradient = dot(write.update, adjointByRows->current, adjointByRows);
-      gained = b.add(gained, b.mul(write.key, gradient));
+      keyTerms = b.add(keyTerms, b.mul(write.key, gradient));
       for (const Read &entry : reads)
         if (entry.adjoint && entry.moment == Moment::Next)
           gradient = addProduct(gradient, dot(entry.adjoint, write.update, adjointByRows),
@@ -220,7 +266,8 @@ private:
     }
   }
 
-  void passDecay() {
+  /// Finishes the step of Λ in scans 2 and 4, and builds the running sum G.
+  void propagateDecay() {
     for (Carry *carry : {adjoint, adjointByRows}) {
       Value later =
           carry == adjoint ? afterWrites : withReads(carry->current, Moment::Next, carry->stage);
@@ -235,6 +282,8 @@ private:
     auto term = [&](Value value) {
       return !value ? value : graph.keepPrecise(has.has(key) ? value : b.contract(value, {}, key));
     };
+    // Σ r ⊙ dr over the reads before the decay, which this token's G already lacks, and over those
+    // after it, which only the next token's does.
     Value early, late;
     for (const Read &entry : reads) {
       Value &sum = entry.moment == Moment::Previous ? early : late;
@@ -242,13 +291,14 @@ private:
         sum = b.add(sum, b.mul(entry.reader, entry.fromPast));
     }
     Carry &running = graph.addCarry(graph.tail, has);
-    // On a GPU, the last scan has Λ in its registers, so only S passes through memory.
+    // Each span starts from Σ_rows S ⊙ Λ at its edge. On a GPU, scan 4 computes that while it has Λ
+    // in its registers, so only S passes through a buffer.
     running.init = graph.pinAtEdges(b.contract(stateByRows->edge, adjointByRows->edge, row),
-                                    graph.rowsInPart != 0 ? adjointByRows->stage : anchorStage);
+                                    graph.rowsInPart != 0 ? adjointByRows->stage : edgeStage);
     if (!has.has(key))
-      running.init = graph.pin(b.contract(running.init, {}, key), anchorStage);
+      running.init = graph.pin(b.contract(running.init, {}, key), edgeStage);
     Value ofLogarithm = early ? b.sub(running.current, term(early)) : running.current;
-    Value change = b.orZero(late ? b.sub(term(gained), term(late)) : term(gained));
+    Value change = b.orZero(late ? b.sub(term(keyTerms), term(late)) : term(keyTerms));
     running.next = b.add(ofLogarithm, graph.keepPrecise(change));
     if (Operation *op = adjoints.addLogarithmic(decay, ofLogarithm, has))
       obstacle = Obstacle{
@@ -260,15 +310,15 @@ private:
   Graph &graph;
   Adjoints &adjoints;
   Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
-  int readsStage = 0, anchorStage = 0;
+  StageId readsStage = 0, edgeStage = 0;
   Value decayed, decayedByRows, afterWrites;
-  /// Σ k ⊙ dk, without the token's own reads.
-  Value gained;
+  /// Σ k ⊙ dk over the writes, without the part of dk that comes from the token's own reads.
+  Value keyTerms;
   SmallVector<Read> reads;
 };
 
 LogicalResult Backward::transpose() {
-  graph.span = 512;
+  graph.span = kTransposeSpan;
   if (hoistFeeders(graph))
     retimeWrites(graph.func);
   scan = cast<ScanOp>(findRecurrence(graph.func));

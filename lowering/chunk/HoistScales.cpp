@@ -1,3 +1,6 @@
+// Moves each token's scalars out of the operands of matrix products. An operand that is an input
+// goes from shared memory to the tensor cores as it is stored. One that is computed, even as β k,
+// has to be loaded into registers, multiplied and rounded to 16 bits first.
 #include "lowering/chunk/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -13,31 +16,35 @@ struct Scaled {
   Value scale, rest;
 };
 
-/// Products that are nested deeper stay whole, since each level may double the work.
-constexpr int kDeepestProduct = 12;
+/// Products that are nested deeper are not searched for scales. The search does not remember its
+/// results, so each level may double its time.
+constexpr int kMaxProductDepth = 12;
 
-Scaled split(Value value, Algebra &b, int depth = 0) {
+Scaled factorOutScale(Value value, Algebra &b, int depth = 0) {
   if (b.axes.of(value).features().empty())
     return {value, {}};
-  Operation *op = depth < kDeepestProduct ? value.getDefiningOp() : nullptr;
+  Operation *op = depth < kMaxProductDepth ? value.getDefiningOp() : nullptr;
   if (isa_and_present<arith::MulFOp>(op)) {
-    Scaled x = split(op->getOperand(0), b, depth + 1), y = split(op->getOperand(1), b, depth + 1);
+    Scaled x = factorOutScale(op->getOperand(0), b, depth + 1),
+           y = factorOutScale(op->getOperand(1), b, depth + 1);
     if (x.scale || y.scale)
       return {b.mul(x.scale, y.scale), b.mul(x.rest, y.rest)};
   }
   if (isa_and_present<arith::NegFOp>(op)) {
-    Scaled x = split(op->getOperand(0), b, depth + 1);
+    Scaled x = factorOutScale(op->getOperand(0), b, depth + 1);
     return {b.sub({}, b.orOne(x.scale)), x.rest};
   }
   if (isa_and_present<arith::DivFOp>(op) && b.axes.of(op->getOperand(1)).features().empty()) {
-    Scaled x = split(op->getOperand(0), b, depth + 1);
+    Scaled x = factorOutScale(op->getOperand(0), b, depth + 1);
     return {b.make<arith::DivFOp>(b.orOne(x.scale), op->getOperand(1)), x.rest};
   }
   return {{}, value};
 }
 
+/// pair(α r, β k)[i, j] = α[i] β[j] pair(r, k)[i, j]. This and the rewrites below return the op's
+/// replacement, or null if they do not apply.
 Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
-  Scaled reader = split(pair.getReader(), b), writer = split(pair.getWriter(), b);
+  Scaled reader = factorOutScale(pair.getReader(), b), writer = factorOutScale(pair.getWriter(), b);
   if (!reader.rest || !writer.rest || (!reader.scale && !writer.scale))
     return {};
   Value bare = b.make<chunk::PairOp>(pair.getTriangle(), reader.rest, writer.rest, pair.getAxis(),
@@ -47,9 +54,10 @@ Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
   return b.mul(reader.scale, bare);
 }
 
-/// A stored operand is neither rounded nor split, so the matrix takes its scale.
+/// M (β v) = (M[i, j] β[j]) v, where v is an input. M is computed anyway, and v then needs neither
+/// rounding nor splitting into two bf16 parts.
 Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
-  Scaled tokens = split(matmul.getTokens(), b);
+  Scaled tokens = factorOutScale(matmul.getTokens(), b);
   if (matmul.getFactor() || !tokens.scale || !tokens.rest ||
       !tokens.rest.getDefiningOp<rec::InputOp>())
     return {};
@@ -57,31 +65,34 @@ Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
   return b.make<chunk::MatmulOp>(matrix, tokens.rest, Value(), false);
 }
 
-/// Likewise in a sum over tokens, where the tile with the keys is computed anyway. Null otherwise.
+/// Σ_T k (β v)ᵀ = Σ_T (β k) vᵀ, where v is an input and k is computed anyway, as a decayed key is.
 Value scaleKeysInstead(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
-  Value tile = sum.getLhs(), other = sum.getRhs();
-  if (b.axes.of(tile).features() != keys)
-    std::swap(tile, other);
-  if (sum.getAxis() != kTimeAxis || b.axes.of(tile).features() != keys)
+  Value keyOperand = sum.getLhs(), other = sum.getRhs();
+  if (b.axes.of(keyOperand).features() != keys)
+    std::swap(keyOperand, other);
+  if (sum.getAxis() != kTimeAxis || b.axes.of(keyOperand).features() != keys)
     return {};
-  Scaled tokens = split(other, b);
+  Scaled tokens = factorOutScale(other, b);
   if (!tokens.scale || !tokens.rest || !tokens.rest.getDefiningOp<rec::InputOp>() ||
-      split(tile, b).rest.getDefiningOp<rec::InputOp>())
+      factorOutScale(keyOperand, b).rest.getDefiningOp<rec::InputOp>())
     return {};
-  return b.contract(b.mul(tokens.scale, tile), tokens.rest, rec::kTime);
+  return b.contract(b.mul(tokens.scale, keyOperand), tokens.rest, rec::kTime);
 }
 
-/// The operand that has the key axis alone is the tile. Its scale moves to the result of a read, or
-/// to the other operand of a sum over tokens.
+/// Takes the scale out of the operand whose only feature axis is the key axis:
+///
+///     a read of the state    Σ_K (β k) S       = β Σ_K k S
+///     a write to the state   Σ_T (β k) uᵀ      = Σ_T k (β u)ᵀ
+///     a dot product          Σ_K (α q) (β k)   = α β Σ_K q k
 Value hoistFromContraction(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
-  Value tile = sum.getLhs(), other = sum.getRhs();
-  if (b.axes.of(tile).features() != keys)
-    std::swap(tile, other);
-  if (b.axes.of(tile).features() != keys)
+  Value keyOperand = sum.getLhs(), other = sum.getRhs();
+  if (b.axes.of(keyOperand).features() != keys)
+    std::swap(keyOperand, other);
+  if (b.axes.of(keyOperand).features() != keys)
     return {};
-  Scaled scaled = split(tile, b);
-  if (b.axes.of(other).features().within(keys)) { // a sum within one token
-    Scaled second = split(other, b);
+  Scaled scaled = factorOutScale(keyOperand, b);
+  if (b.axes.of(other).features().within(keys)) { // a dot product
+    Scaled second = factorOutScale(other, b);
     if (sum.getAxis() == kTimeAxis || !second.rest || (!scaled.scale && !second.scale))
       return {};
     return b.mul(b.mul(scaled.scale, second.scale),
@@ -98,6 +109,7 @@ Value hoistFromContraction(rec::ContractOp sum, rec::AxisSet keys, Algebra &b) {
 void hoistScales(rec::FuncOp func) {
   Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
   rec::AxisAnalysis axes(func);
+  // The key axis is the feature axis that the loop sums over, other than the state's rows.
   rec::AxisSet keys;
   for (Operation &op : body)
     if (auto axis = op.getAttrOfType<StringAttr>("axis"))
@@ -107,23 +119,32 @@ void hoistScales(rec::FuncOp func) {
     keys = keys - rec::AxisSet{axes.axis(rows)};
   plan::PrecisionAttr precision = plan::precisionOf(func);
   bool hasTwoParts = precision && precision.getTwoParts();
-  bool isNarrow = precision && !precision.getOperand().isF32();
-  // A scan of the backward pass, which names its rows, rounds one operand fewer if the keys take
-  // the scale. With feedback the updates are rounded anyway, and the prepare warps have enough to
-  // do.
-  bool mayScaleKeys = rows && isNarrow && !hasTwoParts && body.getOps<chunk::InverseOp>().empty();
-  bool keepsTokens = hasTwoParts;
+  bool has16BitOperands = precision && !precision.getOperand().isF32();
+  // Only the scans of a backward pass name their rows. There, moving a scale from the update to the
+  // key leaves one operand fewer to round to 16 bits. That gains nothing if the step has an
+  // inverse: the updates are then computed and rounded anyway, and the warps that prepare keys are
+  // busy.
+  bool mayScaleKeys =
+      rows && has16BitOperands && !hasTwoParts && body.getOps<chunk::InverseOp>().empty();
+  // Once a write takes its update as it is stored, the matmuls after it should do the same, or the
+  // scaled update would still have to be computed for them.
+  bool hoistsFromMatmuls = hasTwoParts;
   for (Operation &op : body) {
     Algebra b(&op, axes);
     Value hoisted;
     if (auto pair = dyn_cast<chunk::PairOp>(op)) {
       hoisted = hoistFromPair(pair, b);
-    } else if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && keepsTokens) {
-      hoisted = hoistFromMatmul(matmul, b);
-    } else if (auto sum = dyn_cast<rec::ContractOp>(op); sum && keys.size() == 1) {
-      hoisted = mayScaleKeys ? scaleKeysInstead(sum, keys, b) : Value();
-      keepsTokens |= static_cast<bool>(hoisted);
-      hoisted = hoisted ? hoisted : hoistFromContraction(sum, keys, b);
+    } else if (auto matmul = dyn_cast<chunk::MatmulOp>(op)) {
+      if (hoistsFromMatmuls)
+        hoisted = hoistFromMatmul(matmul, b);
+    } else if (isa<rec::ContractOp>(op) && keys.size() == 1) {
+      auto sum = cast<rec::ContractOp>(op);
+      if (mayScaleKeys)
+        hoisted = scaleKeysInstead(sum, keys, b);
+      if (hoisted)
+        hoistsFromMatmuls = true;
+      else
+        hoisted = hoistFromContraction(sum, keys, b);
     }
     if (hoisted)
       op.getResult(0).replaceAllUsesWith(hoisted);

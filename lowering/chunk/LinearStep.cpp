@@ -42,20 +42,20 @@ bool LinearStep::block(Operation *op, const Twine &reason) {
   return false;
 }
 
-bool LinearStep::sortTerms() {
+bool LinearStep::classifyTerms() {
   std::optional<Terms> terms = forms.expand(scan.getNextStates()[0]);
   if (!terms) {
     obstacle = forms.obstacle;
     return false;
   }
-  Terms kept;
-  Factors allKept;
+  Terms decayTerms;
+  Factors allDecayFactors;
   for (Term term : *terms) {
     if (term.base != Term::Base::One && !term.isRead) {
-      allKept = merge(allKept, term.factors);
-      if (!hasOnly(allKept, key) && !hasOnly(allKept, row))
+      allDecayFactors = merge(allDecayFactors, term.factors);
+      if (!hasOnly(allDecayFactors, key) && !hasOnly(allDecayFactors, row))
         return block(term.origin, "the decay varies along both axes of the state");
-      kept.push_back(term);
+      decayTerms.push_back(term);
       continue;
     }
     auto [keyFactors, others] = splitBy(term.factors, key);
@@ -68,18 +68,24 @@ bool LinearStep::sortTerms() {
     if (write == writes.end())
       write = writes.insert(write, {keyFactors});
     term.factors = others;
-    (term.isRead ? write->recalled : write->given).push_back(term);
+    if (term.isRead)
+      write->feedbackTerms.push_back(term);
+    else
+      write->inputTerms.push_back(term);
   }
-  if (kept.empty())
+  if (decayTerms.empty())
     return block(&scan.getBody()->back(), "the next state does not carry the last one over");
-  isDecayASum = kept.size() > 1 || kept[0].isNegative; // as in S − g ⊙ S
-  decayFactors = kept[0].factors;
-  decay = isDecayASum ? sum(kept, [&](const Term &term) { return b.orOne(product(term.factors)); })
-                      : product(decayFactors);
+  isDecayASum = decayTerms.size() > 1 || decayTerms[0].isNegative;
+  decayFactors = decayTerms[0].factors;
+  decay = isDecayASum
+              ? sum(decayTerms, [&](const Term &term) { return b.orOne(product(term.factors)); })
+              : product(decayFactors);
   return true;
 }
 
 bool LinearStep::takeDecayFrom(Term &term) const {
+  if (isDecayASum)
+    return false;
   Term rest = term;
   for (const Factor *factor : decayFactors) {
     Factors &from = term.isRead && factor->axes.has(key) ? rest.reader : rest.factors;
@@ -88,25 +94,29 @@ bool LinearStep::takeDecayFrom(Term &term) const {
       return false;
     from.erase(found);
   }
-  if (!isDecayASum)
-    term = rest;
-  return !isDecayASum;
+  term = rest;
+  return true;
 }
 
 bool LinearStep::analyze() {
-  if (!sortTerms())
+  if (!classifyTerms())
     return false;
   for (Write &write : writes) {
     write.key = b.orOne(product(write.keyFactors));
-    write.update = sumOfProducts(write.given);
-    if (write.recalled.empty())
+    write.update = sumOfProducts(write.inputTerms);
+    if (write.feedbackTerms.empty())
       continue;
     if (decay && axes.of(decay).has(row))
-      return block(write.recalled[0].origin,
+      return block(write.feedbackTerms[0].origin,
                    "this read is fed back, and the decay varies along " + axes.name(row));
-    Terms reads = write.recalled;
-    if (!llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); }))
-      reads = write.recalled, write.erased = Moment::Previous;
+    // The eraser reads S̄ if every one of its terms includes the decay, and otherwise S.
+    Terms reads = write.feedbackTerms;
+    bool readsDecayed = llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); });
+    if (!readsDecayed) {
+      reads = write.feedbackTerms;
+      write.eraserMoment = Moment::Previous;
+    }
+    // The terms are added to u, but the eraser's read is subtracted.
     for (Term &term : reads)
       term.isNegative = !term.isNegative;
     write.eraser = sum(reads, [&](const Term &term) {
@@ -121,14 +131,14 @@ Value LinearStep::sumOfProducts(const Terms &terms) {
   Terms distinct;
   std::map<Factors, Terms> scales;
   for (const Term &term : terms) {
-    Factors wide = splitBy(term.factors, row).first;
-    if (!scales.contains(wide))
+    Factors rowFactors = splitBy(term.factors, row).first;
+    if (!scales.contains(rowFactors))
       distinct.push_back(term);
-    scales[wide].push_back(term);
+    scales[rowFactors].push_back(term);
   }
   return sum(distinct, [&](const Term &first) {
-    Factors wide = splitBy(first.factors, row).first;
-    Terms alike = scales[wide];
+    Factors rowFactors = splitBy(first.factors, row).first;
+    Terms alike = scales[rowFactors];
     if (alike.size() == 1)
       return b.orOne(product(first.factors));
     for (Term &term : alike)
@@ -136,7 +146,7 @@ Value LinearStep::sumOfProducts(const Terms &terms) {
     Value scale = sum(alike, [&](const Term &term) {
       return b.orOne(product(splitBy(term.factors, row).second));
     });
-    return b.mul(scale, product(wide));
+    return b.mul(scale, product(rowFactors));
   });
 }
 
@@ -150,7 +160,7 @@ Value LinearStep::sum(const Terms &terms, function_ref<Value(const Term &)> magn
 Value LinearStep::product(Factors factors) {
   // Factors with fewer axes go first, which keeps the partial products small.
   std::ranges::sort(factors, {},
-                    [](const Factor *x) { return std::pair(x->axes.size(), x->rank); });
+                    [](const Factor *x) { return std::pair(x->axes.size(), x->hash); });
   Value result;
   for (const Factor *factor : factors) {
     Value value = factor->kind == Factor::Kind::Dot
@@ -162,7 +172,6 @@ Value LinearStep::product(Factors factors) {
   return result;
 }
 
-/// The same op where `b` inserts, on the lowered operands.
 Value LinearStep::copy(Value value) {
   if (value.getParentBlock() != scan.getBody())
     return value;
@@ -177,16 +186,18 @@ Value LinearStep::copy(Value value) {
 Value LinearStep::lower(Value value) {
   if (!forms.dependsOnState(value) || lowered.contains(value))
     return copy(value);
-  // What follows the reads stays as it was written.
+  // Only an op on the matrix itself is multiplied out. Ops on the results of reads, such as a gate
+  // or a norm, are copied as they are, and need not be linear.
   auto isMatrix = [&](Value x) {
     return forms.dependsOnState(x) && rec::AxisSet{key, row}.within(axes.of(x));
   };
-  if (Operation *op = value.getDefiningOp();
-      op != nullptr && llvm::none_of(op->getOperands(), isMatrix))
+  Operation *op = value.getDefiningOp();
+  if (op != nullptr && llvm::none_of(op->getOperands(), isMatrix))
     return copy(value);
   std::optional<Terms> terms = forms.expand(value);
   if (!terms) {
-    obstacle = obstacle ? obstacle : forms.obstacle;
+    if (!obstacle)
+      obstacle = forms.obstacle;
     return value;
   }
   Value result = sum(*terms, [&](Term term) {
@@ -194,9 +205,11 @@ Value LinearStep::lower(Value value) {
       return b.orOne(product(term.factors));
     if (!term.isRead)
       block(term.origin, "an output needs the whole state at each token");
-    Moment moment = term.base == Term::Base::Next ? Moment::Next
-                    : takeDecayFrom(term)         ? Moment::Decayed
-                                                  : Moment::Previous;
+    Moment moment = Moment::Next;
+    if (term.base == Term::Base::Previous) {
+      bool hadDecay = takeDecayFrom(term);
+      moment = hadDecay ? Moment::Decayed : Moment::Previous;
+    }
     Value found = read(b.orOne(product(term.reader)), moment);
     return b.mul(product(term.factors), found);
   });

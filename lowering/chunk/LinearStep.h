@@ -1,7 +1,13 @@
-// The structure of a step that is linear in its one state:
-//     S̄ = f ⊙ S,   S ← S̄ + Σ_w k_w u_wᵀ,
-// where an update u may subtract a read of the state, and outputs are any function of reads. A
-// subclass says what a read is, and so writes the step again in a form of its own.
+// Finds the structure of a step that is linear in its one matrix state S[key, row]:
+//
+//     S̄ = f ⊙ S                 the decay
+//     S ← S̄ + Σ_w k_w u_wᵀ      the writes, each a key k times an update u
+//     u = x − Sᵀa               an update may subtract a read by an *eraser* a, as in the delta
+//     rule y = Sᵀr                   a read by a *reader* r; outputs are any function of reads
+//
+// Three subclasses then write the step again, each with its own way to compute a read: Derive.cpp
+// for a chunk of tokens, Retime.cpp with some writes moved by a token, and backward/Transpose.cpp
+// for differentiation.
 #pragma once
 
 #include "lowering/analysis/LinearForm.h"
@@ -13,15 +19,16 @@
 
 namespace recurc {
 
-/// Which state a read sees: S as the token finds it, S̄, or S as the token leaves it.
+/// Which state a read sees: S before the token's decay, S̄ after it, or S after the token's writes.
 enum class Moment { Previous, Decayed, Next };
 
-/// The axis that reads sum over, and the other.
+/// The state's two axes: `key` is the one that reads sum over, and `row` is the other.
 struct Sides {
   rec::Axis key, row;
 };
 
-/// The ways in which the scan's state might be read, best first, or why there is none.
+/// Which of the state's axes is the key axis, or why the step has no single matrix state. If
+/// nothing in the step decides it, both choices are returned.
 std::variant<llvm::SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func);
 
 class LinearStep {
@@ -32,21 +39,26 @@ public:
   std::optional<Obstacle> obstacle;
 
 protected:
-  /// The terms of the next state that share their factors along the key axis.
+  /// One outer product k uᵀ: all terms of the next state that have the same factors along the key
+  /// axis.
   struct Write {
     Factors keyFactors;
-    Terms given, recalled;
+    /// The terms of u that do not depend on the state, and those that read it.
+    Terms inputTerms, feedbackTerms;
     mlir::Value key, update;
-    /// The update subtracts a read by this, unless it is null.
+    /// The a in u = x − Sᵀa, or null if the update does not read the state.
     mlir::Value eraser;
-    Moment erased = Moment::Decayed;
+    /// Which state the eraser reads.
+    Moment eraserMoment = Moment::Decayed;
   };
 
-  /// Finds the decay, the writes and their erasers, and computes them where `b` inserts. An update
-  /// is then only its given part, or null.
+  /// Finds the decay and the writes, and emits their values where `b` inserts. Each `update` is
+  /// then only x, or null if x is zero: the subclass subtracts the eraser's read. Returns false,
+  /// and sets `obstacle`, if the step does not have the structure above.
   bool analyze();
+  /// Emits Sᵀ reader, for the state at that moment of each token.
   virtual mlir::Value read(mlir::Value reader, Moment moment) = 0;
-  /// The step's outputs. Call it once the updates are final.
+  /// Emits the step's outputs, with `read` for each read. Call it once the updates are final.
   llvm::SmallVector<mlir::Value> lowerOutputs();
 
   rec::ScanOp scan;
@@ -57,21 +69,28 @@ protected:
   mlir::Value decay;
   std::vector<Write> writes;
 
-  /// Where the term includes the decay, takes it out. That leaves a read of the decayed state.
+  /// If the term has every factor of the decay, removes those and returns true. A read of S with
+  /// the factor f is thus recognized as a read of S̄.
   bool takeDecayFrom(Term &term) const;
   mlir::Value product(Factors factors);
-  /// Terms that differ only in factors without feature axes share one product.
+  /// Emits a sum of terms, factoring out what they share along the row axis: β v + γ v becomes (β +
+  /// γ) v, which takes one vector product instead of two.
   mlir::Value sumOfProducts(const Terms &terms);
 
 private:
   bool block(mlir::Operation *op, const llvm::Twine &reason);
-  bool sortTerms();
+  /// Assigns each term of the next state to the decay or to a write.
+  bool classifyTerms();
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
+  /// Clones the value's op where `b` inserts, on lowered operands.
   mlir::Value copy(mlir::Value value);
+  /// Emits a value of the old step where `b` inserts, with `read` for each read of the state.
   mlir::Value lower(mlir::Value value);
 
   LinearForms forms;
   Factors decayFactors;
+  /// Whether the decay is not a plain product, as 1 − g in S − g ⊙ S. No term then contains it as
+  /// factors.
   bool isDecayASum = false;
   mlir::IRMapping lowered;
 };

@@ -1,6 +1,16 @@
-// In  S ← f ⊙ (S + c k′u′ᵀ) + …,  where k′ and u′ are the previous token's, carry  Ŝ = S + c⁺ k uᵀ
-// instead, with the next token's c⁺. That write then joins any other with the key k, and a read is
-// Sᵀr = Ŝᵀr − c⁺ (r·k) u. After the last token c⁺ is zero, so the final state is unchanged.
+// Moves a write that uses the previous token's key back to that token. Mamba-3's trapezoidal rule
+// has such a write:
+//
+//     S_t = f_t ⊙ (S_{t−1} + c_t k_{t−1} u_{t−1}ᵀ) + d_t k_t u_tᵀ.
+//
+// Chunked as it stands, it has two keys, and so two of each matrix product. Carry instead the state
+// with the next token's extra write already made, Ŝ_t = S_t + c_{t+1} k_t u_tᵀ. Then
+//
+//     Ŝ_t = f_t ⊙ Ŝ_{t−1} + (d_t + c_{t+1}) k_t u_tᵀ
+//
+// has one key, and a read takes the early write out again: S_tᵀr = Ŝ_tᵀr − c_{t+1} (r·k_t) u_t. The
+// first token's extra write, whose k and u the caller gives, goes into the initial state. Past the
+// last token c is zero, so the final Ŝ is the final S.
 #include "lowering/chunk/LinearStep.h"
 #include "lowering/chunk/Rewrites.h"
 
@@ -10,6 +20,7 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
+/// The op that reads this factor at the previous token, or null if it is not such a delay.
 AtOp delayOf(const Factor *factor) {
   auto at = factor->kind == Factor::Kind::Value ? factor->value.getDefiningOp<AtOp>() : nullptr;
   return at && at.getPick() == kPrevious ? at : nullptr;
@@ -24,29 +35,40 @@ public:
       return;
     Value init = scan.getInits()[0];
     for (Write &write : writes) {
-      std::erase_if(write.given, [&](const Term &term) { return bringForward(write, term, init); });
-      write.update = sumOfProducts(write.given);
+      Terms remaining;
+      for (const Term &term : write.inputTerms) {
+        bool hasMoved = moveToPreviousToken(write, term, init);
+        if (!hasMoved)
+          remaining.push_back(term);
+      }
+      write.inputTerms = remaining;
+      write.update = sumOfProducts(write.inputTerms);
     }
-    if (early.empty())
+    if (movedWrites.empty())
       return;
 
     auto loop = b.startLoop<ScanOp>(scan, scan.getNumResults());
     loop.getInitsMutable().assign(init);
     next = b.mul(decay, loop.getStates()[0]);
-    for (const Write &write : llvm::concat<Write>(writes, early))
+    for (const Write &write : llvm::concat<Write>(writes, movedWrites))
       if (write.update)
         next = b.add(next, b.mul(write.key, write.update));
     SmallVector<Value> yielded{next};
     yielded.append(lowerOutputs());
     YieldOp::create(b, yielded);
-    // The scan that is left unused must not be the first in the function.
-    if (obstacle || readsEarlier)
-      return loop->moveAfter(scan);
+    // `read` is right only for reads after the writes. Otherwise keep the old scan. Passes take the
+    // function's first scan as its recurrence, so the unused one has to come second.
+    if (obstacle || readsBeforeWrites) {
+      loop->moveAfter(scan);
+      return;
+    }
     scan.replaceAllUsesWith(loop);
   }
 
 private:
-  bool bringForward(const Write &write, Term term, Value &init) {
+  /// If the term is f ⊙ c_t k_{t−1} u_{t−1}ᵀ, adds c_{t+1} k_t u_tᵀ to `movedWrites`, adds the
+  /// first token's write to `init`, and returns true.
+  bool moveToPreviousToken(const Write &write, Term term, Value &init) {
     term.factors = merge(term.factors, write.keyFactors);
     if (!takeDecayFrom(term))
       return false;
@@ -58,35 +80,38 @@ private:
     Value weight = b.orOne(product(current));
     if (term.isNegative)
       weight = b.sub({}, weight);
-    Write &moved = early.emplace_back(Write{.update = b.at(kNext, weight, {})});
-    Value carriedKey, carriedUpdate = b.at(kFirst, weight, {});
-    bool isCarried = true;
+    Write &moved = movedWrites.emplace_back(Write{.update = b.at(kNext, weight, {})});
+    Value initialKey, initialUpdate = b.at(kFirst, weight, {});
+    bool hasInitialWrite = true;
     for (const Factor *factor : term.factors) {
       AtOp delay = delayOf(factor);
       if (!delay)
         continue;
-      bool isKey = factor->axes.has(key);
-      Value &now = isKey ? moved.key : moved.update, &carried = isKey ? carriedKey : carriedUpdate;
-      now = b.mul(now, delay.getInput());
-      carried = b.mul(carried, delay.getFallback());
-      isCarried &= !Algebra::isZero(delay.getFallback());
+      if (factor->axes.has(key)) {
+        moved.key = b.mul(moved.key, delay.getInput());
+        initialKey = b.mul(initialKey, delay.getFallback());
+      } else {
+        moved.update = b.mul(moved.update, delay.getInput());
+        initialUpdate = b.mul(initialUpdate, delay.getFallback());
+      }
+      hasInitialWrite &= !Algebra::isZero(delay.getFallback());
     }
-    if (isCarried)
-      init = b.add(init, b.mul(carriedKey, carriedUpdate));
+    if (hasInitialWrite)
+      init = b.add(init, b.mul(initialKey, initialUpdate));
     return true;
   }
 
   Value read(Value reader, Moment moment) override {
-    readsEarlier |= moment != Moment::Next;
+    readsBeforeWrites |= moment != Moment::Next;
     Value result = b.contract(reader, next, key);
-    for (const Write &write : early)
+    for (const Write &write : movedWrites)
       result = b.sub(result, b.mul(b.contract(reader, write.key, key), write.update));
     return result;
   }
 
-  std::vector<Write> early;
+  std::vector<Write> movedWrites;
   Value next;
-  bool readsEarlier = false;
+  bool readsBeforeWrites = false;
 };
 
 } // namespace

@@ -6,8 +6,9 @@
 
 namespace recurc {
 
-/// A write with the previous token's key, made before the decay, becomes a part of that token's own
-/// write, which the reads take out again. It takes a function whose delays are `rec.at`.
+/// Merges a write that uses the previous token's key into that token's own write, which saves its
+/// matrix products. Retime.cpp has the equations. Delays must already be `rec.at` ops, as
+/// `hoistFeeders` leaves them.
 void retimeWrites(rec::FuncOp func);
 
 /// Replaces the `chunk.loop` by the `rec.scan` that it equals for chunks of one token.

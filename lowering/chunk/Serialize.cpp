@@ -18,12 +18,13 @@ void serializeChunks(rec::FuncOp func) {
   for (Operation &op : *loop.getBody()) {
     b.setLoc(op.getLoc());
     auto operand = [&](int index) { return serial.lookupOrDefault(op.getOperand(index)); };
+    // With one token, a matrix between tokens is its one diagonal entry, and a sum over tokens has
+    // one term. Ops that are not listed stay as they are.
     Value value = TypeSwitch<Operation *, Value>(&op)
                       .Case([&](chunk::DecayOp decay) {
-                        return decay.getSpan() == chunk::Span::Suffix ||
-                                       decay.getSpan() == chunk::Span::Before
-                                   ? b.number(1)
-                                   : operand(0);
+                        chunk::Span span = decay.getSpan();
+                        bool isEmpty = span == chunk::Span::Suffix || span == chunk::Span::Before;
+                        return isEmpty ? b.number(1) : operand(0);
                       })
                       .Case([&](chunk::PairOp pair) {
                         return pair.getTriangle() != chunk::Triangle::Lower

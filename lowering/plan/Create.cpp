@@ -31,7 +31,7 @@ DictionaryAttr wantedGradients(rec::FuncOp func) {
   return gradients.getDictionary(func.getContext());
 }
 
-/// What the call writes for its caller: the outputs, or with `gradients` those.
+/// The tensors that the call writes: the outputs, or in a backward pass the wanted `gradients`.
 SmallVector<Port> resultsOf(rec::FuncOp func, DictionaryAttr gradients) {
   SmallVector<Port> results;
   if (!gradients) {
@@ -47,7 +47,8 @@ SmallVector<Port> resultsOf(rec::FuncOp func, DictionaryAttr gradients) {
   return results;
 }
 
-/// The stage's function writes an empty sum, which is zero, to each result.
+/// Adds the program that checks the indices and zeroes the padding. Its function only lists the
+/// tensors to zero, each as an output of a `rec.total` without operands.
 void createIndexCheck(rec::FuncOp func, DictionaryAttr gradients) {
   auto module = func->getParentOfType<ModuleOp>();
   OpBuilder b = startProgram(module, plan::ProgramKind::IndexCheck, func.getLoc());

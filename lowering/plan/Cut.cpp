@@ -1,5 +1,6 @@
-// Copies each stage's part of the graph into a function. The last stage goes first, since it tells
-// the earlier ones what to write.
+// Copies each stage's part of the graph into a function. The last stage goes first: when it meets a
+// value of an earlier stage, it asks for a buffer, which adds that value to the earlier stage's
+// results.
 #include "lowering/plan/Graph.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -20,10 +21,11 @@ SmallVector<StringRef> tensorsOf(FuncOp func) {
 
 } // namespace
 
+/// Builds one stage's function, by copying the ops that its results need.
 class Graph::Extractor {
 public:
-  Extractor(Graph &graph, int stage)
-      : graph(graph), stage(stage), func(graph.startFunction(graph.stages[stage].rules)),
+  Extractor(Graph &graph, StageId stage)
+      : graph(graph), stage(stage), func(graph.startFunction(graph.stages[stage].work)),
         b(OpBuilder::atBlockEnd(func.getBody())) {}
 
   FuncOp run() {
@@ -36,71 +38,87 @@ public:
     }
     for (const Result &result : results)
       findCarries(result.value);
-    SmallVector<const Carry *> own;
+    // A replaying stage keeps even its unused carries, since `Work::replayed` counts them.
+    SmallVector<const Carry *> loopCarries;
     for (const Carry &carry : graph.carries)
       if (needed.contains(&carry) ||
-          (carry.stage == stage && graph.stages[stage].rules.replayed != 0))
-        own.push_back(&carry);
+          (carry.stage == stage && graph.stages[stage].work.replayed != 0))
+        loopCarries.push_back(&carry);
     SmallVector<Value> inits, yielded;
     SmallVector<Attribute> stateAxes;
-    for (const Carry *carry : own) {
+    for (const Carry *carry : loopCarries) {
       inits.push_back(copy(carry->init));
       stateAxes.push_back(
           b.getStrArrayAttr(llvm::map_to_vector(graph.axes.of(carry->final).features().list(),
                                                 [&](Axis axis) { return graph.axes.name(axis); })));
     }
-    auto isOfTokens = [&](const Result &x) { return graph.axes.of(x.value).has(kTime); };
+    auto isPerToken = [&](const Result &x) { return graph.axes.of(x.value).has(kTime); };
     Location location = findRecurrence(graph.func)->getLoc();
     auto scan = ScanOp::create(
         b, location,
-        SmallVector<Type>(own.size() + llvm::count_if(results, isOfTokens), b.getF32Type()), inits,
-        b.getArrayAttr(stateAxes));
+        SmallVector<Type>(loopCarries.size() + llvm::count_if(results, isPerToken), b.getF32Type()),
+        inits, b.getArrayAttr(stateAxes));
     Block *body = b.createBlock(&scan.getRegion());
     std::map<Pick, IRMapping> outside = copiesAt;
-    for (const Carry *carry : own)
+    for (const Carry *carry : loopCarries)
       copies.map(carry->current, body->addArgument(b.getF32Type(), location));
-    for (const Carry *carry : own)
+    for (const Carry *carry : loopCarries)
       yielded.push_back(copy(carry->next));
-    for (const Result &result : llvm::make_filter_range(results, isOfTokens))
+    for (const Result &result : llvm::make_filter_range(results, isPerToken))
       yielded.push_back(copy(result.value));
     YieldOp::create(b, location, yielded);
 
+    // The copies inside the loop are out of scope after it.
     for (auto &[token, mapping] : copiesAt)
       mapping = outside[token];
     b.setInsertionPointAfter(scan);
-    for (auto [carry, final] : llvm::zip(own, scan.getResults()))
+    for (auto [carry, final] : llvm::zip(loopCarries, scan.getResults()))
       copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
-    size_t next = own.size();
-    for (const Result &result : results)
-      result.port.createOutput(b, isOfTokens(result) ? scan.getResult(next++) : copy(result.value));
+    size_t next = loopCarries.size();
+    for (const Result &result : results) {
+      if (isPerToken(result)) {
+        result.port.createOutput(b, scan.getResult(next));
+        ++next;
+      } else {
+        result.port.createOutput(b, copy(result.value));
+      }
+    }
     return func;
   }
 
 private:
-  /// Whether the value reaches this stage through a buffer. A value that needs no state may be
-  /// pinned to a stage after this one has been given a use of it. This stage then computes it for
-  /// itself.
-  bool isForeign(Value value) {
-    int owner = graph.stageOf(value);
-    const plan::Work &rules = graph.stages[stage].rules;
-    return owner >= 0 && owner < stage &&
-           !(graph.stages[owner].access == Access::Feeder && value.getDefiningOp<RunningOp>() &&
-             rules.parallel && !rules.reverse);
+  /// Whether this stage reads the value from a buffer, instead of computing it. A value that had no
+  /// stage when this one came to use it may since have been pinned to a later one. It is then
+  /// computed in both.
+  bool comesFromBuffer(Value value) {
+    StageId owner = graph.stageOf(value);
+    if (owner == kNoStage || owner >= stage)
+      return false;
+    const plan::Work &work = graph.stages[stage].work;
+    bool rerunsFeeder = graph.stages[owner].access == Access::Feeder &&
+                        value.getDefiningOp<RunningOp>() && work.parallel && !work.reverse;
+    return !rerunsFeeder;
   }
 
+  /// Adds to `needed` the carries that this stage has to run to compute the value.
   void findCarries(Value value) {
-    if (isForeign(value) || !seen.insert(value).second)
+    if (comesFromBuffer(value) || seen.contains(value))
       return;
-    for (const Carry &carry : graph.carries)
-      if (llvm::is_contained({carry.current, carry.final, carry.edge}, value) &&
-          needed.insert(&carry).second)
+    seen.insert(value);
+    for (const Carry &carry : graph.carries) {
+      bool isThisCarry = llvm::is_contained({carry.current, carry.final, carry.edge}, value);
+      if (isThisCarry && !needed.contains(&carry)) {
+        needed.insert(&carry);
         findCarries(carry.next);
-    // Another token's value comes through memory.
+      }
+    }
+    // The first operand of a `rec.at` is read from memory at another token, so it needs no carry.
     Operation *op = value.getDefiningOp();
     for (Value operand : op->getOperands().drop_front(isa<AtOp>(op) ? 1 : 0))
       findCarries(operand);
   }
 
+  /// The function's one `rec.input` for this tensor at this token.
   Value input(Port port, Pick token) {
     port.dims = b.getArrayAttr(
         llvm::map_to_vector(port.dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
@@ -113,10 +131,11 @@ private:
     return value;
   }
 
-  /// The parts of a partial sum lie along an axis that this function gains for them.
+  /// Reads a value from its buffer. A sum that was stored as partial sums is finished here, along a
+  /// feature axis that is added to the function for them.
   Value receive(Value value, Pick token) {
     Port port = graph.transfer(value);
-    if (graph.stages[stage].rules.overSpans != 0 && graph.stageOf(value) == stage - 1)
+    if (graph.stages[stage].work.overSpans != 0 && graph.stageOf(value) == stage - 1)
       port = graph.alongSpans(port);
     std::optional<Axis> summed = graph.partialAxis(value);
     if (!summed || graph.rowsInPart == 0)
@@ -138,6 +157,7 @@ private:
                             parts);
   }
 
+  /// A `rec.at` becomes: the sequence has that token ? the input there : the fallback.
   Value copyAt(AtOp op, Pick token) {
     Location location = op.getLoc();
     Value exists = HasTokenOp::create(b, location, b.getF32Type(), token.anchor, token.distance);
@@ -147,7 +167,8 @@ private:
     return arith::SelectOp::create(b, location, condition, found, copy(op.getFallback()));
   }
 
-  /// A value at another token is computed from tensors that are read there.
+  /// Copies the ops that compute a value at a token. For a token other than the current one, it
+  /// repeats those ops on tensors and buffers that are read at that token.
   Value copy(Value value, Pick token = {}) {
     if (!graph.axes.of(value).has(kTime))
       token = {};
@@ -156,8 +177,8 @@ private:
       return known.lookup(value);
     Operation *op = value.getDefiningOp();
     Value result;
-    bool isInBuffer = graph.stageOf(value) >= 0 && graph.stageOf(value) <= stage;
-    if (token == Pick() ? isForeign(value) : isInBuffer) {
+    bool isInBuffer = graph.hasStage(value) && graph.stageOf(value) <= stage;
+    if (token == Pick() ? comesFromBuffer(value) : isInBuffer) {
       result = receive(value, token);
     } else if (auto tensor = dyn_cast<InputOp>(op)) {
       result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()}, token);
@@ -175,7 +196,7 @@ private:
   }
 
   Graph &graph;
-  int stage;
+  StageId stage;
   FuncOp func;
   OpBuilder b;
   std::map<Pick, IRMapping> copiesAt;
@@ -185,15 +206,16 @@ private:
   DenseSet<const Carry *> needed;
 };
 
-FuncOp Graph::startFunction(plan::Work rules) {
+FuncOp Graph::startFunction(plan::Work work) {
   OpBuilder outside(func);
   auto copy = cast<FuncOp>(outside.cloneWithoutRegions(*func));
   copy.getRegion().emplaceBlock();
-  rules.applyTo(copy);
-  // A scan's own outputs are buffers, whose types do not say how accurate the call has to be.
-  if (rules.rows && isNarrow())
+  work.applyTo(copy);
+  // A chunked stage writes buffers, whose types do not say how accurate the caller's results are.
+  // This attribute tells `plan-assign-precision` whether 16-bit operands are enough.
+  if (work.rows && hasBf16Buffers())
     copy->setAttr(plan::kNarrowAttribute, outside.getUnitAttr());
-  else if (rules.rows)
+  else if (work.rows)
     copy->removeAttr(plan::kNarrowAttribute);
   return copy;
 }
@@ -210,25 +232,29 @@ StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
 
 SmallVector<StageFunction> Graph::cut() {
   SmallVector<StageFunction> totals, functions;
-  // Tensors with tokens go first, since they decide which scans run.
   auto routeTensors = [&](bool hasTokens) {
-    for (const Contributions &tensor : tensors)
-      if (axes.of(tensor.port.dims).has(kTime) == hasTokens)
-        if (SmallVector<Port> parts = route(tensor); !parts.empty())
-          totals.push_back(makeTotal(tensor.port, parts));
+    for (const Contributions &tensor : tensors) {
+      if (axes.of(tensor.port.dims).has(kTime) != hasTokens)
+        continue;
+      SmallVector<Port> parts = route(tensor);
+      if (!parts.empty())
+        totals.push_back(makeTotal(tensor.port, parts));
+    }
   };
   for (ContractOp sum : func.getOps<ContractOp>())
-    if (stageOf(sum) < 0 && axes.of(sum).has(kTime))
-      keepFromScans(sum);
-  routeTensors(true);
+    if (!hasStage(sum) && axes.of(sum).has(kTime))
+      pinBeforeScans(sum);
+  // The tensors with the axis T decide which scans run, and `joinScan` has to know that.
+  routeTensors(/*hasTokens=*/true);
   for (ContractOp sum : llvm::to_vector(func.getOps<ContractOp>()))
-    if (stageOf(sum) < 0)
+    if (!hasStage(sum))
       joinScan(sum);
-  routeTensors(false);
-  for (int stage = static_cast<int>(stages.size()) - 1; stage >= 0; --stage) {
+  routeTensors(/*hasTokens=*/false);
+  for (StageId stage = static_cast<StageId>(stages.size()) - 1; stage >= 0; --stage) {
     if (results[stage].empty())
       continue;
-    // A sum follows its last part at once, which frees that memory for the next stage.
+    // A total runs right after the last stage that writes one of its parts, so that later stages
+    // can reuse those buffers' memory. The list is built backwards, so the total is pushed first.
     for (StageFunction &total : totals) {
       if (total.func && llvm::any_of(results[stage], [&](const Result &x) {
             return llvm::is_contained(tensorsOf(total.func), x.port.name);
@@ -236,7 +262,7 @@ SmallVector<StageFunction> Graph::cut() {
         functions.push_back(std::exchange(total, {}));
     }
     functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
-                         stage == matrixStage || stages[stage].rules.rows});
+                         stage == matrixStage || stages[stage].work.rows});
   }
   std::ranges::reverse(functions);
   for (StageFunction &function : functions)

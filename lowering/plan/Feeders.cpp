@@ -20,32 +20,35 @@ AxisSet findKeys(ScanOp scan, Value matrix, AxisAnalysis &axes) {
   return keys;
 }
 
-/// The sums that a chunked kernel cannot take beside the matrix's own: those along another axis, as
-/// in a norm of the values or of the output. Empty where such a sum of the state goes back into a
-/// matrix.
+/// The step's sums along an axis other than the key axis, as in a norm of the values or of the
+/// output. A chunked kernel's warps divide that axis, so these need a stage of their own. Returns
+/// none if such a sum depends on the matrix and is then used in an op on a matrix, since it can
+/// then run neither before the matrix's stage nor after it.
 SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &axes) {
-  AxisSet sides = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
+  AxisSet matrixAxes = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
   SmallVector<Operation *> sums;
   for (Operation &op : *scan.getBody())
     if (keys.size() == 1 && !axes.summedBy(&op).within(keys))
       sums.push_back(&op);
   StateAnalysis ofMatrix(matrix);
-  DenseSet<Value> late;
+  DenseSet<Value> afterCrossSum;
   for (Operation &op : scan.getBody()->without_terminator()) {
     AxisSet touched;
     for (Value operand : op.getOperands())
       touched = touched | axes.of(operand);
-    bool isLate = llvm::any_of(op.getOperands(), [&](Value x) { return late.contains(x); });
-    if (isLate && sides.within(touched))
+    bool followsCrossSum =
+        llvm::any_of(op.getOperands(), [&](Value x) { return afterCrossSum.contains(x); });
+    if (followsCrossSum && matrixAxes.within(touched))
       return {};
-    if (isLate || (llvm::is_contained(sums, &op) && ofMatrix.reaches(op.getResult(0))))
-      late.insert(op.getResult(0));
+    if (followsCrossSum || (llvm::is_contained(sums, &op) && ofMatrix.reaches(op.getResult(0))))
+      afterCrossSum.insert(op.getResult(0));
   }
   return sums;
 }
 
-/// The one matrix state, if the step has work that its kernel cannot take, the other states never
-/// read it, and an output does.
+/// The step's one matrix state, if the work around it can and should be separated: there are
+/// feeders, rotations or cross sums, no other state reads the matrix, and some output does.
+/// Otherwise null.
 BlockArgument findFedState(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
   if (!scan)
@@ -67,6 +70,7 @@ BlockArgument findFedState(FuncOp func) {
   return isUsed ? matrix : nullptr;
 }
 
+/// Moves all that does not depend on the matrix out of the scan, and into the graph.
 class Hoister {
 public:
   Hoister(Graph &graph, BlockArgument matrix)
@@ -83,7 +87,7 @@ public:
     for (Operation &op : scan.getBody()->without_terminator())
       if (!ofMatrix.reaches(op.getResult(0)))
         hoist(op.getResult(0));
-    if (isTangled)
+    if (hasFailed)
       return false;
 
     unsigned index = matrix.getArgNumber();
@@ -103,7 +107,8 @@ public:
     finals[index] = loop.getResult(0);
     llvm::append_range(finals, loop.getOutputs());
     scan.replaceAllUsesWith(finals);
-    // The old loop stays, since the graph knows values by their addresses. The new one comes first.
+    // The old loop is not erased, since the graph keys its maps by the addresses of values, which
+    // could then be reused. The new loop stands before it, so `findRecurrence` finds the new one.
     return true;
   }
 
@@ -113,28 +118,38 @@ private:
     Value factor, term;
   };
 
+  /// The copy, outside the scan, of a value of the step that does not depend on the matrix.
   Value hoist(Value value) {
     if (value.getParentBlock() != scan.getBody() || copies.contains(value))
       return copies.lookupOrDefault(value);
     if (auto state = dyn_cast<BlockArgument>(value)) {
-      isTangled |= !started.insert(state).second;
-      copies.map(state, isTangled ? b.number(0) : hoistState(state));
+      // Meeting a state again while it is being hoisted means that two feeders need each other.
+      if (started.contains(state))
+        hasFailed = true;
+      started.insert(state);
+      copies.map(state, hasFailed ? b.number(0) : hoistState(state));
       return copies.lookup(state);
     }
     Operation *op = value.getDefiningOp();
     for (Value operand : op->getOperands())
       hoist(operand);
-    if (copies.contains(value)) // a state that it reads may have needed it
+    // Hoisting a state among the operands may have hoisted this very op, for the state's next
+    // value.
+    if (copies.contains(value))
       return copies.lookup(value);
     Value copy = b.clone(*op, copies)->getResult(0);
-    bool isToken = graph.axes.of(copy).has(kTime) && graph.axes.of(copy).features().size() <= 1;
-    // The matrix's own kernel takes sums along the keys, such as their norms, of its inputs.
-    bool isOwn = keys.size() == 1 && graph.axes.summedBy(op) == keys && isOfInputs(copy);
-    return isToken && !isOwn && isa<RotateOp, ContractOp, ReduceOp>(op) ? graph.pinToFeeder(copy)
-                                                                        : copy;
+    bool isTokenVector =
+        graph.axes.of(copy).has(kTime) && graph.axes.of(copy).features().size() <= 1;
+    // The chunked kernel can itself sum its inputs along the key axis, as for the norm of a key.
+    bool staysWithMatrix =
+        keys.size() == 1 && graph.axes.summedBy(op) == keys && needsOnlyInputs(copy);
+    if (isTokenVector && !staysWithMatrix && isa<RotateOp, ContractOp, ReduceOp>(op))
+      graph.pinToFeeder(copy);
+    return copy;
   }
 
-  static bool isOfInputs(Value value) {
+  /// Whether the value is computed without any feeder or rotation.
+  static bool needsOnlyInputs(Value value) {
     llvm::SetVector<Value> reached;
     reached.insert(value);
     for (size_t i = 0; i < reached.size(); ++i) {
@@ -145,6 +160,7 @@ private:
     return true;
   }
 
+  /// Returns the feeder's value before each token, and records its final value in `finals`.
   Value hoistState(BlockArgument state) {
     unsigned index = state.getArgNumber();
     Value init = scan.getInits()[index], next = scan.getNextStates()[index];
@@ -154,7 +170,7 @@ private:
       return b.at(kPrevious, hoist(next), init);
     }
     if (analysis.findNonAffineOp() != nullptr) {
-      isTangled = true;
+      hasFailed = true;
       return b.number(0);
     }
     FloatAttr period = analysis.period();
@@ -162,13 +178,13 @@ private:
     RunningOp running =
         graph.addRunning(init, step.factor, b.orZero(step.term), graph.axes.of(state).features(),
                          /*isReverse=*/false, period);
-    // A sequence without tokens wraps nothing.
+    // The loop over spans wraps the state, but an empty sequence must return it as it was given.
     finals[index] = period ? b.at(kLast, running.getFinal(), init) : running.getFinal();
     return running.getCurrent();
   }
 
-  /// For a value that is affine in the state. Gives up unless each entry of it needs only the same
-  /// entry of the state.
+  /// Writes a value that is affine in the state as factor ⊙ state + term. Fails unless each entry
+  /// of the value depends only on the same entry of the state.
   Affine affine(Value value, const StateAnalysis &analysis) {
     Operation *op = value.getDefiningOp();
     if (op == nullptr)
@@ -178,6 +194,7 @@ private:
     auto scaled = [&](Affine x, Value by) {
       return Affine{b.mul(x.factor, by), x.term ? b.mul(x.term, by) : x.term};
     };
+    // x + sign · operand i, where a null sign is +1.
     auto plus = [&](Affine x, int i, Value sign) {
       if (!varies(i))
         return Affine{x.factor, b.add(x.term, b.mul(hoist(op->getOperand(i)), sign))};
@@ -185,26 +202,32 @@ private:
       Value own = b.orOne(x.factor);
       return Affine{b.add(own, b.orOne(y.factor)), b.add(x.term, y.term)};
     };
-    // Each visit adds ops, so a step that reuses its values without end is given up.
-    isTangled |= ++visits > kMostVisits;
-    if (isTangled)
+    ++visits;
+    if (visits > kMaxVisits)
+      hasFailed = true;
+    if (hasFailed)
       return {};
     if (isa<arith::NegFOp>(op))
       return scaled(part(0), b.number(-1));
-    int own = op->getNumOperands() < 2 || varies(0) ? 0 : 1;
+    // An operand that depends on the state.
+    int dependent = op->getNumOperands() < 2 || varies(0) ? 0 : 1;
     if (isa<arith::AddFOp>(op))
-      return plus(part(own), 1 - own, {});
+      return plus(part(dependent), 1 - dependent, {});
+    if (isa<arith::SubFOp>(op) && dependent == 0)
+      return plus(part(0), 1, b.number(-1));
     if (isa<arith::SubFOp>(op))
-      return own == 0 ? plus(part(0), 1, b.number(-1)) : plus(scaled(part(1), b.number(-1)), 0, {});
+      return plus(scaled(part(1), b.number(-1)), 0, {});
     if (isa<arith::DivFOp>(op))
       return scaled(part(0), b.div(b.number(1), hoist(op->getOperand(1))));
     if (isa<arith::MulFOp>(op))
-      return scaled(part(own), hoist(op->getOperand(1 - own)));
-    isTangled = true;
+      return scaled(part(dependent), hoist(op->getOperand(1 - dependent)));
+    hasFailed = true;
     return {};
   }
 
-  static constexpr int kMostVisits = 256;
+  /// `affine` visits a value, and adds ops, once for each path from the state to it. A step that
+  /// reuses its values can have exponentially many paths.
+  static constexpr int kMaxVisits = 256;
 
   Graph &graph;
   Algebra &b;
@@ -215,8 +238,9 @@ private:
   SmallVector<Value> finals{scan.getInits().size(), Value()};
   DenseSet<Value> started;
   int visits = 0;
-  /// A feeder is not affine in itself, or two need each other.
-  bool isTangled = false;
+  /// Set once a feeder turns out not to be elementwise affine in itself, or two need each other.
+  /// The values that are built from then on are meaningless, and the scan is left as it was.
+  bool hasFailed = false;
 };
 
 } // namespace
@@ -233,29 +257,34 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
   if (hoistFeeders(graph))
     retimeWrites(func);
   auto scan = cast<ScanOp>(findRecurrence(func));
-  int feeding = graph.addStage({}, "the states that feed the matrix");
-  graph.matrixStage = graph.addStage({}, "the outputs");
-  int epilogue = graph.addParallelStage("what each token makes of its reads");
+  // Feeders that could not be hoisted run serially in the first of these stages.
+  StageId feeding = graph.addStage({}, "the states that feed the matrix");
+  StageId matrixStage = graph.addStage({}, "the outputs");
+  graph.matrixStage = matrixStage;
+  StageId epilogue = graph.addParallelStage("what each token makes of its reads");
   graph.tail = graph.addStage({}, "the remaining outputs");
-  AxisSet sides;
+  AxisSet matrixAxes;
   SmallVector<Operation *> crossSums;
   IRMapping copies;
   SmallVector<Carry *> carries;
   for (auto [state, init, final] :
        llvm::zip(scan.getStates(), scan.getInits(), scan.getResults())) {
     AxisSet has = graph.axes.of(state).features();
-    if (has.size() > 1)
-      sides = has, crossSums = findCrossSums(scan, state, graph.axes);
-    carries.push_back(&graph.addCarry(has.size() > 1 ? graph.matrixStage : feeding, has));
+    bool isMatrix = has.size() > 1;
+    if (isMatrix) {
+      matrixAxes = has;
+      crossSums = findCrossSums(scan, state, graph.axes);
+    }
+    carries.push_back(&graph.addCarry(isMatrix ? matrixStage : feeding, has));
     carries.back()->init = init;
     copies.map(state, carries.back()->current);
     final.replaceAllUsesWith(carries.back()->final);
   }
   for (Operation &op : scan.getBody()->without_terminator()) {
     Value copy = graph.b.clone(op, copies)->getResult(0);
-    if (sides.within(graph.axes.of(copy)))
-      graph.pin(copy, graph.matrixStage);
-    else if (llvm::is_contained(crossSums, &op) && graph.stageOf(copy) == graph.matrixStage)
+    if (matrixAxes.within(graph.axes.of(copy)))
+      graph.pin(copy, matrixStage);
+    else if (llvm::is_contained(crossSums, &op) && graph.stageOf(copy) == matrixStage)
       graph.pin(copy, epilogue);
   }
   for (auto [carry, next] : llvm::zip(carries, scan.getNextStates()))

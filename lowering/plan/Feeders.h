@@ -1,17 +1,20 @@
-// A scan's feeders are the states beside its one matrix, which never read that matrix.
+// A feeder is a small state beside a scan's one matrix state, such as Mamba-3's phase. The matrix's
+// update may read it, but it never reads the matrix, so an earlier stage can compute it for all
+// tokens. That leaves a scan with one state, which can be chunked.
 #pragma once
 
 #include "lowering/plan/Graph.h"
 
 namespace recurc {
 
-/// Where each feeder is a delay or is affine in itself, computes them outside the scan and in
-/// parallel over time, which leaves the matrix as the only state. Rotations go with them. Returns
+/// Computes the feeders before the scan and in parallel over time, which leaves the matrix as the
+/// only state. Each must be a delay, which holds a value of the previous token, or have the form s
+/// ← factor ⊙ s + term. Rotations and sums that do not need the matrix move out too. Returns
 /// whether the scan was replaced.
 bool hoistFeeders(Graph &graph);
 
 /// Whether the step has one matrix state, and work beside it that the matrix's chunked kernel
-/// cannot take: feeders, rotations, or sums across what it reads.
+/// cannot take: feeders, rotations, or sums along an axis other than the key axis.
 bool hasWorkBesideMatrix(rec::FuncOp func);
 
 /// Cuts such a forward pass into stages: its feeders, the matrix, and then those sums.

@@ -1,4 +1,4 @@
-// Which stage makes each value, and how it gets to the others.
+// Decides which stage computes each value, and which buffers bring it to the others.
 #include "lowering/plan/Graph.h"
 
 #include "lowering/support/Types.h"
@@ -11,34 +11,34 @@ using namespace recurc::rec;
 namespace recurc {
 
 bool allowsBf16Intermediates(FuncOp func) {
-  auto widths = [&](auto ops) {
-    SmallVector<int> found;
+  auto elementBits = [&](auto ops) {
+    SmallVector<unsigned> found;
     for (Operation *op : ops)
       if (BoundTensor(op).dim(kTimeAxis))
-        found.push_back(bytesOf(BoundTensor(op).binding.getDtype()));
+        found.push_back(BoundTensor(op).binding.getDtype().getIntOrFloatBitWidth());
     return found;
   };
-  SmallVector<int> outputs = widths(func.getOps<OutputOp>());
-  return (outputs.empty() ? func->hasAttr(plan::kNarrowAttribute)
-                          : *llvm::max_element(outputs) == 2) &&
-         llvm::is_contained(widths(func.getOps<InputOp>()), 2);
+  SmallVector<unsigned> outputs = elementBits(func.getOps<OutputOp>());
+  bool has16BitResults =
+      outputs.empty() ? func->hasAttr(plan::kNarrowAttribute) : *llvm::max_element(outputs) == 16;
+  return has16BitResults && llvm::is_contained(elementBits(func.getOps<InputOp>()), 16U);
 }
 
 Graph::Graph(FuncOp func)
     : func(func), axes(func), b(findRecurrence(func), axes), strip(func.stripHeads()),
       nextBuffer(nextBufferNumber(func->getParentOfType<ModuleOp>())) {
   bool isDouble = plan::optionsOf(func).getF64();
-  real = isDouble ? b.getF64Type() : b.getF32Type();
-  tile = !isDouble && allowsBf16Intermediates(func) ? b.getBF16Type() : real;
+  preciseType = isDouble ? b.getF64Type() : b.getF32Type();
+  vectorType = !isDouble && allowsBf16Intermediates(func) ? b.getBF16Type() : preciseType;
   b.setInsertionPointToEnd(func.getBody());
 }
 
-int Graph::addStage(plan::Work rules, std::string purpose, Access access) {
-  stages.push_back({rules, std::move(purpose), access});
-  return static_cast<int>(stages.size()) - 1;
+StageId Graph::addStage(plan::Work work, std::string purpose, Access access) {
+  stages.push_back({work, std::move(purpose), access});
+  return static_cast<StageId>(stages.size()) - 1;
 }
 
-int Graph::addParallelStage(std::string purpose, Access access, bool isReverse) {
+StageId Graph::addParallelStage(std::string purpose, Access access, bool isReverse) {
   return addStage({.reverse = isReverse, .span = span, .parallel = true}, std::move(purpose),
                   access);
 }
@@ -52,12 +52,12 @@ Value Graph::read(const Port &port) {
   return port.createInput(top, func.getLoc());
 }
 
-Value Graph::placeholder(AxisSet has, int stage) {
+Value Graph::placeholder(AxisSet has, StageId stage) {
   auto dims = llvm::map_to_vector(has.list(), [&](Axis axis) -> Attribute { return dim(axis); });
   return pin(read({"", b.getArrayAttr(dims)}), stage);
 }
 
-Carry &Graph::addCarry(int stage, AxisSet features) {
+Carry &Graph::addCarry(StageId stage, AxisSet features) {
   AxisSet has = features | AxisSet{kBatch, kHead};
   return carries.emplace_back(Carry{.stage = stage,
                                     .current = placeholder(has | AxisSet{kTime}, stage),
@@ -65,17 +65,17 @@ Carry &Graph::addCarry(int stage, AxisSet features) {
                                     .edge = placeholder(has, stage)});
 }
 
-Value Graph::pin(Value value, int stage) {
+Value Graph::pin(Value value, StageId stage) {
   owners[value] = stage;
   return value;
 }
 
-Value Graph::pinAlone(Value value, int stage) {
+Value Graph::pinAlone(Value value, StageId stage) {
   alone.insert(value);
   return pin(value, stage);
 }
 
-Value Graph::pinAtEdges(Value value, int stage) {
+Value Graph::pinAtEdges(Value value, StageId stage) {
   atEdges.insert(value);
   return pinAlone(value, stage);
 }
@@ -84,7 +84,7 @@ Value Graph::pinToFeeder(Value value) {
   for (size_t stage = firstUse(value.getDefiningOp()->getOperands()); stage < stages.size();
        ++stage)
     if (stages[stage].access == Access::Feeder)
-      return pin(value, static_cast<int>(stage));
+      return pin(value, static_cast<StageId>(stage));
   return pin(value, addParallelStage("what each token computes by itself", Access::Feeder));
 }
 
@@ -94,10 +94,12 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
   auto running = RunningOp::create(b, b.getF32Type(), b.getF32Type(), init, keepPrecise(term),
                                    keepPrecise(factor), b.getStrArrayAttr(names),
                                    isReverse ? b.getUnitAttr() : nullptr);
-  firstUse(running->getOperands()); // any stage that they need comes before these
-  auto follow = [&](Carry &carry, Value start, Value times, Value plus) -> Carry & {
+  // Placing the operands may add stages, which have to come before the three below.
+  firstUse(running->getOperands());
+  // Makes the carry run s ← times ⊙ s + plus from `start`.
+  auto defineStep = [&](Carry &carry, Value start, Value times, Value plus) -> Carry & {
     carry.init = start;
-    // A feeder's steps are left free, for other stages to repeat.
+    // The ops of a feeder stage's step are not pinned, so that other stages can repeat them.
     auto own = [&](Value x) {
       return stages[carry.stage].access == Access::Feeder ? x : pin(x, carry.stage);
     };
@@ -107,24 +109,26 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
       carry.next = own(b.make<WrapOp>(carry.next, period));
     return carry;
   };
-  int summary =
+  StageId summary =
       addParallelStage("what each span does to a running state", Access::Closed, isReverse);
-  int chain = addStage({.reverse = isReverse, .overSpans = span}, "that state at each span's edge",
-                       Access::Closed);
-  int body = addParallelStage("that state at each token, and what needs it",
-                              isReverse ? Access::Open : Access::Feeder, isReverse);
-  Value added = follow(addCarry(summary, features), b.number(0), factor, term).final;
-  // Without a factor the tokens need no order. A period is then taken once, of a larger number.
-  if (!factor && (!period || isNarrow()) && (features | AxisSet{kTime}).within(axes.of(term)))
+  StageId chain = addStage({.reverse = isReverse, .overSpans = span},
+                           "that state at each span's edge", Access::Closed);
+  StageId body = addParallelStage("that state at each token, and what needs it",
+                                  isReverse ? Access::Open : Access::Feeder, isReverse);
+  // N is the recurrence run from 0, and M is the product of the factors.
+  Value added = defineStep(addCarry(summary, features), b.number(0), factor, term).final;
+  // Without a factor, N is a plain sum, which needs no loop. It is then wrapped only once, when it
+  // has grown larger and lost some bits, so with a period this is only for 16-bit results.
+  if (!factor && (!period || hasBf16Buffers()) && (features | AxisSet{kTime}).within(axes.of(term)))
     spanSums[added] = term;
-  Value kept =
-      factor ? follow(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final
-             : Value();
+  Value kept;
+  if (factor)
+    kept = defineStep(addCarry(summary, axes.of(factor).features()), b.number(1), factor, {}).final;
   Carry &overSpans = addCarry(chain, features), &withinSpan = addCarry(body, features);
   overSpans.final = pin(running.getFinal(), chain);
   withinSpan.current = keepPrecise(pin(running.getCurrent(), body));
-  follow(overSpans, init, kept, added);
-  follow(withinSpan, overSpans.edge, factor, term);
+  defineStep(overSpans, init, kept, added);
+  defineStep(withinSpan, overSpans.edge, factor, term);
   return running;
 }
 
@@ -135,70 +139,78 @@ Value Graph::keepPrecise(Value value) {
 
 std::optional<Axis> Graph::partialAxis(Value value) {
   auto sum = value.getDefiningOp<ContractOp>();
-  int stage = stageOf(value);
-  if (!sum || stage < 0 || stages[stage].rules.rows != sum.getAxisAttr())
+  StageId stage = stageOf(value);
+  if (!sum || stage == kNoStage || stages[stage].work.rows != sum.getAxisAttr())
     return std::nullopt;
   return axes.axis(sum.getAxis());
 }
 
-int Graph::firstUse(ValueRange values) {
-  int first = 0;
+StageId Graph::firstUse(ValueRange values) {
+  StageId first = 0;
   for (Value value : values)
     first = std::max(first, firstUse(value));
   return first;
 }
 
-int Graph::firstUse(Value value, bool isShifted) {
-  if (int stage = stageOf(value); stage >= 0)
-    return stage +
-           (isShifted || stages[stage].access == Access::Closed || partialAxis(value) ? 1 : 0);
+StageId Graph::firstUse(Value value, bool isShifted) {
+  StageId stage = stageOf(value);
+  if (stage != kNoStage) {
+    bool needsBuffer = isShifted || stages[stage].access == Access::Closed || partialAxis(value);
+    return needsBuffer ? stage + 1 : stage;
+  }
   if (auto found = firstUses[isShifted].find(value); found != firstUses[isShifted].end())
     return found->second;
-  int first = 0;
-  for (OpOperand &operand : value.getDefiningOp()->getOpOperands())
-    first =
-        std::max(first, firstUse(operand.get(), isShifted || (isa<AtOp>(operand.getOwner()) &&
-                                                              operand.getOperandNumber() == 0)));
-  return firstUses[isShifted][value] = first;
+  // The value is recomputed where it is used, so it is ready as soon as its operands are.
+  StageId first = 0;
+  for (OpOperand &operand : value.getDefiningOp()->getOpOperands()) {
+    bool isAtOtherToken = isa<AtOp>(operand.getOwner()) && operand.getOperandNumber() == 0;
+    first = std::max(first, firstUse(operand.get(), isShifted || isAtOtherToken));
+  }
+  firstUses[isShifted][value] = first;
+  return first;
 }
 
-int Graph::leftover(int first) {
-  if (first <= interlude)
-    return interlude;
-  for (int stage = std::max(first, tail); stage < static_cast<int>(stages.size()); ++stage)
+StageId Graph::fallbackStage(StageId first) {
+  if (preScanStage && first <= *preScanStage)
+    return *preScanStage;
+  for (StageId stage = std::max(first, tail); stage < static_cast<StageId>(stages.size()); ++stage)
     if (stages[stage].access == Access::Open)
       return stage;
   return addParallelStage("what needs a neighbouring token");
 }
 
-int Graph::infer(Operation *op) {
-  int stage = -1;
-  for (Value operand : op->getOperands())
-    if (int owner = stageOf(operand);
-        owner >= 0 && stages[owner].access == Access::Open && !alone.contains(operand))
+StageId Graph::inferStage(Operation *op) {
+  StageId stage = kNoStage;
+  for (Value operand : op->getOperands()) {
+    StageId owner = stageOf(operand);
+    if (owner != kNoStage && stages[owner].access == Access::Open && !alone.contains(operand))
       stage = std::max(stage, owner);
-  if (stage < 0 || isa<AtOp>(op))
-    return -1;
-  int first = firstUse(op->getOperands());
+  }
+  // A `rec.at` becomes a load at another token, in whichever stage uses it.
+  if (stage == kNoStage || isa<AtOp>(op))
+    return kNoStage;
+  StageId first = firstUse(op->getOperands());
   if (first > stage ||
       llvm::any_of(op->getOperands(), [&](Value x) { return partialAxis(x).has_value(); }))
-    return leftover(first);
-  if (!stages[stage].rules.rows)
+    return fallbackStage(first);
+  if (!stages[stage].work.rows)
     return stage;
-  // A chunked stage takes elementwise work on a token's rows, and their sums.
-  AxisSet touched, rows{axes.axis(stages[stage].rules.rows)};
+  // Beside its matrix products, a chunked kernel can only work on per-token vectors along the
+  // state's rows: elementwise, or by summing them.
+  AxisSet touched, rows{axes.axis(stages[stage].work.rows)};
   for (Value operand : op->getOperands())
     touched = touched | axes.of(operand);
   bool fits = touched.has(kTime) && touched.features() == rows &&
               (isElementwise(op) || isa<ContractOp, TwistOp>(op));
-  return fits ? stage : leftover(first);
+  return fits ? stage : fallbackStage(first);
 }
 
-int Graph::stageOf(Value value) {
+StageId Graph::stageOf(Value value) {
   if (auto found = owners.find(value); found != owners.end())
     return found->second;
-  int stage = infer(value.getDefiningOp());
-  return owners[value] = stage;
+  StageId stage = inferStage(value.getDefiningOp());
+  owners[value] = stage;
+  return stage;
 }
 
 void Graph::contribute(Value value, const Port &port) {
@@ -244,8 +256,9 @@ Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
   OpBuilder beforeStages(func);
   createBuffer(beforeStages, func.getLoc(), name, type, names, shape);
 
-  // Only a feature's size is known, so only then is anything known of the other strides.
-  constexpr int kWidestAccess = 16;
+  // If the last axis is a feature, every other stride is a multiple of its size, which is known
+  // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
+  constexpr int kWidestAccess = 16; // bytes, in a 128-bit load or store
   bool endsInFeature = shape.back().size.empty();
   int64_t alignment = bytesOf(type);
   if (endsInFeature)
@@ -265,42 +278,48 @@ Port Graph::alongSpans(Port port) {
 const Port &Graph::transfer(Value value) {
   if (auto found = transfers.find(value); found != transfers.end())
     return found->second;
-  int stage = stageOf(value);
-  const plan::Work &rules = stages[stage].rules;
+  StageId stage = stageOf(value);
+  const plan::Work &work = stages[stage].work;
   AxisSet has = axes.of(value);
   auto edgeOf = std::ranges::find(carries, value, &Carry::edge);
   bool isPerSpan =
-      edgeOf != carries.end() || atEdges.contains(value) || (rules.parallel && !has.has(kTime));
-  SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(rules.span, rules.overSpans) : 0)};
+      edgeOf != carries.end() || atEdges.contains(value) || (work.parallel && !has.has(kTime));
+  SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(work.span, work.overSpans) : 0)};
   for (Axis axis : ((has | AxisSet{kHead}) - AxisSet{kBatch}).list())
     dims.push_back(dim(axis));
-  if (std::optional<Axis> summed = partialAxis(value); summed && rowsInPart != 0)
+  std::optional<Axis> summed = partialAxis(value);
+  if (summed && rowsInPart != 0)
     dims.push_back(dim(*summed, rowsInPart));
-  // A block takes one head, so its scalars are neighbours only along T.
+  // Store per-token scalars as [B, H, T] instead of [B, T, H]. A block takes many tokens of one
+  // head, so its accesses are then contiguous.
   if (has.has(kTime) && has.features().empty())
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
-  bool isTile = has.has(kTime) && !has.features().empty() && !precise.contains(value);
-  Port port = makeBuffer(dims, isTile ? tile : real);
+  bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value);
+  Port port = makeBuffer(dims, mayRound ? vectorType : preciseType);
   if (Value term = spanSums.lookup(value)) {
-    // A stage that has the terms at hand saves the summary from running.
-    int maker = stageOf(term);
-    bool isAtHand =
-        maker >= 0 && stages[maker].rules.parallel && stages[maker].rules.span == rules.span;
-    results[isAtHand ? maker : stage].push_back({term, port});
-    return transfers[value] = port;
+    // An output without T sums its value over the span. If the stage that computes the terms has
+    // the same spans, it writes that sum itself, and the first stage of `addRunning` need not run.
+    StageId producer = stageOf(term);
+    bool hasSameSpans = producer != kNoStage && stages[producer].work.parallel &&
+                        stages[producer].work.span == work.span;
+    results[hasSameSpans ? producer : stage].push_back({term, port});
+  } else if (isPerSpan && work.overSpans != 0) {
+    // In a loop over spans, the state at a span's edge is the state before that step.
+    results[stage].push_back({edgeOf->current, alongSpans(port)});
+  } else {
+    results[stage].push_back({value, port});
   }
-  results[stage].push_back(isPerSpan && rules.overSpans != 0
-                               ? Result{edgeOf->current, alongSpans(port)}
-                               : Result{value, port});
-  return transfers[value] = port;
+  transfers[value] = port;
+  return transfers[value];
 }
 
-int Graph::firstUser(Value value, function_ref<bool(int)> counts) {
-  int first = INT_MAX;
+StageId Graph::firstUser(Value value, function_ref<bool(StageId)> counts) {
+  StageId first = INT_MAX;
   llvm::SetVector<Value> reached;
   reached.insert(value);
   for (size_t i = 0; i < reached.size(); ++i) {
-    if (int stage = stageOf(reached[i]); stage >= 0 && counts(stage))
+    StageId stage = stageOf(reached[i]);
+    if (stage != kNoStage && counts(stage))
       first = std::min(first, stage);
     for (Operation *user : reached[i].getUsers())
       if (user->getParentOp() == func) // and not in the loop that the graph was made from
@@ -309,11 +328,12 @@ int Graph::firstUser(Value value, function_ref<bool(int)> counts) {
   return first;
 }
 
-void Graph::keepFromScans(ContractOp sum) {
-  int user = firstUser(sum, [&](int x) { return stages[x].rules.rows == sum.getAxisAttr(); });
-  for (int stage = firstUse(sum); user != INT_MAX && stage < user; ++stage) {
-    if (const StagePlan &own = stages[stage];
-        own.rules.parallel && !own.rules.reverse && own.access != Access::Closed) {
+void Graph::pinBeforeScans(ContractOp sum) {
+  StageId user =
+      firstUser(sum, [&](StageId x) { return stages[x].work.rows == sum.getAxisAttr(); });
+  for (StageId stage = firstUse(sum); user != INT_MAX && stage < user; ++stage) {
+    const StagePlan &candidate = stages[stage];
+    if (candidate.work.parallel && !candidate.work.reverse && candidate.access != Access::Closed) {
       pinAlone(sum, stage);
       return;
     }
@@ -322,18 +342,19 @@ void Graph::keepFromScans(ContractOp sum) {
 
 Value Graph::joinScan(Value value) {
   for (auto &[stage, made] : llvm::reverse(results)) {
-    StringAttr rows = stages[stage].rules.rows;
+    StringAttr rows = stages[stage].work.rows;
     Operation *op = value.getDefiningOp();
     if (!rows || made.empty() || firstUse(value) > stage || !isa<arith::MulFOp, ContractOp>(op))
       continue;
     if (llvm::all_of(op->getOperands(), [&](Value x) {
-          return (stageOf(x) >= 0 || x.getDefiningOp<InputOp>()) && axes.of(x).has(kTime) &&
+          return (hasStage(x) || x.getDefiningOp<InputOp>()) && axes.of(x).has(kTime) &&
                  axes.of(x).features() == AxisSet{axes.axis(rows)};
         })) {
       Value joined = pin(OpBuilder(op).clone(*op)->getResult(0), stage);
+      // Only users that no stage before the tail needs are certain to run after the copy.
       for (Operation *user : llvm::to_vector(value.getUsers()))
         if (user->getNumResults() == 1 &&
-            firstUser(user->getResult(0), [](int) { return true; }) >= tail)
+            firstUser(user->getResult(0), [](StageId) { return true; }) >= tail)
           user->replaceUsesOfWith(value, joined);
       return joined;
     }
@@ -349,25 +370,28 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
   SmallVector<Port> parts;
   for (Value value : contributions.values) {
     bool sumsTokens = axes.of(value).has(kTime) && !wanted.has(kTime);
-    if (sumsTokens && stageOf(value) < 0)
+    if (sumsTokens && !hasStage(value))
       value = joinScan(value);
-    int stage = stageOf(value);
-    if (stage < 0 || stages[stage].access != Access::Open ||
-        (stages[stage].rules.rows && !wanted.has(axes.axis(stages[stage].rules.rows))))
-      stage = leftover(firstUse(value));
-    const plan::Work &rules = stages[stage].rules;
-    bool isPerSpan = sumsTokens && rules.parallel;
+    // A chunked stage can write only tensors that have its row axis, since its warps divide that.
+    StageId stage = stageOf(value);
+    bool canWrite = stage != kNoStage && stages[stage].access == Access::Open &&
+                    (!stages[stage].work.rows || wanted.has(axes.axis(stages[stage].work.rows)));
+    if (!canWrite)
+      stage = fallbackStage(firstUse(value));
+    const plan::Work &work = stages[stage].work;
+    bool isPerSpan = sumsTokens && work.parallel;
     if (contributions.values.size() == 1 && AxisSet{kBatch, kHead}.within(wanted) && !isGrouped &&
         !isPerSpan) {
       results[stage].push_back({value, port});
       continue;
     }
-    SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? rules.span : 0)};
+    // Each block writes its own partial sum: one for each sequence or span, and each head or strip.
+    SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? work.span : 0)};
     for (Axis axis : ((wanted | AxisSet{kHead}) - AxisSet{kBatch}).list())
       dims.push_back(dim(axis, axis == kHead && !wanted.has(kHead) && strip > 1 ? strip : 0));
-    bool isTile =
-        wanted.has(kTime) && !wanted.features().empty() && bytesOf(port.binding.getDtype()) == 2;
-    parts.push_back(makeBuffer(dims, isTile ? tile : real));
+    bool mayRound = wanted.has(kTime) && !wanted.features().empty() &&
+                    port.binding.getDtype().getIntOrFloatBitWidth() == 16;
+    parts.push_back(makeBuffer(dims, mayRound ? vectorType : preciseType));
     results[stage].push_back({value, parts.back()});
   }
   return parts;

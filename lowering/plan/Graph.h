@@ -1,5 +1,29 @@
-// Several recurrences as one graph of values, which is then cut into stages: functions that each
-// become a kernel, and pass tensors to one another through the workspace.
+// Cuts a computation that no single kernel can run into stages. Each stage is a function that
+// becomes one kernel, and values pass from stage to stage through buffers in the workspace.
+//
+// The computation is first written as one flat list of ops, the graph, with no loops: a state
+// appears as placeholder values (a `Carry`). The caller adds the stages in the order in which they
+// run, and *pins* the ops that must be in a particular one. `stageOf` places the other ops. `cut`
+// then copies each stage's ops into a scan of its own, with a buffer for each value that a later
+// stage needs. A stage whose results nothing needs is dropped.
+//
+// For example, take a feeder c, a matrix state S, and a norm of what is read:
+//
+//     S ← S + (c k) vᵀ,   c ← c + θ,   y = Sᵀq,   out = y / ‖y‖.
+//
+// A chunked kernel can carry only S, and sums only along K. With four tokens, θ = (1, 2, 3, 4), c
+// starting from 0, and spans of two tokens, the stages are:
+//
+//     stage   runs                  computes                        writes
+//     0       spans in parallel     the sum of θ in each span       a buffer: 3, 7
+//     1       a loop over spans     c at the start of each span     a buffer: 0, 3
+//     2       spans in parallel     c before each token             a buffer: 0, 1, 3, 6
+//     3       a loop over chunks    c k, S and y                    a buffer: y
+//     4       spans in parallel     ‖y‖ and the division            the caller's `out`
+//
+// `addRunning` makes stages 0 to 2. The ops on S are pinned to stage 3, and the sum in ‖y‖ to stage
+// 4. The division follows its last operand into stage 4. The product c k has no stage of its own,
+// so it is computed by the stage that uses it.
 #pragma once
 
 #include "lowering/plan/Stages.h"
@@ -13,28 +37,39 @@
 
 namespace recurc {
 
-/// A state of some stage's loop. `current`, `final` and `edge` stand for it in the graph: as a
-/// token finds it, after the last token, and before the first token of each span.
+/// A stage's position in the order in which the stages run.
+using StageId = int;
+/// The stage of a value that has none of its own. It compares less than every stage.
+inline constexpr StageId kNoStage = -1;
+
+/// A state of some stage's loop.
 struct Carry {
-  int stage = 0;
-  mlir::Value init, next, current, final, edge;
+  StageId stage = 0;
+  /// The initial state, and the state after a token. Whoever adds the carry sets these.
+  mlir::Value init, next;
+  /// Placeholders that the graph's ops use for the state: before the current token, after the last
+  /// token, and at the edge of each span that comes before the span's first token.
+  mlir::Value current, final, edge;
 };
 
-/// Whether the outputs of tokens and some inputs of tokens have 16 bits. The results are then only
-/// that accurate, so a token's vectors may pass between stages as bf16.
+/// Whether all outputs with the axis T, and at least one such input, are stored in 16 bits. The
+/// results are then only that accurate, so a token's vectors may pass between stages as bf16. Where
+/// there is no such output, the attribute `kNarrowAttribute` decides in their place.
 bool allowsBf16Intermediates(rec::FuncOp func);
 
+/// Which ops a stage takes, beside those that are pinned to it.
 enum class Access {
-  /// It takes the ops that use its values, where it can.
+  /// The ops that use its values, where its kernel can run them.
   Open,
-  /// It makes only what is pinned to it.
+  /// None. Only later stages can use its values.
   Closed,
-  /// Closed, parallel and forwards, so that any later stage of that kind can run its carries again.
+  /// None, and the stage runs spans forwards and in parallel. Any later stage that runs them in the
+  /// same way recomputes this one's running states, instead of reading them from a buffer.
   Feeder,
 };
 
 struct StagePlan {
-  plan::Work rules;
+  plan::Work work;
   std::string purpose;
   Access access = Access::Open;
 };
@@ -45,59 +80,71 @@ public:
   explicit Graph(rec::FuncOp func);
   ~Graph() { func.erase(); }
 
-  /// Whether the results are due only 16 bits, so that a token's vectors pass between stages as
-  /// bf16.
-  [[nodiscard]] bool isNarrow() const { return tile.isBF16(); }
-  int addStage(plan::Work rules, std::string purpose, Access access = Access::Open);
-  int addParallelStage(std::string purpose, Access access = Access::Open, bool isReverse = false);
-  Carry &addCarry(int stage, rec::AxisSet features);
-  /// s ← factor ⊙ s + term in three stages: what each span does to s, a loop over the spans, and
-  /// the spans in parallel. A factor may be null. With a period instead, s is wrapped after each
-  /// token.
+  /// Whether a token's vectors pass between stages as bf16.
+  [[nodiscard]] bool hasBf16Buffers() const { return vectorType.isBF16(); }
+  StageId addStage(plan::Work work, std::string purpose, Access access = Access::Open);
+  /// A stage in which each block takes one span of `span` tokens.
+  StageId addParallelStage(std::string purpose, Access access = Access::Open,
+                           bool isReverse = false);
+  Carry &addCarry(StageId stage, rec::AxisSet features);
+  /// Computes the running state s ← factor ⊙ s + term in parallel over time, in three new stages:
+  /// 1. For all spans in parallel, the M and N such that the span takes s to M ⊙ s + N.
+  /// 2. A short loop over the spans, which applies those to find s at each span's edge.
+  /// 3. For all spans in parallel, s at each token, starting from that edge.
+  ///
+  /// A null factor is 1. Only then may there be a period, modulo which s is taken after each token.
   rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term,
                             rec::AxisSet features, bool isReverse, mlir::FloatAttr period = {});
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 
-  /// An op runs in the last stage that makes any of its operands. If that stage cannot take it, it
-  /// runs in `tail` or after it. One that needs no state is repeated in each stage that uses it.
-  int stageOf(mlir::Value value);
-  /// Gives the op that makes this value a stage.
-  mlir::Value pin(mlir::Value value, int stage);
-  /// The same, without drawing the ops that use it into that stage.
-  mlir::Value pinAlone(mlir::Value value, int stage);
-  /// The same, for a value that the stage makes of states at the edge of each span.
-  mlir::Value pinAtEdges(mlir::Value value, int stage);
-  /// Gives it the first feeder stage that can make it.
+  /// The stage that computes a value. Unless it is pinned, an op runs in the last open stage that
+  /// computes one of its operands, or in `fallbackStage` if that stage cannot take it. An op with
+  /// no such operand has kNoStage, and is recomputed by every stage that uses it.
+  ///
+  /// The first call for a value fixes its stage, and may add a stage, so the order of calls
+  /// matters.
+  StageId stageOf(mlir::Value value);
+  bool hasStage(mlir::Value value) { return stageOf(value) != kNoStage; }
+  /// Puts the value's op in a stage, and returns the value.
+  mlir::Value pin(mlir::Value value, StageId stage);
+  /// Like `pin`, but the ops that use the value do not follow it into that stage.
+  mlir::Value pinAlone(mlir::Value value, StageId stage);
+  /// Like `pinAlone`, for a value that is computed from carries' `edge` values, once for each span.
+  mlir::Value pinAtEdges(mlir::Value value, StageId stage);
+  /// Pins the value to the first feeder stage that has its operands, or else to a new one.
   mlir::Value pinToFeeder(mlir::Value value);
-  /// Keeps all the value's bits on its way between stages.
+  /// Keeps the value from being rounded to bf16 if it passes through a buffer.
   mlir::Value keepPrecise(mlir::Value value);
-  /// Adds the value to a tensor. It is summed over the tokens, sequences and heads that the tensor
-  /// lacks or groups.
+  /// Makes the value a term of one of the caller's output tensors. It is summed over the tokens,
+  /// sequences and heads that the tensor lacks or groups.
   void contribute(mlir::Value value, const Port &port);
   /// Does so for each of the function's own outputs.
   void contributeOutputs();
   /// Copies a scan's step into the graph, with `copies` for its states. Returns its outputs.
   llvm::SmallVector<mlir::Value> copyStep(rec::ScanOp scan, mlir::IRMapping &copies);
 
-  /// Makes the stages that the contributions need, in order, and their buffers. They stand in the
-  /// form, before the function that the graph has taken over.
+  /// Returns the functions of the stages that the contributions need, in order. They and their
+  /// buffers are inserted into the form, before the function that holds the graph.
   llvm::SmallVector<StageFunction> cut();
 
   rec::FuncOp func;
   rec::AxisAnalysis axes;
   /// Appends to the graph.
   Algebra b;
-  /// How many rows a chunked stage sums at a time, or 0 if it sums them all.
+  /// A chunked stage leaves a sum along the state's rows as partial sums of this many rows each,
+  /// since each warp holds only that many. With 0, it computes the whole sum.
   int rowsInPart = 0;
-  /// The tokens that a block of a parallel stage takes.
+  /// The tokens that a block of a parallel stage takes. Shorter spans give more blocks, but a
+  /// longer loop over the spans, and more states to store at their edges.
   int span = 256;
-  /// A stage to be chunked, beside those that name their rows.
-  int matrixStage = -1;
-  /// The stage for what no other can take.
-  int tail = 0;
-  /// Unless it is negative, a parallel stage before the tail, which takes that where it can.
-  int interlude = -1;
+  /// The chunked stage of a forward pass. Those of a backward pass are marked by `Work::rows`.
+  std::optional<StageId> matrixStage;
+  /// The first of the stages that take the ops that no other stage can.
+  StageId tail = 0;
+  /// A parallel stage for per-token ops whose results the reverse scans need. While it is set, it
+  /// takes the ops that would otherwise go to `tail`, if their operands are ready by then.
+  std::optional<StageId> preScanStage;
 
 private:
   struct Result {
@@ -111,43 +158,59 @@ private:
   class Extractor;
 
   rec::DimAttr dim(rec::Axis axis, int block = 0);
-  mlir::Value placeholder(rec::AxisSet has, int stage);
-  int infer(mlir::Operation *op);
-  /// The first stage that can use the value, and the first that can use it at another token.
-  int firstUse(mlir::Value value, bool isShifted = false);
-  int firstUse(mlir::ValueRange values);
-  /// `tail`, or a parallel stage after it, that is no earlier than `first`.
-  int leftover(int first);
-  /// The axis of which this value is a partial sum, if it is one.
+  mlir::Value placeholder(rec::AxisSet has, StageId stage);
+  /// Chooses the stage of an op that is not pinned.
+  StageId inferStage(mlir::Operation *op);
+  /// The first stage that can use the value. With `isShifted`, it is to be used at another token,
+  /// which is possible only once the value is in memory.
+  StageId firstUse(mlir::Value value, bool isShifted = false);
+  StageId firstUse(mlir::ValueRange values);
+  /// A stage, no earlier than `first`, for an op that its operands' stage cannot take:
+  /// `preScanStage`, or else the first open stage from `tail` on, or else a new one.
+  StageId fallbackStage(StageId first);
+  /// If the value is a sum along the rows of its own chunked stage, that axis. Warps divide the
+  /// rows, so such a sum is complete only in a later stage.
   std::optional<rec::Axis> partialAxis(mlir::Value value);
   Port makeBuffer(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
-  /// A temporary with an entry for each span, as a loop over spans sees it.
+  /// A buffer with an entry for each span, as a loop over spans sees it: its spans lie along T.
   Port alongSpans(Port port);
-  /// The temporary that brings a value to later stages.
+  /// The buffer that brings a value to later stages. The first call creates it, and adds it to the
+  /// results of the value's stage.
   const Port &transfer(mlir::Value value);
-  /// The first of some stages that needs the value, or INT_MAX.
-  int firstUser(mlir::Value value, llvm::function_ref<bool(int)> counts);
-  /// A chunked stage cannot use a sum along its rows, so an earlier stage makes it.
-  void keepFromScans(rec::ContractOp sum);
-  /// Gives a product of two tensors to a chunked stage that runs anyway and has their axis as its
-  /// rows, which saves the tail from reading them. Returns the copy that it makes there.
+  /// The first stage for which `counts` holds and that needs the value, however indirectly. INT_MAX
+  /// if there is none.
+  StageId firstUser(mlir::Value value, llvm::function_ref<bool(StageId)> counts);
+  /// A chunked stage cannot both compute and use a sum along its rows. If one needs this sum, pins
+  /// it to an earlier parallel stage.
+  void pinBeforeScans(rec::ContractOp sum);
+  /// Moves a product of two per-token vectors into a chunked stage that runs anyway and has their
+  /// axis as its rows, which saves the tail from reading both. Returns the copy in that stage, or
+  /// the value itself if no stage fits.
   mlir::Value joinScan(mlir::Value value);
-  /// Returns the temporaries that still have to be added up.
+  /// Chooses the stage that writes each term of a tensor. A single term that needs no sum across
+  /// blocks goes straight to the tensor. Others go to buffers, which are returned for `makeTotal`.
   llvm::SmallVector<Port> route(const Contributions &contributions);
-  rec::FuncOp startFunction(plan::Work rules);
+  rec::FuncOp startFunction(plan::Work work);
+  /// The stage that adds up the buffers `parts` into the caller's tensor.
   StageFunction makeTotal(const Port &port, llvm::ArrayRef<Port> parts);
 
-  mlir::Type real, tile;
+  /// The element types of buffers: f32, or f64 in the reference. A token's vectors have
+  /// `vectorType`, which is bf16 instead where that is allowed.
+  mlir::Type preciseType, vectorType;
   int strip, nextBuffer;
   std::deque<StagePlan> stages;
   std::deque<Carry> carries;
-  llvm::DenseMap<mlir::Value, int> owners;
-  std::array<llvm::DenseMap<mlir::Value, int>, 2> firstUses;
+  /// What `stageOf` has decided or `pin` has said.
+  llvm::DenseMap<mlir::Value, StageId> owners;
+  /// The cache of `firstUse`, indexed by `isShifted`.
+  std::array<llvm::DenseMap<mlir::Value, StageId>, 2> firstUses;
+  /// The values that were given to `keepPrecise`, `pinAlone` and `pinAtEdges`.
   llvm::DenseSet<mlir::Value> precise, alone, atEdges;
-  /// For the sum of each span's tokens: its terms.
+  /// Maps a value that is a plain sum over each span's tokens to the term that is summed.
   llvm::DenseMap<mlir::Value, mlir::Value> spanSums;
   std::vector<Contributions> tensors;
-  std::map<int, std::vector<Result>> results;
+  /// What each stage has to write.
+  std::map<StageId, std::vector<Result>> results;
   llvm::DenseMap<mlir::Value, Port> transfers;
 };
 

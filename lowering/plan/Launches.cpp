@@ -99,8 +99,8 @@ private:
                     .blocksPerProcessor = static_cast<int>(op.getBlocksPerSm()),
                     .takesNextStep = op.getTakesNextStage(),
                     .notes = stringsOf(op.getNotesAttr())};
-    // This count also limits a thread's registers, which it should not give up for blocks that
-    // would find no shared memory.
+    // The count of blocks for each SM also caps a thread's registers. Do not ask for more blocks
+    // than the SM's shared memory holds, or the kernel would give up registers for nothing.
     if (target != nullptr)
       variant.blocksPerProcessor = std::clamp(target->blocksThatFit(variant.kernel.sharedBytes), 1,
                                               variant.blocksPerProcessor);
@@ -123,8 +123,8 @@ private:
                   .savedBytes = static_cast<int64_t>(op.getSavedBytes())};
     for (Attribute argument : op.getArguments())
       kernel.arguments.push_back(toArgument(argument));
-    if (auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
-        function && target != nullptr) {
+    auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
+    if (function && target != nullptr) {
       auto used = function->getAttrOfType<IntegerAttr>(kSharedBytesAttribute);
       kernel.threads = function.getKnownBlockSizeAttr()[0];
       kernel.sharedBytes = (used ? used.getValue().getSExtValue() : 0) + target->reservedBytes;

@@ -1,4 +1,4 @@
-// Between the plan's ops and the runtime's structs.
+// Converts between the plan's ops and the structs that the runtime reads.
 #pragma once
 
 #include "dialect/contract/Plan.h"

@@ -13,8 +13,8 @@ namespace recurc {
 
 namespace {
 
-/// Whether `rec.conv_adjoint` can take this convolution's gradients. It needs a history, and a
-/// final state that is written as it is.
+/// Whether `rec.conv_adjoint` can compute this convolution's gradients. It needs more than one tap,
+/// and a final state that goes straight to an output, with no ops on it.
 bool streamsBackwards(rec::ConvOp conv) {
   rec::AxisAnalysis axes(cast<rec::FuncOp>(conv->getParentOp()));
   return axes.size(axes.axis(conv.getTapAxis())) > 1 &&
@@ -33,7 +33,8 @@ LogicalResult listForms(rec::FuncOp func) {
   };
   auto addForm = [&](FormKind kind) { addEmptyForm(kind).getBody()->push_back(func.clone()); };
   Operation *loop = rec::findRecurrence(func);
-  // Where the caller has asked for chunks, this is the reason that plan-choose-form gives.
+  // If the caller requires chunks, add a blocked chunked form, whose reason `plan-choose-form` then
+  // reports.
   auto refuseChunks = [&](const char *reason) {
     if (requiresChunks(recurrence))
       std::ignore = blockForm(addEmptyForm(FormKind::Chunked), {loop->getLoc(), reason});

@@ -17,7 +17,7 @@ LogicalResult partition(rec::FuncOp func) {
   if (!form || awaitsGradients(func))
     return success();
   if (form.getKind() == plan::FormKind::Streaming && isStateless(func))
-    return createStages(form, spreadTokens(func));
+    return createStages(form, cutStateless(func));
   bool isChunked = form.getKind() == plan::FormKind::Chunked;
   if (isChunked && hasWorkBesideMatrix(func))
     return createStages(form, separateFeeders(func));

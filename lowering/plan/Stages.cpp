@@ -47,9 +47,10 @@ plan::BufferOp createBuffer(OpBuilder &b, Location location, StringRef name, Typ
 int nextBufferNumber(ModuleOp module) {
   int next = 0;
   module.walk<WalkOrder::PreOrder>([&](Operation *op) {
+    auto buffer = dyn_cast<plan::BufferOp>(op);
     int number = 0;
-    if (auto buffer = dyn_cast<plan::BufferOp>(op);
-        buffer && llvm::to_integer(buffer.getName().drop_front(), number))
+    bool isNumbered = buffer && llvm::to_integer(buffer.getName().drop_front(), number);
+    if (isNumbered)
       next = std::max(next, number + 1);
     return isa<rec::FuncOp>(op) ? WalkResult::skip() : WalkResult::advance();
   });

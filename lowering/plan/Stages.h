@@ -10,7 +10,7 @@ plan::BufferOp createBuffer(mlir::OpBuilder &b, mlir::Location location, llvm::S
                             mlir::Type element, llvm::ArrayRef<std::string> axes,
                             llvm::ArrayRef<Count> shape);
 mlir::ArrayAttr countsAttribute(llvm::ArrayRef<Count> counts, mlir::MLIRContext *context);
-/// The least N such that the module has no buffer "~N", nor one with a higher number.
+/// One more than the highest N among the module's buffers "~N", or 0 if there are none.
 int nextBufferNumber(mlir::ModuleOp module);
 
 /// A function that is about to become a stage.

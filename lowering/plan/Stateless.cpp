@@ -21,7 +21,7 @@ SmallVector<Value> addTokenStage(Graph &graph, std::string purpose) {
   return graph.copyStep(scan, copies);
 }
 
-SmallVector<StageFunction> spreadTokens(FuncOp func) {
+SmallVector<StageFunction> cutStateless(FuncOp func) {
   Graph graph(func);
   findRecurrence(func)->replaceAllUsesWith(addTokenStage(graph, "the outputs"));
   graph.contributeOutputs();

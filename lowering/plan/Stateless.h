@@ -5,9 +5,11 @@
 
 namespace recurc {
 
+/// Whether the function is a scan without states, all of whose outputs are per token.
 bool isStateless(rec::FuncOp func);
 /// Copies the step into a parallel stage, which is the graph's tail. Returns what it yields.
 llvm::SmallVector<mlir::Value> addTokenStage(Graph &graph, std::string purpose);
-llvm::SmallVector<StageFunction> spreadTokens(rec::FuncOp func);
+/// Cuts the forward pass of such a function into stages that take spans of tokens in parallel.
+llvm::SmallVector<StageFunction> cutStateless(rec::FuncOp func);
 
 } // namespace recurc
