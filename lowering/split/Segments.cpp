@@ -1,9 +1,28 @@
-// A segment takes each state s to M s + N. For each state in turn, N and M are found for all
-// segments at once, and a short scan over the segments chains them into the state at each one's
-// start. The step itself then runs on every segment from there.
+// Cuts long sequences into segments that are scanned in parallel. A scan has only a few blocks for
+// each head of each sequence, so a few long sequences would leave most SMs idle.
 //
-// Backwards, the adjoint Λ at a segment's end becomes Mᵀ Λ + N′ at its start, where N′ is what the
-// segment's own outputs contribute. Those are chained likewise, from the last state to the first.
+// If the step is affine in a state s, a whole segment takes s to M s + N, where M and N do not
+// depend on s. That gives four recurrences:
+//
+// 1. N, on all segments in parallel: the step, started from zero.
+// 2. M, on all segments in parallel: the step's linear part, started from the identity.
+// 3. The *chain*, a short serial scan with one step s ← M s + N for each segment. It gives the
+//    state at each segment's start, and the final state.
+// 4. The step itself, on all segments in parallel, started from those states. It gives the outputs.
+//
+// For example, take s ← s / 2 + x from s = 8, with x = (2, 1, 8, 4). One token at a time, s is 6,
+// 4, 10, 9. In two segments:
+//
+//     segment   x        N   M     start           s at its tokens
+//     0         (2, 1)   2   1/4   8               6, 4
+//     1         (8, 4)   8   1/4   8/4 + 2 = 4     10, 9
+//
+// With several states, 1 to 3 are repeated for each in turn, since its M and N may depend on the
+// true values of the states before it.
+//
+// A backward pass first finds the same starts. The adjoint Λ at a segment's end becomes Mᵀ Λ + N′
+// at its start, where N′ is what the segment's own outputs contribute. Those are chained likewise,
+// from the last segment to the first, and from the last state to the first.
 #include "dialect/contract/Indices.h"
 #include "lowering/plan/Graph.h"
 #include "lowering/plan/Stateless.h"
@@ -20,7 +39,9 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-/// The buffers of one state. No name in a spec starts like theirs.
+/// The buffers of one state, each with an entry for each segment: `start` is the state at its
+/// start, `end` is N, and `transition` is M. The gradient of `start` is N′, and that of `end` is Λ
+/// at the segment's end. No name in a spec has a `~`.
 struct Names {
   explicit Names(const StatePart &part)
       : start("~start" + std::to_string(part.index)), end("~end" + std::to_string(part.index)),
@@ -36,7 +57,7 @@ public:
   SegmentProgram(plan::ProgramOp program, FuncOp func, DictionaryAttr gradients)
       : func(func), gradients(gradients), context(func.getContext()),
         atEnd(OpBuilder::atBlockEnd(program.getBody())),
-        real(plan::optionsOf(program).getF64() ? atEnd.getF64Type() : atEnd.getF32Type()) {}
+        elementType(plan::optionsOf(program).getF64() ? atEnd.getF64Type() : atEnd.getF32Type()) {}
 
   void build(MutableArrayRef<StatePart> parts) {
     for (size_t i = 0; i < parts.size(); ++i) {
@@ -55,23 +76,26 @@ public:
 private:
   /// A buffer with an entry for each segment, whose last axis is contiguous.
   void declare(const std::string &name, ArrayRef<StringRef> features) {
-    constexpr int kWidestAccess = 16;
+    constexpr int kWidestAccess = 16; // bytes, in a 128-bit load or store
     AxisAnalysis axes(func);
     std::vector<std::string> names{kWholeCount, kBatchAxis, func.getHeadAxis().str()};
     std::vector<Count> shape{{kWholeCount}, {kSegmentCount}, {func.getHeadAxis().str()}};
     for (StringRef axis : features) {
       names.push_back(axis.str());
+      // The axis of M's columns, such as "K.old", is not in `func`. It has the size of "K".
       if (!axes.find(axis))
         axis.consume_back(kOldSuffix);
       shape.push_back({"", axes.size(axes.axis(axis))});
     }
     auto alignment =
-        static_cast<int>(std::gcd(kWidestAccess, bytesOf(real) * shape.back().divisor));
-    bindings[name] = BindingAttr::get(context, real, names.back(), alignment, /*mappable=*/false);
-    createBuffer(atEnd, func.getLoc(), name, real, names, shape);
+        static_cast<int>(std::gcd(kWidestAccess, bytesOf(elementType) * shape.back().divisor));
+    bindings[name] =
+        BindingAttr::get(context, elementType, names.back(), alignment, /*mappable=*/false);
+    createBuffer(atEnd, func.getLoc(), name, elementType, names, shape);
   }
 
-  /// The tensor as a function sees it whose sequences are segments, or whose tokens are.
+  /// A view of a declared buffer. Most functions treat each segment as a sequence, along B. A chain
+  /// treats each as a token, along T, which `areTokens` asks for.
   Port port(const std::string &name, ArrayRef<StringRef> features, bool areTokens = false) {
     SmallVector<StringRef> leading{kBatchAxis, kTimeAxis, func.getHeadAxis()};
     if (!areTokens)
@@ -89,8 +113,9 @@ private:
     return port.createInput(b, own.getLoc());
   }
 
-  /// A copy of the function for segments, without its final states. The `known` states start from
-  /// their true values, and the others from zero.
+  /// A copy of the function that runs on every segment. It has no outputs but, with `keepsTokens`,
+  /// those with the axis T. The `known` states start from their true values, and the others from
+  /// zero.
   OwningOpRef<FuncOp> copyForSegments(ArrayRef<StatePart> known, bool keepsTokens) {
     FuncOp own = func.clone();
     own->setAttr(plan::kSegmentsAttribute, UnitAttr::get(context));
@@ -118,7 +143,8 @@ private:
     for (auto input : llvm::to_vector(own->getOps<InputOp>()))
       if (input->use_empty() && !(wanted && wanted.contains(gradientName(input.getName()))))
         input.erase();
-    // A chain has few steps, and a function whose states are all vectors has no chunked form.
+    // Do not try the chunked form for a chain, which has few steps, or for a function without a
+    // matrix state, which has none.
     bool isSerial = plan::Work::of(*own).overSegments || interfaceOf(*own).takesStrips;
     StringAttr text = purpose.empty() ? StringAttr() : atEnd.getStringAttr(purpose);
     auto recurrence = plan::RecurrenceOp::create(atEnd, func.getLoc(), text, wanted, isSerial);
@@ -145,7 +171,8 @@ private:
     add(std::move(transition), "what each segment keeps of that state");
   }
 
-  /// The backward pass of segments, given the adjoints at their ends of the `seeded` states.
+  /// A copy of the function whose backward pass runs on every segment. The `seeded` states become
+  /// outputs, so that their adjoints start from what their chains have found at each segment's end.
   OwningOpRef<FuncOp> copyForAdjoints(ArrayRef<StatePart> parts, ArrayRef<StatePart> seeded) {
     OwningOpRef<FuncOp> own = copyForSegments(parts, true);
     for (const StatePart &part : seeded) {
@@ -156,7 +183,8 @@ private:
     return own;
   }
 
-  /// Finds N′.
+  /// Finds N′ of one state: the gradient of its start, if its adjoint at the segment's end is zero.
+  /// Where no gradient can reach the state, N′ is zero and gets no buffer.
   void summarizeAdjoint(ArrayRef<StatePart> parts, size_t which) {
     Names names(parts[which]);
     declare(gradientName(names.end), parts[which].axes);
@@ -190,6 +218,7 @@ private:
     std::string added = isReverse ? gradientName(names.start) : names.end;
     Value term = bindings.contains(added) ? addInput(*own, port(added, part.axes, true)) : Value();
     Port matrix = port(names.transition, features, true);
+    // Mᵀ is the same buffer, read with its last two axes swapped.
     bool isTransposed = isReverse && !part.mixed.empty();
     if (isTransposed)
       matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[0],
@@ -201,12 +230,13 @@ private:
     auto scan = ScanOp::create(b, SmallVector<Type>(2, b.getF32Type()), init,
                                b.getArrayAttr(old.getStateAxes()[part.index]));
     Value state = b.createBlock(&scan.getRegion(), {}, b.getF32Type(), b.getLoc())->getArgument(0);
-    Value next =
-        b.add(part.mixed.empty() ? b.mul(factor, state)
-                                 : b.make<ApplyOp>(factor, state, features[1], features[0]),
-              term);
-    YieldOp::create(
-        b, ValueRange{part.period && !isReverse ? b.make<WrapOp>(next, part.period) : next, state});
+    Value kept = part.mixed.empty() ? b.mul(factor, state)
+                                    : b.make<ApplyOp>(factor, state, features[1], features[0]);
+    Value next = b.add(kept, term);
+    if (part.period && !isReverse)
+      next = b.make<WrapOp>(next, part.period);
+    YieldOp::create(b, ValueRange{next, state});
+    // Erase the old scan and the old outputs, all of which come after the new scan.
     while (&own->getBody()->back() != scan)
       own->getBody()->back().erase();
     addOutput(*own, scan.getResult(1),
@@ -217,7 +247,8 @@ private:
         isReverse ? "that gradient at each segment's end" : "that state at each segment's start");
   }
 
-  /// The caller's tensor that takes the end of a chain, if there is one.
+  /// The caller's tensor for a chain's last value, if it is wanted: the final state, or the
+  /// gradient of the initial state.
   std::optional<Port> resultOf(StatePart &part, bool isReverse) {
     if (!gradients && part.output)
       return Port{part.output.getName().str(), part.output.getDims(), part.output.getBindingAttr()};
@@ -230,7 +261,8 @@ private:
     return Port{name, part.input.getDims(), binding};
   }
 
-  /// Adds the step itself on every segment, for whatever is wanted beside what the chains write.
+  /// Adds the step itself, or its backward pass, on every segment. It writes all the results that
+  /// the chains have not.
   void finish(ArrayRef<StatePart> parts) {
     if (!gradients) {
       OwningOpRef<FuncOp> own = copyForSegments(parts, /*keepsTokens=*/true);
@@ -250,7 +282,7 @@ private:
   DictionaryAttr gradients;
   MLIRContext *context;
   OpBuilder atEnd;
-  Type real;
+  Type elementType;
   std::map<std::string, BindingAttr> bindings;
 };
 

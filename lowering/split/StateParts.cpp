@@ -19,7 +19,8 @@ bool readsTensor(Value value) {
   return isa<InputOp>(op) || llvm::any_of(op->getOperands(), readsTensor);
 }
 
-/// Finds each state's tensors. No other may have an entry for each sequence and none for a token.
+/// Finds each state's input and output. Any other tensor with the axis B but not T is an obstacle,
+/// since B will count segments, and that tensor has an entry only for each whole sequence.
 std::variant<SmallVector<StatePart>, Obstacle> findPlainParts(FuncOp func) {
   AxisAnalysis axes(func);
   Operation *loop = findRecurrence(func);
@@ -35,24 +36,32 @@ std::variant<SmallVector<StatePart>, Obstacle> findPlainParts(FuncOp func) {
     if (final.hasOneUse())
       part.output = dyn_cast<OutputOp>(*final.user_begin());
     auto isGrouped = [](DimAttr dim) { return !dim.getGroup().empty(); };
-    if (part.input ? !init.hasOneUse() || axes.of(init) != axes.of(final) ||
-                         llvm::any_of(part.input.getDims().getAsRange<DimAttr>(), isGrouped)
-                   : readsTensor(init))
+    bool hasPlainStart = false;
+    if (part.input)
+      hasPlainStart = init.hasOneUse() && axes.of(init) == axes.of(final) &&
+                      llvm::none_of(part.input.getDims().getAsRange<DimAttr>(), isGrouped);
+    else
+      hasPlainStart = !readsTensor(init);
+    if (!hasPlainStart)
       return Obstacle{init.getLoc(), "a state must start from a constant, or from an input of its "
                                      "own shape that has no other use"};
-    if (part.output ? axes.of(part.output.getDims()) != axes.of(final) : !final.use_empty())
+    bool hasPlainEnd =
+        part.output ? axes.of(part.output.getDims()) == axes.of(final) : final.use_empty();
+    if (!hasPlainEnd)
       return Obstacle{final.user_begin()->getLoc(), "a final state must be written once, as it is"};
     claimed.insert(part.input);
     claimed.insert(part.output);
   }
-  for (Operation &op : *func.getBody())
-    if (auto dims = op.getAttrOfType<ArrayAttr>("dims");
-        dims && axes.of(dims).has(kBatch) && !axes.of(dims).has(kTime) && !claimed.contains(&op))
+  for (Operation &op : *func.getBody()) {
+    auto dims = op.getAttrOfType<ArrayAttr>("dims");
+    if (dims && axes.of(dims).has(kBatch) && !axes.of(dims).has(kTime) && !claimed.contains(&op))
       return Obstacle{op.getLoc(), "only a state may have the axis B without T"};
+  }
   return parts;
 }
 
-/// Fills in the structure of M.
+/// Finds the shape of M from the ops between the state and its next value. An op that sums or
+/// permutes along one of the state's axes makes M a matrix along it.
 std::optional<Obstacle> analyzeStep(StatePart &part, ScanOp scan, AxisAnalysis &axes) {
   Value state = scan.getStates()[part.index];
   StateAnalysis analysis(state);
@@ -84,7 +93,8 @@ std::optional<Obstacle> analyzeStep(StatePart &part, ScanOp scan, AxisAnalysis &
   return std::nullopt;
 }
 
-/// A scan with these of the old one's states and all its outputs. `extend` may add a last state.
+/// Replaces a scan by one with only the `kept` states, and all its outputs. With `extraInit`, it
+/// gains a last state, whose next value `extend` builds.
 ScanOp rebuild(ScanOp old, ArrayRef<unsigned> kept, Value extraInit, ArrayAttr extraAxes,
                function_ref<Value(Value state, IRMapping &copies, OpBuilder &b)> extend) {
   OpBuilder b(old);
@@ -95,8 +105,10 @@ ScanOp rebuild(ScanOp old, ArrayRef<unsigned> kept, Value extraInit, ArrayAttr e
     stateAxes.push_back(old.getStateAxes()[index]);
     yielded.push_back(old.getNextStates()[index]);
   }
-  if (extraInit)
-    inits.push_back(extraInit), stateAxes.push_back(extraAxes);
+  if (extraInit) {
+    inits.push_back(extraInit);
+    stateAxes.push_back(extraAxes);
+  }
   auto scan = ScanOp::create(
       b, old.getLoc(), SmallVector<Type>(inits.size() + old.getOutputs().size(), b.getF32Type()),
       inits, b.getArrayAttr(stateAxes));
@@ -125,21 +137,25 @@ ScanOp rebuild(ScanOp old, ArrayRef<unsigned> kept, Value extraInit, ArrayAttr e
 } // namespace
 
 std::variant<SmallVector<StatePart>, Obstacle> findAffineParts(FuncOp func) {
-  if (Operation *loop = findRecurrence(func); isa<ConvOp>(loop))
+  Operation *loop = findRecurrence(func);
+  if (isa<ConvOp>(loop))
     return Obstacle{loop->getLoc(), "a convolution is parallel in time as it is"};
-  if (isa<chunk::LoopOp>(findRecurrence(func)))
-    if (serializeChunks(func); failed(normalize(func)))
+  if (isa<chunk::LoopOp>(loop)) {
+    serializeChunks(func);
+    if (failed(normalize(func)))
       return Obstacle{func.getLoc(), "the loop has no serial form"};
+  }
   auto found = findPlainParts(func);
   if (std::holds_alternative<Obstacle>(found))
     return found;
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
   SmallVector<StatePart> ordered;
-  for (unsigned index : orderStates(scan))
-    if (std::optional<Obstacle> obstacle =
-            analyzeStep(ordered.emplace_back(std::get<0>(found)[index]), scan, axes))
+  for (unsigned index : orderStates(scan)) {
+    ordered.push_back(std::get<0>(found)[index]);
+    if (std::optional<Obstacle> obstacle = analyzeStep(ordered.back(), scan, axes))
       return *obstacle;
+  }
   if (ordered.size() != scan.getInits().size())
     return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
   return ordered;
@@ -194,6 +210,8 @@ OutputOp makeTransition(FuncOp func, const StatePart &part, StringRef name) {
     identity = before.isEqual(row, before.make<IndexOp>(features[1]));
   }
 
+  // Repeats the ops from the state to its next value on M instead, without whatever they add that
+  // does not depend on the state, which belongs to N. A null tangent stands for zero.
   auto linearPart = [&](Value state, IRMapping &copies, OpBuilder &b) {
     auto zero = [&] {
       return ConstantOp::create(b, old.getLoc(), b.getF32Type(), b.getF64FloatAttr(0));
@@ -241,7 +259,10 @@ void dropUnusedStates(FuncOp func) {
   auto scan = cast<ScanOp>(findRecurrence(func));
   SmallVector<unsigned> kept;
   SmallVector<Value> roots(scan.getYieldedOutputs());
-  for (bool hasGrown = true; std::exchange(hasGrown, false);) {
+  // Keep the states that the outputs need, then those that these need, and so on.
+  bool hasGrown = true;
+  while (hasGrown) {
+    hasGrown = false;
     DenseSet<Value> needed = neededBy(roots, *scan.getBody());
     for (auto [index, state] : llvm::enumerate(scan.getStates()))
       if (!llvm::is_contained(kept, index) &&

@@ -1,5 +1,5 @@
-// What a stretch of tokens does to each state of a step that is affine in it: s ↦ M s + N. The
-// states are ordered, and M and N of one may depend on those before it.
+// Finds what a segment does to each state of a step that is affine in it: s ↦ M s + N. Segments.cpp
+// has an example. The states are ordered, and M and N of one may depend on those before it.
 #pragma once
 
 #include "dialect/rec/Axes.h"
@@ -9,28 +9,32 @@
 
 namespace recurc {
 
-/// The columns of M lie along the mixed axis's name with this added.
+/// A matrix M needs a second axis for its columns, which index the old state. For a state that is
+/// mixed along "K", that axis is "K.old".
 inline constexpr llvm::StringLiteral kOldSuffix = ".old";
 
+/// One state of the scan, and the shape of its M.
 struct StatePart {
   /// Which of the scan's states it is.
   unsigned index = 0;
-  /// The tensors that it starts from and ends in, as they are. Either may be null.
+  /// The tensors that hold its initial and final values, with no op between. Either may be null.
   rec::InputOp input;
   rec::OutputOp output;
   llvm::SmallVector<llvm::StringRef> axes;
-  /// The axis along which M mixes entries. If there is none, M is a number for each entry along
-  /// `factorAxes`.
+  /// The axis along which M is a matrix, as K is for the delta rule's I − β k kᵀ. If it is empty, M
+  /// is an elementwise factor, such as a decay, with the axes `factorAxes`.
   llvm::StringRef mixed;
   llvm::SmallVector<llvm::StringRef> factorAxes;
   /// The state is wrapped after each token, unless this is null.
   mlir::FloatAttr period;
 };
 
-/// For a normalized function, whose `chunk.loop` it turns into a scan.
+/// The states of a normalized function, each after those that it reads, or why its sequences cannot
+/// be cut into segments. A `chunk.loop` is first replaced by its scan.
 std::variant<llvm::SmallVector<StatePart>, Obstacle> findAffineParts(rec::FuncOp func);
 
-/// Why the function cannot be stopped and resumed through its pool, if it cannot.
+/// Why the function cannot be stopped and later resumed from its state slots alone, if it cannot.
+/// Checkpoints need that.
 std::optional<Obstacle> findUnpooledState(rec::FuncOp func);
 
 /// Replaces the outputs of a copy of the function by one, which is M.
