@@ -11,7 +11,7 @@ namespace recurc::rec {
 /// walks the body, and asks each op's dialect through this interface.
 class LanguageExtension : public mlir::DialectInterface::Base<LanguageExtension> {
 public:
-  using Base::Base;
+  explicit LanguageExtension(mlir::Dialect *dialect) : Base(dialect) {}
 
   /// Whether the op has the operands, region and results of `rec.scan`. Its states have no axis T.
   [[nodiscard]] virtual bool isLoop(mlir::Operation *op) const = 0;
