@@ -247,6 +247,23 @@ def test_each_binary_rule(op):
     check_by_differences(spec, with_gradients(spec, make_inputs(spec, "f64", T=5)), form="serial")
 
 
+def test_a_power_of_zero_has_finite_gradients(target):
+    spec = """rec.func @power heads(H = 4) features(K = 1) {
+      %x = rec.input "x" [B, T, H]
+      %y = rec.input "y" [B, T, H]
+      %out = rec.scan () {
+        %power = math.powf %x, %y : f32
+        rec.yield %power
+      }
+      rec.output "out" [B, T, H] = %out
+    }"""
+    values = {"x": [0, 0, 0, 2], "y": [0, 1, 2, 3], "grad_out": [1, 1, 1, 1]}
+    tensors = {name: np.array([[x]], np.float32) for name, x in values.items()}
+    got = run(spec, tensors, target, backward=True)
+    np.testing.assert_allclose(got["grad_x"].ravel(), [0, 1, 0, 12], atol=1e-5)
+    np.testing.assert_allclose(got["grad_y"].ravel(), [0, 0, 0, 8 * np.log(2)], atol=1e-5)
+
+
 def test_an_op_without_a_derivative_is_reported_at_its_line():
     spec = spec_of(reading(lambda S, k, v, **_: S + k * v.math("floor")))
     tensors = with_gradients(spec, make_inputs(spec, T=5))

@@ -109,6 +109,26 @@ Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
   return addLogarithmic(op->getOperand(1), isa<arith::DivFOp>(op) ? b.sub({}, term) : term, from);
 }
 
+/// The derivative of xʸ by x (operand 0) is y xʸ⁻¹, and by y it is xʸ log x. At x = 0 both formulas
+/// can give 0 · ∞, although x⁰ is 1 for every x, and 0ʸ is 0 for every y > 0. Those slopes are
+/// zero, and as in PyTorch so is that of 0ʸ at y = 0.
+static Value slopeOfPower(Algebra &b, math::PowFOp power, unsigned operand) {
+  Value x = power.getLhs(), y = power.getRhs(), zero = b.number(0);
+  auto compare = [&](Compare how, Value value) -> Value {
+    return arith::CmpFOp::create(b, how, value, zero);
+  };
+  Value slope, isFlat;
+  if (operand == 0) {
+    slope = b.mul(y, b.make<math::PowFOp>(x, b.sub(y, b.number(1))));
+    isFlat = compare(Compare::OEQ, y);
+  } else {
+    slope = b.mul(power.getResult(), b.make<math::LogOp>(x));
+    Value isZeroBase = compare(Compare::OEQ, x);
+    isFlat = arith::AndIOp::create(b, isZeroBase, compare(Compare::OGE, y));
+  }
+  return arith::SelectOp::create(b, isFlat, zero, slope);
+}
+
 Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
   Value result = op->getResult(0), x = op->getOperand(operand);
   Value other = op->getNumOperands() >= 2 && operand < 2 ? op->getOperand(1 - operand) : Value();
@@ -156,11 +176,7 @@ Value Adjoints::elementwise(Operation *op, unsigned operand, Value adjoint) {
         Value bell = b.make<math::ExpOp>(b.sub({}, b.mul(x, x)));
         return times(b.mul(bell, b.number(2 * std::numbers::inv_sqrtpi)));
       })
-      .Case([&](math::PowFOp) {
-        if (operand == 1)
-          return times(b.mul(result, b.make<math::LogOp>(other)));
-        return times(b.mul(other, b.make<math::PowFOp>(x, b.sub(other, b.number(1)))));
-      })
+      .Case([&](math::PowFOp power) { return times(slopeOfPower(b, power, operand)); })
       .Case(
           [&](math::CopySignOp) { return operand == 0 ? times(sign(b.mul(x, result))) : Value(); })
       .Default(Value());
