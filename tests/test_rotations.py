@@ -49,3 +49,10 @@ def test_rotations(target, angle, result, dtype):
     check_gradients(spec, tensors, (), target, dtype, expect=form)
     if target == "cpu":
         check_by_differences(spec, tensors)
+
+
+def test_segments_leave_the_phase_of_an_empty_sequence(target):
+    spec = SPEC.replace("ANGLE", "%wrapped").replace("RESULT", "%read")
+    inputs = make_inputs(spec, "f32", lengths=[0, 70, 1])
+    inputs["phase"] += 9
+    check(spec, inputs, target, segments=3)

@@ -151,6 +151,12 @@ private:
     recurrence.getRegion().emplaceBlock().push_back(own.release());
   }
 
+  /// The N of a wrapped state starts from minus its period, which the first token's wrap takes to
+  /// where zero would have led. No wrap gives that number, so it marks a segment without tokens.
+  static double markOfEmptySegment(const StatePart &part) {
+    return -part.period.getValueAsDouble();
+  }
+
   /// Finds N and M of the last of these states.
   void summarize(ArrayRef<StatePart> parts) {
     const StatePart &part = parts.back();
@@ -158,7 +164,12 @@ private:
     declare(names.start, part.axes);
     declare(names.end, part.axes);
     OwningOpRef<FuncOp> offset = copyForSegments(parts.drop_back(), false);
-    addOutput(*offset, findRecurrence(*offset)->getResult(part.index), port(names.end, part.axes));
+    Operation *scan = findRecurrence(*offset);
+    if (part.period) {
+      AxisAnalysis axes(*offset);
+      scan->setOperand(part.index, Algebra(scan, axes).number(markOfEmptySegment(part)));
+    }
+    addOutput(*offset, scan->getResult(part.index), port(names.end, part.axes));
     dropUnusedStates(*offset);
     add(std::move(offset), "what each segment adds to a state");
 
@@ -233,8 +244,12 @@ private:
     Value kept = part.mixed.empty() ? b.mul(factor, state)
                                     : b.make<ApplyOp>(factor, state, features[1], features[0]);
     Value next = b.add(kept, term);
-    if (part.period && !isReverse)
-      next = b.make<WrapOp>(next, part.period);
+    if (part.period && !isReverse) {
+      // An empty sequence returns its state as it was given, even from outside the period.
+      Value mark = b.number(markOfEmptySegment(part));
+      Value isEmpty = arith::CmpFOp::create(b, arith::CmpFPredicate::OEQ, term, mark);
+      next = arith::SelectOp::create(b, isEmpty, state, b.make<WrapOp>(next, part.period));
+    }
     YieldOp::create(b, ValueRange{next, state});
     // Erase the old scan and the old outputs, all of which come after the new scan.
     while (&own->getBody()->back() != scan)
