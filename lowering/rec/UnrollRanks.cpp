@@ -36,9 +36,11 @@ std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
     auto matrices = llvm::filter_to_vector(scan.getStates(), [&](Value state) {
       return (axes.of(state).features() - AxisSet{rank}).size() > 1;
     });
+    auto usesRank = [&](Operation &op) {
+      return (axes.of(op.getResult(0)) | axes.summedBy(&op)).has(rank);
+    };
     if (axes.size(rank) <= kMaxRank && matrices.size() == 1 && !axes.of(matrices[0]).has(rank) &&
-        llvm::any_of(scan.getBody()->without_terminator(),
-                     [&](Operation &op) { return axes.of(op.getResult(0)).has(rank); }))
+        llvm::any_of(scan.getBody()->without_terminator(), usesRank))
       return rank;
   }
   return std::nullopt;
