@@ -71,6 +71,13 @@ def delayed_average(S, a, b, q, k, v, f, **_):
     return (q + a) @ state, {"S": state, "a": a * 0.5 + k, "b": a.math("tanh")}
 
 
+def average_of_unit_keys(S, a, q, k, v, f, beta, **_):
+    """The norm's gradient needs the average's, so it must come in a later stage."""
+    mean = a + beta * (k * (k @ k + 0.1).math("rsqrt") - a)
+    state = decay(f) * S + mean * v
+    return q @ state, {"S": state, "a": mean}
+
+
 def nonlinear_feeder(S, a, q, k, v, f, **_):
     key = (a * 0.5 + k).math("tanh")
     state = decay(f) * S + key * v
@@ -91,6 +98,7 @@ STEPS = {
     normalizer: "chunked",
     chained_averages: "chunked",
     delayed_average: "chunked",
+    average_of_unit_keys: "chunked",
     nonlinear_feeder: "serial",
     feeders_of_each_other: "serial",
 }

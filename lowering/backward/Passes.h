@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
 
 #include "mlir/Pass/Pass.h"
 

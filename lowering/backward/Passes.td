@@ -1,9 +1,9 @@
 #ifndef RECURC_BACKWARD_PASSES_TD
 #define RECURC_BACKWARD_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def PlanDifferentiate : Pass<"plan-differentiate", "::mlir::ModuleOp"> {
+def PlanDifferentiate : StagePass<"plan-differentiate"> {
   let summary = "Replace each form of a backward pass by the stages that compute its gradients";
   let description = [{
     | Form | Stages |
@@ -15,7 +15,6 @@ def PlanDifferentiate : Pass<"plan-differentiate", "::mlir::ModuleOp"> {
     Gradients that sum over tokens, sequences or heads get a stage with a `rec.total`. A step that a form
     cannot differentiate blocks that form.
   }];
-  let dependentDialects = ["::recurc::chunk::ChunkDialect"];
 }
 
 #endif

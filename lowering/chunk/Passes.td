@@ -1,9 +1,9 @@
 #ifndef RECURC_CHUNK_PASSES_TD
 #define RECURC_CHUNK_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def ChunkSerialize : Pass<"chunk-serialize", "::mlir::ModuleOp"> {
+def ChunkSerialize : StagePass<"chunk-serialize"> {
   let summary = "Take chunks of one token";
   let description = [{
     A `chunk.loop` that the user has written is right for chunks of any length. This pass replaces it by
@@ -11,17 +11,16 @@ def ChunkSerialize : Pass<"chunk-serialize", "::mlir::ModuleOp"> {
   }];
 }
 
-def ChunkDerive : Pass<"chunk-derive", "::mlir::ModuleOp"> {
+def ChunkDerive : StagePass<"chunk-derive"> {
   let summary = "Derive a linear step's chunked form";
   let description = [{
     Replaces the `rec.scan` of each stage that is marked `chunked` by a `chunk.loop`, whose work is matrix
     products. If the step is not linear in one matrix state, the stage's form is blocked.
     `Derive.cpp` has the equations.
   }];
-  let dependentDialects = ["::recurc::chunk::ChunkDialect"];
 }
 
-def ChunkHoistScales : Pass<"chunk-hoist-scales", "::mlir::ModuleOp"> {
+def ChunkHoistScales : StagePass<"chunk-hoist-scales"> {
   let summary = "Move each token's scalars out of matrix products";
   let description = [{
     In `pair(β k, k)`, the factor β has no feature axis, so the product equals `β ⊙ pair(k, k)`. Then k goes
@@ -29,7 +28,7 @@ def ChunkHoistScales : Pass<"chunk-hoist-scales", "::mlir::ModuleOp"> {
   }];
 }
 
-def ChunkSplitDecays : Pass<"chunk-split-decays", "::mlir::ModuleOp"> {
+def ChunkSplitDecays : StagePass<"chunk-split-decays"> {
   let summary = "Write each matmul with a decay as plain matmuls";
   let description = [{
     A decay along the state's rows stands between the two operands of a `chunk.matmul`, where a tensor core

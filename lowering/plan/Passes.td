@@ -1,19 +1,18 @@
 #ifndef RECURC_PLAN_PASSES_TD
 #define RECURC_PLAN_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def PlanCreate : Pass<"plan-create", "::mlir::ModuleOp"> {
+def PlanCreate : StagePass<"plan-create"> {
   let summary = "Start the plan of a specialized spec";
   let description = [{
     Moves the function into a `plan.recurrence`, in the program for whole sequences. A GPU call with
     integer tensors also gets a program that checks them. Its one stage lists the call's results, which it
     fills with zeros where no sequence writes them.
   }];
-  let dependentDialects = ["::recurc::plan::PlanDialect"];
 }
 
-def PlanListForms : Pass<"plan-list-forms", "::mlir::ModuleOp"> {
+def PlanListForms : StagePass<"plan-list-forms"> {
   let summary = "List the forms that each recurrence might take";
   let description = [{
     Each `plan.form` gets a copy of the function. The best form comes first.
@@ -28,7 +27,7 @@ def PlanListForms : Pass<"plan-list-forms", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanPartition : Pass<"plan-partition", "::mlir::ModuleOp"> {
+def PlanPartition : StagePass<"plan-partition"> {
   let summary = "Cut each form of a forward pass into stages";
   let description = [{
     Most forms are one stage. A chunked kernel takes one matrix state and sums along one of its axes, so
@@ -36,10 +35,9 @@ def PlanPartition : Pass<"plan-partition", "::mlir::ModuleOp"> {
     before it, and sums across what it reads, such as a norm of the output, come after it. Values pass
     between stages through buffers.
   }];
-  let dependentDialects = ["::recurc::chunk::ChunkDialect"];
 }
 
-def PlanChooseForm : Pass<"plan-choose-form", "::mlir::ModuleOp"> {
+def PlanChooseForm : StagePass<"plan-choose-form"> {
   let summary = "Keep each recurrence's best form that has no obstacle";
   let description = [{
     The stages of that form replace the `plan.recurrence`. Passing over the chunked form is a remark with
@@ -47,7 +45,7 @@ def PlanChooseForm : Pass<"plan-choose-form", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanExport : Pass<"plan-export", "::mlir::ModuleOp"> {
+def PlanExport : StagePass<"plan-export"> {
   let summary = "Replace the plan by the JSON that the runtime reads";
   let description = [{
     Writes the module's attribute `recurc.plan`, and leaves only the kernels' functions. A buffer takes

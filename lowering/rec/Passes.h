@@ -1,6 +1,7 @@
 // The passes on a step of one token. Passes.td describes them.
 #pragma once
 
+#include "dialect/chunk/ChunkOps.h"
 #include "dialect/plan/PlanOps.h"
 
 #include "mlir/Pass/Pass.h"

@@ -1,19 +1,18 @@
 #ifndef RECURC_REC_PASSES_TD
 #define RECURC_REC_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def RecSpecialize : Pass<"rec-specialize", "::mlir::ModuleOp"> {
+def RecSpecialize : StagePass<"rec-specialize"> {
   let summary = "Fix a spec's sizes, options and tensors";
   let description = [{
     Applies the module's `plan.signature`. Flags, options and sizes become constants, an optional input
     that is absent becomes its default, an output that is not wanted is removed, and every other tensor
     gets its binding. For a backward pass, an output stays if its gradient is given.
   }];
-  let dependentDialects = ["::recurc::plan::PlanDialect"];
 }
 
-def RecNormalize : Pass<"rec-normalize", "::mlir::ModuleOp"> {
+def RecNormalize : StagePass<"rec-normalize"> {
   let summary = "Bring functions to the normal form";
   let description = [{
     Expands shorthand such as `rec.sigmoid`, decides constant conditions, and removes repeated and unused
@@ -24,7 +23,7 @@ def RecNormalize : Pass<"rec-normalize", "::mlir::ModuleOp"> {
   }];
 }
 
-def RecConvToScan : Pass<"rec-conv-to-scan", "::mlir::ModuleOp"> {
+def RecConvToScan : StagePass<"rec-conv-to-scan"> {
   let summary = "Write a convolution as a scan";
   let description = [{
     In a serial form, a `rec.conv` becomes a scan with one state for each column of its history. That
@@ -32,14 +31,13 @@ def RecConvToScan : Pass<"rec-conv-to-scan", "::mlir::ModuleOp"> {
   }];
 }
 
-def RecUnrollRanks : Pass<"rec-unroll-ranks", "::mlir::ModuleOp"> {
+def RecUnrollRanks : StagePass<"rec-unroll-ranks"> {
   let summary = "Repeat a step for each entry of a small axis";
   let description = [{
     A write of rank M to a matrix state is M outer products, and M queries are M reads. In a chunked form,
     an axis of at most 8 entries that only numbers those is removed. Each copy of a tensor picks one entry
     along it, as in `[B, T, H, M at first 1, K]`.
   }];
-  let dependentDialects = ["::recurc::plan::PlanDialect"];
 }
 
 #endif

@@ -1,9 +1,12 @@
 #ifndef RECURC_SCHEDULE_PASSES_TD
 #define RECURC_SCHEDULE_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def PlanChooseStrips : Pass<"plan-choose-strips", "::mlir::ModuleOp"> {
+// Shared memory is counted from the types of the buffers that the kernel will have.
+defvar CountsSharedMemory = ["::recurc::tile::TileDialect"];
+
+def PlanChooseStrips : StagePass<"plan-choose-strips"> {
   let summary = "Let a serial kernel take several heads at once";
   let description = [{
     A step whose values have few elements cannot fill a block with one head. Its function gets the widest
@@ -11,7 +14,7 @@ def PlanChooseStrips : Pass<"plan-choose-strips", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanAssignPrecision : Pass<"plan-assign-precision", "::mlir::ModuleOp"> {
+def PlanAssignPrecision : StagePass<"plan-assign-precision"> {
   let summary = "Decide what each chunk loop's products multiply";
   let description = [{
     Writes `plan.precision`. Operands have 16 bits only where the target multiplies them, some input has
@@ -20,7 +23,7 @@ def PlanAssignPrecision : Pass<"plan-assign-precision", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanChooseChunk : Pass<"plan-choose-chunk", "::mlir::ModuleOp"> {
+def PlanChooseChunk : StagePass<"plan-choose-chunk"> {
   let summary = "Choose the length of chunks, and the axis that warps divide";
   let description = [{
     Writes `plan.chunking`. A GPU's kernel carries its states as accumulators, so it takes matrices over
@@ -28,7 +31,7 @@ def PlanChooseChunk : Pass<"plan-choose-chunk", "::mlir::ModuleOp"> {
   }];
 }
 
-def ChunkScaleF16 : Pass<"chunk-scale-f16", "::mlir::ModuleOp"> {
+def ChunkScaleF16 : StagePass<"chunk-scale-f16"> {
   let summary = "Bring computed operands into the range of f16";
   let description = [{
     Divides each token's operand by a scale, and applies that scale to the product in f32. `F16Range.cpp`
@@ -36,7 +39,7 @@ def ChunkScaleF16 : Pass<"chunk-scale-f16", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanChooseSchedule : Pass<"plan-choose-schedule", "::mlir::ModuleOp"> {
+def PlanChooseSchedule : StagePass<"plan-choose-schedule", CountsSharedMemory> {
   let summary = "Give each stage its variants";
   let description = [{
     Each variant has a schedule from a cost model: `ChunkSchedule.cpp` for a chunk loop,
@@ -45,7 +48,7 @@ def PlanChooseSchedule : Pass<"plan-choose-schedule", "::mlir::ModuleOp"> {
   }];
 }
 
-def PlanSeparatePreparation : Pass<"plan-separate-preparation", "::mlir::ModuleOp"> {
+def PlanSeparatePreparation : StagePass<"plan-separate-preparation", CountsSharedMemory> {
   let summary = "Prepare chunks in a stage of their own, where warps have no roles";
   let description = [{
     A chunked stage whose supply is not a ring becomes two. The first prepares every chunk at once, and

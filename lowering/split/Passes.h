@@ -1,6 +1,9 @@
 // The pass that cuts time. Passes.td describes them.
 #pragma once
 
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
+
 #include "mlir/Pass/Pass.h"
 
 namespace recurc {

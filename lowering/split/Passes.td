@@ -1,9 +1,9 @@
 #ifndef RECURC_SPLIT_PASSES_TD
 #define RECURC_SPLIT_PASSES_TD
 
-include "mlir/Pass/PassBase.td"
+include "lowering/support/StagePass.td"
 
-def PlanSplitTime : Pass<"plan-split-time", "::mlir::ModuleOp"> {
+def PlanSplitTime : StagePass<"plan-split-time"> {
   let summary = "Add the program that takes the segments of each sequence in parallel";
   let description = [{
     A step that is affine in each state takes it to M s + N over a segment. The program has a recurrence

@@ -1,4 +1,4 @@
-// RUN: recurc-opt %s --split-input-file --rec-derive-chunks --verify-diagnostics | FileCheck %s
+// RUN: recurc-opt %s --split-input-file --chunk-derive --verify-diagnostics | FileCheck %s
 // CHECK-NOT: chunk.loop
 // CHECK: rec.scan
 // CHECK-NOT: chunk.loop

@@ -1,0 +1,65 @@
+// RUN: recurc-opt %s --split-input-file --plan-list-forms | FileCheck %s
+
+// Each form gets its own copy of the function, the best form first.
+// CHECK:      plan.form chunked {
+// CHECK-NEXT:   rec.func @open
+// CHECK:      plan.form serial {
+// CHECK-NEXT:   rec.func @open
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+plan.program whole {
+  plan.recurrence {
+    rec.func @open heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      %zero = rec.constant 0.0
+      %final, %out = rec.scan (%s : [K] = %zero) {
+        %next = arith.addf %s, %x : f32
+        rec.yield %next, %next
+      }
+      rec.output "out" [B, T, H, K] = %out bound #K
+    }
+  }
+}
+
+// -----
+
+// The caller has asked for the serial form.
+// CHECK-LABEL: form = serial
+// CHECK-NOT:   plan.form chunked
+// CHECK:       plan.form serial {
+// CHECK-NEXT:    rec.func @asked
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+module attributes {plan.options = #plan.options<form = serial>} {
+  plan.program whole {
+    plan.recurrence {
+      rec.func @asked heads(H = 2) fixed features(K = 8) {
+        %x = rec.input "x" [B, T, H, K] bound #K
+        %zero = rec.constant 0.0
+        %final, %out = rec.scan (%s : [K] = %zero) {
+          %next = arith.addf %s, %x : f32
+          rec.yield %next, %next
+        }
+        rec.output "out" [B, T, H, K] = %out bound #K
+      }
+    }
+  }
+}
+
+// -----
+
+// A step without a state has nothing to wait for.
+// CHECK:      plan.form streaming {
+// CHECK-NEXT:   rec.func @stateless
+// CHECK-NOT:  plan.form
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+plan.program whole {
+  plan.recurrence {
+    rec.func @stateless heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      %out = rec.scan () {
+        %y = math.tanh %x : f32
+        rec.yield %y
+      }
+      rec.output "out" [B, T, H, K] = %out bound #K
+    }
+  }
+}

@@ -1,0 +1,41 @@
+"""Every level of IR prints, verifies and parses back."""
+
+import pytest
+from library import ROOT
+from test_ptx import BENCHMARKS
+
+BUILT_INS = sorted(path.stem for path in ROOT.glob("specs/*.mlir"))
+LEVELS = ["rec", "chunk", "plan", "tile", "gpu"]
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_each_level_is_read_back_unchanged(recurc, tmp_path, name, direction):
+    flags = [*BENCHMARKS[name], "--target=sm_90a"] + ["--backward"] * (direction == "backward")
+    printed = {level: tmp_path / f"{level}.mlir" for level in LEVELS}
+    for level, path in printed.items():
+        recurc("compile", *flags, "--emit", level, "-o", path)
+
+    def resume(level, until):
+        flags = ["--target=sm_90a", "--dtype=bf16", "--emit", until, "-o-"]
+        # A forward pass of one stage prints as a spec, whose groups of heads are the caller's.
+        if "rec.func" in printed[level].read_text().partition("\n")[0]:
+            flags += [f"--set={x}" for x in BENCHMARKS[name] if x.startswith(("G=", "Hq=", "Hk="))]
+        return recurc("compile", printed[level], *flags).stdout
+
+    for level, path in printed.items():
+        assert resume(level, level) == path.read_text(), level
+    # A plan holds every decision, so the same kernels come from it as from the spec.
+    assert resume("plan", "tile") == printed["tile"].read_text()
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "vulkan"])
+def test_a_plan_compiles_on_its_own_target_only(recurc, tmp_path, target):
+    path = tmp_path / "plan.mlir"
+    recurc(
+        "compile", "gla", "--set=K=16", "--set=V=16", "--target", target, "--emit=plan", "-o", path
+    )
+    recurc("compile", path, "--target", target, "-o", tmp_path / "code")
+    assert (tmp_path / "code").stat().st_size > 0
+    refused = recurc("compile", path, "--target=sm_90a", "-o-", status=1)
+    assert f"was lowered for {target}" in refused.stderr
