@@ -1,3 +1,21 @@
+// A layout says which thread and which register hold each element of a tile. It writes both numbers
+// in digits, lowest first, and each digit moves along one named axis. This is a fragment of 16
+// tokens by 16 keys, as the tensor cores hold an accumulator:
+//
+//   registers  [K 2 by 1, T 2 by 8, K 2 by 8]
+//   threads    [K 2 by 2, K 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4]
+//
+// Register 5 has the digits 1, 0, 1, so it lies 1 + 8 along K. Thread 22 has the digits 0, 1, 1, 0,
+// 1, so it starts 4 along K and 1 + 4 along T. That register of that thread is then T = 5, K = 13.
+//
+// A vector along T that is combined with this tile takes its projection, which keeps only the
+// digits of T:
+//
+//   registers  [T 2 by 8]
+//   threads    [*, *, T 2 by 1, T 2 by 2, T 2 by 4]
+//
+// Threads 20 to 23 now all hold T = 5 and T = 13, which are the rows that they hold of the tile. So
+// a broadcast moves no data, and a sum along K is a sum of registers and one shuffle for each `*`.
 #include "dialect/tile/TileOps.h"
 
 using namespace mlir;
@@ -15,16 +33,36 @@ LayoutAttr LayoutAttr::of(MLIRContext *context, ArrayRef<Digit> registers,
   return get(context, llvm::filter_to_vector(registers, varies), threads);
 }
 
-LayoutAttr LayoutAttr::fragment(StringAttr row, int rows, StringAttr column, int columns) {
-  return of(row.getContext(),
-            {{column, 2, 1}, {row, 2, 8}, {column, columns / 8, 8}, {row, rows / 16, 16}},
-            {{column, 2, 2}, {column, 2, 4}, {row, 2, 1}, {row, 2, 2}, {row, 2, 4}});
+LayoutAttr LayoutAttr::fragment(StringAttr row, int rows, StringAttr column, int columns,
+                                int warps) {
+  SmallVector<Digit> threads{{column, 2, 2}, {column, 2, 4}, {row, 2, 1}, {row, 2, 2}, {row, 2, 4}};
+  int rowsAtOnce = 16 * warps;
+  for (int stride = 16; stride < rowsAtOnce; stride *= 2)
+    threads.push_back({row, 2, stride});
+  return of(
+      row.getContext(),
+      {{column, 2, 1}, {row, 2, 8}, {column, columns / 8, 8}, {row, rows / rowsAtOnce, rowsAtOnce}},
+      threads);
+}
+
+LayoutAttr LayoutAttr::cyclic(MLIRContext *context, ArrayRef<Extent> shape, int warps) {
+  size_t bits = kLaneBits + llvm::Log2_32(warps);
+  SmallVector<Digit> registers, threads;
+  for (auto [axis, size] : llvm::reverse(shape)) {
+    int stride = 1;
+    for (; threads.size() < bits && size / stride % 2 == 0; stride *= 2)
+      threads.push_back({axis, 2, stride});
+    registers.push_back({axis, size / stride, stride});
+  }
+  threads.resize(bits);
+  return of(context, registers, threads);
 }
 
 bool LayoutAttr::isFragment() const {
-  return getRegisters().size() >= 3 && rowAxis() != columnAxis() &&
-         extent(columnAxis()) % 16 == 0 &&
-         *this == fragment(rowAxis(), extent(rowAxis()), columnAxis(), extent(columnAxis()));
+  if (getRegisters().size() < 3 || rowAxis() == columnAxis() || extent(columnAxis()) % 16 != 0)
+    return false;
+  return *this ==
+         fragment(rowAxis(), extent(rowAxis()), columnAxis(), extent(columnAxis()), warps());
 }
 
 SmallVector<StringAttr> LayoutAttr::axes() const {
@@ -94,7 +132,6 @@ LayoutAttr LayoutAttr::without(StringAttr axis) const {
 }
 
 LayoutAttr LayoutAttr::scattered(StringAttr axis) const {
-
   SmallVector<Digit> registers(without(axis).getRegisters()), threads(without(axis).getThreads());
   for (auto [bit, digit] : llvm::zip(threads, getThreads().take_front(kLaneBits))) {
     auto top = std::ranges::find_if(registers.rbegin(), registers.rend(),
@@ -105,6 +142,16 @@ LayoutAttr LayoutAttr::scattered(StringAttr axis) const {
     bit = {top->axis, 2, top->count * top->stride};
   }
   return of(getContext(), registers, threads);
+}
+
+LayoutAttr LayoutAttr::renamed(ArrayRef<StringAttr> from, ArrayRef<StringAttr> to) const {
+  auto rename = [&](Digit digit) {
+    if (const auto *found = llvm::find(from, digit.axis); found != from.end())
+      digit.axis = to[found - from.begin()];
+    return digit;
+  };
+  return get(getContext(), llvm::map_to_vector(getRegisters(), rename),
+             llvm::map_to_vector(getThreads(), rename));
 }
 
 RankedTensorType LayoutAttr::tileOf(Type element) const {
@@ -134,6 +181,12 @@ Attribute LayoutAttr::parse(AsmParser &parser, Type) {
   if (parser.parseLess() || parseDigits(registers, false) || parser.parseComma() ||
       parseDigits(threads, true) || parser.parseGreater())
     return {};
+  // A block has at most 1,024 threads.
+  constexpr size_t kMostThreadBits = 10;
+  if (threads.size() > kMostThreadBits) {
+    parser.emitError(parser.getNameLoc(), "a thread's number has at most 10 bits");
+    return {};
+  }
   return get(parser.getContext(), registers, threads);
 }
 

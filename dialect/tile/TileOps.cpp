@@ -14,6 +14,15 @@ using namespace mlir;
 namespace recurc::tile {
 namespace {
 
+using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
+
+/// A product reads those of its operands that are buffers.
+void addReadsOfBuffers(Operation *op, Effects &effects) {
+  for (OpOperand &operand : op->getOpOperands())
+    if (isa<BufferType>(operand.get().getType()))
+      effects.emplace_back(MemoryEffects::Read::get(), &operand);
+}
+
 struct Aliases : OpAsmDialectInterface {
   using OpAsmDialectInterface::OpAsmDialectInterface;
 
@@ -34,7 +43,7 @@ struct Aliases : OpAsmDialectInterface {
 } // namespace
 
 void TileDialect::initialize() {
-  addAttributes<LayoutAttr, RingAttr>();
+  addAttributes<AxesAttr, LayoutAttr, RingAttr, RoleAttr>();
   addTypes<BufferType, WindowType>();
   addOperations<
 #define GET_OP_LIST
@@ -43,88 +52,59 @@ void TileDialect::initialize() {
   addInterfaces<Aliases>();
 }
 
-LogicalResult ScalarOp::verify() {
-  if (!layoutOf(getTile()).axes().empty())
-    return emitOpError("needs a tile without axes; reduce it first");
-  return success();
+bool isTile(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  if (!tensor)
+    return false;
+  auto axes = dyn_cast_if_present<AxesAttr>(tensor.getEncoding());
+  if (!axes)
+    return layoutOf(type) != nullptr;
+  // No block has registers for a longer axis. One of a single element would vanish in a layout.
+  constexpr int64_t kLongestAxis = 65536;
+  return std::ssize(axes.getNames()) == tensor.getRank() &&
+         llvm::all_of(tensor.getShape(), [](int64_t x) { return x > 1 && x <= kLongestAxis; });
 }
 
-LogicalResult BufferType::verify(function_ref<InFlightDiagnostic()> error, Type element, StringAttr,
-                                 int rows, StringAttr, int columns, int pitch) {
-  if (!element.isF32() && !element.isBF16() && !element.isF16())
-    return error() << "a buffer holds f32, bf16 or f16";
-  if (rows < 1 || columns < 1 ||
-      (rows > 1 && pitch < columns && (rows % 16 != 0 || columns % 16 != 0)))
-    return error() << "a buffer is one row, has a pitch, or is whole blocks of 16 by 16";
-  return success();
+Shape shapeOf(Type type) {
+  Shape shape;
+  if (auto buffer = dyn_cast<BufferType>(type)) {
+    shape = {{buffer.getRowAxis(), buffer.getRows()},
+             {buffer.getColumnAxis(), buffer.getColumns()}};
+    llvm::erase_if(shape, [](Extent x) { return x.axis.empty(); });
+  } else if (LayoutAttr layout = layoutOf(type)) {
+    for (StringAttr axis : layout.axes())
+      shape.push_back({axis, layout.extent(axis)});
+  } else {
+    auto tensor = cast<RankedTensorType>(type);
+    ArrayRef<StringAttr> names = cast<AxesAttr>(tensor.getEncoding()).getNames();
+    for (auto [axis, size] : llvm::zip(names, tensor.getShape()))
+      shape.push_back({axis, static_cast<int>(size)});
+  }
+  return shape;
 }
 
-LogicalResult BroadcastOp::verify() {
-  LayoutAttr from = layoutOf(getInput());
-  auto axes = from.axes();
-  if (layoutOf(getResult()).project([&](StringAttr x) { return llvm::is_contained(axes, x); }) !=
-      from)
-    return emitOpError("would move data between threads");
-  return success();
+int sizeAlong(ArrayRef<Extent> shape, StringAttr axis) {
+  const auto *found = std::ranges::find(shape, axis, &Extent::axis);
+  return found != shape.end() ? found->size : 0;
 }
 
-LogicalResult RenameOp::verify() {
-  if (layoutOf(getInput()).registerCount() != layoutOf(getResult()).registerCount())
-    return emitOpError("must keep the number of registers");
-  return success();
+Type elementOf(Type type) {
+  auto buffer = dyn_cast<BufferType>(type);
+  return buffer ? buffer.getElementType() : getElementTypeOrSelf(type);
 }
 
-LogicalResult PackOp::verify() {
-  if (layoutOf(getInput()) != layoutOf(getResult()) || !layoutOf(getInput()).isFragment() ||
-      !getInput().getType().getElementType().isF32() || getType().getElementTypeBitWidth() != 16)
-    return emitOpError("takes a fragment from f32 to 16 bits");
-  return success();
+void AllocOp::build(OpBuilder &b, OperationState &state, BufferType type, StringRef ring,
+                    int slots) {
+  state.addTypes(type);
+  if (ring.empty())
+    return;
+  auto &properties = state.getOrAddProperties<Properties>();
+  properties.ring = b.getStringAttr(ring);
+  properties.slots = b.getI64IntegerAttr(slots);
 }
 
-LogicalResult ReduceOp::verify() {
-  LayoutAttr from = layoutOf(getInput()), to = layoutOf(getResult());
-  if (from.without(getAxisAttr()) != to && from.scattered(getAxisAttr()) != to)
-    return emitOpError("must keep the layout of the other axes");
-  return success();
-}
+void ProductOp::getEffects(Effects &effects) { addReadsOfBuffers(*this, effects); }
 
-LogicalResult MmaOp::verify() {
-  LayoutAttr left = layoutOf(getLeft()), right = layoutOf(getRight()), result = layoutOf(getType());
-  if (!left.isFragment() || !result.isFragment() || (right && !right.isFragment()))
-    return emitOpError("needs the layout of fragments");
-  auto shapeOf = [](LayoutAttr x) {
-    return std::pair(x.extent(x.rowAxis()), x.extent(x.columnAxis()));
-  };
-  auto buffer = dyn_cast<BufferType>(getRight().getType());
-  auto [n, k] = right ? shapeOf(right) : std::pair(buffer.getRows(), buffer.getColumns());
-  if (buffer && getOverRows())
-    std::swap(n, k);
-  if (shapeOf(left).second != k || shapeOf(result) != std::pair(shapeOf(left).first, n) ||
-      (getAddend() && getAddend().getType() != getType()))
-    return emitOpError("has shapes that do not multiply");
-  Type element = getLeft().getType().getElementType();
-  if (element != (right ? getElementTypeOrSelf(getRight()) : buffer.getElementType()) ||
-      element.isF32() != (getAtom() == Atom::Tf32 || getAtom() == Atom::SplitTf32))
-    return emitOpError("has operand types that its atom does not take");
-  if (getAtom() == Atom::Warpgroup && (!buffer || shapeOf(left).first != 16 || n > 256))
-    return emitOpError("on a warpgroup takes 16 rows a warp, and a buffer of up to 256 columns");
-  return success();
-}
-
-LogicalResult WindowOp::verify() {
-  if (getOrigins().size() != getAxes().size())
-    return emitOpError("needs an origin, a size and a stride for each axis");
-  return success();
-}
-
-LogicalResult RolesOp::verify() {
-  size_t count = getRoles().size();
-  if (getNames().size() != count || getWarps().size() != count ||
-      (getRegisters() && getRegisters()->size() != count) ||
-      llvm::any_of(getRoles(), [](Region &role) { return role.getNumArguments() != 1; }))
-    return emitOpError(
-        "needs a name, a number of warps and a region of one argument for each role");
-  return success();
-}
+void MmaOp::getEffects(Effects &effects) { addReadsOfBuffers(*this, effects); }
 
 } // namespace recurc::tile

@@ -14,6 +14,30 @@ namespace recurc::tile {
 inline constexpr int kLaneBits = 5;
 /// A window's size along an axis where no element is outside.
 inline constexpr int kUnbounded = -1;
+/// A ring's offset until `tile-allocate` gives it one.
+inline constexpr int kNoOffset = -1;
+inline constexpr int kMbarrierBytes = 8;
+/// The hardware has 16 barriers for a block, and `__syncthreads()` takes barrier 0.
+inline constexpr int kLastBarrierId = 15;
+
+/// On a kernel in program order: its roles, as an array of RoleAttr.
+inline constexpr llvm::StringLiteral kRolesAttribute = "tile.roles";
+/// On an op of such a kernel: the name of the role that runs it.
+inline constexpr llvm::StringLiteral kRoleAttribute = "tile.role";
+/// On a kernel: the bytes of shared memory that it takes, as an i64.
+inline constexpr llvm::StringLiteral kSharedBytesAttribute = "tile.shared_bytes";
+/// On a kernel that is short of registers: addresses and coordinates are computed where they are
+/// used. LLVM would otherwise hoist them out of loops, and ptxas would spill them.
+inline constexpr llvm::StringLiteral kSaveRegistersAttribute = "tile.save_registers";
+
+/// An axis of a tile or a buffer, and the number of elements along it.
+struct Extent {
+  mlir::StringAttr axis;
+  int size = 1;
+
+  bool operator==(const Extent &) const = default;
+};
+using Shape = llvm::SmallVector<Extent, 2>;
 
 /// One digit of a register's or a thread's number. Without an axis, it moves nowhere.
 struct Digit {
@@ -37,8 +61,19 @@ struct Digit {
 
 namespace recurc::tile {
 
-/// Null for what is not a tile.
+/// Whether it is a tile, with or without a layout.
+bool isTile(mlir::Type type);
+/// Of a tile, in the order of its dimensions, or of a buffer, rows first. It leaves out the axes
+/// that a buffer lacks.
+Shape shapeOf(mlir::Type type);
+/// Zero for an axis that the shape lacks.
+int sizeAlong(llvm::ArrayRef<Extent> shape, mlir::StringAttr axis);
+/// Of a tile or a buffer.
+mlir::Type elementOf(mlir::Type type);
+
+/// Null for what is not a tile, or has no layout yet.
 LayoutAttr layoutOf(mlir::Type type);
+inline bool lacksLayout(mlir::Type type) { return isTile(type) && !layoutOf(type); }
 inline LayoutAttr layoutOf(mlir::Value value) { return layoutOf(value.getType()); }
 
 } // namespace recurc::tile

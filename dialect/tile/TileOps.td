@@ -1,249 +1,300 @@
 #ifndef RECURC_TILE_OPS_TD
 #define RECURC_TILE_OPS_TD
 
+include "dialect/tile/TileTypes.td"
 include "mlir/Dialect/LLVMIR/LLVMOpBase.td"
-include "mlir/IR/AttrTypeBase.td"
-include "mlir/IR/EnumAttr.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-def Tile_Dialect : Dialect {
-  let name = "tile";
-  let cppNamespace = "::recurc::tile";
-  let summary = "Tiles spread over the registers of a GPU's threads";
-  let description = [{
-    A tile is a builtin tensor whose encoding is a `#tile.layout`. `arith`, `math` and `scf` ops
-    apply to tiles of one layout. These ops live in a `gpu.func`, and all the threads that a layout
-    mentions run them together. This level may change between releases: store specs, not tiles.
-  }];
-  let useDefaultAttributePrinterParser = 1;
-  let useDefaultTypePrinterParser = 1;
-}
-
-def Tile_LayoutAttr : AttrDef<Tile_Dialect, "Layout"> {
-  let mnemonic = "layout";
-  let summary = "Which thread and register hold each element";
-  let description = [{
-    A register's number and a thread's number are each split into digits, lowest first. The digit
-    `K 4 by 8` takes 4 values, and each moves 8 further along `K`. A thread's digits are bits, and
-    threads that differ in a bit marked `*` hold the same elements.
-
-    ```mlir
-    #tile.layout<[K 2 by 1, T 2 by 8], [K 2 by 2, K 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4]>
-    ```
-  }];
-  let parameters = (ins ArrayRefParameter<"Digit">:$registers, ArrayRefParameter<"Digit">:$threads);
-  let hasCustomAssemblyFormat = 1;
-  let extraClassDeclaration = [{
-    /// Leaves out digits that take one value.
-    static LayoutAttr of(::mlir::MLIRContext *context, ::llvm::ArrayRef<Digit> registers,
-                         ::llvm::ArrayRef<Digit> threads);
-    /// The layout of a tensor core's accumulator and left operand, in blocks of 16 by 16.
-    static LayoutAttr fragment(::mlir::StringAttr rowAxis, int rows, ::mlir::StringAttr columnAxis,
-                               int columns);
-
-    /// In order of name.
-    ::llvm::SmallVector<::mlir::StringAttr> axes() const;
-    int extent(::mlir::StringAttr axis) const;
-    int registerCount() const;
-    /// Where a register lies along an axis, counted from the thread's first element.
-    int coordinate(int number, ::mlir::StringAttr axis) const;
-    /// How many of a thread's elements are neighbours along an axis. It divides `widest`.
-    int runLength(::mlir::StringAttr axis, int widest) const;
-    /// The register at these coordinates, or -1.
-    int find(::llvm::function_ref<int(::mlir::StringAttr)> coordinates) const;
-    /// The layout of a value that has only the axes that `keep` accepts.
-    LayoutAttr project(::llvm::function_ref<bool(::mlir::StringAttr)> keep) const;
-    LayoutAttr without(::mlir::StringAttr axis) const;
-    /// Without the axis, whose lane bits each take the top bit of the last register digit that is even.
-    LayoutAttr scattered(::mlir::StringAttr axis) const;
-    bool isFragment() const;
-    /// For a fragment.
-    ::mlir::StringAttr rowAxis() const { return getRegisters()[1].axis; }
-    ::mlir::StringAttr columnAxis() const { return getRegisters()[0].axis; }
-    ::mlir::RankedTensorType tileOf(::mlir::Type element) const;
-  }];
-}
-
-def Tile_RingAttr : AttrDef<Tile_Dialect, "Ring"> {
-  let mnemonic = "ring";
-  let summary = "Barriers in shared memory, which successive steps use in turn";
-  let description = [{ A step is complete when `arrivals` warps have arrived at it. }];
-  let parameters = (ins StringRefParameter<>:$name, "unsigned":$offset, "unsigned":$slots,
-                        "unsigned":$arrivals);
-  let assemblyFormat = "`<` struct(params) `>`";
-}
-
-def Tile_BufferType : TypeDef<Tile_Dialect, "Buffer"> {
-  let mnemonic = "buffer";
-  let summary = "A matrix or vector in shared memory";
-  let description = [{
-    A matrix is cut into panels whose rows take 32, 64 or 128 bytes, with the 16-byte pieces of each
-    row swizzled as TMA and `wgmma` expect. With a `pitch`, rows simply start that many elements
-    apart. A vector has one row, and an axis that it lacks is `""`.
-  }];
-  let parameters = (ins "::mlir::Type":$elementType, "::mlir::StringAttr":$rowAxis, "int":$rows,
-                        "::mlir::StringAttr":$columnAxis, "int":$columns,
-                        DefaultValuedParameter<"int", "0">:$pitch);
-  let assemblyFormat = [{
-    `<` $elementType `,` $rowAxis $rows `,` $columnAxis $columns (`pitch` $pitch^)? `>`
-  }];
-  let genVerifyDecl = 1;
-  let extraClassDeclaration = [{
-    int elementBytes() const { return static_cast<int>(getElementType().getIntOrFloatBitWidth() / 8); }
-    bool isSwizzled() const { return getRows() > 1 && getPitch() == 0; }
-    int bytes() const { return getRows() * std::max(getPitch(), getColumns()) * elementBytes(); }
-    int panelRowBytes() const { return std::gcd(128, getColumns() * elementBytes()); }
-    int panelColumns() const { return panelRowBytes() / elementBytes(); }
-    int panelBytes() const { return getRows() * panelRowBytes(); }
-    /// The swizzle repeats every eight rows.
-    int alignment() const { return isSwizzled() ? 8 * panelRowBytes() : 16; }
-  }];
-}
-
-def Tile_WindowType : TypeDef<Tile_Dialect, "Window"> {
-  let mnemonic = "window";
-  let summary = "A position in a tensor in device memory";
-  let parameters = (ins "::mlir::Type":$elementType);
-  let assemblyFormat = "`<` $elementType `>`";
-}
-
-def Tile_Combiner : I32EnumAttr<"Combiner", "how to combine values", [
-    I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Max", 1, "max">,
-    I32EnumAttrCase<"Min", 2, "min">, I32EnumAttrCase<"Any", 3, "any">]> {
-  let cppNamespace = "::recurc::tile";
-}
-
-def Tile_Atom : I32EnumAttr<"Atom", "the instruction that multiplies", [
-    I32EnumAttrCase<"Warp", 0, "warp">, I32EnumAttrCase<"Warpgroup", 1, "warpgroup">,
-    I32EnumAttrCase<"Tf32", 2, "tf32">, I32EnumAttrCase<"SplitTf32", 3, "split_tf32">]> {
-  let cppNamespace = "::recurc::tile";
-}
-
-def Tile_Any : Type<CPred<"::recurc::tile::layoutOf($_self) != nullptr">, "tile",
-                    "::mlir::RankedTensorType">;
-def Tile_F32 : Type<And<[Tile_Any.predicate, RankedTensorOf<[F32]>.predicate]>, "tile of f32",
-                    "::mlir::RankedTensorType">;
+// In the examples, `!TK` is a tile with the axes T and K, and `!sharedTK` is such a buffer.
 
 class Tile_Op<string mnemonic, string text, list<Trait> traits = []>
     : Op<Tile_Dialect, mnemonic, traits> {
   let summary = text;
+  let hasVerifier = 1;
 }
+
+// An op without operands, which orders other ops. Its generated verifier is all that it needs.
+class Tile_MarkerOp<string mnemonic, string text> : Op<Tile_Dialect, mnemonic> {
+  let summary = text;
+  let assemblyFormat = "attr-dict";
+}
+
+class Tile_Read<Type type> : Arg<type, "", [MemRead]>;
+class Tile_Written<Type type> : Arg<type, "", [MemWrite]>;
 
 //===--- Registers ---===//
 
 def Tile_SplatOp : Tile_Op<"splat", "A scalar in every element", [Pure]> {
+  let description = [{ `result[i, j] = scalar` }];
   let arguments = (ins AnyTypeOf<[F32, I32, I1]>:$scalar);
   let results = (outs Tile_Any:$result);
   let assemblyFormat = "$scalar attr-dict `:` type($scalar) `to` type($result)";
 }
 
 def Tile_ScalarOp : Tile_Op<"scalar", "The element of a tile without axes", [Pure]> {
+  let description = [{ `result = tile[]`. Every thread of the tile gets it. }];
   let arguments = (ins Tile_F32:$tile);
   let results = (outs F32:$result);
   let assemblyFormat = "$tile attr-dict `:` type($tile)";
-  let hasVerifier = 1;
 }
 
 def Tile_IndexOp : Tile_Op<"index", "Each element's coordinate along an axis", [Pure]> {
+  let description = [{
+    Along the axis of i, `result[i, j] = i`, in i32. Along an axis that the tile lacks, it is zero.
+  }];
   let arguments = (ins StrAttr:$axis);
   let results = (outs Tile_Any:$result);
   let assemblyFormat = "$axis attr-dict `:` type($result)";
 }
 
-class Tile_ChangeOp<string mnemonic, string text> : Tile_Op<mnemonic, text, [Pure]> {
-  let arguments = (ins Tile_Any:$input);
-  let results = (outs Tile_Any:$result);
+class Tile_ChangeOp<string mnemonic, string text, Type from = Tile_Any, Type to = Tile_Any>
+    : Tile_Op<mnemonic, text, [Pure]> {
+  let arguments = (ins from:$input);
+  let results = (outs to:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `to` type($result)";
-  let hasVerifier = 1;
 }
-def Tile_BroadcastOp : Tile_ChangeOp<"broadcast", "Repeats a tile along the axes that it lacks">;
-def Tile_RenameOp : Tile_ChangeOp<"rename", "The same registers under another layout">;
-def Tile_PackOp : Tile_ChangeOp<"pack", "Rounds to 16 bits, two elements to a register">;
+
+def Tile_BroadcastOp : Tile_ChangeOp<"broadcast", "Repeats a tile along the axes that it lacks"> {
+  let description = [{
+    `result[i, j] = input[i]`. The input's layout is the result's without the new axes, so no data
+    moves between threads.
+  }];
+}
+
+def Tile_RenameOp : Tile_ChangeOp<"rename", "The same registers under other axes"> {
+  let description = [{
+    Before layouts, the result has the input's shape, and only the names of the axes change. With
+    layouts, register r of a thread stays its register r, wherever the new layout puts that.
+
+    ```mlir
+    %by_token = tile.rename %by_source : tensor<64xf32, #tile.axes<"T'">> to tensor<64xf32, #tile.axes<"T">>
+    ```
+  }];
+}
+
+def Tile_PackOp : Tile_ChangeOp<"pack", "Rounds to 16 bits, two elements to a register",
+                                Tile_F32, Tile_16Bit> {
+  let description = [{
+    `result[i, j] = round(input[i, j])`, to nearest with ties to even. Its layout is a fragment.
+  }];
+}
+
+def Tile_UnpackOp : Tile_ChangeOp<"unpack", "Widens 16 bits to f32", Tile_16Bit, Tile_F32> {
+  let description = [{ `result[i, j] = input[i, j]`, exactly. }];
+}
+
+def Tile_ConvertLayoutOp : Tile_ChangeOp<"convert_layout", "The same elements in another layout"> {
+  let description = [{
+    `result[i, j] = input[i, j]`. `tile-lower-conversions` sends the tile through shared memory. If
+    one side has a layout and the other has none, the other side takes it where it can, so this is
+    also how a kernel asks for a layout.
+  }];
+}
 
 def Tile_SpliceOp : Tile_Op<"splice", "A slice of tiles that are joined end to end", [Pure]> {
-  let description = [{ Each thread holds the whole of `axis`, so no data moves. }];
-  let arguments = (ins Variadic<Tile_F32>:$parts, StrAttr:$axis, I32Attr:$start);
-  let results = (outs Tile_F32:$result);
+  let description = [{
+    `result[i] = concatenate(parts)[start + i]` along `axis`. Each thread holds the whole of that
+    axis, so no data moves.
+  }];
+  let arguments = (ins Variadic<Tile_LaidOutF32>:$parts, StrAttr:$axis, I32Attr:$start);
+  let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = [{
     $parts `along` $axis `from` $start attr-dict `:` type($parts) `to` type($result)
   }];
 }
 
-def Tile_ExchangeOp : Tile_Op<"exchange", "Element i takes the value of element i xor distance",
+def Tile_ExchangeOp : Tile_Op<"exchange", "Swaps elements with their partners along an axis",
                               [Pure, SameOperandsAndResultType]> {
-  let arguments = (ins Tile_F32:$input, StrAttr:$axis, I32Attr:$distance);
-  let results = (outs Tile_F32:$result);
+  let description = [{
+    `result[i] = input[i xor distance]`. The partner is in the same thread, or one shuffle away.
+  }];
+  let arguments = (ins Tile_LaidOutF32:$input, StrAttr:$axis, I32Attr:$distance);
+  let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = "$input `along` $axis `by` $distance attr-dict `:` type($result)";
 }
 
-def Tile_SpreadOp : Tile_Op<"spread", "Element i along `to` takes element i / 2 along `from`", [Pure]> {
+def Tile_SpreadOp : Tile_Op<"spread", "Repeats each element twice along a new axis", [Pure]> {
   let description = [{
-    `from` lies in a thread's registers and then in the lowest bits of its lane, and the other axes
-    keep their layout. Elements past its end are undefined.
+    `result[to = i] = input[from = i / 2]`. `from` lies in a thread's registers and then in the
+    lowest bits of its lane, and the other axes keep their layout. Elements past the end of `from`
+    are undefined.
   }];
-  let arguments = (ins Tile_F32:$input, StrAttr:$from, StrAttr:$to);
-  let results = (outs Tile_F32:$result);
+  let arguments = (ins Tile_LaidOutF32:$input, StrAttr:$from, StrAttr:$to);
+  let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = "$input `from` $from `to` $to attr-dict `:` type($input) `to` type($result)";
 }
 
 def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
   let description = [{
-    `any` is for elements that are all equal. Where the axis spans warps, the whole block takes
-    part, and `scratch` is the offset of `words` words of shared memory for each of its threads. A
-    lane bit that lay along the axis may take over a register digit of the result, so that lanes
-    share the totals out instead of each getting them all.
+    For `sum`, `result[i] = Σ input[i, j]` over j. `any` is for elements that are all equal.
+
+    The result's layout is the input's without the axis, or else its scattered form, in which lanes
+    share the totals out instead of each getting them all. Where a layout spreads the axis over
+    warps, the whole block takes part, and `scratch` is the offset of `words` words of shared memory
+    for each of its threads. A tile that has no layout yet needs neither attribute.
   }];
   let arguments = (ins Tile_Combiner:$kind, Tile_F32:$input, StrAttr:$axis,
                        DefaultValuedAttr<I32Attr, "0">:$scratch,
                        DefaultValuedAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$words);
   let results = (outs Tile_F32:$result);
   let assemblyFormat = "$kind $input `along` $axis attr-dict `:` type($input) `to` type($result)";
-  let hasVerifier = 1;
 }
 
 //===--- Matrices ---===//
 
-def Tile_MmaOp : Tile_Op<"mma", "addend + left · rightᵀ", [Pure]> {
+def Tile_ProductOp : Tile_Op<"product", "A matrix product, before its instruction is chosen",
+                             [DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let description = [{
-    `left` and the result are fragments. `right` is a fragment or a buffer; with `over_rows`, a
-    buffer is not transposed. `split_tf32` takes three tf32 products for the accuracy of f32; a
-    target without tf32 takes both of those atoms as plain f32 arithmetic. With
-    `warpgroup`, four warps issue it together, between a `tile.fence` and a `tile.wait`.
+    `result[i, j] = addend[i, j] + Σ left[i, k] right[j, k]` over the axis k that it names, wherever
+    that lies in each operand. The rows of the accumulator are along the other axis of `left`, which
+    is a tile or a buffer. `tile-assign-layouts` turns it into a `tile.mma`.
+
+    ```mlir
+    %ks = tile.product %k, %s over "K" : (!sharedTK, !sharedVK) -> !TV
+    ```
   }];
-  let arguments = (ins Tile_Atom:$atom, Tile_Any:$left,
-                       AnyTypeOf<[Tile_Any, Tile_BufferType]>:$right, Optional<Tile_F32>:$addend,
-                       UnitAttr:$over_rows);
+  let arguments = (ins AnyTypeOf<[Tile_Any, Tile_BufferType]>:$left, Tile_BufferType:$right,
+                       Optional<Tile_F32>:$addend, StrAttr:$axis);
   let results = (outs Tile_F32:$result);
+  let assemblyFormat = [{
+    $left `,` $right `over` $axis (`plus` $addend^)? attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def Tile_MmaOp : Tile_Op<"mma", "A matrix product by a given instruction",
+                         [DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let description = [{
+    `result = addend + left · rightᵀ`. The result is a fragment, and each operand is a fragment or a
+    buffer. A buffer's columns are summed over, or its rows with `over_rows` (for `right`) and
+    `left_over_rows`.
+
+    `split_tf32` takes three tf32 products for the accuracy of f32; a target without tf32 takes both
+    of those atoms as plain f32 arithmetic. With `warpgroup`, four warps issue it together, and it
+    runs in the background from a `tile.fence` to a `tile.wait`. Only then may `left` be a buffer.
+  }];
+  let arguments = (ins Tile_Atom:$atom, AnyTypeOf<[Tile_LaidOut, Tile_BufferType]>:$left,
+                       AnyTypeOf<[Tile_LaidOut, Tile_BufferType]>:$right,
+                       Optional<Tile_LaidOutF32>:$addend, UnitAttr:$over_rows,
+                       UnitAttr:$left_over_rows);
+  let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = [{
     $atom $left `,` $right (`plus` $addend^)? attr-dict `:` functional-type(operands, results)
   }];
-  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    ::mlir::Type operandType() { return elementOf(getLeft().getType()); }
+  }];
+}
+
+def Tile_DotOp : Tile_Op<"dot", "The dot product of each row of two 16-bit tiles",
+                         [Pure, AllTypesMatch<["left", "right"]>]> {
+  let description = [{
+    `result[i] = Σ left[i, k] right[i, k]` over the axis k that it names, in f32. It is the diagonal
+    of a product on the tensor cores, so the operands stay packed in half as many registers.
+  }];
+  let arguments = (ins Tile_16Bit:$left, Tile_16Bit:$right, StrAttr:$axis);
+  let results = (outs Tile_F32:$result);
+  let assemblyFormat = "$left `,` $right `over` $axis attr-dict `:` type($left) `to` type($result)";
 }
 
 class Tile_OrderOp<string mnemonic, string text>
     : Tile_Op<mnemonic, text, [RangedTypesMatchWith<"results are the operands", "tiles", "ready",
                                                     "$_self">]> {
-  let arguments = (ins Variadic<Tile_Any>:$tiles);
-  let results = (outs Variadic<Tile_Any>:$ready);
-  let assemblyFormat = "$tiles attr-dict `:` type($tiles)";
+  let results = (outs Variadic<Tile_LaidOut>:$ready);
+  let assemblyFormat = "($tiles^ `:` type($tiles))? attr-dict";
 }
-def Tile_FenceOp : Tile_OrderOp<"fence", "Hands tiles to the warpgroup products that follow">;
-def Tile_CommitOp : Tile_Op<"commit", "Ends a group of warpgroup products"> {
-  let assemblyFormat = "attr-dict";
-}
-def Tile_WaitOp : Tile_OrderOp<"wait", "Waits for the results of the committed products">;
 
-def Tile_InvertOp : Tile_Op<"invert", "Replaces a buffer by (I + its strictly lower part)⁻¹"> {
-  let description = [{ With `upper`, it takes the strictly upper part. }];
-  let arguments = (ins Tile_BufferType:$buffer, UnitAttr:$upper);
+def Tile_FenceOp : Tile_OrderOp<"fence", "Hands tiles to the warpgroup products that follow"> {
+  let description = [{
+    `wgmma.fence`. The products take its results, so that the arithmetic which makes their operands
+    cannot sink below it.
+
+    ```mlir
+    %ready:2 = tile.fence %left, %sum : !TV_bf16, !TK
+    %issued = tile.mma warpgroup %ready#0, %right plus %ready#1 : (!TV_bf16, !sharedKV, !TK) -> !TK
+    tile.commit
+    %next = tile.wait %issued : !TK
+    ```
+  }];
+  let arguments = (ins Variadic<Tile_LaidOut>:$tiles);
+}
+
+def Tile_CommitOp : Tile_MarkerOp<"commit", "Ends a group of warpgroup products"> {
+  let description = [{ `wgmma.commit_group`. See `tile.fence` for an example. }];
+}
+
+def Tile_WaitOp : Tile_OrderOp<"wait", "Waits for the results of committed products"> {
+  let description = [{
+    `wgmma.wait_group`: all groups have finished, or all but the last `pending`, and no longer read
+    their buffers. Later ops take its results. See `tile.fence` for an example.
+  }];
+  let arguments = (ins Variadic<Tile_LaidOut>:$tiles,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$pending);
+}
+
+def Tile_InvertOp : Tile_Op<"invert", "One warp inverts a unit triangular matrix in place"> {
+  let description = [{
+    `buffer ← (I + strictly lower part of buffer)⁻¹`. With `upper`, it takes the strictly upper part.
+  }];
+  let arguments = (ins Arg<Tile_BufferType, "", [MemRead, MemWrite]>:$buffer, UnitAttr:$upper);
   let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer))";
 }
 
 //===--- Shared memory ---===//
 
+def Tile_AllocOp : Tile_Op<"alloc", "A buffer in shared memory"> {
+  let description = [{
+    Its contents start undefined, and it lasts to the end of its block. `tile-allocate` writes its
+    `offset`.
+
+    The buffers that name one `ring` exist `slots` times, `slot_bytes` apart. In a kernel in program
+    order, successive executions of the alloc take the slots in turn, so one role can fill a slot
+    while others still use the last. With explicit roles the alloc stands before them, and
+    `tile.slot` picks a slot.
+
+    ```mlir
+    %k = tile.alloc {ring = "chunk", slots = 2} : !tile.buffer<bf16, "T" 64, "K" 128>
+    ```
+  }];
+  let arguments = (ins OptionalAttr<StrAttr>:$ring,
+                       DefaultValuedOptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$slots,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$offset,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$slot_bytes);
+  let results = (outs Res<Tile_BufferType, "", [MemAlloc]>:$result);
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins "BufferType":$type, CArg<"::llvm::StringRef", "{}">:$ring,
+                                 CArg<"int", "1">:$slots)>];
+  let assemblyFormat = "attr-dict `:` qualified(type($result))";
+}
+
+def Tile_SlotOp : Tile_Op<"slot", "The copy of a ring's buffer that a step uses",
+                          [Pure, AllTypesMatch<["buffer", "result"]>]> {
+  let description = [{ It lies at `offset + (step mod slots) · slot_bytes`, and step ≥ 0. }];
+  let arguments = (ins Tile_BufferType:$buffer, I32:$step);
+  let results = (outs Tile_BufferType:$result);
+  let assemblyFormat = "$buffer `[` $step `]` attr-dict `:` qualified(type($result))";
+}
+
+def Tile_AliasOp : Tile_Op<"alias", "The same buffer under other names for its axes", [Pure]> {
+  let description = [{
+    ```mlir
+    %sources = tile.alias %k : !tile.buffer<bf16, "T" 64, "K" 128> to !tile.buffer<bf16, "T'" 64, "K" 128>
+    ```
+  }];
+  let arguments = (ins Tile_BufferType:$buffer);
+  let results = (outs Tile_BufferType:$result);
+  let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer)) `to` qualified(type($result))";
+}
+
 def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in shared memory", [Pure]> {
-  let description = [{ With `pointer`, it lies in device memory instead, and is not swizzled. }];
+  let description = [{
+    With `pointer`, it lies in device memory instead, and is not swizzled. Passes cannot know what a
+    view overlaps, so its author orders the accesses to it.
+
+    ```mlir
+    %k = tile.view %offset : !tile.buffer<bf16, "T" 16, "K" 128>
+    ```
+  }];
   let arguments = (ins I32:$offset, Optional<LLVM_AnyPointer>:$pointer);
   let results = (outs Tile_BufferType:$result);
   let builders = [OpBuilder<(ins "::mlir::Type":$type, "::mlir::Value":$offset),
@@ -255,9 +306,10 @@ def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in shared memory"
 
 def Tile_LoadOp : Tile_Op<"load", "Reads a tile from a buffer"> {
   let description = [{
-    The first column is a multiple of the tile's width. The result is f32, or the buffer's type.
+    `result[i, j] = buffer[i, column + j]`, where `column` is a multiple of the tile's width. The
+    result is f32, or the buffer's type.
   }];
-  let arguments = (ins Tile_BufferType:$buffer, I32:$column);
+  let arguments = (ins Tile_Read<Tile_BufferType>:$buffer, I32:$column);
   let results = (outs Tile_Any:$result);
   let assemblyFormat = [{
     $buffer `[` $column `]` attr-dict `:` qualified(type($buffer)) `to` type($result)
@@ -265,23 +317,48 @@ def Tile_LoadOp : Tile_Op<"load", "Reads a tile from a buffer"> {
 }
 
 def Tile_StoreOp : Tile_Op<"store", "Writes a tile to a buffer"> {
-  let arguments = (ins Tile_F32:$tile, Tile_BufferType:$buffer, I32:$column);
+  let description = [{
+    `buffer[i, column + j] = tile[i, j]`, where `column` is a multiple of the tile's width. The tile
+    is f32, which is rounded to the buffer's type, or has that type.
+  }];
+  let arguments = (ins Tile_Any:$tile, Tile_Written<Tile_BufferType>:$buffer, I32:$column);
   let assemblyFormat = [{
     $tile `,` $buffer `[` $column `]` attr-dict `:` type($tile) `to` qualified(type($buffer))
   }];
 }
 
-def Tile_SyncOp : Tile_Op<"sync", "Orders the shared memory accesses of a warp's lanes"> {
-  let assemblyFormat = "attr-dict";
+def Tile_SyncOp : Tile_MarkerOp<"sync", "Orders the shared memory accesses of a warp's lanes"> {
+  let description = [{ `__syncwarp()` }];
+}
+
+def Tile_ProxyFenceOp : Tile_MarkerOp<"proxy_fence", "Lets TMA and wgmma see a thread's stores"> {
+  let description = [{
+    `fence.proxy.async`. Those two reach shared memory through the async proxy, which a barrier alone
+    does not order after ordinary stores. The fence goes between the stores and the barrier.
+  }];
+}
+
+def Tile_BarrierOp : Tile_Op<"barrier", "The warps of some roles wait for one another"> {
+  let description = [{
+    `bar.sync id, 32 · warps`, where `warps` counts the warps of all the `roles`. The id is 1 to 15,
+    since 0 is the whole block's.
+
+    ```mlir
+    tile.barrier ["queries", "keys"] id 1 warps 8
+    ```
+  }];
+  let arguments = (ins StrArrayAttr:$roles, I32Attr:$id, I32Attr:$warps);
+  let assemblyFormat = "$roles `id` $id `warps` $warps attr-dict";
 }
 
 //===--- Device memory ---===//
 
 def Tile_WindowOp : Tile_Op<"window", "Places a tile in a tensor", [Pure, SameVariadicOperandSize]> {
   let description = [{
-    Coordinate c along an axis is element `origin + c`. Outside [0, size) it reads as zero and is
-    never written. Along `vectorAxis`, runs of `width` elements are contiguous and aligned; unless
-    `ragged`, a run is wholly inside or outside. A constant size of −1 says that nothing is outside.
+    Element c of a tile is at `pointer[offset + Σ (origin + c) · stride]`, summed over the axes. Where
+    origin + c is outside [0, size), it reads as zero and is never written. A constant size of −1
+    says that nothing is outside. Along `vectorAxis`, runs of `width` elements are contiguous and
+    aligned; unless `ragged`, a run is wholly inside or outside.
   }];
   let arguments = (ins LLVM_AnyPointer:$pointer, I64:$offset, StrArrayAttr:$axes,
                        Variadic<I32>:$origins, Variadic<I32>:$sizes, Variadic<I64>:$strides,
@@ -292,29 +369,37 @@ def Tile_WindowOp : Tile_Op<"window", "Places a tile in a tensor", [Pure, SameVa
     $pointer `[` $offset `]` $axes `origins` `(` $origins `)` `sizes` `(` $sizes `)`
     `strides` `(` $strides `)` attr-dict `:` type($pointer) `to` qualified(type($result))
   }];
-  let hasVerifier = 1;
 }
 
 def Tile_ReadOp : Tile_Op<"read", "Reads a tile from device memory"> {
+  let description = [{ `result[i, j] = window[i, j]`, widened to f32. }];
   let arguments = (ins Tile_WindowType:$window);
   let results = (outs Tile_F32:$result);
   let assemblyFormat = "$window attr-dict `:` qualified(type($window)) `to` type($result)";
 }
 
 def Tile_WriteOp : Tile_Op<"write", "Writes a tile to device memory"> {
-  let arguments = (ins Tile_F32:$tile, Tile_WindowType:$window);
+  let description = [{ `window[i, j] = tile[i, j]`, rounded to the window's type. }];
+  let arguments = (ins Tile_F32:$tile, Tile_Written<Tile_WindowType>:$window);
   let assemblyFormat = "$tile `,` $window attr-dict `:` type($tile) `to` qualified(type($window))";
 }
 
 def Tile_PrefetchOp : Tile_Op<"prefetch", "Hints that a tile will soon be read"> {
+  let description = [{ `prefetch.global.L2` of what each thread would read under `layout`. }];
   let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout);
   let assemblyFormat = "qualified($layout) `of` $window attr-dict `:` qualified(type($window))";
 }
 
 def Tile_RequestOp : Tile_Op<"request", "Each thread starts to copy its part of a tile"> {
   let description = [{
-    The copy takes the bytes of every thread's part, from `offset` in shared memory. Each run of
-    elements has at least four bytes.
+    It is a `tile.read` in three steps, by `cp.async`. The copy takes the bytes of every thread's
+    part, from `offset` in shared memory. Each run of elements has at least four bytes.
+
+    ```mlir
+    tile.request #layout of %window at %offset : !tile.window<f32>
+    tile.collect
+    %x = tile.receive %window at %offset : !tile.window<f32> to tensor<128xf32, #layout>
+    ```
   }];
   let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout, I32:$offset);
   let assemblyFormat = [{
@@ -322,41 +407,78 @@ def Tile_RequestOp : Tile_Op<"request", "Each thread starts to copy its part of 
   }];
 }
 
-def Tile_CollectOp : Tile_Op<"collect", "Each thread waits for all that it has requested"> {
-  let assemblyFormat = "attr-dict";
+def Tile_CollectOp : Tile_MarkerOp<"collect", "Each thread waits for all that it has requested"> {
+  let description = [{ `cp.async.wait_all`. See `tile.request` for an example. }];
 }
 
 def Tile_ReceiveOp : Tile_Op<"receive", "Reads a tile that was requested from such a window"> {
+  let description = [{ See `tile.request` for an example. }];
   let arguments = (ins Tile_WindowType:$window, I32:$offset);
-  let results = (outs Tile_F32:$result);
+  let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = [{
     $window `at` $offset attr-dict `:` qualified(type($window)) `to` type($result)
   }];
 }
 
-def Tile_FollowOp : Tile_Op<"follow", "Lets the next launch start, and waits for the last to end"> {
-  let assemblyFormat = "attr-dict";
+def Tile_FollowOp : Tile_MarkerOp<"follow", "Lets the next launch start, and waits for the last to end"> {
+  let description = [{ `griddepcontrol.launch_dependents`, then `griddepcontrol.wait`. }];
 }
 
-def Tile_FetchOp : Tile_Op<"fetch", "One warp starts to fill a buffer from device memory"> {
-  let description = [{ The next `tile.arrive` with `fetches` also waits for the data. }];
-  let arguments = (ins Tile_WindowType:$window, Tile_BufferType:$buffer);
+def Tile_FetchOp : Tile_Op<"fetch", "One warp fills a buffer from device memory by cp.async"> {
+  let description = [{
+    `buffer[i, j] = window[i, j]`. With explicit roles it only starts the copy, and the step of the
+    next `tile.arrive` with `fetches` waits for the data.
+  }];
+  let arguments = (ins Tile_Read<Tile_WindowType>:$window, Tile_Written<Tile_BufferType>:$buffer);
   let assemblyFormat = [{
     $window `,` $buffer attr-dict `:` qualified(type($window)) `to` qualified(type($buffer))
   }];
 }
 
-def Tile_FetchMappedOp : Tile_Op<"fetch_mapped", "Starts to fill a buffer through a tensor map"> {
+def Tile_FetchMappedOp : Tile_Op<"fetch_mapped", "One warp fills a buffer from device memory by TMA",
+                                 [AttrSizedOperandSegments]> {
   let description = [{
-    The map's box is one panel, and its first coordinate is the column. The step of the ring also
-    waits for the data.
+    It copies from the tensor of a tensor map, starting at `coordinates`, of which the first is the
+    column. What lies outside the tensor is zero. The map's box is one panel of a matrix, or a whole
+    vector. With a ring it only starts the copy, and the ring's step waits for the data.
+
+    ```mlir
+    tile.fetch_mapped %map[%column, %token, %batch], %k : !llvm.ptr to !sharedTK
+    ```
   }];
-  let arguments = (ins LLVM_AnyPointer:$map, Variadic<I32>:$coordinates, Tile_BufferType:$buffer,
-                       Tile_RingAttr:$ring, I32:$step);
+  let arguments = (ins Tile_Read<LLVM_AnyPointer>:$map, Variadic<I32>:$coordinates,
+                       Tile_Written<Tile_BufferType>:$buffer, OptionalAttr<Tile_RingAttr>:$ring,
+                       Optional<I32>:$step);
   let assemblyFormat = [{
-    $map `[` $coordinates `]` `,` $buffer `for` qualified($ring) `[` $step `]` attr-dict `:`
+    $map `[` $coordinates `]` `,` $buffer (`for` qualified($ring)^ `[` $step `]`)? attr-dict `:`
     type($map) `to` qualified(type($buffer))
   }];
+}
+
+def Tile_SendMappedOp : Tile_Op<"send_mapped", "Copies a buffer to device memory by TMA"> {
+  let description = [{
+    It copies to the tensor of a tensor map, starting at `coordinates`, of which the first is the
+    column and the second the row. What lies outside the tensor is not written. Each warp of the role
+    sends `rows` rows, so a warp that has just stored them waits for no other, and the map's box is
+    that many rows of one panel. The buffer is still being read until a `tile.drain`.
+
+    ```mlir
+    tile.send_mapped %dk, %map[%column, %token, %batch] rows 16 : !sharedTK to !llvm.ptr
+    ```
+  }];
+  let arguments = (ins Tile_Read<Tile_BufferType>:$buffer, Tile_Written<LLVM_AnyPointer>:$map,
+                       Variadic<I32>:$coordinates, ConfinedAttr<I32Attr, [IntPositive]>:$rows);
+  let assemblyFormat = [{
+    $buffer `,` $map `[` $coordinates `]` `rows` $rows attr-dict `:` qualified(type($buffer)) `to`
+    type($map)
+  }];
+  let extraClassDeclaration = [{
+    int warps() { return getBuffer().getType().getRows() / static_cast<int>(getRows()); }
+  }];
+}
+
+def Tile_DrainOp : Tile_MarkerOp<"drain", "Each warp waits until TMA has read all that it has sent"> {
+  let description = [{ `cp.async.bulk.wait_group.read 0` }];
 }
 
 //===--- Roles and rings ---===//
@@ -365,34 +487,66 @@ def Tile_RolesOp : Tile_Op<"roles", "Deals consecutive warps out to regions",
                            [RecursiveMemoryEffects, NoTerminator, SingleBlock]> {
   let description = [{
     Each region takes its warp's number within the role. Without `warp`, the block's warps are
-    dealt. `registers`, if given, is what each thread of a role keeps.
+    dealt. Warps that are left over do nothing. `registers`, if given, is what each thread of a role
+    keeps, by `setmaxnreg`.
+
+    ```mlir
+    tile.roles ["multiply", "load"] warps [4, 1] {
+    ^bb0(%warp: i32):
+      tile.await #loaded[%step]
+    }, {
+    ^bb0(%warp: i32):
+      tile.arrive #loaded[%step]
+    }
+    ```
   }];
   let arguments = (ins Optional<I32>:$warp, StrArrayAttr:$names, DenseI32ArrayAttr:$warps,
                        OptionalAttr<DenseI32ArrayAttr>:$registers);
   let regions = (region VariadicRegion<SizedRegion<1>>:$roles);
   let assemblyFormat = "(`of` $warp^)? $names `warps` $warps attr-dict-with-keyword $roles";
-  let hasVerifier = 1;
 }
 
 def Tile_InitOp : Tile_Op<"init", "The whole block sets up its rings"> {
+  let description = [{ `mbarrier.init` for each slot of each ring, then `__syncthreads()`. }];
   let arguments = (ins TypedArrayAttrBase<Tile_RingAttr, "rings">:$rings);
   let assemblyFormat = "$rings attr-dict";
 }
 
 def Tile_ArriveOp : Tile_Op<"arrive", "A warp has finished a step"> {
-  let description = [{ With `publishes`, warpgroup products may read what the warp has stored. }];
-  let arguments = (ins Tile_RingAttr:$ring, I32:$step, UnitAttr:$fetches, UnitAttr:$publishes);
-  let assemblyFormat = "qualified($ring) `[` $step `]` attr-dict";
+  let description = [{
+    `mbarrier.arrive`. With `fetches`, the step also waits for the warp's `tile.fetch`es. With
+    `publishes`, a proxy fence comes first, so that TMA and `wgmma` may read what the warp has stored.
+
+    `orders` makes no code. It tells later passes that the ring orders all earlier accesses to these
+    buffers before all later ones.
+  }];
+  let arguments = (ins Tile_RingAttr:$ring, I32:$step, UnitAttr:$fetches, UnitAttr:$publishes,
+                       Variadic<Tile_BufferType>:$orders);
+  let builders = [OpBuilder<(ins "RingAttr":$ring, "::mlir::Value":$step,
+                                 CArg<"bool", "false">:$fetches, CArg<"bool", "false">:$publishes),
+      [{ build($_builder, $_state, ring, step, fetches, publishes, ::mlir::ValueRange()); }]>];
+  let assemblyFormat = [{
+    qualified($ring) `[` $step `]` (`orders` $orders^ `:` qualified(type($orders)))? attr-dict
+  }];
 }
 
 def Tile_AwaitOp : Tile_Op<"await", "Waits until a step is complete"> {
   let description = [{
-    The step that last used the same slot must be known to be complete. With `reclaims`, TMA may
-    then overwrite what the arriving warps have read or stored: it goes through the async proxy,
-    which a barrier alone does not order after their ordinary accesses.
+    An mbarrier only tells odd phases from even ones, so the step that last used the same slot must
+    be known to be complete. With `previous`, it waits for step − slots instead, and not at all if
+    that is negative.
+
+    With `reclaims`, a proxy fence follows, so that TMA may overwrite what the arriving warps have
+    read or stored. `orders` is as for `tile.arrive`.
   }];
-  let arguments = (ins Tile_RingAttr:$ring, I32:$step, UnitAttr:$reclaims);
-  let assemblyFormat = "qualified($ring) `[` $step `]` attr-dict";
+  let arguments = (ins Tile_RingAttr:$ring, I32:$step, UnitAttr:$reclaims, UnitAttr:$previous,
+                       Variadic<Tile_BufferType>:$orders);
+  let builders = [OpBuilder<(ins "RingAttr":$ring, "::mlir::Value":$step,
+                                 CArg<"bool", "false">:$reclaims, CArg<"bool", "false">:$previous),
+      [{ build($_builder, $_state, ring, step, reclaims, previous, ::mlir::ValueRange()); }]>];
+  let assemblyFormat = [{
+    qualified($ring) `[` $step `]` (`orders` $orders^ `:` qualified(type($orders)))? attr-dict
+  }];
 }
 
 #endif

@@ -12,9 +12,9 @@ using namespace mlir;
 namespace recurc::distribute {
 namespace {
 
-bool hasTile(TypeRange types) {
-  return llvm::any_of(types, [](Type type) { return tile::layoutOf(type) != nullptr; });
-}
+bool hasTile(TypeRange types) { return llvm::any_of(types, tile::isTile); }
+
+bool isBuffer(Type type) { return isa<BufferType>(type); }
 
 class Distributor {
 public:
@@ -22,6 +22,8 @@ public:
       : kernel(kernel), thread(thread), b(thread.b) {}
 
   LogicalResult run() {
+    if (kernel->hasAttr(tile::kRolesAttribute))
+      return kernel.emitOpError("is still in program order; run tile-split-roles first");
     lowerBlock(kernel.getBody().front());
     if (thread.isBroken)
       return failure();
@@ -102,23 +104,28 @@ private:
 
   void lowerOp(Operation *op) {
     using namespace tile;
+    if (llvm::any_of(op->getResultTypes(), lacksLayout) || isa<ProductOp>(op))
+      return refuse(op, "has no layout; run tile-assign-layouts first");
+    if (isa<ConvertLayoutOp>(op))
+      return refuse(op, "has no instructions of its own; run tile-lower-conversions first");
+    if (!isa<TileDialect>(op->getDialect()) && llvm::any_of(op->getOperandTypes(), isBuffer))
+      return refuse(op, "cannot take a buffer");
     if (isa<scf::YieldOp>(op))
       return op->setOperands(flatten(op->getOperands()));
     if (!isa<TileDialect>(op->getDialect()) && !hasTile(op->getOperandTypes()) &&
         !hasTile(op->getResultTypes()))
       return lowerRegions(op);
     for (Value operand : op->getOperands())
-      if (isa<WindowType>(operand.getType()) ? !operand.getDefiningOp<WindowOp>()
-                                             : isa<BufferType, TensorType>(operand.getType()) &&
-                                                   !thread.registers.contains(operand))
+      if (isa<BufferType, TensorType>(operand.getType()) && !thread.registers.contains(operand))
         return refuse(op, "has an operand that no tile op made");
     replaced.push_back(op);
     TypeSwitch<Operation *>(op)
-        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, SpliceOp, ExchangeOp, SpreadOp,
-              ReduceOp, ViewOp, LoadOp, ReadOp, MmaOp>([&](auto tileOp) {
-          Registers result = thread.lower(tileOp);
-          thread.registers[op->getResult(0)] = result;
-        })
+        .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, UnpackOp, SpliceOp, ExchangeOp,
+              SpreadOp, ReduceOp, AllocOp, SlotOp, AliasOp, ViewOp, LoadOp, ReadOp, MmaOp>(
+            [&](auto tileOp) {
+              Registers result = thread.lower(tileOp);
+              thread.registers[op->getResult(0)] = result;
+            })
         .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, SyncOp>(
             [&](auto tileOp) { thread.lower(tileOp); })
         .Case([](WindowOp) {})

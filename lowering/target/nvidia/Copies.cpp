@@ -1,6 +1,8 @@
-// Asynchronous copies from device memory to shared memory.
+// Asynchronous copies between device memory and shared memory.
 #include "lowering/support/Types.h"
 #include "lowering/target/nvidia/PtxThread.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
 
@@ -23,9 +25,11 @@ void PtxThread::lower(tile::FetchOp op) {
     Value offset = window.getOffset(), isInside = b.integer(1, b.getI1Type());
     for (auto [axis, origin, size, stride] :
          llvm::zip(window.getAxes(), window.getOrigins(), window.getSizes(), window.getStrides())) {
-      Value position = axis == type.getRowAxis()      ? b.add(origin, row)
-                       : axis == type.getColumnAxis() ? b.add(origin, column)
-                                                      : origin;
+      Value position = origin;
+      if (axis == type.getRowAxis())
+        position = b.add(origin, row);
+      else if (axis == type.getColumnAxis())
+        position = b.add(origin, column);
       offset = b.add(offset, b.mul(b.widen(position), stride));
       isInside = b.bitAnd(isInside, b.inRange(position, size));
     }
@@ -42,13 +46,20 @@ void PtxThread::lower(tile::FetchOp op) {
 }
 
 void PtxThread::lower(tile::FetchMappedOp op) {
+  if (!require(target.has(kTma), op, "TMA"))
+    return;
+  if (!op.getRing()) {
+    op.emitOpError("has no ring to complete on; run tile-form-rings first");
+    isBroken = true;
+    return;
+  }
   BufferType type = op.getBuffer().getType();
   auto rank = static_cast<int>(op.getCoordinates().size());
-  Value barrier = barrierAddress(op.getRing(), op.getStep());
+  Value barrier = barrierAddress(*op.getRing(), op.getStep());
   b.when(elect(), [&] {
     ptx("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " + Twine(type.bytes()) + ";", {},
         barrier, Effect::Memory);
-    for (int panel = 0; panel < type.getColumns() / type.panelColumns(); ++panel) {
+    for (int panel = 0; panel < type.getColumns() / type.boxColumns(); ++panel) {
       Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()),
                          op.getMap(), barrier,
                          b.add(op.getCoordinates()[0], panel * type.panelColumns())};
@@ -59,6 +70,33 @@ void PtxThread::lower(tile::FetchMappedOp op) {
           {}, operands, Effect::Memory);
     }
   });
+}
+
+void PtxThread::lower(tile::SendMappedOp op) {
+  if (!require(target.has(kTma), op, "TMA"))
+    return;
+  BufferType type = op.getBuffer().getType();
+  // The shuffle shows ptxas that the row is the same in every lane, as TMA's operands must be.
+  Value warp = shuffle(b.div(thread, kWarpSize), b.i32(0), kWarpSize - 1)[0];
+  Value row = b.mul(b.rem(warp, op.warps()), op.getRows());
+  Value start = b.add(addressOf(op.getBuffer()), b.mul(row, type.panelRowBytes()));
+  b.when(elect(), [&] {
+    for (int panel = 0; panel < type.getColumns() / type.boxColumns(); ++panel) {
+      Registers coordinates(op.getCoordinates());
+      coordinates[0] = b.add(coordinates[0], panel * type.panelColumns());
+      coordinates[1] = b.add(coordinates[1], row);
+      NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+          b, op.getMap(), sharedPointer(start, panel * type.panelBytes()), coordinates,
+          /*l2CacheHint=*/Value(), NVVM::TMAStoreMode::TILE, /*predicate=*/Value());
+    }
+    NVVM::CpAsyncBulkCommitGroupOp::create(b);
+  });
+}
+
+/// Only the lane that was elected has anything to wait for.
+void PtxThread::lower(tile::DrainOp op) {
+  if (require(target.has(kTma), op, "TMA"))
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, b.getI32IntegerAttr(0), /*read=*/b.getUnitAttr());
 }
 
 Value PtxThread::ownRun(Value offset, size_t run, int bytes) {

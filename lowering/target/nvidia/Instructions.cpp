@@ -11,7 +11,9 @@ namespace recurc::distribute {
 namespace {
 
 std::string accessType(int bytes) {
-  return bytes == 2 ? "u16" : bytes == 4 ? "b32" : "v" + std::to_string(bytes / 4) + ".b32";
+  if (bytes <= 4)
+    return bytes == 2 ? "u16" : "b32";
+  return "v" + std::to_string(bytes / 4) + ".b32";
 }
 
 std::string wordOperands(int first, int bytes) {
@@ -23,8 +25,9 @@ int blockStart(LayoutAttr layout, int row, int column) {
   return layout.find([&](StringAttr axis) { return axis == layout.rowAxis() ? row : column; });
 }
 
+/// Visits the blocks of the first warp. Another warp's lie `firstRowOfWarp` further down.
 void forEachBlock(LayoutAttr layout, function_ref<void(int row, int column)> visit) {
-  for (int row = 0; row < layout.extent(layout.rowAxis()); row += 16)
+  for (int row = 0; row < layout.extent(layout.rowAxis()); row += kRowsPerWarp * layout.warps())
     for (int column = 0; column < layout.extent(layout.columnAxis()); column += 16)
       visit(row, column);
 }
@@ -46,7 +49,11 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
   auto letter = [](Type type) -> std::string {
     if (auto pointer = dyn_cast<LLVM::LLVMPointerType>(type))
       return pointer.getAddressSpace() == 0 ? "l" : "r";
-    return type.isF32() ? "f" : type.isInteger(64) ? "l" : type.isInteger(1) ? "b" : "r";
+    if (type.isF32())
+      return "f";
+    if (type.isInteger(1))
+      return "b";
+    return type.isInteger(64) ? "l" : "r";
   };
   SmallVector<Type> types(updated.empty() ? results : TypeRange(updated));
   SmallVector<std::string> constraints;
@@ -74,14 +81,21 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
       [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
 }
 
+bool PtxThread::require(bool isOffered, Operation *op, StringRef what) {
+  if (!isOffered && !std::exchange(isBroken, true))
+    op->emitOpError("needs ") << what << ", which " << target.chip << " lacks";
+  return isOffered;
+}
+
 FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
   using namespace tile;
   return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
       .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp, RequestOp,
-            CollectOp, ReceiveOp, FollowOp>([&](auto own) -> Operation * {
-        lower(own);
-        return nullptr;
-      })
+            CollectOp, ReceiveOp, FollowOp, SendMappedOp, DrainOp, DotOp, BarrierOp, ProxyFenceOp>(
+          [&](auto own) -> Operation * {
+            lower(own);
+            return nullptr;
+          })
       .Case([&](RolesOp roles) { return branchToRoles(roles); })
       .Default([](Operation *) { return failure(); });
 }
@@ -119,15 +133,22 @@ void PtxThread::lower(tile::PrefetchOp op) {
 }
 
 /// For `ldmatrix` and `stmatrix`, lane l points at row l % 8 of the block's quarter l / 8.
-Value PtxThread::fragmentAddress(Value buffer, Value column, bool isTransposed) {
-  Value down = b.bitAnd(thread, 8), across = b.shiftRight(b.bitAnd(thread, 16), 1);
+Value PtxThread::fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow) {
+  Value down = b.add(b.bitAnd(thread, 8), warpRow);
+  Value across = b.shiftRight(b.bitAnd(thread, 16), 1);
   if (isTransposed)
     std::swap(down, across);
   return addressIn(buffer, b.add(down, b.bitAnd(thread, 7)), b.add(column, across));
 }
 
-Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row,
-                               int column) {
+Value PtxThread::firstRowOfWarp(LayoutAttr fragment) {
+  if (fragment.warps() == 1)
+    return b.i32(0);
+  return b.mul(b.rem(b.div(thread, kWarpSize), fragment.warps()), kRowsPerWarp);
+}
+
+Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, Value warpRow,
+                               int row, int column) {
   auto type = cast<BufferType>(buffer.getType());
   auto at = [&](Value address, int down, int across) {
     return isTransposed ? displaced(buffer, address, across, down)
@@ -137,9 +158,11 @@ Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTranspose
     return ptx(Twine("ldmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
                    ".shared.b16 {$0, $1, $2, $3}, [$4];",
                SmallVector<Type>(4, b.getI32Type()),
-               at(fragmentAddress(buffer, firstColumn, isTransposed), row, column), Effect::Memory);
+               at(fragmentAddress(buffer, firstColumn, isTransposed, warpRow), row, column),
+               Effect::Memory);
 
-  Value down = b.shiftRight(lane(), 2), across = b.mul(b.bitAnd(thread, 3), 2);
+  Value down = b.add(b.shiftRight(lane(), 2), warpRow);
+  Value across = b.mul(b.bitAnd(thread, 3), 2);
   if (isTransposed)
     std::swap(down, across);
   Value address = addressIn(buffer, down, b.add(firstColumn, across));
@@ -159,7 +182,7 @@ Registers PtxThread::lower(tile::LoadOp op) {
   Registers words;
   forEachBlock(layout, [&](int row, int column) {
     words.append(loadBlock(op.getBuffer(), op.getColumn(), layout.rowAxis() != type.getRowAxis(),
-                           row, column));
+                           firstRowOfWarp(layout), row, column));
   });
   return op.getType().getElementType().isF32()
              ? fromWords(words, type.getElementType(), 2 * words.size())
@@ -171,9 +194,10 @@ void PtxThread::lower(tile::StoreOp op) {
   LayoutAttr layout = tile::layoutOf(op.getTile());
   if (!movesAsMatrices(type, layout) || !target.has(kMatrixStore))
     return Thread::lower(op);
-  Registers values = registers[op.getTile()];
+  Registers values = valuesOf(op.getTile());
   bool isTransposed = layout.rowAxis() != type.getRowAxis();
-  Value first = fragmentAddress(op.getBuffer(), op.getColumn(), isTransposed);
+  Value first =
+      fragmentAddress(op.getBuffer(), op.getColumn(), isTransposed, firstRowOfWarp(layout));
   forEachBlock(layout, [&](int row, int column) {
     Registers operands{isTransposed ? displaced(op.getBuffer(), first, column, row)
                                     : displaced(op.getBuffer(), first, row, column)};

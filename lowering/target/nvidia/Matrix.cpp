@@ -11,14 +11,15 @@ namespace {
 constexpr int kBlock = 16, kBlockValues = 8;
 
 std::string operandName(Type type) {
-  return type.isF32() ? "tf32" : type.isBF16() ? "bf16" : "f16";
+  if (type.isF32())
+    return "tf32";
+  return type.isBF16() ? "bf16" : "f16";
 }
 
 } // namespace
 
-void PtxThread::multiplyBlock(tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Value> right,
+void PtxThread::multiplyBlock(Atom atom, Type element, ArrayRef<Value> left, ArrayRef<Value> right,
                               MutableArrayRef<Value> sums) {
-  Type element = op.getLeft().getType().getElementType();
   std::string name = operandName(element);
   auto issue = [&](ArrayRef<Value> x, ArrayRef<Value> y, ArrayRef<Value> addend) {
     return ptx(Twine("mma.sync.aligned.m16n8k") + (element.isF32() ? "8" : "16") + ".row.col.f32." +
@@ -52,7 +53,7 @@ void PtxThread::multiplyBlock(tile::MmaOp op, ArrayRef<Value> left, ArrayRef<Val
       // The instruction wants columns t and t + 4. Both sides give 2t and 2t + 1, to the same sum.
       Registers x{left[k], left[k + 2], left[k + 1], left[k + 3]};
       Registers y{right[k + 2 * half], right[k + 2 * half + 1]};
-      if (op.getAtom() == Atom::SplitTf32)
+      if (atom == Atom::SplitTf32)
         partial = issue(high(x), low(y), issue(low(x), high(y), partial));
       partial = issue(high(x), high(y), partial);
     }
@@ -65,11 +66,10 @@ Registers PtxThread::lower(tile::MmaOp op) {
   if (op.getAtom() == Atom::Warpgroup)
     return warpgroupProduct(op);
   LayoutAttr left = tile::layoutOf(op.getLeft()), result = tile::layoutOf(op.getType());
-  int rows = result.extent(result.rowAxis()) / kBlock;
+  int rows = result.rowsPerWarp() / kBlock;
   int columns = result.extent(result.columnAxis()) / kBlock;
   int depth = left.extent(left.columnAxis()) / kBlock;
-  size_t perBlock =
-      op.getLeft().getType().getElementType().isF32() ? kBlockValues : kBlockValues / 2;
+  size_t perBlock = op.operandType().isF32() ? kBlockValues : kBlockValues / 2;
   auto blockOf = [&](Value tile, int row, int k) {
     return Registers(ArrayRef(registers[tile]).slice((row * depth + k) * perBlock, perBlock));
   };
@@ -77,13 +77,13 @@ Registers PtxThread::lower(tile::MmaOp op) {
       op.getAddend() ? registers[op.getAddend()] : Registers(result.registerCount(), b.f32(0));
   for (int k = 0; k < depth; ++k) {
     for (int column = 0; column < columns; ++column) {
-      Registers right =
-          tile::layoutOf(op.getRight())
-              ? blockOf(op.getRight(), column, k)
-              : loadBlock(op.getRight(), b.i32(0), op.getOverRows(), column * kBlock, k * kBlock);
+      Registers right = tile::layoutOf(op.getRight())
+                            ? blockOf(op.getRight(), column, k)
+                            : loadBlock(op.getRight(), b.i32(0), op.getOverRows(), b.i32(0),
+                                        column * kBlock, k * kBlock);
       for (int row = 0; row < rows; ++row)
         multiplyBlock(
-            op, blockOf(op.getLeft(), row, k), right,
+            op.getAtom(), op.operandType(), blockOf(op.getLeft(), row, k), right,
             MutableArrayRef(sums).slice(static_cast<size_t>(row * columns + column) * kBlockValues,
                                         kBlockValues));
     }
@@ -91,34 +91,78 @@ Registers PtxThread::lower(tile::MmaOp op) {
   return sums;
 }
 
-Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
-  if (target.instruction(op.getAtom()) == nullptr && !std::exchange(isBroken, true))
-    op.emitOpError("needs warpgroup instructions, which ") << target.chip << " lacks";
-  auto type = cast<BufferType>(op.getRight().getType());
-  bool overRows = op.getOverRows();
-  int count = tile::layoutOf(op.getType()).registerCount();
-  std::string name = operandName(type.getElementType());
+/// Each warp multiplies its rows of left by the same rows of right, and keeps the diagonal.
+void PtxThread::lower(tile::DotOp op) {
+  constexpr int kBlockWords = kBlockValues / 2;
+  LayoutAttr layout = tile::layoutOf(op.getLeft());
+  Registers left = registers[op.getLeft()], right = registers[op.getRight()], totals;
+  // Row g of a quarter is in lanes 4g to 4g + 3, two columns each. So lane 4g + g / 2 has the entry
+  // on the diagonal, as its second value if g is odd.
+  Value isOddRow = b.equal(b.bitAnd(thread, 4), 4);
+  Value owner = b.bitOr(b.bitAnd(lane(), ~3), b.shiftRight(lane(), 3));
+  size_t first = 0;
+  for (int row = 0; row < layout.rowsPerWarp(); row += kBlock) {
+    Registers sums(kBlockValues, b.f32(0));
+    for (int k = 0; k < layout.extent(layout.columnAxis()); k += kBlock) {
+      multiplyBlock(Atom::Warp, op.getLeft().getType().getElementType(),
+                    ArrayRef(left).slice(first, kBlockWords),
+                    ArrayRef(right).slice(first, kBlockWords), sums);
+      first += kBlockWords;
+    }
+    // The diagonal runs through the first quarter and the last.
+    Registers diagonal{b.select(isOddRow, sums[1], sums[0]), b.select(isOddRow, sums[7], sums[6])};
+    totals.append(shuffle(diagonal, owner, 3));
+  }
+  registers[op] = totals;
+}
 
-  // A descriptor, in units of 16 bytes: the address, the distance between panels, the distance
-  // between groups of eight rows, and the swizzle (1, 2 or 3 for rows of 128, 64 or 32 bytes).
+// A descriptor counts in units of 16 bytes. Its low word has the address and, from bit 16, the
+// distance between panels. Its high word has the distance between groups of eight rows and, from
+// bit 30, the swizzle: 1, 2 or 3 for rows of 128, 64 or 32 bytes.
+Value PtxThread::descriptorStart(Value buffer, bool isOverRows) {
+  auto type = cast<BufferType>(buffer.getType());
+  Value address = b.shiftRight(b.bitAnd(addressOf(buffer), 0x3ffff), 4);
+  return b.bitOr(address, (isOverRows ? type.panelBytes() / 16 : 1) << 16);
+}
+
+Value PtxThread::descriptor(Value buffer, Value start, bool isOverRows, int k) {
+  auto type = cast<BufferType>(buffer.getType());
   int64_t swizzle = 8 - std::countr_zero(static_cast<unsigned>(type.panelRowBytes()));
-  int64_t upper = (swizzle << 30 | 8 * type.panelRowBytes() / 16) << 32;
-  Value start = b.shiftRight(b.bitAnd(registers[op.getRight()][0], 0x3ffff), 4);
-  Value lower = b.bitOr(start, (overRows ? type.panelBytes() / 16 : 1) << 16);
-
-  Registers left = registers[op.getLeft()];
-  Registers sums = op.getAddend() ? registers[op.getAddend()] : Registers();
-  for (int k = 0; k < (overRows ? type.getRows() : type.getColumns()); k += kBlock) {
-    int offset = overRows ? k * type.panelRowBytes()
+  int64_t high = swizzle << 30 | 8 * type.panelRowBytes() / 16;
+  int offset = isOverRows ? k * type.panelRowBytes()
                           : k / type.panelColumns() * type.panelBytes() +
                                 k % type.panelColumns() * type.elementBytes();
-    Registers inputs(ArrayRef<Value>(left).slice(k / 4, 4));
-    inputs.push_back(
-        b.bitOr(b.make<arith::ExtUIOp>(b.getI64Type(), b.add(lower, offset / 16)), upper));
+  return b.bitOr(b.make<arith::ExtUIOp>(b.getI64Type(), b.add(start, offset / 16)), high << 32);
+}
+
+/// NVVM's op for `wgmma` cannot take a left operand in registers, so this writes the instruction.
+Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
+  require(target.instruction(op.getAtom()) != nullptr, op, "warpgroup instructions");
+  auto type = cast<BufferType>(op.getRight().getType());
+  bool isLeftShared = isa<BufferType>(op.getLeft().getType());
+  int count = tile::layoutOf(op.getType()).registerCount();
+  std::string name = operandName(type.getElementType());
+  std::string leftOperand = isLeftShared ? "$" + std::to_string(count) : operandList(count, 4);
+  // The signs of the two operands, then whether each one in shared memory is transposed.
+  std::string flags = ", 1, 1";
+  if (isLeftShared)
+    flags += op.getLeftOverRows() ? ", 1" : ", 0";
+  flags += op.getOverRows() ? ", 1" : ", 0";
+
+  Value rightStart = descriptorStart(op.getRight(), op.getOverRows());
+  Value leftStart = isLeftShared ? descriptorStart(op.getLeft(), op.getLeftOverRows()) : Value();
+  Registers sums = op.getAddend() ? registers[op.getAddend()] : Registers();
+  for (int k = 0; k < (op.getOverRows() ? type.getRows() : type.getColumns()); k += kBlock) {
+    Registers inputs;
+    if (isLeftShared)
+      inputs.push_back(descriptor(op.getLeft(), leftStart, op.getLeftOverRows(), k));
+    else
+      llvm::append_range(inputs, ArrayRef(registers[op.getLeft()]).slice(k / 4, 4));
+    size_t rightOperand = count + inputs.size();
+    inputs.push_back(descriptor(op.getRight(), rightStart, op.getOverRows(), k));
     sums = ptx("wgmma.mma_async.sync.aligned.m64n" + Twine(2 * count) + "k16.f32." + name + "." +
-                   name + " " + operandList(0, count) + ", " + operandList(count, 4) + ", $" +
-                   Twine(count + 4) + (sums.empty() ? ", 0" : ", 1") + ", 1, 1, " +
-                   (overRows ? "1;" : "0;"),
+                   name + " " + operandList(0, count) + ", " + leftOperand + ", $" +
+                   Twine(rightOperand) + (sums.empty() ? ", 0" : ", 1") + flags + ";",
                SmallVector<Type>(count, b.getF32Type()), inputs, Effect::Memory, sums);
   }
   return sums;
@@ -127,8 +171,8 @@ Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
 /// Keeps LLVM from moving the arithmetic on these registers across this point.
 void PtxThread::pin(ValueRange tiles, ValueRange results) {
   for (auto [tile, result] : llvm::zip(tiles, results)) {
-    Registers pinned = ptx("", {}, {}, Effect::Ordered, registers[tile]);
-    registers[result] = pinned;
+    Registers kept = ptx("", {}, {}, Effect::Ordered, registers[tile]);
+    registers[result] = kept;
   }
 }
 
@@ -142,7 +186,8 @@ void PtxThread::lower(tile::CommitOp) {
 }
 
 void PtxThread::lower(tile::WaitOp op) {
-  ptx("wgmma.wait_group.sync.aligned 0;", {}, {}, Effect::Memory);
+  ptx("wgmma.wait_group.sync.aligned " + Twine(op.getPending().value_or(0)) + ";", {}, {},
+      Effect::Memory);
   pin(op.getTiles(), op.getReady());
 }
 

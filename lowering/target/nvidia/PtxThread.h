@@ -37,16 +37,27 @@ private:
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {
     return toWords(values, type);
   }
+  Registers fromOperand(llvm::ArrayRef<Value> operand, mlir::Type type) override {
+    return fromWords(operand, type, 2 * operand.size());
+  }
+  Value opaque(Value x) override { return ptx("", {}, {}, Effect::Ordered, x)[0]; }
+  /// Reports the op unless `isOffered`, and returns that.
+  bool require(bool isOffered, mlir::Operation *op, llvm::StringRef what);
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
-  Value fragmentAddress(Value buffer, Value column, bool isTransposed);
+  /// `warpRow` is the first row of the fragment that this warp holds.
+  Value fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow);
+  Value firstRowOfWarp(LayoutAttr fragment);
   /// The 16 by 16 block at (row, column) of a fragment; with `isTransposed`, the fragment's rows
   /// are the buffer's columns. It gives 4 words of 16-bit pairs, or 8 f32 values.
-  Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, int row, int column);
+  Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, Value warpRow, int row,
+                      int column);
 
   // Copies.cpp
   void lower(tile::FetchOp op);
   void lower(tile::FetchMappedOp op);
+  void lower(tile::SendMappedOp op);
+  void lower(tile::DrainOp op);
   void lower(tile::RequestOp op);
   void lower(tile::CollectOp op);
   void lower(tile::ReceiveOp op);
@@ -56,18 +67,25 @@ private:
   Value ownRun(Value offset, size_t run, int bytes);
 
   // Matrix.cpp
+  void lower(tile::DotOp op);
   void lower(tile::FenceOp op);
   void lower(tile::CommitOp op);
   void lower(tile::WaitOp op);
   Registers warpgroupProduct(tile::MmaOp op);
-  void multiplyBlock(tile::MmaOp op, llvm::ArrayRef<Value> left, llvm::ArrayRef<Value> right,
-                     llvm::MutableArrayRef<Value> sums);
+  void multiplyBlock(tile::Atom atom, mlir::Type element, llvm::ArrayRef<Value> left,
+                     llvm::ArrayRef<Value> right, llvm::MutableArrayRef<Value> sums);
+  /// The low word of the `wgmma` descriptor of a buffer's start.
+  Value descriptorStart(Value buffer, bool isOverRows);
+  /// The descriptor of the 16 rows or columns from `k` on, along the axis that is summed.
+  Value descriptor(Value buffer, Value start, bool isOverRows, int k);
   void pin(mlir::ValueRange tiles, mlir::ValueRange results);
 
   // Roles.cpp
   void lower(tile::InitOp op);
   void lower(tile::ArriveOp op);
   void lower(tile::AwaitOp op);
+  void lower(tile::BarrierOp op);
+  void lower(tile::ProxyFenceOp op);
   void lower(tile::FollowOp op);
   mlir::Operation *branchToRoles(tile::RolesOp op);
   /// Orders earlier loads and stores of shared memory before later accesses by TMA and `wgmma`.

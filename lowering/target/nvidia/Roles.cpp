@@ -6,11 +6,6 @@
 using namespace mlir;
 
 namespace recurc::distribute {
-namespace {
-
-constexpr int kBarrierBytes = 8;
-
-} // namespace
 
 void PtxThread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
 
@@ -23,7 +18,10 @@ Value PtxThread::elect() {
 }
 
 Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
-  return sharedAddress(b.add(b.mul(b.rem(step, ring.getSlots()), kBarrierBytes), ring.getOffset()));
+  if (ring.getOffset() == tile::kNoOffset && !std::exchange(isBroken, true))
+    b.emitError("the ring '") << ring.getName() << "' has no offset; run tile-allocate first";
+  Value slot = b.rem(step, ring.getSlots());
+  return sharedAddress(b.add(b.mul(slot, tile::kMbarrierBytes), ring.getOffset()));
 }
 
 void PtxThread::lower(tile::InitOp op) {
@@ -51,6 +49,9 @@ void PtxThread::lower(tile::ArriveOp op) {
 void PtxThread::lower(tile::AwaitOp op) {
   Value barrier = barrierAddress(op.getRing(), op.getStep());
   Value parity = b.bitAnd(b.div(op.getStep(), op.getRing().getSlots()), 1);
+  // A new mbarrier is in its first even phase, and so behaves as if an odd one had just ended.
+  if (op.getPrevious())
+    parity = b.bitXor(parity, 1);
   ptx(Twine("{ .reg .pred done; again: mbarrier.") +
           (target.has(kSuspendingWait) ? "try_wait" : "test_wait") +
           ".parity.shared.b64 done, [$0], $1; @!done bra again; }",
@@ -59,6 +60,17 @@ void PtxThread::lower(tile::AwaitOp op) {
   if (!target.has(kSuspendingWait))
     syncWarp();
   if (op.getReclaims())
+    fenceAsyncProxy();
+}
+
+void PtxThread::lower(tile::BarrierOp op) {
+  NVVM::BarrierOp::create(b, TypeRange(), b.i32(op.getId()),
+                          b.i32(int64_t{op.getWarps()} * kWarpSize), /*reductionOp=*/nullptr,
+                          /*reductionPredicate=*/Value());
+}
+
+void PtxThread::lower(tile::ProxyFenceOp op) {
+  if (require(target.hasAsyncProxy(), op, "an async proxy"))
     fenceAsyncProxy();
 }
 

@@ -181,7 +181,7 @@ Registers SpirvThread::fromMatrix(Value matrix) {
 }
 
 Registers SpirvThread::multiplyCooperatively(tile::MmaOp op, Registers sums) {
-  Type element = op.getLeft().getType().getElementType();
+  Type element = op.operandType();
   Grid left(op.getLeft()), result(op.getResult());
   int rows = result.rows / 2, columns = result.columns / kQuad, depth = left.columns / kQuad;
   auto blockOf = [](auto &tile, int index) {
@@ -220,11 +220,16 @@ Registers SpirvThread::multiplyCooperatively(tile::MmaOp op, Registers sums) {
 }
 
 Registers SpirvThread::lower(tile::MmaOp op) {
+  if (tile::layoutOf(op.getType()).warps() > 1) {
+    op.emitOpError("on Vulkan takes the fragments of one warp");
+    isBroken = true;
+    return {};
+  }
   Registers sums = op.getAddend()
                        ? registers[op.getAddend()]
                        : Registers(tile::layoutOf(op.getType()).registerCount(), b.f32(0));
   auto buffer = dyn_cast<BufferType>(op.getRight().getType());
-  Type element = op.getLeft().getType().getElementType();
+  Type element = op.operandType();
   if (element.isF32() && buffer)
     return op.getOverRows() ? multiplyByRows(op, sums) : multiplyByColumns(op, sums);
   if (op.getAtom() == tile::Atom::Warp && target.multiplies(element) &&

@@ -36,7 +36,8 @@ Value SpirvThread::packPair(Value low, Value high, Type type) {
     return b.select(b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, x, x), b.i32(0x7fc00000),
                     b.bitAnd(bits, -(1 << dropped)));
   };
-  low = rounded(low), high = rounded(high);
+  low = rounded(low);
+  high = rounded(high);
   if (type.isBF16())
     return b.bitOr(b.shiftRight(low, 16), high);
   return b.make<spirv::GLPackHalf2x16Op>(

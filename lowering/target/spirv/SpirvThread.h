@@ -34,6 +34,10 @@ private:
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type) override {
     return Registers(values);
   }
+  /// An operand is only rounded when it is multiplied, so this rounds it too.
+  Registers fromOperand(llvm::ArrayRef<Value> operand, mlir::Type type) override {
+    return fromWords(toWords(operand, type), type, operand.size());
+  }
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
   Registers shuffle(llvm::ArrayRef<Value> values, Value source, int reach) override;

@@ -20,7 +20,7 @@ Registers Thread::lower(tile::SplatOp op) {
 
 Registers Thread::lower(tile::IndexOp op) {
   LayoutAttr layout = tile::layoutOf(op.getType());
-  Value first = threadCoordinate(layout, op.getAxisAttr());
+  Value first = pinned(threadCoordinate(layout, op.getAxisAttr()));
   return eachRegister(layout,
                       [&](int i) { return b.add(first, layout.coordinate(i, op.getAxisAttr())); });
 }

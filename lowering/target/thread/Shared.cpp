@@ -38,6 +38,20 @@ Value Thread::sharedPointer(Value address, int displacement) {
                              LLVM::GEPNoWrapFlags::inbounds);
 }
 
+Registers Thread::lower(tile::AllocOp op) {
+  if (!op.getOffset()) {
+    op.emitOpError("has no offset; run tile-allocate first");
+    isBroken = true;
+  }
+  return {sharedAddress(b.i32(static_cast<int64_t>(op.getOffset().value_or(0))))};
+}
+
+Registers Thread::lower(tile::SlotOp op) {
+  auto alloc = op.getBuffer().getDefiningOp<tile::AllocOp>();
+  Value slot = b.rem(op.getStep(), alloc.getSlots());
+  return {b.add(registers[alloc][0], b.mul(slot, *alloc.getSlotBytes()))};
+}
+
 Registers Thread::lower(tile::ViewOp op) {
   if (op.getPointer())
     return {op.getOffset(), op.getPointer()};
@@ -46,7 +60,7 @@ Registers Thread::lower(tile::ViewOp op) {
 
 Value Thread::addressIn(Value buffer, Value row, Value column) {
   auto type = cast<BufferType>(buffer.getType());
-  Value base = registers[buffer][0];
+  Value base = addressOf(buffer);
   if (!type.isSwizzled())
     return b.add(base, b.mul(b.add(b.mul(row, type.getPitch()), column), type.elementBytes()));
   Value inPanel = b.add(b.mul(row, type.panelRowBytes()),
@@ -55,7 +69,8 @@ Value Thread::addressIn(Value buffer, Value row, Value column) {
   return b.add(base, b.add(swizzled, b.mul(b.div(column, type.panelColumns()), type.panelBytes())));
 }
 
-/// The two positions share no bit, so only the swizzled bits need more than an addition.
+/// The coordinates of the first element and the distance have no set bit in common, so the swizzled
+/// bits of their sum are an exclusive or, and the rest is a constant offset of the instruction.
 Value Thread::displaced(Value buffer, Value address, int rows, int columns) {
   auto type = cast<BufferType>(buffer.getType());
   int distance = (rows * type.getPitch() + columns) * type.elementBytes();
@@ -114,7 +129,7 @@ Registers Thread::lower(tile::LoadOp op) {
 void Thread::lower(tile::StoreOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getTile());
-  Registers values = registers[op.getTile()];
+  Registers values = valuesOf(op.getTile());
   Value first = addressIn(op.getBuffer(), threadCoordinate(layout, type.getRowAxis()),
                           b.add(op.getColumn(), threadCoordinate(layout, type.getColumnAxis())));
   b.when(isFirstCopy(layout), [&] {

@@ -57,6 +57,16 @@ Value Thread::isFirstCopy(LayoutAttr layout) {
   return b.equal(b.bitAnd(thread, repeated), 0);
 }
 
+Value Thread::pinned(Value x) {
+  return kernel->hasAttr(tile::kSaveRegistersAttribute) ? opaque(x) : x;
+}
+
+Registers Thread::valuesOf(Value tile) {
+  Type element = getElementTypeOrSelf(tile);
+  Registers held = registers[tile];
+  return element.isF32() ? held : fromOperand(held, element);
+}
+
 Registers Thread::toWords(ArrayRef<Value> values, Type type) {
   Registers words;
   for (size_t i = 0; i < values.size(); i += type.isF32() ? 1 : 2) {

@@ -51,12 +51,16 @@ public:
   Registers lower(tile::BroadcastOp op);
   Registers lower(tile::RenameOp op) { return registers[op.getInput()]; }
   Registers lower(tile::PackOp op);
+  Registers lower(tile::UnpackOp op) { return valuesOf(op.getInput()); }
   Registers lower(tile::SpliceOp op);
   Registers lower(tile::ExchangeOp op);
   Registers lower(tile::SpreadOp op);
   Registers lower(tile::ReduceOp op);
 
   // Shared.cpp
+  Registers lower(tile::AllocOp op);
+  Registers lower(tile::SlotOp op);
+  Registers lower(tile::AliasOp op) { return registers[op.getBuffer()]; }
   Registers lower(tile::ViewOp op);
   virtual Registers lower(tile::LoadOp op);
   virtual void lower(tile::StoreOp op);
@@ -82,6 +86,10 @@ protected:
   virtual Value widenF16(Value word, int half) = 0;
   /// The registers of a 16-bit tile.
   virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
+  /// The inverse of `asOperand`: the f32 values in the registers of a 16-bit tile.
+  virtual Registers fromOperand(llvm::ArrayRef<Value> operand, mlir::Type type) = 0;
+  /// The same i32, such that no arithmetic before or after it moves across this point.
+  virtual Value opaque(Value x) { return x; }
   /// The words of a run of `bytes`, or zeros.
   virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;
   virtual void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words,
@@ -93,11 +101,16 @@ protected:
 
   /// An external array without a size, which is how PTX names the dynamic shared memory.
   void declare(llvm::StringRef symbol, unsigned addressSpace);
+  /// A tile's elements, with 16-bit ones widened to f32.
+  Registers valuesOf(Value tile);
+  /// `opaque(x)` in a kernel that asks for it by tile::kSaveRegistersAttribute, and otherwise x.
+  Value pinned(Value x);
   Value combine(tile::Combiner kind, Value x, Value y);
   void combineWarps(tile::ReduceOp op, llvm::MutableArrayRef<Value> values);
 
   Value sharedAddress(Value offset);
   Value sharedPointer(Value address, int displacement = 0);
+  Value addressOf(Value buffer) { return pinned(registers[buffer][0]); }
   Value addressIn(Value buffer, Value row, Value column);
   /// The pointer to an element that lies a constant distance from the one at `address`.
   Value displaced(Value buffer, Value address, int rows, int columns);
