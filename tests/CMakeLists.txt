@@ -1,3 +1,4 @@
+add_subdirectory(dialect)
 add_subdirectory(runtime)
 add_subdirectory(simulator)
 add_subdirectory(fuzz)
