@@ -458,9 +458,12 @@ def Tile_FetchMappedOp : Tile_Op<"fetch_mapped", "One warp fills a buffer from d
 def Tile_SendMappedOp : Tile_Op<"send_mapped", "Copies a buffer to device memory by TMA"> {
   let description = [{
     It copies to the tensor of a tensor map, starting at `coordinates`, of which the first is the
-    column and the second the row. What lies outside the tensor is not written. Each warp of the role
-    sends `rows` rows, so a warp that has just stored them waits for no other, and the map's box is
-    that many rows of one panel. The buffer is still being read until a `tile.drain`.
+    column and the second the row. Each warp of the role sends `rows` rows, so a warp that has just
+    stored them waits for no other, and the map's box is that many rows of one panel. The buffer is
+    still being read until a `tile.drain`.
+
+    What lies outside the tensor is not written, with one exception: TMA writes 16 bytes at a time,
+    so it overruns a row whose length is not a multiple of that.
 
     ```mlir
     tile.send_mapped %dk, %map[%column, %token, %batch] rows 16 : !sharedTK to !llvm.ptr

@@ -22,40 +22,31 @@ class Queue {
 public:
   explicit Queue(StringAttr role) : role(role) {}
 
-  /// Issues `first` and the products that can start with it. Returns the last op that it added.
+  /// Issues `first` and the products that can start with it, as one group. Returns its commit.
   Operation *issue(MmaOp first) {
     SmallVector<MmaOp> batch = batchFrom(first);
     fence(batch);
-    Operation *last = nullptr;
-    for (auto [index, product] : llvm::enumerate(batch)) {
-      llvm::erase_if(running, [&](const Running &x) { return x.result == product.getAddend(); });
-      running.push_back({product, committed});
-      if (index + 1 < batch.size() && batch[index + 1].getAddend() == product.getResult())
-        continue;
-      OpBuilder b(product.getContext());
-      b.setInsertionPointAfter(product);
-      last = inRole(role, CommitOp::create(b, product.getLoc()));
-      ++committed;
+    for (MmaOp product : batch) {
+      llvm::erase(running, product.getAddend());
+      running.push_back(product);
     }
-    return last;
+    return commitAfter(batch.back());
   }
 
   /// Waits for the products that must have finished before `op`.
   void waitBefore(Operation *op) {
-    auto last = std::ranges::find_if(running.rbegin(), running.rend(),
-                                     [&](const Running &x) { return mustWait(op, x.result); });
-    if (last == running.rend())
+    size_t count = running.size();
+    while (count > 0 && !mustWait(op, running[count - 1]))
+      --count;
+    if (count == 0)
       return;
-    int group = last->group;
-    SmallVector<Value> results;
-    for (const Running &x : running)
-      if (x.group <= group)
-        results.push_back(x.result);
-    running.erase(running.begin(), running.begin() + results.size());
+    SmallVector<Value> results(ArrayRef(running).take_front(count));
+    running.erase(running.begin(), running.begin() + count);
+    int pending = endGroupWith(results.back().getDefiningOp(), op);
 
     OpBuilder b(op);
     auto wait = WaitOp::create(b, op->getLoc(), ValueRange(results).getTypes(), results);
-    if (int pending = committed - 1 - group; pending > 0)
+    if (pending > 0)
       wait.setPending(pending);
     inRole(role, wait);
     for (auto [result, ready] : llvm::zip(results, wait.getReady()))
@@ -63,10 +54,29 @@ public:
   }
 
 private:
-  struct Running {
-    Value result;
-    int group = 0;
-  };
+  Operation *commitAfter(Operation *product) {
+    OpBuilder b(product->getContext());
+    b.setInsertionPointAfter(product);
+    return inRole(role, CommitOp::create(b, product->getLoc()));
+  }
+
+  /// Splits a group after this product, so that the rest of it can go on past a wait before `op`.
+  /// Returns how many later groups there are by then.
+  int endGroupWith(Operation *product, Operation *op) {
+    bool isSplit = !isa<CommitOp>(product->getNextNode());
+    Operation *commit = isSplit ? commitAfter(product) : product->getNextNode();
+    int groups = 0;
+    for (Operation *later = commit->getNextNode(); later != op; later = later->getNextNode()) {
+      if (roleOf(later) != role)
+        continue;
+      if (isa<CommitOp>(later))
+        ++groups;
+      // A wait in between is for earlier products, and now has one more group behind those.
+      if (auto wait = dyn_cast<WaitOp>(later); wait && isSplit)
+        wait.setPending(wait.getPending().value_or(0) + 1);
+    }
+    return groups;
+  }
 
   /// A product may add to an accumulator that is still running, if nothing else needs its value.
   static bool continues(Operation *op, Value accumulator) {
@@ -96,10 +106,6 @@ private:
     return false;
   }
 
-  [[nodiscard]] bool isRunning(Value tile) const {
-    return llvm::any_of(running, [&](const Running &x) { return x.result == tile; });
-  }
-
   /// The products that follow one another, with only addresses computed between them.
   SmallVector<MmaOp> batchFrom(MmaOp first) {
     SmallVector<MmaOp> batch{first};
@@ -120,7 +126,8 @@ private:
   }
 
   [[nodiscard]] bool isUnfinished(Value tile, ArrayRef<MmaOp> batch) const {
-    return isRunning(tile) || llvm::is_contained(batch, tile.getDefiningOp<MmaOp>());
+    return llvm::is_contained(running, tile) ||
+           llvm::is_contained(batch, tile.getDefiningOp<MmaOp>());
   }
 
   void fence(ArrayRef<MmaOp> batch) {
@@ -147,9 +154,8 @@ private:
   }
 
   StringAttr role;
-  /// In the order of their groups.
-  SmallVector<Running> running;
-  int committed = 0;
+  /// The accumulators that have not been waited for, in the order of their last products.
+  SmallVector<Value> running;
 };
 
 void orderBlock(Block &block) {

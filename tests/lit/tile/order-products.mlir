@@ -10,8 +10,8 @@
 
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 
-// Products that follow one another share a fence. The last two share an accumulator, and so a
-// group. The first result is used while that group still runs.
+// Products that follow one another share a fence. The first result is used while the other products
+// still run, so it ends a group of its own.
 // CHECK-LABEL: gpu.func @overlap
 // CHECK:       %[[READY:.*]]:2 = tile.fence %{{.*}}, %{{.*}} :
 // CHECK-NEXT:  %[[A:.*]] = tile.mma warpgroup %[[READY]]#0
@@ -34,6 +34,32 @@ gpu.func @overlap(%x: f32) kernel {
   %other = math.absf %start : !Sum
   %power = math.exp2 %a : !Sum
   %sum = arith.addf %power, %c : !Sum
+  gpu.return
+}
+
+// Products whose results are needed together stay in one group. Splitting a later group leaves an
+// earlier wait waiting for the same products.
+// CHECK-LABEL: gpu.func @groups
+// CHECK:       tile.mma
+// CHECK-NEXT:  tile.mma
+// CHECK-NEXT:  tile.commit
+// CHECK-NEXT:  tile.mma
+// CHECK-NEXT:  tile.commit
+// CHECK-NEXT:  tile.mma
+// CHECK-NEXT:  tile.commit
+// CHECK-NEXT:  tile.wait %{{.*}}, %{{.*}} : {{.*}} {pending = 2 : i32}
+// CHECK-NEXT:  arith.addf
+// CHECK-NEXT:  tile.wait {{.*}} {pending = 1 : i32}
+gpu.func @groups(%x: f32) kernel {
+  %right = tile.alloc : !B
+  %start = tile.splat %x : f32 to !Sum
+  %left = tile.pack %start : !Sum to !Left
+  %a = tile.mma warpgroup %left, %right : (!Left, !B) -> !Sum
+  %b = tile.mma warpgroup %left, %right : (!Left, !B) -> !Sum
+  %c = tile.mma warpgroup %left, %right : (!Left, !B) -> !Sum
+  %d = tile.mma warpgroup %left, %right : (!Left, !B) -> !Sum
+  %sum = arith.addf %a, %b : !Sum
+  %power = math.exp2 %c : !Sum
   gpu.return
 }
 
