@@ -20,7 +20,7 @@ KERNEL = """.version 8.0
 .extern .shared .align 1024 .b8 memory[];
 .visible .entry probe(.param .u64 data, .param .align 64 .b8 map[128]) {
   .reg .b32 %a<32>, %d<32>, %thread, %start, %row, %own, %barrier, %word;
-  .reg .b64 %data, %descriptor;
+  .reg .b64 %data, %descriptor, %left;
   .reg .pred %p;
   ld.param.u64 %data, [data];
   mov.u32 %thread, %tid.x;
@@ -49,15 +49,20 @@ def names(letter, count, first=0):
 READ_SHARED = "bar.sync 0;\n" + each_word("ld.shared.b32 %d{i}, [%own+{at}];")
 
 
-def warpgroup_product(swizzle, is_transposed, dtype, start):
+def warpgroup_product(swizzle, is_transposed, dtype, start, shared_left=None):
+    """With `shared_left`, left lies 8 KiB behind right, and that says whether it is transposed."""
     fields = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle] << 62 | 1024 // 16 << 32 | 2048 // 16 << 16
+    left, flags = names("a", 4), str(int(is_transposed))
+    if shared_left is not None:
+        left, flags = "%left", f"{int(shared_left)}, {flags}"
     return f"""
       cvt.u64.u32 %descriptor, %start;
       shr.u64 %descriptor, %descriptor, 4;
       add.u64 %descriptor, %descriptor, {fields + start // 16:#x};
+      add.u64 %left, %descriptor, {8192 // 16};
       wgmma.fence.sync.aligned;
-      wgmma.mma_async.sync.aligned.m64n64k16.f32.{dtype}.{dtype} {names("d", 32)}, {names("a", 4)},
-        %descriptor, 1, 1, 1, {int(is_transposed)};
+      wgmma.mma_async.sync.aligned.m64n64k16.f32.{dtype}.{dtype} {names("d", 32)}, {left},
+        %descriptor, 1, 1, 1, {flags};
       wgmma.commit_group.sync.aligned;
       wgmma.wait_group.sync.aligned 0;"""
 
@@ -80,6 +85,36 @@ def box_copy(swizzle, column, row):
       {READ_SHARED}"""
 
 
+def box_store(column, row, wait="cp.async.bulk.wait_group 0;"):
+    """The map's tensor is the input, so the results are that with the box written over it.
+
+    They are read past the L1 cache, which still holds the input.
+    """
+    return f"""
+      setp.ne.u32 %p, %thread, 0;
+      @%p bra issued;
+      mov.u64 %descriptor, map;
+      cvta.param.u64 %descriptor, %descriptor;
+      cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group
+        [%descriptor, {{{column}, {row}}}], [%start];
+      cp.async.bulk.commit_group;
+      {wait}
+      issued: bar.sync 0;
+      {each_word("ld.global.cg.b32 %d{i}, [%data+{at}];")}"""
+
+
+def paired_exchange(distance):
+    """Each pair of warps meets at its own barrier. Then thread t reads from t xor distance."""
+    return f"""
+      st.shared.b32 [%own], %a1;
+      shr.u32 %word, %thread, 6;
+      add.u32 %word, %word, 1;
+      bar.sync %word, 64;
+      xor.b32 %word, %thread, {distance};
+      mad.lo.u32 %word, %word, 128, %start;
+      ld.shared.b32 %d0, [%word];"""
+
+
 def probes():
     """The body, the kind of input and the map's swizzle, by name."""
     found = {}
@@ -96,7 +131,13 @@ def probes():
         dtype, start = ("f16", 0) if swizzle == 32 else ("bf16", 0 if is_transposed else 32)
         body = warpgroup_product(swizzle, is_transposed, dtype, start)
         found[f"wgmma.{swizzle}" + ".trans" * is_transposed] = body, dtype
+    for swizzle, is_transposed in itertools.product((64, 128), (False, True)):
+        body = warpgroup_product(swizzle, False, "bf16", 0, shared_left=is_transposed)
+        found[f"wgmma.{swizzle}.shared_left" + ".trans" * is_transposed] = body, "bf16"
+    found["bar.named"] = paired_exchange(32), "bits"
     for swizzle in (32, 64, 128):
+        found[f"tma.{swizzle}.store"] = box_store(8, 3), "bits", swizzle
+        found[f"tma.{swizzle}.store.edge"] = box_store(88, 30), "bits", swizzle
         found[f"tma.{swizzle}"] = box_copy(swizzle, 8, -3), "bits", swizzle
         found[f"tma.{swizzle}.edge"] = box_copy(swizzle, 88, 30), "bits", swizzle
     for mode, clamp in (("up", 0x1800), ("down", 0x181F), ("bfly", 31), ("idx", 0x101F)):

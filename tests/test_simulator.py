@@ -8,7 +8,7 @@ import pytest
 from conftest import require
 from harness import assert_close, make_inputs, reference, run
 from library import ROOT, RecurcError
-from probes import DriverError, probes, run_probe, warpgroup_product
+from probes import DriverError, box_store, paired_exchange, probes, run_probe, warpgroup_product
 
 MEASURED = json.loads((ROOT / "tests" / "data" / "probes_h100.json").read_text())
 PRODUCT = warpgroup_product(128, False, "bf16", 0)
@@ -39,6 +39,11 @@ def test_each_instruction_gives_the_bits_of_an_h100(gpu, name):
         (PRODUCT.replace("wgmma.fence", "// "), "no wgmma.fence"),
         (PRODUCT.replace("wgmma.wait_group", "// "), "used before its wait"),
         ("st.shared.b32 [%own], 0; bar.sync 0;" + PRODUCT, "no fence.proxy.async"),
+        (PRODUCT.replace("wgmma.commit", "st.shared.b32 [%own], 0; wgmma.commit"), "still read it"),
+        (paired_exchange(64), "race: shared byte"),
+        ("bar.sync 1, 96;", "deadlock"),
+        (box_store(8, 3, wait=""), "ends while a TMA store"),
+        (box_store(8, 3, wait="st.shared.b32 [%start], 0;"), "still read it"),
         ("redux.sync.add.s32 %d0, %a0, -1;", "the simulator does not know `redux"),
     ],
     ids=lambda text: text[:24].strip(),

@@ -30,9 +30,11 @@ void start(Block &block, unsigned index) {
     warp.paths = {{0, warp.live}};
     warp.known = {};
     warp.copies = {};
-    warp.productReads.clear();
-    warp.isAtBarrier = warp.isReleased = false;
-    warp.fences = warp.committedGroups = warp.finishedGroups = 0;
+    warp.stores = {};
+    warp.products = {};
+    warp.barrier.reset();
+    warp.isReleased = false;
+    warp.fences = 0;
     warp.stamps.assign(launch.kernel.rows, 0);
     setSpecials(warp, launch, index);
   }
@@ -48,10 +50,10 @@ void trackRegisters(Warp &warp, const Instruction &instruction) {
   }
   if (instruction.isWarpgroupProduct)
     return;
-  if (!warp.productReads.empty())
+  if (!warp.products.pieces.empty())
     for (size_t i = instruction.hasResult; i < instruction.operands.size(); ++i)
       for (int row : instruction.operands[i].rows)
-        if (warp.stamps[row] >= Warp::kProduct + warp.finishedGroups)
+        if (warp.stamps[row] >= Warp::kProduct + warp.products.finished)
           throw Fault("race: a result of wgmma is used before its wait");
   if (instruction.hasResult)
     for (int row : instruction.operands[0].rows)
@@ -77,6 +79,16 @@ void addPath(Warp &warp, Warp::Path path) {
     warp.paths.insert(place, path);
 }
 
+void endLanes(Warp &warp) {
+  warp.forEachLane([&](int lane) {
+    if (!warp.stores[lane].pieces.empty())
+      throw Fault("race: warp " + std::to_string(warp.number) +
+                  " ends while a TMA store may still read shared memory");
+  });
+  warp.live &= ~warp.active;
+  releaseBarrier(*warp.block, 0);
+}
+
 /// Runs one path until it branches, meets another or has to wait. Returns whether it moved.
 bool follow(Warp &warp, size_t index) {
   Block &block = *warp.block;
@@ -92,7 +104,7 @@ bool follow(Warp &warp, size_t index) {
       continue;
     if (instruction.target >= 0 || instruction.isExit) {
       if (instruction.isExit)
-        warp.live &= ~warp.active, releaseBarrier(block);
+        endLanes(warp);
       else
         addPath(warp, {instruction.target, warp.active});
       path = {path.next + 1, path.lanes & ~warp.active};
@@ -144,16 +156,51 @@ void finish(Block &block, bool isReversed) {
 
 } // namespace
 
-void releaseBarrier(Block &block) {
-  if (std::ranges::any_of(block.warps, [](Warp &x) { return x.live != 0 && !x.isAtBarrier; }))
+const uint8_t *AsyncReads::start(Warp &warp, int lane, uint64_t address) {
+  SharedMemory &shared = warp.block->shared;
+  const uint8_t *data =
+      shared.read(address, kPieceBytes, warp.access(lane, /*isAsyncProxy=*/true), warp.known);
+  shared.hold(address, kPieceBytes);
+  pieces.emplace_back(committed, address);
+  return data;
+}
+
+/// Each read is recorded again, so that a later write has to be ordered after the wait.
+void AsyncReads::wait(Warp &warp, int lane, uint32_t unfinished) {
+  finished = std::max(finished + unfinished, committed) - unfinished;
+  std::erase_if(pieces, [&](const std::pair<uint32_t, uint64_t> &piece) {
+    auto [group, address] = piece;
+    if (group >= finished)
+      return false;
+    warp.block->shared.release(address, kPieceBytes);
+    warp.block->shared.read(address, kPieceBytes, warp.access(lane), warp.known);
+    return true;
+  });
+}
+
+void releaseBarrier(Block &block, uint32_t id) {
+  std::vector<Warp *> waiting;
+  size_t expected = 0;
+  for (Warp &warp : block.warps) {
+    if (warp.barrier == id)
+      waiting.push_back(&warp);
+    expected += warp.live != 0;
+  }
+  if (waiting.empty())
+    return;
+  uint32_t threads = waiting[0]->barrierThreads;
+  if (std::ranges::any_of(waiting, [&](Warp *x) { return x->barrierThreads != threads; }))
+    throw Fault("race: the warps at one barrier wait for different numbers of threads");
+  if (waiting.size() < (threads == 0 ? expected : threads / kLanes))
     return;
   Knowledge joined;
-  for (Warp &warp : block.warps)
-    if (warp.isAtBarrier)
-      joined.join(warp.known);
-  for (Warp &warp : block.warps)
-    if (warp.isAtBarrier)
-      warp.known = joined, warp.isAtBarrier = false, warp.isReleased = true;
+  for (Warp *warp : waiting)
+    joined.join(warp->known);
+  for (Warp *warp : waiting) {
+    warp->known = joined;
+    warp->barrier.reset();
+    warp->isReleased = true;
+  }
 }
 
 void run(const Launch &launch) {

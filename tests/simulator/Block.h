@@ -4,10 +4,14 @@
 #include "tests/simulator/Memory.h"
 
 #include <bit>
+#include <optional>
 
 namespace simulator {
 
 struct Block;
+
+/// TMA and wgmma move shared memory in pieces of this size, which the swizzle keeps whole.
+inline constexpr size_t kPieceBytes = 16;
 
 struct Span {
   uint64_t address = 0;
@@ -27,6 +31,19 @@ struct TensorMap {
 inline uint64_t swizzled(uint64_t address, unsigned swizzleBytes) {
   return swizzleBytes == 0 ? address : address ^ (address >> 3 & (swizzleBytes - 16));
 }
+
+/// The reads of shared memory by wgmma or by TMA stores. They are committed in groups, which finish
+/// in order.
+struct AsyncReads {
+  /// Reads 16 bytes, which nothing may write until their group has finished.
+  const uint8_t *start(Warp &warp, int lane, uint64_t address);
+  /// Finishes all committed groups but the last `unfinished`.
+  void wait(Warp &warp, int lane, uint32_t unfinished);
+
+  uint32_t committed = 0, finished = 0;
+  /// The group and the address of each unfinished read.
+  std::vector<std::pair<uint32_t, uint64_t>> pieces;
+};
 
 struct Warp {
   /// Lanes that are at one instruction.
@@ -69,17 +86,22 @@ struct Warp {
   std::vector<Path> paths;
   Mask active = 0, live = 0;
   Knowledge known;
-  bool isAtBarrier = false, isReleased = false;
+  /// The id of the bar.sync that it waits at, if any, and how many threads that waits for. Zero
+  /// threads stands for all that have not ended.
+  std::optional<uint32_t> barrier;
+  uint32_t barrierThreads = 0;
+  bool isReleased = false;
   /// Each lane's cp.async that no mbarrier tracks yet.
   std::array<std::vector<Span>, kLanes> copies;
+  /// Each lane's TMA stores.
+  std::array<AsyncReads, kLanes> stores;
 
   /// For each row, how many wgmma.fence came before its last write. A result of wgmma has
   /// kProduct plus its group instead.
   static constexpr uint32_t kProduct = 1U << 31;
   std::vector<uint32_t> stamps;
-  uint32_t fences = 0, committedGroups = 0, finishedGroups = 0;
-  /// The shared memory that unfinished groups read.
-  std::vector<std::pair<uint32_t, Span>> productReads;
+  uint32_t fences = 0;
+  AsyncReads products;
 };
 
 struct Barrier {
@@ -106,8 +128,8 @@ struct Block {
   uint64_t progress = 0;
 };
 
-/// Lets the warps at bar.sync go on, if they are all that are left.
-void releaseBarrier(Block &block);
+/// Lets the warps at this bar.sync go on, if all that it waits for have come.
+void releaseBarrier(Block &block, uint32_t id);
 
 /// Throws a Fault that says where it happened.
 void run(const Launch &launch);

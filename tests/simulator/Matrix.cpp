@@ -17,7 +17,9 @@ using Right = std::array<std::array<float, kMostColumns>, kDepth>;
 enum class Element { Half, Brain, Tf32 };
 
 Element elementOf(const std::string &type) {
-  return type == "tf32" ? Element::Tf32 : type == "bf16" ? Element::Brain : Element::Half;
+  if (type == "tf32")
+    return Element::Tf32;
+  return type == "bf16" ? Element::Brain : Element::Half;
 }
 
 /// Value `part` of a register. A tensor core ignores the low 13 bits of tf32.
@@ -92,58 +94,66 @@ uint64_t pieceAddress(uint64_t descriptor, bool isTransposed, unsigned k, unsign
                   swizzle);
 }
 
-/// Warp w of the four has rows 16 w and on, so each can work alone.
+/// Calls `take(k, column, value)` for each element of a matrix in shared memory, in `count` columns
+/// from `first` on. For a left operand, those are its rows.
+template <class Take>
+void readOperand(Warp &warp, const Operand &descriptor, bool isTransposed, Element element,
+                 unsigned first, unsigned count, Take take) {
+  const Row &descriptors = warp.rows[descriptor.rows[0]];
+  if (std::ranges::count(descriptors, descriptors[0]) != kLanes)
+    throw Fault("the lanes have different descriptors");
+  for (unsigned k = 0; k < kDepth; k += isTransposed ? 1 : 8) {
+    for (unsigned column = 0; column < count; column += isTransposed ? 8 : 1) {
+      uint64_t address = pieceAddress(descriptors[0], isTransposed, k, first + column);
+      std::array<uint16_t, 8> piece;
+      std::memcpy(piece.data(), warp.products.start(warp, kManyLanes, address), kPieceBytes);
+      for (unsigned i = 0; i < piece.size(); ++i) {
+        if (isTransposed)
+          take(k, column + i, unpack(piece[i], 0, element));
+        else
+          take(k + i, column, unpack(piece[i], 0, element));
+      }
+    }
+  }
+}
+
+void requireFence(const Warp &warp, const Operand &operand) {
+  for (int row : operand.rows)
+    if (warp.stamps[row] == warp.fences)
+      throw Fault("race: no wgmma.fence follows the write of this operand");
+}
+
+/// Warp w of the four has rows 16 w and on, so each can work alone. The operands are the sums,
+/// left, right, whether to add, two signs, and whether each operand in shared memory is transposed.
 Action warpgroupProduct(const Instruction &instruction) {
   const std::vector<Operand> &operands = instruction.operands;
   Element element = elementOf(instruction.types().at(1));
-  if (element == Element::Tf32 || operands.size() != 7 || operands[4].offset != 1 ||
-      operands[5].offset != 1 ||
+  bool isLeftShared = operands.at(1).rows.size() == 1;
+  if (element == Element::Tf32 || operands.size() != (isLeftShared ? 8 : 7) ||
+      operands[4].offset != 1 || operands[5].offset != 1 ||
       !instruction.has("m64n" + std::to_string(2 * operands[0].rows.size()) + "k16"))
     return {};
-  return [element, operands](Warp &warp) {
+  return [element, operands, isLeftShared](Warp &warp) {
     const std::vector<int> &sums = operands[0].rows;
-    bool adds = (warp.rows[operands[3].rows[0]][0] & 1) != 0,
-         isTransposed = operands[6].offset != 0;
-    for (size_t i = adds ? 0 : 1; i < 2; ++i)
-      for (int row : operands[i].rows)
-        if (warp.stamps[row] == warp.fences)
-          throw Fault("race: no wgmma.fence follows the write of this operand");
-    const Row &descriptors = warp.rows[operands[2].rows[0]];
-    if (std::ranges::count(descriptors, descriptors[0]) != kLanes)
-      throw Fault("the lanes have different descriptors");
-
+    bool adds = (warp.rows[operands[3].rows[0]][0] & 1) != 0;
+    if (adds)
+      requireFence(warp, operands[0]);
+    Left left{};
+    if (isLeftShared) {
+      readOperand(warp, operands[1], operands[6].offset != 0, element, warp.number % 4 * kRows,
+                  kRows, [&](unsigned k, unsigned row, float x) { left[row][k] = x; });
+    } else {
+      requireFence(warp, operands[1]);
+      left = leftOperand(warp, operands[1].rows, element);
+    }
     static Right right;
-    for (unsigned k = 0; k < kDepth; k += isTransposed ? 1 : 8)
-      for (unsigned column = 0; column < 2 * sums.size(); column += isTransposed ? 8 : 1) {
-        uint64_t address = pieceAddress(descriptors[0], isTransposed, k, column);
-        std::array<uint16_t, 8> piece;
-        std::memcpy(piece.data(),
-                    warp.block->shared.read(address, 16, warp.access(kManyLanes, true), warp.known),
-                    16);
-        warp.productReads.push_back({warp.committedGroups, {address, 16}});
-        for (unsigned i = 0; i < 8; ++i)
-          (isTransposed ? right[k][column + i] : right[k + i][column]) =
-              unpack(piece[i], 0, element);
-      }
-    accumulate(warp, leftOperand(warp, operands[1].rows, element), right, sums,
-               adds ? sums : std::vector<int>());
+    readOperand(warp, operands[2], operands.back().offset != 0, element, 0, 2 * sums.size(),
+                [&](unsigned k, unsigned column, float x) { right[k][column] = x; });
+    accumulate(warp, left, right, sums, adds ? sums : std::vector<int>());
     for (int row : sums)
-      warp.stamps[row] = Warp::kProduct + warp.committedGroups;
+      warp.stamps[row] = Warp::kProduct + warp.products.committed;
     return true;
   };
-}
-
-/// A product may read its operand at any time until it is waited for.
-bool finishGroups(Warp &warp, uint32_t unfinished) {
-  warp.finishedGroups =
-      std::max(warp.finishedGroups + unfinished, warp.committedGroups) - unfinished;
-  std::erase_if(warp.productReads, [&](const std::pair<uint32_t, Span> &read) {
-    if (read.first >= warp.finishedGroups)
-      return false;
-    warp.block->shared.read(read.second.address, 16, warp.access(kManyLanes), warp.known);
-    return true;
-  });
-  return true;
 }
 
 /// Lane l points at row l % 8 of matrix l / 8. A lane holds two neighbours in the row of its group,
@@ -169,7 +179,10 @@ Action moveMatrices(const Instruction &instruction) {
         uint8_t *half =
             reinterpret_cast<uint8_t *>(&warp.rows[rows[line / 8]][row * 4 + column / 2]) +
             column % 2 * 2;
-        isLoad ? std::memcpy(half, &data[2 * i], 2) : std::memcpy(&data[2 * i], half, 2);
+        if (isLoad)
+          std::memcpy(half, &data[2 * i], 2);
+        else
+          std::memcpy(&data[2 * i], half, 2);
       }
       if (!isLoad)
         shared.write(address, data, warp.access(kManyLanes), warp.known);
@@ -190,10 +203,12 @@ Action decodeMatrix(const Instruction &instruction) {
   if (instruction.has("fence"))
     return [](Warp &warp) { return ++warp.fences != 0; };
   if (instruction.has("commit_group"))
-    return [](Warp &warp) { return ++warp.committedGroups != 0; };
+    return [](Warp &warp) { return ++warp.products.committed != 0; };
   if (instruction.has("wait_group"))
-    return
-        [left = instruction.operands.at(0).offset](Warp &warp) { return finishGroups(warp, left); };
+    return [unfinished = instruction.operands.at(0).offset](Warp &warp) {
+      warp.products.wait(warp, kManyLanes, unfinished);
+      return true;
+    };
   return warpgroupProduct(instruction);
 }
 

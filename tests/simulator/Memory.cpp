@@ -79,6 +79,9 @@ void SharedMemory::write(uint64_t address, std::span<const uint8_t> data, Access
   bool isRepeated = std::memcmp(&bytes[first], data.data(), data.size()) == 0;
   for (size_t index = first / 2; index < (first + data.size() + 1) / 2; ++index) {
     Cell &cell = cells[index];
+    if (cell.holders != 0)
+      throw Fault("race: shared byte " + std::to_string(2 * index) +
+                  " is written while wgmma or a TMA store may still read it");
     if (cell.write.line != 0 && !happensBefore(cell.write, access, known) &&
         !(isRepeated && cell.write.line == access.line))
       throw race("also written", address, cell.write);
@@ -95,8 +98,21 @@ void SharedMemory::write(uint64_t address, std::span<const uint8_t> data, Access
 }
 
 void SharedMemory::land(uint64_t address, size_t size, int agent, uint32_t time, int lane) {
+  for (Cell &cell : std::span(cells).subspan((address - kSharedStart) / 2, size / 2)) {
+    cell.write.agent = agent;
+    cell.write.time = time;
+    cell.write.lane = lane;
+  }
+}
+
+void SharedMemory::hold(uint64_t address, size_t size) {
   for (Cell &cell : std::span(cells).subspan((address - kSharedStart) / 2, size / 2))
-    cell.write.agent = agent, cell.write.time = time, cell.write.lane = lane;
+    ++cell.holders;
+}
+
+void SharedMemory::release(uint64_t address, size_t size) {
+  for (Cell &cell : std::span(cells).subspan((address - kSharedStart) / 2, size / 2))
+    --cell.holders;
 }
 
 uint64_t DeviceMemory::allocate(size_t size, int device, bool isMapped) {

@@ -4,7 +4,6 @@
 #include "tests/simulator/Ptx.h"
 
 #include <memory>
-
 #include <span>
 
 namespace simulator {
@@ -45,6 +44,9 @@ public:
              const Knowledge &known);
   /// Names the author of a write that was in flight.
   void land(uint64_t address, size_t size, int agent, uint32_t time, int lane = kManyLanes);
+  /// Between these two, TMA or wgmma may read the bytes at any time, so a write to them is a race.
+  void hold(uint64_t address, size_t size);
+  void release(uint64_t address, size_t size);
 
 private:
   void checkBounds(uint64_t address, size_t size) const;
@@ -53,6 +55,8 @@ private:
     Access write;
     /// The warps that have read it since.
     uint32_t readers = 0;
+    /// The asynchronous reads of it that have not been waited for.
+    uint32_t holders = 0;
   };
 
   std::vector<uint8_t> bytes;

@@ -1,4 +1,4 @@
-// Barriers, fences, and the copies that complete on an mbarrier.
+// Barriers, fences and asynchronous copies.
 #include "tests/simulator/Block.h"
 
 #include <cstring>
@@ -100,56 +100,108 @@ void awaitCopies(Warp &warp, const Operands &, int lane) {
     warp.block->shared.land(span.address, span.size, warp.number, warp.access(lane).time, lane);
 }
 
-/// The box is packed densely, innermost axis first, and then swizzled. What lies outside is zero.
-void copyBox(Warp &warp, const Operands &operands, int lane) {
+/// Sixteen bytes of a box: where they are in shared memory, and in the tensor. Of those bytes, the
+/// first `present` are inside the tensor.
+struct Piece {
+  uint64_t shared = 0, device = 0;
+  size_t present = 0;
+};
+
+/// The box is packed densely, innermost axis first, and then swizzled.
+std::vector<Piece> piecesOfBox(const Warp &warp, const Operand &tensor, const Operand &buffer,
+                               int lane) {
   const Launch &launch = *warp.block->launch;
   TensorMap map;
-  uint64_t mapOffset = warp.rows[operands[1].rows[0]][lane];
+  uint64_t mapOffset = warp.rows[tensor.rows[0]][lane];
   if (mapOffset % 64 != 0 || mapOffset + sizeof map > launch.parameters.size())
     throw Fault("the tensor map is no aligned parameter");
   std::memcpy(&map, &launch.parameters[mapOffset], sizeof map);
-  uint32_t to = sharedAddress(warp, operands[0], lane);
-  if (map.rank != operands[1].rows.size() - 1 || to % 128 != 0)
-    throw Fault("the tensor map has another rank, or the destination is misaligned");
-  auto origin = [&](int axis) -> int64_t {
-    return static_cast<int32_t>(warp.rows[operands[1].rows[axis + 1]][lane]);
+  uint32_t start = sharedAddress(warp, buffer, lane);
+  if (map.rank != tensor.rows.size() - 1 || start % 128 != 0)
+    throw Fault("the tensor map has another rank, or the buffer is misaligned");
+  auto origin = [&](size_t axis) -> int64_t {
+    return static_cast<int32_t>(warp.rows[tensor.rows[axis + 1]][lane]);
   };
-  auto isInside = [&](int axis, int64_t at) { return static_cast<uint64_t>(at) < map.sizes[axis]; };
-  size_t elementBytes = map.strides[0], inPiece = 16 / elementBytes, elements = 1;
-  if (origin(0) * elementBytes % 16 != 0)
+  size_t elementBytes = map.strides[0], elements = 1;
+  if (origin(0) * elementBytes % kPieceBytes != 0)
     throw Fault("misaligned: the box's first column");
   for (int axis = 0; axis < map.rank; ++axis)
     elements *= map.box[axis];
 
-  Barrier &barrier = barrierAt(warp, operands[2], lane);
-  for (size_t first = 0; first < elements; first += inPiece) {
-    uint64_t address = map.address;
-    bool isRowInside = true;
+  std::vector<Piece> pieces;
+  for (size_t first = 0; first < elements; first += kPieceBytes / elementBytes) {
+    Piece piece{swizzled(start + first * elementBytes, map.swizzleBytes), map.address, kPieceBytes};
     for (size_t axis = 0, rest = first; axis < map.rank; rest /= map.box[axis++]) {
-      int64_t at = origin(axis) + static_cast<int64_t>(rest % map.box[axis]);
-      address += at * map.strides[axis];
-      isRowInside &= axis == 0 || isInside(axis, at);
+      // A negative coordinate becomes one that is far past the end.
+      uint64_t at = origin(axis) + rest % map.box[axis];
+      piece.device += at * map.strides[axis];
+      if (at >= map.sizes[axis])
+        piece.present = 0;
+      else if (axis == 0)
+        piece.present = std::min(piece.present, (map.sizes[0] - at) * elementBytes);
     }
-    std::array<uint8_t, 16> piece{};
-    for (size_t i = 0; i < inPiece && isRowInside; ++i)
-      if (isInside(0, origin(0) + static_cast<int64_t>(first % map.box[0] + i)))
-        std::copy_n(launch.memory.read(address + i * elementBytes, elementBytes), elementBytes,
-                    &piece[i * elementBytes]);
-    uint64_t place = swizzled(to + first * elementBytes, map.swizzleBytes);
-    warp.block->shared.write(place, piece, warp.access(lane, true), warp.known);
-    warp.block->shared.land(place, 16, barrier.agent, barrier.phase);
+    pieces.push_back(piece);
   }
-  barrier.pendingBytes -= static_cast<int64_t>(elements * elementBytes);
+  return pieces;
+}
+
+/// What lies outside the tensor is zero.
+void loadBox(Warp &warp, const Operands &operands, int lane) {
+  std::vector<Piece> pieces = piecesOfBox(warp, operands[1], operands[0], lane);
+  Barrier &barrier = barrierAt(warp, operands[2], lane);
+  for (const Piece &piece : pieces) {
+    std::array<uint8_t, kPieceBytes> data{};
+    if (piece.present > 0)
+      std::copy_n(warp.block->launch->memory.read(piece.device, piece.present), piece.present,
+                  data.begin());
+    warp.block->shared.write(piece.shared, data, warp.access(lane, true), warp.known);
+    warp.block->shared.land(piece.shared, kPieceBytes, barrier.agent, barrier.phase);
+  }
+  barrier.pendingBytes -= static_cast<int64_t>(pieces.size() * kPieceBytes);
   finishPhase(barrier);
 }
 
-bool meetBlock(Warp &warp) {
-  if (!warp.isAtBarrier && !warp.isReleased) {
-    warp.synchronize();
-    warp.isAtBarrier = true;
-    releaseBarrier(*warp.block);
+/// Pieces outside the tensor are not written. An H100 does write the whole of one that starts
+/// inside.
+void storeBox(Warp &warp, const Operands &operands, int lane) {
+  for (const Piece &piece : piecesOfBox(warp, operands[0], operands[1], lane)) {
+    const uint8_t *data = warp.stores[lane].start(warp, lane, piece.shared);
+    if (piece.present > 0)
+      warp.block->launch->memory.write(piece.device, {data, kPieceBytes});
   }
-  return std::exchange(warp.isReleased, false);
+}
+
+Action decodeBulkCopy(const Instruction &instruction) {
+  if (instruction.has("tensor") && instruction.has("mbarrier::complete_tx::bytes"))
+    return eachLane(instruction, loadBox);
+  if (instruction.has("tensor") && instruction.has("bulk_group") &&
+      instruction.operands.size() == 2)
+    return eachLane(instruction, storeBox);
+  if (instruction.has("commit_group"))
+    return eachLane(instruction,
+                    [](Warp &warp, const Operands &, int lane) { ++warp.stores[lane].committed; });
+  if (instruction.has("wait_group"))
+    return eachLane(instruction, [](Warp &warp, const Operands &operands, int lane) {
+      warp.stores[lane].wait(warp, lane, word(warp, operands[0], lane));
+    });
+  return {};
+}
+
+/// bar.sync, with an id and perhaps a number of threads.
+Action meet(const Instruction &instruction) {
+  return [operands = instruction.operands](Warp &warp) {
+    if (!warp.barrier && !warp.isReleased) {
+      int lane = std::countr_zero(warp.active);
+      uint32_t id = word(warp, operands[0], lane);
+      warp.barrierThreads = operands.size() > 1 ? word(warp, operands[1], lane) : 0;
+      if (id > 15 || warp.barrierThreads % kLanes != 0)
+        throw Fault("a barrier has an id from 0 to 15, and waits for whole warps");
+      warp.synchronize();
+      warp.barrier = id;
+      releaseBarrier(*warp.block, id);
+    }
+    return std::exchange(warp.isReleased, false);
+  };
 }
 
 bool fenceProxy(Warp &warp) {
@@ -178,8 +230,8 @@ Action decodeSynchronization(const Instruction &instruction) {
   const std::string &name = instruction.name;
   if (name == "mbarrier")
     return decodeBarrier(instruction);
-  if (name == "cp" && instruction.has("tensor") && instruction.has("mbarrier::complete_tx::bytes"))
-    return eachLane(instruction, copyBox);
+  if (name == "cp" && instruction.has("bulk"))
+    return decodeBulkCopy(instruction);
   if (name == "cp" && instruction.has("mbarrier") && !instruction.has("noinc"))
     return eachLane(instruction, trackCopies);
   if (name == "cp" && (instruction.has("ca") || instruction.has("cg")))
@@ -187,13 +239,19 @@ Action decodeSynchronization(const Instruction &instruction) {
   if (name == "cp" && instruction.has("wait_all"))
     return eachLane(instruction, awaitCopies);
   if (name == "bar" && instruction.has("warp"))
-    return [](Warp &warp) { return warp.synchronize(), true; };
-  if (name == "bar" && instruction.has("sync") && instruction.operands.size() == 1)
-    return meetBlock;
+    return [](Warp &warp) {
+      warp.synchronize();
+      return true;
+    };
+  if (name == "bar" && instruction.has("sync"))
+    return meet(instruction);
   if (name == "fence" && instruction.has("proxy"))
     return fenceProxy;
   if (name == "griddepcontrol" && instruction.has("wait"))
-    return [](Warp &warp) { return warp.block->launch->memory.awaitEarlierLaunches(), true; };
+    return [](Warp &warp) {
+      warp.block->launch->memory.awaitEarlierLaunches();
+      return true;
+    };
   if (name == "setmaxnreg" || name == "griddepcontrol")
     return [](Warp &) { return true; };
   if (name == "elect")
