@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import json
 import re
 import subprocess
 
@@ -33,27 +32,31 @@ def name_of(text):
     return re.search(r"gpu\.func @(\w+)", text)[1]
 
 
-def as_module(text, target, threads, shared_limit=None):
+def as_module(text, target, shared_limit=None):
     """The kernel inside a module with a target and a plan, as `recurc compile` takes it."""
     parameters = re.findall(r"%(\w+):", re.search(r"gpu\.func @\w+\(([^)]*)\)", text)[1])
-    blank = {"tensor": "", "axis": "", "mapAxes": [], "box": [], "swizzleBytes": 0}
-    arguments = [
-        blank | {"kind": "tensor_map" if x.endswith("_map") else "size"} for x in parameters
-    ]
-    kernel = {"name": name_of(text), "arguments": arguments, "threads": threads}
-    plan = {"steps": [{"purpose": "a test", "variants": [{"kernel": kernel}]}]}
-    attributes = f'recurc.target = "{target}", recurc.plan = {json.dumps(json.dumps(plan))}'
+    # These tests launch the kernel themselves, so only the kind of each argument matters.
+    arguments = ", ".join(
+        f'#plan.tensor_map<"{x}", ["K"], [64], swizzle 128>'
+        if x.endswith("_map")
+        else f'#plan.size<"{x}">'
+        for x in parameters
+    )
+    attributes = f'recurc.target = "{target}", recurc.level = "tile"'
     if shared_limit is not None:
         attributes += f", recurc.shared_memory_limit = {shared_limit}"
-    return text.replace("gpu.module", f"module attributes {{{attributes}}} {{ gpu.module", 1) + "}"
+    launch = f"plan.kernel @{name_of(text)} grid [1] [{arguments}]"
+    plan = f'plan.program whole {{ plan.stage "a test" {{ plan.variant {{ {launch} }} }} }}'
+    header = f"module attributes {{{attributes}}} {{ {plan} gpu.module"
+    return text.replace("gpu.module", header, 1) + "}"
 
 
 def compile_kernel(text, target, folder, is_cramped=False):
     """If `is_cramped`, the kernel gets the least shared memory that it can do with."""
     path = folder / f"{name_of(text)}.mlir"
 
-    def emit(level, threads, shared_limit):
-        path.write_text(as_module(text, target, threads, shared_limit))
+    def emit(level, shared_limit):
+        path.write_text(as_module(text, target, shared_limit))
         command = [BUILD / "bin" / "recurc", "compile", path, "--target", target, "--emit", level]
         return subprocess.run([*command, "-o", "-"], capture_output=True, text=True)
 
@@ -61,11 +64,10 @@ def compile_kernel(text, target, folder, is_cramped=False):
         assert re.search(pattern, printed), printed
         return int(re.search(pattern, printed)[1])
 
-    limit = find(r"needs (\d+) bytes", emit("tile", 1, 1).stderr) if is_cramped else None
-    # The passes choose the size of a block, and the plan has to repeat it.
-    tiles = emit("tile", 1, limit)
+    limit = find(r"needs (\d+) bytes", emit("tile", 1).stderr) if is_cramped else None
+    tiles = emit("tile", limit)
     threads = find(r"known_block_size = array<i32: (\d+)", tiles.stderr + tiles.stdout)
-    ptx = emit("ptx", threads, limit)
+    ptx = emit("ptx", limit)
     assert ptx.returncode == 0, ptx.stderr
     return Kernel(name_of(text), ptx.stdout, threads, find(r"shared_bytes = (\d+)", tiles.stdout))
 

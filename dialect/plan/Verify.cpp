@@ -4,6 +4,7 @@
 #include "dialect/contract/Signature.h"
 #include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
+#include "dialect/tile/TileOps.h"
 
 using namespace mlir;
 
@@ -340,8 +341,8 @@ LogicalResult KernelOp::verify() {
   if (kernel && kernel.getNumArguments() != getArguments().size())
     return emitOpError("lists ") << getArguments().size() << " arguments, but its function takes "
                                  << kernel.getNumArguments();
-  if (kernel && !kernel.getKnownBlockSize())
-    return emitOpError("needs a function with known_block_size");
+  if (kernel && !kernel.getKnownBlockSize() && !kernel->hasAttr(tile::kRolesAttribute))
+    return emitOpError("needs a function with known_block_size, or with roles");
   return success();
 }
 

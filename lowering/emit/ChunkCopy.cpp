@@ -15,25 +15,26 @@ public:
 
   void read(Value step) {
     enterChunk(step);
-    for (auto [input, place] : buffers.inputs)
-      tiles.emplace_back(TileEmitter::produce(input, spreadOver(place.type)), place);
+    for (auto [input, buffer] : buffers.inputs)
+      tiles.emplace_back(TileEmitter::produce(input, spreadOver(buffer.type)), buffer);
     StringAttr word = b.getStringAttr("word"), none = b.getStringAttr("");
-    auto words = static_cast<int>(llvm::alignTo(chunked.slotBytes, schedule.copyBytes()) / 4);
+    int words = buffers.copiedImageBytes(schedule) / kF32Bytes;
     if (words == 0)
       return;
     auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1, word, words, 0);
     // There is no image after the last chunk's, so that read gets an empty window.
-    Value size = b.select(b.less(step, chunked.chunks), b.i32(chunked.slotBytes / 4), b.i32(0));
+    Value size =
+        b.select(b.less(step, chunked.chunks), b.i32(chunked.imageBytes / kF32Bytes), b.i32(0));
     Value window = kernel.wordWindow(image, b.i64(0), size);
     tiles.emplace_back(b.make<tile::ReadOp>(spreadOver(type).tileOf(b.getF32Type()), window),
-                       Placement{type});
+                       ChunkBuffer{type});
   }
 
   // The first barrier waits for all reads of the previous chunk, and the second publishes this one.
   void store() {
     gpu::BarrierOp::create(b);
-    for (auto [tile, place] : tiles)
-      tile::StoreOp::create(b, tile, view(place), b.i32(0));
+    for (auto [tile, buffer] : tiles)
+      tile::StoreOp::create(b, tile, view(buffer), b.i32(0));
     gpu::BarrierOp::create(b);
   }
 
@@ -60,7 +61,7 @@ private:
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }
 
-  SmallVector<std::pair<Value, Placement>> tiles;
+  SmallVector<std::pair<Value, ChunkBuffer>> tiles;
 };
 
 } // namespace

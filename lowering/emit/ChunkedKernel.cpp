@@ -59,15 +59,12 @@ SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule, int blocksPe
   return {even + schedule.borrowedRegisters, even - lent};
 }
 
-/// The mbarriers follow the last slot.
 void createRings(ChunkedKernel &chunked) {
   Code &b = chunked.kernel.b;
   const ChunkSchedule &schedule = chunked.schedule;
-  int offset = chunked.buffers.bytesOf(Area::Block) + schedule.slots * chunked.slotBytes;
   SmallVector<Attribute> rings;
   auto addRing = [&](StringRef name, int slots, int arrivals) {
-    auto ring = tile::RingAttr::get(b.getContext(), name, offset, slots, arrivals);
-    offset += slots * schedule::kMbarrierBytes;
+    auto ring = tile::RingAttr::get(b.getContext(), name, tile::kNoOffset, slots, arrivals);
     rings.push_back(ring);
     return ring;
   };
@@ -83,7 +80,6 @@ void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
   KernelBuilder &kernel = chunked.kernel;
   const ChunkSchedule &schedule = chunked.schedule;
   Code &b = kernel.b;
-  kernel.frame.kernel.sharedBytes = chunked.buffers.ringKernelBytes(schedule);
   createRings(chunked);
   locateScanBlock(chunked);
   // `setmaxnreg` applies to whole warpgroups. So the prepare and load warps first form one role,
@@ -121,7 +117,7 @@ void locateImages(ChunkedKernel &chunked, StringRef images) {
   Value first = b.mul(b.widen(kernel.frame.firstSpan(kernel.sequence.index, chunk)), heads);
   Value start = kernel.frame.argument({Argument::Kind::Pointer, images.str()});
   Value index = b.add(first, b.widen(chunked.origins[kHead]));
-  chunked.images = b.element(start, b.getI8Type(), b.mul(index, chunked.slotBytes));
+  chunked.images = b.element(start, b.getI8Type(), b.mul(index, chunked.imageBytes));
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunk);
 }
 
@@ -131,9 +127,7 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
   Frame &frame = kernel.frame;
   Code &b = kernel.b;
   int warps = chunked.schedule.prepareWarps, tokens = chunked.problem.chunk;
-  int warpBytes = chunked.buffers.bytesOf(Area::Warp);
   frame.kernel.grid = {{frame.func.getHeadAxis().str(), warps}, {kSpanCount, tokens}};
-  frame.kernel.sharedBytes = int64_t{warps} * warpBytes;
   // Every warp must reach every barrier, so a warp past the last head repeats that head's work.
   Value warp = b.div(kernel.threadIndex(), kWarpSize), heads = frame.headCount();
   Value head = b.add(b.mul(kernel.takeBlockIndex(b.ceilDiv(heads, warps)), warps), warp);
@@ -141,13 +135,13 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
   kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
   Value chunk = b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
   locateImages(chunked, images);
-  chunked.warpAreaOffset = b.mul(warp, warpBytes);
+  chunked.prepareWarp = warp;
   b.when(b.inRange(chunk, chunked.chunks), [&] { emitPreparation(chunked, chunk); });
 }
 
 void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
   KernelBuilder &kernel = chunked.kernel;
-  kernel.frame.kernel.sharedBytes = chunked.buffers.scanKernelBytes(chunked.schedule);
+  kernel.frame.kernel.sharedBytes = chunked.buffers.copiedImageBytes(chunked.schedule);
   locateScanBlock(chunked);
   locateImages(chunked, images);
   emitScanRole(chunked, kernel.b.div(kernel.threadIndex(), kWarpSize));
@@ -198,8 +192,6 @@ LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
     emitPrepareKernel(chunked, images.getName());
   else
     emitScanKernel(chunked, images.getName());
-  if (kernel.frame.kernel.sharedBytes > target.sharedBytes)
-    kernel.fail("this schedule needs more shared memory than a block has");
   return kernel.finish();
 }
 

@@ -33,7 +33,7 @@ public:
          llvm::zip(problem.loop.getYieldedOutputs(), problem.loop.getOutputs()))
       if (problem.epilogue.values.contains(value))
         write(cast<OutputOp>(*result.user_begin()), emit(value, byRow));
-    tile::ArriveOp::create(b, chunked.freed, step, /*fetches=*/false, /*publishes=*/false);
+    tile::ArriveOp::create(b, chunked.freed, step);
   }
 
 private:

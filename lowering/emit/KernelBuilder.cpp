@@ -123,7 +123,7 @@ void KernelBuilder::fail(const Twine &reason) {
 LogicalResult KernelBuilder::finish() {
   Kernel &made = frame.kernel;
   if (made.sharedBytes != 0)
-    function->setAttr(kSharedBytesAttribute, b.getI64IntegerAttr(made.sharedBytes));
+    function->setAttr(tile::kSharedBytesAttribute, b.getI64IntegerAttr(made.sharedBytes));
   // From sm_90 a kernel may start before the one ahead of it ends. The index check then waits
   // before its first store, and a decode before its first access. Any other kernel lists what it
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.

@@ -19,10 +19,8 @@ public:
     scopedLoop(b.i32(0), chunked.chunks, 1, {}, [&](Value chunk, ValueRange) {
       enterChunk(chunk);
       // Wait until the chunk that last had this slot is done with it.
-      b.when(b.atLeast(chunk, schedule.slots), [&] {
-        tile::AwaitOp::create(b, chunked.freed, b.sub(chunk, schedule.slots),
-                              /*reclaims=*/schedule.usesTma);
-      });
+      b.when(b.atLeast(chunk, schedule.slots),
+             [&] { tile::AwaitOp::create(b, chunked.freed, b.sub(chunk, schedule.slots)); });
       if (!schedule.usesTma || !kernel.frame.isRagged()) {
         fill(chunk, /*mayUseMaps=*/schedule.usesTma);
       } else {
@@ -40,34 +38,34 @@ public:
 private:
   void fill(Value chunk, bool mayUseMaps) {
     bool fetches = false;
-    for (auto [input, place] : buffers.inputs) {
+    for (auto [input, buffer] : buffers.inputs) {
       BoundTensor tensor(input.getDefiningOp());
       if (mayUseMaps && tensor.binding.getMappable() &&
           tensor.binding.getAlignment() == kTmaAlignment &&
-          tensor.binding.getUnitAxis() == place.type.getColumnAxis()) {
-        fetchMapped(tensor, place, chunk);
+          tensor.binding.getUnitAxis() == buffer.type.getColumnAxis()) {
+        fetchMapped(tensor, buffer, chunk);
         continue;
       }
       Value window = kernel.window(tensor, origins());
-      tile::FetchOp::create(b, window, view(place));
+      tile::FetchOp::create(b, window, view(buffer));
       fetches = true;
     }
-    tile::ArriveOp::create(b, chunked.loaded, chunk, fetches, /*publishes=*/false);
+    tile::ArriveOp::create(b, chunked.loaded, chunk, fetches);
   }
 
   /// Describes the tensor by a tensor map, innermost axis first, and starts its copy by TMA.
-  void fetchMapped(const BoundTensor &tensor, Placement place, Value chunk) {
+  void fetchMapped(const BoundTensor &tensor, ChunkBuffer buffer, Value chunk) {
     Argument map{.kind = Argument::Kind::TensorMap,
                  .tensor = tensor.name,
-                 .swizzleBytes = place.type.panelRowBytes()};
+                 .swizzleBytes = buffer.type.panelRowBytes()};
     Code::Values coordinates;
     auto addAxis = [&](Axis axis, int box, Value coordinate) {
       map.mapAxes.push_back(axes.name(axis).str());
       map.box.push_back(box);
       coordinates.push_back(coordinate ? coordinate : b.i32(0));
     };
-    Axis columns = axes.axis(place.type.getColumnAxis());
-    addAxis(columns, place.type.panelColumns(), origins()[columns]);
+    Axis columns = axes.axis(buffer.type.getColumnAxis());
+    addAxis(columns, buffer.type.panelColumns(), origins()[columns]);
     if (axes.of(tensor.dims).has(kHead))
       addAxis(kHead, 1, kernel.frame.headEntry(tensor, origins()[kHead]));
     for (auto dim : tensor.dims.getAsRange<DimAttr>())
@@ -77,7 +75,7 @@ private:
             b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
     addAxis(kBatch, 1, kernel.sequence.batch);
     Value argument = kernel.frame.argument(map);
-    tile::FetchMappedOp::create(b, argument, coordinates, view(place), chunked.loaded, chunk);
+    tile::FetchMappedOp::create(b, argument, coordinates, view(buffer), chunked.loaded, chunk);
   }
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }

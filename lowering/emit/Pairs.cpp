@@ -24,9 +24,7 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
   // With this supply, a product cannot take its right operand from registers.
   if (!isBuffer && schedule.supply == Supply::Direct) {
     Value buffer = view(buffers.passage);
-    tile::SyncOp::create(b);
     tile::StoreOp::create(b, right, buffer, b.i32(0));
-    tile::SyncOp::create(b);
     right = buffer;
   }
   return b.make<tile::MmaOp>(result.tileOf(b.getF32Type()), atom, left, right, addend,
@@ -161,8 +159,8 @@ Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
   exponent = b.addf(sum, exponent);
   mantissa = b.mulf(product, mantissa);
   // The vectors go through shared memory, to be read along both the rows and the columns.
-  Placement exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
-  Placement reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
+  ChunkBuffer exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
+  ChunkBuffer reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
   Value later = loadAlong(kTime, isEarly ? stash(sum) : exponents, bySource);
   Value power = b.make<math::Exp2Op>(b.subf(later, loadAlong(kSource, exponents, bySource)));
   Value numerator = loadAlong(kTime, mantissas, bySource);

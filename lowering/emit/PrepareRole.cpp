@@ -32,8 +32,7 @@ Value combine(Code &b, Reduction kind, Value x, Value y) {
 
 PrepareRole::PrepareRole(ChunkedKernel &chunked)
     : Role(chunked), byPanel(fragment(kTime, problem.chunk, key, kPanelKeys)),
-      bySource(fragment(kTime, problem.chunk, kSource, problem.chunk)), sweeps(buffers.sweeps),
-      spareVectors(buffers.spareVectors) {
+      bySource(fragment(kTime, problem.chunk, kSource, problem.chunk)), sweeps(buffers.sweeps) {
   hasSlot = schedule.supply == Supply::Ring;
   StringAttr time = kernel.nameOf(kTime);
   SmallVector<tile::Digit> lanes;
@@ -70,8 +69,7 @@ void PrepareRole::run(Value warp) {
                enterChunk(chunk);
                tile::AwaitOp::create(b, chunked.loaded, chunk);
                prepareChunk();
-               tile::ArriveOp::create(b, chunked.prepared, chunk, /*fetches=*/false,
-                                      /*publishes=*/kernel.target.hasAsyncProxy());
+               tile::ArriveOp::create(b, chunked.prepared, chunk);
                return next;
              });
 }
@@ -90,8 +88,8 @@ void PrepareRole::prepareChunk() {
 /// Inside a sweep, those are the current panel of the ones with the key axis. Outside, they are the
 /// matrices between tokens, the vectors along T and the scalars.
 void PrepareRole::storeForScan(int depth, bool inSweep) {
-  SmallVector<std::pair<Value, Placement>> stores;
-  for (const auto &[operand, places] : buffers.operands) {
+  SmallVector<std::pair<Value, ChunkBuffer>> stores;
+  for (const auto &[operand, parts] : buffers.operands) {
     auto [value, summed] = operand;
     if (sweeps.depths.lookup(value) != depth || (summed != kSource) != inSweep)
       continue;
@@ -107,27 +105,24 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
       tile::StoreOp::create(b, scales.narrow, view(vectors.narrow), b.i32(0));
       tile::StoreOp::create(b, scales.restore, view(vectors.restore), b.i32(0));
     }
-    for (auto [part, place] : llvm::zip(partsOf(tile, /*isRounded=*/true), places)) {
+    for (auto [part, buffer] : llvm::zip(partsOf(tile, /*isRounded=*/true), parts)) {
       if (inSweep)
-        stores.emplace_back(part, place);
+        stores.emplace_back(part, buffer);
       else
-        tile::StoreOp::create(b, part, view(place), b.i32(0));
+        tile::StoreOp::create(b, part, view(buffer), b.i32(0));
     }
   }
-  for (auto [value, place] : buffers.vectors) {
+  for (auto [value, buffer] : buffers.vectors) {
     if (sweeps.depths.lookup(value) != depth || axes.of(value).has(key) != inSweep)
       continue;
     if (inSweep)
-      stores.emplace_back(emit(value, project(byPanel, {key})), place);
+      stores.emplace_back(emit(value, project(byPanel, {key})), buffer);
     else
       vectorOf(value);
   }
-  // An operand may share its buffer with an input, so every lane must have read this panel of the
-  // inputs before any lane stores.
-  if (hasSlot && !stores.empty())
-    tile::SyncOp::create(b);
-  for (auto [tile, place] : stores)
-    tile::StoreOp::create(b, tile, view(place), origins()[key]);
+  // An operand may share its buffer with an input, so the stores follow all reads of this panel.
+  for (auto [tile, buffer] : stores)
+    tile::StoreOp::create(b, tile, view(buffer), origins()[key]);
 }
 
 /// One pass along the key axis. It computes the sums whose operands are known after `depth` sweeps.
@@ -186,7 +181,7 @@ void PrepareRole::sweep(int depth) {
 }
 
 /// Where a value with at most the axis T lies in shared memory. It is stored on first use.
-Placement PrepareRole::vectorOf(Value value) {
+ChunkBuffer PrepareRole::vectorOf(Value value) {
   if (!storedVectors.contains(value))
     inScope(kChunkScope,
             [&] { return storeVector(value, emit(value, project(byLane, axes.of(value)))); });
@@ -197,41 +192,34 @@ Value PrepareRole::storeVector(Value value, Value tile) {
   if (axes.of(value).has(kTime))
     tile = fillPadding(tile, kTime, 0);
   // This role reads the vector back. If the scan's copy is in a slot, that one serves both. An
-  // image is in device memory, so there the role keeps a copy of its own in a spare vector.
+  // image is in device memory, so there the role keeps a copy of its own.
   bool isWanted = buffers.vectors.contains(value);
-  Placement place = isWanted && hasSlot ? buffers.vectors.lookup(value)
-                                        : takeSpareVector(/*hasTokens=*/axes.of(value).has(kTime));
-  storedVectors[value] = place;
-  tile::StoreOp::create(b, remember(value, tile), view(place), b.i32(0));
+  ChunkBuffer buffer = isWanted && hasSlot ? buffers.vectors.lookup(value)
+                                           : addVector(/*hasTokens=*/axes.of(value).has(kTime));
+  storedVectors[value] = buffer;
+  tile::StoreOp::create(b, remember(value, tile), view(buffer), b.i32(0));
   if (isWanted && !hasSlot)
     tile::StoreOp::create(b, tile, view(buffers.vectors.lookup(value)), b.i32(0));
-  tile::SyncOp::create(b);
   return tile;
 }
 
-Placement PrepareRole::takeSpareVector(bool hasTokens) {
-  Placement place;
-  if (spareVectors.empty())
-    missBuffer();
-  else
-    place = spareVectors.consume_front();
+ChunkBuffer PrepareRole::addVector(bool hasTokens) {
   StringAttr none = b.getStringAttr("");
-  place.type =
+  auto type =
       BufferType::get(b.getContext(), b.getF32Type(), none, 1,
                       hasTokens ? kernel.nameOf(kTime) : none, hasTokens ? problem.chunk : 1, 0);
-  return place;
+  return {type, buffers.prepareArea, chunked.bufferCount++};
 }
 
 /// Stores a tile along T in a vector of its own.
-Placement PrepareRole::stash(Value tile) {
-  Placement place = takeSpareVector(/*hasTokens=*/true);
-  tile::StoreOp::create(b, tile, view(place), b.i32(0));
-  tile::SyncOp::create(b);
-  return place;
+ChunkBuffer PrepareRole::stash(Value tile) {
+  ChunkBuffer buffer = addVector(/*hasTokens=*/true);
+  tile::StoreOp::create(b, tile, view(buffer), b.i32(0));
+  return buffer;
 }
 
 /// Reads a vector of tokens along T or T', and repeats it along the layout's other axis.
-Value PrepareRole::loadAlong(Axis axis, Placement vector, LayoutAttr layout) {
+Value PrepareRole::loadAlong(Axis axis, ChunkBuffer vector, LayoutAttr layout) {
   BufferType type = vector.type;
   bool isScalar = type.getColumns() == 1;
   if (!isScalar)
@@ -247,7 +235,7 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout)
                                      : emit(input, layout);
   }
-  Placement scratch = find(buffers.scratch, op);
+  ChunkBuffer scratch = find(buffers.scratch, op);
   if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
     auto operand = [&](Value x) {
       return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
@@ -255,7 +243,6 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     Value left = operand(product.getLhs()), right = operand(product.getRhs()),
           buffer = view(scratch);
     tile::StoreOp::create(b, right, buffer, b.i32(0));
-    tile::SyncOp::create(b);
     return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(),
                                /*over_rows=*/true);
   }
@@ -263,9 +250,7 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   if (problem.work.reverse)
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
-  tile::SyncOp::create(b);
   tile::InvertOp::create(b, buffer, /*upper=*/problem.work.reverse);
-  tile::SyncOp::create(b);
   return load(scratch, {}, bySource);
 }
 
@@ -281,10 +266,8 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   Value tokens = summand(op.getTokens(), byPanel, kTime);
   Value buffer = view(find(buffers.scratch, op.getOperation()));
   tile::StoreOp::create(b, tokens, buffer, b.i32(0));
-  tile::SyncOp::create(b);
   RangeScales scales = problem.operand.isF16() ? rangeScales(matrix, kSource) : RangeScales();
   Value product = multiply(asOperand(scaleRows(matrix, scales.narrow)), buffer, {}, byPanel);
-  tile::SyncOp::create(b);
   return scaleRows(product, scales.restore);
 }
 

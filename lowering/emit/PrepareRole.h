@@ -22,12 +22,12 @@ private:
   void prepareChunk();
   void sweep(int depth);
   void storeForScan(int depth, bool inSweep);
-  Placement vectorOf(Value value);
+  ChunkBuffer vectorOf(Value value);
   Value storeVector(Value value, Value tile);
-  /// The next of the spare vectors, as one along T or as a scalar.
-  Placement takeSpareVector(bool hasTokens);
-  Placement stash(Value tile);
-  Value loadAlong(Axis axis, Placement vector, LayoutAttr layout);
+  /// A new vector along T, or a scalar, that only this role uses.
+  ChunkBuffer addVector(bool hasTokens);
+  ChunkBuffer stash(Value tile);
+  Value loadAlong(Axis axis, ChunkBuffer vector, LayoutAttr layout);
   Value produceMatrix(mlir::Operation *op, LayoutAttr layout);
   Value multiplyTokens(chunk::MatmulOp op);
   Value produce(Value value, LayoutAttr layout) override;
@@ -52,9 +52,7 @@ private:
   /// [T] with a token in each lane, and the tensor-core fragments [T, panel of keys] and [T, T'].
   LayoutAttr byLane, byPanel, bySource;
   const schedule::Sweeps &sweeps;
-  /// Those that have not been taken yet.
-  llvm::ArrayRef<Placement> spareVectors;
-  llvm::DenseMap<Value, Placement> storedVectors;
+  llvm::DenseMap<Value, ChunkBuffer> storedVectors;
   /// The results of scaledPanel for the current panel, by its arguments.
   llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
 };

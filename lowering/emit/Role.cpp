@@ -23,28 +23,42 @@ void Role::enterChunk(Value step) {
   if (problem.work.reverse)
     chunk = b.sub(b.sub(chunked.allChunks, 1), chunk);
   origins()[kTime] = b.mul(chunk, problem.chunk);
-  slotOffset = b.mul(b.rem(step, schedule.slots), chunked.slotBytes);
+  currentStep = step;
   if (chunked.images)
     image = b.element(
         chunked.images, b.getI8Type(),
-        b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), chunked.slotBytes));
+        b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), chunked.imageBytes));
 }
 
-Value Role::view(Placement place) {
-  // A place has no type after missBuffer has reported an error. The kernel will be discarded, so
+Value Role::allocate(ChunkBuffer buffer) {
+  Value &alloc = chunked.allocs[buffer.number];
+  if (alloc)
+    return alloc;
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(&kernel.function.getBody().front());
+  if (buffer.area == Area::Slot)
+    alloc = tile::AllocOp::create(b, buffer.type, "chunk", schedule.slots);
+  else if (buffer.area == Area::Warp)
+    alloc = tile::AllocOp::create(b, buffer.type, "warp", schedule.prepareWarps);
+  else
+    alloc = tile::AllocOp::create(b, buffer.type);
+  return alloc;
+}
+
+Value Role::view(ChunkBuffer buffer) {
+  // A buffer has no type after missBuffer has reported an error. The kernel will be discarded, so
   // any type will do to let the emitter run to its end.
-  if (!place.type)
-    place.type = BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
-                                 kernel.nameOf(kTime), 1, 0);
-  if (place.area == Area::Block)
-    return b.make<tile::ViewOp>(place.type, b.i32(place.offset));
-  if (place.area == Area::Warp)
-    return b.make<tile::ViewOp>(place.type, b.add(chunked.warpAreaOffset, place.offset));
-  if (!hasSlot)
-    return b.make<tile::ViewOp>(place.type, b.i32(place.offset), image);
-  // The slots follow the block's own area.
-  return b.make<tile::ViewOp>(place.type,
-                              b.add(slotOffset, buffers.bytesOf(Area::Block) + place.offset));
+  if (!buffer.type)
+    buffer.type = BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
+                                  kernel.nameOf(kTime), 1, 0);
+  // An image lies in device memory, or has been copied to the start of shared memory.
+  if (buffer.area == Area::Slot && schedule.supply != Supply::Ring)
+    return b.make<tile::ViewOp>(buffer.type, b.i32(buffer.start), hasSlot ? Value() : image);
+  Value memory = allocate(buffer);
+  if (buffer.area != Area::Block)
+    memory = b.make<tile::SlotOp>(memory.getType(), memory,
+                                  buffer.area == Area::Slot ? currentStep : chunked.prepareWarp);
+  return memory.getType() == buffer.type ? memory : b.make<tile::AliasOp>(buffer.type, memory);
 }
 
 Value Role::inputTile(Value input, Value column, LayoutAttr layout) {
@@ -56,9 +70,9 @@ bool Role::isStoredOperand(Value value, Axis axis) {
   return hasSlot && problem.isStoredOperand(value, axis, axes);
 }
 
-Value Role::load(Placement place, Value column, LayoutAttr layout) {
-  Value buffer = view(place);
-  return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, column ? column : b.i32(0));
+Value Role::load(ChunkBuffer buffer, Value column, LayoutAttr layout) {
+  Value memory = view(buffer);
+  return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), memory, column ? column : b.i32(0));
 }
 
 Value Role::asOperand(Value tile) {

@@ -5,16 +5,18 @@
 #include "lowering/emit/TileEmitter.h"
 #include "lowering/schedule/ChunkBuffers.h"
 
+#include <map>
+
 namespace recurc::emit {
 
 using schedule::Area;
+using schedule::ChunkBuffer;
 using schedule::ChunkBuffers;
 using schedule::ChunkProblem;
 using schedule::ChunkSchedule;
 using schedule::kPanelKeys;
 using schedule::MatrixScales;
 using schedule::Padding;
-using schedule::Placement;
 using schedule::Product;
 using schedule::Supply;
 
@@ -26,8 +28,8 @@ struct ChunkedKernel {
   const ChunkBuffers &buffers;
   /// The instruction of the scan's products.
   const MatrixInstruction &instruction;
-  /// The distance in bytes between two slots, or between two images.
-  int slotBytes = buffers.bytesOf(Area::Slot);
+  /// The distance in bytes between two images.
+  int imageBytes = buffers.bytesOf(Area::Slot);
 
   /// The mbarriers through which a slot goes round: load → prepare → scan → load. `freed` lets the
   /// load warp refill a slot. It is the same ring as `scanned`, unless an epilogue reads the slot
@@ -38,8 +40,11 @@ struct ChunkedKernel {
   /// How many chunks the block takes, how many earlier slabs have taken (null unless the kernel is
   /// staggered), and how many the whole sequence has.
   Value chunks, skipped, allChunks;
-  /// Without a ring: the image of the head's first chunk, and where a preparing warp's area starts.
-  Value images, warpAreaOffset;
+  /// Without a ring: the image of the head's first chunk, and the number of a preparing warp.
+  Value images, prepareWarp;
+  /// The `tile.alloc` of each buffer that has been used, by its number.
+  std::map<int, Value> allocs;
+  int bufferCount = buffers.count;
 };
 
 /// Each emits its role at the builder's insertion point.
@@ -68,8 +73,8 @@ protected:
   /// Points the current scope at the tokens of this step of the loop, and at their slot or image. A
   /// reverse loop takes the last chunk in step 0.
   void enterChunk(Value step);
-  /// The buffer at this place. One in Area::Slot lies in the current slot or image.
-  Value view(Placement place);
+  /// One in Area::Slot lies in the current slot or image.
+  Value view(ChunkBuffer buffer);
   /// A tile of an input with T: from the slot if there is one, and otherwise from device memory.
   Value inputTile(Value input, Value column, LayoutAttr layout);
   /// Looks a buffer up in a table of ChunkBuffers. A missing entry is a bug in the compiler.
@@ -84,7 +89,7 @@ protected:
   }
   /// Whether the value is an input that the tensor cores can take as it is stored.
   bool isStoredOperand(Value value, Axis axis);
-  Value load(Placement place, Value column, LayoutAttr layout);
+  Value load(ChunkBuffer buffer, Value column, LayoutAttr layout);
   /// Rounds an f32 tile to the type that the tensor cores multiply, unless it has that type.
   Value asOperand(Value tile);
   /// Powers of two, one for each row of a tile. `narrow` brings the row into the range of f16, and
@@ -122,10 +127,15 @@ protected:
   const ChunkSchedule &schedule;
   const ChunkBuffers &buffers;
   const Axis key, row;
-  Value slotOffset, image;
+  /// The step of the loop that the role is in, and its image.
+  Value currentStep, image;
   /// Whether this role finds the chunk's buffers and inputs in shared memory. Otherwise it uses the
   /// image and the input tensors in device memory.
   bool hasSlot;
+
+private:
+  /// The buffer's `tile.alloc`, which its first use puts at the start of the kernel.
+  Value allocate(ChunkBuffer buffer);
 };
 
 } // namespace recurc::emit

@@ -229,7 +229,7 @@ private:
     for (Value value : problem.epilogue.passed)
       passToEpilogue(value);
     if (schedule.supply == Supply::Ring)
-      tile::ArriveOp::create(b, chunked.scanned, chunk, /*fetches=*/false, /*publishes=*/false);
+      tile::ArriveOp::create(b, chunked.scanned, chunk);
     if (problem.hasEpilogue())
       runLaggingEpilogue(chunk);
     for (auto [output, tile] : outputs) {
@@ -302,7 +302,7 @@ private:
       b.when(b.equal(b.rem(origins()[kTime], span), 0), [&] {
         llvm::SaveAndRestore entry(kernel.sequence.span,
                                    b.add(kernel.sequence.span, b.div(origins()[kTime], span)));
-        llvm::SaveAndRestore place(isSavingSpanStates, true);
+        llvm::SaveAndRestore saving(isSavingSpanStates, true);
         scoped([&] {
           for (auto [result, tile] : llvm::zip(loop.getFinalStates(), states))
             remember(result, tile);
@@ -338,11 +338,11 @@ private:
     if (!problem.operand.isF16() || product.axis != kSource)
       return tile;
     MatrixScales scales = find(buffers.matrixScales, product.right);
-    Placement place = which == &RangeScales::narrow ? scales.narrow : scales.restore;
-    return scaleRows(tile, load(place, {}, project(byToken, {kTime})));
+    ChunkBuffer buffer = which == &RangeScales::narrow ? scales.narrow : scales.restore;
+    return scaleRows(tile, load(buffer, {}, project(byToken, {kTime})));
   }
 
-  SmallVector<Placement, 2> rightOperand(const Product &product) {
+  SmallVector<ChunkBuffer, 2> rightOperand(const Product &product) {
     if (product.axis != kSource && isStoredOperand(product.right, key))
       return {find(buffers.inputs, product.right)};
     return find(buffers.operands, std::pair(product.right, product.axis));
@@ -369,32 +369,20 @@ private:
     size_t accumulator = 0;
   };
 
-  /// Issues one commit group and waits for it. It adds the products of the given parts of each left
-  /// operand into `sums`. Part 0 is the high part, and part 1 the remainder.
+  /// Adds the products of the given parts of each left operand into `sums`. Part 0 is the high
+  /// part, and part 1 the remainder. The operands come first, so that the products follow one
+  /// another and `tile-order-products` starts them together.
   void issueParts(ArrayRef<Ready> batch, ArrayRef<size_t> parts, MutableArrayRef<Value> sums) {
-    IRMapping packed, fenced;
-    llvm::SetVector<Value> operands;
+    IRMapping packed;
     SmallVector<Code::Values> buffers;
-    for (const auto &[x, left, accumulator] : batch) {
-      for (size_t part : parts) {
-        if (part >= left.parts.size())
-          continue;
-        if (!packed.contains(left.parts[part]))
-          packed.map(left.parts[part], asOperand(left.parts[part]));
-        operands.insert(packed.lookup(left.parts[part]));
-      }
-      if (sums[accumulator])
-        operands.insert(sums[accumulator]);
-    }
+    for (const Ready &x : batch)
+      for (size_t part : parts)
+        if (part < x.left.parts.size() && !packed.contains(x.left.parts[part]))
+          packed.map(x.left.parts[part], asOperand(x.left.parts[part]));
     for (const Ready &x : batch)
       buffers.push_back(llvm::map_to_vector(rightOperand(x.multiplication.product),
-                                            [&](Placement place) { return view(place); }));
+                                            [&](ChunkBuffer buffer) { return view(buffer); }));
 
-    bool isAsynchronous = chunked.instruction.isAsynchronous;
-    if (isAsynchronous) {
-      ValueRange tiles = operands.getArrayRef();
-      fenced.map(tiles, tile::FenceOp::create(b, tiles.getTypes(), tiles).getResults());
-    }
     for (auto [ready, rights] : llvm::zip(batch, buffers)) {
       const auto &[x, left, accumulator] = ready;
       Value &sum = sums[accumulator];
@@ -403,19 +391,18 @@ private:
           continue;
         // The high part meets both parts of the right operand, and the remainder only the high one.
         for (Value right : ArrayRef(rights).take_front(2 - part))
-          sum = b.make<tile::MmaOp>(
-              resultLayout(x).tileOf(b.getF32Type()), chunked.instruction.atom,
-              fenced.lookupOrDefault(packed.lookup(left.parts[part])), right,
-              fenced.lookupOrDefault(sum), /*over_rows=*/x.product.axis == kTime);
+          sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()),
+                                    chunked.instruction.atom, packed.lookup(left.parts[part]),
+                                    right, sum, /*over_rows=*/x.product.axis == kTime);
       }
     }
-    if (!isAsynchronous)
+    if (!chunked.instruction.isAsynchronous)
       return;
-    tile::CommitOp::create(b);
     if (parts.back() == (problem.hasTwoParts ? 1U : 0U))
       writeDeferred();
     if (int number = batch.front().multiplication.batch; worksWhileWaiting() && number < lastBatch)
       emitWhileWaiting(number);
+    // A later wait would keep this batch's operands in registers beside the next one's.
     llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
                sums.begin());
   }
@@ -460,7 +447,6 @@ private:
     Type element = BoundTensor(output).binding.getDtype();
     Value buffer = view(find(buffers.transposed, output.getOperation()));
     tile::StoreOp::create(b, tile, buffer, firstRow);
-    tile::SyncOp::create(b);
     StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
     int width = kWidestAccessBytes / bytesOf(element), tokens = kWarpSize * width / kRowsPerWarp;
     SmallVector<tile::Digit> lanes;
@@ -471,9 +457,6 @@ private:
     auto layout = LayoutAttr::of(b.getContext(),
                                  {{rows, width, 1}, {time, problem.chunk / tokens, tokens}}, lanes);
     write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, firstRow));
-    // Without a ring, the next output passes through the same buffer.
-    if (schedule.supply != Supply::Ring)
-      tile::SyncOp::create(b);
   }
 
   Value produce(Value value, LayoutAttr layout) override {

@@ -12,6 +12,7 @@
 #include "lowering/schedule/Passes.h"
 #include "lowering/split/Passes.h"
 #include "lowering/target/gpu/Passes.h"
+#include "lowering/tile/Passes.h"
 
 using namespace mlir;
 
@@ -48,6 +49,20 @@ void addSchedulePasses(OpPassManager &passes) {
   passes.addPass(createPlanSeparatePreparation());
 }
 
+/// From tiles to a kernel that says who holds each value, where each buffer lies, and who waits for
+/// whom. Each pass leaves alone what a kernel already says. Barriers come after allocation, because
+/// buffers that share memory need them too.
+void addTilePasses(OpPassManager &passes) {
+  passes.addPass(createTileAssignRoles());
+  passes.addPass(createTileAssignLayouts());
+  passes.addPass(createTileLowerConversions());
+  passes.addPass(createTileOrderProducts());
+  passes.addPass(createTileFormRings());
+  passes.addPass(createTileAllocate());
+  passes.addPass(createTileInsertBarriers());
+  passes.addPass(createTileSplitRoles());
+}
+
 } // namespace
 
 void buildPipeline(OpPassManager &passes, std::optional<Level> from, Level to, bool isCpu) {
@@ -61,6 +76,9 @@ void buildPipeline(OpPassManager &passes, std::optional<Level> from, Level to, b
 
   if (passesThrough(Level::Tile))
     passes.addPass(isCpu ? createCpuFromStages() : createTileFromStages());
+  // A source at the tile level may have been written by hand.
+  if (!isCpu && (passesThrough(Level::Tile) || from == Level::Tile))
+    addTilePasses(passes);
   if (passesThrough(Level::Gpu) && !isCpu)
     passes.addPass(createTileDistribute());
   if (to == Level::Code) {
@@ -94,6 +112,7 @@ void registerPasses() {
   registerRecPasses();
   registerSchedulePasses();
   registerSplitPasses();
+  registerTilePasses();
 }
 
 } // namespace recurc

@@ -1,5 +1,6 @@
 #include "lowering/plan/Launches.h"
 
+#include "dialect/tile/TileOps.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Stages.h"
 #include "lowering/support/Types.h"
@@ -125,7 +126,7 @@ private:
       kernel.arguments.push_back(toArgument(argument));
     auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
     if (function && target != nullptr) {
-      auto used = function->getAttrOfType<IntegerAttr>(kSharedBytesAttribute);
+      auto used = function->getAttrOfType<IntegerAttr>(tile::kSharedBytesAttribute);
       kernel.threads = function.getKnownBlockSizeAttr()[0];
       kernel.sharedBytes = (used ? used.getValue().getSExtValue() : 0) + target->reservedBytes;
     }

@@ -8,8 +8,6 @@ namespace recurc {
 
 /// Where `plan-export` leaves its JSON, on the module.
 inline constexpr llvm::StringLiteral kExportedPlanAttribute = "recurc.plan";
-/// The shared memory that a `gpu.func` uses, without what its target reserves.
-inline constexpr llvm::StringLiteral kSharedBytesAttribute = "tile.shared_bytes";
 
 /// A name for the variant's kernel that no other stage has, such as "recurc_3_serial".
 std::string kernelName(plan::VariantOp variant, const llvm::Twine &kind);

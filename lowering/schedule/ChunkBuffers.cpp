@@ -15,8 +15,7 @@ public:
       : buffers(buffers), problem(problem), schedule(schedule), axes(problem.func),
         context(problem.func.getContext()), f32(Float32Type::get(context)), key(problem.key),
         row(problem.row), hasRing(schedule.supply == Supply::Ring),
-        scanArea(hasRing ? Area::Slot : Area::Block),
-        prepareArea(hasRing ? Area::Slot : Area::Warp) {}
+        scanArea(hasRing ? Area::Slot : Area::Block), prepareArea(buffers.prepareArea) {}
 
   void run() {
     findScanNeeds();
@@ -28,30 +27,11 @@ public:
   }
 
 private:
-  /// Bytes of an area that the alignment of a later buffer has left free.
-  struct Gap {
-    Area area;
-    int start, end;
-  };
-
-  /// Takes the first gap that fits, or else the end of the area.
-  Placement place(BufferType type, Area area) {
-    auto aligned = [&](int offset) {
-      return static_cast<int>(llvm::alignTo(offset, type.alignment()));
-    };
-    for (Gap &gap : gaps) {
-      int offset = aligned(gap.start);
-      if (gap.area == area && offset + type.bytes() <= gap.end) {
-        gap.start = offset + type.bytes();
-        return {type, area, offset};
-      }
-    }
+  ChunkBuffer place(BufferType type, Area area) {
     int &used = buffers.usedBytes[static_cast<size_t>(area)];
-    int offset = aligned(used);
-    if (offset != used)
-      gaps.push_back({area, used, offset});
-    used = offset + type.bytes();
-    return {type, area, offset};
+    int start = used;
+    used += static_cast<int>(llvm::alignTo(type.bytes(), type.alignment()));
+    return {type, area, buffers.count++, start};
   }
 
   StringAttr nameOf(Axis axis) { return StringAttr::get(context, axes.name(axis)); }
@@ -152,7 +132,7 @@ private:
       return needInput(product.right);
     BufferType type = isMatrix ? matrixType(problem.operand, kSource, problem.chunk)
                                : matrixType(problem.operand, key, problem.paddedKeys());
-    SmallVector<Placement, 2> &parts = buffers.operands[{product.right, product.axis}];
+    SmallVector<ChunkBuffer, 2> &parts = buffers.operands[{product.right, product.axis}];
     while (parts.size() < problem.partCount())
       parts.push_back(place(type, Area::Slot));
   }
@@ -172,22 +152,22 @@ private:
   /// The operands that the last sweep writes. Each panel of one is stored only after that panel of
   /// every input has been read, so until then it may hold an input. That leaves room for more
   /// slots.
-  SmallVector<Placement> findLateOperands() {
+  SmallVector<ChunkBuffer> findLateOperands() {
     const auto &depths = buffers.sweeps.depths;
     int lastSweep = 0;
     for (auto [value, depth] : depths)
       if (axes.of(value).has(key))
         lastSweep = std::max(lastSweep, depth);
-    SmallVector<Placement> late;
+    SmallVector<ChunkBuffer> late;
     for (const auto &[operand, parts] : buffers.operands)
       if (operand.second != kSource && depths.lookup(operand.first) == lastSweep)
         late.append(parts);
     return late;
   }
 
-  void placePrepareInput(Value input, SmallVector<Placement> &late) {
+  void placePrepareInput(Value input, SmallVector<ChunkBuffer> &late) {
     BufferType type = inputType(input);
-    auto *reused = std::ranges::find(late, type, &Placement::type);
+    auto *reused = std::ranges::find(late, type, &ChunkBuffer::type);
     if (reused == late.end())
       return needInput(input);
     buffers.inputs[input] = *reused;
@@ -195,7 +175,7 @@ private:
   }
 
   void placePrepareMatrices() {
-    SmallVector<Placement> late = findLateOperands();
+    SmallVector<ChunkBuffer> late = findLateOperands();
     BufferType panel = matrixType(problem.operand, key, kPanelKeys);
     for (Value value : llvm::make_first_range(buffers.sweeps.depths)) {
       if (problem.isInvariant(value, axes))
@@ -264,12 +244,12 @@ private:
       buffers.vectors[value] = place(vectorType(axes.of(value)), Area::Slot);
     for (auto [operand, axis] : llvm::make_first_range(buffers.operands)) {
       if (problem.operand.isF16() && axis == kSource) {
-        Placement narrow = place(alongTokens, Area::Slot);
+        ChunkBuffer narrow = place(alongTokens, Area::Slot);
         buffers.matrixScales[operand] = {narrow, place(alongTokens, Area::Slot)};
       }
     }
     for (int left = countSpareVectors(); left > 0; --left)
-      buffers.spareVectors.push_back(place(alongTokens, prepareArea));
+      place(alongTokens, prepareArea);
   }
 
   ChunkBuffers &buffers;
@@ -282,14 +262,14 @@ private:
   bool hasRing;
   /// Where the scan's inputs lie, and what the prepare role keeps to itself.
   Area scanArea, prepareArea;
-  SmallVector<Gap> gaps;
-  Placement transposedByAll;
+  ChunkBuffer transposedByAll;
   llvm::SetVector<Value> wantedVectors;
   DenseSet<Value> seenByScan, seenByEpilogue;
 };
 
 ChunkBuffers::ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule)
-    : hasEpilogue(problem.hasEpilogue()) {
+    : prepareArea(schedule.supply == Supply::Ring ? Area::Slot : Area::Warp),
+      hasEpilogue(problem.hasEpilogue()) {
   Finder(*this, problem, schedule).run();
 }
 
@@ -301,14 +281,18 @@ int ChunkBuffers::bytesOf(Area area) const {
 int ChunkBuffers::ringKernelBytes(const ChunkSchedule &schedule) const {
   // Each slot has an mbarrier for "prepared" and "scanned", and after an epilogue one for "freed".
   int barriers = (hasEpilogue ? 3 : 2) * schedule.slots + schedule.loadedBarriers();
-  return bytesOf(Area::Block) + schedule.slots * bytesOf(Area::Slot) + barriers * kMbarrierBytes;
+  return bytesOf(Area::Block) + schedule.slots * bytesOf(Area::Slot) +
+         barriers * tile::kMbarrierBytes;
+}
+
+int ChunkBuffers::copiedImageBytes(const ChunkSchedule &schedule) const {
+  if (schedule.supply != Supply::Copied)
+    return 0;
+  return static_cast<int>(llvm::alignTo(bytesOf(Area::Slot), schedule.copyBytes()));
 }
 
 int ChunkBuffers::scanKernelBytes(const ChunkSchedule &schedule) const {
-  if (schedule.supply == Supply::Direct)
-    return bytesOf(Area::Block);
-  return bytesOf(Area::Block) +
-         static_cast<int>(llvm::alignTo(bytesOf(Area::Slot), schedule.copyBytes()));
+  return copiedImageBytes(schedule) + bytesOf(Area::Block);
 }
 
 } // namespace recurc::schedule

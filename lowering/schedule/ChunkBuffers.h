@@ -1,5 +1,6 @@
 // What a chunked kernel keeps in shared memory, found from its loop before any code is emitted. The
-// cost model reads the sizes, and the roles read what they owe one another, and where.
+// cost model reads the sizes, and the roles read what they owe one another. `tile-allocate` later
+// gives the buffers their offsets.
 #pragma once
 
 #include "lowering/schedule/ChunkSchedule.h"
@@ -13,16 +14,19 @@ enum class Area {
   Warp,  ///< without a ring, one for each warp of the kernel that prepares
 };
 
-struct Placement {
+struct ChunkBuffer {
   tile::BufferType type;
   Area area = Area::Slot;
-  /// In bytes, from the start of the area.
-  int offset = 0;
+  /// Equal numbers mean the same memory.
+  int number = 0;
+  /// The bytes of its area's earlier buffers. In an image, which two kernels must agree on, this is
+  /// its offset.
+  int start = 0;
 };
 
 /// Vectors along T: what each row of a matrix was multiplied by, and its reciprocal.
 struct MatrixScales {
-  Placement narrow, restore;
+  ChunkBuffer narrow, restore;
 };
 
 class ChunkBuffers {
@@ -30,38 +34,43 @@ public:
   /// Of the schedule, only the rows and the supply matter.
   ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule);
 
-  /// Each area is a multiple of 1 KiB, which keeps the swizzled matrices of the next one aligned.
+  /// Rounded up to 1 KiB, the largest alignment of a buffer, so that `tile-allocate` needs no more.
   [[nodiscard]] int bytesOf(Area area) const;
   /// The shared memory of a kernel with a ring: its block's area, its slots and its mbarriers.
   [[nodiscard]] int ringKernelBytes(const ChunkSchedule &schedule) const;
   /// That of a scan whose chunks an earlier kernel has prepared.
   [[nodiscard]] int scanKernelBytes(const ChunkSchedule &schedule) const;
+  /// The part of that, at its start, which holds the copy of a chunk's image.
+  [[nodiscard]] int copiedImageBytes(const ChunkSchedule &schedule) const;
 
   //===--- What passes between roles ---===//
 
   /// Inputs with tokens and features, as they are stored.
-  llvm::MapVector<mlir::Value, Placement> inputs;
+  llvm::MapVector<mlir::Value, ChunkBuffer> inputs;
   /// The computed right operands of the scan's products, by the axis that the product sums over.
   /// They hold zeros past the end of that axis. With two parts, each is the sum of two matrices.
-  llvm::MapVector<std::pair<mlir::Value, rec::Axis>, llvm::SmallVector<Placement, 2>> operands;
+  llvm::MapVector<std::pair<mlir::Value, rec::Axis>, llvm::SmallVector<ChunkBuffer, 2>> operands;
   /// The f32 vectors along T or the key axis, and the scalars, that the scan reads.
-  llvm::MapVector<mlir::Value, Placement> vectors;
+  llvm::MapVector<mlir::Value, ChunkBuffer> vectors;
   /// In f16, each row of a matrix between tokens is scaled to a common size.
   llvm::MapVector<mlir::Value, MatrixScales> matrixScales;
   /// What the scan leaves for the epilogue.
-  llvm::MapVector<mlir::Value, Placement> passed;
+  llvm::MapVector<mlir::Value, ChunkBuffer> passed;
 
   //===--- What one role keeps to itself ---===//
 
   /// For each output with tokens and rows, where the scan transposes it.
-  llvm::DenseMap<mlir::Operation *, Placement> transposed;
+  llvm::DenseMap<mlir::Operation *, ChunkBuffer> transposed;
   /// For each inverse, composition and matmul of the prepare role, where its operand passes
   /// through.
-  llvm::DenseMap<mlir::Operation *, Placement> scratch;
+  llvm::DenseMap<mlir::Operation *, ChunkBuffer> scratch;
   /// Where a pair's right operand passes through, on a target that takes none from registers.
-  Placement passage;
-  /// Vectors along T, which the prepare role takes as it needs them. This is an upper bound.
-  llvm::SmallVector<Placement> spareVectors;
+  ChunkBuffer passage;
+  /// Where the prepare role keeps the vectors that it allocates as it needs them. The area's size
+  /// includes an upper bound on those.
+  Area prepareArea;
+  /// How many buffers are numbered above.
+  int count = 0;
 
   Sweeps sweeps;
 
@@ -71,7 +80,5 @@ private:
   std::array<int, 3> usedBytes{};
   bool hasEpilogue;
 };
-
-inline constexpr int kMbarrierBytes = 8;
 
 } // namespace recurc::schedule

@@ -41,6 +41,7 @@ public:
       barrierIds[barrier.getRoles()] = static_cast<int>(barrier.getId());
       lastId = std::max(lastId, static_cast<int>(barrier.getId()));
     }
+    findDeliveries();
     markReclaims();
     walkToEnd(kernel.getBody().front());
     return failure(isBroken);
@@ -99,6 +100,33 @@ private:
       }
     }
     return success();
+  }
+
+  /// `cp.async` writes through the ordinary proxy, and finishes after its warp has gone on. So
+  /// where TMA or `wgmma` reads its buffer, the proxy fence is owed by each role that awaits the
+  /// data, as if that role had stored it.
+  void findDeliveries() {
+    DenseSet<Attribute> ringsWithFetches;
+    for (auto arrive : opsWithin<ArriveOp>(kernel))
+      if (arrive.getFetches())
+        ringsWithFetches.insert(arrive.getRing());
+    for (auto await : opsWithin<AwaitOp>(kernel)) {
+      std::optional<int> role = roleNumber(await);
+      if (!role || !ringsWithFetches.contains(await.getRing()))
+        continue;
+      for (auto fetch : opsWithin<FetchOp>(kernel)) {
+        Access access = accessesOf(fetch).front();
+        if (!access.alloc || !isReadByProxy(Site(access, *role)))
+          continue;
+        sitesOf[await].push_back(static_cast<int>(sites.size()));
+        sites.emplace_back(access, *role);
+      }
+    }
+  }
+
+  bool isReadByProxy(const Site &site) {
+    return llvm::any_of(
+        sites, [&](const Site &other) { return other.isAsynchronous && other.overlaps(site); });
   }
 
   /// TMA overwrites a slot through the async proxy. So a role that fetches needs a proxy fence
@@ -229,6 +257,8 @@ private:
       std::erase_if(history, [&](const auto &entry) {
         return entry.second.isHandedOver && sites[entry.first].alloc.getRing();
       });
+    for (int site : sitesOf.lookup(op))
+      history[site] = {.orderedFor = only(sites[site].role), .isSynced = true, .lacksFence = true};
   }
 
   void visitWait(WaitOp op, std::optional<int> role) {
@@ -249,10 +279,8 @@ private:
       orderBefore(sites[site]);
     for (int number : own) {
       const Site &site = sites[number];
-      bool isReadByProxy = llvm::any_of(
-          sites, [&](const Site &other) { return other.isAsynchronous && other.overlaps(site); });
       history[number] = {.isRunning = site.isAsynchronous,
-                         .lacksFence = site.isWrite && isReadByProxy};
+                         .lacksFence = site.isWrite && isReadByProxy(site)};
     }
   }
 

@@ -35,6 +35,11 @@ public:
 
   /// Waits for the products that must have finished before `op`.
   void waitBefore(Operation *op) {
+    if (auto wait = dyn_cast<WaitOp>(op)) { // The kernel's own, which ends every group.
+      wait.removePendingAttr();
+      llvm::erase_if(running, [&](Value x) { return llvm::is_contained(wait.getTiles(), x); });
+      return;
+    }
     size_t count = running.size();
     while (count > 0 && !mustWait(op, running[count - 1]))
       --count;

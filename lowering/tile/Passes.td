@@ -42,8 +42,9 @@ def TileOrderProducts : TilePass<"tile-order-products"> {
   let summary = "Put fences, commits and waits around asynchronous products";
   let description = [{
     A product runs in the background until an op needs its result, writes a buffer that it reads or
-    signals other warps, or until its block ends. The wait then leaves later products running. A block
-    that already has a `tile.commit` is left as it is.
+    signals other warps, or until its block ends. The wait then leaves later products running. A kernel
+    may wait earlier itself, to free the registers of the products' operands. A block that already has
+    a `tile.commit` is left as it is.
   }];
 }
 

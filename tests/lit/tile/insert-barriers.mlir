@@ -214,3 +214,43 @@ gpu.func @outside() kernel {
   }
   gpu.return
 }}}
+
+// -----
+
+// cp.async ends after its own warp has gone on, so the role that awaits it fences it for wgmma.
+// CHECK-LABEL: gpu.func @fetched
+// CHECK:       tile.arrive #loaded[%{{.*}}] {fetches}
+// CHECK:       tile.await #loaded
+// CHECK-NEXT:  tile.arrive #passed[%{{.*}}] {publishes}
+// CHECK:       tile.await #passed
+// CHECK-NOT:   tile.proxy_fence
+// CHECK:       tile.mma
+#rows = #tile.layout<[K 2 by 1, T 2 by 8, K 2 by 8], [K 2 by 2, K 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4]>
+#loaded = #tile.ring<name = "loaded", slots = 1, arrivals = 1>
+#passed = #tile.ring<name = "passed", slots = 1, arrivals = 1>
+!Sum = tensor<16x16xf32, #rows>
+!Left = tensor<16x16xbf16, #rows>
+!B = !tile.buffer<bf16, "T" 16, "K" 16>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @fetched(%p: !llvm.ptr, %x: f32, %i: i32, %n: i64) kernel {
+  %buffer = tile.alloc : !B
+  tile.init [#loaded, #passed]
+  tile.roles ["load", "pass", "multiply"] warps [1, 3, 4] {
+  ^bb0(%warp: i32):
+    %window = tile.window %p[%n] ["T", "K"] origins(%i, %i) sizes(%i, %i) strides(%n, %n)
+        {vectorAxis = "K", width = 8 : i32} : !llvm.ptr to !tile.window<bf16>
+    tile.fetch %window, %buffer : !tile.window<bf16> to !B
+    tile.arrive #loaded[%i] {fetches}
+  }, {
+  ^bb0(%warp: i32):
+    tile.await #loaded[%i]
+    tile.arrive #passed[%i]
+  }, {
+  ^bb0(%warp: i32):
+    %state = tile.splat %x : f32 to !Sum
+    %left = tile.pack %state : !Sum to !Left
+    tile.await #passed[%i]
+    %sum = tile.mma warpgroup %left, %buffer : (!Left, !B) -> !Sum
+  }
+  gpu.return
+}}}

@@ -10,6 +10,24 @@
 
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 
+// A kernel's own wait stays where it is, and no second one follows.
+// CHECK-LABEL: gpu.func @early
+// CHECK:       tile.fence
+// CHECK-NEXT:  tile.mma
+// CHECK-NEXT:  tile.commit
+// CHECK-NEXT:  tile.wait
+// CHECK-NOT:   tile.wait
+gpu.func @early(%x: f32) kernel {
+  %right = tile.alloc : !B
+  %start = tile.splat %x : f32 to !Sum
+  %left = tile.pack %start : !Sum to !Left
+  %a = tile.mma warpgroup %left, %right : (!Left, !B) -> !Sum
+  %done = tile.wait %a : !Sum
+  %size = math.absf %start : !Sum
+  %sum = arith.addf %size, %done : !Sum
+  gpu.return
+}
+
 // Products that follow one another share a fence. The first result is used while the other products
 // still run, so it ends a group of its own.
 // CHECK-LABEL: gpu.func @overlap
