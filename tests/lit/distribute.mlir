@@ -27,14 +27,14 @@ gpu.module @kernels {
 
 #ring = #tile.ring<name = "full", offset = 64, slots = 4, arrivals = 2>
 // CHECK-LABEL: gpu.func @roles
-// CHECK:       mbarrier.init.shared.b64 [$0], 64;
+// CHECK:       nvvm.mbarrier.init %{{.*}}, %c64_i32
 // CHECK:       gpu.barrier
-// CHECK:       setmaxnreg.inc.sync.aligned.u32 200;
+// CHECK:       nvvm.setmaxregister increase 200
 // CHECK:       mbarrier.try_wait.parity
 // CHECK:       } else {
-// CHECK:       setmaxnreg.dec.sync.aligned.u32 56;
-// CHECK:       fence.proxy.async
-// CHECK:       mbarrier.arrive
+// CHECK:       nvvm.setmaxregister decrease 56
+// CHECK:       nvvm.fence.proxy {kind = #nvvm.proxy_kind<async.shared>
+// CHECK:       nvvm.mbarrier.arrive
 module attributes {recurc.target = "sm_90a"} {
 gpu.module @kernels {
   gpu.func @roles(%step: i32) kernel {

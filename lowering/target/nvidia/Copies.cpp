@@ -2,16 +2,23 @@
 #include "lowering/support/Types.h"
 #include "lowering/target/nvidia/PtxThread.h"
 
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-
 using namespace mlir;
 
 namespace recurc::distribute {
+namespace {
+
+Value inSpace(Code &b, Value pointer, NVVM::NVVMMemorySpace space) {
+  return b.make<LLVM::AddrSpaceCastOp>(
+      LLVM::LLVMPointerType::get(b.getContext(), static_cast<unsigned>(space)), pointer);
+}
+
+} // namespace
 
 void PtxThread::copyAsync(Value to, Value from, int bytes, Value present) {
-  ptx(Twine("cp.async.") + (bytes == 16 ? "cg" : "ca") + ".shared.global [$0], [$1], " +
-          Twine(bytes) + ", $2;",
-      {}, {to, from, present}, Effect::Memory);
+  // Only a copy of 16 bytes can bypass the L1 cache.
+  auto cache = bytes == 16 ? NVVM::LoadCacheModifierKind::CG : NVVM::LoadCacheModifierKind::CA;
+  NVVM::CpAsyncOp::create(b, to, inSpace(b, from, NVVM::NVVMMemorySpace::Global), bytes, cache,
+                          present);
 }
 
 void PtxThread::lower(tile::FetchOp op) {
@@ -54,20 +61,21 @@ void PtxThread::lower(tile::FetchMappedOp op) {
     return;
   }
   BufferType type = op.getBuffer().getType();
-  auto rank = static_cast<int>(op.getCoordinates().size());
-  Value barrier = barrierAddress(*op.getRing(), op.getStep());
+  Value barrier = sharedPointer(barrierAddress(*op.getRing(), op.getStep()));
+  // A block's own shared memory has the same addresses in its cluster's space.
+  Type clusterPointer = LLVM::LLVMPointerType::get(
+      b.getContext(), static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
   b.when(elect(), [&] {
-    ptx("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " + Twine(type.bytes()) + ";", {},
-        barrier, Effect::Memory);
+    NVVM::MBarrierExpectTxOp::create(b, barrier, b.i32(type.bytes()));
     for (int panel = 0; panel < type.getColumns() / type.boxColumns(); ++panel) {
-      Registers operands{b.add(registers[op.getBuffer()][0], panel * type.panelBytes()),
-                         op.getMap(), barrier,
-                         b.add(op.getCoordinates()[0], panel * type.panelColumns())};
-      llvm::append_range(operands, op.getCoordinates().drop_front());
-      ptx("cp.async.bulk.tensor." + Twine(rank) +
-              "d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, " +
-              operandList(3, rank) + "], [$2];",
-          {}, operands, Effect::Memory);
+      Value start = b.add(registers[op.getBuffer()][0], panel * type.panelBytes());
+      Registers coordinates(op.getCoordinates());
+      coordinates[0] = b.add(coordinates[0], panel * type.panelColumns());
+      NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+          b, b.make<LLVM::IntToPtrOp>(clusterPointer, start, nullptr), op.getMap(), coordinates,
+          barrier,
+          /*im2colOffsets=*/ValueRange(), /*multicastMask=*/Value(), /*l2CacheHint=*/Value(),
+          NVVM::TMALoadMode::TILE, /*isCTAOnly=*/false, /*group=*/nullptr, /*predicate=*/Value());
     }
   });
 }

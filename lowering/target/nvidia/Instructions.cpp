@@ -32,6 +32,15 @@ void forEachBlock(LayoutAttr layout, function_ref<void(int row, int column)> vis
       visit(row, column);
 }
 
+/// `ldmatrix` and `stmatrix` move a block as four quarters of 8 by 8.
+NVVM::LdStMatrixShapeAttr quarterShape(Builder &b) {
+  return b.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8);
+}
+
+NVVM::MMALayout quarterLayout(bool isTransposed) {
+  return isTransposed ? NVVM::MMALayout::col : NVVM::MMALayout::row;
+}
+
 bool movesAsMatrices(BufferType buffer, LayoutAttr layout) {
   return buffer.elementBytes() == 2 && buffer.isSwizzled() && layout.isFragment();
 }
@@ -76,9 +85,14 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
                                         LLVM::TailCallKind::None, nullptr, nullptr);
   if (types.size() <= 1)
     return call->getResults();
-  return llvm::map_to_vector(
-      llvm::seq<int64_t>(static_cast<int64_t>(types.size())),
-      [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
+  return membersOf(call.getRes());
+}
+
+Registers PtxThread::membersOf(Value structure) {
+  auto count = std::ssize(cast<LLVM::LLVMStructType>(structure.getType()).getBody());
+  return llvm::map_to_vector(llvm::seq<int64_t>(count), [&](int64_t i) {
+    return b.make<LLVM::ExtractValueOp>(structure, ArrayRef(i));
+  });
 }
 
 bool PtxThread::require(bool isOffered, Operation *op, StringRef what) {
@@ -199,13 +213,12 @@ void PtxThread::lower(tile::StoreOp op) {
   Value first =
       fragmentAddress(op.getBuffer(), op.getColumn(), isTransposed, firstRowOfWarp(layout));
   forEachBlock(layout, [&](int row, int column) {
-    Registers operands{isTransposed ? displaced(op.getBuffer(), first, column, row)
-                                    : displaced(op.getBuffer(), first, row, column)};
-    operands.append(
-        toWords(ArrayRef(values).slice(blockStart(layout, row, column), 8), type.getElementType()));
-    ptx(Twine("stmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
-            ".shared.b16 [$0], {$1, $2, $3, $4};",
-        {}, operands, Effect::Memory);
+    Value address = isTransposed ? displaced(op.getBuffer(), first, column, row)
+                                 : displaced(op.getBuffer(), first, row, column);
+    Registers words =
+        toWords(ArrayRef(values).slice(blockStart(layout, row, column), 8), type.getElementType());
+    NVVM::StMatrixOp::create(b, address, words, quarterLayout(isTransposed), quarterShape(b),
+                             NVVM::LdStMatrixEltType::B16);
   });
 }
 

@@ -10,23 +10,32 @@ namespace {
 
 constexpr int kBlock = 16, kBlockValues = 8;
 
-std::string operandName(Type type) {
-  if (type.isF32())
-    return "tf32";
-  return type.isBF16() ? "bf16" : "f16";
+NVVM::MMATypes operandType(Type element) {
+  if (element.isF32())
+    return NVVM::MMATypes::tf32;
+  return element.isBF16() ? NVVM::MMATypes::bf16 : NVVM::MMATypes::f16;
 }
 
 } // namespace
 
 void PtxThread::multiplyBlock(Atom atom, Type element, ArrayRef<Value> left, ArrayRef<Value> right,
                               MutableArrayRef<Value> sums) {
-  std::string name = operandName(element);
+  NVVM::MMATypes type = operandType(element);
+  // NVVM takes pairs of f16 as vectors, and all other operands as words.
+  auto asOperands = [&](ArrayRef<Value> words) {
+    return llvm::map_to_vector(words, [&](Value word) {
+      return element.isF16() ? b.make<LLVM::BitcastOp>(VectorType::get(2, element), word) : word;
+    });
+  };
   auto issue = [&](ArrayRef<Value> x, ArrayRef<Value> y, ArrayRef<Value> addend) {
-    return ptx(Twine("mma.sync.aligned.m16n8k") + (element.isF32() ? "8" : "16") + ".row.col.f32." +
-                   name + "." + name +
-                   ".f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-               SmallVector<Type>(4, b.getF32Type()),
-               llvm::to_vector_of<Value>(llvm::concat<const Value>(x, y, addend)), Effect::None);
+    Type results =
+        LLVM::LLVMStructType::getLiteral(b.getContext(), SmallVector<Type>(4, b.getF32Type()));
+    Registers lefts = asOperands(x), rights = asOperands(y);
+    return membersOf(NVVM::MmaOp::create(b, results, lefts, rights, addend,
+                                         ArrayRef<int64_t>{kBlock, 8, element.isF32() ? 8 : kBlock},
+                                         /*b1Op=*/std::nullopt, /*intOverflow=*/std::nullopt,
+                                         std::array{type, type},
+                                         std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
   };
   // Rounds to the 10 bits of fraction that the tensor core keeps.
   auto high = [&](ArrayRef<Value> values) {
@@ -141,7 +150,7 @@ Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
   auto type = cast<BufferType>(op.getRight().getType());
   bool isLeftShared = isa<BufferType>(op.getLeft().getType());
   int count = tile::layoutOf(op.getType()).registerCount();
-  std::string name = operandName(type.getElementType());
+  StringRef name = NVVM::stringifyMMATypes(operandType(type.getElementType()));
   std::string leftOperand = isLeftShared ? "$" + std::to_string(count) : operandList(count, 4);
   // The signs of the two operands, then whether each one in shared memory is transposed.
   std::string flags = ", 1, 1";
@@ -178,16 +187,13 @@ void PtxThread::pin(ValueRange tiles, ValueRange results) {
 
 void PtxThread::lower(tile::FenceOp op) {
   pin(op.getTiles(), op.getReady());
-  ptx("wgmma.fence.sync.aligned;", {}, {}, Effect::Memory);
+  NVVM::WgmmaFenceAlignedOp::create(b);
 }
 
-void PtxThread::lower(tile::CommitOp) {
-  ptx("wgmma.commit_group.sync.aligned;", {}, {}, Effect::Memory);
-}
+void PtxThread::lower(tile::CommitOp) { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
 
 void PtxThread::lower(tile::WaitOp op) {
-  ptx("wgmma.wait_group.sync.aligned " + Twine(op.getPending().value_or(0)) + ";", {}, {},
-      Effect::Memory);
+  NVVM::WgmmaWaitGroupSyncOp::create(b, op.getPending().value_or(0));
   pin(op.getTiles(), op.getReady());
 }
 

@@ -3,6 +3,8 @@
 
 #include "lowering/target/thread/Thread.h"
 
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
 namespace recurc::distribute {
 
 /// How an instruction is ordered against its neighbours.
@@ -29,9 +31,11 @@ public:
 private:
   // Instructions.cpp
   /// One PTX instruction. Results come first among its operands, then `inputs`; `updated` are
-  /// results that start from these values.
+  /// results that start from these values. It is for what NVVM has no op for, and for `ldmatrix`
+  /// and `cvt`, whose ops let LLVM move them in ways that make some kernels spill more.
   Registers ptx(const llvm::Twine &text, mlir::TypeRange results, mlir::ValueRange inputs,
                 Effect effect, mlir::ValueRange updated = {});
+  Registers membersOf(Value structure);
   Value packPair(Value low, Value high, mlir::Type type) override;
   Value widenF16(Value word, int half) override;
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {

@@ -1,20 +1,26 @@
 // Warp roles, and the mbarriers between them.
 #include "lowering/target/nvidia/PtxThread.h"
 
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-
 using namespace mlir;
 
 namespace recurc::distribute {
+namespace {
 
-void PtxThread::syncWarp() { ptx("bar.warp.sync 0xffffffff;", {}, {}, Effect::Memory); }
+constexpr int kAllLanes = -1;
 
-void PtxThread::fenceAsyncProxy() { ptx("fence.proxy.async.shared::cta;", {}, {}, Effect::Memory); }
+} // namespace
+
+void PtxThread::syncWarp() { NVVM::SyncWarpOp::create(b, b.i32(kAllLanes)); }
+
+void PtxThread::fenceAsyncProxy() {
+  NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_shared,
+                             b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+}
 
 Value PtxThread::elect() {
   if (!target.has(kElect))
     return b.equal(lane(), 0);
-  return ptx("elect.sync _|$0, 0xffffffff;", b.getI1Type(), {}, Effect::Ordered)[0];
+  return b.make<NVVM::ElectSyncOp>(b.getI1Type(), /*membermask=*/Value());
 }
 
 Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
@@ -27,8 +33,9 @@ Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
 void PtxThread::lower(tile::InitOp op) {
   for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
     b.when(b.less(thread, ring.getSlots()), [&] {
-      ptx("mbarrier.init.shared.b64 [$0], " + Twine(ring.getArrivals() * kWarpSize) + ";", {},
-          barrierAddress(ring, thread), Effect::Memory);
+      NVVM::MBarrierInitOp::create(b, sharedPointer(barrierAddress(ring, thread)),
+                                   b.i32(int64_t{ring.getArrivals()} * kWarpSize),
+                                   /*predicate=*/Value());
     });
   if (target.hasAsyncProxy())
     fenceAsyncProxy();
@@ -38,12 +45,12 @@ void PtxThread::lower(tile::InitOp op) {
 void PtxThread::lower(tile::ArriveOp op) {
   Value barrier = barrierAddress(op.getRing(), op.getStep());
   if (op.getFetches())
-    ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier, Effect::Memory);
+    NVVM::CpAsyncMBarrierArriveOp::create(b, sharedPointer(barrier));
   if (op.getPublishes())
     fenceAsyncProxy();
   syncWarp();
   // One lane could arrive for its warp, but it is no faster, and racecheck would report the others.
-  ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, barrier, Effect::Memory);
+  NVVM::MBarrierArriveOp::create(b, TypeRange(), sharedPointer(barrier), /*count=*/Value());
 }
 
 void PtxThread::lower(tile::AwaitOp op) {
@@ -75,8 +82,8 @@ void PtxThread::lower(tile::ProxyFenceOp op) {
 }
 
 void PtxThread::lower(tile::FollowOp) {
-  ptx("griddepcontrol.launch_dependents;", {}, {}, Effect::Ordered);
-  ptx("griddepcontrol.wait;", {}, {}, Effect::Memory);
+  NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::launch_dependents);
+  NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::wait);
 }
 
 Operation *PtxThread::branchToRoles(tile::RolesOp op) {
@@ -95,9 +102,9 @@ Operation *PtxThread::branchToRoles(tile::RolesOp op) {
     b.setInsertionPointToStart(branch.thenBlock());
     if (std::optional<ArrayRef<int32_t>> budgets = op.getRegisters()) {
       int budget = (*budgets)[index];
-      ptx(Twine("setmaxnreg.") + (budget > *llvm::min_element(*budgets) ? "inc" : "dec") +
-              ".sync.aligned.u32 " + Twine(budget) + ";",
-          {}, {}, Effect::Memory);
+      using enum NVVM::SetMaxRegisterAction;
+      NVVM::SetMaxRegisterOp::create(b, budget,
+                                     budget > *llvm::min_element(*budgets) ? increase : decrease);
     }
     role.getArgument(0).replaceAllUsesWith(b.sub(warp, first));
     branch.thenBlock()->getOperations().splice(b.getInsertionPoint(), role.front().getOperations());
