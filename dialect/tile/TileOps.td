@@ -373,7 +373,7 @@ def Tile_WindowOp : Tile_Op<"window", "Places a tile in a tensor", [Pure, SameVa
 
 def Tile_ReadOp : Tile_Op<"read", "Reads a tile from device memory"> {
   let description = [{ `result[i, j] = window[i, j]`, widened to f32. }];
-  let arguments = (ins Tile_WindowType:$window);
+  let arguments = (ins Tile_Read<Tile_WindowType>:$window);
   let results = (outs Tile_F32:$result);
   let assemblyFormat = "$window attr-dict `:` qualified(type($window)) `to` type($result)";
 }

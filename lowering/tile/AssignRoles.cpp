@@ -93,8 +93,6 @@ LogicalResult checkDeviceMemory(ArrayRef<Operation *> ops) {
     SmallVector<MemoryEffects::EffectInstance> effects;
     if (auto declared = dyn_cast<MemoryEffectOpInterface>(op))
       declared.getEffects(effects);
-    else if (isa<ReadOp>(op))
-      effects.emplace_back(MemoryEffects::Read::get(), &op->getOpOperand(0));
     for (const MemoryEffects::EffectInstance &effect : effects) {
       Value place = effect.getValue();
       if (!place || isa<BufferType>(place.getType()))
