@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import assert_close, check, guarded, reference, run, skip_past_limit
+from harness import assert_close, check, guarded, make_inputs, reference, run, skip_past_limit
 from library import (
     ROOT,
     Device,
@@ -248,3 +248,15 @@ def test_a_device_that_is_not_the_first(recurc):
 def test_segments_of_few_keys(target, size):
     spec, inputs, options = inputs_of("gdn", B=1, T=200, H=2, K=size, V=16)
     check_both(spec, with_gradients(spec, inputs, options), options, target, "f32", segments=3)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("sizes", [{"B": 1, "T": 150}, {"lengths": [37, 0, 70]}])
+def test_tma_also_feeds_warp_instructions(gpu, sizes):
+    """A Hopper GPU runs the code for sm_90, which has TMA but no wgmma."""
+    inputs = make_inputs("gdn2", "bf16", H=2, K=64, V=64, **sizes)
+    plan = check("gdn2", inputs, "sm_90")
+    notes = " ".join(plan["steps"][0]["variants"][plan["variant"]]["notes"])
+    assert "by mma.sync" in notes and "by TMA" in notes
+    check_gradients("gdn2", with_gradients("gdn2", inputs), (), "sm_90", "bf16")

@@ -39,7 +39,8 @@ def test_benchmarks_neither_spill_nor_serialize(assemble, name):
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_other_chips_use_warp_instructions(assemble, target):
     ptx, _ = assemble(target, "gdn2", *DELTA)
-    assert "mma.sync" in ptx and "cp.async.cg" in ptx and "wgmma" not in ptx
+    assert "mma.sync" in ptx and "wgmma" not in ptx
+    assert ("cp.async.bulk.tensor" if target == "sm_90" else "cp.async.cg") in ptx
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

@@ -70,7 +70,7 @@ ArrayRef<Target> Target::all() {
       nvidiaChip("sm_86", 86, 78, 99, kSinceAmpere),
       nvidiaChip("sm_87", 87, 78, 163, kSinceAmpere),
       nvidiaChip("sm_89", 89, 78, 99, kSinceAmpere),
-      nvidiaChip("sm_90", 90, 80, 227, kSinceHopper),
+      nvidiaChip("sm_90", 90, 80, 227, kSinceHopper | kTma),
       nvidiaChip("sm_90a", 90, 80, 227, kSinceHopper | kTma | kRegisterTrading, kWgmma),
       nvidiaChip("sm_100", 100, 86, 227, kSinceHopper),
       nvidiaChip("sm_103", 103, 88, 227, kSinceHopper),
