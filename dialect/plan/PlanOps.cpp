@@ -1,6 +1,8 @@
 // The dialect's registration, its syntax and its accessors. Verify.cpp has its rules.
 #include "dialect/plan/PlanOps.h"
 
+#include "dialect/contract/Interface.h"
+
 using namespace mlir;
 
 namespace recurc::plan {
@@ -117,6 +119,15 @@ StageOp StageOp::getNextStage() {
   while (next != nullptr && !isa<StageOp>(next))
     next = next->getNextNode();
   return cast_if_present<StageOp>(next);
+}
+
+bool StageOp::needsGradients() {
+  auto isResidual = [](Value x) { return x.getDefiningOp<BufferOp>().getResidual(); };
+  WalkResult search = walk([](rec::InputOp input) {
+    bool isGiven = input.getName().starts_with(kGradientPrefix) && !isBufferName(input.getName());
+    return isGiven ? WalkResult::interrupt() : WalkResult::advance();
+  });
+  return search.wasInterrupted() || !llvm::all_of(getReads(), isResidual);
 }
 
 Operation *KernelOp::findFunction() {

@@ -77,13 +77,19 @@ def Plan_BufferOp : Plan_Op<"buffer", "A contiguous tensor in the workspace", [
     Its name has a `~`, as no name in a spec can. It takes memory from the first stage that uses it to
     the last.
 
+    A `residual` of a backward pass depends on no gradient, so a forward pass could compute it too. The
+    backward pass still has the stages that write it, and does not rely on anything being saved.
+
     ```mlir
     %states = plan.buffer "~2" f32 ["B", "H", "K"] of ["#spans" / 512, "H", 128]
     ```
   }];
-  let arguments = (ins StrAttr:$name, TypeAttr:$elementType, StrArrayAttr:$axes, Plan_Counts:$shape);
+  let arguments = (ins StrAttr:$name, TypeAttr:$elementType, StrArrayAttr:$axes, Plan_Counts:$shape,
+                       UnitAttr:$residual);
   let results = (outs Plan_BufferType:$result);
-  let assemblyFormat = "$name $elementType $axes `of` custom<Counts>($shape) attr-dict";
+  let assemblyFormat = [{
+    (`residual` $residual^)? $name $elementType $axes `of` custom<Counts>($shape) attr-dict
+  }];
   let hasVerifier = 1;
 }
 
@@ -105,6 +111,9 @@ def Plan_StageOp : Plan_RegionOp<"stage", "One launch",
     ::recurc::rec::FuncOp getFunction();
     /// The stage that runs after this one in the same block, or null.
     StageOp getNextStage();
+    /// In a backward pass: whether it reads a gradient that the caller gives, or a buffer that is not a
+    /// residual.
+    bool needsGradients();
   }];
 }
 

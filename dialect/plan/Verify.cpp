@@ -307,6 +307,10 @@ LogicalResult BufferOp::verify() {
 LogicalResult StageOp::verifyRegions() {
   if (!llvm::all_of(getOperands(), [](Value x) { return x.getDefiningOp<BufferOp>(); }))
     return emitOpError("takes the results of plan.buffer");
+  for (Value written : getWrites())
+    if (auto buffer = written.getDefiningOp<BufferOp>(); buffer.getResidual() && needsGradients())
+      return emitOpError("depends on a gradient, so it cannot write the residual ")
+             << buffer.getNameAttr();
   if (holdsOneFunction(getBody()))
     return success(succeeded(verifyStageFunction(getFunction())) &&
                    succeeded(verifyTensors(getFunction(), *this, {}, /*writesOutputs=*/true)));

@@ -47,6 +47,7 @@ void addSchedulePasses(OpPassManager &passes) {
   passes.addPass(createPlanChooseSchedule());
   passes.addPass(createPlanChooseForm());
   passes.addPass(createPlanSeparatePreparation());
+  passes.addPass(createPlanFindResiduals());
 }
 
 /// From tiles to a kernel that says who holds each value, where each buffer lies, and who waits for

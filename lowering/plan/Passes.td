@@ -45,6 +45,14 @@ def PlanChooseForm : StagePass<"plan-choose-form"> {
   }];
 }
 
+def PlanFindResiduals : StagePass<"plan-find-residuals"> {
+  let summary = "Mark the buffers of a backward pass that depend on no gradient";
+  let description = [{
+    The stages that write them repeat work of the forward pass, such as finding the state at each span's
+    start.
+  }];
+}
+
 def PlanExport : StagePass<"plan-export"> {
   let summary = "Replace the plan by the JSON that the runtime reads";
   let description = [{

@@ -240,3 +240,20 @@ module attributes {plan.precision = #plan.precision<operand = f32>} {}
 
 // expected-error @+1 {{an extent for each}}
 #bad = #plan.tensor_map<"k", ["K", "T"], [64], swizzle 128>
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  %b = plan.buffer residual "~0" f32 ["B", "T", "H", "K"] of ["#rows", "T", "H", 8]
+  // expected-error @+1 {{depends on a gradient, so it cannot write the residual "~0"}}
+  plan.stage "s" writes(%b) {
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "grad_out" [B, T, H, K] bound #K
+      %out = rec.scan () {
+        rec.yield %x
+      }
+      rec.output "~0" [B, T, H, K] = %out bound #K
+    }
+  }
+}
