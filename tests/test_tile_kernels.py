@@ -110,7 +110,7 @@ def test_random_kernels_keep_their_program_order(tmp_path, gpu, seed):
             device.tensor_map(output, output.shape, (1, 1, side // n, side)) for n in (1, 2, 4)
         ]
         # The simulator runs the warps of the second block in the opposite order.
-        device.bind(kernel, 2, [*maps, turns])()
+        device.bind(kernel, 2, [source, *maps, turns])()
         np.testing.assert_array_equal(device.download(output).astype(float), wanted)
 
 

@@ -14,6 +14,7 @@ TILE = 'tensor<64x64xf32, #tile.axes<"I", "J">>'
 VECTOR = 'tensor<64xf32, #tile.axes<"{}">>'
 MATRIX = '!tile.buffer<bf16, "{}" 64, "{}" 64>'
 BUFFER = MATRIX.format("I", "J")
+WINDOW = "!tile.window<bf16>"
 
 
 class Program:
@@ -44,9 +45,11 @@ class Program:
         return "\n".join(
             [
                 "gpu.module @kernels {",
-                f"gpu.func @random(%in_map: !llvm.ptr{maps}, %turns: i32) kernel",
+                f"gpu.func @random(%in: !llvm.ptr, %in_map: !llvm.ptr{maps}, %turns: i32) kernel",
                 f"attributes {{tile.roles = [{listed}]}} {{",
                 *(f"%c{n} = arith.constant {n} : i32" for n in range(TURNS + 1)),
+                f"%side = arith.constant {SIDE} : i32",
+                *(f"%by{n} = arith.constant {n} : i64" for n in (1, SIDE, SIDE**2)),
                 f"%modulus = arith.constant {MODULUS} : i32",
                 f"%moduli = tile.splat %modulus : i32 to {TILE.replace('f32', 'i32')}",
                 *self.lines,
@@ -137,12 +140,22 @@ class Program:
         self.buffers.append(self.define(f"tile.alloc {ring} : {BUFFER}"))
         return self.buffers[-1]
 
+    def window(self, turn):
+        wide = self.define(f"arith.extui {turn} : i32 to i64")
+        offset = self.define(f"arith.muli {wide}, %by{SIDE**2} : i64")
+        return self.define(
+            f'tile.window %in[{offset}] ["I", "J"] origins(%c0, %c0) sizes(%side, %side)'
+            f' strides(%by{SIDE}, %by1) {{vectorAxis = "J", width = 8 : i32}}'
+            f" : !llvm.ptr to {WINDOW}"
+        )
+
     def fetch(self):
         buffer, turn = self.new_buffer(self.pick([1, 2])), self.turn
-        self.lines.append(
-            f'tile.fetch_mapped %in_map[%c0, %c0, {turn}], {buffer} {{tile.role = "load"}}'
-            f" : !llvm.ptr to {BUFFER}"
-        )
+        if self.random.random() < 0.5:
+            source, kind = f"tile.fetch_mapped %in_map[%c0, %c0, {turn}]", "!llvm.ptr"
+        else:
+            source, kind = f"tile.fetch {self.window(turn)}", WINDOW
+        self.lines.append(f'{source}, {buffer} {{tile.role = "load"}} : {kind} to {BUFFER}')
         self.assign(buffer, lambda values: values["in"][values[turn]])
         self.load(self.pick(list(self.roles)), buffer)
 

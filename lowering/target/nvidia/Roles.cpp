@@ -31,6 +31,11 @@ Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
 }
 
 void PtxThread::lower(tile::InitOp op) {
+  std::optional<ArrayRef<int32_t>> threads = kernel.getKnownBlockSize();
+  for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
+    if (threads && std::cmp_greater(ring.getSlots(), (*threads)[0]) &&
+        !std::exchange(isBroken, true))
+      op.emitOpError("sets up one slot of a ring in each thread, and the block has too few");
   for (auto ring : op.getRings().getAsRange<tile::RingAttr>())
     b.when(b.less(thread, ring.getSlots()), [&] {
       NVVM::MBarrierInitOp::create(b, sharedPointer(barrierAddress(ring, thread)),
