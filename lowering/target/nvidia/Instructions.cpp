@@ -85,14 +85,9 @@ Registers PtxThread::ptx(const Twine &text, TypeRange results, ValueRange inputs
                                         LLVM::TailCallKind::None, nullptr, nullptr);
   if (types.size() <= 1)
     return call->getResults();
-  return membersOf(call.getRes());
-}
-
-Registers PtxThread::membersOf(Value structure) {
-  auto count = std::ssize(cast<LLVM::LLVMStructType>(structure.getType()).getBody());
-  return llvm::map_to_vector(llvm::seq<int64_t>(count), [&](int64_t i) {
-    return b.make<LLVM::ExtractValueOp>(structure, ArrayRef(i));
-  });
+  return llvm::map_to_vector(
+      llvm::seq<int64_t>(static_cast<int64_t>(types.size())),
+      [&](int64_t i) { return b.make<LLVM::ExtractValueOp>(call.getRes(), ArrayRef(i)); });
 }
 
 bool PtxThread::require(bool isOffered, Operation *op, StringRef what) {

@@ -10,32 +10,25 @@ namespace {
 
 constexpr int kBlock = 16, kBlockValues = 8;
 
-NVVM::MMATypes operandType(Type element) {
-  if (element.isF32())
-    return NVVM::MMATypes::tf32;
-  return element.isBF16() ? NVVM::MMATypes::bf16 : NVVM::MMATypes::f16;
+std::string operandName(Type type) {
+  if (type.isF32())
+    return "tf32";
+  return type.isBF16() ? "bf16" : "f16";
 }
 
 } // namespace
 
 void PtxThread::multiplyBlock(Atom atom, Type element, ArrayRef<Value> left, ArrayRef<Value> right,
                               MutableArrayRef<Value> sums) {
-  NVVM::MMATypes type = operandType(element);
-  // NVVM takes pairs of f16 as vectors, and all other operands as words.
-  auto asOperands = [&](ArrayRef<Value> words) {
-    return llvm::map_to_vector(words, [&](Value word) {
-      return element.isF16() ? b.make<LLVM::BitcastOp>(VectorType::get(2, element), word) : word;
-    });
-  };
+  // LLVM erases this instruction where its result is unused, as above the diagonal of a masked
+  // product. It would keep the intrinsic of NVVM's op.
+  std::string name = operandName(element);
   auto issue = [&](ArrayRef<Value> x, ArrayRef<Value> y, ArrayRef<Value> addend) {
-    Type results =
-        LLVM::LLVMStructType::getLiteral(b.getContext(), SmallVector<Type>(4, b.getF32Type()));
-    Registers lefts = asOperands(x), rights = asOperands(y);
-    return membersOf(NVVM::MmaOp::create(b, results, lefts, rights, addend,
-                                         ArrayRef<int64_t>{kBlock, 8, element.isF32() ? 8 : kBlock},
-                                         /*b1Op=*/std::nullopt, /*intOverflow=*/std::nullopt,
-                                         std::array{type, type},
-                                         std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+    return ptx(Twine("mma.sync.aligned.m16n8k") + (element.isF32() ? "8" : "16") + ".row.col.f32." +
+                   name + "." + name +
+                   ".f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+               SmallVector<Type>(4, b.getF32Type()),
+               llvm::to_vector_of<Value>(llvm::concat<const Value>(x, y, addend)), Effect::None);
   };
   // Rounds to the 10 bits of fraction that the tensor core keeps.
   auto high = [&](ArrayRef<Value> values) {
@@ -150,7 +143,7 @@ Registers PtxThread::warpgroupProduct(tile::MmaOp op) {
   auto type = cast<BufferType>(op.getRight().getType());
   bool isLeftShared = isa<BufferType>(op.getLeft().getType());
   int count = tile::layoutOf(op.getType()).registerCount();
-  StringRef name = NVVM::stringifyMMATypes(operandType(type.getElementType()));
+  std::string name = operandName(type.getElementType());
   std::string leftOperand = isLeftShared ? "$" + std::to_string(count) : operandList(count, 4);
   // The signs of the two operands, then whether each one in shared memory is transposed.
   std::string flags = ", 1, 1";

@@ -35,7 +35,6 @@ private:
   /// and `cvt`, whose ops let LLVM move them in ways that make some kernels spill more.
   Registers ptx(const llvm::Twine &text, mlir::TypeRange results, mlir::ValueRange inputs,
                 Effect effect, mlir::ValueRange updated = {});
-  Registers membersOf(Value structure);
   Value packPair(Value low, Value high, mlir::Type type) override;
   Value widenF16(Value word, int half) override;
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {
