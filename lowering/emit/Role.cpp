@@ -35,7 +35,8 @@ Value Role::allocate(ChunkBuffer buffer) {
   if (alloc)
     return alloc;
   OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToStart(&kernel.function.getBody().front());
+  Block &entry = kernel.function.getBody().front();
+  b.setInsertionPoint(&entry, llvm::find_if_not(entry, llvm::IsaPred<tile::AllocOp>));
   if (buffer.area == Area::Slot)
     alloc = tile::AllocOp::create(b, buffer.type, "chunk", schedule.slots);
   else if (buffer.area == Area::Warp)
