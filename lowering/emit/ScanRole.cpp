@@ -3,16 +3,10 @@
 //
 // Its tiles are transposed, [row, key] and [row, T]. Every product then has registers on the left
 // and a prepared buffer on the right, and its accumulator already has the layout of the next
-// product's left operand, so results stay in registers.
-//
-// Products are issued in *batches*. Those of one batch do not need one another's results, except as
-// an accumulator, so with `wgmma` they share one fence, one commit and one wait. For the delta
-// rule:
-//
-//     batch 1   R = (a ⊙ prefix f) S
-//     batch 2   U = inverse · (X − R)
-//     batch 3   O = (q ⊙ prefix f) S + pair(q, k) U,   S ← total f ⊙ S + (k ⊙ suffix f)ᵀ U
+// product's left operand, so results stay in registers. ProductBatches.h says which products are
+// issued together.
 #include "lowering/emit/Role.h"
+#include "lowering/schedule/ProductBatches.h"
 #include "lowering/support/Types.h"
 
 #include "llvm/Support/SaveAndRestore.h"
@@ -23,24 +17,10 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
-/// All the accumulators of a batch are live at once, so a larger one would need more registers.
-constexpr int kProductsInBatch = 3;
-/// A matmul with a decay along the rows has been split into a product for each `chunk.level`, each
-/// with its own decayed operand. A batch takes about this many, counting all such matmuls.
-constexpr int kLevelProductsInBatch = 2;
+using schedule::Multiplication;
+
 /// The levels of TileEmitter::scopes: outside the loop, and in a chunk.
 constexpr size_t kKernelScope = 0, kChunkScope = 1;
-
-/// A product, with the addition that it absorbs: result = addend + left · right.
-struct Multiplication {
-  Product product;
-  Value result, addend;
-  /// Counted from 1.
-  int batch = 0;
-  /// Whether the addend is the result of a product in the same batch, and is used nowhere else. The
-  /// two then share an accumulator, and need no wait between them.
-  bool isChained = false;
-};
 
 class ScanRole : public Role {
 public:
@@ -52,7 +32,6 @@ public:
   }
 
   void run() {
-    planBatches();
     // The loop carries the states, then the sums over tokens, then the deferred outputs.
     auto states =
         llvm::map_to_vector(loop.getInits(), [&](Value init) { return emit(init, byKey); });
@@ -94,11 +73,6 @@ public:
   }
 
 private:
-  Multiplication *findProduct(Value result) {
-    auto *found = std::ranges::find(multiplications, result, &Multiplication::result);
-    return found != multiplications.end() ? found : nullptr;
-  }
-
   [[nodiscard]] bool isInEpilogue(Value value) const {
     return problem.epilogue.values.contains(value);
   }
@@ -107,93 +81,26 @@ private:
   /// registers, which kernels with elementwise work on [T, key] tiles, and those of a backward
   /// pass, cannot spare.
   [[nodiscard]] bool worksWhileWaiting() const {
-    return chunked.instruction.isAsynchronous && lastBatch > 0 && !problem.hasWideWork &&
+    return chunked.instruction.isAsynchronous && batches.count() > 0 && !problem.hasWideWork &&
            !problem.work.rows;
   }
 
   /// Whether an output can be written while the next chunk's products run. One that is itself an
   /// accumulator cannot: ptxas would wait for the running products before reading it.
-  bool canDefer(Value value) { return worksWhileWaiting() && findProduct(value) == nullptr; }
+  bool canDefer(Value value) { return worksWhileWaiting() && batches.find(value) == nullptr; }
 
   /// While a batch runs, computes the other operands of the elementwise ops that use its results.
   void emitWhileWaiting(int batch) {
     for (Operation &op : loop.getBody()->without_terminator()) {
       Value result = op.getResult(0);
-      if (batches.lookup(result) != batch || !op.hasTrait<OpTrait::Elementwise>() ||
-          findProduct(result) != nullptr || !AxisSet{row, kTime}.within(axes.of(result)))
+      if (batches.knownAfter(result) != batch || !op.hasTrait<OpTrait::Elementwise>() ||
+          batches.find(result) != nullptr || !AxisSet{row, kTime}.within(axes.of(result)))
         continue;
       for (Value operand : op.getOperands())
-        if (batches.lookup(operand) < batch && operand.getType().isF32() &&
-            findProduct(operand) == nullptr)
+        if (batches.knownAfter(operand) < batch && operand.getType().isF32() &&
+            batches.find(operand) == nullptr)
           emit(operand, project(byToken, axes.of(operand)));
     }
-  }
-
-  /// Moves a product to this batch, together with those that it is chained to.
-  void postpone(Multiplication &multiplication, int batch) {
-    batches[multiplication.result] = multiplication.batch = batch;
-    if (multiplication.isChained)
-      postpone(*findProduct(multiplication.addend), batch);
-  }
-
-  /// Gives each product the earliest batch that has room after its operands are known. An addition
-  /// to a product's result is folded into that product, as the initial value of its accumulator.
-  void planBatches() {
-    auto productWithoutAddend = [&](Value value) {
-      Multiplication *found = findProduct(value);
-      return found != nullptr && !found->addend && value.hasOneUse() ? found : nullptr;
-    };
-    // Each matmul that has been split has exactly one level for bit 1.
-    auto decayedMatmuls = static_cast<int>(llvm::count_if(
-        loop.getOps<chunk::LevelOp>(), [](chunk::LevelOp x) { return x.getBit() == 1; }));
-    int levelsInBatch = std::max(kLevelProductsInBatch / std::max(decayedMatmuls, 1), 1);
-    for (Operation &op : loop.getBody()->without_terminator()) {
-      Value result = op.getResult(0);
-      if (isInEpilogue(result))
-        continue;
-      int batch = 0;
-      for (Value operand : op.getOperands())
-        batch = std::max(batch, batches.lookup(operand));
-      if (std::optional<Product> product = problem.productOf(&op, axes)) {
-        // Spread the levels over successive batches, so that only a few levels' decayed operands
-        // are in registers at a time.
-        if (auto level = product->right.getDefiningOp<chunk::LevelOp>())
-          batch =
-              std::max(batch, 1 + static_cast<int>(llvm::Log2_32(std::max(level.getBit(), 1U))) /
-                                      levelsInBatch);
-        ++batch;
-        while (std::ranges::count(multiplications, batch, &Multiplication::batch) >=
-               kProductsInBatch)
-          ++batch;
-        multiplications.push_back({*product, result, {}, batch});
-      } else if (isa<arith::AddFOp>(op)) {
-        // `late` is to absorb the addition. If both operands can, it is the one that is known
-        // later.
-        Value early = op.getOperand(0), late = op.getOperand(1);
-        if (!productWithoutAddend(late) ||
-            (productWithoutAddend(early) && batches[early] > batches[late]))
-          std::swap(early, late);
-        if (Multiplication *sum = productWithoutAddend(late);
-            sum && axes.of(late) == axes.of(result) &&
-            !(axes.of(result).has(kTime) && problem.decaysRows)) {
-          // In f16, each product scales its accumulator differently, so two cannot share one.
-          bool isChained = findProduct(early) != nullptr && early.hasOneUse() &&
-                           axes.of(early) == axes.of(result) && !problem.operand.isF16();
-          batch = std::max(sum->batch, batches.lookup(early) + (isChained ? 0 : 1));
-          Multiplication absorbed{sum->product, result, early, batch, isChained};
-          // Products are issued in the order of the list, and this one must follow its addend's.
-          multiplications.erase(sum);
-          postpone(multiplications.emplace_back(absorbed), batch);
-        }
-      }
-      batches[result] = batch;
-      lastBatch = std::max(lastBatch, batch);
-    }
-    // A product that only the loop yields, such as the state's update, goes in the last batch. By
-    // then the 16-bit copy of the state that earlier products read no longer takes registers.
-    for (Multiplication &multiplication : multiplications)
-      if (llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
-        postpone(multiplication, lastBatch);
   }
 
   Code::Values step(Value chunk, ValueRange current) {
@@ -205,11 +112,12 @@ private:
       saveSpanStates(current);
     if (schedule.supply == Supply::Ring)
       tile::AwaitOp::create(b, chunked.prepared, chunk);
-    for (int batch = 1; batch <= lastBatch; ++batch) {
-      issue(llvm::filter_to_vector(multiplications, [&](auto &x) { return x.batch == batch; }));
+    for (int batch = 1; batch <= batches.count(); ++batch) {
+      issue(batches.productsOf(batch));
       // Emit additions as soon as their terms are known, which frees the terms' registers.
       for (auto sum : loop.getOps<arith::AddFOp>())
-        if (batches[sum] == batch && axes.of(sum).has(kTime) && findProduct(sum) == nullptr)
+        if (batches.knownAfter(sum) == batch && axes.of(sum).has(kTime) &&
+            batches.find(sum) == nullptr)
           emit(sum, byToken);
     }
     Code::Values next;
@@ -400,7 +308,8 @@ private:
       return;
     if (parts.back() == (problem.hasTwoParts ? 1U : 0U))
       writeDeferred();
-    if (int number = batch.front().multiplication.batch; worksWhileWaiting() && number < lastBatch)
+    if (int number = batch.front().multiplication.batch;
+        worksWhileWaiting() && number < batches.count())
       emitWhileWaiting(number);
     // A later wait would keep this batch's operands in registers beside the next one's.
     llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(),
@@ -497,10 +406,7 @@ private:
   /// The outputs that are written while the next chunk's products run, and their tiles until then.
   SmallVector<OutputOp> deferred;
   Code::Values unwritten;
-  SmallVector<Multiplication> multiplications;
-  /// After which batch each value is known.
-  DenseMap<Value, int> batches;
-  int lastBatch = 0;
+  const schedule::ProductBatches batches{problem};
   bool isSavingSpanStates = false;
 };
 
