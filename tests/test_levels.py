@@ -1,7 +1,11 @@
 """Every level of IR prints, verifies and parses back."""
 
+import random
+import re
+import subprocess
+
 import pytest
-from library import ROOT
+from library import BUILD, ROOT
 from test_ptx import BENCHMARKS
 
 BUILT_INS = sorted(path.stem for path in ROOT.glob("specs/*.mlir"))
@@ -39,3 +43,28 @@ def test_a_plan_compiles_on_its_own_target_only(recurc, tmp_path, target):
     assert (tmp_path / "code").stat().st_size > 0
     refused = recurc("compile", path, "--target=sm_90a", "-o-", status=1)
     assert f"was lowered for {target}" in refused.stderr
+
+
+#: Each edit replaces one match of a pattern by one of the texts.
+EDITS = [
+    (r"(?<== )\d+", ["0", "1", "3", "16", "4096"]),
+    (r"\w+ = \w+, |plan\.work = #plan\.work<[^>]*>|rec\.output .*", [""]),
+    (r"\b[BTHKV]\b", list("BTHKV")),
+    (r"(?<=work<)", ["reverse = true, ", "parallel = true, ", "replayed = 1, "]),
+]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_an_edited_plan_compiles_or_is_refused(recurc, tmp_path, target):
+    flags = ["gdn2", "--set=K=16", "--set=V=16", "--backward", "--target", target]
+    plan = recurc("compile", *flags, "--emit=plan", "-o-").stdout
+    draw, path = random.Random(0), tmp_path / "edited.mlir"
+    for _ in range(60):
+        pattern, texts = draw.choice(EDITS)
+        start, end = draw.choice(list(re.finditer(pattern, plan))).span()
+        path.write_text(plan[:start] + draw.choice(texts) + plan[end:])
+        level = [] if target == "cpu" else ["--emit=tile"]
+        command = [BUILD / "bin/recurc", "compile", path, "--target", target, *level, "-o-"]
+        result = subprocess.run(command, capture_output=True)
+        is_refused = result.returncode == 1 and b"error" in result.stderr
+        assert result.returncode == 0 or is_refused, plan[start - 80 : end + 80]

@@ -3,7 +3,7 @@
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Signature.h"
 #include "dialect/plan/PlanOps.h"
-#include "dialect/rec/Axes.h"
+#include "dialect/rec/Extension.h"
 #include "dialect/tile/TileOps.h"
 
 using namespace mlir;
@@ -110,6 +110,56 @@ LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribut
                  (name == kChunkingAttribute && isa<ChunkingAttr>(value)));
 }
 
+/// Outside the index check, a total has one output. Each part has entries along B and the heads
+/// to add up.
+LogicalResult verifyTotal(rec::FuncOp func) {
+  if (func->getParentOfType<ProgramOp>().getKind() == ProgramKind::IndexCheck)
+    return success();
+  auto outputs = func.getOps<rec::OutputOp>();
+  if (!llvm::hasSingleElement(outputs))
+    return emitError(func.getLoc(), "a stage with a rec.total has one output");
+  rec::AxisAnalysis axes(func);
+  const rec::AxisSet summed{rec::kBatch, rec::kHead};
+  rec::AxisSet kept = axes.of((*outputs.begin()).getDims()) - summed;
+  for (auto part : func.getOps<rec::InputOp>()) {
+    auto lists = [&](rec::Axis axis) {
+      return llvm::any_of(part.getDims().getAsRange<rec::DimAttr>(),
+                          [&](rec::DimAttr dim) { return dim.getAxis() == axes.name(axis); });
+    };
+    if (!llvm::all_of(summed.list(), lists) || !(axes.of(part.getDims()) - summed).within(kept))
+      return emitError(part.getLoc(), "a part of a total has B, the heads, and otherwise only axes "
+                                      "of the output");
+  }
+  return success();
+}
+
+/// Whether the op is an input or an output with an axis such as B/512.
+bool hasEntryForEachSpan(Operation *op) {
+  auto dims = op->getAttrOfType<ArrayAttr>("dims");
+  return dims && llvm::any_of(dims.getAsRange<rec::DimAttr>(), [](rec::DimAttr dim) {
+           return dim.getAxis() == kBatchAxis && dim.getBlock() != 0;
+         });
+}
+
+/// The function has the shape that kernels are emitted from.
+LogicalResult verifyBody(rec::FuncOp func) {
+  Operation *recurrence = rec::findRecurrence(func);
+  if (isa<rec::TotalOp>(recurrence))
+    return verifyTotal(func);
+  if (!func.getOps<rec::ConvAdjointOp>().empty() && !Work::of(func).parallel)
+    return emitError(func.getLoc(), "a stage with a rec.conv_adjoint takes spans in parallel");
+  for (Operation &op : *func.getBody())
+    if (Work::of(func).span == 0 && hasEntryForEachSpan(&op))
+      return emitError(op.getLoc(), "a tensor with an entry for each span needs work with a span");
+  if (!rec::isLoop(recurrence))
+    return success();
+  for (Value output : recurrence->getResults().drop_front(recurrence->getNumOperands()))
+    if (!output.hasOneUse() || !isa<rec::OutputOp>(*output.user_begin()))
+      return emitError(recurrence->getLoc(),
+                       "in a stage, each output of the loop goes straight to one rec.output");
+  return success();
+}
+
 /// The attributes of a stage's function agree with its body.
 LogicalResult verifyStageFunction(rec::FuncOp func) {
   Work work = Work::of(func);
@@ -120,7 +170,7 @@ LogicalResult verifyStageFunction(rec::FuncOp func) {
     return failure();
   if (static_cast<unsigned>(work.replayed) > rec::findRecurrence(func)->getNumOperands())
     return emitError(func.getLoc(), "this stage replays more states than it has");
-  return success();
+  return verifyBody(func);
 }
 
 LogicalResult verifySchedule(VariantOp variant, rec::FuncOp func) {

@@ -382,11 +382,11 @@ Operation *findRecurrence(FuncOp func) {
 LogicalResult BindingAttr::verify(function_ref<InFlightDiagnostic()> error, Type dtype, StringRef,
                                   int alignment, bool) {
   constexpr int kWidestAccess = 16;
-  if (!isa<BFloat16Type, Float16Type, Float32Type, Float64Type>(dtype) || alignment < 1 ||
-      kWidestAccess % alignment != 0)
-    return error()
-           << "a tensor holds bf16, f16, f32 or f64, and is aligned to a power of two up to "
-           << kWidestAccess;
+  if (!isa<BFloat16Type, Float16Type, Float32Type, Float64Type>(dtype) ||
+      std::cmp_less(alignment, dtype.getIntOrFloatBitWidth() / 8) || kWidestAccess % alignment != 0)
+    return error() << "a tensor holds bf16, f16, f32 or f64, and is aligned to a power of two from "
+                      "that size up to "
+                   << kWidestAccess;
   return success();
 }
 

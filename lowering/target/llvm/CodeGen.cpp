@@ -93,6 +93,8 @@ void compile(Job &job) {
   Module &module = *job.program->module;
   Triple triple(job.machine.triple);
   const Target *target = TargetRegistry::lookupTarget(triple, job.error);
+  if (target == nullptr)
+    return;
   TargetOptions options;
   options.AllowFPOpFusion = FPOpFusion::Fast;
   std::unique_ptr<TargetMachine> machine(target->createTargetMachine(

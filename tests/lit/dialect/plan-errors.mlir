@@ -257,3 +257,62 @@ plan.program whole {
     }
   }
 }
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      // expected-error @+1 {{each output of the loop goes straight to one rec.output}}
+      %y = rec.scan () { rec.yield %x }
+    }
+  }
+}
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    // expected-error @+1 {{a stage with a rec.total has one output}}
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, H, K] bound #K
+      %y = rec.total %x
+    }
+  }
+}
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      // expected-error @+1 {{otherwise only axes of the output}}
+      %x = rec.input "x" [B, H, K] bound #K
+      %y = rec.total %x
+      rec.output "y" [H] = %y bound #K
+    }
+  }
+}
+
+// -----
+
+// expected-error @+1 {{aligned to a power of two from that size up to 16}}
+#bad = #rec.binding<dtype = f32, unitAxis = "K", alignment = 2, mappable = false>
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      // expected-error @+1 {{a tensor with an entry for each span needs work with a span}}
+      %x = rec.input "x" [B/16, H, K] bound #K
+      %y = rec.scan () { rec.yield %x }
+      rec.output "y" [B, T, H, K] = %y bound #K
+    }
+  }
+}
