@@ -33,16 +33,16 @@ def test_each_level_is_read_back_unchanged(recurc, tmp_path, name, direction):
     assert resume("plan", "tile") == printed["tile"].read_text()
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_80", "vulkan"])
-def test_a_plan_compiles_on_its_own_target_only(recurc, tmp_path, target):
+@pytest.mark.parametrize("chip", ["cpu", "sm_80", "vulkan"])
+def test_a_plan_compiles_on_its_own_target_only(recurc, tmp_path, chip):
     path = tmp_path / "plan.mlir"
     recurc(
-        "compile", "gla", "--set=K=16", "--set=V=16", "--target", target, "--emit=plan", "-o", path
+        "compile", "gla", "--set=K=16", "--set=V=16", "--target", chip, "--emit=plan", "-o", path
     )
-    recurc("compile", path, "--target", target, "-o", tmp_path / "code")
+    recurc("compile", path, "--target", chip, "-o", tmp_path / "code")
     assert (tmp_path / "code").stat().st_size > 0
     refused = recurc("compile", path, "--target=sm_90a", "-o-", status=1)
-    assert f"was lowered for {target}" in refused.stderr
+    assert f"was lowered for {chip}" in refused.stderr
 
 
 #: Each edit replaces one match of a pattern by one of the texts.
@@ -54,17 +54,18 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
-def test_an_edited_plan_compiles_or_is_refused(recurc, tmp_path, target):
-    flags = ["gdn2", "--set=K=16", "--set=V=16", "--backward", "--target", target]
+@pytest.mark.parametrize("chip", ["vulkan", "sm_90a"])
+def test_an_edited_plan_compiles_or_is_refused(recurc, tmp_path, chip):
+    flags = ["gdn2", "--set=K=16", "--set=V=16", "--backward", "--target", chip]
     plan = recurc("compile", *flags, "--emit=plan", "-o-").stdout
     draw, path = random.Random(0), tmp_path / "edited.mlir"
-    for _ in range(60):
+    for _ in range(100):
         pattern, texts = draw.choice(EDITS)
         start, end = draw.choice(list(re.finditer(pattern, plan))).span()
         path.write_text(plan[:start] + draw.choice(texts) + plan[end:])
-        level = [] if target == "cpu" else ["--emit=tile"]
-        command = [BUILD / "bin/recurc", "compile", path, "--target", target, *level, "-o-"]
+        command = [BUILD / "bin/recurc", "compile", path, "--target", chip, "--emit=tile", "-o-"]
         result = subprocess.run(command, capture_output=True)
         is_refused = result.returncode == 1 and b"error" in result.stderr
-        assert result.returncode == 0 or is_refused, plan[start - 80 : end + 80]
+        assert result.returncode == 0 or is_refused, plan[start - 80 : end + 80] + str(
+            result.stderr
+        )

@@ -157,6 +157,11 @@ LogicalResult verifyBody(rec::FuncOp func) {
     if (!output.hasOneUse() || !isa<rec::OutputOp>(*output.user_begin()))
       return emitError(recurrence->getLoc(),
                        "in a stage, each output of the loop goes straight to one rec.output");
+  rec::AxisAnalysis axes(func);
+  for (Operation &op : *func.getBody())
+    if (&op != recurrence && !isa<rec::InputOp>(op) && op.getNumResults() == 1 &&
+        axes.of(op.getResult(0)).has(rec::kTime))
+      return emitError(op.getLoc(), "in a stage, an op with the axis T belongs in the loop");
   return success();
 }
 
@@ -168,6 +173,9 @@ LogicalResult verifyStageFunction(rec::FuncOp func) {
   if (ChunkingAttr chunking = chunkingOf(func);
       chunking && chunking.getRows() && failed(requireFeature(func, chunking.getRows())))
     return failure();
+  if (ChunkingAttr chunking = chunkingOf(func);
+      chunking && chunking.getRows() && work.rows && chunking.getRows() != work.rows)
+    return emitError(func.getLoc(), "this stage's chunking and its work name different rows");
   if (static_cast<unsigned>(work.replayed) > rec::findRecurrence(func)->getNumOperands())
     return emitError(func.getLoc(), "this stage replays more states than it has");
   return verifyBody(func);

@@ -214,6 +214,9 @@ std::optional<Obstacle> ChunkProblem::checkDecisions(FuncOp func, const Target &
   AxisSet sides = sidesOf(cast<chunk::LoopOp>(findRecurrence(func)), axes);
   if (!chunking || !chunking.getRows() || !sides.has(axes.axis(chunking.getRows())))
     return Obstacle{func.getLoc(), "this chunk loop has no chunking along an axis of its states"};
+  for (auto pair : cast<chunk::LoopOp>(findRecurrence(func)).getOps<chunk::PairOp>())
+    if (pair.getAxisAttr() == chunking.getRows())
+      return Obstacle{pair.getLoc(), "this sums along the rows; chunk along the other axis"};
   return std::nullopt;
 }
 

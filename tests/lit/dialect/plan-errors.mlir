@@ -316,3 +316,18 @@ plan.program whole {
     }
   }
 }
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    rec.func @f heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      // expected-error @+1 {{an op with the axis T belongs in the loop}}
+      %size = math.absf %x : f32
+      %y = rec.scan () { rec.yield %size }
+      rec.output "y" [B, T, H, K] = %y bound #K
+    }
+  }
+}
