@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 import subprocess
 
@@ -74,16 +75,23 @@ def test_gradients_match_the_token_loop(compiled, gpu, case):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("gpu", ["sm_90a"])
-def test_gradients_are_fast_and_repeat_their_bits(compiled, gpu):
+def test_gradients_repeat_their_bits_on_any_grid(compiled, gpu):
     kernel = compiled(GRADIENT_KERNEL, require(gpu))
     inputs = gated_delta_chunks.random_inputs(**LARGE)
-    with Gpu() as device:
-        arguments, outputs = gated_delta_chunks.upload(device, inputs)
-        ms = device.median_ms(device.bind(kernel, device.processors(), arguments))
-        got = {name: device.download(x) for name, x in outputs.items()}
-    print(f"{ms:.3f} ms")
+    got = run_gradients(kernel, inputs, blocks=132)
     for name, again in run_gradients(kernel, inputs, blocks=101).items():
         assert np.isfinite(again).all() and again.tobytes() == got[name].tobytes(), name
+
+
+@pytest.mark.hardware
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
+@pytest.mark.parametrize("gpu", ["sm_90a"])
+def test_gradients_are_fast(compiled, gpu):
+    kernel = compiled(GRADIENT_KERNEL, require(gpu))
+    with Gpu() as device:
+        arguments, _ = gated_delta_chunks.upload(device, gated_delta_chunks.random_inputs(**LARGE))
+        ms = device.median_ms(device.bind(kernel, device.processors(), arguments))
+    print(f"{ms:.3f} ms")
     assert ms <= MOST_MS
 
 
