@@ -11,6 +11,7 @@ using namespace mlir;
 namespace recurc::plan {
 namespace {
 
+using rec::isListOfNames;
 using Emit = function_ref<InFlightDiagnostic()>;
 
 constexpr int kMostThreads = 1024, kWarpSize = 32, kMostSpanTokens = 1 << 20;
@@ -26,10 +27,6 @@ template <class... Kinds>
 bool holdsOnly(DictionaryAttr dictionary) {
   return !dictionary ||
          llvm::all_of(dictionary, [](NamedAttribute x) { return isa<Kinds...>(x.getValue()); });
-}
-
-bool isListOfNames(Attribute list) {
-  return isa<ArrayAttr>(list) && llvm::all_of(cast<ArrayAttr>(list), llvm::IsaPred<StringAttr>);
 }
 
 bool holdsIndexTypes(DictionaryAttr indices) {
@@ -88,8 +85,9 @@ LogicalResult verifyTensors(rec::FuncOp func, StageOp stage, StageOp next, bool 
   return success();
 }
 
-/// Adds to `written` the buffers that the block's stages write.
-LogicalResult verifyOrder(Block *body, DenseSet<Value> &written) {
+/// Each stage reads only the buffers that an earlier one has written.
+LogicalResult verifyOrder(Block *body) {
+  DenseSet<Value> written;
   for (auto stage : body->getOps<StageOp>()) {
     for (Value buffer : stage.getReads())
       if (!written.contains(buffer))
@@ -133,23 +131,16 @@ LogicalResult verifyTotal(rec::FuncOp func) {
   return success();
 }
 
-/// Whether the op is an input or an output with an axis such as B/512.
-bool hasEntryForEachSpan(Operation *op) {
-  auto dims = op->getAttrOfType<ArrayAttr>("dims");
-  return dims && llvm::any_of(dims.getAsRange<rec::DimAttr>(), [](rec::DimAttr dim) {
-           return dim.getAxis() == kBatchAxis && dim.getBlock() != 0;
-         });
-}
-
 /// The function has the shape that kernels are emitted from.
-LogicalResult verifyBody(rec::FuncOp func) {
+LogicalResult verifyBody(rec::FuncOp func, const Work &work) {
   Operation *recurrence = rec::findRecurrence(func);
   if (isa<rec::TotalOp>(recurrence))
     return verifyTotal(func);
-  if (!func.getOps<rec::ConvAdjointOp>().empty() && !Work::of(func).parallel)
+  if (!func.getOps<rec::ConvAdjointOp>().empty() && !work.parallel)
     return emitError(func.getLoc(), "a stage with a rec.conv_adjoint takes spans in parallel");
   for (Operation &op : *func.getBody())
-    if (Work::of(func).span == 0 && hasEntryForEachSpan(&op))
+    if (auto dims = op.getAttrOfType<ArrayAttr>("dims");
+        work.span == 0 && dims && rec::isPerSpan(dims))
       return emitError(op.getLoc(), "a tensor with an entry for each span needs work with a span");
   if (!rec::isLoop(recurrence))
     return success();
@@ -170,15 +161,15 @@ LogicalResult verifyStageFunction(rec::FuncOp func) {
   Work work = Work::of(func);
   if (work.rows && failed(requireFeature(func, work.rows)))
     return failure();
-  if (ChunkingAttr chunking = chunkingOf(func);
-      chunking && chunking.getRows() && failed(requireFeature(func, chunking.getRows())))
+  ChunkingAttr chunking = chunkingOf(func);
+  StringAttr rows = chunking ? chunking.getRows() : nullptr;
+  if (rows && failed(requireFeature(func, rows)))
     return failure();
-  if (ChunkingAttr chunking = chunkingOf(func);
-      chunking && chunking.getRows() && work.rows && chunking.getRows() != work.rows)
+  if (rows && work.rows && rows != work.rows)
     return emitError(func.getLoc(), "this stage's chunking and its work name different rows");
   if (static_cast<unsigned>(work.replayed) > rec::findRecurrence(func)->getNumOperands())
     return emitError(func.getLoc(), "this stage replays more states than it has");
-  return verifyBody(func);
+  return verifyBody(func, work);
 }
 
 LogicalResult verifySchedule(VariantOp variant, rec::FuncOp func) {
@@ -331,8 +322,7 @@ LogicalResult ProgramOp::verifyRegions() {
   // What a recurrence writes is not known until it has been cut into stages.
   if (!getOps<RecurrenceOp>().empty())
     return success();
-  DenseSet<Value> written;
-  return verifyOrder(getBody(), written);
+  return verifyOrder(getBody());
 }
 
 LogicalResult RecurrenceOp::verifyRegions() {

@@ -43,6 +43,10 @@ namespace recurc::rec {
 /// Whether `op` is one of the `arith` and `math` ops that a spec may use.
 bool isElementwise(mlir::Operation *op);
 
+bool isListOfNames(mlir::Attribute list);
+/// Whether a tensor with these dims has an entry for each span of tokens, as in [B/512, H, K].
+bool isPerSpan(mlir::ArrayAttr dims);
+
 /// Marks a function as a stage even outside a plan. The plan dialect defines its value.
 inline constexpr llvm::StringLiteral kWorkAttribute = "plan.work";
 

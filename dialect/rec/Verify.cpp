@@ -352,11 +352,8 @@ LogicalResult verifyLoopShape(Operation *loop) {
     return emitError(loop->getLoc(), "a loop must end with rec.yield");
   size_t states = loop->getNumOperands();
   auto stateAxes = loop->getAttrOfType<ArrayAttr>("stateAxes");
-  auto isNameList = [](Attribute list) {
-    return isa<ArrayAttr>(list) && llvm::all_of(cast<ArrayAttr>(list), llvm::IsaPred<StringAttr>);
-  };
   if (body.getNumArguments() != states || stateAxes.size() != states ||
-      !llvm::all_of(stateAxes, isNameList))
+      !llvm::all_of(stateAxes, isListOfNames))
     return emitError(loop->getLoc(), "each state needs a name, its axes and an initial value");
   Operation &yield = body.back();
   if (yield.getNumOperands() < states || yield.getNumOperands() != loop->getNumResults())
@@ -372,6 +369,16 @@ bool isElementwise(Operation *op) {
              math::Log2Op, math::Log1pOp, math::TanhOp, math::SqrtOp, math::RsqrtOp, math::AbsFOp,
              math::SinOp, math::CosOp, math::ErfOp, math::FloorOp, math::CeilOp, math::PowFOp,
              math::FmaOp, math::CopySignOp>(op);
+}
+
+bool isListOfNames(Attribute list) {
+  return isa<ArrayAttr>(list) && llvm::all_of(cast<ArrayAttr>(list), llvm::IsaPred<StringAttr>);
+}
+
+bool isPerSpan(ArrayAttr dims) {
+  return llvm::any_of(dims.getAsRange<DimAttr>(), [](DimAttr dim) {
+    return dim.getAxis() == kBatchAxis && dim.getBlock() != 0;
+  });
 }
 
 Operation *findRecurrence(FuncOp func) {

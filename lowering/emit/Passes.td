@@ -7,7 +7,7 @@ def TileFromStages : Pass<"tile-from-stages", "::mlir::ModuleOp"> {
   let summary = "Emit each variant's kernel as tiles";
   let description = [{
     Adds a `gpu.func` for each variant, as its schedule says, and replaces the variant's function by a
-    `plan.kernel` that lists the arguments and the grid. It makes no choices of its own.
+    `plan.kernel` that lists the arguments and the grid.
   }];
   let dependentDialects = ["::mlir::gpu::GPUDialect", "::mlir::LLVM::LLVMDialect",
                            "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect",

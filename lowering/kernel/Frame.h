@@ -8,12 +8,9 @@
 #include "dialect/rec/Axes.h"
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Code.h"
+#include "lowering/support/Types.h"
 
 namespace recurc {
-
-inline constexpr int kF32Bytes = 4;
-/// The most that a GPU thread loads or stores in one instruction.
-inline constexpr int kWidestAccessBytes = 16;
 
 /// The tokens of one sequence or work item. Each field is an i32 unless it says otherwise.
 struct Sequence {

@@ -258,11 +258,10 @@ Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
 
   // If the last axis is a feature, every other stride is a multiple of its size, which is known
   // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
-  constexpr int kWidestAccess = 16; // bytes, in a 128-bit load or store
   bool endsInFeature = shape.back().size.empty();
   int64_t alignment = bytesOf(type);
   if (endsInFeature)
-    alignment = std::gcd(kWidestAccess, bytesOf(type) * shape.back().divisor);
+    alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
   return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
           BindingAttr::get(b.getContext(), type, dims.back().getAxis(), static_cast<int>(alignment),
                            /*mappable=*/endsInFeature)};

@@ -3,6 +3,7 @@
 #include "lowering/schedule/Passes.h"
 #include "lowering/schedule/Variants.h"
 #include "lowering/support/Forms.h"
+#include "lowering/support/Types.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -29,10 +30,9 @@ LogicalResult separatePreparation(FuncOp func) {
   SmallVector<plan::StageOp> stages = numberedStages(func->getParentOfType<ModuleOp>());
   std::string name = (kImagesPrefix + Twine(llvm::find(stages, scan) - stages.begin() + 1)).str();
   OpBuilder b(scan);
-  constexpr int kWordBytes = 4;
   Value images = createBuffer(
       b, scan.getLoc(), name, b.getF32Type(), {"span", "head", "word"},
-      {{kSpanCount, problem.chunk}, {func.getHeadAxis().str()}, {"", imageBytes / kWordBytes}});
+      {{kSpanCount, problem.chunk}, {func.getHeadAxis().str()}, {"", imageBytes / kF32Bytes}});
   auto prepare = plan::StageOp::create(b, scan.getLoc(), "the chunks of the next kernel",
                                        /*chunked=*/true, scan.getReads(), images);
   prepare.getRegion().emplaceBlock();

@@ -76,7 +76,6 @@ public:
 private:
   /// A buffer with an entry for each segment, whose last axis is contiguous.
   void declare(const std::string &name, ArrayRef<StringRef> features) {
-    constexpr int kWidestAccess = 16; // bytes, in a 128-bit load or store
     AxisAnalysis axes(func);
     std::vector<std::string> names{kWholeCount, kBatchAxis, func.getHeadAxis().str()};
     std::vector<Count> shape{{kWholeCount}, {kSegmentCount}, {func.getHeadAxis().str()}};
@@ -88,7 +87,7 @@ private:
       shape.push_back({"", axes.size(axes.axis(axis))});
     }
     auto alignment =
-        static_cast<int>(std::gcd(kWidestAccess, bytesOf(elementType) * shape.back().divisor));
+        static_cast<int>(std::gcd(kWidestAccessBytes, bytesOf(elementType) * shape.back().divisor));
     bindings[name] =
         BindingAttr::get(context, elementType, names.back(), alignment, /*mappable=*/false);
     createBuffer(atEnd, func.getLoc(), name, elementType, names, shape);

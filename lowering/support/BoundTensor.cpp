@@ -26,7 +26,7 @@ rec::Pick BoundTensor::token() const {
   return dim(kTimeAxis) ? dim(kTimeAxis).getPick() : rec::Pick();
 }
 
-bool BoundTensor::isPerSpan() const { return dim(kBatchAxis) && dim(kBatchAxis).getBlock() != 0; }
+bool BoundTensor::isPerSpan() const { return rec::isPerSpan(dims); }
 
 rec::InputOp Port::createInput(OpBuilder &b, Location location) const {
   return rec::InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,

@@ -6,6 +6,10 @@
 
 namespace recurc {
 
+inline constexpr int kF32Bytes = 4;
+/// The most that a GPU thread loads or stores in one instruction.
+inline constexpr int kWidestAccessBytes = 16;
+
 inline mlir::Type typeOf(DType type, mlir::MLIRContext *context) {
   mlir::Builder b(context);
   // In the order of DType's enumerators.

@@ -10,10 +10,8 @@ using namespace mlir;
 namespace recurc::distribute {
 namespace {
 
-constexpr int kWidestAccess = 16;
-
 int widestRun(BufferType buffer) {
-  return std::gcd(kWidestAccess / buffer.elementBytes(), buffer.getPitch());
+  return std::gcd(kWidestAccessBytes / buffer.elementBytes(), buffer.getPitch());
 }
 
 } // namespace
