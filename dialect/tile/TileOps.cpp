@@ -103,6 +103,13 @@ void AllocOp::build(OpBuilder &b, OperationState &state, BufferType type, String
   properties.slots = b.getI64IntegerAttr(slots);
 }
 
+int ReduceOp::scratchBytes() {
+  LayoutAttr layout = layoutOf(getInput());
+  if (!layout || !layout.spansWarps(getAxisAttr()) || getKind() == Combiner::Any)
+    return 0;
+  return static_cast<int>(getWords() * sizeof(float)) << layout.getThreads().size();
+}
+
 void ProductOp::getEffects(Effects &effects) { addReadsOfBuffers(*this, effects); }
 
 void MmaOp::getEffects(Effects &effects) { addReadsOfBuffers(*this, effects); }

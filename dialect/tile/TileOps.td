@@ -131,14 +131,18 @@ def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
 
     The result's layout is the input's without the axis, or else its scattered form, in which lanes
     share the totals out instead of each getting them all. Where a layout spreads the axis over
-    warps, the whole block takes part, and `scratch` is the offset of `words` words of shared memory
-    for each of its threads. A tile that has no layout yet needs neither attribute.
+    warps, the whole block takes part, and each thread passes `words` values at a time through shared
+    memory, between barriers of the op's own. `tile-allocate` writes that memory's offset, `scratch`.
   }];
   let arguments = (ins Tile_Combiner:$kind, Tile_F32:$input, StrAttr:$axis,
-                       DefaultValuedAttr<I32Attr, "0">:$scratch,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$scratch,
                        DefaultValuedAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$words);
   let results = (outs Tile_F32:$result);
   let assemblyFormat = "$kind $input `along` $axis attr-dict `:` type($input) `to` type($result)";
+  let extraClassDeclaration = [{
+    /// The shared memory that it needs: none, unless its layout spreads the axis over warps.
+    int scratchBytes();
+  }];
 }
 
 //===--- Matrices ---===//
@@ -252,6 +256,9 @@ def Tile_AllocOp : Tile_Op<"alloc", "A buffer in shared memory"> {
     while others still use the last. With explicit roles the alloc stands before them, and
     `tile.slot` picks a slot.
 
+    `disjoint_stores` promises that between any two stores to one element, the kernel loads that
+    element. Stores to the buffer then need no barrier between them, whatever their layouts.
+
     ```mlir
     %k = tile.alloc {ring = "chunk", slots = 2} : !tile.buffer<bf16, "T" 64, "K" 128>
     ```
@@ -259,7 +266,8 @@ def Tile_AllocOp : Tile_Op<"alloc", "A buffer in shared memory"> {
   let arguments = (ins OptionalAttr<StrAttr>:$ring,
                        DefaultValuedOptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$slots,
                        OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$offset,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$slot_bytes);
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$slot_bytes,
+                       UnitAttr:$disjoint_stores);
   let results = (outs Res<Tile_BufferType, "", [MemAlloc]>:$result);
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "BufferType":$type, CArg<"::llvm::StringRef", "{}">:$ring,
@@ -286,22 +294,21 @@ def Tile_AliasOp : Tile_Op<"alias", "The same buffer under other names for its a
   let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer)) `to` qualified(type($result))";
 }
 
-def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in shared memory", [Pure]> {
+def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in another", [Pure]> {
   let description = [{
-    With `pointer`, it lies in device memory instead, and is not swizzled. Passes cannot know what a
-    view overlaps, so its author orders the accesses to it.
+    The offset is a multiple of the size of the result's accesses, or of its alignment if it is
+    swizzled. Passes take an access to a view as one by any thread to any part of `base`.
+
+    If `base` is a pointer, the view lies in device memory and is not swizzled. No pass orders the
+    accesses to that.
 
     ```mlir
-    %k = tile.view %offset : !tile.buffer<bf16, "T" 16, "K" 128>
+    %row = tile.view %rows[%offset] : !tile.buffer<f32, "T" 32, "K" 64 pitch 64> to !tile.buffer<f32, "" 1, "K" 64>
     ```
   }];
-  let arguments = (ins I32:$offset, Optional<LLVM_AnyPointer>:$pointer);
+  let arguments = (ins AnyTypeOf<[Tile_BufferType, LLVM_AnyPointer]>:$base, I32:$offset);
   let results = (outs Tile_BufferType:$result);
-  let builders = [OpBuilder<(ins "::mlir::Type":$type, "::mlir::Value":$offset),
-                            [{ build($_builder, $_state, type, offset, ::mlir::Value()); }]>];
-  let assemblyFormat = [{
-    $offset (`in` $pointer^ `:` type($pointer))? attr-dict `:` qualified(type($result))
-  }];
+  let assemblyFormat = "$base `[` $offset `]` attr-dict `:` type($base) `to` qualified(type($result))";
 }
 
 def Tile_LoadOp : Tile_Op<"load", "Reads a tile from a buffer"> {
@@ -392,18 +399,20 @@ def Tile_PrefetchOp : Tile_Op<"prefetch", "Hints that a tile will soon be read">
 
 def Tile_RequestOp : Tile_Op<"request", "Each thread starts to copy its part of a tile"> {
   let description = [{
-    It is a `tile.read` in three steps, by `cp.async`. The copy takes the bytes of every thread's
-    part, from `offset` in shared memory. Each run of elements has at least four bytes.
+    It is a `tile.read` in three steps, by `cp.async`. Each run of elements has at least four bytes.
+    The buffer has room for every thread's part, and no other op may access it. A thread receives
+    only what it has requested itself, so no barrier is needed.
 
     ```mlir
-    tile.request #layout of %window at %offset : !tile.window<f32>
+    tile.request #layout of %window into %buffer : !tile.window<f32> to !words
     tile.collect
-    %x = tile.receive %window at %offset : !tile.window<f32> to tensor<128xf32, #layout>
+    %x = tile.receive %window from %buffer : !tile.window<f32>, !words to tensor<128xf32, #layout>
     ```
   }];
-  let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout, I32:$offset);
+  let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout, Tile_BufferType:$buffer);
   let assemblyFormat = [{
-    qualified($layout) `of` $window `at` $offset attr-dict `:` qualified(type($window))
+    qualified($layout) `of` $window `into` $buffer attr-dict `:` qualified(type($window)) `to`
+    qualified(type($buffer))
   }];
 }
 
@@ -413,10 +422,11 @@ def Tile_CollectOp : Tile_MarkerOp<"collect", "Each thread waits for all that it
 
 def Tile_ReceiveOp : Tile_Op<"receive", "Reads a tile that was requested from such a window"> {
   let description = [{ See `tile.request` for an example. }];
-  let arguments = (ins Tile_WindowType:$window, I32:$offset);
+  let arguments = (ins Tile_WindowType:$window, Tile_BufferType:$buffer);
   let results = (outs Tile_LaidOutF32:$result);
   let assemblyFormat = [{
-    $window `at` $offset attr-dict `:` qualified(type($window)) `to` type($result)
+    $window `from` $buffer attr-dict `:` qualified(type($window)) `,` qualified(type($buffer)) `to`
+    type($result)
   }];
 }
 

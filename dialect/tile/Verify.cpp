@@ -91,6 +91,16 @@ LogicalResult verifyWindowed(Operation *op, Value window, Type tile = {}) {
   return success();
 }
 
+LogicalResult verifyRequest(Operation *op, TypedValue<WindowType> window, LayoutAttr layout,
+                            BufferType buffer) {
+  int64_t elements = int64_t{layout.registerCount()} << layout.getThreads().size();
+  if (buffer.getElementType() != window.getType().getElementType() || buffer.getRows() != 1 ||
+      buffer.getColumns() < elements)
+    return op->emitOpError("needs a buffer of one row, with ")
+           << elements << " elements of the window's type";
+  return verifyWindowed(op, window);
+}
+
 LogicalResult verifyBox(Operation *op, BufferType buffer, int rows, size_t coordinates) {
   if (coordinates < 1 || coordinates > kMostMapAxes)
     return op->emitOpError("needs 1 to 5 coordinates");
@@ -406,8 +416,19 @@ LogicalResult AliasOp::verify() {
 }
 
 LogicalResult ViewOp::verify() {
-  if (getPointer() && getType().isSwizzled())
-    return emitOpError("in device memory needs a buffer with a pitch");
+  auto base = dyn_cast<BufferType>(getBase().getType());
+  if (!base) {
+    if (getType().isSwizzled())
+      return emitOpError("in device memory needs a buffer with a pitch");
+    return success();
+  }
+  if (base.isSwizzled() || getBase().getDefiningOp<ViewOp>())
+    return emitOpError("cannot take a part of a swizzled buffer, or of another view");
+  int64_t start = getConstantIntValue(getOffset()).value_or(0);
+  if (start < 0 || start + getType().bytes() > base.bytes())
+    return emitOpError("reaches outside its base, which has ") << base.bytes() << " bytes";
+  if (getType().isSwizzled() && start % getType().alignment() != 0)
+    return emitOpError("must be aligned to ") << getType().alignment() << " bytes";
   return success();
 }
 
@@ -441,9 +462,13 @@ LogicalResult WriteOp::verify() { return verifyWindowed(*this, getWindow(), getT
 
 LogicalResult PrefetchOp::verify() { return verifyWindowed(*this, getWindow()); }
 
-LogicalResult RequestOp::verify() { return verifyWindowed(*this, getWindow()); }
+LogicalResult RequestOp::verify() {
+  return verifyRequest(*this, getWindow(), getLayout(), getBuffer().getType());
+}
 
-LogicalResult ReceiveOp::verify() { return verifyWindowed(*this, getWindow()); }
+LogicalResult ReceiveOp::verify() {
+  return verifyRequest(*this, getWindow(), layoutOf(getType()), getBuffer().getType());
+}
 
 LogicalResult FetchOp::verify() {
   if (getWindow().getType().getElementType() != getBuffer().getType().getElementType())

@@ -95,7 +95,7 @@ private:
         b.make<tile::SplatOp>(layout.tileOf(b.getF32Type()), b.select(condition, b.f32(1), zero));
     Value count =
         b.make<tile::ReduceOp>(layout.without(axis).tileOf(b.getF32Type()), tile::Combiner::Sum,
-                               votes, axis.getValue(), /*scratch=*/0, /*words=*/1);
+                               votes, axis.getValue(), /*scratch=*/nullptr, /*words=*/1);
     return b.make<arith::CmpFOp>(arith::CmpFPredicate::OGT, b.make<tile::ScalarOp>(count), zero);
   }
 
@@ -299,8 +299,6 @@ LogicalResult emitIndexCheck(plan::VariantOp variant, const Target &target) {
   KernelBuilder kernel(variant, "recurc_index_check", kThreads, target);
   Kernel &made = kernel.frame.kernel;
   made.grid = {{kCheckBlocks}};
-  // A word for each thread's vote.
-  made.sharedBytes = int64_t{kThreads} * sizeof(float);
   made.waitsToWrite = target.has(kEarlyStart);
   IndexCheck(kernel, results).run();
   return kernel.finish();

@@ -114,6 +114,13 @@ Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
                                 /*width=*/kWidestAccessBytes / kF32Bytes, /*ragged=*/false);
 }
 
+tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots) {
+  OpBuilder::InsertionGuard guard(b);
+  Block &entry = function.getBody().front();
+  b.setInsertionPoint(&entry, llvm::find_if_not(entry, llvm::IsaPred<tile::AllocOp>));
+  return tile::AllocOp::create(b, type, ring, slots);
+}
+
 void KernelBuilder::fail(const Twine &reason) {
   if (!hasFailed)
     emitError(variant.getLoc(), reason);
@@ -122,8 +129,6 @@ void KernelBuilder::fail(const Twine &reason) {
 
 LogicalResult KernelBuilder::finish() {
   Kernel &made = frame.kernel;
-  if (made.sharedBytes != 0)
-    function->setAttr(tile::kSharedBytesAttribute, b.getI64IntegerAttr(made.sharedBytes));
   // From sm_90 a kernel may start before the one ahead of it ends. The index check then waits
   // before its first store, and a decode before its first access. Any other kernel lists what it
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.

@@ -46,6 +46,9 @@ public:
   /// bytes.
   Value wordWindow(Value pointer, Value offset, Value size);
 
+  /// A buffer in shared memory that lasts for the whole kernel. `tile-allocate` places it.
+  tile::AllocOp allocate(BufferType type, llvm::StringRef ring = {}, int slots = 1);
+
   /// Makes the block take one slab of its sequence, as Kernel::savedBytes describes. Only its first
   /// `threads` threads hold states that must be saved.
   void stagger(int threads);

@@ -109,8 +109,8 @@ Value TileEmitter::summand(Value value, LayoutAttr layout, Axis axis) {
 
 Value TileEmitter::reduce(tile::Combiner kind, Value tile, Axis axis) {
   LayoutAttr result = tile::layoutOf(tile).without(kernel.nameOf(axis));
-  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis), 0,
-                                scratchWords);
+  return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), kind, tile, axes.name(axis),
+                                /*scratch=*/nullptr, scratchWords);
 }
 
 LayoutAttr TileEmitter::summingLayout(LayoutAttr layout) {
@@ -135,7 +135,7 @@ Value TileEmitter::addOwnTokens(Value sum, Value tile) {
 Value TileEmitter::scatteredSum(Value tile, Axis axis) {
   LayoutAttr result = tile::layoutOf(tile).scattered(kernel.nameOf(axis));
   return b.make<tile::ReduceOp>(result.tileOf(b.getF32Type()), tile::Combiner::Sum, tile,
-                                axes.name(axis), 0, scratchWords);
+                                axes.name(axis), /*scratch=*/nullptr, scratchWords);
 }
 
 Value TileEmitter::termsOf(rec::ContractOp sum, LayoutAttr layout) {

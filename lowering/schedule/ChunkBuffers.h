@@ -40,7 +40,7 @@ public:
   [[nodiscard]] int ringKernelBytes(const ChunkSchedule &schedule) const;
   /// That of a scan whose chunks an earlier kernel has prepared.
   [[nodiscard]] int scanKernelBytes(const ChunkSchedule &schedule) const;
-  /// The part of that, at its start, which holds the copy of a chunk's image.
+  /// The part of that which holds the copy of a chunk's image.
   [[nodiscard]] int copiedImageBytes(const ChunkSchedule &schedule) const;
 
   //===--- What passes between roles ---===//

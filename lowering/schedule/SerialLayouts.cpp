@@ -12,6 +12,8 @@ namespace {
 
 /// The f32 elements in the widest access to shared memory, of 16 bytes.
 constexpr int kVectorWords = 4;
+/// A decode has one token, so nothing hides its barriers, and it exchanges several values at once.
+constexpr int kDecodeScratchWords = 4;
 
 } // namespace
 
@@ -74,6 +76,21 @@ int SerialSchedule::partsOf(Value value) const {
 int SerialSchedule::bufferBytes(Value value) const {
   int elements = partsOf(value) * group * pitch(axes.of(value));
   return static_cast<int>(llvm::alignTo(elements, kVectorWords) * sizeof(float));
+}
+
+int SerialSchedule::scratchWords(const Target &target) const {
+  return peelsFirstToken(target) ? kDecodeScratchWords : 1;
+}
+
+int SerialSchedule::sharedBytes(const Target &target) const {
+  int words = scratchWords(target) * threads();
+  if (applied)
+    words += static_cast<int>(
+        llvm::alignTo(extent(axes.axis(applied.getAlong())) * dividedExtent(), kVectorWords));
+  int bytes = words * static_cast<int>(sizeof(float));
+  for (Value value : llvm::concat<const Value>(passedIn, passedOut))
+    bytes += bufferBytes(value);
+  return bytes;
 }
 
 //===--- Layouts ---===//

@@ -14,6 +14,8 @@
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Types.h"
 
+#include "llvm/Support/FormatVariadic.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -33,6 +35,8 @@ constexpr int kCacheLineLaneBits = 3;
 constexpr int kVectorBytes = 16, kVectorElements = 8;
 /// The least that `cp.async` copies.
 constexpr int kLeastCopyBytes = 4;
+/// A decode loads all of a token's inputs at once. Larger blocks have too few registers for that.
+constexpr int kMostDecodeThreads = 512;
 
 //===--- Registers, as elements of the largest tile in one thread ---===//
 
@@ -274,7 +278,7 @@ void SerialSchedule::classifyValues() {
 }
 
 /// Finds the longest group whose buffers and tiles fit, and its layout. False if none does.
-bool SerialSchedule::fitGroup(int sharedBytes) {
+bool SerialSchedule::fitGroup(const Target &target) {
   int widest = 1;
   for (Axis axis : order)
     widest = std::max(widest, extent(axis));
@@ -298,12 +302,9 @@ bool SerialSchedule::fitGroup(int sharedBytes) {
       group = std::min(group, work.span);
     // With more threads than tokens, the rest lie along the inner axis.
     innerBits = std::max(wantedInnerBits, std::min(threadBits - tokenBits(), kLaneBits));
-    // Sums across warps take a word for each thread.
-    int bytes = static_cast<int>(sizeof(float)) * threads();
-    for (Value value : llvm::concat<const Value>(passedIn, passedOut))
-      bytes += bufferBytes(value);
     groupElements = llvm::divideCeilSigned(int64_t{group} * widest, threads());
-    if (bytes <= std::min(sharedBytes, kUsualSharedBytes) && groupElements <= kGroupRegisters)
+    if (sharedBytes(target) <= std::min(target.sharedBytes, kUsualSharedBytes) &&
+        groupElements <= kGroupRegisters)
       return true;
     if (work.replayed != 0)
       break;
@@ -339,7 +340,7 @@ SerialSchedule SerialSchedule::choose(FuncOp func, const Target &target) {
   if (SerialSchedule grouped(func); !grouped.applied && !grouped.isForDecode) {
     grouped.classifyValues();
     grouped.spreadOverThreads(func, target);
-    if (grouped.fitGroup(target.sharedBytes))
+    if (grouped.fitGroup(target))
       return grouped;
   }
   SerialSchedule plain(func);
@@ -396,6 +397,11 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
   return result.registers <= kMostRegisters ? std::optional(result) : std::nullopt;
 }
 
+bool SerialSchedule::peelsFirstToken(const Target &target) const {
+  return isForDecode && !target.vulkan && work.span == 0 && !work.reverse && !applied &&
+         threads() <= kMostDecodeThreads;
+}
+
 int SerialSchedule::blocksPerSm() const {
   if (threadBits != kUsualThreadBits)
     return 1;
@@ -438,6 +444,11 @@ std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &targ
   if (schedule.registers > kMostRegisters)
     return Obstacle{schedule.scan.getLoc(), "one head's values are too large for a block's "
                                             "registers; use smaller feature sizes, or the CPU"};
+  if (schedule.sharedBytes(target) > target.sharedBytes)
+    return Obstacle{schedule.scan.getLoc(),
+                    llvm::formatv("one head's values need {0} bytes of shared memory, and a block "
+                                  "has {1}; use smaller feature sizes, or the CPU",
+                                  schedule.sharedBytes(target), target.sharedBytes)};
 
   VariantFields fields{.schedule = schedule.toAttribute(), .blocksPerSm = schedule.blocksPerSm()};
   fields.notes.push_back("one token at a time, for " + std::to_string(schedule.strip) + " of " +

@@ -50,7 +50,12 @@ struct SerialSchedule {
   [[nodiscard]] int partsOf(mlir::Value value) const;
   [[nodiscard]] int tokenBits() const { return static_cast<int>(llvm::Log2_32(group)); }
   [[nodiscard]] int threads() const { return 1 << threadBits; }
-  [[nodiscard]] int bufferBytes(mlir::Value value) const;
+  /// Whether the first token is taken before the loop, with all its inputs loaded at once.
+  [[nodiscard]] bool peelsFirstToken(const Target &target) const;
+  /// How many values of each thread a sum across warps exchanges between two barriers.
+  [[nodiscard]] int scratchWords(const Target &target) const;
+  /// The most shared memory that the kernel needs, before it reads any input ahead.
+  [[nodiscard]] int sharedBytes(const Target &target) const;
   /// The occupancy to compile for. It becomes the kernel's launch bound, and so caps its registers.
   [[nodiscard]] int blocksPerSm() const;
   /// The shared memory that a block may then use, including its buffers for reading ahead.
@@ -124,13 +129,14 @@ private:
   [[nodiscard]] rec::AxisSet largestTile(const Shapes &shapes) const;
   void spreadOverThreads(rec::FuncOp func, const Target &target);
   void alignLanesWithState(rec::FuncOp func);
+  [[nodiscard]] int bufferBytes(mlir::Value value) const;
   [[nodiscard]] mlir::StringAttr nameOf(rec::Axis axis) const;
   [[nodiscard]] tile::LayoutAttr layOutGroup(rec::AxisSet has, int rowBits, bool byTokens) const;
   /// Whether the op that computes the value involves more than one axis beside T. Such an op has no
   /// place in a group's layout.
   bool isWide(mlir::Value value) const;
   void classifyValues();
-  bool fitGroup(int sharedBytes);
+  bool fitGroup(const Target &target);
 };
 
 /// Gives a stage with a scan its variant, or says why there is none. The stage's function is left

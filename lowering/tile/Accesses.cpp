@@ -7,9 +7,15 @@ using namespace mlir;
 namespace recurc::tile {
 
 AllocOp allocOf(Value buffer) {
-  while (isa_and_present<AliasOp, SlotOp>(buffer.getDefiningOp()))
+  while (isa_and_present<AliasOp, SlotOp, ViewOp>(buffer.getDefiningOp()))
     buffer = buffer.getDefiningOp()->getOperand(0);
   return buffer.getDefiningOp<AllocOp>();
+}
+
+bool isView(Value buffer) {
+  while (auto alias = buffer.getDefiningOp<AliasOp>())
+    buffer = alias.getBuffer();
+  return buffer.getDefiningOp<ViewOp>() != nullptr;
 }
 
 SmallVector<Access> accessesOf(Operation *op) {

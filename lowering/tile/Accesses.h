@@ -8,13 +8,15 @@ namespace recurc::tile {
 struct Access {
   mlir::Operation *op = nullptr;
   mlir::Value buffer;
-  /// Null for a view.
+  /// Null in device memory.
   AllocOp alloc;
   bool isWrite = false;
 };
 
-/// The alloc of which a buffer is an alias or a slot. Null for a view.
+/// The alloc of which a buffer is an alias, a slot or a view. Null in device memory.
 AllocOp allocOf(mlir::Value buffer);
+/// Whether a buffer is a view, or an alias of one, and so an unknown part of its alloc.
+bool isView(mlir::Value buffer);
 
 /// Those of the op itself.
 llvm::SmallVector<Access> accessesOf(mlir::Operation *op);

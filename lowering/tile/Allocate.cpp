@@ -1,5 +1,5 @@
 // Lays out shared memory: first the buffers, from the largest alignment down so that it wastes
-// nothing, and then the mbarriers.
+// nothing, then the scratch memory of reductions across warps, and then the mbarriers.
 #include "lowering/tile/Accesses.h"
 #include "lowering/tile/Kernels.h"
 #include "lowering/tile/Passes.h"
@@ -44,14 +44,11 @@ SmallVector<RingAttr> ringsOf(Operation *op) {
 }
 
 bool hasOwnOffset(Operation *op) {
-  if (auto view = dyn_cast<ViewOp>(op))
-    return !view.getPointer();
   if (auto alloc = dyn_cast<AllocOp>(op))
     return alloc.getOffset().has_value();
-  if (auto sum = dyn_cast<ReduceOp>(op); sum && layoutOf(sum.getInput()))
-    return layoutOf(sum.getInput()).spansWarps(sum.getAxisAttr());
-  return isa<RequestOp>(op) ||
-         llvm::any_of(ringsOf(op), [](RingAttr x) { return x.getOffset() != kNoOffset; });
+  if (auto sum = dyn_cast<ReduceOp>(op))
+    return sum.getScratch().has_value();
+  return llvm::any_of(ringsOf(op), [](RingAttr x) { return x.getOffset() != kNoOffset; });
 }
 
 /// The later passes find accesses by following a buffer to its alloc.
@@ -62,7 +59,7 @@ LogicalResult checkUses(Value buffer) {
       return user->emitOpError("cannot take a buffer");
     if (alloc && alloc.getRing() && !isa<SlotOp>(user))
       return user->emitOpError("takes a ring's buffer; pick a slot of it with tile.slot");
-    if (isa<AliasOp, SlotOp>(user) && failed(checkUses(user->getResult(0))))
+    if (isa<AliasOp, SlotOp, ViewOp>(user) && failed(checkUses(user->getResult(0))))
       return failure();
   }
   return success();
@@ -74,9 +71,9 @@ public:
       : kernel(kernel), target(target), ops(opsWithin(kernel)) {}
 
   LogicalResult run() {
-    if (failed(findAllocations()) || failed(findRings()))
+    if (failed(findAllocations()) || failed(findReductions()) || failed(findRings()))
       return failure();
-    if (allocations.empty() && rings.empty())
+    if (allocations.empty() && reductions.empty() && rings.empty())
       return success();
     auto reserved = kernel->getAttrOfType<IntegerAttr>(kSharedBytesAttribute);
     if (auto *own = llvm::find_if(ops, hasOwnOffset); own != ops.end() && !reserved)
@@ -101,10 +98,13 @@ public:
 
 private:
   LogicalResult findAllocations() {
-    for (Operation *op : ops)
+    for (Operation *op : ops) {
+      if (auto view = dyn_cast<ViewOp>(op))
+        requireAlignment(view, view.getType().alignment());
       if (isa<FetchMappedOp, SendMappedOp>(op))
         for (const Access &access : accessesOf(op))
-          copiedByTma.insert(access.alloc);
+          requireAlignment(access.buffer, kTmaAlignment);
+    }
     llvm::MapVector<StringAttr, SmallVector<AllocOp>> ringBuffers;
     for (auto alloc : opsWithin<AllocOp>(kernel)) {
       if (alloc->getParentOfType<RolesOp>())
@@ -129,6 +129,25 @@ private:
     return success();
   }
 
+  void requireAlignment(Value buffer, int64_t bytes) {
+    int64_t &least = leastAlignments[allocOf(buffer)];
+    least = std::max(least, bytes);
+  }
+
+  /// A reduction ends with a barrier of the whole block, so they can all use the same memory.
+  LogicalResult findReductions() {
+    for (auto sum : opsWithin<ReduceOp>(kernel)) {
+      if (sum.scratchBytes() == 0 || sum.getScratch())
+        continue;
+      if (isInProgramOrder(kernel) || sum->getParentOfType<RolesOp>())
+        return sum.emitOpError(
+            "reduces across warps, which takes the whole block and not one role");
+      reductions.push_back(sum);
+      scratchBytes = std::max<int64_t>(scratchBytes, sum.scratchBytes());
+    }
+    return success();
+  }
+
   LogicalResult findRings() {
     for (Operation *op : ops) {
       for (RingAttr ring : ringsOf(op)) {
@@ -144,8 +163,7 @@ private:
   }
 
   int64_t alignmentOf(AllocOp alloc) {
-    return std::max<int64_t>(alloc.getType().alignment(),
-                             copiedByTma.contains(alloc) ? kTmaAlignment : 1);
+    return std::max<int64_t>(alloc.getType().alignment(), leastAlignments.lookup(alloc));
   }
 
   Allocation layOutSlot(SmallVector<AllocOp> buffers) {
@@ -196,6 +214,10 @@ private:
           allocation.offset = llvm::alignTo(other->end(), allocation.alignment);
       end = std::max(end, allocation.end());
     }
+    if (scratchBytes != 0) {
+      scratchOffset = llvm::alignTo(end, sizeof(float));
+      end = scratchOffset + scratchBytes;
+    }
     for (auto &[ring, offset] : rings) {
       offset = llvm::alignTo(end, kMbarrierBytes);
       end = offset + int64_t{ring.getSlots()} * kMbarrierBytes;
@@ -224,6 +246,8 @@ private:
           alloc.setSlotBytes(allocation.slotBytes);
       }
     }
+    for (ReduceOp sum : reductions)
+      sum.setScratch(scratchOffset);
     auto placed = [&](RingAttr ring) -> Attribute {
       if (!rings.contains(ring))
         return ring;
@@ -242,8 +266,12 @@ private:
   gpu::GPUFuncOp kernel;
   const Target &target;
   SmallVector<Operation *> ops;
-  DenseSet<AllocOp> copiedByTma;
+  /// What TMA and views need of a buffer's offset, beside its own type.
+  DenseMap<AllocOp, int64_t> leastAlignments;
   SmallVector<Allocation, 0> allocations;
+  /// The reductions across warps that lack scratch memory, and the memory that they get.
+  SmallVector<ReduceOp> reductions;
+  int64_t scratchOffset = 0, scratchBytes = 0;
   /// The rings of mbarriers that lack an offset, and the one that each gets.
   llvm::MapVector<RingAttr, int64_t> rings;
 };

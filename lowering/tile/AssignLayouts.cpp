@@ -332,7 +332,7 @@ private:
     StringAttr axis = op.getAxisAttr(), role = roleOf(op.getOperation());
     auto sum = [&](Value tile, StringAttr along, LayoutAttr result) -> Value {
       return inRole(role, ReduceOp::create(b, result.tileOf(b.getF32Type()), op.getKind(), tile,
-                                           along.getValue()));
+                                           along.getValue(), /*scratch=*/nullptr));
     };
     LayoutAttr input = layoutOf(op.getInput()), result = layoutOf(op.getType());
     if (!input.spansWarps(axis))

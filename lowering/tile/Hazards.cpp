@@ -41,6 +41,10 @@ Site::Site(const Access &access, int role) : Access(access), role(role) {
     isAsynchronous = static_cast<bool>(asAsynchronousProduct(op));
     warps = isAsynchronous ? kWarpsInWarpgroup : layoutOf(product.getType()).warps();
   }
+  if (isView(buffer)) {
+    layout = {};
+    warpBits.clear();
+  }
 }
 
 bool Site::overlaps(const Site &other) const {
@@ -51,6 +55,12 @@ bool Site::overlaps(const Site &other) const {
   auto [start, end] = byteRange(own);
   auto [otherStart, otherEnd] = byteRange(others);
   return start < otherEnd && otherStart < end;
+}
+
+bool Site::conflictsWith(const Site &other) const {
+  bool areDisjointStores = isa<StoreOp>(op) && isa<StoreOp>(other.op) && alloc == other.alloc &&
+                           AllocOp(alloc).getDisjointStores();
+  return (isWrite || other.isWrite) && !areDisjointStores && overlaps(other);
 }
 
 bool Site::staysInWarp(const Site &other) const {

@@ -17,9 +17,7 @@ struct Site : Access {
 
   /// Whether the two may touch the same bytes.
   [[nodiscard]] bool overlaps(const Site &other) const;
-  [[nodiscard]] bool conflictsWith(const Site &other) const {
-    return (isWrite || other.isWrite) && overlaps(other);
-  }
+  [[nodiscard]] bool conflictsWith(const Site &other) const;
   /// Whether each byte that both touch is touched by one and the same warp.
   [[nodiscard]] bool staysInWarp(const Site &other) const;
   /// The same, for one thread.
@@ -30,7 +28,8 @@ struct Site : Access {
   int warps = 1;
   /// Whether TMA or `wgmma` makes it, in the background and through the async proxy.
   bool isAsynchronous = false;
-  /// For a load or a store: its layout, with the buffer's axes named "row" and "column".
+  /// For a load or a store: its layout, with the buffer's axes named "row" and "column". It is null
+  /// for a view, whose rows and columns are not those of the alloc.
   LayoutAttr layout;
   /// Where each bit of a warp's number moves along those axes. Empty if warps share elements.
   llvm::SmallVector<Digit> warpBits;

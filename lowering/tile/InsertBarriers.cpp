@@ -8,7 +8,8 @@
 //
 // The product needs nothing more, because a role always fences its stores before a barrier. A loop
 // is walked until the history at its start stops changing, which finds conflicts between
-// iterations. Every role passes its barriers in program order, so they cannot deadlock.
+// iterations. A loop whose accesses conflict only with earlier ones gets its barrier before it
+// starts. Every role passes its barriers in program order, so they cannot deadlock.
 #include "lowering/tile/Hazards.h"
 #include "lowering/tile/Kernels.h"
 #include "lowering/tile/Passes.h"
@@ -29,6 +30,28 @@ struct Role {
 };
 
 RoleSet only(int role) { return RoleSet{1} << role; }
+
+/// Whether a branch or a loop around the block depends on the thread's number. Some threads might
+/// then never reach a barrier in it.
+bool isDivergent(Block *block) {
+  llvm::SetVector<Value> deciding;
+  for (Operation *op = block->getParentOp(); op != nullptr; op = op->getParentOp()) {
+    if (auto branch = dyn_cast<scf::IfOp>(op))
+      deciding.insert(branch.getCondition());
+    if (auto loop = dyn_cast<scf::ForOp>(op))
+      deciding.insert_range(loop->getOperands().take_front(loop.getNumControlOperands()));
+  }
+  for (size_t next = 0; next < deciding.size(); ++next) {
+    Value value = deciding[next];
+    if (value.getDefiningOp<gpu::ThreadIdOp>())
+      return true;
+    // A scalar that is taken from a tile is the same in all of the tile's threads.
+    if (Operation *op = value.getDefiningOp(); op != nullptr && !isa<ScalarOp>(op))
+      deciding.insert_range(op->getOperands());
+    deciding.insert_range(sourcesOf(value));
+  }
+  return false;
+}
 
 class BarrierInsertion {
 public:
@@ -197,7 +220,29 @@ private:
         .Default([&](Operation *) { visitAccesses(op); });
   }
 
+  /// The sites of a loop whose accesses can all be ordered before it starts: they do not conflict
+  /// with one another, and the loop waits for nothing. For any other loop it is empty.
+  SmallVector<int> sitesToHoist(scf::ForOp loop) {
+    SmallVector<int> own;
+    for (Operation *op : opsWithin(loop)) {
+      if (isa<AwaitOp, BarrierOp, gpu::BarrierOp, SyncOp>(op))
+        return {};
+      own.append(sitesOf.lookup(op));
+    }
+    for (int number : own) {
+      const Site &site = sites[number];
+      auto needsOrder = [&](int other) {
+        return site.conflictsWith(sites[other]) && !site.staysInThread(sites[other]);
+      };
+      if (site.isAsynchronous || (site.isWrite && llvm::any_of(own, needsOrder)))
+        return {};
+    }
+    return own;
+  }
+
   void visitLoop(scf::ForOp loop) {
+    for (int site : sitesToHoist(loop))
+      orderBefore(sites[site], loop);
     // The history after the loop includes that before it, since it may run no times.
     History atStart;
     do {
@@ -276,7 +321,7 @@ private:
       return refuse(op, "has accesses in an unknown order; use scf.for and scf.if");
     SmallVector<int> own = sitesOf.lookup(op);
     for (int site : own)
-      orderBefore(sites[site]);
+      orderBefore(sites[site], startOfIssue(op));
     for (int number : own) {
       const Site &site = sites[number];
       history[number] = {.isRunning = site.isAsynchronous,
@@ -286,10 +331,11 @@ private:
 
   //===--- Remedies ---===//
 
-  /// Each remedy is visited as it is inserted, so the next one sees what it has achieved.
-  void orderBefore(const Site &site) {
+  /// Puts what the site needs before `place`. Each remedy is visited as it is inserted, so the next
+  /// one sees what it has achieved.
+  void orderBefore(const Site &site, Operation *place) {
     Location location = site.op->getLoc();
-    b.setInsertionPoint(startOfIssue(site.op));
+    b.setInsertionPoint(place);
     drainIf(location, [&](const Site &earlier) { return earlier.conflictsWith(site); });
     auto conflicts = llvm::make_filter_range(
         history, [&](const auto &entry) { return sites[entry.first].conflictsWith(site); });
@@ -325,6 +371,8 @@ private:
   }
 
   void insertBarrier(RoleSet members, Operation *cause) {
+    if (isDivergent(b.getInsertionBlock()))
+      return refuse(cause, "needs a barrier in a branch or loop that depends on the thread");
     OpBuilder::InsertionGuard guard(b);
     if (!roles[0].name)
       return visit(gpu::BarrierOp::create(b, cause->getLoc()));

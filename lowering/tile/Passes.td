@@ -63,9 +63,10 @@ def TileAllocate : TilePass<"tile-allocate"> {
   let summary = "Give buffers and mbarriers their offsets in shared memory";
   let description = [{
     The buffers of a ring are laid out slot by slot. If a kernel in program order would not fit
-    otherwise, its largest buffers share memory where their lifetimes are disjoint. The total becomes
-    the kernel's attribute `tile.shared_bytes`. A kernel that also has offsets of its own says, in
-    that attribute, where they end.
+    otherwise, its largest buffers share memory where their lifetimes are disjoint. Reductions across
+    warps share one piece of scratch memory. The total becomes the kernel's attribute
+    `tile.shared_bytes`. A kernel that also has offsets of its own says, in that attribute, where they
+    end.
   }];
 }
 
@@ -75,10 +76,11 @@ def TileInsertBarriers : TilePass<"tile-insert-barriers"> {
     Two accesses conflict if their buffers overlap and one is a write. The pass puts the cheapest op
     that orders them before the second: a `tile.sync` if each warp touches only its own part, and
     otherwise a barrier of the roles involved. It adds a proxy fence between a store and a read by TMA
-    or `wgmma`, and a `tile.drain` between a TMA store and a write to its buffer.
+    or `wgmma`, and a `tile.drain` between a TMA store and a write to its buffer. If no two accesses in
+    a loop conflict, what they need goes before the loop.
 
     With explicit roles it orders the accesses within each role, and marks which arrivals publish and
-    which awaits reclaim. The rings must order the rest. It does not look at a `tile.view`.
+    which awaits reclaim. The rings must order the rest.
   }];
 }
 

@@ -14,7 +14,7 @@
 module attributes {recurc.target = "sm_90a"} {
 gpu.module @kernels {
   gpu.func @sum(%at: i32) kernel {
-    %buffer = tile.view %at : !tile.buffer<f32, "" 1, "K" 8>
+    %buffer = tile.alloc {offset = 0} : !tile.buffer<f32, "" 1, "K" 8>
     %x = tile.load %buffer[%at] : !tile.buffer<f32, "" 1, "K" 8> to tensor<8xf32, #row>
     %total = tile.reduce sum %x along "K" : tensor<8xf32, #row> to tensor<f32, #one>
     tile.store %total, %buffer[%at] : tensor<f32, #one> to !tile.buffer<f32, "" 1, "K" 8>

@@ -107,8 +107,8 @@ void PtxThread::lower(tile::DrainOp op) {
     NVVM::CpAsyncBulkWaitGroupOp::create(b, b.getI32IntegerAttr(0), /*read=*/b.getUnitAttr());
 }
 
-Value PtxThread::ownRun(Value offset, size_t run, int bytes) {
-  return sharedPointer(sharedAddress(b.add(offset, b.mul(thread, bytes))),
+Value PtxThread::ownRun(Value buffer, size_t run, int bytes) {
+  return sharedPointer(b.add(registers[buffer][0], b.mul(thread, bytes)),
                        static_cast<int>(run) * bytes * (*kernel.getKnownBlockSize())[0]);
 }
 
@@ -124,7 +124,7 @@ void PtxThread::lower(tile::RequestOp op) {
     if (window.getRagged() && width > 1)
       count =
           b.min(count, b.sub(remaining(window, layout), layout.coordinate(run.members[0], axis)));
-    copyAsync(ownRun(op.getOffset(), index++, width * element), address, width * element,
+    copyAsync(ownRun(op.getBuffer(), index++, width * element), address, width * element,
               b.select(isInside, b.mul(count, element), b.i32(0)));
   });
 }
@@ -139,7 +139,7 @@ void PtxThread::lower(tile::ReceiveOp op) {
   for (auto [index, run] :
        llvm::enumerate(runsOf(layout, window.getVectorAxisAttr(), window.getWidth()))) {
     auto width = static_cast<int>(run.members.size());
-    Value pointer = ownRun(op.getOffset(), index, width * bytesOf(element));
+    Value pointer = ownRun(op.getBuffer(), index, width * bytesOf(element));
     for (auto [member, value] : llvm::zip(run.members, loadRun(pointer, width, element)))
       values[member] = value;
   }

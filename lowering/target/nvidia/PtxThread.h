@@ -67,7 +67,7 @@ private:
   /// Starts to copy the first `present` of `bytes`, and zeros for the rest.
   void copyAsync(Value to, Value from, int bytes, Value present);
   /// Where a thread keeps one of its runs of a requested tile.
-  Value ownRun(Value offset, size_t run, int bytes);
+  Value ownRun(Value buffer, size_t run, int bytes);
 
   // Matrix.cpp
   void lower(tile::DotOp op);

@@ -137,7 +137,11 @@ void Thread::combineWarps(tile::ReduceOp op, MutableArrayRef<Value> values) {
       warpBits |= 1 << index;
   if (warpBits == 0)
     return;
-  auto slot = [&](Value owner) { return sharedAddress(b.add(b.mul(owner, 4), op.getScratch())); };
+  if (!op.getScratch() && !std::exchange(isBroken, true))
+    op.emitOpError("has no scratch memory; run tile-allocate first");
+  auto slot = [&](Value owner) {
+    return sharedAddress(b.add(b.mul(owner, 4), op.getScratch().value_or(0)));
+  };
   int plane = 4 << tile::layoutOf(op.getInput()).getThreads().size();
   for (auto [word, value] : llvm::enumerate(values))
     storeRun(sharedPointer(slot(thread), plane * static_cast<int>(word)), value, b.getF32Type());

@@ -51,9 +51,9 @@ Registers Thread::lower(tile::SlotOp op) {
 }
 
 Registers Thread::lower(tile::ViewOp op) {
-  if (op.getPointer())
-    return {op.getOffset(), op.getPointer()};
-  return {sharedAddress(op.getOffset())};
+  if (!isa<BufferType>(op.getBase().getType()))
+    return {op.getOffset(), op.getBase()};
+  return {b.add(registers[op.getBase()][0], op.getOffset())};
 }
 
 Value Thread::addressIn(Value buffer, Value row, Value column) {

@@ -58,12 +58,12 @@ gpu.func @reuse(%i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps 
 // -----
 
 // Buffers go after the offsets that a kernel has chosen itself.
-// CHECK-LABEL: gpu.func @after_views
+// CHECK-LABEL: gpu.func @after_own_offsets
 // CHECK-SAME:    tile.shared_bytes = 176 : i64
 // CHECK:       tile.alloc {offset = 112 : i64}
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
-gpu.func @after_views(%i: i32) kernel attributes {tile.shared_bytes = 100} {
-  %view = tile.view %i : !tile.buffer<f32, "" 1, "T" 16>
+gpu.func @after_own_offsets() kernel attributes {tile.shared_bytes = 100} {
+  %own = tile.alloc {offset = 32} : !tile.buffer<f32, "" 1, "T" 16>
   %buffer = tile.alloc : !tile.buffer<f32, "" 1, "T" 16>
   gpu.return
 }}}
@@ -71,10 +71,54 @@ gpu.func @after_views(%i: i32) kernel attributes {tile.shared_bytes = 100} {
 // -----
 
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
-gpu.func @unknown_views(%i: i32) kernel {
+gpu.func @unknown_end() kernel {
   // expected-error @+1 {{the kernel must say in tile.shared_bytes where such offsets end}}
-  %view = tile.view %i : !tile.buffer<f32, "" 1, "T" 16>
+  %own = tile.alloc {offset = 32} : !tile.buffer<f32, "" 1, "T" 16>
   %buffer = tile.alloc : !tile.buffer<f32, "" 1, "T" 16>
+  gpu.return
+}}}
+
+// -----
+
+// The words hold a swizzled matrix, so they take its alignment and go first. Both sums across two
+// warps then share 64 threads × 2 words of scratch memory. The sum within a warp needs none.
+// CHECK-LABEL: gpu.func @views_and_sums
+// CHECK-SAME:    tile.shared_bytes = 3072 : i64
+// CHECK-NEXT:  tile.alloc {offset = 512 : i64}
+// CHECK-NEXT:  tile.alloc {offset = 0 : i64}
+// CHECK:       tile.reduce sum %{{.*}} along "T" {scratch = 2560 : i64}
+// CHECK-NEXT:  tile.reduce max %{{.*}} along "T" {scratch = 2560 : i64, words = 2 : i32}
+// CHECK-NEXT:  tile.reduce sum %{{.*}} along "K" :
+!Words = !tile.buffer<f32, "" 1, "word" 128>
+!TK = tensor<2x32xf32, #tile.layout<[], [K 2 by 1, T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>
+!K = tensor<2xf32, #tile.layout<[], [K 2 by 1, *, *, *, *, *]>>
+!T = tensor<32xf32, #tile.layout<[], [*, T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @views_and_sums(%x: f32, %i: i32) kernel {
+  %larger = tile.alloc : !tile.buffer<f32, "" 1, "T" 512>
+  %words = tile.alloc : !Words
+  %matrix = tile.view %words[%i] : !Words to !tile.buffer<bf16, "T" 16, "K" 16>
+  %tile = tile.splat %x : f32 to !TK
+  %sum = tile.reduce sum %tile along "T" : !TK to !K
+  %max = tile.reduce max %tile along "T" {words = 2 : i32} : !TK to !K
+  %own = tile.reduce sum %tile along "K" : !TK to !T
+  gpu.return
+}}}
+
+// -----
+
+!T = tensor<2xf32, #tile.layout<[], [*, *, *, *, *, T 2 by 1]>>
+!One = tensor<f32, #tile.layout<[], [*, *, *, *, *, *]>>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @sum_in_a_role(%x: f32) kernel {
+  tile.roles ["a", "b"] warps [2, 2] {
+  ^bb0(%warp: i32):
+    %tile = tile.splat %x : f32 to !T
+    // expected-error @+1 {{reduces across warps, which takes the whole block and not one role}}
+    %sum = tile.reduce sum %tile along "T" : !T to !One
+  }, {
+  ^bb0(%warp: i32):
+  }
   gpu.return
 }}}
 

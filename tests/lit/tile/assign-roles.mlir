@@ -100,8 +100,9 @@ gpu.func @reads_what_it_writes(%p: !llvm.ptr, %i: i32, %l: i64) kernel
 
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 gpu.func @has_a_view(%i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps = 1>]} {
+  %whole = tile.alloc : !tile.buffer<f32, "" 1, "T" 64>
   // expected-error @+1 {{whose offsets and barriers come from passes}}
-  %buffer = tile.view %i : !tile.buffer<f32, "" 1, "T" 64>
+  %part = tile.view %whole[%i] : !tile.buffer<f32, "" 1, "T" 64> to !tile.buffer<f32, "" 1, "T" 16>
   gpu.return
 }}}
 

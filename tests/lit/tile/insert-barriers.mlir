@@ -254,3 +254,77 @@ gpu.func @fetched(%p: !llvm.ptr, %x: f32, %i: i32, %n: i64) kernel {
   }
   gpu.return
 }}}
+
+// -----
+
+!Rows = !tile.buffer<f32, "T" 2, "K" 32 pitch 32>
+!Row = !tile.buffer<f32, "" 1, "K" 32>
+!Group = tensor<32x2xf32, #tile.layout<[], [K 2 by 1, K 2 by 2, K 2 by 4, K 2 by 8, K 2 by 16, T 2 by 1]>>
+!Step = tensor<32xf32, #tile.layout<[], [K 2 by 1, K 2 by 2, K 2 by 4, K 2 by 8, K 2 by 16, *]>>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+
+// The three phases of a serial kernel. The steps conflict with the other phases but not with one
+// another, so their barrier goes before their loop. The same two barriers also order each group
+// after the last.
+// CHECK-LABEL: gpu.func @phases
+// CHECK:       scf.for
+// CHECK-NEXT:    tile.store
+// CHECK-NEXT:    gpu.barrier
+// CHECK-NEXT:    scf.for
+// CHECK-NOT:       gpu.barrier
+// CHECK:           tile.store
+// CHECK-NEXT:    {{^ *[}]}}
+// CHECK-NEXT:    gpu.barrier
+// CHECK-NEXT:    tile.load
+// CHECK-NOT:   gpu.barrier
+gpu.func @phases(%x: f32, %i: i32) kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
+  %in = tile.alloc : !Rows
+  %out = tile.alloc {disjoint_stores} : !Rows
+  %tile = tile.splat %x : f32 to !Group
+  scf.for %group = %i to %i step %i : i32 {
+    tile.store %tile, %in[%i] : !Group to !Rows
+    scf.for %offset = %i to %i step %i : i32 {
+      %from = tile.view %in[%offset] : !Rows to !Row
+      %to = tile.view %out[%offset] : !Rows to !Row
+      %step = tile.load %from[%i] : !Row to !Step
+      tile.store %step, %to[%i] : !Step to !Row
+    }
+    %results = tile.load %out[%i] : !Rows to !Group
+  }
+  gpu.return
+}
+
+// Without `disjoint_stores`, two views may overlap in any way.
+// CHECK-LABEL: gpu.func @overlapping_views
+// CHECK:       scf.for
+// CHECK-NEXT:    tile.view
+// CHECK-NEXT:    gpu.barrier
+// CHECK-NEXT:    tile.store
+gpu.func @overlapping_views(%x: f32, %i: i32) kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
+  %out = tile.alloc : !Rows
+  %step = tile.splat %x : f32 to !Step
+  scf.for %offset = %i to %i step %i : i32 {
+    %to = tile.view %out[%offset] : !Rows to !Row
+    tile.store %step, %to[%i] : !Step to !Row
+  }
+  gpu.return
+}
+}}
+
+// -----
+
+!Row = !tile.buffer<f32, "" 1, "K" 32>
+!Step = tensor<32xf32, #tile.layout<[], [K 2 by 1, K 2 by 2, K 2 by 4, K 2 by 8, K 2 by 16, *]>>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @divergent(%x: f32, %i: i32) kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
+  %row = tile.alloc : !Row
+  %step = tile.splat %x : f32 to !Step
+  %id = gpu.thread_id x
+  %thread = arith.index_cast %id : index to i32
+  scf.for %j = %i to %thread step %i : i32 {
+    tile.store %step, %row[%i] : !Step to !Row
+    // expected-error @+1 {{needs a barrier in a branch or loop that depends on the thread}}
+    %back = tile.load %row[%i] : !Row to !Step
+  }
+  gpu.return
+}}}

@@ -178,7 +178,48 @@ func.func @f(%a: !tile.buffer<bf16, "T" 16, "K" 16>) {
 
 func.func @f(%p: !llvm.ptr, %i: i32) {
   // expected-error @+1 {{in device memory needs a buffer with a pitch}}
-  %a = tile.view %i in %p : !llvm.ptr : !tile.buffer<bf16, "T" 16, "K" 16>
+  %a = tile.view %p[%i] : !llvm.ptr to !tile.buffer<bf16, "T" 16, "K" 16>
+  return
+}
+
+// -----
+
+!Words = !tile.buffer<f32, "" 1, "word" 256>
+func.func @f(%words: !Words) {
+  %offset = arith.constant 768 : i32
+  // expected-error @+1 {{reaches outside its base, which has 1024 bytes}}
+  %a = tile.view %words[%offset] : !Words to !tile.buffer<bf16, "T" 16, "K" 16>
+  return
+}
+
+// -----
+
+!Words = !tile.buffer<f32, "" 1, "word" 256>
+func.func @f(%words: !Words) {
+  %offset = arith.constant 128 : i32
+  // expected-error @+1 {{must be aligned to 256 bytes}}
+  %a = tile.view %words[%offset] : !Words to !tile.buffer<bf16, "T" 16, "K" 16>
+  return
+}
+
+// -----
+
+!Swizzled = !tile.buffer<f32, "T" 16, "K" 16>
+func.func @f(%matrix: !Swizzled, %i: i32) {
+  // expected-error @+1 {{cannot take a part of a swizzled buffer}}
+  %a = tile.view %matrix[%i] : !Swizzled to !tile.buffer<f32, "" 1, "K" 16>
+  return
+}
+
+// -----
+
+#pairs = #tile.layout<[T 2 by 1], [T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16, T 2 by 32]>
+!Short = !tile.buffer<f32, "" 1, "" 32>
+func.func @f(%p: !llvm.ptr, %short: !Short, %i: i32, %n: i64) {
+  %window = tile.window %p[%n] ["T"] origins(%i) sizes(%i) strides(%n)
+      {vectorAxis = "T", width = 2 : i32} : !llvm.ptr to !tile.window<f32>
+  // expected-error @+1 {{needs a buffer of one row, with 64 elements of the window's type}}
+  tile.request #pairs of %window into %short : !tile.window<f32> to !Short
   return
 }
 

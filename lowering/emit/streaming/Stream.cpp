@@ -1,5 +1,5 @@
 // A convolution's forward kernel, and what the backward kernel shares with it.
-#include "lowering/emit/Stream.h"
+#include "lowering/emit/streaming/Stream.h"
 
 #include "lowering/emit/Kernels.h"
 

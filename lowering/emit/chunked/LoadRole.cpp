@@ -1,6 +1,6 @@
 // The load role: one warp that copies each chunk's input tiles into the next slot of the ring, by
 // TMA where it can and otherwise by `cp.async`.
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;

@@ -42,6 +42,8 @@ struct ChunkedKernel {
   Value chunks, skipped, allChunks;
   /// Without a ring: the image of the head's first chunk, and the number of a preparing warp.
   Value images, prepareWarp;
+  /// The buffer to which the scan copies each chunk's image, if it does.
+  Value copiedImage;
   /// The `tile.alloc` of each buffer that has been used, by its number.
   std::map<int, Value> allocs;
   int bufferCount = buffers.count;

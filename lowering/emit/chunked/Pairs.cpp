@@ -1,6 +1,6 @@
 // The prepare role's matrices between tokens. Decays.cpp explains, with an example, how they get
 // their decays without dividing by one.
-#include "lowering/emit/PrepareRole.h"
+#include "lowering/emit/chunked/PrepareRole.h"
 
 using namespace mlir;
 using namespace recurc::rec;

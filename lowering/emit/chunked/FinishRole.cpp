@@ -1,7 +1,7 @@
 // A chunk's epilogue, such as a norm over V. The scan's warps run it, from what they have left in
 // the chunk's slot. In the scan a warp has 16 rows of every token; here it has all the rows of a
 // few tokens, so that sums along the rows stay within the warp.
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;

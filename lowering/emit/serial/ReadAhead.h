@@ -11,8 +11,8 @@ namespace recurc::emit {
 
 class ReadAhead {
 public:
-  /// It takes shared memory from the end of what the kernel has, up to `mostBytes` in all.
-  ReadAhead(KernelBuilder &kernel, int mostBytes) : kernel(kernel), mostBytes(mostBytes) {}
+  /// Its buffers may take `freeBytes` of shared memory.
+  ReadAhead(KernelBuilder &kernel, int freeBytes) : kernel(kernel), freeBytes(freeBytes) {}
 
   /// An input's tile in this iteration of the loop. Null if a thread's contiguous elements are too
   /// few for `cp.async`, or if shared memory has no room.
@@ -23,15 +23,12 @@ public:
   [[nodiscard]] bool covers(Value input) const;
 
 private:
-  /// A double buffer: two halves of `bytes` each, for even and odd iterations.
-  struct Halves {
-    int offset, bytes;
-  };
-  Value offsetOf(Halves halves, Value iteration);
+  Value slotOf(Value buffer, Value iteration);
 
   KernelBuilder &kernel;
-  int mostBytes;
-  llvm::MapVector<std::pair<Value, LayoutAttr>, Halves> copies;
+  int freeBytes;
+  /// For each input and layout, its buffer in a ring of two slots.
+  llvm::MapVector<std::pair<Value, LayoutAttr>, Value> copies;
 };
 
 } // namespace recurc::emit

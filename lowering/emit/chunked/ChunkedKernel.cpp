@@ -1,7 +1,7 @@
 // The outline of a chunked kernel: which rows, head and sequence a block takes, its mbarriers, and
 // which warps take which role.
 #include "lowering/emit/Kernels.h"
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -141,10 +141,13 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
 
 void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
   KernelBuilder &kernel = chunked.kernel;
-  kernel.frame.kernel.sharedBytes = chunked.buffers.copiedImageBytes(chunked.schedule);
+  Code &b = kernel.b;
+  if (int words = chunked.buffers.copiedImageBytes(chunked.schedule) / kF32Bytes; words != 0)
+    chunked.copiedImage = kernel.allocate(BufferType::get(
+        b.getContext(), b.getF32Type(), b.getStringAttr(""), 1, b.getStringAttr("word"), words, 0));
   locateScanBlock(chunked);
   locateImages(chunked, images);
-  emitScanRole(chunked, kernel.b.div(kernel.threadIndex(), kWarpSize));
+  emitScanRole(chunked, b.div(kernel.threadIndex(), kWarpSize));
 }
 
 /// Whether the target can run the schedule. That fails only in a plan that has been edited.

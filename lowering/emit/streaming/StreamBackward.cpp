@@ -6,7 +6,7 @@
 // Each thread takes a few channels over one span, from its last token to its first. dx needs g at
 // the p tokens that follow, so the thread carries those in registers. It writes its span's part of
 // dw, and a later stage adds the spans up.
-#include "lowering/emit/Stream.h"
+#include "lowering/emit/streaming/Stream.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 

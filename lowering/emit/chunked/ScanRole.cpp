@@ -5,7 +5,7 @@
 // and a prepared buffer on the right, and its accumulator already has the layout of the next
 // product's left operand, so results stay in registers. ProductBatches.h says which products are
 // issued together.
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 #include "lowering/schedule/ProductBatches.h"
 #include "lowering/support/Types.h"
 

@@ -5,7 +5,7 @@
 // never whole in registers: sweeps compute it a panel at a time, as schedule/Sweeps.h describes.
 #pragma once
 
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 namespace recurc::emit {
 

@@ -1,7 +1,7 @@
 // Without a load role, the scan's own threads copy each chunk's inputs and image into shared
 // memory. They load the next chunk into registers before a step and store it after, so that the
 // step hides the loads' latency.
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -17,11 +17,9 @@ public:
     enterChunk(step);
     for (auto [input, buffer] : buffers.inputs)
       tiles.emplace_back(TileEmitter::produce(input, spreadOver(buffer.type)), buffer);
-    StringAttr word = b.getStringAttr("word"), none = b.getStringAttr("");
-    int words = buffers.copiedImageBytes(schedule) / kF32Bytes;
-    if (words == 0)
+    if (!chunked.copiedImage)
       return;
-    auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1, word, words, 0);
+    auto type = cast<BufferType>(chunked.copiedImage.getType());
     // There is no image after the last chunk's, so that read gets an empty window.
     Value size =
         b.select(b.less(step, chunked.chunks), b.i32(chunked.imageBytes / kF32Bytes), b.i32(0));
@@ -30,12 +28,9 @@ public:
                        ChunkBuffer{type});
   }
 
-  // The first barrier waits for all reads of the previous chunk, and the second publishes this one.
   void store() {
-    gpu::BarrierOp::create(b);
     for (auto [tile, buffer] : tiles)
       tile::StoreOp::create(b, tile, view(buffer), b.i32(0));
-    gpu::BarrierOp::create(b);
   }
 
 private:

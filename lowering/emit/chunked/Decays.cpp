@@ -47,7 +47,7 @@
 // writerᵀ. An `early` pair leaves out f[i], so it takes `before` in place of `prefix`.
 //
 // A decay that all keys share needs no such split; see PrepareRole::decayBetweenTokens.
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;

@@ -1,4 +1,4 @@
-#include "lowering/emit/PrepareRole.h"
+#include "lowering/emit/chunked/PrepareRole.h"
 
 using namespace mlir;
 using namespace recurc::rec;

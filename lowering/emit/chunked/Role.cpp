@@ -1,4 +1,4 @@
-#include "lowering/emit/Role.h"
+#include "lowering/emit/chunked/Role.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -34,27 +34,25 @@ Value Role::allocate(ChunkBuffer buffer) {
   Value &alloc = chunked.allocs[buffer.number];
   if (alloc)
     return alloc;
-  OpBuilder::InsertionGuard guard(b);
-  Block &entry = kernel.function.getBody().front();
-  b.setInsertionPoint(&entry, llvm::find_if_not(entry, llvm::IsaPred<tile::AllocOp>));
   if (buffer.area == Area::Slot)
-    alloc = tile::AllocOp::create(b, buffer.type, "chunk", schedule.slots);
+    alloc = kernel.allocate(buffer.type, "chunk", schedule.slots);
   else if (buffer.area == Area::Warp)
-    alloc = tile::AllocOp::create(b, buffer.type, "warp", schedule.prepareWarps);
+    alloc = kernel.allocate(buffer.type, "warp", schedule.prepareWarps);
   else
-    alloc = tile::AllocOp::create(b, buffer.type);
+    alloc = kernel.allocate(buffer.type);
   return alloc;
 }
 
 Value Role::view(ChunkBuffer buffer) {
   // A buffer has no type after missBuffer has reported an error. The kernel will be discarded, so
-  // any type will do to let the emitter run to its end.
+  // any buffer will do to let the emitter run to its end.
   if (!buffer.type)
-    buffer.type = BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
-                                  kernel.nameOf(kTime), 1, 0);
-  // An image lies in device memory, or has been copied to the start of shared memory.
+    return kernel.allocate(BufferType::get(b.getContext(), b.getF32Type(), kernel.nameOf(kTime), 1,
+                                           kernel.nameOf(kTime), 1, 0));
+  // An image lies in device memory, or has been copied to shared memory.
   if (buffer.area == Area::Slot && schedule.supply != Supply::Ring)
-    return b.make<tile::ViewOp>(buffer.type, b.i32(buffer.start), hasSlot ? Value() : image);
+    return b.make<tile::ViewOp>(buffer.type, hasSlot ? chunked.copiedImage : image,
+                                b.i32(buffer.start));
   Value memory = allocate(buffer);
   if (buffer.area != Area::Block)
     memory = b.make<tile::SlotOp>(memory.getType(), memory,

@@ -1,0 +1,166 @@
+// One group of tokens: the phases before and after its steps, and the copies that read ahead.
+#include "dialect/contract/Interface.h"
+#include "lowering/emit/serial/SerialEmitter.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::emit {
+namespace {
+
+/// With more inputs than this, only those that the steps need are prefetched.
+constexpr size_t kMostPrefetched = 6;
+
+} // namespace
+
+Code::Values SerialEmitter::runIteration(Value iteration, Value groups, ValueRange current) {
+  Code::Values next;
+  if (schedule.isGrouped && kernel.target.has(kAsyncCopy) &&
+      (!work.parallel || work.span > schedule.group))
+    readAheadIteration = iteration;
+  atGroup(iteration, groups, [&] { next = runGroup(current); });
+  readAheadIteration = {};
+  // Emitting the group has shown which tiles it reads. Now go back and insert their copies: for
+  // the first group before the loop, and for each next group at the top of the loop's body.
+  OpBuilder::InsertionGuard guard(b);
+  auto request = [&](Value later) {
+    b.when(b.less(later, groups),
+           [&] { atGroup(later, groups, [&] { ahead.request(origins(), later); }); });
+  };
+  if (ahead.isUsed()) {
+    b.setInsertionPoint(scopes.back().loop);
+    request(b.i32(0));
+    b.setInsertionPointToStart(iteration.getParentBlock());
+    tile::CollectOp::create(b);
+    request(b.add(iteration, 1));
+  }
+  if (schedule.isGrouped && (work.parallel || schedule.isTimeMajor)) {
+    b.setInsertionPointToStart(iteration.getParentBlock());
+    atGroup(b.add(iteration, 1), groups, [&] { prefetch(); });
+  }
+  return next;
+}
+
+/// Runs `body` at the group of tokens that this iteration of the loop takes.
+void SerialEmitter::atGroup(Value iteration, Value groups, function_ref<void()> body) {
+  Value first =
+      b.mul(work.reverse ? b.sub(b.sub(groups, 1), iteration) : iteration, schedule.group);
+  Value outer = std::exchange(origins()[kTime], first);
+  llvm::SaveAndRestore span(kernel.sequence.span,
+                            work.span == 0 || work.parallel
+                                ? kernel.sequence.span
+                                : b.add(kernel.sequence.span, b.div(first, work.span)));
+  body();
+  origins()[kTime] = outer;
+}
+
+Code::Values SerialEmitter::runGroup(ValueRange current) {
+  Value first = origins()[kTime];
+  Value count = b.min(b.sub(kernel.sequence.length, first), schedule.group);
+  for (auto output : kernel.frame.func.getOps<OutputOp>())
+    if (isSavedAtEdges(output))
+      b.when(b.equal(b.rem(first, work.span), 0),
+             [&] { write(output, current[cast<OpResult>(output.getValue()).getResultNumber()]); });
+  Code::Values saved;
+  for (int i = 0; i < work.replayed; ++i)
+    saved.push_back(broadcast(readAhead(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
+                              layoutFor(axes.of(scan.getStates()[i]))));
+
+  inGroupLayout(first, [&] {
+    Code::Values tiles;
+    for (Value value : schedule.passedIn)
+      tiles.push_back(emit(value, groupLayout(axes.of(value))));
+    for (auto [value, tile] : llvm::zip(schedule.passedIn, tiles))
+      tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
+  });
+  auto groupSums = static_cast<size_t>(
+      llvm::count_if(yields, [](Yielded &x) { return x.isSummed && !x.isStepwise; }));
+  Code::Values next(current.drop_back(groupSums));
+  if (!schedule.stepwise.empty() || !schedule.passedIn.empty() || !schedule.isGrouped ||
+      !next.empty()) {
+    // If a step's layout fits in one warp, the other warps would only repeat its work. They run
+    // no steps, and help only with the group's phases.
+    if (schedule.isGrouped && kernel.target.hasWholeWarps() &&
+        llvm::none_of(stepLayout.getThreads().drop_front(tile::kLaneBits),
+                      [](tile::Digit x) { return x.axis; }))
+      count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
+    next = work.replayed != 0 ? replay(first, count, saved, next)
+                              : advance(first, count, next, /*isReplay=*/false);
+  }
+  inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
+  return next;
+}
+
+/// A tile that is read once for each group. It comes from ReadAhead if it can.
+Value SerialEmitter::readAhead(Value value, LayoutAttr layout) {
+  Value tile = readAheadIteration && value.getDefiningOp<InputOp>()
+                   ? ahead.receive(value, layout, origins(), readAheadIteration)
+                   : Value();
+  return tile ? tile : TileEmitter::produce(value, layout);
+}
+
+/// Prefetches into the cache those of the group's inputs that ReadAhead does not copy.
+void SerialEmitter::prefetch() {
+  llvm::SetVector<Value> needed = schedule.passedIn;
+  auto inputs = llvm::filter_to_vector(kernel.frame.func.getOps<InputOp>(), [&](InputOp x) {
+    return axes.of(x).has(kTime) && (axes.of(x) & axes.tiled()).size() <= 1 && !ahead.covers(x);
+  });
+  if (inputs.size() <= kMostPrefetched)
+    needed.insert_range(inputs);
+  for (size_t i = 0; i < needed.size(); ++i) {
+    Operation *op = needed[i].getDefiningOp();
+    needed.insert_range(op->getOperands());
+    if (AxisSet has = axes.of(needed[i]);
+        isa<InputOp>(op) && has.has(kTime) && !ahead.covers(needed[i]))
+      tile::PrefetchOp::create(b, kernel.window(BoundTensor(op), origins()), groupLayout(has));
+  }
+}
+
+/// Runs `body` in a group's layout, in a scope of its own so that its tiles are not kept in
+/// registers during the steps.
+///
+/// A replay has no registers to spare even for the addresses that `body` computes, which LLVM
+/// would hoist out of the loop and ptxas would spill. To prevent that, the head's index has the
+/// sign bit of `nonNegative` added to it. That is always zero, but it varies with the loop as far
+/// as LLVM can tell.
+void SerialEmitter::inGroupLayout(Value nonNegative, function_ref<void()> body) {
+  llvm::SaveAndRestore phase(isInGroup, true);
+  scoped([&] {
+    if (work.replayed != 0)
+      origins()[kHead] = b.add(origins()[kHead], b.shiftRight(nonNegative, 31));
+    body();
+  });
+}
+
+/// Computes and writes the outputs that follow the steps, and appends the updated `sums` to
+/// `next`.
+void SerialEmitter::finishGroup(ValueRange sums, Code::Values &next) {
+  SmallVector<std::pair<OutputOp, Value>> written;
+  for (Yielded &yield : yields) {
+    if (yield.isStepwise)
+      continue;
+    AxisSet has = axes.of(yield.output.getDims()) | AxisSet{kTime};
+    // An output that comes straight from a buffer can be loaded in any layout, so it takes the
+    // one that coalesces its own stores.
+    bool isByRows = !yield.isSummed && schedule.passedOut.contains(yield.value) &&
+                    BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
+    Value tile =
+        emit(yield.value, isByRows ? project(schedule.rowLayout(has), has) : groupLayout(has));
+    if (!yield.isSummed) {
+      written.emplace_back(yield.output, tile);
+      continue;
+    }
+    next.push_back(addOwnTokens(sums.front(), fillPadding(tile, kTime, 0)));
+    sums = sums.drop_front();
+  }
+  for (auto [output, tile] : written)
+    write(output, tile);
+}
+
+LayoutAttr SerialEmitter::groupLayout(AxisSet has) {
+  return project(schedule.groupLayout(has), has);
+}
+
+} // namespace recurc::emit

@@ -1,0 +1,47 @@
+#include "lowering/emit/serial/ReadAhead.h"
+
+#include "lowering/support/Types.h"
+
+using namespace mlir;
+
+namespace recurc::emit {
+
+Value ReadAhead::slotOf(Value buffer, Value iteration) {
+  return kernel.b.make<tile::SlotOp>(buffer.getType(), buffer, iteration);
+}
+
+Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value iteration) {
+  // `cp.async` copies 4, 8 or 16 bytes.
+  constexpr int kLeastRunBytes = 4;
+  constexpr int kSlots = 2;
+  Code &b = kernel.b;
+  auto window =
+      kernel.window(BoundTensor(input.getDefiningOp()), origins).getDefiningOp<tile::WindowOp>();
+  if (!copies.contains({input, layout})) {
+    Type element = window.getType().getElementType();
+    int run = layout.runLength(window.getVectorAxisAttr(), static_cast<int>(window.getWidth()));
+    int elements = layout.registerCount() * kernel.frame.kernel.threads;
+    int bytes = kSlots * elements * bytesOf(element);
+    if (run * bytesOf(element) < kLeastRunBytes || bytes > freeBytes)
+      return {};
+    freeBytes -= bytes;
+    StringAttr none = b.getStringAttr("");
+    auto type = BufferType::get(b.getContext(), element, none, 1, none, elements, 0);
+    copies[{input, layout}] = kernel.allocate(type, "ahead", kSlots);
+  }
+  return b.make<tile::ReceiveOp>(layout.tileOf(b.getF32Type()), window,
+                                 slotOf(copies[{input, layout}], iteration));
+}
+
+void ReadAhead::request(const Origins &origins, Value iteration) {
+  for (auto [tile, buffer] : copies) {
+    Value window = kernel.window(BoundTensor(tile.first.getDefiningOp()), origins);
+    tile::RequestOp::create(kernel.b, window, tile.second, slotOf(buffer, iteration));
+  }
+}
+
+bool ReadAhead::covers(Value input) const {
+  return llvm::any_of(copies, [&](const auto &entry) { return entry.first.first == input; });
+}
+
+} // namespace recurc::emit

@@ -1,0 +1,156 @@
+// The outline of a serial kernel: what a block takes, its loop over the sequence, and where each
+// value comes from.
+#include "lowering/emit/serial/SerialEmitter.h"
+
+#include "lowering/emit/Kernels.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::emit {
+
+SerialEmitter::SerialEmitter(KernelBuilder &kernel, const SerialSchedule &schedule,
+                             int mostSharedBytes)
+    : TileEmitter(kernel), schedule(schedule), scan(schedule.scan), work(schedule.work),
+      stateCount(scan.getInits().size()), stepLayout(schedule.stepLayout()),
+      ahead(kernel, mostSharedBytes - schedule.sharedBytes(kernel.target)) {
+  for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs())) {
+    auto output = cast<OutputOp>(*result.user_begin());
+    AxisSet has = axes.of(output.getDims());
+    yields.push_back(
+        {output, value, !schedule.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
+  }
+  scratchWords = schedule.scratchWords(kernel.target);
+  allocateBuffers();
+}
+
+void SerialEmitter::run() {
+  locateBlock();
+  // The loop carries the states that are not replayed, then the sums over tokens that the steps
+  // add to, then those that each group adds to.
+  Code::Values carried;
+  for (size_t i = work.replayed; i < stateCount; ++i)
+    carried.push_back(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i]))));
+  for (bool isStepwise : {true, false})
+    for (Yielded &yield : yields)
+      if (AxisSet has = axes.of(yield.output.getDims());
+          yield.isSummed && yield.isStepwise == isStepwise)
+        carried.push_back(splat(0, isStepwise ? layoutFor(has)
+                                              : summingLayout(groupLayout(has | AxisSet{kTime}))));
+  Value groups = b.ceilDiv(kernel.sequence.length, schedule.group);
+  auto step = [&](Value iteration, ValueRange current) {
+    return runIteration(iteration, groups, current);
+  };
+  if (schedule.peelsFirstToken(kernel.target))
+    carried = decode(carried);
+  else if (scan.getNumResults() != 0)
+    carried = work.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
+                            : loopOverTokens(groups, schedule.group, carried, step);
+
+  Value *next = carried.begin();
+  for (Value result : scan.getFinalStates().drop_front(work.replayed))
+    remember(result, *next++);
+  SmallVector<std::pair<OutputOp, Value>> written;
+  for (bool isStepwise : {true, false})
+    for (Yielded &yield : yields)
+      if (yield.isSummed && yield.isStepwise == isStepwise)
+        written.emplace_back(yield.output,
+                             isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+  for (auto output : kernel.frame.func.getOps<OutputOp>())
+    if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
+      written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
+  // A final state may overwrite the initial one, which other threads may still have to read.
+  gpu::BarrierOp::create(b);
+  for (auto [output, tile] : written)
+    write(output, tile);
+}
+
+void SerialEmitter::locateBlock() {
+  Frame &frame = kernel.frame;
+  if (schedule.divided) {
+    frame.kernel.gridMultiplier =
+        llvm::divideCeil(kernel.sizeOf(*schedule.divided), schedule.extent(*schedule.divided));
+    origins()[*schedule.divided] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
+                                         schedule.extent(*schedule.divided));
+  }
+  origins()[kHead] =
+      b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.strip)), schedule.strip);
+  kernel.sequence = frame.workItem(kernel.lastBlockIndex());
+  frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.workItems()};
+}
+
+bool SerialEmitter::isSavedAtEdges(OutputOp output) {
+  return !work.parallel && BoundTensor(output).isPerSpan();
+}
+
+/// The first token is peeled off the loop, so that its loads are issued together with the
+/// state's. If the sequence is empty, the result of that step is discarded.
+Code::Values SerialEmitter::decode(Code::Values carried) {
+  Value zero = b.i32(0), length = kernel.sequence.length;
+  for (auto [kept, moved] : llvm::zip(carried, fullStep(zero, zero, {}, carried)))
+    kept = b.select(splat(b.less(zero, length), tile::layoutOf(kept)), moved, kept);
+  return scopedLoop(b.i32(1), length, 1, carried, [&](Value row, ValueRange current) {
+    return fullStep(zero, row, {}, current);
+  });
+}
+
+Value SerialEmitter::produce(Value value, LayoutAttr layout) {
+  if (auto op = value.getDefiningOp<ApplyOp>())
+    return apply(op, layout);
+  auto load = [&](Value buffer, LayoutAttr as) {
+    return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
+  };
+  if (!isInGroup && schedule.passedIn.contains(value))
+    return load(rowsOf(value, tokenRow, 1), layout);
+  if (isInGroup && axes.of(value).has(kTime) && value.getDefiningOp<InputOp>() &&
+      !schedule.passedOut.contains(value))
+    return readAhead(value, layout);
+  if (!isInGroup || !schedule.passedOut.contains(value))
+    return TileEmitter::produce(value, layout);
+  Value total = load(bufferOf(value, 0), layout);
+  for (int part = 1; part < schedule.partsOf(value); ++part)
+    total = b.addf(total, load(bufferOf(value, part), layout));
+  return total;
+}
+
+LayoutAttr SerialEmitter::layoutFor(AxisSet has) {
+  return isInGroup ? groupLayout(has) : project(stepLayout, has);
+}
+
+size_t SerialEmitter::scopeFor(Value value) {
+  bool varies = axes.of(value).has(kTime) || (isInGroup && !isHoistable(value));
+  return varies ? scopes.size() - 1 : 0;
+}
+
+/// Whether a value without T can be computed before the loop. One that depends on what the steps
+/// pass out cannot.
+bool SerialEmitter::isHoistable(Value value) {
+  if (auto found = hoistable.find(value); found != hoistable.end())
+    return found->second;
+  bool result =
+      !schedule.passedOut.contains(value) &&
+      llvm::all_of(value.getDefiningOp()->getOperands(), [&](Value x) { return isHoistable(x); });
+  return hoistable[value] = result;
+}
+
+bool SerialEmitter::isPadded(Axis axis) {
+  if (axis == kHead && schedule.hasWholeStrips)
+    return false;
+  return axis < kFirstFeature ||
+         (isInGroup ? schedule.columns({axis}) : schedule.extent(axis)) != kernel.sizeOf(axis);
+}
+
+LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribute,
+                         const Target &target) {
+  std::optional<SerialSchedule> schedule = SerialSchedule::of(variant.getFunction(), attribute);
+  if (!schedule || schedule->threads() > target.mostThreads ||
+      schedule->sharedBytes(target) > target.sharedBytes)
+    return variant.emitOpError("has a schedule that does not suit its step and the target");
+  KernelBuilder kernel(variant, kernelName(variant, "serial"), schedule->threads(), target);
+  int mostBytes =
+      SerialSchedule::mostSharedBytes(static_cast<int>(variant.getBlocksPerSm()), target);
+  SerialEmitter(kernel, *schedule, mostBytes).run();
+  return kernel.finish();
+}
+
+} // namespace recurc::emit
