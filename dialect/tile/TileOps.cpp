@@ -103,11 +103,11 @@ void AllocOp::build(OpBuilder &b, OperationState &state, BufferType type, String
   properties.slots = b.getI64IntegerAttr(slots);
 }
 
-int ReduceOp::scratchBytes() {
+int64_t ReduceOp::scratchBytes() {
   LayoutAttr layout = layoutOf(getInput());
   if (!layout || !layout.spansWarps(getAxisAttr()) || getKind() == Combiner::Any)
     return 0;
-  return static_cast<int>(getWords() * sizeof(float)) << layout.getThreads().size();
+  return static_cast<int64_t>(getWords() * sizeof(float)) << layout.getThreads().size();
 }
 
 void ProductOp::getEffects(Effects &effects) { addReadsOfBuffers(*this, effects); }

@@ -141,7 +141,7 @@ def Tile_ReduceOp : Tile_Op<"reduce", "Combines the elements along an axis"> {
   let assemblyFormat = "$kind $input `along` $axis attr-dict `:` type($input) `to` type($result)";
   let extraClassDeclaration = [{
     /// The shared memory that it needs: none, unless its layout spreads the axis over warps.
-    int scratchBytes();
+    int64_t scratchBytes();
   }];
 }
 

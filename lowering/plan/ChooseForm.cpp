@@ -52,8 +52,35 @@ void replaceByStages(plan::RecurrenceOp recurrence, plan::FormOp form) {
   recurrence.erase();
 }
 
+/// The most general form of a recurrence whose forms are all blocked, or null if there is none.
+plan::FormOp findDeadEnd(plan::ProgramOp program) {
+  for (auto recurrence : program.getOps<plan::RecurrenceOp>()) {
+    auto forms = llvm::to_vector(recurrence.getOps<plan::FormOp>());
+    if (!forms.empty() && llvm::all_of(forms, [](plan::FormOp x) { return x.getObstacleAttr(); }))
+      return forms.back();
+  }
+  return {};
+}
+
+/// Beside a program for whole sequences, segments only save time. A call can do without them.
+void dropBlockedSegments(ModuleOp module) {
+  auto programs = llvm::to_vector(module.getOps<plan::ProgramOp>());
+  if (llvm::none_of(programs,
+                    [](plan::ProgramOp x) { return x.getKind() == plan::ProgramKind::Whole; }))
+    return;
+  for (plan::ProgramOp program : programs) {
+    plan::FormOp blocked = findDeadEnd(program);
+    if (program.getKind() != plan::ProgramKind::Segments || !blocked)
+      continue;
+    addRemark(program, placeOfObstacle(blocked),
+              "runs without segments: " + blocked.getObstacleAttr().getValue());
+    program.erase();
+  }
+}
+
 struct PlanChooseForm : impl::PlanChooseFormBase<PlanChooseForm> {
   void runOnOperation() override {
+    dropBlockedSegments(getOperation());
     for (auto program : getOperation().getOps<plan::ProgramOp>()) {
       for (auto recurrence : llvm::make_early_inc_range(program.getOps<plan::RecurrenceOp>())) {
         FailureOr<plan::FormOp> form = choose(recurrence);

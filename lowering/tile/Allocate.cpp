@@ -143,7 +143,7 @@ private:
         return sum.emitOpError(
             "reduces across warps, which takes the whole block and not one role");
       reductions.push_back(sum);
-      scratchBytes = std::max<int64_t>(scratchBytes, sum.scratchBytes());
+      scratchBytes = std::max(scratchBytes, sum.scratchBytes());
     }
     return success();
   }

@@ -35,3 +35,33 @@ plan.program whole {
     plan.form serial blocked "the state is too large" at loc(unknown) {}
   }
 }
+
+// -----
+
+// Segments only save time, so a plan that can take whole sequences does without them.
+// CHECK:      plan.remarks = ["step.mlir:7:13: remark: runs without segments: the chain is too large"]
+// CHECK-NEXT: plan.program whole is serial {
+// CHECK-NOT:  plan.program
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+plan.program whole {
+  plan.recurrence {
+    plan.form serial {
+      plan.stage "the outputs" {
+        rec.func @sum heads(H = 2) fixed features(K = 8) {
+          %x = rec.input "x" [B, T, H, K] bound #K
+          %zero = rec.constant 0.0
+          %final, %out = rec.scan (%s : [K] = %zero) {
+            %next = arith.addf %s, %x : f32
+            rec.yield %next, %next
+          }
+          rec.output "out" [B, T, H, K] = %out bound #K
+        }
+      }
+    }
+  }
+}
+plan.program segments {
+  plan.recurrence {
+    plan.form serial blocked "the chain is too large" at loc("step.mlir":7:13) {}
+  }
+}
