@@ -13,17 +13,23 @@ namespace {
 
 Location placeOfObstacle(plan::FormOp form) { return form.getObstacleLocationAttr(); }
 
+/// The best of these forms that has no obstacle, or null if they all have one.
+plan::FormOp findViable(ArrayRef<plan::FormOp> forms) {
+  const auto *found = llvm::find_if(forms, [](plan::FormOp x) { return !x.getObstacle(); });
+  return found == forms.end() ? plan::FormOp() : *found;
+}
+
 FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
   auto forms = llvm::to_vector(recurrence.getOps<plan::FormOp>());
   if (forms.empty() ||
       llvm::any_of(forms, [](plan::FormOp x) { return !x.getOps<rec::FuncOp>().empty(); }))
     return recurrence.emitOpError("has not been cut into stages");
-  auto *chosen = llvm::find_if(forms, [](plan::FormOp x) { return !x.getObstacle(); });
+  plan::FormOp chosen = findViable(forms);
   // The last form is the most general, so its obstacle is the one that the user has to remove.
-  if (chosen == forms.end())
+  if (!chosen)
     return emitError(placeOfObstacle(forms.back()), forms.back().getObstacleAttr().getValue());
-  if (chosen == forms.begin())
-    return *chosen;
+  if (chosen == forms.front())
+    return chosen;
 
   plan::FormOp best = forms.front();
   StringRef reason = best.getObstacleAttr().getValue();
@@ -31,7 +37,7 @@ FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
     return emitError(placeOfObstacle(best), "there is no chunked form: ")
            << reason << "; ask for the serial form, or leave the choice open";
   addRemark(recurrence, placeOfObstacle(best), "runs serially: " + reason);
-  return *chosen;
+  return chosen;
 }
 
 /// A program of several recurrences counts as chunked if any of them is.
@@ -56,7 +62,7 @@ void replaceByStages(plan::RecurrenceOp recurrence, plan::FormOp form) {
 plan::FormOp findDeadEnd(plan::ProgramOp program) {
   for (auto recurrence : program.getOps<plan::RecurrenceOp>()) {
     auto forms = llvm::to_vector(recurrence.getOps<plan::FormOp>());
-    if (!forms.empty() && llvm::all_of(forms, [](plan::FormOp x) { return x.getObstacleAttr(); }))
+    if (!forms.empty() && !findViable(forms))
       return forms.back();
   }
   return {};

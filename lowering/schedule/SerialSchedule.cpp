@@ -33,8 +33,6 @@ constexpr int kUsualThreadBits = 7, kStripThreadBits = 8;
 constexpr int kCacheLineLaneBits = 3;
 /// The most that a thread loads in one instruction, and that many 16-bit elements.
 constexpr int kVectorBytes = 16, kVectorElements = 8;
-/// The least that `cp.async` copies.
-constexpr int kLeastCopyBytes = 4;
 /// A decode loads all of a token's inputs at once. Larger blocks have too few registers for that.
 constexpr int kMostDecodeThreads = 512;
 
@@ -330,7 +328,7 @@ SerialSchedule::SerialSchedule(FuncOp func)
       isTimeMajor = binding.getUnitAxis() == axes.name(kTime);
       if (binding.getUnitAxis() == axes.name(kHead))
         headsInLane =
-            std::min(binding.getAlignment(), kLeastCopyBytes) / bytesOf(binding.getDtype());
+            std::min(binding.getAlignment(), kLeastAsyncCopyBytes) / bytesOf(binding.getDtype());
     }
   }
   func.walk([&](ApplyOp op) { applied = op; });

@@ -13,6 +13,8 @@ inline constexpr int kWarpsInWarpgroup = 4;
 inline constexpr int kRowsPerWarp = 16;
 /// What CUDA's driver keeps of an SM's shared memory for each block.
 inline constexpr int kDriverBytes = 1024;
+/// `cp.async` copies 4, 8 or 16 bytes for each thread.
+inline constexpr int kLeastAsyncCopyBytes = 4;
 
 /// The module's attribute that names its target: "cpu", a chip such as "sm_90a", or a Vulkan name.
 inline constexpr llvm::StringLiteral kTargetAttribute = "recurc.target";

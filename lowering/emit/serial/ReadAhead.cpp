@@ -11,8 +11,6 @@ Value ReadAhead::slotOf(Value buffer, Value iteration) {
 }
 
 Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value iteration) {
-  // `cp.async` copies 4, 8 or 16 bytes.
-  constexpr int kLeastRunBytes = 4;
   constexpr int kSlots = 2;
   Code &b = kernel.b;
   auto window =
@@ -22,7 +20,7 @@ Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins,
     int run = layout.runLength(window.getVectorAxisAttr(), static_cast<int>(window.getWidth()));
     int elements = layout.registerCount() * kernel.frame.kernel.threads;
     int bytes = kSlots * elements * bytesOf(element);
-    if (run * bytesOf(element) < kLeastRunBytes || bytes > freeBytes)
+    if (run * bytesOf(element) < kLeastAsyncCopyBytes || bytes > freeBytes)
       return {};
     freeBytes -= bytes;
     StringAttr none = b.getStringAttr("");

@@ -75,8 +75,9 @@ private:
   size_t stateCount;
   LayoutAttr stepLayout;
   llvm::SmallVector<Yielded> yields;
-  /// The buffer of each value that is passed in or out, and that of a `rec.apply`'s operand.
+  /// The buffer of each value that is passed in or out.
   llvm::DenseMap<Value, Value> buffers;
+  /// The buffer of a `rec.apply`'s operand.
   Value appliedBuffer;
   llvm::DenseMap<Value, bool> hoistable;
   /// Whether tiles are now being emitted for a whole group, rather than for a step.
