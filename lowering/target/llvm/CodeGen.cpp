@@ -77,9 +77,12 @@ void optimize(Module &module, TargetMachine &machine) {
   FunctionAnalysisManager functions;
   CGSCCAnalysisManager callGraph;
   ModuleAnalysisManager modules;
-  // GPU code arrives with its loops and vectors already sized to the registers.
+  // Code arrives with its loops and vectors already sized to the registers: on the CPU, one vector
+  // of the IR is several of the hardware's. Unrolling those loops gains a few percent at best, and
+  // doubles the time to compile them. LLVM vectorizes only the CPU's copies to and from tensors.
   PipelineTuningOptions tuning;
-  tuning.LoopUnrolling = tuning.LoopVectorization = !machine.getTargetTriple().isNVPTX();
+  tuning.LoopUnrolling = tuning.LoopInterleaving = false;
+  tuning.LoopVectorization = !machine.getTargetTriple().isNVPTX();
   PassBuilder builder(&machine, tuning);
   builder.registerModuleAnalyses(modules);
   builder.registerCGSCCAnalyses(callGraph);
