@@ -46,6 +46,13 @@ if(RECURC_FUZZ)
                       -fno-sanitize-recover=all -gline-tables-only)
 endif()
 
+# The JSON header, with the parts of the standard library that it includes, takes longer to compile
+# than most of our files. A target that links this precompiles it once.
+add_library(recurc-precompiled-json INTERFACE)
+target_link_libraries(recurc-precompiled-json INTERFACE nlohmann_json::nlohmann_json)
+target_precompile_headers(recurc-precompiled-json INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:<nlohmann/json.hpp$<ANGLE-R>>")
+
 include(tools/cmake/SelfContained.cmake)
 add_subdirectory(dialect)
 add_subdirectory(lowering)

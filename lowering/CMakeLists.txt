@@ -14,7 +14,7 @@ endforeach()
 file(GLOB_RECURSE lowering_sources CONFIGURE_DEPENDS *.cpp)
 add_library(recurc-lowering STATIC ${lowering_sources})
 add_dependencies(recurc-lowering recurc-pass-tablegen)
-target_precompile_headers(recurc-lowering REUSE_FROM recurc-dialect)
+target_precompile_headers(recurc-lowering PRIVATE support/Precompiled.h)
 target_link_libraries(recurc-lowering PUBLIC recurc-dialect
   MLIRParser MLIRPass MLIRTransforms MLIRFuncDialect MLIRGPUDialect MLIRNVVMDialect
   MLIRMathTransforms MLIRMathToLibm MLIRConvertToLLVMPass MLIRVectorTransforms

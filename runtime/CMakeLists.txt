@@ -34,12 +34,13 @@ target_include_directories(recurc-common PUBLIC include)
 target_include_directories(recurc-common SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS}
   PRIVATE ${RECURC_CUDA_INCLUDE_DIR} ${RECURC_VULKAN_INCLUDE_DIR})
 target_link_libraries(recurc-common PUBLIC
-  recurc-contract LLVMSupport LLVMTargetParser Threads::Threads ${CMAKE_DL_LIBS})
+  recurc-contract LLVMSupport LLVMTargetParser Threads::Threads ${CMAKE_DL_LIBS}
+  PRIVATE recurc-precompiled-json)
 
 file(GLOB jit_sources CONFIGURE_DEPENDS jit/*.cpp)
 add_library(recurc-embedded STATIC ${embedded})
 add_library(recurc SHARED ${jit_sources})
-target_link_libraries(recurc PRIVATE recurc-embedded recurc-lowering)
+target_link_libraries(recurc PRIVATE recurc-embedded recurc-lowering recurc-precompiled-json)
 add_library(recurc::recurc ALIAS recurc)
 
 # The same API for bundles alone.
@@ -70,4 +71,5 @@ target_sources(recurc-sources INTERFACE ${common_sources} ${jit_sources})
 target_include_directories(recurc-sources INTERFACE include)
 target_include_directories(recurc-sources SYSTEM INTERFACE
   ${RECURC_CUDA_INCLUDE_DIR} ${RECURC_VULKAN_INCLUDE_DIR})
-target_link_libraries(recurc-sources INTERFACE recurc-embedded recurc-lowering ${CMAKE_DL_LIBS})
+target_link_libraries(recurc-sources INTERFACE
+  recurc-embedded recurc-lowering recurc-precompiled-json ${CMAKE_DL_LIBS})

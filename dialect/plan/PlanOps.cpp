@@ -3,6 +3,8 @@
 
 #include "dialect/contract/Interface.h"
 
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
 using namespace mlir;
 
 namespace recurc::plan {

@@ -6,6 +6,9 @@
 #include "dialect/rec/Extension.h"
 #include "dialect/tile/TileOps.h"
 
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
 using namespace mlir;
 
 namespace recurc::plan {

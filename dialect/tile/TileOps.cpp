@@ -1,5 +1,7 @@
 #include "dialect/tile/TileOps.h"
 
+#include "mlir/IR/TypeUtilities.h"
+
 using namespace mlir;
 
 #include "dialect/tile/TileDialect.cpp.inc"

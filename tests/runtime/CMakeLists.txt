@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(runtime-tests ApiTest.cpp CacheTest.cpp HeaderInC.c VulkanTest.cpp)
-target_link_libraries(runtime-tests PRIVATE vulkan-application GTest::gmock_main nlohmann_json::nlohmann_json)
+target_link_libraries(runtime-tests PRIVATE vulkan-application GTest::gmock_main recurc-precompiled-json)
 set_target_properties(runtime-tests PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 gtest_discover_tests(runtime-tests DISCOVERY_MODE PRE_TEST)
 

@@ -22,7 +22,7 @@ public:
 
   void check(const ast_matchers::MatchFinder::MatchResult &result) override {
     std::vector<Decl *> ours;
-    // This leaves the precompiled header unread. It holds only upstream's declarations.
+    // This leaves the precompiled header unread. What it holds of ours is checked in dialect/.
     for (Decl *declaration : result.Context->getTranslationUnitDecl()->noload_decls())
       if (!result.SourceManager->isInSystemHeader(declaration->getLocation()))
         ours.push_back(declaration);
