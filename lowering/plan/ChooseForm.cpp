@@ -58,7 +58,8 @@ void replaceByStages(plan::RecurrenceOp recurrence, plan::FormOp form) {
   recurrence.erase();
 }
 
-/// The most general form of a recurrence whose forms are all blocked, or null if there is none.
+/// Looks for a recurrence in which every form has an obstacle. Returns its last form, whose
+/// obstacle is the one to report, or null if the program has no such recurrence.
 plan::FormOp findDeadEnd(plan::ProgramOp program) {
   for (auto recurrence : program.getOps<plan::RecurrenceOp>()) {
     auto forms = llvm::to_vector(recurrence.getOps<plan::FormOp>());
@@ -68,15 +69,18 @@ plan::FormOp findDeadEnd(plan::ProgramOp program) {
   return {};
 }
 
-/// Beside a program for whole sequences, segments only save time. A call can do without them.
+/// Cutting a sequence into parallel segments is an optimization. If the segments' program cannot be
+/// compiled, and the module also has a program for whole sequences, every call takes that one.
 void dropBlockedSegments(ModuleOp module) {
   auto programs = llvm::to_vector(module.getOps<plan::ProgramOp>());
   if (llvm::none_of(programs,
                     [](plan::ProgramOp x) { return x.getKind() == plan::ProgramKind::Whole; }))
     return;
   for (plan::ProgramOp program : programs) {
+    if (program.getKind() != plan::ProgramKind::Segments)
+      continue;
     plan::FormOp blocked = findDeadEnd(program);
-    if (program.getKind() != plan::ProgramKind::Segments || !blocked)
+    if (!blocked)
       continue;
     addRemark(program, placeOfObstacle(blocked),
               "runs without segments: " + blocked.getObstacleAttr().getValue());

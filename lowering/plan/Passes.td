@@ -42,7 +42,8 @@ def PlanChooseForm : StagePass<"plan-choose-form"> {
   let description = [{
     The stages of that form replace the `plan.recurrence`. Passing over the chunked form is a remark with
     the obstacle's place and reason, or an error if the caller has asked for chunks. A program for
-    segments that has no form is dropped with a remark, unless it is the only program.
+    segments in which every form of some recurrence has an obstacle is dropped with a remark, if there
+    is also a program for whole sequences.
   }];
 }
 

@@ -22,7 +22,8 @@ public:
 
   void check(const ast_matchers::MatchFinder::MatchResult &result) override {
     std::vector<Decl *> ours;
-    // This leaves the precompiled header unread. What it holds of ours is checked in dialect/.
+    // This skips the precompiled header. The project headers in it are checked with the sources of
+    // dialect/, which include them without precompiling them.
     for (Decl *declaration : result.Context->getTranslationUnitDecl()->noload_decls())
       if (!result.SourceManager->isInSystemHeader(declaration->getLocation()))
         ours.push_back(declaration);

@@ -77,9 +77,10 @@ void optimize(Module &module, TargetMachine &machine) {
   FunctionAnalysisManager functions;
   CGSCCAnalysisManager callGraph;
   ModuleAnalysisManager modules;
-  // Code arrives with its loops and vectors already sized to the registers: on the CPU, one vector
-  // of the IR is several of the hardware's. Unrolling those loops gains a few percent at best, and
-  // doubles the time to compile them. LLVM vectorizes only the CPU's copies to and from tensors.
+  // GPU code arrives with its loops and vectors already sized to the registers. CPU code uses
+  // vectors that are several hardware vectors wide, so unrolling its loops gains a few percent at
+  // best, and doubles the compile time. Its loops that read and write tensors are scalar, and rely
+  // on LLVM's vectorizer.
   PipelineTuningOptions tuning;
   tuning.LoopUnrolling = tuning.LoopInterleaving = false;
   tuning.LoopVectorization = !machine.getTargetTriple().isNVPTX();
