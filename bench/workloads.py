@@ -175,6 +175,7 @@ def compiled_for(target: str, operator: recurc.Operator) -> Iterator[None]:
     with (
         mock.patch.object(_native, "Config", side_effect=lambda: make().target(target)) as patched,
         mock.patch.dict(operator._runner._launches, clear=True),
+        mock.patch.dict(operator._eager._calls, clear=True),
     ):
         yield
     if not patched.called:

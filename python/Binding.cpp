@@ -1,7 +1,9 @@
-// The C++ API, as Python sees it. Tensors come as addresses, so it does not link PyTorch.
+// The C++ API, as Python sees it. It does not link PyTorch: tensors come as addresses, or are read
+// through DLPack.
 // recurc/_native.pyi declares the same names for type checkers.
 #include "Expose.h"
 #include "Fingerprinter.h"
+#include "Launcher.h"
 
 namespace recurc::python {
 
@@ -34,6 +36,14 @@ DeviceBuffer createBuffer(recurc_device device, size_t bytes) { return {device, 
 
 Fingerprinter createFingerprinter(PyObject *exchange, PyObject *tensor, PyObject *parameter) {
   return {exchange, tensor, parameter};
+}
+
+LaunchCount createLaunchCount() { return {}; }
+
+Launcher createLauncher(PyObject *bound, const LaunchCount &count, PyObject *exchange,
+                        PyObject *allocate, PyObject *layouts, const std::vector<size_t> &passed,
+                        PyObject *gpu) {
+  return {bound, count, exchange, allocate, layouts, passed, gpu};
 }
 
 Spec parse(const std::string &name, const std::string &contents) {
@@ -94,6 +104,10 @@ PyMethodDef kernelMethods[] = {
 
 PyGetSetDef launchProperties[] = {property<&BoundLaunch::workspaceBytes>("workspace_bytes"), {}};
 
+PyMethodDef countMethods[] = {method<&LaunchCount::increment>("increment"), {}};
+
+PyGetSetDef countProperties[] = {property<&LaunchCount::value>("value"), {}};
+
 PyMethodDef bufferMethods[] = {
     method<&DeviceBuffer::upload, Gil::Released>("upload"),
     method<&DeviceBuffer::download, Gil::Released>("download"),
@@ -117,6 +131,12 @@ Object createModule() {
   addClass<PreparedKernel>(module, "recurc._native.Kernel", {{Py_tp_methods, kernelMethods}});
   addClass<BoundLaunch>(module, "recurc._native.BoundLaunch",
                         {callOperator<launch, Gil::Released>(), {Py_tp_getset, launchProperties}});
+  addClass<LaunchCount>(module, "recurc._native.LaunchCount",
+                        {constructor<createLaunchCount>(),
+                         {Py_tp_methods, countMethods},
+                         {Py_tp_getset, countProperties}});
+  addClass<Launcher>(module, "recurc._native.Launcher",
+                     {constructor<createLauncher>(), callOperator<&Launcher::operator()>()});
   addClass<DeviceBuffer>(module, "recurc._native.Buffer",
                          {constructor<createBuffer>(),
                           {Py_tp_methods, bufferMethods},

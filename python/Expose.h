@@ -51,12 +51,10 @@ PyObject *translateExceptions(const auto &body) {
   }
 }
 
-/// Calls the function with a tuple of arguments. If it releases the GIL, the unique_ptr takes it
-/// back, even when the function throws.
+/// Calls the function with a tuple of arguments. The GIL is taken back even when it throws.
 template <Gil gil>
 decltype(auto) run(const auto &function, auto &arguments) {
-  std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> released(
-      gil == Gil::Released ? PyEval_SaveThread() : nullptr, PyEval_RestoreThread);
+  ReleasedGil released(gil == Gil::Released ? PyEval_SaveThread() : nullptr);
   return std::apply(function, arguments);
 }
 

@@ -1,53 +1,32 @@
 // The fast path for repeated calls. Checking an operator's arguments in Python can take longer than
-// a decode kernel runs. So this reduces them to a key of bytes, under which the package caches the
-// bound launch. It reads tensors through DLPack's C API, which needs no PyTorch headers.
+// a short kernel runs. So this reduces them to a key of bytes, under which the package caches the
+// bound launch.
 #pragma once
 
-#include "Object.h"
+#include "TensorReader.h"
 
+#include <algorithm>
 #include <string>
 
 namespace recurc::python {
-
-/// These mirror DLPack's DLTensor and the leading fields of its DLPackExchangeAPI, in major
-/// version 1.
-struct ExchangedTensor {
-  char *data;
-  int32_t deviceType, deviceIndex, rank;
-  uint32_t dtype;
-  const int64_t *shape, *strides;
-  uint64_t byteOffset;
-};
-struct ExchangeApi {
-  uint32_t major, minor;
-  const ExchangeApi *previous;
-  void *allocate, *exportManaged, *importManaged;
-  int (*view)(void *object, ExchangedTensor *tensor);
-};
 
 class Fingerprinter {
 public:
   /// `exchange` is the capsule of PyTorch's DLPack API. `tensor` and `parameter` are the classes
   /// torch.Tensor and torch.nn.Parameter.
   Fingerprinter(PyObject *exchange, PyObject *tensor, PyObject *parameter)
-      : api(static_cast<const ExchangeApi *>(
-            PyCapsule_GetPointer(exchange, PyCapsule_GetName(exchange)))),
-        tensor(share(tensor)), parameter(share(parameter)) {
-    while (api != nullptr && api->major != 1)
-      api = api->previous;
-    if (api == nullptr || api->view == nullptr)
-      fail(PyExc_ImportError, "%s",
-           "this PyTorch lacks version 1 of DLPack's C API; update recurc");
-  }
+      : reader(exchange), tensor(share(tensor)), parameter(share(parameter)) {}
 
-  /// Returns (key, tensors, addresses). Calls have equal keys if they differ only in their tensors'
-  /// data and addresses, at equal alignment.
+  /// Returns (key, tensors, isDifferentiated). Calls have equal keys if they differ only
+  /// in their tensors' data and addresses, at equal alignment. With `hasGradients`, the key also
+  /// says which tensors require a gradient, and the call is differentiated if any does.
   ///
   /// Returns None unless every argument is *plain*: None, a bool, int, float or str, a tensor, or a
   /// tuple of those. A tensor must have exactly one of the two classes, since a subclass may
-  /// override any operation. With `hasGradients`, it must not require a gradient.
+  /// override any operation, and its elements must be in its memory as they are.
   Object operator()(PyObject *args, PyObject *kwargs, bool hasGradients) const {
     Fingerprint fingerprint{hasGradients};
+    fingerprint.key.reserve(kUsualKeyBytes);
     bool isPlain = add(args, fingerprint);
     PyObject *name = nullptr, *value = nullptr;
     Py_ssize_t position = 0;
@@ -57,12 +36,16 @@ public:
       return share(Py_None);
     Object key =
         own(PyBytes_FromStringAndSize(fingerprint.key.data(), std::ssize(fingerprint.key)));
-    return own(PyTuple_Pack(3, key.get(), fingerprint.tensors.get(), fingerprint.addresses.get()));
+    Object tensors = own(PyList_AsTuple(fingerprint.tensors.get()));
+    PyObject *isDifferentiated = fingerprint.isDifferentiated ? Py_True : Py_False;
+    return own(PyTuple_Pack(3, key.get(), tensors.get(), isDifferentiated));
   }
 
 private:
   /// Kernels are specialized on their tensors' alignment, up to that of the widest vector load.
   static constexpr uintptr_t kVectorBytes = 16;
+  /// Enough for about eight tensors, so that most keys are never reallocated as they grow.
+  static constexpr size_t kUsualKeyBytes = 1000;
 
   struct Fingerprint {
     /// Appends the bytes of each value to the key.
@@ -70,9 +53,9 @@ private:
       (key.append(reinterpret_cast<const char *>(&values), sizeof values), ...);
     }
 
-    bool hasGradients;
+    bool hasGradients, isDifferentiated = false;
     std::string key;
-    Object tensors = own(PyList_New(0)), addresses = own(PyList_New(0));
+    Object tensors = own(PyList_New(0));
   };
 
   /// Adds one argument to the fingerprint, and returns whether it is plain.
@@ -104,23 +87,27 @@ private:
   }
 
   bool addTensor(PyObject *object, Fingerprint &fingerprint) const {
-    if (fingerprint.hasGradients &&
-        own(PyObject_GetAttr(object, requiresGrad.get())).get() == Py_True)
-      return false;
+    bool needsGradient = fingerprint.hasGradients &&
+                         own(PyObject_GetAttr(object, requiresGrad.get())).get() == Py_True;
+    fingerprint.isDifferentiated |= needsGradient;
+    fingerprint.append(needsGradient);
     // PyTorch may negate a tensor lazily, by a flag that DLPack does not show.
     if (own(PyObject_CallMethodObjArgs(object, isNegated.get(), nullptr)).get() == Py_True)
       return false;
     ExchangedTensor x{};
-    if (api->view(object, &x) != 0) {
+    if (!reader.read(object, x)) {
       forgetError();
       return false;
     }
-    auto address = reinterpret_cast<uintptr_t>(x.data) + x.byteOffset;
-    fingerprint.append(x.deviceType, x.deviceIndex, x.rank, x.dtype, address % kVectorBytes);
+    // A tensor may have elements but no memory, such as the lazy zeros that autograd makes. The
+    // dispatcher knows how to give it some.
+    if (x.data == nullptr && std::find(x.shape, x.shape + x.rank, 0) == x.shape + x.rank)
+      return false;
+    uintptr_t misalignment = reinterpret_cast<uintptr_t>(x.address()) % kVectorBytes;
+    fingerprint.append(x.deviceType, x.deviceIndex, x.rank, x.dtype, misalignment);
     for (int axis = 0; axis < x.rank; ++axis)
       fingerprint.append(x.shape[axis], x.strides[axis]);
     check(PyList_Append(fingerprint.tensors.get(), object));
-    check(PyList_Append(fingerprint.addresses.get(), toPython(address).get()));
     return true;
   }
 
@@ -133,7 +120,7 @@ private:
     return true;
   }
 
-  const ExchangeApi *api;
+  TensorReader reader;
   Object tensor, parameter;
   Object requiresGrad = own(PyUnicode_InternFromString("requires_grad"));
   Object isNegated = own(PyUnicode_InternFromString("is_neg"));

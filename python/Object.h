@@ -42,6 +42,12 @@ inline Object own(PyObject *object) {
 /// Takes a new reference to an object that is only borrowed.
 inline Object share(PyObject *object) { return Object(Py_NewRef(object)); }
 
+/// Made from `PyEval_SaveThread()`, this takes the GIL back when it goes out of scope.
+struct RestoreThread {
+  void operator()(PyThreadState *state) const { PyEval_RestoreThread(state); }
+};
+using ReleasedGil = std::unique_ptr<PyThreadState, RestoreThread>;
+
 /// The Python object that holds a C++ value. Only classes that `addClass` was given have these.
 template <class Value>
 struct Instance {

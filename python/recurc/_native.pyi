@@ -1,6 +1,6 @@
 """Types of the extension module in `python/Binding.cpp`, which wraps the C API of `recurc.h`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 _Place: TypeAlias = tuple[int, int]
@@ -14,7 +14,7 @@ class Fingerprinter:
     def __init__(self, exchange: object, tensor: type, parameter: type) -> None: ...
     def __call__(
         self, args: tuple[object, ...], kwargs: dict[str, Any], has_gradients: bool
-    ) -> tuple[bytes, list[Any], list[int]] | None: ...
+    ) -> tuple[bytes, tuple[Any, ...], bool] | None: ...
 
 class Config:
     def set_number(self, name: str, value: float, /) -> Self: ...
@@ -34,6 +34,25 @@ class BoundLaunch:
     @property
     def workspace_bytes(self) -> int: ...
     def __call__(self, addresses: Sequence[int], workspace: int, stream: int, /) -> None: ...
+
+class LaunchCount:
+    @property
+    def value(self) -> int: ...
+    def increment(self) -> None: ...
+
+class Launcher:
+    def __init__(
+        self,
+        bound: BoundLaunch,
+        count: LaunchCount,
+        exchange: object,
+        allocate: Callable[..., Any],
+        layouts: Sequence[tuple[Any, ...]],
+        passed: Sequence[int],
+        gpu: tuple[int, Callable[[int], int], Callable[[int], int], Callable[[int], int]] | None,
+        /,
+    ) -> None: ...
+    def __call__(self, given: tuple[Any, ...], /) -> tuple[Any, ...]: ...
 
 class Kernel:
     def plan(self) -> str: ...

@@ -1,21 +1,34 @@
-"""Compiles a spec for the tensors of a call, allocates its outputs and launches its kernels.
+"""Compiles a spec for the tensors of a call, and binds its kernels to their layouts.
 
-This is the lowest layer in Python. Autograd and tracing are handled by its callers. A *launch* is
-one call into the runtime, which runs every stage (kernel) of the compiled plan.
+Autograd and tracing are handled by its callers. A *launch* is one call into the runtime, which runs
+every stage (kernel) of the compiled plan.
 """
 
 import functools
 import json
 import threading
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from recurc import _native
 from recurc.interface import Interface, Tensors
+from recurc.launcher import (
+    CPU,
+    CUDA,
+    VULKAN,
+    Launcher,
+    Layout,
+    contiguous_layout,
+    native_launcher,
+    vulkan_launcher,
+)
 from recurc.settings import FORMS, Settings
+
+if TYPE_CHECKING:
+    from recurc.eager import BoundCall
 
 DTYPES = {
     torch.float32: "f32",
@@ -25,8 +38,6 @@ DTYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-#: The C API's numbers for the backends. A *place* is a pair of a backend and a device index.
-CPU, CUDA, VULKAN = range(3)
 #: With the form "auto", a forward call decodes if it averages at most this many tokens a sequence.
 MAX_DECODE_TOKENS = 4
 #: A cache of launches is cleared when it is this full, since each new length adds an entry.
@@ -64,27 +75,38 @@ class Launch(NamedTuple):
     """A compiled plan, bound to the shapes and strides of its tensors but not their addresses."""
 
     bound: _native.BoundLaunch
-    workspace_bytes: int
-    device: torch.device
-    #: The shape and dtype of each output, or the name of the input that it overwrites.
-    outputs: list[tuple[list[int], torch.dtype] | str]
-    #: With `backend="vulkan"`, the place of the device that the CPU tensors are copied to.
-    vulkan: tuple[int, int] | None
+    launch_count: _native.LaunchCount
+    place: tuple[int, int]
+    #: Takes the inputs, and returns the outputs that do not overwrite one.
+    launcher: Launcher
+    #: The index of each output, among the inputs followed by what `launcher` returns.
+    outputs: list[int]
 
-    def start(self, addresses: list[int]) -> None:
-        """Runs on PyTorch's current stream, given the inputs' and then the outputs' addresses."""
-        bound, size, device, *_ = self
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        # `torch.cuda.current_stream()` would take longer than the launch itself.
-        stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
-        bound(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+    def run(self, tensors: Tensors) -> list[Tensor]:
+        """Launches on tensors with the layouts that it was bound to, and returns every output."""
+        inputs = tuple(tensors.values())
+        new = self.launcher(inputs)
+        if launch_log.launches is not None:
+            launch_log.launches.append(Logged(self, inputs, new, None))
+        every = inputs + new
+        return [every[i] for i in self.outputs]
+
+
+class Logged(NamedTuple):
+    """A launch that has run, with what its launcher took and returned."""
+
+    launch: Launch
+    inputs: tuple[Tensor, ...]
+    new: tuple[Tensor, ...]
+    #: The eager call that it belongs to, if that call needs gradients.
+    differentiated: "BoundCall | None"
 
 
 class LaunchLog(threading.local):
     """Lets `recurc.shortcut` see which launches a function makes on this thread."""
 
-    #: While this is a list, each launch appends `(runner, launch, inputs, outputs)` to it.
-    launches: list[Any] | None = None
+    #: While this is a list, each launch is appended to it.
+    launches: list[Logged] | None = None
 
 
 launch_log = LaunchLog()
@@ -117,33 +139,6 @@ def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
     return name, 0 if vulkan else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
 
 
-def run_on_vulkan(
-    launch: Launch, place: tuple[int, int], inputs: list[Tensor], outputs: list[Tensor]
-) -> None:
-    """Copies CPU tensors to a Vulkan device, launches there, and copies the outputs back."""
-
-    def device_copy(x: Tensor, is_read: bool) -> _native.Buffer:
-        # The copy keeps the strides, so it spans from the first element to the last, gaps included.
-        extent = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-        buffer = _native.Buffer(place, extent * x.element_size() if x.numel() else 0)
-        if is_read and x.numel():
-            buffer.upload(x.data_ptr())
-        return buffer
-
-    buffers = {id(x): device_copy(x, is_read=True) for x in inputs}
-    # `cu_seqlens` and slots can mark tokens as padding, whose outputs must be zero. The Vulkan
-    # kernels of a version 1 bundle leave those unwritten, so such a call uploads zeroed outputs.
-    has_indices = not all(x.is_floating_point() for x in inputs)
-    for x in outputs:
-        if id(x) not in buffers:
-            buffers[id(x)] = device_copy(x.zero_() if has_indices else x, is_read=has_indices)
-    workspace = _native.Buffer(place, launch.workspace_bytes)
-    launch.bound([buffers[id(x)].address for x in inputs + outputs], workspace.address, 0)
-    for x in outputs:
-        if x.numel():
-            buffers[id(x)].download(x.data_ptr())
-
-
 class Runner:
     """Runs one spec, and caches a `Launch` for each request and layout of the tensors.
 
@@ -157,18 +152,21 @@ class Runner:
             raise ValueError("this IR is below the chunk level; load the spec that it came from")
         self.spec, self.interface, self.warns = spec, Interface(described), warns
         #: The number of launches so far.
-        self.count = 0
+        self.count = _native.LaunchCount()
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._remarks: set[str] = set()
 
     def run(self, tensors: Tensors, request: Request) -> list[Tensor]:
         """Launches, compiling first if needed. Returns the tensors named by `request.outputs`."""
-        addresses = [x.data_ptr() for x in tensors.values()]
+        return self.bind(tensors, request).run(tensors)
+
+    def bind(self, tensors: Tensors, request: Request) -> Launch:
+        """The launch for tensors that are laid out as these are. It is compiled if need be."""
         key = (
             request,
             *tensors,
             # Kernels are specialized on alignment, up to the 16 bytes of the widest vector load.
-            *[address & 15 for address in addresses],
+            *[x.data_ptr() & 15 for x in tensors.values()],
             *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors.values()],
         )
         launch = self._launches.get(key)
@@ -176,20 +174,7 @@ class Runner:
             if len(self._launches) >= MAX_CACHED_LAUNCHES:
                 self._launches.clear()
             launch = self._launches[key] = self._prepare(tensors, request)
-        self.count += 1
-        outputs = [
-            tensors[x]
-            if isinstance(x, str)
-            else torch.empty(x[0], dtype=x[1], device=launch.device)
-            for x in launch.outputs
-        ]
-        if launch_log.launches is not None:
-            launch_log.launches.append((self, launch, list(tensors.values()), outputs))
-        if launch.vulkan:
-            run_on_vulkan(launch, launch.vulkan, list(tensors.values()), outputs)
-        else:
-            launch.start(addresses + [x.data_ptr() for x in outputs])
-        return outputs
+        return launch
 
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
         """The views of the inputs and then of the outputs, and the config to compile them with."""
@@ -240,17 +225,16 @@ class Runner:
                 stacklevel=1,
             )
         types = {name: dtype for dtype, name in DTYPES.items()}
-        # `describe` gives strides only to the outputs that overwrite an input.
-        outputs: list[tuple[list[int], torch.dtype] | str] = [
-            name.removeprefix("final_") if strides else (list(shape), types[dtype])
-            for name, _, dtype, shape, strides, _ in views[len(tensors) :]
-        ]
+        new: list[Layout] = []
+        outputs = []
+        for name, _, dtype, shape, strides, _ in views[len(tensors) :]:
+            # `describe` gives strides only to the outputs that overwrite an input.
+            if strides:
+                outputs.append(list(tensors).index(name.removeprefix("final_")))
+            else:
+                outputs.append(len(tensors) + len(new))
+                new.append(contiguous_layout(shape, types[dtype]))
         bound, place = kernel.bind(views), views[0][5]
-        device = torch.device("cuda", place[1]) if place[0] == CUDA else torch.device("cpu")
-        return Launch(
-            bound,
-            bound.workspace_bytes,
-            device,
-            outputs,
-            place if place[0] == VULKAN else None,
-        )
+        make = vulkan_launcher if place[0] == VULKAN else native_launcher
+        launcher = make(bound, self.count, place, new, [*range(len(tensors)), *outputs])
+        return Launch(bound, self.count, place, launcher, outputs)

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from recurc.interface import Options, Tensors, is_state
-from recurc.launch import Request, Runner
+from recurc.launch import Launch, Request, Runner
 from recurc.observers import may_have_tangents
 from recurc.unused import refuse_unused
 
@@ -52,6 +52,11 @@ class _Node(torch.autograd.Function):
         return None, None, *ctx.differentiate(inputs, ctx.needs_input_grad[2:], gradients)
 
 
+def node_class(op: OpOverload, base: type[torch.autograd.Function]) -> Any:
+    """A subclass named after the op. Profiles and anomaly reports show a node by its class."""
+    return type(op.name().replace("::", "_"), (base,), {})
+
+
 def _register_autograd(op: OpOverload, differentiate: Callable[..., Any] | None) -> None:
     """Registers an op's autograd kernel, which raises an error for forward-mode AD.
 
@@ -62,8 +67,7 @@ def _register_autograd(op: OpOverload, differentiate: Callable[..., Any] | None)
             its outputs, and returns the gradients of the inputs. It is None for the in-place op,
             which cannot be differentiated.
     """
-    # Profiles and anomaly reports show a node by the name of its class.
-    node: Any = type(op.name().replace("::", "_"), (_Node,), {})
+    node = node_class(op, _Node)
 
     def kernel(keys: torch.DispatchKeySet, *inputs: Any) -> Any:
         def run() -> Any:
@@ -164,7 +168,7 @@ class CustomOps:
             self._inplace,
             self._fake_inplace,
         )
-        _register_autograd(self.forward, self._differentiate)
+        _register_autograd(self.forward, self._autograd_formula)
         _register_autograd(self.backward, self._refuse_second_derivative)
         _register_autograd(self.inplace, None)
 
@@ -193,15 +197,16 @@ class CustomOps:
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
         tensors, options, settings, (final_state,) = self._unpack(arguments, True)
-        return self.run(tensors, options, self.interface.wanted(options, final_state), settings)
+        wanted = self.interface.wanted(options, final_state)
+        return self.bind_forward(tensors, options, wanted, settings).run(tensors)
 
-    def run(
+    def bind_forward(
         self, tensors: Tensors, options: Options, wanted: tuple[str, ...], settings: str
-    ) -> list[Tensor]:
-        """What the forward op does. Calling this directly bypasses the dispatcher and autograd."""
+    ) -> Launch:
+        """The launch of the forward op, which computes the `wanted` outputs."""
         request = Request(tuple(options.items()), wanted, settings)
         refuse_unused(self.runner, tuple(tensors), request.values)
-        return self.runner.run(tensors, request)
+        return self.runner.bind(tensors, request)
 
     def _fake_forward(self, *arguments: Any) -> list[Tensor]:
         tensors, options, _, (final_state,) = self._unpack(arguments, True)
@@ -264,15 +269,22 @@ class CustomOps:
         tensors, options, settings, (*given, wanted) = self._unpack(
             arguments, *[None] * len(outputs), ""
         )
-        # The gradient of `out.sum()` is an expanded tensor with strides of zero. Passing it as it
-        # is would compile a separate, slower kernel for that layout.
-        tensors |= {
-            f"grad_{name}": x.contiguous()
-            for name, x in zip(outputs, given, strict=True)
-            if x is not None
-        }
-        gradients = tuple(f"grad_{name}" for name in wanted.split())
-        return self.runner.run(tensors, Request(tuple(options.items()), gradients, settings, True))
+        for name, x in zip(outputs, given, strict=True):
+            if x is not None:
+                tensors[f"grad_{name}"] = x.contiguous()
+        return self.bind_backward(tensors, options, wanted.split(), settings).run(tensors)
+
+    def bind_backward(
+        self, tensors: Tensors, options: Options, wanted: Sequence[str], settings: str
+    ) -> Launch:
+        """The launch of the backward op, which computes the gradients of the `wanted` inputs.
+
+        `tensors` has the inputs, and then the gradients of the outputs as "grad_NAME". Make those
+        contiguous first: the gradient of `out.sum()` is an expanded tensor with strides of zero,
+        and passing it as it is would compile a separate, slower kernel for that layout.
+        """
+        gradients = tuple(f"grad_{name}" for name in wanted)
+        return self.runner.bind(tensors, Request(tuple(options.items()), gradients, settings, True))
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:
         tensors, _, _, (*_, wanted) = self._unpack(
@@ -280,22 +292,34 @@ class CustomOps:
         )
         return [tensors[name].new_empty(tensors[name].shape) for name in wanted.split()]
 
-    def _differentiate(
+    def _autograd_formula(
         self, arguments: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """The autograd formula of the forward op: one call of the backward op."""
-        if all(x is None for x in gradients):
-            return [None] * len(needs)
+        """The gradient of each argument of the forward op, given those of its outputs."""
         tensors, options, settings, (final_state,) = self._unpack(arguments, True)
         given = dict(zip(self.interface.wanted(options, final_state), gradients, strict=True))
-        output_gradients = [given.get(name) for name in self.interface.outputs]
         wanted = [name for name, is_needed in zip(self.names, needs, strict=False) if is_needed]
-        found = iter(
-            self.backward(
-                *self.arguments(tensors, options, settings), *output_gradients, " ".join(wanted)
-            )
-        )
-        return [next(found) if is_needed else None for is_needed in needs]
+        found = self.differentiate(tensors, options, given, wanted, settings)
+        return [found.get(self.names[i]) if needed else None for i, needed in enumerate(needs)]
+
+    def differentiate(
+        self,
+        tensors: Tensors,
+        options: Options,
+        given: dict[str, Tensor | None],
+        wanted: Sequence[str],
+        settings: str,
+    ) -> Tensors:
+        """Calls the backward op, and returns the gradients of the `wanted` inputs by name.
+
+        `given` has the gradients of the outputs. If they are all None, the result is empty.
+        """
+        if all(x is None for x in given.values()):
+            return {}
+        gradients = [given.get(name) for name in self.interface.outputs]
+        arguments = self.arguments(tensors, options, settings)
+        found = self.backward(*arguments, *gradients, " ".join(wanted))
+        return dict(zip(wanted, found, strict=True))
 
     def _refuse_second_derivative(self, *_: Any) -> NoReturn:
         raise NotImplementedError(

@@ -11,6 +11,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
 def _has_function_mode() -> bool:
@@ -33,6 +34,17 @@ def is_observed() -> bool:
 def may_have_tangents() -> bool:
     """Whether forward-mode AD may be running: in a dual level, or in a transform of torch.func."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def records_gradients() -> bool:
+    """Whether an op of PyTorch would now add itself to the autograd graph.
+
+    Grad mode alone does not say. It can be turned on in inference mode, or in the implementation of
+    another op, and the dispatcher still skips autograd there.
+    """
+    if not torch.is_grad_enabled():
+        return False
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
 
 
 def is_recorded() -> bool:

@@ -1,7 +1,7 @@
 """`Operator`, a spec as a differentiable function of tensors, and `load`, which makes one.
 
-An operator checks its arguments and routes each call: straight to the launch if PyTorch need not
-see it, through the custom ops if it does, or to `recurc.parallel` if the tokens span ranks.
+An operator checks its arguments and routes each call: to `recurc.eager` if PyTorch need not see it,
+through the custom ops if it does, or to `recurc.parallel` if the tokens span ranks.
 """
 
 import hashlib
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from recurc import _native, settings
+from recurc.eager import EagerCalls
+from recurc.fingerprint import fingerprint
 from recurc.interface import Options, Tensors, is_state
 from recurc.launch import Request, Runner
 from recurc.library import NO_GRADIENTS_IN_PLACE, CustomOps
@@ -28,18 +30,6 @@ if TYPE_CHECKING:
 
 #: The C API's numbers for two levels of IR: the chunked form, and the final code.
 CHUNK_LEVEL, CODE_LEVEL = 1, 4
-_PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def _can_skip_dispatch(tensors: Tensors) -> bool:
-    """Whether the kernels may be launched directly. The dispatcher takes longer than a decode.
-
-    They may not if a tracer has to see the call, or if a tensor's memory cannot be read as it is: a
-    subclass, a meta tensor, or a view whose negation is still pending.
-    """
-    return not is_observed() and not any(
-        type(x) not in _PLAIN_TENSOR_TYPES or x.is_meta or x.is_neg() for x in tensors.values()
-    )
 
 
 class Operator:
@@ -63,6 +53,7 @@ class Operator:
         # Mamba-1 is always serial, and the user can do nothing about that, so it does not warn.
         self._runner = Runner(spec, warns=op_name != "selective_scan")
         self._ops = CustomOps(op_name, self._runner, has_plain_names=source is None)
+        self._eager = EagerCalls(self._ops)
         self._interface = self._runner.interface
 
     def __reduce__(self) -> tuple[Callable[..., "Operator"], tuple[Any, ...]]:
@@ -77,7 +68,7 @@ class Operator:
     @property
     def launches(self) -> int:
         """How many times its kernels have been launched, forwards or backwards."""
-        return self._runner.count
+        return self._runner.count.value
 
     def __call__(
         self,
@@ -176,11 +167,8 @@ class Operator:
         settings_text: str,
     ) -> Tensors:
         """Routes a call whose arguments are already split. `ops` and `scan` call this directly."""
-        is_differentiated = torch.is_grad_enabled() and any(
-            x.requires_grad for x in tensors.values()
-        )
         if slots is not None:
-            if is_differentiated:
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values()):
                 raise NotImplementedError(NO_GRADIENTS_IN_PLACE)
             if parallel is not None:
                 raise NotImplementedError(
@@ -190,14 +178,12 @@ class Operator:
             return self._apply_in_place(tensors, options, slots, settings_text)
         if parallel is not None:
             return parallel._run(self._runner, tensors, options, settings_text)
-        wanted = self._interface.wanted(options, final_state)
-        if _can_skip_dispatch(tensors) and not is_differentiated:
-            results = self._ops.run(tensors, options, wanted, settings_text)
-        else:
-            results = self._ops.forward(
-                *self._ops.arguments(tensors, options, settings_text), final_state
-            )
-        return dict(zip(wanted, results, strict=True))
+        found = self._eager.run(tensors, options, final_state, settings_text)
+        if found is not None:
+            return found
+        arguments = self._ops.arguments(tensors, options, settings_text)
+        results = self._ops.forward(*arguments, final_state)
+        return dict(zip(self._interface.wanted(options, final_state), results, strict=True))
 
     def _apply_in_place(
         self, tensors: Tensors, options: Options, slots: Slots, settings_text: str
@@ -220,7 +206,9 @@ class Operator:
             "accepted": slots.accepted,
         }
         with_slots = tensors | {name: x for name, x in indices.items() if x is not None}
-        if _can_skip_dispatch(with_slots):
+        # The dispatcher takes longer than a decode. It is needed only if a tracer has to see the
+        # call, or if a tensor is not plain, and so has no fingerprint.
+        if not is_observed() and fingerprint((), with_slots, False) is not None:
             results = self._ops.run_in_place(
                 with_slots, options, settings_text, slots.pad, slots.every
             )

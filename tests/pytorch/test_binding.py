@@ -50,7 +50,7 @@ def test_calls_leak_no_references():
         return [sys.getrefcount(each) for each in (x, config, _native.Config)]
 
     def use():
-        assert fingerprint((x,), {"y": (x,)}, True)[2] == [x.data_ptr()] * 2
+        assert list(map(id, fingerprint((x,), {"y": (x,)}, True)[1])) == [id(x)] * 2
         assert fingerprint((x, object()), {}, True) is None
         assert config.chunk(16) is config
         _native.Config()

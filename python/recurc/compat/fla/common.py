@@ -32,7 +32,8 @@ def is_v_first(state_v_first: bool, kwargs: dict[str, Any], *, strict: bool = Fa
             raise ValueError("give 'state_v_first' or 'transpose_state_layout', not both")
         if not torch.compiler.is_compiling():
             message = "fla has renamed 'transpose_state_layout' to 'state_v_first'"
-            warnings.warn(message, DeprecationWarning, stacklevel=4)
+            # The user's line is above the drop-in and its two decorators.
+            warnings.warn(message, DeprecationWarning, stacklevel=5)
         state_v_first = kwargs.pop("transpose_state_layout")
     if strict and kwargs:
         raise TypeError(f"unexpected keyword arguments: {', '.join(kwargs)}")
@@ -60,7 +61,9 @@ def run(
     out, final = operator(
         *inputs, initial_state, cu_seqlens=contiguous_offsets(cu_seqlens), **options
     )
-    out = out.to(out_dtype)
+    # `to` takes microseconds even when it has nothing to do.
+    if out.dtype != out_dtype:
+        out = out.to(out_dtype)
     if not output_final_state:
         return out, None
     return out, final.mT.contiguous() if v_first else final

@@ -50,6 +50,7 @@ def _beta(beta: Tensor, is_raw: bool, is_doubled: bool) -> Tensor:
     return 2 * beta.float().sigmoid() if is_doubled else beta.float().sigmoid()
 
 
+@with_shortcuts
 @drop_in
 def chunk_gated_delta_rule(
     q: Tensor,
@@ -152,6 +153,7 @@ def fused_recurrent_gated_delta_rule(
     )
 
 
+@with_shortcuts
 @drop_in
 def chunk_kda(
     q: Tensor,
@@ -238,6 +240,7 @@ def fused_recurrent_kda(
     )
 
 
+@with_shortcuts
 @drop_in
 def chunk_gdn2(
     q: Tensor,

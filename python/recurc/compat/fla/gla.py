@@ -32,6 +32,7 @@ def _reversed_gla(
     return out.flip(1), final.flip(0)
 
 
+@with_shortcuts
 @drop_in
 def chunk_gla(
     q: Tensor,

@@ -12,6 +12,7 @@ from recurc.compat.conv import causal_conv1d_fn
 from recurc.compat.fallback import check_state_size, drop_in
 from recurc.compat.packing import Packing, can_count_sequences, sequence_starts
 from recurc.nn.common import rms_norm
+from recurc.shortcut import with_shortcuts
 
 
 class _Scan(NamedTuple):
@@ -65,6 +66,7 @@ def _varlen_states(scan: _Scan, state: Tensor | None, cu_seqlens: Tensor) -> Ten
     return scan.run(state, cu_seqlens.contiguous())[1]
 
 
+@with_shortcuts
 @drop_in
 def mamba_chunk_scan_combined(
     x: Tensor,
