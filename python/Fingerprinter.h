@@ -17,9 +17,9 @@ public:
   Fingerprinter(PyObject *exchange, PyObject *tensor, PyObject *parameter)
       : reader(exchange), tensor(share(tensor)), parameter(share(parameter)) {}
 
-  /// Returns (key, tensors, isDifferentiated). Calls have equal keys if they differ only
-  /// in their tensors' data and addresses, at equal alignment. With `hasGradients`, the key also
-  /// says which tensors require a gradient, and the call is differentiated if any does.
+  /// Returns (key, tensors, isDifferentiated). Calls have equal keys if they differ only in their
+  /// tensors' data and addresses, at equal alignment. With `hasGradients`, the key also says which
+  /// tensors require a gradient, and the call is differentiated if any does.
   ///
   /// Returns None unless every argument is *plain*: None, a bool, int, float or str, a tensor, or a
   /// tuple of those. A tensor must have exactly one of the two classes, since a subclass may

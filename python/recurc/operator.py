@@ -206,6 +206,9 @@ class Operator:
             "accepted": slots.accepted,
         }
         with_slots = tensors | {name: x for name, x in indices.items() if x is not None}
+        for name, x in with_slots.items():
+            if not isinstance(x, Tensor):
+                raise TypeError(f"'{name}' is {type(x).__name__}; expected a tensor")
         # The dispatcher takes longer than a decode. It is needed only if a tracer has to see the
         # call, or if a tensor is not plain, and so has no fingerprint.
         if not is_observed() and fingerprint((), with_slots, False) is not None:

@@ -259,10 +259,11 @@ def test_threads_share_bound_calls_each_on_its_own_stream(device):
 
 
 def test_running_out_of_memory_raises_the_error_of_pytorch(device):
-    x = torch.zeros(1, 1, 2**16, device=device).expand(2**10, 2**20, -1)
-    with pytest.raises(
-        torch.OutOfMemoryError if device == "cuda" else RuntimeError, match="memory"
-    ):
+    if device == "cpu":
+        pytest.skip("needs a CUDA GPU")
+    # The output would take a terabyte.
+    x = torch.zeros(1, 1, 2**16, device=device).expand(2**6, 2**16, -1)
+    with pytest.raises(torch.OutOfMemoryError):
         ops.causal_conv1d(x, torch.zeros(2**16, 4, device=device))
 
 

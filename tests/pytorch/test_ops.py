@@ -180,6 +180,7 @@ def test_a_spec_from_a_file(device, tmp_path):
             "count of sequences in 'cu_seqlens'|batch must be 1",
         ),
         (lambda x: {"slots": recurc.Slots(), "state": None}, "'slots' needs a pool"),
+        (lambda x: {"slots": recurc.Slots((1, 0))}, "'state_slots' is tuple; expected a tensor"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
