@@ -1,5 +1,6 @@
 #include "lowering/backward/Adjoints.h"
 
+#include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <numbers>
@@ -25,6 +26,18 @@ Value logisticExponent(Value divisor) {
       return power.getOperand();
   }
   return {};
+}
+
+/// If the op is max(x, 0) + log1p(exp(−|x|)), as `rec.softplus` expands, returns x. Its derivative
+/// is sigmoid(x), which takes a third of the instructions that the chain rule would.
+Value softplusOperand(Operation *op) {
+  Value x, again;
+  auto large = m_Op<arith::MaximumFOp>(matchers::m_Any(&x), matchers::m_Any());
+  auto small = m_Op<math::Log1pOp>(
+      m_Op<math::ExpOp>(m_Op<arith::NegFOp>(m_Op<math::AbsFOp>(matchers::m_Any(&again)))));
+  bool isSoftplus = matchPattern(op, m_Op<arith::AddFOp>(large, small)) && x == again &&
+                    Algebra::isZero(op->getOperand(0).getDefiningOp()->getOperand(1));
+  return isSoftplus ? x : Value();
 }
 
 Value timesSigmoid(Algebra &b, Value term, Value y) {
@@ -263,6 +276,8 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
       else
         add(factor, b.mul(adjoint, op->getOperand(1 - side)), from);
     }
+  } else if (Value x = softplusOperand(op)) {
+    add(x, timesSigmoid(b, adjoint, x), from);
   } else if (isa<arith::DivFOp>(op) && logisticExponent(op->getOperand(1))) {
     // For y = x / (1 + exp(g)), dg = −dy · y · sigmoid(g).
     Value exponent = logisticExponent(op->getOperand(1));

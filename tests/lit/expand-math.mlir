@@ -18,6 +18,29 @@ func.func @divisions(%x: f32, %y: f32) -> f32 {
 
 // -----
 
+// The logarithm of a softplus has an operand between 0 and 1, where a polynomial is enough.
+// CHECK-LABEL: @softplus
+// CHECK:       llvm.nvvm.ex2.approx.ftz.f32
+// CHECK-NOT:   approx
+// CHECK-LABEL: @any_logarithm
+// CHECK:       llvm.nvvm.lg2.approx.f
+module attributes {recurc.target = "sm_90a"} {
+func.func @softplus(%x: f32) -> f32 {
+  %size = math.absf %x : f32
+  %negated = arith.negf %size : f32
+  %small = math.exp %negated : f32
+  %y = math.log1p %small : f32
+  return %y : f32
+}
+func.func @any_logarithm(%x: f32) -> f32 {
+  %power = math.exp %x : f32
+  %y = math.log1p %power : f32
+  return %y : f32
+}
+}
+
+// -----
+
 module attributes {recurc.target = "sm_90a"} {
 func.func @unknown(%x: f32) -> f32 {
   // expected-error @+1 {{has no GPU implementation}}

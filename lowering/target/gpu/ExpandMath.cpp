@@ -33,6 +33,13 @@ bool isLogisticDivisor(Value value) {
   return sum && (matches(sum.getLhs(), sum.getRhs()) || matches(sum.getRhs(), sum.getLhs()));
 }
 
+/// Whether `value` is exp(−|x|), as in a softplus, and so lies between 0 and 1.
+bool isAtMostOne(Value value) {
+  auto power = value.getDefiningOp<math::ExpOp>();
+  auto negated = power ? power.getOperand().getDefiningOp<arith::NegFOp>() : nullptr;
+  return negated && negated.getOperand().getDefiningOp<math::AbsFOp>();
+}
+
 class Expander {
 public:
   Expander(Operation *op, bool isVulkan) : b(op->getLoc(), op), isVulkan(isVulkan) {}
@@ -45,7 +52,7 @@ public:
         .Case([&](math::ExpM1Op) { return expm1(x[0]); })
         .Case([&](math::LogOp) { return log(x[0], add(x[0], number(-1)), 1); })
         .Case([&](math::Log2Op) { return log2(x[0]); })
-        .Case([&](math::Log1pOp) { return log(add(x[0], number(1)), x[0], 1); })
+        .Case([&](math::Log1pOp) { return log1p(x[0]); })
         .Case([&](math::TanhOp) { return tanh(x[0]); })
         .Case([&](math::ErfOp) { return erf(x[0]); })
         .Case([&](math::SinOp sin) {
@@ -167,6 +174,17 @@ private:
     return select(isNear, mul(f, mul(inverse, terms)), far);
   }
   Value log2(Value x) { return log(x, add(x, number(-1)), std::numbers::log2e); }
+
+  /// Between 0 and 1, a polynomial needs half the instructions of `log`, and none of them on the
+  /// special-function unit. It is the minimax fit of ln(1 + x) / x whose first coefficient is 1,
+  /// with a relative error of 2e-07.
+  Value log1p(Value x) {
+    static constexpr std::array kFit = {1.0,         -0.499981804, 0.332840638, -0.245368663,
+                                        0.178472085, -0.109022913, 0.044986644, -0.008778956};
+    if (!isAtMostOne(x))
+      return log(add(x, number(1)), x, 1);
+    return mul(x, series(x, kFit.size(), [](int n) { return kFit[n]; }));
+  }
 
   /// tanh |x| = −e / (e + 2), where e = expm1(−2|x|).
   Value tanh(Value x) {
