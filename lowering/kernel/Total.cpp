@@ -11,8 +11,11 @@ namespace {
 
 /// In elements: one 16-byte store of a 16-bit output.
 constexpr int kWidestPiece = 8;
-/// The loads that a thread keeps in flight while it sums over spans. A power of two.
+/// The loads that a thread keeps in flight while it sums over spans or strips. A power of two.
 constexpr int kLoadsAtOnce = 16;
+
+/// The first index, and one past the last.
+using Range = std::pair<Value, Value>;
 
 class TotalEmitter {
 public:
@@ -92,7 +95,7 @@ private:
   }
 
   /// The entries along B that this output element sums.
-  std::pair<Value, Value> batchRange(const BoundTensor &part) {
+  Range batchRange(const BoundTensor &part) {
     int span = part.dim(kBatchAxis).getBlock();
     Value first = has.has(kBatch) ? b.narrow(position[kBatch]) : b.i32(0);
     Value end = has.has(kBatch) ? b.add(first, 1) : frame.size(kSequenceCount);
@@ -102,7 +105,7 @@ private:
   }
 
   /// The entries along the heads that it sums. A part may have one for each strip.
-  std::pair<Value, Value> headRange(const BoundTensor &part) {
+  Range headRange(const BoundTensor &part) {
     Value heads = b.widen(frame.headCount());
     int strip = std::max(part.dim(axes.name(kHead)).getBlock(), 1);
     if (!has.has(kHead))
@@ -119,29 +122,37 @@ private:
     for (auto input : frame.func.getOps<InputOp>()) {
       BoundTensor part(input);
       Type element = part.binding.getDtype();
-      std::pair<Value, Value> batches = batchRange(part), heads = headRange(part);
-      auto addEntries = [&](Value first, Value end, int step) {
-        sum = b.loop(first, end, step, sum, [&](Value batch, ValueRange outer) {
-          return b.loop(heads.first, heads.second, 1, outer, [&](Value head, ValueRange inner) {
+      Range batches = batchRange(part), heads = headRange(part);
+      // Adds the entries of these ranges, so many sequences and heads at a time.
+      auto addEntries = [&](Range batchesToAdd, int batchStep, Range headsToAdd, int headStep) {
+        auto addBatches = [&](Value batch, ValueRange outer) {
+          auto addHeads = [&](Value head, ValueRange inner) {
             Code::Values loaded;
-            for (int i = 0; i < step; ++i)
-              loaded.push_back(pieces.load(address(part, b.add(batch, i), head), element, width,
-                                           std::min(kWidestAccessBytes, width * bytesOf(element))));
+            for (int i = 0; i < batchStep; ++i)
+              for (int j = 0; j < headStep; ++j)
+                loaded.push_back(
+                    pieces.load(address(part, b.add(batch, i), b.add(head, j)), element, width,
+                                std::min(kWidestAccessBytes, width * bytesOf(element))));
             Value total = inner[0];
             for (Value x : loaded)
               total = b.addf(total, x);
             return Code::Values{total};
-          });
-        });
+          };
+          return b.loop(headsToAdd.first, headsToAdd.second, headStep, outer, addHeads);
+        };
+        sum = b.loop(batchesToAdd.first, batchesToAdd.second, batchStep, sum, addBatches);
       };
-      // Without T there are few threads, and only many loads in flight can hide their latency. So
-      // the loop is unrolled, and a second loop takes the remainder.
-      Value rest = batches.first;
-      if (!has.has(kTime)) {
-        rest = b.add(rest, b.bitAnd(b.sub(batches.second, rest), -kLoadsAtOnce));
-        addEntries(batches.first, rest, kLoadsAtOnce);
-      }
-      addEntries(rest, batches.second, 1);
+      // Only many loads in flight hide their latency. So a long loop is unrolled, and a second loop
+      // takes its remainder. Without T that is the loop over spans, and with T the one over strips.
+      auto takeUnrolled = [&](Range &range) {
+        Value end = b.add(range.first, b.bitAnd(b.sub(range.second, range.first), -kLoadsAtOnce));
+        return Range(std::exchange(range.first, end), end);
+      };
+      if (!has.has(kTime))
+        addEntries(takeUnrolled(batches), kLoadsAtOnce, heads, 1);
+      else if (part.dim(axes.name(kHead)).getBlock() > 1)
+        addEntries(batches, 1, takeUnrolled(heads), kLoadsAtOnce);
+      addEntries(batches, 1, heads, 1);
     }
     Type stored = output.binding.getDtype();
     pieces.store(sum[0], address(output, position[kBatch], position[kHead]), stored, width,
