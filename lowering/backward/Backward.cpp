@@ -1,5 +1,6 @@
 #include "lowering/backward/Backward.h"
 
+#include "lowering/analysis/StateAnalysis.h"
 #include "lowering/plan/Stateless.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -19,6 +20,41 @@ constexpr int kConvSpan = 128;
 /// and less recomputation. States that are small enough for strips are cheap to save, and are saved
 /// often enough that a span's values stay on the chip.
 constexpr int kReplaySpan = 32, kReplaySpanWithStrips = 16;
+
+/// Whether a replay may start from states that were rounded to bf16, which halves its largest
+/// buffer. The results must have only that precision themselves, and the whole step must be affine
+/// in its states. The error then stays relative to the state, as where a chunked form rounds it for
+/// its products. Any other op, such as a comparison or a cosine, could magnify it.
+bool toleratesBf16States(FuncOp func, ScanOp scan) {
+  for (Operation &op : *func.getBody())
+    if (isa<InputOp, OutputOp>(op) && BoundTensor(&op).binding.getDtype().isF16())
+      return false;
+  return llvm::all_of(scan.getStates(), [&](Value state) {
+    StateAnalysis analysis(state);
+    return llvm::all_of(scan.getBody()->without_terminator(),
+                        [&](Operation &op) { return analysis.isAffine(&op); });
+  });
+}
+
+/// For y = s exp(g), where s is one of the replayed `states` and each of its entries has a decay of
+/// its own, adds ds = dy exp(g) and dg = ds · s. The usual dg = dy · y would make a replay keep y
+/// in registers beside s, or compute it again. False if the op is not such a product.
+bool differentiateDecay(Operation *op, ArrayRef<Value> states, Adjoints &adjoints, Algebra &b) {
+  if (!isa<arith::MulFOp>(op) || !adjoints.of(op->getResult(0)) ||
+      adjoints.onceOf(op->getResult(0)))
+    return false;
+  Value state = op->getOperand(0), decay = op->getOperand(1);
+  if (!llvm::is_contained(states, state))
+    std::swap(state, decay);
+  auto power = decay.getDefiningOp<math::ExpOp>();
+  AxisSet has = b.axes.of(state);
+  if (!llvm::is_contained(states, state) || !power || b.axes.of(decay).features() != has.features())
+    return false;
+  Value ofState = b.mul(adjoints.of(op->getResult(0)), decay);
+  adjoints.add(state, ofState, has);
+  adjoints.add(power.getOperand(), b.mul(ofState, state), has);
+  return true;
+}
 
 } // namespace
 
@@ -109,6 +145,8 @@ LogicalResult Backward::differentiateStateless() {
 LogicalResult Backward::replay() {
   int span = graph.func.stripHeads() > 1 ? kReplaySpanWithStrips : kReplaySpan;
   auto count = static_cast<int>(scan.getInits().size());
+  // Only strips save their states often enough for that buffer to be larger than the tensors.
+  bool mayRound = graph.func.stripHeads() > 1 && toleratesBf16States(graph.func, scan);
   StageId saving = graph.addStage({.span = span}, "the state at each span's start");
   StageId reversing =
       graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
@@ -142,12 +180,15 @@ LogicalResult Backward::replay() {
     AxisSet has = graph.axes.of(saved[i]->final);
     saved[i]->init = scan.getInits()[i];
     replayed[i]->init = saved[i]->edge;
+    saved[i]->mayRoundEdge = mayRound && !has.features().empty();
     ofStates.push_back(&graph.addCarry(reversing, has.features()));
     ofStates[i]->init = (*seeds)[i];
     adjoints.add(replayed[i]->next, ofStates[i]->current, has);
   }
   seedLoop(outputs, each(ofStates, &Carry::final));
-  if (failed(adjoints.sweep()))
+  SmallVector<Value> states = each(replayed, &Carry::current);
+  auto intercept = [&](Operation *op) { return differentiateDecay(op, states, adjoints, graph.b); };
+  if (failed(adjoints.sweep(intercept)))
     return failure();
   for (int i = 0; i < count; ++i)
     ofStates[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));

@@ -294,6 +294,7 @@ const Port &Graph::transfer(Value value) {
   if (has.has(kTime) && has.features().empty())
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value);
+  mayRound |= edgeOf != carries.end() && edgeOf->mayRoundEdge;
   Port port = makeBuffer(dims, mayRound ? vectorType : preciseType);
   if (Value term = spanSums.lookup(value)) {
     // An output without T sums its value over the span. If the stage that computes the terms has
@@ -388,8 +389,10 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
     SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? work.span : 0)};
     for (Axis axis : ((wanted | AxisSet{kHead}) - AxisSet{kBatch}).list())
       dims.push_back(dim(axis, axis == kHead && !wanted.has(kHead) && strip > 1 ? strip : 0));
+    // A strip's partial sums are few, so an f16 tensor keeps its precision by having them in f32.
+    Type stored = port.binding.getDtype();
     bool mayRound = wanted.has(kTime) && !wanted.features().empty() &&
-                    port.binding.getDtype().getIntOrFloatBitWidth() == 16;
+                    (stored.isBF16() || (stored.isF16() && strip == 1));
     parts.push_back(makeBuffer(dims, mayRound ? vectorType : preciseType));
     results[stage].push_back({value, parts.back()});
   }

@@ -50,6 +50,8 @@ struct Carry {
   /// Placeholders that the graph's ops use for the state: before the current token, after the last
   /// token, and at the edge of each span that comes before the span's first token.
   mlir::Value current, final, edge;
+  /// Whether `edge` may pass to a later stage as bf16, where a token's vectors do.
+  bool mayRoundEdge = false;
 };
 
 /// Whether all outputs with the axis T, and at least one such input, are stored in 16 bits. The
