@@ -12,7 +12,7 @@ from test_ptx import BENCHMARKS
 #: multiply matrices, and bytes spilled. Lower a figure when a change earns it.
 BUDGETS = {
     "causal_conv1d": ((353, 0, 0), (557, 0, 0)),
-    "selective_scan": ((674, 0, 0), (2525, 0, 16)),
+    "selective_scan": ((674, 0, 0), (2190, 0, 0)),
     "ssd": ((358, 18, 0), (3007, 106, 0)),
     "mamba3_siso": ((1030, 18, 0), (4047, 124, 0)),
     "gated_delta_rule": ((820, 46, 0), (6628, 210, 16)),

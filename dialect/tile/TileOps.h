@@ -29,6 +29,10 @@ inline constexpr llvm::StringLiteral kSharedBytesAttribute = "tile.shared_bytes"
 /// On a kernel that is short of registers: addresses and coordinates are computed where they are
 /// used. LLVM would otherwise hoist them out of loops, and ptxas would spill them.
 inline constexpr llvm::StringLiteral kSaveRegistersAttribute = "tile.save_registers";
+/// On a kernel with many unrolled accesses to views of shared memory: the constants in their
+/// offsets become immediates, so that accesses which differ only by constants share one register.
+/// LLVM would instead turn many of those sums into bitwise ors, which each take a register.
+inline constexpr llvm::StringLiteral kFoldOffsetsAttribute = "tile.fold_offsets";
 
 /// An axis of a tile or a buffer, and the number of elements along it.
 struct Extent {

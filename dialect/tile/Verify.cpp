@@ -166,7 +166,7 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     auto bytes = dyn_cast<IntegerAttr>(value);
     if (!bytes || !bytes.getType().isSignlessInteger(64) || !llvm::isUInt<31>(bytes.getInt()))
       return op->emitOpError("needs a number of bytes, as an i64, in ") << name;
-  } else if (name != kSaveRegistersAttribute) {
+  } else if (name != kSaveRegistersAttribute && name != kFoldOffsetsAttribute) {
     return op->emitOpError("has the unknown attribute ") << name;
   }
   return success();

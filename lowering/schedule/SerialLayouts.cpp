@@ -10,10 +10,17 @@ using recurc::tile::LayoutAttr;
 namespace recurc::schedule {
 namespace {
 
-/// The f32 elements in the widest access to shared memory, of 16 bytes.
-constexpr int kVectorWords = 4;
 /// A decode has one token, so nothing hides its barriers, and it exchanges several values at once.
 constexpr int kDecodeScratchWords = 4;
+/// Shared memory has this many banks, of one word each.
+constexpr int kBanks = 32;
+
+/// Orders a warp's lane bits so that each goes to the axis of which the bits before it cover least.
+/// Half a warp then reads few rows of a transposed buffer, and adjacent ones.
+void interleave(MutableArrayRef<tile::Digit> lanes) {
+  auto byStride = [](tile::Digit x) { return std::pair(x.stride, x.axis.getValue()); };
+  std::ranges::sort(lanes, {}, byStride);
+}
 
 } // namespace
 
@@ -42,31 +49,51 @@ int SerialSchedule::columns(AxisSet has) const {
       llvm::alignTo(extent(inner[0]), extent(inner[0]) > lanes ? 2 * lanes : lanes));
 }
 
+/// The parts of a sum across warps go to an output that is contiguous along their inner axis, so
+/// they keep a row for each token.
+bool SerialSchedule::isTransposed(Value value) const {
+  return hasTransposedBuffers && partsOf(value) == 1;
+}
+
 /// In a time-major layout, a warp's lanes access one column in successive rows. If rows were a
 /// multiple of 8 words apart, many lanes would hit the same bank. So rows are padded, by a number
-/// of words that keeps the steps' vector loads aligned.
-int SerialSchedule::pitch(AxisSet has) const {
+/// of words that keeps the steps' vector loads aligned. The same holds for the steps' own accesses
+/// to a transposed buffer.
+int SerialSchedule::pitch(Value value) const {
+  if (isTransposed(value))
+    return group + kVectorWords;
+  AxisSet has = axes.of(value);
   SmallVector<Axis> inner = (has & axes.tiled()).list();
-  if (!isTimeMajor || columns(has) % 8 != 0)
+  bool isReadByRows =
+      hasTransposedBuffers && llvm::all_of(value.getUsers(), llvm::IsaPred<YieldOp>);
+  if (!isTimeMajor || isReadByRows || columns(has) % 8 != 0)
     return columns(has);
   if (columns(has) <= kWarpSize)
     return columns(has) + std::gcd(perThread(inner[0]), kVectorWords);
   return columns(has) + kVectorWords;
 }
 
-int SerialSchedule::partsOf(Value value) const {
-  auto sum = value.getDefiningOp<ContractOp>();
+int SerialSchedule::partElements(Value value) const {
+  return (isTransposed(value) ? columns(axes.of(value)) : group) * pitch(value);
+}
+
+bool SerialSchedule::isDeferredSum(Value value) const {
   auto needsItInStep = [&](Operation *user) {
     if (isa<YieldOp>(user))
       return llvm::is_contained(scan.getNextStates(), value);
     return user->getNumResults() == 1 && stepwise.contains(user->getResult(0));
   };
-  if (!sum || !passedOut.contains(value) || llvm::any_of(value.getUsers(), needsItInStep))
+  return value.getDefiningOp<ContractOp>() && passedOut.contains(value) &&
+         llvm::none_of(value.getUsers(), needsItInStep);
+}
+
+int SerialSchedule::partsOf(Value value) const {
+  if (!isDeferredSum(value))
     return 1;
   int used = 0;
   for (Axis axis : order)
     used += bits.at(axis);
-  Axis axis = axes.axis(sum.getAxis());
+  Axis axis = axes.axis(value.getDefiningOp<ContractOp>().getAxis());
   // A warp's number must be a position along the summed axis, and along no other.
   bool ownsAllWarps =
       axis == order.back() && used == threadBits && used - bits.at(axis) <= kLaneBits;
@@ -74,7 +101,7 @@ int SerialSchedule::partsOf(Value value) const {
 }
 
 int SerialSchedule::bufferBytes(Value value) const {
-  int elements = partsOf(value) * group * pitch(axes.of(value));
+  int elements = partsOf(value) * partElements(value);
   return static_cast<int>(llvm::alignTo(elements, kVectorWords) * sizeof(float));
 }
 
@@ -106,6 +133,8 @@ LayoutAttr SerialSchedule::stepLayout() const {
     for (int bit = 0; bit < bits.at(axis); ++bit)
       lanes.push_back({nameOf(axis), 2, own.back().count << bit});
   }
+  if (hasTransposedBuffers)
+    interleave(MutableArrayRef(lanes).take_front(kLaneBits));
   // A vector load from shared memory takes twice as long, unless lane i reads the same address as
   // lane i ^ 1 or lane i ^ 2. So lane bits 0 and 1 get different axes: a value that is passed in
   // has only one axis, and is then the same across one of those bits.
@@ -128,12 +157,19 @@ LayoutAttr SerialSchedule::layOutGroup(AxisSet has, int rowBits, bool byTokens) 
     held.push_back({nameOf(axis), columns({axis}) >> taken, 1});
     for (int bit = 0; bit < taken; ++bit)
       inner[bit] = {nameOf(axis), 2, held.back().count << bit};
+    // Eight lanes move their vectors together. With 16 tokens those are two rows of a transposed
+    // buffer, 20 words apart, and rows r and r + 4 are the nearest two that share no bank.
+    if (byTokens && hasTransposedBuffers && group == kBanks / 2 && held.back().count == 1 &&
+        taken > 2)
+      std::rotate(inner.begin(), inner.begin() + 2, inner.begin() + 3);
   }
-  // With `byTokens`, each thread's tokens are consecutive, so that it can read them as a vector.
+  // Where a tensor or a buffer is contiguous along T, each thread's tokens are consecutive, so that
+  // it can move them as a vector.
+  bool isConsecutive = byTokens || hasTransposedBuffers;
   int lanes = std::min(group, 1 << tokens.size()), own = group / lanes;
   for (int bit = 0; 1 << bit < lanes; ++bit)
-    tokens[bit] = {time, 2, (byTokens ? own : 1) << bit};
-  held.push_back({time, own, byTokens ? 1 : lanes});
+    tokens[bit] = {time, 2, (isConsecutive ? own : 1) << bit};
+  held.push_back({time, own, isConsecutive ? 1 : lanes});
   if (byTokens)
     std::swap(inner, tokens);
   inner.append(tokens);

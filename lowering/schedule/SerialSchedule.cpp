@@ -4,7 +4,8 @@
 //   2. how many threads lie along each axis, from the registers that a step's largest tile takes
 //      (spreadOverThreads);
 //   3. how many tokens a group has, from its shared memory and registers (fitGroup);
-//   4. how many blocks an SM should hold (blocksPerSm).
+//   4. whether its buffers are transposed (chooseBuffers), and how many steps are unrolled;
+//   5. how many blocks an SM should hold (blocksPerSm).
 //
 // Counts of threads are powers of two, and are given as their logarithms, in *bits*.
 #include "lowering/schedule/SerialSchedule.h"
@@ -55,6 +56,18 @@ constexpr int64_t kMostRegisters = 1024;
 constexpr int kUsualGroup = 32, kShortestGroup = 4;
 /// Leaves room for several blocks on an SM: five, on an H100.
 constexpr int kUsualSharedBytes = 44 * 1024;
+
+//===--- Unrolling ---===//
+
+/// Steps are unrolled, so that the loads and sums of neighbouring tokens overlap. Together they may
+/// take this many registers of their largest tile, and there are at most this many of them.
+constexpr int64_t kUnrolledRegisters = 32, kMostUnrolled = 8;
+/// The most ops in an unrolled loop. A step of hundreds of ops gains nothing from being repeated,
+/// and takes long to compile.
+constexpr int64_t kUnrolledOps = 2048;
+/// With transposed buffers all of a group's steps are unrolled. This is the most ops that they may
+/// have over a thread's elements, which is about 32 KB of instructions.
+constexpr int64_t kUnrolledGroupOps = 2048;
 
 //===--- Occupancy ---===//
 
@@ -310,6 +323,44 @@ bool SerialSchedule::fitGroup(const Target &target) {
   return false;
 }
 
+/// Transposes the buffers of small states, unless that would cost more than it saves.
+void SerialSchedule::chooseBuffers(const Target &target) {
+  // Such a kernel has two loops over groups, and Vulkan's slabs can divide only one.
+  if (target.vulkan || !isGrouped || strip == 1 || work.parallel || stepwise.empty() ||
+      order.size() > 2 || registers > kStripRegisters)
+    return;
+  if (group * registers * std::ssize(stepwise) > kUnrolledGroupOps)
+    return;
+  hasTransposedBuffers = true;
+  // Half a warp loads its vectors together. Those of eight successive rows fill the 32 banks, so
+  // lanes that skip rows, or span more of them, would have bank conflicts.
+  constexpr int kRowsInBanks = 8;
+  tile::LayoutAttr layout = stepLayout();
+  auto halfWarp = tile::LayoutAttr::get(layout.getContext(), layout.getRegisters(),
+                                        layout.getThreads().take_front(kLaneBits - 1));
+  bool hasConflicts = llvm::any_of(order, [&](Axis axis) {
+    return perThread(axis) > 1 && halfWarp.extent(nameOf(axis)) > kRowsInBanks;
+  });
+  hasTransposedBuffers = !hasConflicts && unrolling() >= kVectorWords &&
+                         sharedBytes(target) <= std::min(target.sharedBytes, kUsualSharedBytes);
+}
+
+//===--- Runs of steps ---===//
+
+int SerialSchedule::unrolling() const {
+  if (!isGrouped && work.replayed == 0)
+    return 1;
+  int64_t held = std::max<int64_t>(1, registers) * std::max(work.replayed, 1);
+  // With waypoints a short run costs no more replayed steps than a long one. So a run has room to
+  // keep a second tile for each state, such as its decay, instead of computing that twice.
+  if (work.replayed != 0 && hasTransposedBuffers)
+    held *= 2;
+  auto ops = static_cast<int64_t>(scan.getBody()->getOperations().size());
+  int64_t tokens =
+      std::min({kUnrolledRegisters / held, kUnrolledOps / ops, kMostUnrolled, int64_t{group}});
+  return static_cast<int>(llvm::bit_floor<uint64_t>(std::max<int64_t>(tokens, 1)));
+}
+
 //===--- The whole schedule ---===//
 
 SerialSchedule::SerialSchedule(FuncOp func)
@@ -338,8 +389,10 @@ SerialSchedule SerialSchedule::choose(FuncOp func, const Target &target) {
   if (SerialSchedule grouped(func); !grouped.applied && !grouped.isForDecode) {
     grouped.classifyValues();
     grouped.spreadOverThreads(func, target);
-    if (grouped.fitGroup(target))
+    if (grouped.fitGroup(target)) {
+      grouped.chooseBuffers(target);
       return grouped;
+    }
   }
   SerialSchedule plain(func);
   plain.isGrouped = false;
@@ -362,7 +415,8 @@ plan::SerialAttr SerialSchedule::toAttribute() const {
                                dividedRun, group, isGrouped, isTimeMajor, 1 << innerBits);
 }
 
-std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr attribute) {
+std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr attribute,
+                                                 const Target &target) {
   SerialSchedule result(func);
   result.threadBits = static_cast<int>(llvm::Log2_32(attribute.getThreads()));
   result.innerBits = static_cast<int>(llvm::Log2_32(attribute.getInnerLanes()));
@@ -370,6 +424,9 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
   result.group = attribute.getGroup();
   result.isGrouped = attribute.getGrouped();
   result.isTimeMajor = attribute.getTimeMajor();
+  // States are saved only between groups.
+  if (result.work.span != 0 && !result.work.parallel && result.group > result.work.span)
+    return std::nullopt;
   if (result.isGrouped)
     result.classifyValues();
 
@@ -392,7 +449,10 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
   if (listed != shapes.used)
     return std::nullopt;
   result.registers = result.registersFor(result.largestTile(shapes));
-  return result.registers <= kMostRegisters ? std::optional(result) : std::nullopt;
+  if (result.registers > kMostRegisters)
+    return std::nullopt;
+  result.chooseBuffers(target);
+  return result;
 }
 
 bool SerialSchedule::peelsFirstToken(const Target &target) const {

@@ -13,6 +13,12 @@
 // In phases 1 and 3, a value has at most one axis beside T, its *inner* axis. A decode, or a kernel
 // whose buffers would not fit, is not grouped and does everything in its steps.
 //
+// A buffer usually has a row for each token, and a thread reads its part of that row as a vector.
+// Where states are small, a thread's part is only one to four elements. The buffers are then
+// *transposed*, with a row for each element of the inner axis, so that one vector holds an element
+// for four successive steps. Such steps are so short that loops and masks would be much of their
+// cost, so a whole group's steps are also unrolled.
+//
 // SerialSchedule.cpp chooses the numbers, and SerialLayouts.cpp derives layouts from them.
 #pragma once
 
@@ -32,24 +38,32 @@ namespace recurc::schedule {
 struct SerialSchedule {
   static SerialSchedule choose(rec::FuncOp func, const Target &target);
   /// Empty if the attribute does not suit the function, as in a plan that has been edited.
-  static std::optional<SerialSchedule> of(rec::FuncOp func, plan::SerialAttr attribute);
+  static std::optional<SerialSchedule> of(rec::FuncOp func, plan::SerialAttr attribute,
+                                          const Target &target);
   [[nodiscard]] plan::SerialAttr toAttribute() const;
 
   /// The elements along an axis that a thread holds in a step, and that its block does.
   [[nodiscard]] int perThread(rec::Axis axis) const;
   [[nodiscard]] int extent(rec::Axis axis) const { return perThread(axis) << bits.at(axis); }
   [[nodiscard]] int dividedExtent() const { return divided ? extent(*divided) : 1; }
-  /// A buffer has a row for each token of a group. These are the elements in a row, and the
-  /// distance between rows, for a value with these axes.
+  /// The elements that a buffer has for each token of a value with these axes.
   [[nodiscard]] int columns(rec::AxisSet has) const;
-  [[nodiscard]] int pitch(rec::AxisSet has) const;
+  /// Whether the value's buffer is transposed.
+  [[nodiscard]] bool isTransposed(mlir::Value value) const;
+  /// The distance between the rows of the value's buffer, and between its parts, in elements.
+  [[nodiscard]] int pitch(mlir::Value value) const;
+  [[nodiscard]] int partElements(mlir::Value value) const;
   /// How many bits of a thread's number lie along this inner axis in a group's layout.
   [[nodiscard]] int groupBits(rec::Axis axis) const;
-  /// A sum across warps that no step needs is passed out as one partial sum for each warp, which
-  /// saves a barrier in every step. This is the number of those parts, and 1 for any other value.
+  /// Whether the value is a sum that is passed out, and that no step needs.
+  [[nodiscard]] bool isDeferredSum(mlir::Value value) const;
+  /// Such a sum across warps is passed out as one partial sum for each warp, which saves a barrier
+  /// in every step. This is the number of those parts, and 1 for any other value.
   [[nodiscard]] int partsOf(mlir::Value value) const;
   [[nodiscard]] int tokenBits() const { return static_cast<int>(llvm::Log2_32(group)); }
   [[nodiscard]] int threads() const { return 1 << threadBits; }
+  /// How many steps are unrolled into one *run*. It is a power of two.
+  [[nodiscard]] int unrolling() const;
   /// Whether the first token is taken before the loop, with all its inputs loaded at once.
   [[nodiscard]] bool peelsFirstToken(const Target &target) const;
   /// How many values of each thread a sum across warps exchanges between two barriers.
@@ -102,6 +116,8 @@ struct SerialSchedule {
   bool isGrouped = true;
   /// Whether a group's layout gives its low bits to tokens, as the inputs' strides suggest.
   bool isTimeMajor = false;
+  /// Whether buffers are transposed. It follows from the other choices; see chooseBuffers.
+  bool hasTransposedBuffers = false;
   /// The heads that one lane takes in a group's layout, where they are contiguous. `cp.async`
   /// copies at least 4 bytes, so that is two for a 16-bit tensor.
   int headsInLane = 1;
@@ -137,7 +153,11 @@ private:
   bool isWide(mlir::Value value) const;
   void classifyValues();
   bool fitGroup(const Target &target);
+  void chooseBuffers(const Target &target);
 };
+
+/// The f32 elements in the widest access to shared memory, of 16 bytes.
+inline constexpr int kVectorWords = 4;
 
 /// Gives a stage with a scan its variant, or says why there is none. The stage's function is left
 /// for the caller to erase.

@@ -87,3 +87,29 @@ gpu.module @kernels {
   }
 }
 }
+
+// -----
+
+// Two views that differ by constants have one address, and the constants are displacements from it.
+// CHECK-LABEL: gpu.func @folded
+// CHECK:       %[[BASE:.*]] = llvm.inttoptr
+// CHECK:       llvm.getelementptr inbounds %[[BASE]][%c1040_i32]
+// CHECK:       llvm.getelementptr inbounds %[[BASE]][%c1168_i32]
+#row = #tile.layout<[], [K 2 by 1, K 2 by 2, K 2 by 4, K 2 by 8, K 2 by 16]>
+!rows = !tile.buffer<f32, "T" 8, "K" 32 pitch 32>
+!row = !tile.buffer<f32, "" 1, "K" 32>
+module attributes {recurc.target = "sm_90a"} {
+gpu.module @kernels {
+  gpu.func @folded(%at: i32) kernel attributes {tile.fold_offsets} {
+    %buffer = tile.alloc {offset = 1040} : !rows
+    %zero = arith.constant 0 : i32
+    %pitch = arith.constant 128 : i32
+    %below = arith.addi %at, %pitch : i32
+    %from = tile.view %buffer[%at] : !rows to !row
+    %to = tile.view %buffer[%below] : !rows to !row
+    %x = tile.load %from[%zero] : !row to tensor<32xf32, #row>
+    tile.store %x, %to[%zero] : tensor<32xf32, #row> to !row
+    gpu.return
+  }
+}
+}

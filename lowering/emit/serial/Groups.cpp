@@ -1,4 +1,4 @@
-// One group of tokens: the phases before and after its steps, and the copies that read ahead.
+// The groups of tokens: the phases before and after their steps, and the copies that read ahead.
 #include "dialect/contract/Interface.h"
 #include "lowering/emit/serial/SerialEmitter.h"
 
@@ -15,19 +15,68 @@ constexpr size_t kMostPrefetched = 6;
 
 } // namespace
 
-Code::Values SerialEmitter::runIteration(Value iteration, Value groups, ValueRange current) {
+/// The loop over a sequence's groups.
+///
+/// Where states are small, a group's masks and the bounds of its loops are a large part of its
+/// instructions. The whole groups then get a loop without them, and a shorter last group gets code
+/// of its own.
+Code::Values SerialEmitter::runGroups(Code::Values carried) {
+  Value zero = b.i32(0), groups = b.ceilDiv(kernel.sequence.length, schedule.group);
+  bool isSplit = schedule.hasTransposedBuffers;
+  Value looped = isSplit ? b.div(kernel.sequence.length, schedule.group) : groups;
+  auto iterate = [&](Value iteration, ValueRange current) {
+    return runIteration(iteration, looped, isSplit, current);
+  };
+  if (work.parallel)
+    return scopedLoop(zero, looped, 1, carried, iterate);
+  // A loop of one iteration or none, since a branch cannot yield tiles.
+  auto runShortGroup = [&] {
+    carried = scopedLoop(looped, groups, 1, carried, [&](Value index, ValueRange current) {
+      // An address that the main loop shared with this code would be live across its divergent
+      // branches, and so could not stay in uniform registers.
+      llvm::SaveAndRestore batch(kernel.sequence.batch);
+      Value first = b.mul(index, schedule.group);
+      kernel.sequence.batch = plusHiddenZero(kernel.sequence.batch, first);
+      origins()[kHead] = plusHiddenZero(origins()[kHead], first);
+      Code::Values next;
+      atGroup(index, /*isWhole=*/false, [&] { next = runGroup(current); });
+      return next;
+    });
+  };
+  if (isSplit && work.reverse)
+    runShortGroup();
+  carried = loopOverTokens(looped, schedule.group, carried, iterate);
+  if (isSplit && !work.reverse)
+    runShortGroup();
+  return carried;
+}
+
+/// One iteration of a loop over `groups` groups, which may all be known to be whole.
+Code::Values SerialEmitter::runIteration(Value iteration, Value groups, bool areWhole,
+                                         ValueRange current) {
+  auto groupOf = [&](Value number) {
+    return work.reverse ? b.sub(b.sub(groups, 1), number) : number;
+  };
   Code::Values next;
   if (schedule.isGrouped && kernel.target.has(kAsyncCopy) &&
       (!work.parallel || work.span > schedule.group))
     readAheadIteration = iteration;
-  atGroup(iteration, groups, [&] { next = runGroup(current); });
+  atGroup(groupOf(iteration), areWhole, [&] { next = runGroup(current); });
   readAheadIteration = {};
   // Emitting the group has shown which tiles it reads. Now go back and insert their copies: for
   // the first group before the loop, and for each next group at the top of the loop's body.
   OpBuilder::InsertionGuard guard(b);
+  auto windowsFor = [&](Value later) {
+    Code::Values windows;
+    atGroup(groupOf(later), areWhole, [&] { windows = ahead.windowsAt(origins()); });
+    return windows;
+  };
   auto request = [&](Value later) {
+    // LLVM does not move a division, such as that of a head's number by its group's size, out of a
+    // branch. Where a group has few other instructions, the windows therefore stand before it.
+    Code::Values windows = areWhole ? windowsFor(later) : Code::Values();
     b.when(b.less(later, groups),
-           [&] { atGroup(later, groups, [&] { ahead.request(origins(), later); }); });
+           [&] { ahead.request(areWhole ? windows : windowsFor(later), later); });
   };
   if (ahead.isUsed()) {
     b.setInsertionPoint(scopes.back().loop);
@@ -38,20 +87,20 @@ Code::Values SerialEmitter::runIteration(Value iteration, Value groups, ValueRan
   }
   if (schedule.isGrouped && (work.parallel || schedule.isTimeMajor)) {
     b.setInsertionPointToStart(iteration.getParentBlock());
-    atGroup(b.add(iteration, 1), groups, [&] { prefetch(); });
+    atGroup(groupOf(b.add(iteration, 1)), /*isWhole=*/false, [&] { prefetch(); });
   }
   return next;
 }
 
-/// Runs `body` at the group of tokens that this iteration of the loop takes.
-void SerialEmitter::atGroup(Value iteration, Value groups, function_ref<void()> body) {
-  Value first =
-      b.mul(work.reverse ? b.sub(b.sub(groups, 1), iteration) : iteration, schedule.group);
+/// Runs `body` at the group of tokens with this index. If it `isWhole`, tokens need no masks.
+void SerialEmitter::atGroup(Value index, bool isWhole, function_ref<void()> body) {
+  Value first = b.mul(index, schedule.group);
   Value outer = std::exchange(origins()[kTime], first);
-  llvm::SaveAndRestore span(kernel.sequence.span,
-                            work.span == 0 || work.parallel
-                                ? kernel.sequence.span
-                                : b.add(kernel.sequence.span, b.div(first, work.span)));
+  llvm::SaveAndRestore inside(kernel.inside,
+                              isWhole ? kernel.inside | AxisSet{kTime} : kernel.inside);
+  llvm::SaveAndRestore span(kernel.sequence.span);
+  if (work.span != 0 && !work.parallel)
+    kernel.sequence.span = b.add(kernel.sequence.span, b.div(index, work.span / schedule.group));
   body();
   origins()[kTime] = outer;
 }
@@ -73,21 +122,24 @@ Code::Values SerialEmitter::runGroup(ValueRange current) {
     for (Value value : schedule.passedIn)
       tiles.push_back(emit(value, groupLayout(axes.of(value))));
     for (auto [value, tile] : llvm::zip(schedule.passedIn, tiles))
-      tile::StoreOp::create(b, tile, bufferOf(value, 0), b.i32(0));
+      store(tile, placeOfGroup(value, 0));
   });
   auto groupSums = static_cast<size_t>(
       llvm::count_if(yields, [](Yielded &x) { return x.isSummed && !x.isStepwise; }));
   Code::Values next(current.drop_back(groupSums));
-  if (!schedule.stepwise.empty() || !schedule.passedIn.empty() || !schedule.isGrouped ||
-      !next.empty()) {
+  for (Value &state : saved)
+    state = swapPairs(state);
+  if (kernel.inside.has(kTime)) {
+    next = work.replayed != 0 ? replayWholeSpan(saved, next) : advanceWholeGroup(next);
+  } else if (!schedule.stepwise.empty() || !schedule.passedIn.empty() || !schedule.isGrouped ||
+             !next.empty()) {
     // If a step's layout fits in one warp, the other warps would only repeat its work. They run
     // no steps, and help only with the group's phases.
     if (schedule.isGrouped && kernel.target.hasWholeWarps() &&
         llvm::none_of(stepLayout.getThreads().drop_front(tile::kLaneBits),
                       [](tile::Digit x) { return x.axis; }))
       count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
-    next = work.replayed != 0 ? replay(first, count, saved, next)
-                              : advance(first, count, next, /*isReplay=*/false);
+    next = work.replayed != 0 ? replay(count, saved, next) : advance(count, next);
   }
   inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
   return next;
@@ -118,18 +170,23 @@ void SerialEmitter::prefetch() {
   }
 }
 
+/// Adds the sign bit of `nonNegative` to x. That is always zero, but neither LLVM nor ptxas can
+/// tell, so what is computed from the sum is not hoisted out of a loop or shared with other code.
+Value SerialEmitter::plusHiddenZero(Value x, Value nonNegative) {
+  return b.add(x, b.shiftRight(nonNegative, 31));
+}
+
 /// Runs `body` in a group's layout, in a scope of its own so that its tiles are not kept in
 /// registers during the steps.
 ///
 /// A replay has no registers to spare even for the addresses that `body` computes, which LLVM
-/// would hoist out of the loop and ptxas would spill. To prevent that, the head's index has the
-/// sign bit of `nonNegative` added to it. That is always zero, but it varies with the loop as far
-/// as LLVM can tell.
+/// would hoist out of the loop and ptxas would spill. To prevent that, the head's index is made
+/// to vary with `nonNegative`.
 void SerialEmitter::inGroupLayout(Value nonNegative, function_ref<void()> body) {
   llvm::SaveAndRestore phase(isInGroup, true);
   scoped([&] {
     if (work.replayed != 0)
-      origins()[kHead] = b.add(origins()[kHead], b.shiftRight(nonNegative, 31));
+      origins()[kHead] = plusHiddenZero(origins()[kHead], nonNegative);
     body();
   });
 }
@@ -137,6 +194,7 @@ void SerialEmitter::inGroupLayout(Value nonNegative, function_ref<void()> body) 
 /// Computes and writes the outputs that follow the steps, and appends the updated `sums` to
 /// `next`.
 void SerialEmitter::finishGroup(ValueRange sums, Code::Values &next) {
+  llvm::SaveAndRestore phase(isAfterSteps, true);
   SmallVector<std::pair<OutputOp, Value>> written;
   for (Yielded &yield : yields) {
     if (yield.isStepwise)
@@ -145,7 +203,8 @@ void SerialEmitter::finishGroup(ValueRange sums, Code::Values &next) {
     // An output that comes straight from a buffer can be loaded in any layout, so it takes the
     // one that coalesces its own stores.
     bool isByRows = !yield.isSummed && schedule.passedOut.contains(yield.value) &&
-                    BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis;
+                    BoundTensor(yield.output).binding.getUnitAxis() != kTimeAxis &&
+                    (schedule.isTimeMajor || !schedule.isTransposed(yield.value));
     Value tile =
         emit(yield.value, isByRows ? project(schedule.rowLayout(has), has) : groupLayout(has));
     if (!yield.isSummed) {

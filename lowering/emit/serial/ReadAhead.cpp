@@ -31,11 +31,15 @@ Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins,
                                  slotOf(copies[{input, layout}], iteration));
 }
 
-void ReadAhead::request(const Origins &origins, Value iteration) {
-  for (auto [tile, buffer] : copies) {
-    Value window = kernel.window(BoundTensor(tile.first.getDefiningOp()), origins);
-    tile::RequestOp::create(kernel.b, window, tile.second, slotOf(buffer, iteration));
-  }
+Code::Values ReadAhead::windowsAt(const Origins &origins) {
+  return llvm::map_to_vector(copies, [&](const auto &copy) {
+    return kernel.window(BoundTensor(copy.first.first.getDefiningOp()), origins);
+  });
+}
+
+void ReadAhead::request(ValueRange windows, Value iteration) {
+  for (auto [copy, window] : llvm::zip(copies, windows))
+    tile::RequestOp::create(kernel.b, window, copy.first.second, slotOf(copy.second, iteration));
 }
 
 bool ReadAhead::covers(Value input) const {

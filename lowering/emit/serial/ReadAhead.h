@@ -17,8 +17,10 @@ public:
   /// An input's tile in this iteration of the loop. Null if a thread's contiguous elements are too
   /// few for `cp.async`, or if shared memory has no room.
   Value receive(Value input, LayoutAttr layout, const Origins &origins, Value iteration);
-  /// Starts this iteration's copies of every tile that `receive` has returned.
-  void request(const Origins &origins, Value iteration);
+  /// A window for every tile that `receive` has returned.
+  Code::Values windowsAt(const Origins &origins);
+  /// Starts this iteration's copies from those windows.
+  void request(mlir::ValueRange windows, Value iteration);
   [[nodiscard]] bool isUsed() const { return !copies.empty(); }
   [[nodiscard]] bool covers(Value input) const;
 

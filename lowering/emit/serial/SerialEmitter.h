@@ -29,42 +29,74 @@ private:
     bool isStepwise = false, isSummed = false;
   };
 
+  /// A step's token. It is number `offset` in a *run* of `count` unrolled steps, whose earliest
+  /// token is at `firstRow` of the group. That row is a multiple of `count`.
+  struct Token {
+    Value firstRow;
+    int offset = 0, count = 1;
+  };
+
+  /// Where a tile starts in shared memory.
+  struct Place {
+    Value buffer, column;
+  };
+
   // SerialKernel.cpp
   void locateBlock();
   bool isSavedAtEdges(rec::OutputOp output);
   Code::Values decode(Code::Values carried);
   Value produce(Value value, LayoutAttr layout) override;
+  bool isWorthReloading(Value value, LayoutAttr layout);
   LayoutAttr layoutFor(AxisSet has) override;
   size_t scopeFor(Value value) override;
   bool isHoistable(Value value);
   bool isPadded(Axis axis) override;
 
   // Groups.cpp
-  Code::Values runIteration(Value iteration, Value groups, mlir::ValueRange current);
-  void atGroup(Value iteration, Value groups, llvm::function_ref<void()> body);
+  Code::Values runGroups(Code::Values carried);
+  Code::Values runIteration(Value iteration, Value groups, bool areWhole, mlir::ValueRange current);
+  void atGroup(Value index, bool isWhole, llvm::function_ref<void()> body);
   Code::Values runGroup(mlir::ValueRange current);
   Value readAhead(Value value, LayoutAttr layout);
   void prefetch();
+  Value plusHiddenZero(Value x, Value nonNegative);
   void inGroupLayout(Value nonNegative, llvm::function_ref<void()> body);
   void finishGroup(mlir::ValueRange sums, Code::Values &next);
   LayoutAttr groupLayout(AxisSet has);
 
   // Steps.cpp
-  [[nodiscard]] int unrolling() const;
-  Code::Values advance(Value first, Value count, Code::Values carried, bool isReplay);
-  Code::Values replay(Value first, Value count, const Code::Values &saved, Code::Values carried);
-  void atToken(Value first, Value row, mlir::ValueRange states, llvm::function_ref<void()> body);
-  Code::Values replayStep(Value first, Value row, mlir::ValueRange states);
-  Code::Values fullStep(Value first, Value row, mlir::ValueRange replayed, mlir::ValueRange carried,
-                        int tokens = 1);
+  Code::Values advance(Value count, Code::Values carried);
+  Code::Values advanceWholeGroup(Code::Values carried);
+  Code::Values advanceRun(Value row, int tokens, Code::Values carried);
+  void atToken(Token at, mlir::ValueRange states, llvm::function_ref<void()> body);
+  Code::Values fullStep(Token at, mlir::ValueRange replayed, mlir::ValueRange carried);
+
+  // Replay.cpp
+  Code::Values replay(Value count, const Code::Values &saved, Code::Values carried);
+  Code::Values replayStep(Token at, mlir::ValueRange states);
+  Code::Values replayRun(Value row, int tokens, Code::Values states);
+  Code::Values replaySteps(Value from, Value to, int tokens, const Code::Values &states);
+  Code::Values reverseRun(Value row, int tokens, const Code::Values &states,
+                          mlir::ValueRange carried);
+  Code::Values replayWholeSpan(const Code::Values &saved, Code::Values carried);
 
   // Passing.cpp
   void allocateBuffers();
-  BufferType rowsType(Value value, int rows);
-  Value rowsOf(Value value, Value first, int rows);
-  Value bufferOf(Value value, int part);
-  void passOut(Value value, int tokens);
+  BufferType tokensType(Value value, int tokens);
+  Place placeOf(Value value, Value skipped, Value first, int tokens);
+  Place placeOfGroup(Value value, int part);
+  Value load(Place place, LayoutAttr layout);
+  void store(Value tile, Place place);
+  Value passIn(Value value, LayoutAttr layout);
+  Value loadVectors(Value value, LayoutAttr layout, Value first, int tokens);
+  void passOut(Value value);
   void flushStores();
+
+  // SwappedPairs.cpp
+  void chooseSwaps();
+  Value swapOf(Axis axis);
+  Value swapPairs(Value tile);
+  Value sumSwapped(Value terms, Axis axis, Axis kept);
 
   // Apply.cpp
   Value apply(rec::ApplyOp op, LayoutAttr layout);
@@ -82,10 +114,17 @@ private:
   llvm::DenseMap<Value, bool> hoistable;
   /// Whether tiles are now being emitted for a whole group, rather than for a step.
   bool isInGroup = false;
-  /// The current step's place in its group.
-  Value tokenRow;
-  /// Each tile with its buffer, until flushStores.
-  llvm::SmallVector<std::pair<Value, Value>> pendingStores;
+  /// Whether they are for the phase that follows the group's steps.
+  bool isAfterSteps = false;
+  Token token;
+  /// What the current run has loaded from transposed buffers, by value and offset in the run.
+  llvm::DenseMap<std::pair<Value, int>, Value> vectors;
+  /// For each axis whose pairs are swapped in the steps, the lane bit that says whether they are.
+  std::map<Axis, int> swapBits;
+  /// Each value without T that the steps use, with its tile as they hold it.
+  llvm::MapVector<Value, Value> swappedInvariants;
+  /// Each tile with its place, until flushStores.
+  llvm::SmallVector<std::pair<Value, Place>> pendingStores;
   /// For each sum that is passed out, a thread's partial sums at the last few tokens, in token
   /// order.
   llvm::DenseMap<Value, Code::Values> unsummed;

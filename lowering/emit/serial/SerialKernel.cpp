@@ -21,41 +21,40 @@ SerialEmitter::SerialEmitter(KernelBuilder &kernel, const SerialSchedule &schedu
         {output, value, !schedule.isGrouped || (has & axes.tiled()).size() > 1, !has.has(kTime)});
   }
   scratchWords = schedule.scratchWords(kernel.target);
+  if (schedule.hasTransposedBuffers)
+    kernel.function->setAttr(tile::kFoldOffsetsAttribute, b.getUnitAttr());
   allocateBuffers();
 }
 
 void SerialEmitter::run() {
   locateBlock();
+  chooseSwaps();
   // The loop carries the states that are not replayed, then the sums over tokens that the steps
   // add to, then those that each group adds to.
   Code::Values carried;
   for (size_t i = work.replayed; i < stateCount; ++i)
-    carried.push_back(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i]))));
+    carried.push_back(swapPairs(emit(scan.getInits()[i], layoutFor(axes.of(scan.getStates()[i])))));
   for (bool isStepwise : {true, false})
     for (Yielded &yield : yields)
       if (AxisSet has = axes.of(yield.output.getDims());
           yield.isSummed && yield.isStepwise == isStepwise)
         carried.push_back(splat(0, isStepwise ? layoutFor(has)
                                               : summingLayout(groupLayout(has | AxisSet{kTime}))));
-  Value groups = b.ceilDiv(kernel.sequence.length, schedule.group);
-  auto step = [&](Value iteration, ValueRange current) {
-    return runIteration(iteration, groups, current);
-  };
   if (schedule.peelsFirstToken(kernel.target))
     carried = decode(carried);
   else if (scan.getNumResults() != 0)
-    carried = work.parallel ? scopedLoop(b.i32(0), groups, 1, carried, step)
-                            : loopOverTokens(groups, schedule.group, carried, step);
+    carried = runGroups(carried);
 
   Value *next = carried.begin();
   for (Value result : scan.getFinalStates().drop_front(work.replayed))
-    remember(result, *next++);
+    remember(result, swapPairs(*next++));
   SmallVector<std::pair<OutputOp, Value>> written;
   for (bool isStepwise : {true, false})
     for (Yielded &yield : yields)
       if (yield.isSummed && yield.isStepwise == isStepwise)
-        written.emplace_back(yield.output,
-                             isStepwise ? *next++ : reduce(tile::Combiner::Sum, *next++, kTime));
+        written.emplace_back(yield.output, isStepwise
+                                               ? swapPairs(*next++)
+                                               : reduce(tile::Combiner::Sum, *next++, kTime));
   for (auto output : kernel.frame.func.getOps<OutputOp>())
     if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
       written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
@@ -75,6 +74,8 @@ void SerialEmitter::locateBlock() {
   }
   origins()[kHead] =
       b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.strip)), schedule.strip);
+  if (schedule.hasWholeStrips)
+    kernel.inside = {kHead};
   kernel.sequence = frame.workItem(kernel.lastBlockIndex());
   frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.workItems()};
 }
@@ -87,30 +88,37 @@ bool SerialEmitter::isSavedAtEdges(OutputOp output) {
 /// state's. If the sequence is empty, the result of that step is discarded.
 Code::Values SerialEmitter::decode(Code::Values carried) {
   Value zero = b.i32(0), length = kernel.sequence.length;
-  for (auto [kept, moved] : llvm::zip(carried, fullStep(zero, zero, {}, carried)))
+  for (auto [kept, moved] : llvm::zip(carried, fullStep({zero}, {}, carried)))
     kept = b.select(splat(b.less(zero, length), tile::layoutOf(kept)), moved, kept);
-  return scopedLoop(b.i32(1), length, 1, carried, [&](Value row, ValueRange current) {
-    return fullStep(zero, row, {}, current);
-  });
+  return scopedLoop(b.i32(1), length, 1, carried,
+                    [&](Value row, ValueRange current) { return fullStep({row}, {}, current); });
 }
 
 Value SerialEmitter::produce(Value value, LayoutAttr layout) {
   if (auto op = value.getDefiningOp<ApplyOp>())
     return apply(op, layout);
-  auto load = [&](Value buffer, LayoutAttr as) {
-    return b.make<tile::LoadOp>(as.tileOf(b.getF32Type()), buffer, b.i32(0));
-  };
   if (!isInGroup && schedule.passedIn.contains(value))
-    return load(rowsOf(value, tokenRow, 1), layout);
+    return passIn(value, layout);
+  if (isAfterSteps && isWorthReloading(value, layout))
+    return load(placeOfGroup(value, 0), layout);
   if (isInGroup && axes.of(value).has(kTime) && value.getDefiningOp<InputOp>() &&
       !schedule.passedOut.contains(value))
     return readAhead(value, layout);
   if (!isInGroup || !schedule.passedOut.contains(value))
     return TileEmitter::produce(value, layout);
-  Value total = load(bufferOf(value, 0), layout);
+  Value total = load(placeOfGroup(value, 0), layout);
   for (int part = 1; part < schedule.partsOf(value); ++part)
-    total = b.addf(total, load(bufferOf(value, part), layout));
+    total = b.addf(total, load(placeOfGroup(value, part), layout));
   return total;
+}
+
+/// Whether the phase after the steps should take a value from the buffer that passed it in, instead
+/// of computing it again. From a transposed buffer that is one instruction for several tokens. If
+/// threads shared elements, it would also cost a barrier before the next group overwrites them.
+bool SerialEmitter::isWorthReloading(Value value, LayoutAttr layout) {
+  return schedule.passedIn.contains(value) && schedule.isTransposed(value) &&
+         !value.getDefiningOp<InputOp>() && layout == groupLayout(axes.of(value)) &&
+         llvm::all_of(layout.getThreads(), [](tile::Digit x) { return x.axis; });
 }
 
 LayoutAttr SerialEmitter::layoutFor(AxisSet has) {
@@ -134,7 +142,7 @@ bool SerialEmitter::isHoistable(Value value) {
 }
 
 bool SerialEmitter::isPadded(Axis axis) {
-  if (axis == kHead && schedule.hasWholeStrips)
+  if (kernel.inside.has(axis))
     return false;
   return axis < kFirstFeature ||
          (isInGroup ? schedule.columns({axis}) : schedule.extent(axis)) != kernel.sizeOf(axis);
@@ -142,7 +150,8 @@ bool SerialEmitter::isPadded(Axis axis) {
 
 LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribute,
                          const Target &target) {
-  std::optional<SerialSchedule> schedule = SerialSchedule::of(variant.getFunction(), attribute);
+  std::optional<SerialSchedule> schedule =
+      SerialSchedule::of(variant.getFunction(), attribute, target);
   if (!schedule || schedule->threads() > target.mostThreads ||
       schedule->sharedBytes(target) > target.sharedBytes)
     return variant.emitOpError("has a schedule that does not suit its step and the target");

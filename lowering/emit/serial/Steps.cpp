@@ -1,121 +1,66 @@
-// The loops over a group's steps.
-//
-// In a backward pass, the gradients run from the last token to the first, but need the forward
-// states at each token. Those are *replayed*: recomputed from the state that was saved at the
-// span's start.
+// The loop over a group's steps, and one step.
 #include "lowering/emit/serial/SerialEmitter.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::emit {
-namespace {
 
-/// Steps are unrolled, so that the loads and sums of neighbouring tokens overlap. Together they may
-/// take this many registers of their largest tile, and there are at most this many of them.
-constexpr int64_t kUnrolledRegisters = 32, kMostUnrolled = 8;
-/// The most ops in an unrolled loop. A step of hundreds of ops gains nothing from being repeated,
-/// and takes long to compile.
-constexpr int64_t kUnrolledOps = 2048;
-
-} // namespace
-
-/// How many steps are unrolled. It is a power of two.
-int SerialEmitter::unrolling() const {
-  int64_t held = std::max<int64_t>(1, schedule.registers) * std::max(work.replayed, 1);
-  if (!schedule.isGrouped && work.replayed == 0)
-    return 1;
-  auto ops = static_cast<int64_t>(ScanOp(scan).getBody()->getOperations().size());
-  int64_t tokens = std::min(
-      {kUnrolledRegisters / held, kUnrolledOps / ops, kMostUnrolled, int64_t{schedule.group}});
-  return static_cast<int>(llvm::bit_floor<uint64_t>(std::max<int64_t>(tokens, 1)));
-}
-
-/// Runs the first `count` steps of the group that starts at token `first`: an unrolled loop, and
-/// then one for the remainder. With `isReplay`, only the replayed states are updated, and `count`
-/// is a multiple of the unrolling.
-Code::Values SerialEmitter::advance(Value first, Value count, Code::Values carried, bool isReplay) {
-  int tokens = unrolling();
-  Value rounded = b.bitAnd(count, -tokens);
-  auto run = [&](Value from, Value to, int step) {
-    carried = scopedLoop(from, to, step, carried, [&](Value row, ValueRange current) {
-      Code::Values moved(current);
-      for (int i = 0; i < step; ++i) {
-        if (isReplay) {
-          moved = replayStep(first, b.add(row, i), moved);
-        } else {
-          Value at = work.reverse ? b.sub(b.sub(count, row), i + 1) : b.add(row, i);
-          moved = fullStep(first, at, /*replayed=*/{}, moved, step);
-        }
-      }
-      flushStores();
-      return moved;
+/// Runs the steps of the group's first `count` tokens. Whole runs are unrolled, and the tokens past
+/// the last of them are taken one at a time.
+Code::Values SerialEmitter::advance(Value count, Code::Values carried) {
+  auto run = [&](Value from, Value to, int tokens) {
+    carried = scopedLoop(from, to, tokens, carried, [&](Value index, ValueRange current) {
+      Value row = work.reverse ? b.sub(b.sub(b.add(from, to), index), tokens) : index;
+      return advanceRun(row, tokens, current);
     });
   };
+  int tokens = schedule.unrolling();
+  Value rounded = b.bitAnd(count, -tokens);
+  if (tokens > 1 && work.reverse)
+    run(rounded, count, 1);
   run(b.i32(0), rounded, tokens);
-  if (tokens > 1 && !isReplay)
+  if (tokens > 1 && !work.reverse)
     run(rounded, count, 1);
   return carried;
 }
 
-/// Takes a span from its end, n = unrolling() tokens at a time. For each n tokens, it replays the
-/// forward states from `saved` up to them, keeps the states of those n in registers, and runs
-/// their steps in reverse. A span of L tokens thus costs about L² / 2n replayed steps, and no
-/// memory. Tokens past the last multiple of n come first, one at a time.
-Code::Values SerialEmitter::replay(Value first, Value count, const Code::Values &saved,
-                                   Code::Values carried) {
-  int tokens = unrolling();
-  auto run = [&](Value from, Value to, int step) {
-    carried = scopedLoop(from, to, step, carried, [&](Value index, ValueRange current) {
-      Value row = b.sub(b.sub(b.add(from, to), index), step), aligned = b.bitAnd(row, -tokens);
-      SmallVector<Code::Values> history{advance(first, aligned, saved, /*isReplay=*/true)};
-      if (step < tokens)
-        history[0] = scopedLoop(aligned, row, 1, history[0], [&](Value at, ValueRange states) {
-          return replayStep(first, at, states);
-        });
-      for (int i = 1; i < step; ++i)
-        history.push_back(replayStep(first, b.add(row, i - 1), history.back()));
-      Code::Values moved(current);
-      for (int i = step - 1; i >= 0; --i) {
-        moved = fullStep(first, b.add(row, i), history[i], moved, step);
-        flushStores();
-      }
-      return moved;
-    });
-  };
-  Value rounded = b.bitAnd(count, -tokens);
-  if (tokens > 1)
-    run(rounded, count, 1);
-  run(b.i32(0), rounded, tokens);
+/// Runs all the steps of a whole group without a loop, so that each address is a constant offset.
+Code::Values SerialEmitter::advanceWholeGroup(Code::Values carried) {
+  int tokens = schedule.unrolling();
+  for (int done = 0; done < schedule.group; done += tokens)
+    carried =
+        advanceRun(b.i32(work.reverse ? schedule.group - tokens - done : done), tokens, carried);
   return carried;
 }
 
-void SerialEmitter::atToken(Value first, Value row, ValueRange states, function_ref<void()> body) {
+Code::Values SerialEmitter::advanceRun(Value row, int tokens, Code::Values carried) {
+  for (int i = 0; i < tokens; ++i)
+    carried = fullStep({row, work.reverse ? tokens - 1 - i : i, tokens}, /*replayed=*/{}, carried);
+  flushStores();
+  vectors.clear();
+  return carried;
+}
+
+/// Runs `body` at a token. The origin along T must be the group's first token, or null for zero.
+void SerialEmitter::atToken(Token at, ValueRange states, function_ref<void()> body) {
   scoped([&] {
-    origins()[kTime] = b.add(first, row);
-    tokenRow = row;
+    Value row = b.add(at.firstRow, at.offset);
+    origins()[kTime] = origins()[kTime] ? b.add(origins()[kTime], row) : row;
+    token = at;
     for (auto [state, tile] : llvm::zip(scan.getStates(), states))
       remember(state, tile);
+    for (auto [value, tile] : swappedInvariants)
+      remember(value, tile);
     body();
   });
 }
 
-Code::Values SerialEmitter::replayStep(Value first, Value row, ValueRange states) {
-  Code::Values next;
-  atToken(first, row, states, [&] {
-    for (auto [value, tile] : llvm::zip(scan.getNextStates(), states))
-      next.push_back(emit(value, tile::layoutOf(tile)));
-  });
-  return next;
-}
-
-/// The step at token `first + row`, with its outputs. It is one of `tokens` steps that are
-/// unrolled.
-Code::Values SerialEmitter::fullStep(Value first, Value row, ValueRange replayed,
-                                     ValueRange carried, int tokens) {
+/// One step, with its outputs.
+Code::Values SerialEmitter::fullStep(Token at, ValueRange replayed, ValueRange carried) {
   Code::Values states(replayed), next;
   llvm::append_range(states, carried);
-  atToken(first, row, states, [&] {
+  atToken(at, states, [&] {
     // Load every input first. The compiler cannot move a load above the barrier of a sum across
     // warps, so their latencies would otherwise add up.
     for (auto input : kernel.frame.func.getOps<InputOp>())
@@ -133,7 +78,7 @@ Code::Values SerialEmitter::fullStep(Value first, Value row, ValueRange replayed
         write(yield.output, tile);
     }
     for (Value value : schedule.passedOut)
-      passOut(value, tokens);
+      passOut(value);
   });
   return next;
 }

@@ -108,7 +108,7 @@ void PtxThread::lower(tile::DrainOp op) {
 }
 
 Value PtxThread::ownRun(Value buffer, size_t run, int bytes) {
-  return sharedPointer(b.add(registers[buffer][0], b.mul(thread, bytes)),
+  return foldedPointer(b.add(registers[buffer][0], b.mul(thread, bytes)),
                        static_cast<int>(run) * bytes * (*kernel.getKnownBlockSize())[0]);
 }
 

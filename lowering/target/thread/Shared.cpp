@@ -3,6 +3,7 @@
 #include "lowering/support/Types.h"
 #include "lowering/target/thread/Thread.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
@@ -12,6 +13,26 @@ namespace {
 
 int widestRun(BufferType buffer) {
   return std::gcd(kWidestAccessBytes / buffer.elementBytes(), buffer.getPitch());
+}
+
+/// Writes an i32 as x + c, where c gathers the constants of its sums and scaled sums. A null x is
+/// 0.
+std::pair<Value, int64_t> splitConstant(Code &b, Value value) {
+  if (std::optional<int64_t> constant = getConstantIntValue(value))
+    return {Value(), *constant};
+  if (auto sum = value.getDefiningOp<arith::AddIOp>()) {
+    auto [x, c] = splitConstant(b, sum.getLhs());
+    auto [y, d] = splitConstant(b, sum.getRhs());
+    if (x && y)
+      return {b.add(x, y), c + d};
+    return {x ? x : y, c + d};
+  }
+  auto product = value.getDefiningOp<arith::MulIOp>();
+  std::optional<int64_t> factor = product ? getConstantIntValue(product.getRhs()) : std::nullopt;
+  if (!factor)
+    return {value, 0};
+  auto [x, c] = splitConstant(b, product.getLhs());
+  return {x ? b.mul(x, *factor) : Value(), c * *factor};
 }
 
 } // namespace
@@ -34,6 +55,13 @@ Value Thread::sharedPointer(Value address, int displacement) {
     return pointer;
   return b.make<LLVM::GEPOp>(type, b.getI8Type(), pointer, ValueRange(b.i32(displacement)),
                              LLVM::GEPNoWrapFlags::inbounds);
+}
+
+Value Thread::foldedPointer(Value address, int displacement) {
+  if (!kernel->hasAttr(tile::kFoldOffsetsAttribute))
+    return sharedPointer(address, displacement);
+  auto [varying, constant] = splitConstant(b, address);
+  return sharedPointer(varying, displacement + static_cast<int>(constant));
 }
 
 Registers Thread::lower(tile::AllocOp op) {
@@ -75,6 +103,8 @@ Value Thread::displaced(Value buffer, Value address, int rows, int columns) {
   if (registers[buffer].size() > 1)
     return b.element(b.element(registers[buffer][1], b.getI8Type(), b.widen(address)),
                      b.getI8Type(), b.i64(distance));
+  if (!type.isSwizzled() && buffer.getDefiningOp<tile::ViewOp>())
+    return foldedPointer(address, distance);
   if (!type.isSwizzled())
     return sharedPointer(address, distance);
   int swizzledBits = type.panelRowBytes() - 16;

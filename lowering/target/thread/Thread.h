@@ -110,6 +110,9 @@ protected:
 
   Value sharedAddress(Value offset);
   Value sharedPointer(Value address, int displacement = 0);
+  /// `sharedPointer`, with the address's own constants moved into the displacement in a kernel that
+  /// asks for it by tile::kFoldOffsetsAttribute.
+  Value foldedPointer(Value address, int displacement);
   Value addressOf(Value buffer) { return pinned(registers[buffer][0]); }
   Value addressIn(Value buffer, Value row, Value column);
   /// The pointer to an element that lies a constant distance from the one at `address`.
