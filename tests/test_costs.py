@@ -13,9 +13,9 @@ from test_ptx import BENCHMARKS
 BUDGETS = {
     "causal_conv1d": ((353, 0, 0), (557, 0, 0)),
     "selective_scan": ((674, 0, 0), (2190, 0, 0)),
-    "ssd": ((358, 18, 0), (3007, 106, 0)),
-    "mamba3_siso": ((1030, 18, 0), (4047, 124, 0)),
-    "gated_delta_rule": ((820, 46, 0), (6628, 210, 16)),
+    "ssd": ((358, 18, 0), (2237, 88, 0)),
+    "mamba3_siso": ((565, 12, 0), (4047, 124, 0)),
+    "gated_delta_rule": ((820, 46, 0), (5269, 152, 0)),
     "kda": ((815, 70, 0), (5728, 308, 16)),
     "gdn2": ((542, 70, 0), (3365, 306, 16)),
     "gla": ((407, 38, 0), (2090, 160, 0)),
@@ -39,6 +39,9 @@ def tensor_bytes(case, name, is_backward):
 
 def temporary_bytes(temporary, sizes):
     def count(size, divisor):
+        # At these sizes, a map's strips are whole groups of heads.
+        if size.startswith("#parts of"):
+            return 0
         if size == "#spans":
             return sizes["B"] * math.ceil(sizes["T"] / divisor)
         return math.ceil(sizes["B" if size[0] == "#" else size] / divisor) if size else divisor

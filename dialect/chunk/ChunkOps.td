@@ -94,26 +94,58 @@ def Chunk_InverseOp : Chunk_Op<"inverse"> {
 def Chunk_ComposeOp : Chunk_Op<"compose"> {
   let summary = "Σ lhs[i, m] rhs[m, j] over j ≤ m ≤ i";
   let description = [{
+    The compiler also uses `transposed`, which is Σ lhs[i, m] rhs[j, m] over m ≤ j ≤ i.
+
     ```mlir
     %M = chunk.compose %L, %W
     ```
   }];
-  let arguments = (ins F32:$lhs, F32:$rhs);
-  let assemblyFormat = "$lhs `,` $rhs attr-dict";
+  let arguments = (ins F32:$lhs, F32:$rhs, UnitAttr:$transposed);
+  let assemblyFormat = "(`transposed` $transposed^)? $lhs `,` $rhs attr-dict";
 }
 
 def Chunk_MatmulOp : Chunk_Op<"matmul"> {
   let summary = "Σ matrix[i, j] tokens[j] over j ≤ i";
   let description = [{
     With `decay`, each term is also multiplied by Π f[m] over j < m ≤ i, or over j < m < i if it is
-    `early`. That factor may have the feature axes of `tokens`.
+    `early`. That factor may have the feature axes of `tokens`. The compiler also uses `transposed`,
+    which is Σ matrix[i, j] tokens[i] over i ≥ j, and has no decay.
 
     ```mlir
     %U = chunk.matmul %W, %residual
     ```
   }];
-  let arguments = (ins F32:$matrix, F32:$tokens, Optional<F32>:$factor, UnitAttr:$early);
-  let assemblyFormat = "$matrix `,` $tokens (`decay` $factor^)? (`early` $early^)? attr-dict";
+  let arguments = (ins F32:$matrix, F32:$tokens, Optional<F32>:$factor, UnitAttr:$early,
+                       UnitAttr:$transposed);
+  let assemblyFormat = [{
+    (`transposed` $transposed^)? $matrix `,` $tokens (`decay` $factor^)? (`early` $early^)? attr-dict
+  }];
+}
+
+def Chunk_BetweenOp : Chunk_Op<"between"> {
+  let summary = "Only for the compiler: the decay from each token to each later one";
+  let description = [{
+    D[i, j] = Π f[m] over j < m ≤ i, for a factor without feature axes. With `early` it leaves out
+    f[i], and the diagonal is zero.
+  }];
+  let arguments = (ins F32:$factor, UnitAttr:$early);
+  let assemblyFormat = "$factor (`early` $early^)? attr-dict";
+}
+
+def Chunk_BelowOp : Chunk_Op<"below"> {
+  let summary = "Only for the compiler: a matrix with zeros on its diagonal";
+  let arguments = (ins F32:$matrix);
+  let assemblyFormat = "$matrix attr-dict";
+}
+
+def Chunk_AccumulateOp : Chunk_Op<"accumulate"> {
+  let summary = "Only for the compiler: what each token receives from the others, decayed on the way";
+  let description = [{
+    y[m] = Σ terms[j] Π f[n] over j < n < m, summed over the tokens j < m. With `reverse`, it is
+    summed over the tokens j > m, and m < n < j.
+  }];
+  let arguments = (ins F32:$terms, F32:$factor, UnitAttr:$reverse);
+  let assemblyFormat = "(`reverse` $reverse^)? $terms `decay` $factor attr-dict";
 }
 
 def Chunk_LevelOp : Chunk_Op<"level"> {

@@ -20,7 +20,7 @@ AxisSet Rules::inferAxes(Operation *op, AxisSet operands, const AxisAnalysis &ax
       .Case([&](PairOp pair) {
         return (operands | time | source) - AxisSet{axes.axis(pair.getAxis())};
       })
-      .Case([&](MatmulOp) { return (operands | time) - source; })
+      .Case<MatmulOp, AccumulateOp>([&](auto) { return (operands | time) - source; })
       .Case([&](SourceOp) { return (operands - time) | source; })
       .Default(operands | time | source); // The other ops take a matrix to a matrix.
 }
@@ -32,6 +32,11 @@ LogicalResult Rules::verify(Operation *op, AxisChecks &checks) const {
   auto isPerToken = [&](Value x) {
     return succeeded(checks.within(op, x, checks.tokenAxes(), "the operand"));
   };
+  if (op->hasAttr("transposed") && !checks.inStage())
+    return AxisChecks::error(op) << "only the compiler may use 'transposed', since a token cannot "
+                                    "see later ones";
+  if (isa<LevelOp, BetweenOp, BelowOp, AccumulateOp>(op) && !checks.inStage())
+    return AxisChecks::refuse(op);
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case([&](DecayOp decay) -> LogicalResult {
         if (decay.getWithin() && !(checks.inStage() && llvm::isPowerOf2_32(*decay.getWithin())))
@@ -42,17 +47,17 @@ LogicalResult Rules::verify(Operation *op, AxisChecks &checks) const {
       .Case([&](PairOp pair) {
         return checks.verifySum(op, pair.getAxis(), op->getOperands().take_front(2));
       })
-      .Case<InverseOp, ComposeOp>(
+      .Case<InverseOp, ComposeOp, LevelOp, BelowOp>(
           [&](auto) { return success(llvm::all_of(op->getOperands(), isMatrix)); })
-      .Case([&](LevelOp level) {
-        return checks.inStage() ? success(isMatrix(level.getMatrix())) : AxisChecks::refuse(op);
-      })
-      .Case([&](MatmulOp matmul) {
+      .Case([&](AccumulateOp) { return checks.verifyTokenOperands(op); })
+      .Case([&](MatmulOp matmul) -> LogicalResult {
+        if (matmul.getTransposed() && matmul.getFactor())
+          return AxisChecks::error(op) << "a transposed matmul has no decay";
         return success(isMatrix(matmul.getMatrix()) &&
                        llvm::all_of(op->getOperands().drop_front(), isPerToken));
       })
-      .Case([&](SourceOp source) {
-        return checks.within(op, source.getInput(), {kBatch, kTime, kHead}, "the operand");
+      .Case<SourceOp, BetweenOp>([&](auto) {
+        return checks.within(op, op->getOperand(0), {kBatch, kTime, kHead}, "the operand");
       })
       .Default([&](Operation *) { return AxisChecks::refuse(op); });
 }

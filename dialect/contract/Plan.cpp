@@ -19,9 +19,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, g
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
-// Bundles of version 1 lack `indexCheck`.
+// Bundles of version 1 lack `leastSegments` and `indexCheck`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
-                                                temporaries, indexCheck, remarks)
+                                                leastSegments, temporaries, indexCheck, remarks)
 
 namespace {
 

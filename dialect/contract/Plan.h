@@ -55,6 +55,21 @@ inline constexpr const char *kSlab = "#slab";
 inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#blocks",
                             *kSlabCount = "#slabs", *kSaved = "#saved";
 
+/// The count of SMs. A kernel with this grid keeps its blocks, which loop over the work items.
+inline constexpr const char *kProcessorCount = "#processors";
+
+/// The tokens in a chunk of a map over chunks, which are the rows of one `wgmma`. The scans of a
+/// backward pass save a state this often.
+inline constexpr int kMapTokens = 64;
+/// A block of a map over chunks takes a *strip* of adjacent heads, and sums their gradients of
+/// grouped tensors. This is the count of strips. It divides the count of heads, and no strip
+/// crosses from one group to the next.
+inline constexpr const char *kStripCount = "#strips";
+/// Followed by a count of groups G: the partial sums that the heads leave of a tensor with that
+/// many groups. It is kStripCount, or zero where that equals G, since the strips' sums are then
+/// final.
+inline constexpr const char *kPartsPrefix = "#parts of ";
+
 /// One kernel parameter. A tensor map takes 128 bytes, and everything else 64 bits.
 struct Argument {
   enum class Kind {
@@ -165,6 +180,9 @@ struct Plan {
   /// A plan may hold two alternative pipelines. The stages before this index take whole sequences,
   /// and those from it on take segments. A launch runs one pipeline or the other.
   int firstSplitStep = INT32_MAX;
+  /// With fewer segments than this, whole sequences are faster. A launch may ask for more, if its
+  /// step has several states.
+  int leastSegments = 1;
   std::vector<Temporary> temporaries;
   /// The stage that ends every GPU call with index tensors. It writes zeros to the outputs of
   /// padding and of tokens outside every sequence. For a bad index, it sets one of kErrorFlags and

@@ -113,17 +113,19 @@ def Plan_WorkAttr : Plan_Attr<"Work", "work", "A stage's work list, and the orde
     | Field | Meaning |
     |---|---|
     | `reverse` | The loop starts from the last token. |
-    | `span` | Sequences are cut into spans of this many tokens. A final state that is written for each span is the state at the edge before the span's first token. |
-    | `parallel` | The work list has an item for each span, which is a sequence of its own. |
+    | `span` | Sequences are cut into spans of this many tokens. A final state that is written for each span is the state with which the loop enters that span. |
+    | `parallel` | The work list has an item for each span, which is a sequence of its own. A `chunk.loop` then has no states, and takes a span as one chunk: it is a *map* over chunks. |
     | `overSpans` | The loop takes a step for each span of this many tokens, not for each token. |
     | `overSegments` | The loop takes a step for each segment of a sequence. |
     | `replayed` | So many of the first states run forwards, from the value that their span has in a tensor, while the rest run in reverse. |
     | `rows` | The state's axis that reads do not sum over. |
     | `cancels` | The results go into a sum whose terms cancel, so they need more bits than an operand has. |
+    | `mirrored` | In this reverse `chunk.loop`, the tokens within a chunk are reversed too. What it writes for a span is the state with which it leaves the span. |
   }];
   let parameters = (ins Plan_Flag:$reverse, Plan_Int<"0">:$span, Plan_Flag:$parallel,
                         Plan_Int<"0">:$overSpans, Plan_Flag:$overSegments, Plan_Int<"0">:$replayed,
-                        OptionalParameter<"::mlir::StringAttr">:$rows, Plan_Flag:$cancels);
+                        OptionalParameter<"::mlir::StringAttr">:$rows, Plan_Flag:$cancels,
+                        Plan_Flag:$mirrored);
   let genVerifyDecl = 1;
 }
 
@@ -161,6 +163,20 @@ def Plan_ChunkedAttr : Plan_Attr<"Chunked", "chunked", "The schedule of a chunke
   let parameters = (ins "int":$rows, Plan_EnumParameter<"Supply", "Ring">:$supply,
                         Plan_Flag:$prepares, Plan_Int<"1">:$slots, Plan_Int<"1">:$prepareWarps,
                         Plan_Int<"0">:$borrowedRegisters, Plan_Flag:$tma, Plan_Flag:$staggered);
+  let genVerifyDecl = 1;
+}
+
+def Plan_MapAttr : Plan_Attr<"Map", "map", "The schedule of a map over chunks"> {
+  let description = [{
+    | Field | Meaning |
+    |---|---|
+    | `panel` | The rows of the state that one step of a block's inner loop takes. |
+    | `slice` | The keys for which one block computes results. With more keys, several blocks take each chunk. |
+    | `panelSlots`, `keySlots` | The slots of the ring for panels, and of those for inputs along the keys. |
+    | `tma` | Aligned inputs are loaded by TMA. |
+  }];
+  let parameters = (ins "int":$panel, "int":$slice, Plan_Int<"1">:$panelSlots,
+                        Plan_Int<"1">:$keySlots, Plan_Flag:$tma);
   let genVerifyDecl = 1;
 }
 

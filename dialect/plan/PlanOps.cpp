@@ -1,6 +1,7 @@
 // The dialect's registration, its syntax and its accessors. Verify.cpp has its rules.
 #include "dialect/plan/PlanOps.h"
 
+#include "dialect/chunk/ChunkOps.h"
 #include "dialect/contract/Interface.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -97,13 +98,18 @@ Work Work::of(rec::FuncOp func) {
   auto work = func->getAttrOfType<WorkAttr>(kWorkAttribute);
   if (!work)
     return {};
-  return {work.getReverse(),      work.getSpan(),     work.getParallel(), work.getOverSpans(),
-          work.getOverSegments(), work.getReplayed(), work.getRows(),     work.getCancels()};
+  return {work.getReverse(),   work.getSpan(),         work.getParallel(),
+          work.getOverSpans(), work.getOverSegments(), work.getReplayed(),
+          work.getRows(),      work.getCancels(),      work.getMirrored()};
 }
 
 void Work::applyTo(rec::FuncOp func) const {
   func->setAttr(kWorkAttribute, WorkAttr::get(func.getContext(), reverse, span, parallel, overSpans,
-                                              overSegments, replayed, rows, cancels));
+                                              overSegments, replayed, rows, cancels, mirrored));
+}
+
+bool isChunkMap(rec::FuncOp func) {
+  return Work::of(func).parallel && isa<chunk::LoopOp>(rec::findRecurrence(func));
 }
 
 void BufferOp::getAsmResultNames(OpAsmSetValueNameFn setName) {

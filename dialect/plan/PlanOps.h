@@ -55,6 +55,10 @@ struct Work {
   int replayed = 0;
   mlir::StringAttr rows;
   bool cancels = false;
+  bool mirrored = false;
 };
+
+/// Whether the function is a map over chunks: a `chunk.loop` that takes its spans in parallel.
+bool isChunkMap(rec::FuncOp func);
 
 } // namespace recurc::plan

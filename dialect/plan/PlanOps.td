@@ -56,7 +56,9 @@ def Plan_FormOp : Plan_RegionOp<"form", "One way to compute a recurrence",
   let description = [{
     It holds a `rec.func`, and later the buffers and stages that this is cut into. A pass that finds
     the form impossible empties it, and records the `obstacle` and the op that is in the way.
-    `remarks` reach the user if the form is chosen.
+    `remarks` reach the user if the form is chosen. A backward pass has two chunked forms, and the second
+    is marked `byScans`: it finds every gradient by a scan, where the first has a map over chunks.
+    A form that `spills` has a kernel that will not fit its registers, and yields to another of its kind.
 
     ```mlir
     plan.form chunked blocked "this multiplies the state by itself" at loc("step.mlir":7:13) {}
@@ -64,7 +66,7 @@ def Plan_FormOp : Plan_RegionOp<"form", "One way to compute a recurrence",
   }];
   let arguments = (ins Plan_FormKind:$kind, OptionalAttr<StrAttr>:$obstacle,
                        OptionalAttr<LocationAttr>:$obstacleLocation,
-                       OptionalAttr<StrArrayAttr>:$remarks);
+                       OptionalAttr<StrArrayAttr>:$remarks, UnitAttr:$byScans, UnitAttr:$spills);
   let assemblyFormat = [{
     $kind (`blocked` $obstacle^ `at` $obstacleLocation)? attr-dict-with-keyword custom<Body>($region)
   }];
@@ -125,7 +127,8 @@ def Plan_VariantOp : Plan_RegionOp<"variant", "One kernel that can run a stage",
     does that stage's work too. `notes` describe the schedule to the user.
   }];
   let arguments = (ins
-      OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_SerialAttr, Plan_StreamingAttr]>>:$schedule,
+      OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_MapAttr, Plan_SerialAttr,
+                              Plan_StreamingAttr]>>:$schedule,
       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<32>]>, "1">:$blocksPerSm,
       DefaultValuedOptionalAttr<F64Attr, "1.0">:$waveCost, UnitAttr:$takesNextStage,
       OptionalAttr<StrArrayAttr>:$notes);

@@ -172,6 +172,10 @@ LogicalResult verifyStageFunction(rec::FuncOp func) {
     return emitError(func.getLoc(), "this stage's chunking and its work name different rows");
   if (static_cast<unsigned>(work.replayed) > rec::findRecurrence(func)->getNumOperands())
     return emitError(func.getLoc(), "this stage replays more states than it has");
+  if (isChunkMap(func) &&
+      (rec::findRecurrence(func)->getNumOperands() != 0 || !work.rows || !isChunkLength(work.span)))
+    return emitError(func.getLoc(), "a map over chunks has no states, names its rows, and has "
+                                    "spans of 16, 32 or 64 tokens");
   return verifyBody(func, work);
 }
 
@@ -183,6 +187,8 @@ LogicalResult verifySchedule(VariantOp variant, rec::FuncOp func) {
         chunkingOf(func).getRows()))
     return variant.emitOpError("has a chunked schedule, which needs a chunk.loop with its "
                                "precision and chunking");
+  if (isa_and_present<MapAttr>(schedule) != isChunkMap(func) && schedule)
+    return variant.emitOpError("has a map's schedule exactly if it is a parallel chunk.loop");
   if (isa_and_present<StreamingAttr>(schedule) && !isa<rec::ConvOp>(recurrence))
     return variant.emitOpError("has a streaming schedule, which needs a rec.conv");
   if (isa_and_present<SerialAttr>(schedule) && !isa<rec::ScanOp>(recurrence))
@@ -232,7 +238,7 @@ LogicalResult OptionsAttr::verify(Emit error, bool, FormRequest, int chunk, Spli
 }
 
 LogicalResult WorkAttr::verify(Emit error, bool, int span, bool parallel, int overSpans, bool,
-                               int replayed, StringAttr, bool) {
+                               int replayed, StringAttr, bool, bool) {
   for (int tokens : {span, overSpans})
     if (tokens != 0 && !isPowerOfTwoIn(tokens, 16, kMostSpanTokens))
       return error() << "a span's tokens are a power of two, and at least 16";
@@ -268,6 +274,16 @@ LogicalResult ChunkedAttr::verify(Emit error, int rows, Supply supply, bool prep
     return error() << "registers are borrowed in multiples of 8, up to " << kMostBorrowed;
   if (supply == Supply::Ring ? prepares : slots != 1 || tma || staggered)
     return error() << "slots, TMA and staggering need a ring, whose kernel prepares its own chunks";
+  return success();
+}
+
+LogicalResult MapAttr::verify(Emit error, int panel, int slice, int panelSlots, int keySlots,
+                              bool) {
+  constexpr int kMostSlots = 8;
+  if (!isPowerOfTwoIn(panel, 16, 64) || slice < 16 || slice > 128 || slice % 16 != 0)
+    return error() << "a panel has 16, 32 or 64 rows, and a slice a multiple of 16 keys, up to 128";
+  if (std::min(panelSlots, keySlots) < 1 || std::max(panelSlots, keySlots) > kMostSlots)
+    return error() << "a ring has 1 to " << kMostSlots << " slots";
   return success();
 }
 

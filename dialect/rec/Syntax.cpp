@@ -21,14 +21,14 @@ static ParseResult parsePick(AsmParser &parser, Pick &pick) {
 
 static ParseResult parseDim(AsmParser &parser, DimAttr &dim) {
   std::string name;
-  StringRef group;
+  std::string group;
   if (parser.parseKeywordOrString(&name))
     return failure();
   StringRef axis = name;
   bool variadic = axis.consume_back("..."); // the lexer counts dots as part of a name
   int block = 0;
-  if (succeeded(parser.parseOptionalSlash()) && failed(parser.parseOptionalKeyword(&group)) &&
-      parser.parseInteger(block))
+  if (succeeded(parser.parseOptionalSlash()) &&
+      failed(parser.parseOptionalKeywordOrString(&group)) && parser.parseInteger(block))
     return failure();
   bool optional = succeeded(parser.parseOptionalQuestion());
   Pick pick;
@@ -40,8 +40,12 @@ static ParseResult parseDim(AsmParser &parser, DimAttr &dim) {
 
 static void printDim(AsmPrinter &printer, DimAttr dim) {
   printer.printKeywordOrString(dim.getAxis());
-  printer << (dim.getVariadic() ? "..." : "") << (dim.getGroup().empty() ? "" : "/")
-          << dim.getGroup() << (dim.getOptional() ? "?" : "");
+  printer << (dim.getVariadic() ? "..." : "");
+  if (!dim.getGroup().empty()) {
+    printer << "/";
+    printer.printKeywordOrString(dim.getGroup());
+  }
+  printer << (dim.getOptional() ? "?" : "");
   if (dim.getBlock() != 0)
     printer << "/" << dim.getBlock();
   Pick pick = dim.getPick();

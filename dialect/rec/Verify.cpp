@@ -14,6 +14,13 @@ namespace {
 
 constexpr int64_t kMaxFeatureSize = 4096;
 
+/// Whether the text has only the characters of an MLIR keyword. The compiler's own names have
+/// others.
+bool isName(StringRef text) {
+  return llvm::all_of(text,
+                      [](char c) { return llvm::isAlnum(c) || StringRef("_.$").contains(c); });
+}
+
 class Verifier : public AxisChecks {
 public:
   using AxisChecks::AxisChecks;
@@ -114,7 +121,7 @@ private:
       seen = seen | AxisSet{*axis};
       if (dim.getPick() != Pick() && failed(verifyPick(op, dim)))
         return failure();
-      if (isStage ? dim.getBlock() < 0 : dim.getBlock() != 0)
+      if (isStage ? dim.getBlock() < 0 : dim.getBlock() != 0 || !isName(dim.getGroup()))
         return error(op) << "a group's count is a name, as in " << func.getHeadAxis() << "/G";
       bool isGrouped = !dim.getGroup().empty();
       if (isGrouped && (*axis != kHead || axes.find(dim.getGroup())))

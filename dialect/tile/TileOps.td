@@ -205,7 +205,8 @@ class Tile_OrderOp<string mnemonic, string text>
     : Tile_Op<mnemonic, text, [RangedTypesMatchWith<"results are the operands", "tiles", "ready",
                                                     "$_self">]> {
   let results = (outs Variadic<Tile_LaidOut>:$ready);
-  let assemblyFormat = "($tiles^ `:` type($tiles))? attr-dict";
+  // Without the keyword, an op that has no tiles would take the next op's result as its own operand.
+  let assemblyFormat = "(`nothing`) : ($tiles^ `:` type($tiles))? attr-dict";
 }
 
 def Tile_FenceOp : Tile_OrderOp<"fence", "Hands tiles to the warpgroup products that follow"> {
@@ -292,6 +293,22 @@ def Tile_AliasOp : Tile_Op<"alias", "The same buffer under other names for its a
   let arguments = (ins Tile_BufferType:$buffer);
   let results = (outs Tile_BufferType:$result);
   let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer)) `to` qualified(type($result))";
+}
+
+def Tile_ColumnsOp : Tile_Op<"columns", "Some of a matrix's panels", [Pure]> {
+  let description = [{
+    `result[i, j] = buffer[i, column + j]`. The result's panels are as wide as the buffer's, and
+    `column` is the first of one. Passes take an access to it as they take one to a `tile.view`.
+
+    ```mlir
+    %half = tile.columns %k[%c128] : !tile.buffer<bf16, "T" 64, "K" 256> to !tile.buffer<bf16, "T" 64, "K" 128>
+    ```
+  }];
+  let arguments = (ins Tile_BufferType:$buffer, I32:$column);
+  let results = (outs Tile_BufferType:$result);
+  let assemblyFormat = [{
+    $buffer `[` $column `]` attr-dict `:` qualified(type($buffer)) `to` qualified(type($result))
+  }];
 }
 
 def Tile_ViewOp : Tile_Op<"view", "The buffer at a byte offset in another", [Pure]> {

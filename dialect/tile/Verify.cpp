@@ -415,6 +415,15 @@ LogicalResult AliasOp::verify() {
   return success();
 }
 
+LogicalResult ColumnsOp::verify() {
+  BufferType from = getBuffer().getType(), to = getType();
+  if (!from.isSwizzled() || !to.isSwizzled() || from.getRows() != to.getRows() ||
+      from.getElementType() != to.getElementType() || from.getColumns() < to.getColumns() ||
+      from.panelColumns() != to.panelColumns())
+    return emitOpError("must take whole panels of a swizzled matrix");
+  return success();
+}
+
 LogicalResult ViewOp::verify() {
   auto base = dyn_cast<BufferType>(getBase().getType());
   if (!base) {

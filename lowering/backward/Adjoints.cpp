@@ -69,6 +69,9 @@ Value Adjoints::sumAlong(Value term, Axis axis) {
   // later stage can read that one number instead of both vectors.
   Value scale;
   std::array<Value, 2> sides{product.getLhs(), product.getRhs()};
+  // A product with a chunk's state keeps its scalars, so that it can add to another's accumulator.
+  if (axis == kTime || isPerChunk(sides[0]) || isPerChunk(sides[1]))
+    return b.contract(sides[0], sides[1], axis);
   for (Value &side : sides) {
     while (axis != kHead && !graph.hasStage(side) && b.axes.of(side).has(axis)) {
       Operation *op = side.getDefiningOp();
@@ -94,8 +97,13 @@ Value Adjoints::sumAlong(Value term, Axis axis) {
 void Adjoints::add(Value value, Value term, AxisSet from) {
   if (!term || !isActive(value))
     return;
-  for (Axis axis : ((from - b.axes.of(value)) & b.axes.tiled()).list())
+  AxisSet lacking = from - b.axes.of(value);
+  for (Axis axis : (lacking & b.axes.tiled()).list())
     term = sumAlong(term, axis);
+  if (lacking.has(kSource))
+    term = b.matmul(term, {});
+  if (lacking.has(kTime) && isPerChunk(value))
+    term = sumAlong(term, kTime);
   Value &sum = b.axes.of(term).has(kTime) ? perToken[value] : once[value];
   sum = b.add(sum, term);
 }
@@ -245,6 +253,9 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     return failure();
   }
 
+  if (isa<chunk::ChunkDialect>(op->getDialect()))
+    return propagateInChunk(op, adjoint);
+
   if (auto sum = dyn_cast<ContractOp>(op)) {
     add(sum.getLhs(), b.mul(adjoint, sum.getRhs()), from);
     add(sum.getRhs(), b.mul(adjoint, sum.getLhs()), from);
@@ -263,8 +274,10 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
     // The angle's adjoint is taken from the rotated vector, not from the input. That is the value,
     // with the same rounding, that the matrix products used, so the terms from keys and from
     // queries cancel where they should.
-    Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
-    add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
+    if (isActive(turn.getAngle())) {
+      Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
+      add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
+    }
   } else if (auto partner = dyn_cast<PartnerOp>(op)) {
     add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
   } else if (isa<arith::MulFOp>(op)) {

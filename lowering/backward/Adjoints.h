@@ -30,6 +30,9 @@ public:
   [[nodiscard]] mlir::Value onceOf(mlir::Value value) const { return once.lookup(value); }
   /// Marks values whose adjoints are wanted.
   void activate(mlir::ValueRange sources);
+  /// Marks a state as that of a chunk. All of the chunk's tokens share it and what is computed from
+  /// it alone, so their adjoints are summed along T too.
+  void activateChunkState(mlir::Value state);
   /// Adds a term to the value's adjoint. `from` are the axes of the op that the term comes from.
   /// The term is summed along those that `value` lacks and a block holds.
   void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
@@ -55,12 +58,21 @@ private:
   mlir::LogicalResult propagate(mlir::Operation *op, mlir::Value adjoint);
   void propagate(rec::AtOp op, mlir::Value adjoint);
   void propagate(rec::RunningOp op);
+  /// The adjoints of `chunk` ops, in ChunkAdjoints.cpp.
+  mlir::LogicalResult propagateInChunk(mlir::Operation *op, mlir::Value adjoint);
+  void propagate(chunk::DecayOp op, mlir::Value adjoint);
+  void propagate(chunk::BetweenOp op, mlir::Value adjoint);
+  void propagate(chunk::PairOp op, mlir::Value adjoint);
+  void propagate(chunk::MatmulOp op, mlir::Value adjoint);
+  /// Whether the value is computed once for each chunk.
+  bool isPerChunk(mlir::Value value);
   /// The term for one operand of an elementwise op, or null if there is none.
   mlir::Value elementwise(mlir::Operation *op, unsigned operand, mlir::Value adjoint);
 
   Graph &graph;
   Algebra &b;
-  llvm::DenseMap<mlir::Value, bool> activity;
+  llvm::DenseMap<mlir::Value, bool> activity, perChunk;
+  bool hasChunks = false;
   llvm::DenseMap<mlir::Value, mlir::Value> perToken, once;
   llvm::DenseMap<std::tuple<mlir::Value, mlir::Value, rec::Axis>, mlir::Value> sums;
 };

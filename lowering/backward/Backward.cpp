@@ -1,6 +1,8 @@
 #include "lowering/backward/Backward.h"
 
 #include "lowering/analysis/StateAnalysis.h"
+#include "lowering/chunk/Rewrites.h"
+#include "lowering/plan/Feeders.h"
 #include "lowering/plan/Stateless.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -58,6 +60,14 @@ bool differentiateDecay(Operation *op, ArrayRef<Value> states, Adjoints &adjoint
 
 } // namespace
 
+bool isScaledTensor(Value value, AxisAnalysis &axes) {
+  Operation *op = value.getDefiningOp();
+  auto wide = llvm::filter_to_vector(op->getOperands(),
+                                     [&](Value x) { return !axes.of(x).features().empty(); });
+  return wide.empty() || (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) &&
+                          wide.size() == 1 && isScaledTensor(wide[0], axes));
+}
+
 Backward::Backward(FuncOp func, DictionaryAttr gradients)
     : graph(func), scan(dyn_cast<ScanOp>(findRecurrence(func))), gradients(gradients),
       adjoints(graph) {
@@ -65,6 +75,18 @@ Backward::Backward(FuncOp func, DictionaryAttr gradients)
     if (gradients.contains(gradientName(input.getName())))
       wanted.push_back(input);
   adjoints.activate(wanted);
+}
+
+std::optional<Sides> Backward::isolateMatrix() {
+  if (hoistFeeders(graph))
+    retimeWrites(graph.func);
+  scan = cast<ScanOp>(findRecurrence(graph.func));
+  auto found = findSides(graph.func);
+  if (auto *reason = std::get_if<Obstacle>(&found)) {
+    ownObstacle = *reason;
+    return std::nullopt;
+  }
+  return std::get<0>(found).front();
 }
 
 Value Backward::gradientOf(OutputOp output) {

@@ -2,10 +2,15 @@
 #pragma once
 
 #include "lowering/backward/Adjoints.h"
+#include "lowering/chunk/LinearStep.h"
 
 namespace recurc {
 
-/// Builds the graph of a backward pass. Call one of the four methods below, and then `graph.cut()`.
+/// Whether the value is only a tensor times scalars. `chunk-hoist-scales` takes those out of a
+/// matrix product, so the tensor is used as it is stored.
+bool isScaledTensor(mlir::Value value, rec::AxisAnalysis &axes);
+
+/// Builds the graph of a backward pass. Call one of the five methods below, and then `graph.cut()`.
 /// A method that fails leaves an `obstacle`.
 class Backward {
 public:
@@ -18,6 +23,9 @@ public:
   /// takes the spans from the last, recomputes each one's states, and runs the step's derivative
   /// backwards over them.
   mlir::LogicalResult replay();
+  /// For a linear step: the adjoint of its chunk form, as two scans and a map over chunks. See
+  /// ChunkGradients.cpp.
+  mlir::LogicalResult differentiateChunks();
   /// For a linear step: four linear scans, each of which can be chunked. See Transpose.cpp.
   mlir::LogicalResult transpose();
 
@@ -34,8 +42,12 @@ public:
   Graph graph;
 
 private:
+  friend class ChunkGradients;
   friend class Transposition;
 
+  /// Takes the feeders out of the scan, which leaves it one matrix state. Returns that state's
+  /// axes, or sets an obstacle.
+  std::optional<Sides> isolateMatrix();
   /// Propagates the gradients of the outputs without T back through the ops after the loop.
   /// `finals` stand for the final states in the graph. Returns the adjoint of each.
   mlir::FailureOr<llvm::SmallVector<mlir::Value>> seedFinalStates(mlir::ValueRange finals);

@@ -12,12 +12,12 @@ namespace recurc {
 
 namespace {
 
-LogicalResult buildGraph(Backward &backward, plan::FormKind kind) {
+LogicalResult buildGraph(Backward &backward, plan::FormOp form) {
   if (isa<rec::ConvOp>(rec::findRecurrence(backward.graph.func)))
     return backward.convolve();
-  switch (kind) {
+  switch (form.getKind()) {
   case plan::FormKind::Chunked:
-    return backward.transpose();
+    return form.getByScans() ? backward.transpose() : backward.differentiateChunks();
   case plan::FormKind::Streaming:
     return backward.differentiateStateless();
   case plan::FormKind::Serial:
@@ -36,7 +36,7 @@ LogicalResult differentiate(rec::FuncOp func) {
   // On a GPU, each warp holds only some rows of the state, so a sum along the rows is stored as one
   // partial sum for each warp.
   backward.graph.rowsInPart = isForCpu(form) ? 0 : kRowsPerWarp;
-  if (succeeded(buildGraph(backward, form.getKind())))
+  if (succeeded(buildGraph(backward, form)))
     return createStages(form, backward.graph.cut());
   std::optional<Obstacle> obstacle = backward.obstacle();
   return obstacle ? blockForm(form, *obstacle) : failure();

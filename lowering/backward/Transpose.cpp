@@ -34,9 +34,6 @@
 // left out of both. With 16-bit operands, scans 3 and 4 split each computed one into two bf16
 // parts. And each span restarts the sum from S and Λ at its edge, which are kept in f32.
 #include "lowering/backward/Backward.h"
-#include "lowering/chunk/LinearStep.h"
-#include "lowering/chunk/Rewrites.h"
-#include "lowering/plan/Feeders.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -204,16 +201,6 @@ private:
     return graph.pin(b.make<ContractOp>(x, y, axes.name(row)), carry->stage);
   }
 
-  /// Whether the value is only a tensor times scalars. `chunk-hoist-scales` takes those out of a
-  /// matrix product, so the tensor is used as it is stored.
-  bool isScaledTensor(Value value) {
-    Operation *op = value.getDefiningOp();
-    auto wide = llvm::filter_to_vector(op->getOperands(),
-                                       [&](Value x) { return !axes.of(x).features().empty(); });
-    return wide.empty() || (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op) &&
-                            wide.size() == 1 && isScaledTensor(wide[0]));
-  }
-
   /// dr = S ρ. For a read after the writes, that is S̄ ρ + Σ (ρ·u) k.
   void propagateRead(Read &entry) {
     entry.adjoint = adjoints.of(entry.result);
@@ -226,7 +213,7 @@ private:
     // A computed ρ, such as the output's gradient times a gate, would be recomputed by scans 2 to
     // 4, and split into two bf16 parts by scans 3 and 4. Compute it once, and store it as bf16.
     if (graph.hasBf16Buffers() && !graph.hasStage(entry.adjoint) &&
-        !isScaledTensor(entry.adjoint)) {
+        !isScaledTensor(entry.adjoint, axes)) {
       // If the gate's gradient is wanted, scan 1 runs anyway to give y, and can compute ρ as well.
       bool isInFirstScan = adjoints.isActive(entry.adjoint) &&
                            axes.of(entry.adjoint).features() == AxisSet{row} &&
@@ -319,15 +306,11 @@ private:
 
 LogicalResult Backward::transpose() {
   graph.span = kTransposeSpan;
-  if (hoistFeeders(graph))
-    retimeWrites(graph.func);
-  scan = cast<ScanOp>(findRecurrence(graph.func));
-  auto found = findSides(graph.func);
-  if (auto *reason = std::get_if<Obstacle>(&found)) {
-    ownObstacle = *reason;
+  graph.turnsKeysInChunks = false;
+  std::optional<Sides> sides = isolateMatrix();
+  if (!sides)
     return failure();
-  }
-  Transposition transposition(*this, std::get<0>(found).front());
+  Transposition transposition(*this, *sides);
   LogicalResult result = transposition.run();
   ownObstacle = transposition.obstacle;
   return result;

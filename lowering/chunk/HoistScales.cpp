@@ -1,6 +1,8 @@
 // Moves each token's scalars out of the operands of matrix products. An operand that is an input
 // goes from shared memory to the tensor cores as it is stored. One that is computed, even as β k,
 // has to be loaded into registers, multiplied and rounded to 16 bits first.
+#include "lowering/chunk/HoistScales.h"
+
 #include "lowering/chunk/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -58,11 +60,11 @@ Value hoistFromPair(chunk::PairOp pair, Algebra &b) {
 /// rounding nor splitting into two bf16 parts.
 Value hoistFromMatmul(chunk::MatmulOp matmul, Algebra &b) {
   Scaled tokens = factorOutScale(matmul.getTokens(), b);
-  if (matmul.getFactor() || !tokens.scale || !tokens.rest ||
+  if (matmul.getFactor() || matmul.getTransposed() || !tokens.scale || !tokens.rest ||
       !tokens.rest.getDefiningOp<rec::InputOp>())
     return {};
   Value matrix = b.mul(b.make<chunk::SourceOp>(tokens.scale), matmul.getMatrix());
-  return b.make<chunk::MatmulOp>(matrix, tokens.rest, Value(), false);
+  return b.matmul(matrix, tokens.rest);
 }
 
 /// Σ_T k (β v)ᵀ = Σ_T (β k) vᵀ, where v is an input and k is computed anyway, as a decayed key is.
@@ -151,14 +153,61 @@ void hoistScales(rec::FuncOp func) {
   }
 }
 
+/// In a map, products take their left operands from registers, so only pairs have scales to lose.
+void hoistFromPairs(rec::FuncOp func) {
+  Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
+  rec::AxisAnalysis axes(func);
+  for (auto pair : body.getOps<chunk::PairOp>()) {
+    Algebra b(pair, axes);
+    if (Value hoisted = hoistFromPair(pair, b))
+      pair.replaceAllUsesWith(hoisted);
+  }
+}
+
 LogicalResult visit(rec::FuncOp func) {
   if (!isa<chunk::LoopOp>(rec::findRecurrence(func)))
     return success();
-  hoistScales(func);
+  if (plan::isChunkMap(func))
+    hoistFromPairs(func);
+  else
+    hoistScales(func);
   return normalize(func);
 }
 
 } // namespace
+
+Value ScaleHoister::hoist(Value product) {
+  if (auto pair = product.getDefiningOp<chunk::PairOp>())
+    return hoist(pair);
+  auto sum = product.getDefiningOp<rec::ContractOp>();
+  Value hoisted = sum ? hoistFromContraction(sum, {key}, b) : Value();
+  return hoisted ? hoisted : product;
+}
+
+Value ScaleHoister::hoist(chunk::PairOp pair) {
+  auto split = [&](Value operand) {
+    auto [found, isNew] = operands.try_emplace(operand);
+    if (isNew) {
+      Scaled scaled = factorOutScale(operand, b);
+      found->second =
+          scaled.rest ? std::pair(scaled.scale, scaled.rest) : std::pair(Value(), operand);
+    }
+    return found->second;
+  };
+  auto [readerScale, reader] = split(pair.getReader());
+  auto [writerScale, writer] = split(pair.getWriter());
+  // The early decay is zero on the diagonal, and otherwise the pair is.
+  bool isEarly = pair.getTriangle() == chunk::Triangle::Early;
+  Value bare = b.make<chunk::PairOp>(isEarly ? chunk::Triangle::Strict : pair.getTriangle(), reader,
+                                     writer, pair.getAxis(), Value());
+  Value &decay = decays[{pair.getFactor(), isEarly ? 1 : 0}];
+  if (!decay && pair.getFactor())
+    decay = b.make<chunk::BetweenOp>(pair.getFactor(), isEarly);
+  Value &weight = weights[{writerScale, decay}];
+  if (!weight)
+    weight = b.mul(writerScale ? b.make<chunk::SourceOp>(writerScale) : Value(), decay);
+  return b.mul(b.mul(readerScale, bare), weight);
+}
 
 #define GEN_PASS_DEF_CHUNKHOISTSCALES
 #include "lowering/chunk/Passes.h.inc"

@@ -98,10 +98,26 @@ bool LinearStep::takeDecayFrom(Term &term) const {
   return true;
 }
 
+void LinearStep::moveScalarsToKey(Write &write) {
+  if (write.inputTerms.empty() || write.feedbackTerms.empty())
+    return;
+  auto terms = llvm::concat<Term>(write.inputTerms, write.feedbackTerms);
+  for (const Factor *factor : Factors(write.inputTerms[0].factors)) {
+    auto hasFactor = [&](const Term &term) { return llvm::is_contained(term.factors, factor); };
+    if (!factor->axes.features().empty() || !llvm::all_of(terms, hasFactor))
+      continue;
+    for (Term &term : terms)
+      term.factors.erase(llvm::find(term.factors, factor));
+    write.keyFactors = merge(write.keyFactors, {factor});
+  }
+}
+
 bool LinearStep::analyze() {
   if (!classifyTerms())
     return false;
   for (Write &write : writes) {
+    if (movesScalarsToKeys)
+      moveScalarsToKey(write);
     write.key = b.orOne(product(write.keyFactors));
     write.update = sumOfProducts(write.inputTerms);
     if (write.feedbackTerms.empty())
@@ -209,6 +225,11 @@ Value LinearStep::lower(Value value) {
     if (term.base == Term::Base::Previous) {
       bool hadDecay = takeDecayFrom(term);
       moment = hadDecay ? Moment::Decayed : Moment::Previous;
+    }
+    if (movesScalarsToKeys) {
+      auto isScalar = [](const Factor *x) { return x->axes.features().empty(); };
+      llvm::copy_if(term.factors, std::back_inserter(term.reader), isScalar);
+      std::erase_if(term.factors, isScalar);
     }
     Value found = read(b.orOne(product(term.reader)), moment);
     return b.mul(product(term.factors), found);

@@ -5,7 +5,7 @@
 //     u = x − Sᵀa               an update may subtract a read by an *eraser* a, as in the delta
 //     rule y = Sᵀr                   a read by a *reader* r; outputs are any function of reads
 //
-// Three subclasses then write the step again, each with its own way to compute a read: Derive.cpp
+// Three subclasses then write the step again, each with its own way to compute a read: ChunkForm.h
 // for a chunk of tokens, Retime.cpp with some writes moved by a token, and backward/Transpose.cpp
 // for differentiation.
 #pragma once
@@ -68,6 +68,9 @@ protected:
   /// Null if there is none. It has the key axis or the row axis, or neither.
   mlir::Value decay;
   std::vector<Write> writes;
+  /// Set before `analyze`, this writes k (β (x − Sᵀa))ᵀ as (β k) (x − Sᵀa)ᵀ, for any scalars β that
+  /// all terms of an update with an eraser share. It also writes α (Sᵀr) as Sᵀ(α r).
+  bool movesScalarsToKeys = false;
 
   /// If the term has every factor of the decay, removes those and returns true. A read of S with
   /// the factor f is thus recognized as a read of S̄.
@@ -81,6 +84,7 @@ private:
   bool block(mlir::Operation *op, const llvm::Twine &reason);
   /// Assigns each term of the next state to the decay or to a write.
   bool classifyTerms();
+  static void moveScalarsToKey(Write &write);
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
   /// Clones the value's op where `b` inserts, on lowered operands.
   mlir::Value copy(mlir::Value value);

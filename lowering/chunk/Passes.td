@@ -16,7 +16,7 @@ def ChunkDerive : StagePass<"chunk-derive"> {
   let description = [{
     Replaces the `rec.scan` of each stage that is marked `chunked` by a `chunk.loop`, whose work is matrix
     products. If the step is not linear in one matrix state, the stage's form is blocked.
-    `Derive.cpp` has the equations.
+    `ChunkForm.h` has the equations.
   }];
 }
 

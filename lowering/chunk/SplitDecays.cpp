@@ -40,8 +40,7 @@ void splitDecayedMatmuls(rec::FuncOp func, int chunkTokens) {
       continue;
     Algebra b(op, axes);
     auto level = [&](int bit, Value tokens) {
-      return b.make<chunk::MatmulOp>(b.make<chunk::LevelOp>(op.getMatrix(), bit), tokens, Value(),
-                                     false);
+      return b.matmul(b.make<chunk::LevelOp>(op.getMatrix(), bit), tokens);
     };
     auto pair = op.getMatrix().getDefiningOp<chunk::PairOp>();
     bool hasZeroDiagonal = pair && pair.getTriangle() != chunk::Triangle::Lower;

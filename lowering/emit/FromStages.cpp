@@ -22,6 +22,8 @@ LogicalResult emitKernel(FuncOp func) {
   Attribute schedule = variant.getScheduleAttr();
   if (auto chunked = dyn_cast_if_present<plan::ChunkedAttr>(schedule))
     return emit::emitChunked(variant, chunked, *target);
+  if (auto map = dyn_cast_if_present<plan::MapAttr>(schedule))
+    return emit::emitMap(variant, map, *target);
   if (auto serial = dyn_cast_if_present<plan::SerialAttr>(schedule))
     return emit::emitSerial(variant, serial, *target);
   if (auto streaming = dyn_cast_if_present<plan::StreamingAttr>(schedule))

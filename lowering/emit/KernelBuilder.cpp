@@ -107,6 +107,34 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
                                 /*ragged=*/unit && !isFeature && !inside.has(*unit));
 }
 
+KernelBuilder::Box KernelBuilder::box(const BoundTensor &tensor, BufferType type,
+                                      const Origins &origins, int rows) {
+  Argument map{.kind = Argument::Kind::TensorMap,
+               .tensor = tensor.name,
+               .swizzleBytes = type.panelRowBytes()};
+  Code::Values coordinates;
+  // A tensor map lists its axes from the innermost.
+  auto addAxis = [&](Axis axis, int extent, Value coordinate) {
+    map.mapAxes.push_back(axes.name(axis).str());
+    map.box.push_back(extent);
+    coordinates.push_back(coordinate ? coordinate : b.i32(0));
+  };
+  Axis columnAxis = axes.axis(type.getColumnAxis()), rowAxis = axes.axis(type.getRowAxis());
+  addAxis(columnAxis, type.panelColumns(), origins[columnAxis]);
+  if (rowAxis != rec::kTime)
+    addAxis(rowAxis, rows, origins[rowAxis]);
+  if (axes.of(tensor.dims).has(rec::kHead))
+    addAxis(rec::kHead, 1, frame.headEntry(tensor, origins[rec::kHead]));
+  for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
+    if (dim.getPick().isFixed())
+      addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
+  if (rowAxis == rec::kTime)
+    addAxis(rec::kTime, rows,
+            b.add(b.add(sequence.start, origins[rec::kTime]), tensor.token().distance));
+  addAxis(rec::kBatch, 1, tensor.isPerSpan() ? sequence.span : sequence.batch);
+  return {frame.argument(map), coordinates};
+}
+
 Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
   Value origin = b.i32(0), stride = b.i64(1);
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), b.getF32Type()), pointer,
@@ -135,8 +163,11 @@ LogicalResult KernelBuilder::finish() {
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart = mayStartEarly && frame.func->hasAttr(plan::kDecodeAttribute);
   // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
-  // up on the SMs that happen to come free first, instead of spreading evenly.
-  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty();
+  // up on the SMs that happen to come free first, instead of spreading evenly. The exception is the
+  // two scans that save states for a map. Neither needs the other, so where one leaves SMs idle,
+  // they run side by side.
+  bool savesForMap = frame.work.span == kMapTokens && !frame.work.parallel;
+  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap;
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (mayStartEarly && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());

@@ -42,6 +42,13 @@ public:
   /// origins are multiples of the vector width. Without it, only the head's is known to be.
   Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true);
 
+  /// What TMA needs to copy a buffer of this type at these origins of a tensor, `rows` at a time.
+  struct Box {
+    Value map;
+    Code::Values coordinates;
+  };
+  Box box(const BoundTensor &tensor, BufferType type, const Origins &origins, int rows);
+
   /// A window on `size` contiguous f32 words, along an axis named "word". It is aligned to 16
   /// bytes.
   Value wordWindow(Value pointer, Value offset, Value size);

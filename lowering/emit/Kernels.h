@@ -9,6 +9,7 @@ namespace recurc::emit {
 
 mlir::LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
                                 const Target &target);
+mlir::LogicalResult emitMap(plan::VariantOp variant, plan::MapAttr attribute, const Target &target);
 mlir::LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribute,
                                const Target &target);
 mlir::LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,

@@ -10,12 +10,12 @@ TileEmitter::TileEmitter(KernelBuilder &kernel)
     : kernel(kernel), b(kernel.b), axes(kernel.axes), scopes(1) {}
 
 Value TileEmitter::remember(Value value, Value tile, int tag) {
-  return scopes.back().tiles[{value, tile::layoutOf(tile), tag}] = tile;
+  return scopes.back().tiles[{value, tile::layoutOf(tile), tag, currentRole}] = tile;
 }
 
 Value TileEmitter::recall(Value value, LayoutAttr layout, int tag) {
   for (Scope &scope : llvm::reverse(scopes))
-    if (Value tile = scope.tiles.lookup({value, layout, tag}))
+    if (Value tile = scope.tiles.lookup({value, layout, tag, currentRole}))
       return tile;
   return {};
 }
@@ -153,40 +153,6 @@ Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
   bool isMax = reduction.getKind() == rec::Reduction::Max;
   Value tile = fillPadding(emit(reduction.getInput(), layout), axis, isMax ? -INFINITY : INFINITY);
   return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
-}
-
-Value TileEmitter::negateEvenEntries(Value tile, Axis axis) {
-  LayoutAttr layout = tile::layoutOf(tile), line = project(layout, {axis});
-  Value one = splat(b.i32(1), line);
-  Value isOdd = b.equal(b.bitAnd(indexAlong(axis, line), one), one);
-  return b.select(broadcast(isOdd, layout), tile, b.make<arith::NegFOp>(tile));
-}
-
-/// x cos θ ± partner(x) sin θ. A warp must hold all the angles.
-Value TileEmitter::rotate(rec::RotateOp op, LayoutAttr layout) {
-  Axis entries = axes.axis(op.getAlong()), angles = axes.axis(op.getAngleAxis());
-  Value angle = emit(op.getAngle(), layoutFor(axes.of(op.getAngle()) | AxisSet{angles}));
-  LayoutAttr spread = project(layout, axes.of(op.getAngle()) | AxisSet{entries}),
-             line = project(layout, {entries});
-  Value isTurned = broadcast(
-      b.less(indexAlong(entries, line), splat(b.i32(int64_t{2} * kernel.sizeOf(angles)), line)),
-      spread);
-  auto forEntries = [&](Value tile, double rest) {
-    tile = b.make<tile::SpreadOp>(spread.tileOf(b.getF32Type()), tile, op.getAngleAxis(),
-                                  op.getAlong());
-    return broadcast(b.select(isTurned, tile, splat(rest, spread)), layout);
-  };
-  // The fast sine and cosine have a small absolute error only for small angles. An angle that is
-  // wrapped to about 2π is small, and has only an absolute accuracy in any case.
-  auto wrap = op.getAngle().getDefiningOp<rec::WrapOp>();
-  constexpr double kLargestFastAngle = 7; // just above 2π
-  bool isSmall = wrap && wrap.getPeriodAttr().getValueAsDouble() < kLargestFastAngle;
-  auto flags = isSmall ? arith::FastMathFlags::afn : arith::FastMathFlags::none;
-  Value cosine = forEntries(b.make<math::CosOp>(angle, flags), 1);
-  Value sine = negateEvenEntries(forEntries(b.make<math::SinOp>(angle, flags), 0), entries);
-  Value x = emit(op.getInput(), layout), straight = b.mulf(x, cosine);
-  Value crossed = b.mulf(b.make<tile::ExchangeOp>(x, op.getAlong(), 1), sine);
-  return op.getBack() ? b.subf(straight, crossed) : b.addf(straight, crossed);
 }
 
 Value TileEmitter::produce(Value value, LayoutAttr layout) {

@@ -81,21 +81,36 @@ protected:
   Value termsOf(rec::ContractOp sum, LayoutAttr layout);
   /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
-  Value negateEvenEntries(Value tile, Axis axis);
-  Value rotate(rec::RotateOp op, LayoutAttr layout);
   void write(rec::OutputOp output, Value tile);
+
+  // Rotations.cpp
+  Value negateEvenEntries(Value tile, Axis axis);
+  /// In any layout in which a warp holds all the angles.
+  Value rotate(rec::RotateOp op, LayoutAttr layout);
+  /// In a fragment, a thread holds both entries of each pair of columns. This is its layout with
+  /// one entry for each pair, along the axis of the angles.
+  LayoutAttr layoutOfPairs(LayoutAttr fragment, StringAttr angles);
+  /// `readAngles` gives the op's storedAngleOf in a layout, from the angles' current origin.
+  Value rotateFragment(rec::RotateOp op, LayoutAttr fragment,
+                       llvm::function_ref<Value(LayoutAttr)> readAngles);
+  /// The same from a buffer in shared memory. Past its end, the result is any of its angles.
+  Value loadAngles(Value buffer, LayoutAttr layout);
+  /// x[2r] y[2r + 1] − x[2r + 1] y[2r], in the layout of the pairs.
+  Value twistFragments(Value x, Value y, StringAttr angles);
 
   KernelBuilder &kernel;
   Code &b;
   rec::AxisAnalysis &axes;
   /// How many values of each thread a reduction passes between warps at once.
   int scratchWords = 1;
+  /// In a kernel in program order, the role whose ops are being emitted. Each has its own tiles.
+  int currentRole = 0;
 
   struct Scope {
     Origins origins;
     /// The loop that opened the scope, if one did.
     mlir::Operation *loop = nullptr;
-    llvm::DenseMap<std::tuple<Value, mlir::Attribute, int>, Value> tiles;
+    llvm::DenseMap<std::tuple<Value, mlir::Attribute, int, int>, Value> tiles;
   };
   std::vector<Scope> scopes;
 };

@@ -52,6 +52,10 @@ public:
     }
     if (kernel.gridMultiplier == 0)
       return;
+    // The grid is empty if there are no partial sums, since the output then has its values.
+    for (auto input : frame.func.getOps<InputOp>())
+      if (BoundTensor part(input); part.group.starts_with(kPartsPrefix))
+        kernel.grid.push_back({part.group, INT32_MAX});
     b.when(b.less(index, total), [&] {
       for (auto [axis, count] : counts) {
         position[axis] = b.mul(b.rem(index, count), axis == last ? width : 1);
@@ -106,7 +110,7 @@ private:
 
   /// The entries along the heads that it sums. A part may have one for each strip.
   Range headRange(const BoundTensor &part) {
-    Value heads = b.widen(frame.headCount());
+    Value heads = b.widen(part.group.empty() ? frame.headCount() : frame.size(part.group));
     int strip = std::max(part.dim(axes.name(kHead)).getBlock(), 1);
     if (!has.has(kHead))
       return {b.i64(0), b.ceilDiv(heads, strip)};

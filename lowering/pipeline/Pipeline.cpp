@@ -37,6 +37,7 @@ void addStagePasses(OpPassManager &passes) {
   passes.addPass(createChunkDerive());
   passes.addPass(createPlanAssignPrecision());
   passes.addPass(createChunkHoistScales());
+  passes.addPass(createPlanCheckMaps());
 }
 
 /// From those stages to one form, whose stages each have their variants.

@@ -15,8 +15,15 @@ Location placeOfObstacle(plan::FormOp form) { return form.getObstacleLocationAtt
 
 /// The best of these forms that has no obstacle, or null if they all have one.
 plan::FormOp findViable(ArrayRef<plan::FormOp> forms) {
-  const auto *found = llvm::find_if(forms, [](plan::FormOp x) { return !x.getObstacle(); });
-  return found == forms.end() ? plan::FormOp() : *found;
+  plan::FormOp best;
+  for (plan::FormOp form : forms) {
+    if (form.getObstacle())
+      continue;
+    // Spills cost a small factor, and a worse kind of form a large one.
+    if (!best || (best.getSpills() && form.getKind() == best.getKind()))
+      best = form;
+  }
+  return best;
 }
 
 FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
@@ -28,11 +35,14 @@ FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
   // The last form is the most general, so its obstacle is the one that the user has to remove.
   if (!chosen)
     return emitError(placeOfObstacle(forms.back()), forms.back().getObstacleAttr().getValue());
-  if (chosen == forms.front())
+  if (chosen.getKind() == forms.front().getKind())
     return chosen;
 
-  plan::FormOp best = forms.front();
-  StringRef reason = best.getObstacleAttr().getValue();
+  auto best = cast<plan::FormOp>(chosen->getPrevNode());
+  std::string reason = best.getObstacleAttr().str();
+  // Either of a backward pass's two chunked forms would have done.
+  if (StringRef other = forms.front().getObstacleAttr().getValue(); other != reason)
+    reason += ", and " + other.str();
   if (requiresChunks(recurrence))
     return emitError(placeOfObstacle(best), "there is no chunked form: ")
            << reason << "; ask for the serial form, or leave the choice open";

@@ -54,11 +54,14 @@ public:
     }
     auto isPerToken = [&](const Result &x) { return graph.axes.of(x.value).has(kTime); };
     Location location = findRecurrence(graph.func)->getLoc();
-    auto scan = ScanOp::create(
-        b, location,
-        SmallVector<Type>(loopCarries.size() + llvm::count_if(results, isPerToken), b.getF32Type()),
-        inits, b.getArrayAttr(stateAxes));
-    Block *body = b.createBlock(&scan.getRegion());
+    SmallVector<Type> types(loopCarries.size() + llvm::count_if(results, isPerToken),
+                            b.getF32Type());
+    Operation *scan = nullptr;
+    if (graph.stages[stage].takesChunks)
+      scan = chunk::LoopOp::create(b, location, types, inits, b.getArrayAttr(stateAxes));
+    else
+      scan = ScanOp::create(b, location, types, inits, b.getArrayAttr(stateAxes));
+    Block *body = b.createBlock(&scan->getRegion(0));
     std::map<Pick, IRMapping> outside = copiesAt;
     for (const Carry *carry : loopCarries)
       copies.map(carry->current, body->addArgument(b.getF32Type(), location));
@@ -72,12 +75,12 @@ public:
     for (auto &[token, mapping] : copiesAt)
       mapping = outside[token];
     b.setInsertionPointAfter(scan);
-    for (auto [carry, final] : llvm::zip(loopCarries, scan.getResults()))
+    for (auto [carry, final] : llvm::zip(loopCarries, scan->getResults()))
       copies.map(SmallVector{carry->final, carry->edge}, SmallVector<Value>(2, final));
     size_t next = loopCarries.size();
     for (const Result &result : results) {
       if (isPerToken(result)) {
-        result.port.createOutput(b, scan.getResult(next));
+        result.port.createOutput(b, scan->getResult(next));
         ++next;
       } else {
         result.port.createOutput(b, copy(result.value));
@@ -87,6 +90,14 @@ public:
   }
 
 private:
+  /// In the map, a chunk's state is the one that its scan has saved.
+  Value savedOr(Value value) {
+    auto carry = std::ranges::find(graph.carries, value, &Carry::current);
+    bool isSaved = stage == graph.mapStage && carry != graph.carries.end() &&
+                   graph.stages[carry->stage].takesChunks;
+    return isSaved ? carry->edge : value;
+  }
+
   /// Whether this stage reads the value from a buffer, instead of computing it. A value that had no
   /// stage when this one came to use it may since have been pinned to a later one. It is then
   /// computed in both.
@@ -96,13 +107,14 @@ private:
       return false;
     const plan::Work &work = graph.stages[stage].work;
     bool rerunsFeeder = graph.stages[owner].access == Access::Feeder &&
-                        value.getDefiningOp<RunningOp>() && work.parallel && !work.reverse;
+                        value.getDefiningOp<RunningOp>() && work.parallel && !work.reverse &&
+                        stage != graph.mapStage;
     return !rerunsFeeder;
   }
 
   /// Adds to `needed` the carries that this stage has to run to compute the value.
   void findCarries(Value value) {
-    if (comesFromBuffer(value) || seen.contains(value))
+    if (comesFromBuffer(savedOr(value)) || seen.contains(value))
       return;
     seen.insert(value);
     for (const Carry &carry : graph.carries) {
@@ -178,8 +190,8 @@ private:
     Operation *op = value.getDefiningOp();
     Value result;
     bool isInBuffer = graph.hasStage(value) && graph.stageOf(value) <= stage;
-    if (token == Pick() ? comesFromBuffer(value) : isInBuffer) {
-      result = receive(value, token);
+    if (token == Pick() ? comesFromBuffer(savedOr(value)) : isInBuffer) {
+      result = receive(savedOr(value), token);
     } else if (auto tensor = dyn_cast<InputOp>(op)) {
       result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()}, token);
     } else if (auto at = dyn_cast<AtOp>(op)) {

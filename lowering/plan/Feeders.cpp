@@ -2,6 +2,7 @@
 
 #include "lowering/analysis/StateAnalysis.h"
 #include "lowering/chunk/Rewrites.h"
+#include "lowering/support/Rotations.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -143,8 +144,16 @@ private:
     // The chunked kernel can itself sum its inputs along the key axis, as for the norm of a key.
     bool staysWithMatrix =
         keys.size() == 1 && graph.axes.summedBy(op) == keys && needsOnlyInputs(copy);
-    if (isTokenVector && !staysWithMatrix && isa<RotateOp, ContractOp, ReduceOp>(op))
+    auto rotation = dyn_cast<RotateOp>(copy.getDefiningOp());
+    if (rotation && graph.turnsKeysInChunks && keys.size() == 1 &&
+        isRotationOfKeys(rotation, keys.list().front(), graph.axes)) {
+      if (Value angle = storedAngleOf(rotation);
+          !angle.getDefiningOp<InputOp>() && !graph.hasStage(angle))
+        graph.pinToFeeder(angle);
+      graph.keepPrecise(storedAngleOf(rotation));
+    } else if (isTokenVector && !staysWithMatrix && isa<RotateOp, ContractOp, ReduceOp>(op)) {
       graph.pinToFeeder(copy);
+    }
     return copy;
   }
 

@@ -9,8 +9,9 @@ namespace recurc {
 
 /// Computes the feeders before the scan and in parallel over time, which leaves the matrix as the
 /// only state. Each must be a delay, which holds a value of the previous token, or have the form s
-/// ← factor ⊙ s + term. Rotations and sums that do not need the matrix move out too. Returns
-/// whether the scan was replaced.
+/// ← factor ⊙ s + term. Sums that do not need the matrix move out too, and so do the
+/// rotations that a chunked kernel cannot compute for itself. Returns whether the scan was
+/// replaced.
 bool hoistFeeders(Graph &graph);
 
 /// Whether the step has one matrix state, and work beside it that the matrix's chunked kernel

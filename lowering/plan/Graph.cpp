@@ -140,7 +140,8 @@ Value Graph::keepPrecise(Value value) {
 std::optional<Axis> Graph::partialAxis(Value value) {
   auto sum = value.getDefiningOp<ContractOp>();
   StageId stage = stageOf(value);
-  if (!sum || stage == kNoStage || stages[stage].work.rows != sum.getAxisAttr())
+  if (!sum || stage == kNoStage || stage == mapStage ||
+      stages[stage].work.rows != sum.getAxisAttr())
     return std::nullopt;
   return axes.axis(sum.getAxis());
 }
@@ -180,9 +181,11 @@ StageId Graph::fallbackStage(StageId first) {
 }
 
 StageId Graph::inferStage(Operation *op) {
+  if (mapStage && !isa<AtOp>(op) && needsChunk(op))
+    return *mapStage;
   StageId stage = kNoStage;
   for (Value operand : op->getOperands()) {
-    StageId owner = stageOf(operand);
+    StageId owner = mapStage && forMap.contains(operand) ? *mapStage : stageOf(operand);
     if (owner != kNoStage && stages[owner].access == Access::Open && !alone.contains(operand))
       stage = std::max(stage, owner);
   }
@@ -195,6 +198,8 @@ StageId Graph::inferStage(Operation *op) {
     return fallbackStage(first);
   if (!stages[stage].work.rows)
     return stage;
+  if (stage == mapStage)
+    return fitsMap(op) ? stage : fallbackStage(first);
   // Beside its matrix products, a chunked kernel can only work on per-token vectors along the
   // state's rows: elementwise, or by summing them.
   AxisSet touched, rows{axes.axis(stages[stage].work.rows)};
@@ -245,6 +250,8 @@ Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
     names.push_back(entry.getAxis().str());
     if (axis >= kFirstFeature)
       shape.push_back({"", llvm::divideCeilSigned(axes.size(axis), block)});
+    else if (!entry.getGroup().empty())
+      shape.push_back({entry.getGroup().str()});
     else if (axis != kBatch)
       shape.push_back({names.back(), block});
     else if (block > 1)
@@ -286,6 +293,10 @@ const Port &Graph::transfer(Value value) {
   SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(work.span, work.overSpans) : 0)};
   for (Axis axis : ((has | AxisSet{kHead}) - AxisSet{kBatch}).list())
     dims.push_back(dim(axis));
+  // A scan holds its state as [row, key], and stores it so for the map.
+  bool isChunkState = edgeOf != carries.end() && stages[stage].takesChunks;
+  if (isChunkState && mapKey < mapRow)
+    std::swap(dims.back(), dims[dims.size() - 2]);
   std::optional<Axis> summed = partialAxis(value);
   if (summed && rowsInPart != 0)
     dims.push_back(dim(*summed, rowsInPart));
@@ -294,7 +305,7 @@ const Port &Graph::transfer(Value value) {
   if (has.has(kTime) && has.features().empty())
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value);
-  mayRound |= edgeOf != carries.end() && edgeOf->mayRoundEdge;
+  mayRound |= isChunkState || (edgeOf != carries.end() && edgeOf->mayRoundEdge);
   Port port = makeBuffer(dims, mayRound ? vectorType : preciseType);
   if (Value term = spanSums.lookup(value)) {
     // An output without T sums its value over the span. If the stage that computes the terms has
@@ -329,8 +340,8 @@ StageId Graph::firstUser(Value value, function_ref<bool(StageId)> counts) {
 }
 
 void Graph::pinBeforeScans(ContractOp sum) {
-  StageId user =
-      firstUser(sum, [&](StageId x) { return stages[x].work.rows == sum.getAxisAttr(); });
+  StageId user = firstUser(
+      sum, [&](StageId x) { return x != mapStage && stages[x].work.rows == sum.getAxisAttr(); });
   for (StageId stage = firstUse(sum); user != INT_MAX && stage < user; ++stage) {
     const StagePlan &candidate = stages[stage];
     if (candidate.work.parallel && !candidate.work.reverse && candidate.access != Access::Closed) {
@@ -376,13 +387,23 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
     StageId stage = stageOf(value);
     bool canWrite = stage != kNoStage && stages[stage].access == Access::Open &&
                     (!stages[stage].work.rows || wanted.has(axes.axis(stages[stage].work.rows)));
-    if (!canWrite)
+    if (mapStage && mapWrites(value, wanted))
+      stage = *mapStage;
+    else if (!canWrite || stage == mapStage)
       stage = fallbackStage(firstUse(value));
     const plan::Work &work = stages[stage].work;
     bool isPerSpan = sumsTokens && work.parallel;
     if (contributions.values.size() == 1 && AxisSet{kBatch, kHead}.within(wanted) && !isGrouped &&
         !isPerSpan) {
       results[stage].push_back({value, port});
+      if (servesAsBuffer(port, value))
+        transfers[value] = port;
+      continue;
+    }
+    // On the CPU, a call takes one head.
+    if (stage == mapStage && isGrouped && rowsInPart != 0 &&
+        AxisSet{kTime, mapKey}.within(wanted) && sumsInPlace(value)) {
+      parts.push_back(sumStrips(pin(value, stage), contributions));
       continue;
     }
     // Each block writes its own partial sum: one for each sequence or span, and each head or strip.

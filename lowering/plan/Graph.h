@@ -74,6 +74,8 @@ struct StagePlan {
   plan::Work work;
   std::string purpose;
   Access access = Access::Open;
+  /// Whether its ops are those of a chunk, and so go into a `chunk.loop`.
+  bool takesChunks = false;
 };
 
 class Graph {
@@ -97,6 +99,18 @@ public:
   /// A null factor is 1. Only then may there be a period, modulo which s is taken after each token.
   rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term,
                             rec::AxisSet features, bool isReverse, mlir::FloatAttr period = {});
+
+  /// A graph may also hold the ops of a chunk. They all belong to the *map*, a stage that takes its
+  /// chunks in parallel. MapStage.cpp has the rules. Each chunk stage before it repeats those ops
+  /// that its own carry and results need.
+  StageId addChunkStage(plan::Work work, std::string purpose);
+  void addMapStage(rec::Axis key, rec::Axis row, std::string purpose);
+  /// A state that passes from chunk to chunk, so its `current` lacks T. The map takes `edge` for
+  /// it.
+  Carry &addChunkCarry(StageId stage);
+  /// Like `pin`, but the ops that use the value follow it into the map.
+  void pinForMap(mlir::Value value, StageId stage);
+
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 
@@ -140,6 +154,9 @@ public:
   /// The tokens that a block of a parallel stage takes. Shorter spans give more blocks, but a
   /// longer loop over the spans, and more states to store at their edges.
   int span = 256;
+  /// Whether chunked stages rotate their keys for themselves. One whose warps divide the keys
+  /// cannot.
+  bool turnsKeysInChunks = true;
   /// The chunked stage of a forward pass. Those of a backward pass are marked by `Work::rows`.
   std::optional<StageId> matrixStage;
   /// The first of the stages that take the ops that no other stage can.
@@ -193,6 +210,24 @@ private:
   /// blocks goes straight to the tensor. Others go to buffers, which are returned for `makeTotal`.
   llvm::SmallVector<Port> route(const Contributions &contributions);
   rec::FuncOp startFunction(plan::Work work);
+
+  /// Whether only a kernel that takes chunks can run the op.
+  bool needsChunk(mlir::Operation *op);
+  /// Whether the map can run the op, with whatever it would have to recompute for that.
+  bool fitsMap(mlir::Operation *op);
+  /// Whether the op is a twist along the keys, or a sum of those that the map computes.
+  bool isTwistInMap(mlir::Operation *op);
+  /// Whether the map knows the value only after it has summed along all the rows.
+  bool followsRowSum(mlir::Value value);
+  /// Whether the map can write the value to a tensor with these axes.
+  bool mapWrites(mlir::Value value, rec::AxisSet wanted);
+  /// Whether every product in a gradient is one of its terms, and so can add to the last head's
+  /// accumulator. Otherwise a sum over heads would take a second one, for which there is no room.
+  bool sumsInPlace(mlir::Value value);
+  /// Has the map sum a gradient over the heads of each strip. Returns the buffer for `makeTotal`.
+  Port sumStrips(mlir::Value value, const Contributions &contributions);
+  /// Whether later stages can read the value from this tensor as well as from a buffer.
+  bool servesAsBuffer(const Port &port, mlir::Value value);
   /// The stage that adds up the buffers `parts` into the caller's tensor.
   StageFunction makeTotal(const Port &port, llvm::ArrayRef<Port> parts);
 
@@ -208,6 +243,13 @@ private:
   std::array<llvm::DenseMap<mlir::Value, StageId>, 2> firstUses;
   /// The values that were given to `keepPrecise`, `pinAlone` and `pinAtEdges`.
   llvm::DenseSet<mlir::Value> precise, alone, atEdges;
+  std::optional<StageId> mapStage;
+  /// The axes of the map's states.
+  rec::Axis mapKey = 0, mapRow = 0;
+  /// The values that were given to `pinForMap`, and the caches of `fitsMap` and `followsRowSum`.
+  llvm::DenseSet<mlir::Value> forMap;
+  llvm::DenseMap<mlir::Operation *, bool> fitting;
+  llvm::DenseMap<mlir::Value, bool> followers;
   /// Maps a value that is a plain sum over each span's tokens to the term that is summed.
   llvm::DenseMap<mlir::Value, mlir::Value> spanSums;
   std::vector<Contributions> tensors;

@@ -58,6 +58,10 @@ Argument toArgument(Attribute attribute) {
           .swizzleBytes = map.getSwizzleBytes()};
 }
 
+/// A map over chunks fills the GPU without segments, and where segments would be of use, the two
+/// scans before it run side by side. In segments, they become five passes, one after another.
+constexpr int kLeastSegmentsBesideMap = 6;
+
 class Exporter {
 public:
   /// The target is null for the CPU.
@@ -105,6 +109,8 @@ private:
     if (target != nullptr)
       variant.blocksPerProcessor = std::clamp(target->blocksThatFit(variant.kernel.sharedBytes), 1,
                                               variant.blocksPerProcessor);
+    if (isa_and_present<plan::MapAttr>(op.getScheduleAttr()))
+      result.leastSegments = kLeastSegmentsBesideMap;
     if (launch.getChunk() != 0)
       result.chunk = static_cast<int>(launch.getChunk());
     return variant;
@@ -168,7 +174,8 @@ void replaceByKernel(plan::VariantOp variant, const Kernel &kernel) {
   OpBuilder b(func);
   auto arguments =
       llvm::map_to_vector(kernel.arguments, [&](const Argument &x) { return toAttribute(x, b); });
-  plan::ChunkingAttr chunking = plan::chunkingOf(func);
+  // The plan reports the chunks of its scans, which the caller may have asked for.
+  plan::ChunkingAttr chunking = plan::isChunkMap(func) ? nullptr : plan::chunkingOf(func);
   int64_t scratchBytes = isForCpu(func) ? kernel.sharedBytes : 0;
   ArrayAttr written;
   if (!kernel.written.empty())

@@ -27,11 +27,16 @@ LogicalResult listForms(rec::FuncOp func) {
     return success();
   OpBuilder b(func);
   auto addEmptyForm = [&](FormKind kind) {
-    auto form = plan::FormOp::create(b, func.getLoc(), kind, nullptr, nullptr, nullptr);
+    auto form = plan::FormOp::create(b, func.getLoc(), kind, nullptr, nullptr, nullptr,
+                                     /*byScans=*/false, /*spills=*/false);
     form.getRegion().emplaceBlock();
     return form;
   };
-  auto addForm = [&](FormKind kind) { addEmptyForm(kind).getBody()->push_back(func.clone()); };
+  auto addForm = [&](FormKind kind) {
+    plan::FormOp form = addEmptyForm(kind);
+    form.getBody()->push_back(func.clone());
+    return form;
+  };
   Operation *loop = rec::findRecurrence(func);
   // If the caller requires chunks, add a blocked chunked form, whose reason `plan-choose-form` then
   // reports.
@@ -53,6 +58,8 @@ LogicalResult listForms(rec::FuncOp func) {
     addForm(FormKind::Streaming);
   } else {
     addForm(FormKind::Chunked);
+    if (recurrence.getGradients())
+      addForm(FormKind::Chunked).setByScans(true);
     addForm(FormKind::Serial);
   }
   func.erase();

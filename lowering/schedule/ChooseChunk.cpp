@@ -36,6 +36,11 @@ LogicalResult chooseChunk(FuncOp func) {
     return success();
   MLIRContext *context = func.getContext();
   int requested = plan::optionsOf(func).getChunk();
+  if (plan::isChunkMap(func)) {
+    plan::Work work = plan::Work::of(func);
+    func->setAttr(plan::kChunkingAttribute, plan::ChunkingAttr::get(context, work.span, nullptr));
+    return success();
+  }
   if (isForCpu(func)) {
     int tokens = requested != 0 ? requested : kShortChunk;
     func->setAttr(plan::kChunkingAttribute, plan::ChunkingAttr::get(context, tokens, nullptr));

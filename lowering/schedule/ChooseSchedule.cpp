@@ -1,4 +1,5 @@
 #include "lowering/schedule/ChunkSchedule.h"
+#include "lowering/schedule/MapSchedule.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/schedule/SerialSchedule.h"
 #include "lowering/schedule/StreamSchedule.h"
@@ -17,6 +18,8 @@ namespace {
 std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target) {
   FuncOp func = stage.getFunction();
   Operation *recurrence = findRecurrence(func);
+  if (plan::isChunkMap(func))
+    return schedule::addMapVariant(stage, target);
   if (isa<chunk::LoopOp>(recurrence))
     return schedule::addChunkedVariants(stage, target);
   if (isa<ScanOp>(recurrence))

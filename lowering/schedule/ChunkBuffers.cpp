@@ -1,6 +1,7 @@
 #include "lowering/schedule/ChunkBuffers.h"
 
 #include "lowering/support/BoundTensor.h"
+#include "lowering/support/Rotations.h"
 #include "lowering/support/Types.h"
 
 using namespace mlir;
@@ -47,6 +48,11 @@ private:
 
   BufferType inputType(Value input) {
     Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
+    if (AxisSet angles = axes.of(input).features() - AxisSet{key, row}; !angles.empty()) {
+      Axis axis = angles.list().front();
+      return matrixType(element, axis,
+                        static_cast<int>(llvm::alignTo(axes.size(axis), kPanelKeys)));
+    }
     return axes.of(input).has(key) ? matrixType(element, key, problem.paddedKeys())
                                    : matrixType(element, row, schedule.rows);
   }
@@ -86,6 +92,19 @@ private:
       if (AxisSet{kTime, row}.within(axes.of(output.getDims())))
         placeTransposed(output);
     }
+    for (auto output : problem.func.getOps<OutputOp>())
+      placeSentStates(output);
+  }
+
+  /// Straight from a fragment, a 16-bit state would be stored in halves of sectors.
+  void placeSentStates(OutputOp output) {
+    BoundTensor tensor(output);
+    Type element = tensor.binding.getDtype();
+    if (schedule.usesTma && tensor.isPerSpan() && AxisSet{key, row}.within(axes.of(tensor.dims)) &&
+        recurc::bytesOf(element) == 2 && tensor.isMappableAlong(axes.name(key)))
+      buffers.sent[output] = place(BufferType::get(context, element, nameOf(row), schedule.rows,
+                                                   nameOf(key), problem.paddedKeys(), 0),
+                                   Area::Block);
   }
 
   void placeTransposed(OutputOp output) {
@@ -185,6 +204,8 @@ private:
       // Without a ring, the kernel that prepares reads its inputs from device memory.
       if (isa<InputOp>(op) && hasKeys && hasRing && !buffers.inputs.contains(value))
         placePrepareInput(value, late);
+      else if (isa<RotateOp>(op) && hasRing)
+        needInput(storedAngleOf(cast<RotateOp>(op)));
       else if (isa<chunk::InverseOp, chunk::ComposeOp>(op))
         buffers.scratch[op] = place(matrixType(f32, kSource, problem.chunk), prepareArea);
       else if (isa<chunk::MatmulOp>(op) && hasKeys)
@@ -210,6 +231,8 @@ private:
                return false;
              if (auto pair = dyn_cast<chunk::PairOp>(user))
                return pair.getReader() == vector || pair.getWriter() == vector;
+             if (isa<chunk::BetweenOp>(user))
+               return false;
              return sumsKeys(user) || !isTokenVector(user->getResult(0));
            });
   }
@@ -227,6 +250,10 @@ private:
           pair && pair.getFactor() && !axes.of(pair.getFactor()).has(key)) {
         int needed = pair.getTriangle() == chunk::Triangle::Early ? kForEarlyDecay : kForDecay;
         count += decays.insert({pair.getFactor(), needed}).second ? needed : 0;
+      }
+      if (auto decay = value.getDefiningOp<chunk::BetweenOp>()) {
+        int needed = decay.getEarly() ? kForEarlyDecay : kForDecay;
+        count += decays.insert({decay.getFactor(), needed}).second ? needed : 0;
       }
       if (!isTokenVector(value))
         continue;

@@ -31,7 +31,7 @@ struct MatrixScales {
 
 class ChunkBuffers {
 public:
-  /// Of the schedule, only the rows and the supply matter.
+  /// Of the schedule, only the rows, the supply and the use of TMA matter.
   ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule);
 
   /// Rounded up to 1 KiB, the largest alignment of a buffer, so that `tile-allocate` needs no more.
@@ -61,6 +61,8 @@ public:
 
   /// For each output with tokens and rows, where the scan transposes it.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> transposed;
+  /// For each output of 16-bit states that TMA sends, where the scan puts them for that.
+  llvm::DenseMap<mlir::Operation *, ChunkBuffer> sent;
   /// For each inverse, composition and matmul of the prepare role, where its operand passes
   /// through.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> scratch;

@@ -1,6 +1,7 @@
 #include "lowering/schedule/ChunkProblem.h"
 
 #include "lowering/support/BoundTensor.h"
+#include "lowering/support/Rotations.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -23,6 +24,15 @@ bool isPartialSum(Operation *op, const plan::Work &work) {
                           return isa<OutputOp>(user) && BoundTensor(user).dim(work.rows) &&
                                  BoundTensor(user).dim(work.rows).getBlock() != 0;
                         });
+  });
+}
+
+/// Whether the value goes only into the angles of rotations, perhaps through a wrap.
+bool isOnlyAnAngle(Value value) {
+  return !value.use_empty() && llvm::all_of(value.getUsers(), [&](Operation *user) {
+    if (auto rotation = dyn_cast<RotateOp>(user))
+      return rotation.getInput() != value;
+    return isa<WrapOp>(user) && isOnlyAnAngle(user->getResult(0));
   });
 }
 
@@ -73,7 +83,7 @@ std::variant<Axis, Obstacle> findRowAxis(FuncOp func) {
 
 std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes) const {
   if (auto matmul = dyn_cast<chunk::MatmulOp>(op); matmul && axes.of(matmul).has(row))
-    return Product{matmul.getTokens(), matmul.getMatrix(), kSource};
+    return Product{matmul.getTokens(), matmul.getMatrix(), kSource, matmul.getTransposed()};
   auto sum = dyn_cast<ContractOp>(op);
   if (!sum || !AxisSet{kTime, key, row}.within(axes.of(sum) | AxisSet{axes.axis(sum.getAxis())}))
     return std::nullopt;
@@ -157,6 +167,10 @@ std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
     Value made = output ? Value(output.getValue()) : op->getResult(0);
     if (output && made.getDefiningOp() == loop)
       made = loop.getBody()->back().getOperand(cast<OpResult>(made).getResultNumber());
+    if (auto rotation = dyn_cast<RotateOp>(op); rotation && !turnsKeys(rotation, key, axes))
+      return refusal(op, "rotates only along " + axes.name(key) + ", by angles that it reads");
+    if (!output && isOnlyAnAngle(made))
+      return std::nullopt;
     if (made.getDefiningOp<TwistOp>()) // It goes straight to a later stage, along its own axis.
       return std::nullopt;
     AxisSet has = output ? axes.of(output.getDims()) : axes.of(made), touched = has;
@@ -171,6 +185,9 @@ std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
     if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
         matmul && matmul.getFactor() && !axes.of(matmul.getFactor()).has(row))
       return refusal(op, "takes a matmul's decay only along " + axes.name(row));
+    if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
+        matmul && matmul.getTransposed() && !has.has(row))
+      return refusal(op, "transposes a matrix only for tokens along " + axes.name(row));
     return std::nullopt;
   };
   std::optional<Obstacle> obstacle;

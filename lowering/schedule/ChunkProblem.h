@@ -19,6 +19,8 @@ namespace recurc::schedule {
 struct Product {
   mlir::Value left, right;
   rec::Axis axis;
+  /// Whether it sums over the rows of `right`, which are tokens, and not over its columns.
+  bool isOverRows = axis == rec::kTime;
 };
 
 /// What a tile with features holds for the tokens past a sequence's end, from best to worst.

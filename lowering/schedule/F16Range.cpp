@@ -70,7 +70,7 @@ Value rescale(chunk::MatmulOp matmul, Axis key, Algebra &b) {
   if (!tokens.scale)
     return {};
   Value matrix = b.mul(b.make<chunk::SourceOp>(tokens.scale), matmul.getMatrix());
-  return b.make<chunk::MatmulOp>(matrix, tokens.narrow, Value(), false);
+  return b.matmul(matrix, tokens.narrow);
 }
 
 Value rescale(const Product &product, Axis key, Algebra &b) {

@@ -23,6 +23,14 @@ def PlanAssignPrecision : StagePass<"plan-assign-precision"> {
   }];
 }
 
+def PlanCheckMaps : StagePass<"plan-check-maps", CountsSharedMemory> {
+  let summary = "Rule out the maps over chunks that do not suit the target";
+  let description = [{
+    A map that has no schedule blocks its form, and one that would run out of registers marks it `spills`.
+    This comes before the levels `rec` and `chunk` are printed, so they show the backward pass that runs.
+  }];
+}
+
 def PlanChooseChunk : StagePass<"plan-choose-chunk"> {
   let summary = "Choose the length of chunks, and the axis that warps divide";
   let description = [{
@@ -43,8 +51,9 @@ def PlanChooseSchedule : StagePass<"plan-choose-schedule", CountsSharedMemory> {
   let summary = "Give each stage its variants";
   let description = [{
     Each variant has a schedule from a cost model: `ChunkSchedule.cpp` for a chunk loop,
-    `SerialSchedule.cpp` for a scan, and `StreamSchedule.cpp` for a convolution. A stage that fits the
-    target's registers and shared memory under no schedule blocks its form.
+    `MapSchedule.cpp` for a map, `SerialSchedule.cpp` for a scan, and `StreamSchedule.cpp` for a
+    convolution. A stage that fits the target's registers and shared memory under no schedule blocks its
+    form.
   }];
 }
 

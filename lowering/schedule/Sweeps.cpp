@@ -29,7 +29,8 @@ void Sweeps::visit(Value value, const ChunkProblem &problem, rec::AxisAnalysis &
   int depth = 0;
   if (!problem.isInvariant(value, axes)) {
     Operation *op = value.getDefiningOp();
-    for (Value operand : op->getOperands()) {
+    // A rotation reads its angles for itself.
+    for (Value operand : op->getOperands().drop_back(isa<rec::RotateOp>(op) ? 1 : 0)) {
       visit(operand, problem, axes);
       depth = std::max(depth, depths[operand]);
     }

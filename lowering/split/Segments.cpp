@@ -40,14 +40,15 @@ namespace recurc {
 namespace {
 
 /// The buffers of one state, each with an entry for each segment: `start` is the state at its
-/// start, `end` is N, and `transition` is M. The gradient of `start` is N′, and that of `end` is Λ
-/// at the segment's end. No name in a spec has a `~`.
+/// start, `end` is N, `transition` is M, and `transposed` is Mᵀ. The gradient of `start` is N′, and
+/// that of `end` is Λ at the segment's end. No name in a spec has a `~`.
 struct Names {
   explicit Names(const StatePart &part)
       : start("~start" + std::to_string(part.index)), end("~end" + std::to_string(part.index)),
-        transition("~transition" + std::to_string(part.index)) {}
+        transition("~transition" + std::to_string(part.index)),
+        transposed("~transposed" + std::to_string(part.index)) {}
 
-  std::string start, end, transition;
+  std::string start, end, transition, transposed;
 };
 
 /// Appends the buffers and the recurrences for segments to a program.
@@ -176,8 +177,13 @@ private:
     declare(names.transition,
             part.mixed.empty() ? part.factorAxes : SmallVector<StringRef>{old, part.mixed});
     OwningOpRef<FuncOp> transition = copyForSegments(parts.drop_back(), false);
-    makeTransition(*transition, part, names.transition)
-        .setBindingAttr(bindings.at(names.transition));
+    OutputOp matrix = makeTransition(*transition, part, names.transition);
+    matrix.setBindingAttr(bindings.at(names.transition));
+    // A chain reads its matrix with a thread for each row, so only one order of the axes coalesces.
+    if (gradients && !part.mixed.empty()) {
+      declare(names.transposed, {part.mixed, old});
+      addOutput(*transition, matrix.getValue(), port(names.transposed, {part.mixed, old}));
+    }
     add(std::move(transition), "what each segment keeps of that state");
   }
 
@@ -227,11 +233,11 @@ private:
                          : b.number(0);
     std::string added = isReverse ? gradientName(names.start) : names.end;
     Value term = bindings.contains(added) ? addInput(*own, port(added, part.axes, true)) : Value();
-    Port matrix = port(names.transition, features, true);
-    // Mᵀ is the same buffer, read with its last two axes swapped.
     bool isTransposed = isReverse && !part.mixed.empty();
+    Port matrix = port(isTransposed ? names.transposed : names.transition, features, true);
+    // That buffer has the two axes the other way round, and is read as if it did not.
     if (isTransposed)
-      matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[0],
+      matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[1],
                                         matrix.binding.getAlignment(), false);
     Value factor = addInput(*own, matrix);
     if (isTransposed)

@@ -62,6 +62,17 @@ public:
     return make<rec::ContractOp>(x, y, axes.name(axis));
   }
 
+  /// Σ matrix[i, j] tokens[j] over j ≤ i. Null tokens are ones, which sums each row.
+  Value matmul(Value matrix, Value tokens) {
+    return make<chunk::MatmulOp>(matrix, orOne(tokens), Value(), /*early=*/false,
+                                 /*transposed=*/false);
+  }
+  /// Σ matrix[i, j] tokens[i] over i ≥ j. Null tokens are ones, which sums each column.
+  Value transposedMatmul(Value matrix, Value tokens) {
+    return make<chunk::MatmulOp>(matrix, orOne(tokens), Value(), /*early=*/false,
+                                 /*transposed=*/true);
+  }
+
   /// Creates a loop with the states of `old` and an empty body, and moves the insertion point
   /// there.
   template <class LoopOp>

@@ -28,6 +28,13 @@ rec::Pick BoundTensor::token() const {
 
 bool BoundTensor::isPerSpan() const { return rec::isPerSpan(dims); }
 
+bool BoundTensor::isMappableAlong(StringRef axis) const {
+  // TMA needs a tensor's address and strides to be multiples of this many bytes.
+  constexpr int kTmaAlignment = 16;
+  return binding.getMappable() && binding.getAlignment() == kTmaAlignment &&
+         binding.getUnitAxis() == axis;
+}
+
 rec::InputOp Port::createInput(OpBuilder &b, Location location) const {
   return rec::InputOp::create(b, location, b.getF32Type(), name, dims, nullptr, nullptr, nullptr,
                               nullptr, nullptr, binding);

@@ -18,6 +18,8 @@ struct BoundTensor {
   [[nodiscard]] rec::Pick token() const;
   /// Whether its axis B counts spans of tokens instead of whole sequences.
   [[nodiscard]] bool isPerSpan() const;
+  /// Whether TMA can copy it, with this axis innermost.
+  [[nodiscard]] bool isMappableAlong(llvm::StringRef axis) const;
 
   std::string name;
   mlir::ArrayAttr dims;

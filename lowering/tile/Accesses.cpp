@@ -7,7 +7,7 @@ using namespace mlir;
 namespace recurc::tile {
 
 AllocOp allocOf(Value buffer) {
-  while (isa_and_present<AliasOp, SlotOp, ViewOp>(buffer.getDefiningOp()))
+  while (isa_and_present<AliasOp, ColumnsOp, SlotOp, ViewOp>(buffer.getDefiningOp()))
     buffer = buffer.getDefiningOp()->getOperand(0);
   return buffer.getDefiningOp<AllocOp>();
 }
@@ -15,7 +15,7 @@ AllocOp allocOf(Value buffer) {
 bool isView(Value buffer) {
   while (auto alias = buffer.getDefiningOp<AliasOp>())
     buffer = alias.getBuffer();
-  return buffer.getDefiningOp<ViewOp>() != nullptr;
+  return isa_and_present<ViewOp, ColumnsOp>(buffer.getDefiningOp());
 }
 
 SmallVector<Access> accessesOf(Operation *op) {

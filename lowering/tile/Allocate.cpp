@@ -59,7 +59,7 @@ LogicalResult checkUses(Value buffer) {
       return user->emitOpError("cannot take a buffer");
     if (alloc && alloc.getRing() && !isa<SlotOp>(user))
       return user->emitOpError("takes a ring's buffer; pick a slot of it with tile.slot");
-    if (isa<AliasOp, SlotOp, ViewOp>(user) && failed(checkUses(user->getResult(0))))
+    if (isa<AliasOp, ColumnsOp, SlotOp, ViewOp>(user) && failed(checkUses(user->getResult(0))))
       return failure();
   }
   return success();

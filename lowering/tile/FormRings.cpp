@@ -22,6 +22,10 @@ bool isFetch(Operation *op) { return isa<FetchOp, FetchMappedOp>(op); }
 
 /// How often the block of `op` has run before. Each loop around it gets the count to carry.
 Value countExecutions(Operation *op) {
+  // The rings of one block share their count, which saves registers.
+  if (auto slots = op->getBlock()->getOps<SlotOp>();
+      !slots.empty() && op->getParentOfType<scf::ForOp>())
+    return (*slots.begin()).getStep();
   SmallVector<scf::ForOp> loops;
   for (auto loop = op->getParentOfType<scf::ForOp>(); loop;
        loop = loop->getParentOfType<scf::ForOp>())
@@ -98,13 +102,15 @@ public:
 
     b.setInsertionPoint(fill.front());
     inRole(filler, AwaitOp::create(b, empty, step, /*reclaims=*/false, /*previous=*/true, slots));
-    for (Operation *op : fill)
+    bool fetches = false;
+    for (Operation *op : copies) {
+      fetches |= isa<FetchOp>(op);
       if (auto fetch = dyn_cast<FetchMappedOp>(op)) {
         fetch.setRingAttr(full);
         fetch.getStepMutable().assign(step);
       }
+    }
     b.setInsertionPointAfter(fill.back());
-    bool fetches = llvm::any_of(fill, llvm::IsaPred<FetchOp>);
     inRole(filler, ArriveOp::create(b, full, step, fetches, /*publishes=*/false, slots));
     for (auto &[role, span] : users) {
       b.setInsertionPoint(startOfIssue(span.first));
@@ -132,17 +138,22 @@ private:
     if (!isFilling && fill.empty())
       return op->emitOpError("uses a ring's buffer before one role has filled it");
     for (const Access &access : accesses) {
-      if (isFetch(access.op) && (!isFilling || access.op != op))
-        return access.op->emitOpError(
-            "must stand in the block of its ring, before the ring's buffers are used");
+      bool isInBranch = isa<scf::IfOp>(op) && access.op->getParentOp() == op;
+      if (isFetch(access.op) && (!isFilling || (access.op != op && !isInBranch)))
+        return access.op->emitOpError("must stand in the block of its ring, or in a branch there, "
+                                      "before the ring's buffers are used");
       if (!isFilling) {
         users.try_emplace(roleOf(access.op), Span{op, op}).first->second.last = op;
         continue;
       }
       // Nothing could order a second write against a copy that is still under way.
-      auto [earlier, isFirst] = firstWrites.try_emplace(access.alloc, access.op);
-      if (!isFirst && (isFetch(access.op) || isFetch(earlier->second)))
+      auto [earlier, isFirst] = lastWrites.try_emplace(access.alloc, access.op);
+      if (!isFirst && (isFetch(access.op) || isFetch(earlier->second)) &&
+          !scf::insideMutuallyExclusiveBranches(access.op, earlier->second))
         return access.op->emitOpError("fills a buffer twice, once by a copy");
+      earlier->second = access.op;
+      if (isFetch(access.op))
+        copies.push_back(access.op);
     }
     if (isFilling)
       fill.push_back(op);
@@ -152,8 +163,9 @@ private:
   gpu::GPUFuncOp kernel;
   SmallVector<AllocOp> allocs;
   StringAttr filler;
-  SmallVector<Operation *> fill;
-  DenseMap<Operation *, Operation *> firstWrites;
+  /// The ops of the ring's block that fill a slot, and the fetches among and within them.
+  SmallVector<Operation *> fill, copies;
+  DenseMap<Operation *, Operation *> lastWrites;
   llvm::MapVector<StringAttr, Span> users;
 };
 

@@ -12,6 +12,8 @@ namespace {
 /// `setmaxnreg` takes multiples of 8, from 24 up. A thread can name 255 registers, so 248 is the
 /// most that it can use in full.
 constexpr int kRegisterStep = 8, kFewestRegisters = 24, kMostRegisters = 248;
+/// What a role needs that computes only on vectors, with a few entries in each lane.
+constexpr int kRegistersForVectors = 56;
 
 /// One role's ops, with the scalars, loops and branches that they depend on.
 class Slice {
@@ -28,8 +30,11 @@ public:
       follow(unfollowed.pop_back_val());
   }
 
-  [[nodiscard]] bool holdsTiles() const {
-    return llvm::any_of(values, [](Value value) { return isTile(value.getType()); });
+  /// Whether it holds any tile with at least so many axes.
+  [[nodiscard]] bool holdsTiles(size_t axes) const {
+    return llvm::any_of(values, [&](Value value) {
+      return isTile(value.getType()) && shapeOf(value.getType()).size() >= axes;
+    });
   }
 
   void copyTo(Code &b) {
@@ -124,6 +129,9 @@ private:
 struct Role {
   RoleAttr declared;
   std::unique_ptr<Slice> slice;
+
+  /// Whether it needs many registers. A single warp that holds no matrix does not.
+  [[nodiscard]] bool isHeavy() const { return slice->holdsTiles(declared.getWarps() == 1 ? 2 : 0); }
 };
 
 int warpsOf(ArrayRef<Role> roles) {
@@ -158,15 +166,16 @@ void emitRoles(Code &b, Value warp, ArrayRef<Role> roles) {
 }
 
 /// What each thread keeps of the registers of a block that is alone on its SM: first in the warps
-/// that hold tiles, then in those that only copy. Null if there is nothing to gain.
-DenseI32ArrayAttr tradeRegisters(Code &b, const Target &target, int tileWarps, int copyWarps) {
+/// of heavy roles, then in the others, which need `least`. Null if there is nothing to gain.
+DenseI32ArrayAttr tradeRegisters(Code &b, const Target &target, int tileWarps, int copyWarps,
+                                 int least) {
   auto roundDown = [](int registers) { return registers / kRegisterStep * kRegisterStep; };
   int warps = tileWarps + copyWarps;
   if (!target.has(kRegisterTrading) || tileWarps == 0 || copyWarps == 0 ||
       tileWarps % kWarpsInWarpgroup != 0)
     return {};
   int atLaunch = roundDown(target.registersPerSm / (warps * kWarpSize));
-  int forTiles = roundDown((atLaunch * warps - kFewestRegisters * copyWarps) / tileWarps);
+  int forTiles = roundDown((atLaunch * warps - least * copyWarps) / tileWarps);
   forTiles = std::min(forTiles, kMostRegisters);
   if (forTiles <= atLaunch)
     return {};
@@ -204,17 +213,19 @@ LogicalResult splitRoles(gpu::GPUFuncOp kernel, const Target &target) {
   SmallVector<Role> roles;
   for (RoleAttr role : rolesOf(kernel))
     roles.push_back({role, std::make_unique<Slice>(program, role.getName())});
-  sortDescending(
-      roles, [](const Role &x) { return std::pair(x.slice->holdsTiles(), x.declared.getWarps()); });
-  ArrayRef<Role> withTiles =
-      ArrayRef(roles).take_while([](const Role &x) { return x.slice->holdsTiles(); });
+  sortDescending(roles,
+                 [](const Role &x) { return std::pair(x.isHeavy(), x.declared.getWarps()); });
+  ArrayRef<Role> withTiles = ArrayRef(roles).take_while([](const Role &x) { return x.isHeavy(); });
   ArrayRef<Role> copying = ArrayRef(roles).drop_front(withTiles.size());
 
   Code b(kernel.getLoc(), end);
   int warps = warpsOf(roles);
   // Whole warpgroups trade registers, so idle warps fill up the last one.
   auto copyWarps = static_cast<int>(llvm::alignTo(warpsOf(copying), kWarpsInWarpgroup));
-  if (DenseI32ArrayAttr registers = tradeRegisters(b, target, warpsOf(withTiles), copyWarps)) {
+  bool holdVectors = llvm::any_of(copying, [](const Role &x) { return x.slice->holdsTiles(0); });
+  if (DenseI32ArrayAttr registers =
+          tradeRegisters(b, target, warpsOf(withTiles), copyWarps,
+                         holdVectors ? kRegistersForVectors : kFewestRegisters)) {
     SmallVector<Block *> groups =
         createRoles(b, {}, {"tiles", "copies"}, {warpsOf(withTiles), copyWarps}, registers);
     for (auto [group, members] : llvm::zip(groups, std::array{withTiles, copying})) {

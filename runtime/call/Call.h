@@ -57,6 +57,8 @@ public:
   Call(const Settings &settings, std::span<const Tensor> tensors);
 
   [[nodiscard]] int64_t size(const std::string &name) const { return sizes.at(name); }
+  /// For a size that the runtime supplies.
+  void setSize(const std::string &name, int64_t value) { sizes[name] = value; }
   /// Evaluates one of a plan's formulas for this call.
   [[nodiscard]] int64_t count(const Count &count) const;
   /// For a tensor with the axis `H/G`: H / G, the heads that share each entry. Otherwise 0.

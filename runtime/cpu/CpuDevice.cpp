@@ -46,7 +46,7 @@ public:
 private:
   void run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
            void *) const override {
-    for (const auto &[kernel, blocks, tokens, operands, startsEarly] : dispatches) {
+    for (const auto &[kernel, blocks, tokens, operands, startsEarly, isStaggered] : dispatches) {
       std::vector<int64_t> arguments;
       arguments.reserve(operands.size());
       for (const Operand &operand : operands)

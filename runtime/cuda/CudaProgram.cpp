@@ -103,7 +103,7 @@ void CudaProgram::zeroRows(void *start, int64_t bytes, Extent rows, void *stream
 void CudaProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                       void *stream) const {
   ContextGuard guard(context);
-  for (const auto &[kernel, blocks, tokens, operands, startsEarly] : dispatches) {
+  for (const auto &[kernel, blocks, tokens, operands, startsEarly, isStaggered] : dispatches) {
     std::vector<Parameter> parameters(operands.size());
     std::vector<void *> pointers(operands.size());
     for (size_t i = 0; i < operands.size(); ++i) {

@@ -40,6 +40,8 @@ struct Dispatch {
   std::vector<Operand> operands;
   /// Whether it may start before the previous kernel has ended, by programmatic dependent launch.
   bool startsEarly = false;
+  /// Whether it is one wave of a staggered kernel.
+  bool isStaggered = false;
 };
 
 /// The kernels of one plan. Each backend has a subclass.

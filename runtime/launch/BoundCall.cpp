@@ -3,6 +3,7 @@
 #include "runtime/call/Assumptions.h"
 #include "runtime/launch/Dispatches.h"
 #include "runtime/launch/Overlap.h"
+#include "runtime/launch/Strips.h"
 #include "runtime/launch/Workspace.h"
 #include "runtime/launch/ZeroFill.h"
 
@@ -22,8 +23,9 @@ constexpr size_t kWorkspaceAlignment = 16;
 /// A scan has one block for each head of each sequence, so a few long sequences leave most SMs
 /// idle. Segments run in parallel, but their initial states must be found first. That makes about
 /// three passes over the tokens for each state tensor, so it takes at least four segments for each
-/// to gain.
-int64_t usefulSegments(const Call &call, const Signature &signature, int processors) {
+/// to gain, and at least the `least` of the plan.
+int64_t usefulSegments(const Call &call, const Signature &signature, int processors,
+                       int64_t least) {
   constexpr int64_t kLeastTokensInSegment = 512, kLeastSegmentsForEachState = 4;
   const Interface &interface = call.settings.interface;
   int64_t sequences = std::max<int64_t>(call.size(kSequenceCount), 1);
@@ -36,7 +38,8 @@ int64_t usefulSegments(const Call &call, const Signature &signature, int process
     return !x.name.starts_with(kGradientPrefix) && hasAxis(x.dims, kBatchAxis) &&
            !hasAxis(x.dims, kTimeAxis);
   });
-  return count >= kLeastSegmentsForEachState * std::max<int64_t>(states, 1) ? count : 1;
+  least = std::max(least, kLeastSegmentsForEachState * std::max<int64_t>(states, 1));
+  return count >= least ? count : 1;
 }
 
 } // namespace
@@ -44,7 +47,8 @@ int64_t usefulSegments(const Call &call, const Signature &signature, int process
 Split chooseSplit(const Call &call, const Signature &signature, int processors) {
   if (call.settings.segments != 0)
     return call.settings.segments > 1 ? Split::Always : Split::Never;
-  return usefulSegments(call, signature, processors) > 1 ? Split::Optional : Split::Never;
+  return usefulSegments(call, signature, processors, /*least=*/1) > 1 ? Split::Optional
+                                                                      : Split::Never;
 }
 
 BoundCall::BoundCall(const Device &device, const Program &program, const Signature &signature,
@@ -70,7 +74,7 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
   if (plan.firstSplitStep < end) {
     int64_t wanted = call.settings.segments != 0
                          ? call.settings.segments
-                         : usefulSegments(call, signature, program.processors);
+                         : usefulSegments(call, signature, program.processors, plan.leastSegments);
     // More segments than this would be empty, or would overflow the kernels' count of sequences.
     int64_t most = std::min(llvm::divideCeilSigned(call.size(kTimeAxis), kSegmentAlignment),
                             kLargestSize / std::max<int64_t>(call.size(kSequenceCount), 1));
@@ -83,6 +87,8 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
       end = plan.firstSplitStep;
     }
   }
+  if (call.settings.isBackward)
+    chooseStrips(call, program.processors);
   Workspace layout(plan, first, end, call);
   layout.addViews(call);
   fastest = bindStages(first, end, layout.bytes(), /*mayStagger=*/true);

@@ -47,7 +47,9 @@ void markOverlaps(std::span<Dispatch> dispatches, const Call &call) {
   std::vector<Use> running;
   for (Dispatch &dispatch : dispatches) {
     const Kernel &kernel = *dispatch.kernel;
-    std::vector<Use> own = kernel.written.empty() ? std::vector<Use>() : usesOf(kernel, call);
+    // A staggered kernel's waves are full, and already overlap one another.
+    bool mayOverlap = !kernel.written.empty() && !dispatch.isStaggered;
+    std::vector<Use> own = mayOverlap ? usesOf(kernel, call) : std::vector<Use>();
     bool isIndependent = !own.empty() && !running.empty();
     for (const Use &use : own)
       isIndependent &=

@@ -38,6 +38,7 @@ void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wa
     // A later launch loads its first tokens while the previous one ends, and then waits for its
     // states.
     part.startsEarly = first > 0;
+    part.isStaggered = true;
     for (size_t i = 0; i < part.operands.size(); ++i) {
       const Argument &argument = part.kernel->arguments[i];
       if (argument.tensor == kSaved)

@@ -71,7 +71,7 @@ void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
 void VulkanProgram::run(const std::vector<Dispatch> &dispatches, std::span<void *const> addresses,
                         void *stream) const {
   std::vector<Bound> kernels;
-  for (const auto &[kernel, blocks, tokens, operands, startsEarly] : dispatches) {
+  for (const auto &[kernel, blocks, tokens, operands, startsEarly, isStaggered] : dispatches) {
     Bound &bound = kernels.emplace_back(Bound{.kernel = kernel, .blocks = blocks});
     for (const Operand &operand : operands)
       bound.arguments.push_back(operand.valueAt(addresses));

@@ -236,7 +236,8 @@ def test_explain():
     assert all(
         x in text for x in ("rec.scan", "chunk.inverse", "form: chunked, on sm_90a", "scan warps")
     )
-    assert "the gradients of the keys" in recurc.explain(gated_delta, state, *inputs, backward=True)
+    backward = recurc.explain(gated_delta, state, *inputs, backward=True)
+    assert "the gradients within each chunk" in backward
 
 
 class Straight(torch.autograd.Function):

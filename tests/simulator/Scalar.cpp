@@ -50,6 +50,16 @@ Action compare(const Instruction &instruction, Decode number = {}) {
                         });
 }
 
+/// The function of a `min` or a `max`.
+template <class T>
+auto extreme(const Instruction &instruction) {
+  return [isMax = instruction.name == "max", keepsNan = instruction.has("NaN")](T x, T y) -> T {
+    if (std::isnan(x) || std::isnan(y))
+      return keepsNan ? NAN : std::isnan(x) ? y : x;
+    return (x == y ? std::signbit(x) : x < y) == isMax ? y : x;
+  };
+}
+
 template <class T>
 Action floating(const Instruction &instruction) {
   const std::string &name = instruction.name;
@@ -77,11 +87,7 @@ Action floating(const Instruction &instruction) {
   if (name == "copysign")
     return binary([](T sign, T size) { return std::copysign(size, sign); });
   if (name == "min" || name == "max")
-    return binary([isMax = name == "max", keepsNan = instruction.has("NaN")](T x, T y) -> T {
-      if (std::isnan(x) || std::isnan(y))
-        return keepsNan ? NAN : std::isnan(x) ? y : x;
-      return (x == y ? std::signbit(x) : x < y) == isMax ? y : x;
-    });
+    return binary(extreme<T>(instruction));
   static const std::map<std::string, T (*)(T)> functions{
       {"neg", [](T x) { return -x; }},
       {"abs", [](T x) { return std::abs(x); }},
@@ -268,6 +274,12 @@ Action decodeScalar(const Instruction &instruction) {
     return action;
   if (instruction.name == "setp" && instruction.types().back() == "f16")
     return compare<uint16_t>(instruction, [](uint16_t bits) { return widen(bits, false); });
+  if ((instruction.name == "min" || instruction.name == "max") &&
+      instruction.types().back() == "f16")
+    return lanewise<uint16_t, uint16_t>(
+        instruction, [pick = extreme<float>(instruction)](uint16_t x, uint16_t y) {
+          return narrow(pick(widen(x, false), widen(y, false)), false);
+        });
   return withType(instruction.types().back(), [&]<class T>(T) {
     if (instruction.name == "setp")
       return compare<T>(instruction);

@@ -8,9 +8,6 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
-/// TMA needs a tensor's address and strides to be multiples of this many bytes.
-constexpr int kTmaAlignment = 16;
-
 class LoadRole : public Role {
 public:
   using Role::Role;
@@ -40,10 +37,9 @@ private:
     bool fetches = false;
     for (auto [input, buffer] : buffers.inputs) {
       BoundTensor tensor(input.getDefiningOp());
-      if (mayUseMaps && tensor.binding.getMappable() &&
-          tensor.binding.getAlignment() == kTmaAlignment &&
-          tensor.binding.getUnitAxis() == buffer.type.getColumnAxis()) {
-        fetchMapped(tensor, buffer, chunk);
+      if (mayUseMaps && tensor.isMappableAlong(buffer.type.getColumnAxis())) {
+        auto [map, coordinates] = kernel.box(tensor, buffer.type, origins(), problem.chunk);
+        tile::FetchMappedOp::create(b, map, coordinates, view(buffer), chunked.loaded, chunk);
         continue;
       }
       Value window = kernel.window(tensor, origins());
@@ -51,31 +47,6 @@ private:
       fetches = true;
     }
     tile::ArriveOp::create(b, chunked.loaded, chunk, fetches);
-  }
-
-  /// Describes the tensor by a tensor map, innermost axis first, and starts its copy by TMA.
-  void fetchMapped(const BoundTensor &tensor, ChunkBuffer buffer, Value chunk) {
-    Argument map{.kind = Argument::Kind::TensorMap,
-                 .tensor = tensor.name,
-                 .swizzleBytes = buffer.type.panelRowBytes()};
-    Code::Values coordinates;
-    auto addAxis = [&](Axis axis, int box, Value coordinate) {
-      map.mapAxes.push_back(axes.name(axis).str());
-      map.box.push_back(box);
-      coordinates.push_back(coordinate ? coordinate : b.i32(0));
-    };
-    Axis columns = axes.axis(buffer.type.getColumnAxis());
-    addAxis(columns, buffer.type.panelColumns(), origins()[columns]);
-    if (axes.of(tensor.dims).has(kHead))
-      addAxis(kHead, 1, kernel.frame.headEntry(tensor, origins()[kHead]));
-    for (auto dim : tensor.dims.getAsRange<DimAttr>())
-      if (dim.getPick().isFixed())
-        addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
-    addAxis(kTime, problem.chunk,
-            b.add(b.add(kernel.sequence.start, origins()[kTime]), tensor.token().distance));
-    addAxis(kBatch, 1, kernel.sequence.batch);
-    Value argument = kernel.frame.argument(map);
-    tile::FetchMappedOp::create(b, argument, coordinates, view(buffer), chunked.loaded, chunk);
   }
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }

@@ -1,22 +1,11 @@
-// The prepare role's matrices between tokens. Decays.cpp explains, with an example, how they get
-// their decays without dividing by one.
+// The prepare role's matrices between tokens. DecayEmitter.h explains, with an example, how they
+// get their decays without dividing by one.
 #include "lowering/emit/chunked/PrepareRole.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::emit {
-namespace {
-
-/// The fields of an f32.
-constexpr uint32_t kMantissaBits = 23, kExponentMask = 255, kExponentBias = 127;
-constexpr uint32_t kSignAndMantissa = 0x807fffff, kBitsOfOne = 0x3f800000;
-/// The exponent that stands for a factor of zero, or a subnormal one. It is so low that the other
-/// factors of a chunk cannot bring the product back from underflow.
-constexpr double kExponentOfZero = -16384;
-
-} // namespace
-
 Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr result) {
   // One warp prepares a chunk, so it cannot use an instruction that several issue together.
   tile::Atom atom = chunked.instruction.warps > 1 ? tile::Atom::Warp : chunked.instruction.atom;
@@ -31,7 +20,7 @@ Value PrepareRole::multiply(Value left, Value right, Value addend, LayoutAttr re
                              /*over_rows=*/isBuffer);
 }
 
-/// value ⊙ prefix obeys the same recurrence as `prefix` does in the butterfly of Decays.cpp:
+/// value ⊙ prefix obeys the same recurrence as `prefix` does in the butterfly of DecayEmitter.h:
 ///
 ///     x at length 2h = x at length h · other   in the later half of a block,
 ///                      x at length h           in the earlier half,
@@ -68,7 +57,7 @@ Value PrepareRole::continueScaling(Operation *product) {
 }
 
 /// A pair without a decay for each key takes one product here, and gets any decay in finishPair.
-/// One with such a decay takes a masked product for each bit of a token's number, as Decays.cpp
+/// One with such a decay takes a masked product for each bit of a token's number, as DecayEmitter.h
 /// shows.
 Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange sums) {
   auto undecayedParts = [&](Value value, bool isWriter) -> Code::Values {
@@ -121,43 +110,11 @@ Code::Values PrepareRole::pairsOfPanel(ArrayRef<chunk::PairOp> pairs, ValueRange
   return parts;
 }
 
-/// Write f = mantissa · 2^exponent, with 1 ≤ |mantissa| < 2. Let E[i] be the sum of the exponents
-/// through token i, and M[i] the product of the mantissas. Then
-///
-///     D[i, j] = 2^(E[i] − E[j]) · M[i] / M[j].
-///
-/// E is a small integer and so exact in f32, and 1 ≤ |M| < 2^64 for up to 64 tokens. The division
-/// is therefore safe, whatever the factors are.
 Value PrepareRole::decayBetweenTokens(Value factor, bool isEarly) {
   Tag tag = isEarly ? kEarlyDecayMatrix : kDecayMatrix;
   if (Value known = recall(factor, bySource, tag))
     return known;
-  Value f = paddedFactor(factor, byLane);
-  auto word = [&](uint32_t bits) { return splat(b.i32(static_cast<int32_t>(bits)), byLane); };
-  Value bits = b.bitcast(f, byLane.tileOf(b.getI32Type()));
-  Value field = b.bitAnd(b.shiftRight(bits, word(kMantissaBits)), word(kExponentMask));
-  Value isZero = b.equal(field, word(0));
-  Value exponent = b.make<arith::SIToFPOp>(f.getType(), b.sub(field, word(kExponentBias)));
-  exponent = b.select(isZero, splat(kExponentOfZero, byLane), exponent);
-  Value mantissa =
-      b.bitcast(b.bitOr(b.bitAnd(bits, word(kSignAndMantissa)), word(kBitsOfOne)), f.getType());
-  // f − f is NaN if f is NaN or infinite, which the bit operations would hide, and otherwise zero.
-  mantissa = b.addf(mantissa, b.subf(f, f));
-
-  // The butterfly of Decays.cpp. `sum` and `product` are its `before`: E and M without token i.
-  Value exponentTotal = exponent, mantissaTotal = mantissa, sum = splat(0, byLane),
-        product = splat(1, byLane);
-  for (int bit = 1; bit < problem.chunk; bit *= 2) {
-    Value isLater = isLaterHalf(bit, byLane);
-    Value added = b.make<tile::ExchangeOp>(exponentTotal, axes.name(kTime), bit);
-    Value multiplied = b.make<tile::ExchangeOp>(mantissaTotal, axes.name(kTime), bit);
-    sum = b.select(isLater, b.addf(sum, added), sum);
-    product = b.select(isLater, b.mulf(product, multiplied), product);
-    exponentTotal = b.addf(exponentTotal, added);
-    mantissaTotal = b.mulf(mantissaTotal, multiplied);
-  }
-  exponent = b.addf(sum, exponent);
-  mantissa = b.mulf(product, mantissa);
+  auto [exponent, mantissa, sum, product] = splitDecay(factor, byLane);
   // The vectors go through shared memory, to be read along both the rows and the columns.
   ChunkBuffer exponents = stash(exponent), mantissas = stash(isEarly ? product : mantissa);
   ChunkBuffer reciprocals = stash(b.make<arith::DivFOp>(splat(1, byLane), mantissa));
@@ -189,9 +146,9 @@ Value PrepareRole::keepTriangle(Value matrix, chunk::Triangle triangle) {
   Value i = orderAlong(kTime, bySource), j = orderAlong(kSource, bySource);
   Value isKept = triangle == chunk::Triangle::Lower ? b.atLeast(i, j) : b.less(j, i);
   matrix = b.select(isKept, matrix, splat(0, bySource));
-  // Forwards, a real token never reads padding, which comes after it. In reverse the padding comes
-  // first, and so lies inside the triangle.
-  return problem.work.reverse ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
+  // Forwards, a real token never reads padding, which comes after it. If mirrored, the padding
+  // comes first, and so lies inside the triangle.
+  return problem.work.mirrored ? fillPadding(fillPadding(matrix, kSource, 0), kTime, 0) : matrix;
 }
 
 } // namespace recurc::emit

@@ -1,5 +1,7 @@
 #include "lowering/emit/chunked/PrepareRole.h"
 
+#include "lowering/support/Rotations.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -34,11 +36,7 @@ PrepareRole::PrepareRole(ChunkedKernel &chunked)
     : Role(chunked), byPanel(fragment(kTime, problem.chunk, key, kPanelKeys)),
       bySource(fragment(kTime, problem.chunk, kSource, problem.chunk)), sweeps(buffers.sweeps) {
   hasSlot = schedule.supply == Supply::Ring;
-  StringAttr time = kernel.nameOf(kTime);
-  SmallVector<tile::Digit> lanes;
-  for (int stride = 1; stride < kWarpSize; stride *= 2)
-    lanes.push_back(stride < problem.chunk ? tile::Digit{time, 2, stride} : tile::Digit());
-  byLane = LayoutAttr::of(b.getContext(), {{time, problem.chunk / kWarpSize, kWarpSize}}, lanes);
+  byLane = tokensInLanes();
 }
 
 void PrepareRole::runOnce(Value chunk) {
@@ -95,8 +93,8 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
       continue;
     Value tile = inSweep ? summand(value, byPanel, summed)
                          : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
-    // ChunkProblem::paddingOf counts on these zeros. In reverse, keepTriangle has made them.
-    if (!inSweep && !problem.work.reverse)
+    // ChunkProblem::paddingOf counts on these zeros. If mirrored, keepTriangle has made them.
+    if (!inSweep && !problem.work.mirrored)
       tile = fillPadding(tile, kTime, 0);
     if (!inSweep && buffers.matrixScales.contains(value)) {
       RangeScales scales = rangeScales(tile, kSource);
@@ -247,10 +245,10 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
                                /*over_rows=*/true);
   }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
-  if (problem.work.reverse)
+  if (problem.work.mirrored)
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
-  tile::InvertOp::create(b, buffer, /*upper=*/problem.work.reverse);
+  tile::InvertOp::create(b, buffer, /*upper=*/problem.work.mirrored);
   return load(scratch, {}, bySource);
 }
 
@@ -285,6 +283,18 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return produceMatrix(op, layout);
   if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
     return multiplyTokens(matmul);
+  if (auto decay = dyn_cast<chunk::BetweenOp>(op)) {
+    // Its entries above the diagonal may be infinite. Whatever takes a matrix selects those away.
+    Value tile = decayBetweenTokens(decay.getFactor(), decay.getEarly());
+    return decay.getEarly() ? keepTriangle(tile, chunk::Triangle::Strict) : tile;
+  }
+  if (auto rotation = dyn_cast<RotateOp>(op)) {
+    Value angles = storedAngleOf(rotation);
+    return rotateFragment(rotation, layout, [&](LayoutAttr pairs) {
+      return hasSlot ? loadAngles(view(find(buffers.inputs, angles)), pairs)
+                     : TileEmitter::produce(angles, pairs);
+    });
+  }
   if (auto level = dyn_cast<chunk::LevelOp>(op))
     return produceLevel(level);
   if (isa<arith::MulFOp>(op) && has.has(key)) {

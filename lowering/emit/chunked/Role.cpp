@@ -12,9 +12,9 @@ constexpr int32_t kBf16Mask = -0x10000, kHalfOfLastBf16Place = 0x8000;
 } // namespace
 
 Role::Role(ChunkedKernel &chunked)
-    : TileEmitter(chunked.kernel), chunked(chunked), problem(chunked.problem),
-      schedule(chunked.schedule), buffers(chunked.buffers), key(problem.key), row(problem.row),
-      hasSlot(schedule.supply != Supply::Direct) {
+    : DecayEmitter(chunked.kernel, chunked.problem.chunk), chunked(chunked),
+      problem(chunked.problem), schedule(chunked.schedule), buffers(chunked.buffers),
+      key(problem.key), row(problem.row), hasSlot(schedule.supply != Supply::Direct) {
   origins() = chunked.origins;
 }
 
@@ -115,6 +115,16 @@ Code::Values Role::partsOf(Value tile, bool isRounded) {
     bits = b.add(bits, splat(b.i32(kHalfOfLastBf16Place), layout));
   Value high = b.bitcast(b.bitAnd(bits, splat(b.i32(kBf16Mask), layout)), tile.getType());
   return {high, b.subf(tile, high)};
+}
+
+Value Role::paddedFactor(Value factor, LayoutAttr layout) {
+  Value tile = emit(factor, layout);
+  // Along T, exp(x) needs no mask if x is zero on padding.
+  auto power = factor.getDefiningOp<math::ExpOp>();
+  if (!power || axes.of(factor).features().empty() ||
+      problem.paddingOf(power.getOperand(), axes) != Padding::Zero)
+    tile = fillPadding(tile, kTime, 1);
+  return llvm::is_contained(layout.axes(), kernel.nameOf(key)) ? fillPadding(tile, key, 1) : tile;
 }
 
 LayoutAttr Role::fragment(Axis rowAxis, int rows, Axis columnAxis, int columns) {

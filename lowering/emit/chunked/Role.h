@@ -2,7 +2,7 @@
 // ChunkBuffers.h lists the buffers through which they pass values to one another.
 #pragma once
 
-#include "lowering/emit/TileEmitter.h"
+#include "lowering/emit/DecayEmitter.h"
 #include "lowering/schedule/ChunkBuffers.h"
 
 #include <map>
@@ -60,18 +60,11 @@ void emitPreparation(ChunkedKernel &chunked, Value chunk);
 /// Adds to the scan's loop the copies of each chunk's image and inputs.
 void emitChunkCopies(ChunkedKernel &chunked, mlir::scf::ForOp loop);
 
-class Role : public TileEmitter {
+class Role : public DecayEmitter {
 public:
   explicit Role(ChunkedKernel &chunked);
 
 protected:
-  /// The products of a factor within aligned blocks of tokens: one row of the table in Decays.cpp.
-  struct BlockProducts {
-    Value prefix, before, suffix, total, other;
-  };
-  /// Tags for `remember`, under which the tiles that are derived from a factor are cached.
-  enum Tag { kDecayMatrix = 1, kEarlyDecayMatrix, kFirstBlockProduct };
-
   /// Points the current scope at the tokens of this step of the loop, and at their slot or image. A
   /// reverse loop takes the last chunk in step 0.
   void enterChunk(Value step);
@@ -113,16 +106,7 @@ protected:
   /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);
 
-  /// Each token's position in its chunk along T or T', counted in the direction of the loop.
-  Value orderAlong(Axis axis, LayoutAttr layout);
-  /// Whether a token lies in the later half of its aligned block of 2 · `distance` tokens.
-  Value isLaterHalf(int distance, LayoutAttr layout);
-  /// The factor, with ones on padding, so that products of it are not affected by padding.
-  Value paddedFactor(Value factor, LayoutAttr layout);
-  /// The butterfly, up to blocks of `length` tokens.
-  BlockProducts blockProducts(Value factor, LayoutAttr layout, int length);
-  /// `layout` has T and the factor's axes.
-  Value produceDecay(chunk::DecayOp decay, LayoutAttr layout);
+  Value paddedFactor(Value factor, LayoutAttr layout) override;
 
   ChunkedKernel &chunked;
   const ChunkProblem &problem;

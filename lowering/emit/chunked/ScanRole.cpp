@@ -108,7 +108,7 @@ private:
     for (auto [state, tile] : llvm::zip(loop.getStates(), current))
       remember(state, tile);
     unwritten = current.take_back(deferred.size());
-    if (!problem.work.reverse)
+    if (!problem.work.mirrored)
       saveSpanStates(current);
     if (schedule.supply == Supply::Ring)
       tile::AwaitOp::create(b, chunked.prepared, chunk);
@@ -148,7 +148,7 @@ private:
       else
         write(output, tile);
     }
-    if (problem.work.reverse)
+    if (problem.work.mirrored)
       saveSpanStates(next);
     return next;
   }
@@ -201,23 +201,50 @@ private:
     return b.make<tile::RenameOp>(layout.tileOf(b.getF32Type()), b.addf(terms, swapped(terms)));
   }
 
-  /// Writes the outputs that have an entry for each span, if this chunk is the first of one.
+  /// Whether this chunk is the one of its span at which states are saved. That is the first, or in
+  /// a loop that enters spans from their ends, the last.
+  Value isAtSpanEdge() {
+    int span = problem.work.span;
+    if (!problem.work.reverse || problem.work.mirrored)
+      return b.equal(b.rem(origins()[kTime], span), 0);
+    Value end = b.add(origins()[kTime], problem.chunk);
+    return b.bitOr(b.equal(b.rem(end, span), 0), b.atLeast(end, kernel.sequence.length));
+  }
+
+  /// Writes the outputs that have an entry for each span, if this chunk is at the edge of one.
   void saveSpanStates(ValueRange states) {
     int span = problem.work.span;
     for (auto output : kernel.frame.func.getOps<OutputOp>()) {
       if (!BoundTensor(output).isPerSpan())
         continue;
-      b.when(b.equal(b.rem(origins()[kTime], span), 0), [&] {
+      b.when(isAtSpanEdge(), [&] {
         llvm::SaveAndRestore entry(kernel.sequence.span,
                                    b.add(kernel.sequence.span, b.div(origins()[kTime], span)));
         llvm::SaveAndRestore saving(isSavingSpanStates, true);
         scoped([&] {
           for (auto [result, tile] : llvm::zip(loop.getFinalStates(), states))
             remember(result, tile);
-          write(output, emit(output.getValue(), project(byKey, axes.of(output.getDims()))));
+          Value tile = emit(output.getValue(), project(byKey, axes.of(output.getDims())));
+          if (buffers.sent.contains(output))
+            sendState(output, tile);
+          else
+            write(output, tile);
         });
       });
     }
+  }
+
+  /// Each warp stores its rows of the state, and sends them by TMA.
+  void sendState(OutputOp output, Value tile) {
+    ChunkBuffer buffer = buffers.sent.lookup(output);
+    auto ofAllWarps = LayoutAttr::fragment(kernel.nameOf(row), schedule.rows, kernel.nameOf(key),
+                                           problem.paddedKeys(), schedule.scanWarps());
+    tile = b.make<tile::RenameOp>(ofAllWarps.tileOf(b.getF32Type()), tile);
+    Value memory = view(buffer);
+    tile::StoreOp::create(b, tile, memory, b.i32(0));
+    auto [map, coordinates] =
+        kernel.box(BoundTensor(output), buffer.type, chunked.origins, kRowsPerWarp);
+    tile::SendMappedOp::create(b, memory, map, coordinates, kRowsPerWarp);
   }
 
   /// A product's left operand: one tile or its two parts, and in f16 the scales of its rows.
@@ -301,7 +328,7 @@ private:
         for (Value right : ArrayRef(rights).take_front(2 - part))
           sum = b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()),
                                     chunked.instruction.atom, packed.lookup(left.parts[part]),
-                                    right, sum, /*over_rows=*/x.product.axis == kTime);
+                                    right, sum, x.product.isOverRows);
       }
     }
     if (!chunked.instruction.isAsynchronous)

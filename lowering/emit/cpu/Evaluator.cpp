@@ -106,102 +106,6 @@ void Evaluator::reduce(Operation *op, Reduction kind, Axis axis) {
   });
 }
 
-void Evaluator::decay(chunk::DecayOp op) {
-  Array result = define(op);
-  AxisSet features = result.axes.features();
-  chunk::Span span = op.getSpan();
-  arrays.forEach(features, arrays.last(features), [&](const Point &outer) {
-    Value tokens = arrays.count(kTime);
-    Value total = fold(tokens, 1, arrays.splat(1, outer), [&](Value index, Value product) {
-      Point point =
-          outer.with(kTime, span == chunk::Span::Suffix ? b.sub(b.sub(tokens, 1), index) : index);
-      Value next = b.mulf(product, at(op.getFactor(), point));
-      if (span != chunk::Span::Total)
-        arrays.store(span == chunk::Span::Prefix ? next : product, result, point);
-      return next;
-    });
-    if (span == chunk::Span::Total)
-      arrays.store(total, result, outer);
-  });
-}
-
-/// For each token i, j runs from i down to 0. The reader is multiplied by f[j] after each j, so
-/// that it has always been decayed by Π f[m] over j < m ≤ i, without any division.
-void Evaluator::pair(chunk::PairOp op) {
-  Array result = define(op);
-  Axis axis = axes.axis(op.getAxis());
-  arrays.forEach(result.axes, kSource,
-                 [&](const Point &point) { arrays.store(arrays.splat(0, point), result, point); });
-  arrays.forEach({kTime, axis}, axis, [&](const Point &row) {
-    Value i = row.index[kTime];
-    auto passed = [&](Value reader, const Point &token) {
-      return op.getFactor() ? b.mulf(reader, at(op.getFactor(), token)) : reader;
-    };
-    Value reader = at(op.getReader(), row);
-    bool isStrict = op.getTriangle() != chunk::Triangle::Lower;
-    Value sources = isStrict ? i : b.add(i, 1);
-    fold(sources, 1, op.getTriangle() == chunk::Triangle::Strict ? passed(reader, row) : reader,
-         [&](Value back, Value decayed) {
-           Value j = b.sub(b.sub(sources, 1), back);
-           Point source = row.with(kTime, j), entry = Point().with(kTime, i).with(kSource, j);
-           Value terms = arrays.maskTail(b.mulf(decayed, at(op.getWriter(), source)), 0, source);
-           Value sum = acrossLanes(Reduction::Sum, terms);
-           arrays.store(b.addf(arrays.load(result, entry), sum), result, entry);
-           return passed(decayed, source);
-         });
-  });
-}
-
-/// Forward substitution: row i of the inverse is e_i − Σ L[i, m] · (row m) over m < i.
-void Evaluator::inverse(chunk::InverseOp op) {
-  Array result = define(op);
-  arrays.forEach(result.axes, kSource, [&](const Point &point) {
-    Value i = point.index[kTime], columns = arrays.laneIndices(point);
-    Value zero = arrays.splat(0, point), one = arrays.splat(1, point);
-    Value unit = b.select(b.equal(columns, arrays.broadcast(b.narrow(i), point)), one, zero);
-    Value row = fold(i, 1, unit, [&](Value m, Value sum) {
-      Value weight = at(op.getMatrix(), Point().with(kTime, i).with(kSource, m));
-      weight = arrays.broadcast(b.make<vector::ExtractOp>(weight, int64_t{0}), point);
-      return b.subf(sum, b.mulf(weight, arrays.load(result, point.with(kTime, m))));
-    });
-    arrays.store(row, result, point);
-  });
-}
-
-void Evaluator::compose(chunk::ComposeOp op) {
-  Array result = define(op);
-  arrays.forEach(result.axes, kSource, [&](const Point &point) {
-    Value i = point.index[kTime], zero = arrays.splat(0, point);
-    Value row = fold(b.add(i, 1), 1, zero, [&](Value m, Value sum) {
-      Value weight = at(op.getLhs(), Point().with(kTime, i).with(kSource, m));
-      weight = arrays.broadcast(b.make<vector::ExtractOp>(weight, int64_t{0}), point);
-      Value isLower = b.atLeast(arrays.broadcast(b.narrow(m), point), arrays.laneIndices(point));
-      return b.select(isLower, multiplyAdd(weight, at(op.getRhs(), point.with(kTime, m)), sum),
-                      sum);
-    });
-    arrays.store(row, result, point);
-  });
-}
-
-void Evaluator::matmul(chunk::MatmulOp op) {
-  Array result = define(op);
-  arrays.forEach(result.axes, arrays.last(result.axes.features()), [&](const Point &point) {
-    Value sources = b.add(point.index[kTime], 1);
-    Value total = fold(sources, 1, arrays.splat(0, point), [&](Value j, Value sum) {
-      Point source = point.with(kTime, j);
-      // Horner's rule: the sum so far decays by each token that follows it.
-      if (op.getFactor()) {
-        Value isSkipped =
-            op.getEarly() ? b.bitOr(b.equal(j, 0), b.equal(j, point.index[kTime])) : b.equal(j, 0);
-        sum = b.select(isSkipped, sum, b.mulf(sum, at(op.getFactor(), source)));
-      }
-      Value weight = at(op.getMatrix(), point.with(kSource, j));
-      return multiplyAdd(weight, at(op.getTokens(), source), sum);
-    });
-    arrays.store(total, result, point);
-  });
-}
-
 void Evaluator::swapPartners(PartnerOp op) {
   Array result = define(op);
   Axis axis = axes.axis(op.getAlong()), vectorAxis = arrays.last(result.axes);
@@ -221,6 +125,9 @@ void Evaluator::evaluate(Operation *op) {
       .Case([&](ContractOp sum) { reduce(op, Reduction::Sum, axes.axis(sum.getAxis())); })
       .Case([&](ReduceOp sum) { reduce(op, sum.getKind(), axes.axis(sum.getAxis())); })
       .Case([&](chunk::DecayOp product) { decay(product); })
+      .Case([&](chunk::AccumulateOp sum) { accumulate(sum); })
+      .Case([&](chunk::BetweenOp matrix) { between(matrix); })
+      .Case([&](chunk::BelowOp matrix) { below(matrix); })
       .Case([&](chunk::PairOp matrix) { pair(matrix); })
       .Case([&](chunk::InverseOp matrix) { inverse(matrix); })
       .Case([&](chunk::ComposeOp product) { compose(product); })

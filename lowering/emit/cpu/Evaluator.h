@@ -48,12 +48,19 @@ private:
   /// Gives each op an array, and fills them in one loop. They have the same axes.
   void storeTogether(llvm::ArrayRef<mlir::Operation *> ops);
   void reduce(mlir::Operation *op, rec::Reduction kind, rec::Axis axis);
+  void swapPartners(rec::PartnerOp op);
+  // ChunkOps.cpp
   void decay(chunk::DecayOp op);
+  void accumulate(chunk::AccumulateOp op);
+  void between(chunk::BetweenOp op);
+  void below(chunk::BelowOp op);
   void pair(chunk::PairOp op);
+  void pairWithoutDecay(chunk::PairOp op, const Array &result);
   void inverse(chunk::InverseOp op);
   void compose(chunk::ComposeOp op);
+  void composeTransposed(chunk::ComposeOp op, const Array &result);
   void matmul(chunk::MatmulOp op);
-  void swapPartners(rec::PartnerOp op);
+  void matmulTransposed(chunk::MatmulOp op, const Array &result);
   // Convolution.cpp
   void convolve(rec::ConvOp op);
   mlir::Value inputGradient(rec::ConvAdjointOp op, const Surroundings &around, mlir::Value token,

@@ -162,16 +162,13 @@ private:
   void runSpan(Value span, Value length) {
     Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
     Value first = b.mul(span, work.span), end = b.min(b.add(first, work.span), length);
-    // A span's saved state is the one at the edge before its first token, which a reverse loop
-    // reaches last. A replay instead reads that state, and needs it first.
-    bool savesLast = work.reverse && work.replayed == 0;
-    if (!savesLast)
+    if (!work.mirrored)
       run(atEdges);
     if (work.replayed != 0)
       replay(first, end);
     else
       runTokens(first, end);
-    if (savesLast)
+    if (work.mirrored)
       run(atEdges);
     sequence.span = firstSpan;
   }
@@ -337,12 +334,12 @@ private:
     });
   }
 
-  /// The point's token within the work item. A reverse loop stores each chunk's tokens last first.
+  /// The point's token within the work item. A mirrored loop stores each chunk's tokens last first.
   Value tokenAt(const Point &point) {
     Value index = point.index[kTime];
     if (!index)
       return token;
-    return b.add(token, work.reverse ? b.sub(b.sub(arrays.count(kTime), 1), index) : index);
+    return b.add(token, work.mirrored ? b.sub(b.sub(arrays.count(kTime), 1), index) : index);
   }
 
   Value pickToken(Pick pick, const Point &point) {

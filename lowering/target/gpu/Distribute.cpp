@@ -121,11 +121,11 @@ private:
     replaced.push_back(op);
     TypeSwitch<Operation *>(op)
         .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, UnpackOp, SpliceOp, ExchangeOp,
-              SpreadOp, ReduceOp, AllocOp, SlotOp, AliasOp, ViewOp, LoadOp, ReadOp, MmaOp>(
-            [&](auto tileOp) {
-              Registers result = thread.lower(tileOp);
-              thread.registers[op->getResult(0)] = result;
-            })
+              SpreadOp, ReduceOp, AllocOp, SlotOp, AliasOp, ColumnsOp, ViewOp, LoadOp, ReadOp,
+              MmaOp>([&](auto tileOp) {
+          Registers result = thread.lower(tileOp);
+          thread.registers[op->getResult(0)] = result;
+        })
         .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, SyncOp>(
             [&](auto tileOp) { thread.lower(tileOp); })
         .Case([](WindowOp) {})

@@ -20,7 +20,7 @@ void Thread::forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
   Registers firsts;
   Value offset = window.getOffset();
   for (auto [axis, origin, stride] : llvm::zip(axes, window.getOrigins(), window.getStrides())) {
-    firsts.push_back(b.add(origin, threadCoordinate(layout, axis)));
+    firsts.push_back(b.add(origin, pinned(threadCoordinate(layout, axis))));
     offset = b.add(offset, b.mul(b.widen(firsts.back()), stride));
   }
   Value corner = b.element(window.getPointer(), element, offset);

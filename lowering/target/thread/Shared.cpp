@@ -78,6 +78,12 @@ Registers Thread::lower(tile::SlotOp op) {
   return {b.add(registers[alloc][0], b.mul(slot, *alloc.getSlotBytes()))};
 }
 
+Registers Thread::lower(tile::ColumnsOp op) {
+  BufferType type = op.getType();
+  Value panel = b.div(op.getColumn(), type.panelColumns());
+  return {b.add(registers[op.getBuffer()][0], b.mul(panel, type.panelBytes()))};
+}
+
 Registers Thread::lower(tile::ViewOp op) {
   if (!isa<BufferType>(op.getBase().getType()))
     return {op.getOffset(), op.getBase()};

@@ -61,6 +61,7 @@ public:
   Registers lower(tile::AllocOp op);
   Registers lower(tile::SlotOp op);
   Registers lower(tile::AliasOp op) { return registers[op.getBuffer()]; }
+  Registers lower(tile::ColumnsOp op);
   Registers lower(tile::ViewOp op);
   virtual Registers lower(tile::LoadOp op);
   virtual void lower(tile::StoreOp op);

@@ -425,3 +425,23 @@ rec.func @f heads(H = 2) features(K = 4, V = 3) {
   // expected-error @+1 {{a group's count is a name}}
   %a = rec.input "a" [H/2]
 }
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4) {
+  // expected-error @+1 {{a group's count is a name}}
+  %a = rec.input "a" [H/"#strips"]
+}
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4) {
+  %x = rec.input "x" [B, T, H, K]
+  %y = chunk.loop () {
+    %pairs = chunk.pair lower %x, %x over K
+    // expected-error @+1 {{only the compiler may use 'transposed', since a token cannot see later ones}}
+    %later = chunk.matmul transposed %pairs, %x
+    rec.yield %later
+  }
+  rec.output "y" [B, T, H, K] = %y
+}

@@ -331,3 +331,27 @@ plan.program whole {
     }
   }
 }
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
+    // expected-error @+1 {{a map over chunks has no states, names its rows}}
+    rec.func @f heads(H = 2) fixed features(K = 8) attributes {plan.work = #plan.work<span = 64, parallel = true>} {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      %y = chunk.loop () { rec.yield %x }
+      rec.output "y" [B, T, H, K] = %y bound #K
+    }
+  }
+}
+
+// -----
+
+// expected-error @+1 {{a panel has 16, 32 or 64 rows}}
+#schedule = #plan.map<panel = 48, slice = 64>
+
+// -----
+
+// expected-error @+1 {{a ring has 1 to 8 slots}}
+#schedule = #plan.map<panel = 64, slice = 64, panelSlots = 9>

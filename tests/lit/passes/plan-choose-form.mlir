@@ -65,3 +65,54 @@ plan.program segments {
     plan.form serial blocked "the chain is too large" at loc("step.mlir":7:13) {}
   }
 }
+
+// -----
+
+// A form that spills yields to another of its kind, but not to a worse kind.
+// CHECK-NOT:  plan.remarks
+// CHECK:      plan.program whole is chunked {
+// CHECK-NEXT:   plan.stage "by scans"
+// CHECK:        plan.stage "the only chunked form"
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+plan.program whole {
+  plan.recurrence {
+    plan.form chunked attributes {spills} {
+      plan.stage "with a map" {
+        rec.func @copy heads(H = 2) fixed features(K = 8) {
+          %x = rec.input "x" [B, T, H, K] bound #K
+          %out = rec.scan () { rec.yield %x }
+          rec.output "out" [B, T, H, K] = %out bound #K
+        }
+      }
+    }
+    plan.form chunked attributes {byScans} {
+      plan.stage "by scans" {
+        rec.func @copy heads(H = 2) fixed features(K = 8) {
+          %x = rec.input "x" [B, T, H, K] bound #K
+          %out = rec.scan () { rec.yield %x }
+          rec.output "out" [B, T, H, K] = %out bound #K
+        }
+      }
+    }
+  }
+  plan.recurrence {
+    plan.form chunked attributes {spills} {
+      plan.stage "the only chunked form" {
+        rec.func @copy heads(H = 2) fixed features(K = 8) {
+          %x = rec.input "x" [B, T, H, K] bound #K
+          %out = rec.scan () { rec.yield %x }
+          rec.output "out" [B, T, H, K] = %out bound #K
+        }
+      }
+    }
+    plan.form serial {
+      plan.stage "token by token" {
+        rec.func @copy heads(H = 2) fixed features(K = 8) {
+          %x = rec.input "x" [B, T, H, K] bound #K
+          %out = rec.scan () { rec.yield %x }
+          rec.output "out" [B, T, H, K] = %out bound #K
+        }
+      }
+    }
+  }
+}

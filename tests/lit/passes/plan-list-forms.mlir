@@ -63,3 +63,25 @@ plan.program whole {
     }
   }
 }
+
+// -----
+
+// A backward pass has a second chunked form.
+// CHECK:      plan.recurrence gradients
+// CHECK-NEXT:   plan.form chunked {
+// CHECK:        plan.form chunked attributes {byScans} {
+// CHECK:        plan.form serial {
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+plan.program whole {
+  plan.recurrence gradients {grad_x = #K} {
+    rec.func @backward heads(H = 2) fixed features(K = 8) {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      %zero = rec.constant 0.0
+      %final, %out = rec.scan (%s : [K] = %zero) {
+        %next = arith.addf %s, %x : f32
+        rec.yield %next, %next
+      }
+      rec.output "out" [B, T, H, K] = %out bound #K
+    }
+  }
+}

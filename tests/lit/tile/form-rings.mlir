@@ -41,6 +41,31 @@ gpu.func @ring(%map: !llvm.ptr, %i: i32) kernel attributes {tile.roles = [
 // -----
 
 !B = !tile.buffer<f32, "" 1, "T" 64>
+// Either side of a branch may fill the slot. The arrival follows them both.
+// CHECK-LABEL: gpu.func @either
+// CHECK:       tile.await #in_empty
+// CHECK:       scf.if
+// CHECK-NEXT:    tile.fetch_mapped {{.*}}#in_full
+// CHECK-NEXT:  } else {
+// CHECK-NEXT:    tile.fetch_mapped {{.*}}#in_full
+// CHECK-NEXT:  {{^ *}}}
+// CHECK-NEXT:  tile.arrive #in_full
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @either(%map: !llvm.ptr, %other: !llvm.ptr, %c: i1, %i: i32) kernel attributes {
+    tile.roles = [#tile.role<"load", warps = 1>, #tile.role<"a", warps = 4>]} {
+  %buffer = tile.alloc {ring = "in"} : !B
+  scf.if %c {
+    tile.fetch_mapped %map[%i], %buffer {tile.role = "load"} : !llvm.ptr to !B
+  } else {
+    tile.fetch_mapped %other[%i], %buffer {tile.role = "load"} : !llvm.ptr to !B
+  }
+  %x = tile.load %buffer[%i] {tile.role = "a"} : !B to tensor<64xf32, #tile.axes<"T">>
+  gpu.return
+}}}
+
+// -----
+
+!B = !tile.buffer<f32, "" 1, "T" 64>
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 gpu.func @no_ring(%map: !llvm.ptr, %i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps = 1>]} {
   %buffer = tile.alloc : !B
@@ -68,7 +93,7 @@ gpu.func @late_fetch(%map: !llvm.ptr, %i: i32) kernel attributes {tile.roles = [
   %buffer = tile.alloc {ring = "in"} : !B
   tile.fetch_mapped %map[%i], %buffer {tile.role = "a"} : !llvm.ptr to !B
   %x = tile.load %buffer[%i] {tile.role = "a"} : !B to tensor<64xf32, #tile.axes<"T">>
-  // expected-error @+1 {{must stand in the block of its ring, before the ring's buffers are used}}
+  // expected-error @+1 {{must stand in the block of its ring, or in a branch there, before the ring's buffers are used}}
   tile.fetch_mapped %map[%i], %buffer {tile.role = "a"} : !llvm.ptr to !B
   gpu.return
 }}}

@@ -29,7 +29,7 @@ gpu.func @between_roles(%x: f32, %i: i32) kernel attributes {tile.roles = [
   scf.for %j = %i to %i step %i : i32 {
     tile.store %tile, %buffer[%i] {tile.role = "a"} : !Rows to !B
     %y = tile.load %buffer[%i] {tile.role = "b"} : !B to !Rows
-    tile.fence {tile.role = "b"}
+    tile.fence nothing {tile.role = "b"}
     %z = tile.mma warpgroup %buffer, %right {tile.role = "b"} : (!B, !Right) -> !Rows
     tile.commit {tile.role = "b"}
     %done = tile.wait %z : !Rows {tile.role = "b"}

@@ -318,3 +318,11 @@ func.func @f() {
   %y = tile.index "T" : tensor<2x2xi32, #tile.axes<"T", "T">>
   return
 }
+
+// -----
+
+func.func @f(%k: !tile.buffer<bf16, "T" 64, "K" 256>, %i: i32) {
+  // expected-error @+1 {{must take whole panels of a swizzled matrix}}
+  %y = tile.columns %k[%i] : !tile.buffer<bf16, "T" 64, "K" 256> to !tile.buffer<bf16, "T" 64, "K" 32>
+  return
+}

@@ -1,0 +1,233 @@
+// The backward pass of a linear step, as the adjoint of its chunk form. ChunkForm.h writes a chunk
+// as
+//
+//     U  = (I + L)⁻¹ R,   where R = X − prefix f ⊙ (A S) and L = strict pair(a, k)
+//     Y  = prefix f ⊙ (Q S) + P U,   where P = lower pair(q, k)
+//     S′ = total f · S + Kᵀ (suffix f ⊙ U).
+//
+// Those ops are differentiated one by one, like any others. Only the solve has a rule of its own:
+// its adjoint is the transposed solve, and dL = −strict(dR Uᵀ), so no inverse is differentiated. Of
+// the result, this much passes from chunk to chunk:
+//
+//     dR = (I + L)⁻ᵀ (Pᵀ dY + suffix f ⊙ (K dS′))
+//     dS = total f · dS′ + Qᵀ (prefix f ⊙ dY) − Aᵀ (prefix f ⊙ dR).
+//
+// So the graph is cut into three stages, each of which repeats the ops that it needs:
+//
+//     stage          takes its chunks   writes
+//     a scan         forwards           S for each span of 64 tokens, and U
+//     a scan         backwards          dS′ for each span, and dR
+//     a map          all at once        every other gradient
+//
+// A chunk form holds for chunks of any length, and S, U and their adjoints do not depend on that
+// length. So the scans take short chunks, whose inverses are cheap, while the map takes a span as
+// one chunk and needs no inverse at all.
+#include "lowering/backward/Backward.h"
+#include "lowering/chunk/ChunkForm.h"
+#include "lowering/chunk/HoistScales.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc {
+
+class ChunkGradients : public ChunkForm {
+public:
+  ChunkGradients(Backward &backward, Sides sides)
+      : ChunkForm(backward.graph.func, sides), backward(backward), graph(backward.graph),
+        adjoints(backward.adjoints) {
+    b.setInsertionPointToEnd(graph.func.getBody());
+    // With u = β (v − Sᵀk), the right side is then v less a read, so dR is v's gradient itself. The
+    // map reads it from the caller's tensor, and needs neither v nor a buffer. And the adjoint of a
+    // reader's scale then does not need the read.
+    movesScalarsToKeys = true;
+  }
+
+  LogicalResult run() {
+    if (!analyze())
+      return failure();
+    if (decay && !axes.of(decay).features().empty()) {
+      obstacle = Obstacle{decay.getLoc(), "a map over chunks takes only a decay without features"};
+      return failure();
+    }
+    addStages();
+    state->init = scan.getInits()[0];
+    state->next = advance(state->current);
+    isReadingOutputs = true;
+    SmallVector<Value> outputs = lowerOutputs();
+    if (obstacle)
+      return failure();
+    pinSums();
+
+    FailureOr<SmallVector<Value>> seed = backward.seedFinalStates(state->final);
+    if (failed(seed))
+      return failure();
+    adjoint->init = seed->front();
+    requireEarly(adjoint->init);
+    adjoints.activateChunkState(state->current);
+    adjoints.activateChunkState(adjoint->current);
+    adjoints.add(state->next, adjoint->current, axes.of(state->current));
+    backward.seedLoop(outputs, adjoint->final);
+    // Until the sweep reaches the next state, any adjoint may become part of a dY. The reverse scan
+    // needs those, so they cannot be left to the tail.
+    graph.preScanStage = readsStage;
+    if (failed(adjoints.sweep([&](Operation *op) { return intercept(op->getResult(0)); })) ||
+        obstacle)
+      return failure();
+    if (failed(checkTwists()))
+      return failure();
+    adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
+    backward.contributeGradients();
+    return success();
+  }
+
+private:
+  void addStages() {
+    StringAttr rows = b.getStringAttr(axes.name(row));
+    graph.addParallelStage("what each token computes by itself", Access::Feeder);
+    StageId forwards =
+        graph.addChunkStage({.span = kMapTokens, .rows = rows}, "the state at each chunk's start");
+    readsStage = graph.addParallelStage("what each token makes of its reads");
+    StageId backwards = graph.addChunkStage({.reverse = true, .span = kMapTokens, .rows = rows},
+                                            "the state's gradient at each chunk's end");
+    graph.addMapStage(key, row, "the gradients within each chunk");
+    graph.tail = graph.addParallelStage("the remaining gradients");
+    state = &graph.addChunkCarry(forwards);
+    adjoint = &graph.addChunkCarry(backwards);
+  }
+
+  /// Moves the sums that do not depend on the state to a stage before the scans, whose warps divide
+  /// the rows. A sum along the keys alone, such as the norm of a key, stays: every stage can repeat
+  /// it. But the decay's sums move too, since the map computes its decays ahead of everything else.
+  void pinSums() {
+    llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
+    llvm::SetVector<Value> ofDecay;
+    if (decay)
+      ofDecay.insert(decay);
+    for (size_t i = 0; i < ofDecay.size(); ++i)
+      if (!graph.hasStage(ofDecay[i]))
+        ofDecay.insert_range(ofDecay[i].getDefiningOp()->getOperands());
+    for (Operation &op : *graph.func.getBody()) {
+      if (!isa<ContractOp, ReduceOp>(op) || !axes.of(op.getResult(0)).has(kTime))
+        continue;
+      bool isAlongKeys = llvm::all_of(op.getOperands(),
+                                      [&](Value x) { return axes.of(x).features().within({key}); });
+      if ((!isAlongKeys || ofDecay.contains(op.getResult(0))) && !graph.hasStage(op.getResult(0)))
+        graph.pinToFeeder(op.getResult(0));
+    }
+  }
+
+  /// Sets `obstacle` if a value that the reverse scan needs is computed only by a stage after it.
+  void requireEarly(Value value) {
+    if (graph.stageOf(value) > adjoint->stage)
+      obstacle = Obstacle{value.getLoc(),
+                          "gradients are chunked only where the step mixes no entries of what it "
+                          "reads back into the state, and outputs take the final state as it is"};
+  }
+
+  /// An angle is usually a running sum, whose gradient adds up the twists of all later tokens.
+  /// Those of keys cancel those of queries, but the rounding of each chunk's saved states does not
+  /// cancel. In bf16, the error would pass 1% at 2,048 tokens, and grow with the root of the
+  /// length.
+  LogicalResult checkTwists() {
+    auto twists = graph.func.getOps<TwistOp>();
+    if (twists.empty() || !graph.hasBf16Buffers())
+      return success();
+    obstacle = Obstacle{(*twists.begin()).getLoc(),
+                        "a map over chunks gives an angle's gradient only from states in f32"};
+    return failure();
+  }
+
+  Value finishProduct(Value product) override { return scales.hoist(product); }
+
+  /// The outputs' reads are in the first scan, in case their adjoints depend on them.
+  Value read(Value reader, Moment moment) override {
+    if (!isReadingOutputs)
+      return ChunkForm::read(reader, moment);
+    Value &result = reads[{reader, moment}];
+    if (!result)
+      result = graph.pin(ChunkForm::read(reader, moment), state->stage);
+    return result;
+  }
+
+  /// Solves with the blocks detached, so that the sweep takes dU back to dR and no further. Each
+  /// right side is detached too, which gives `intercept` an op at which its adjoint is complete.
+  void solve(SmallVector<Unknown> given) override {
+    unknowns = given;
+    for (Unknown &unknown : given) {
+      for (Value &block : unknown.blocks)
+        block = b.make<DetachOp>(block);
+      unknown.rightSide = b.make<DetachOp>(unknown.rightSide);
+      adjoints.activate(unknown.rightSide);
+      rightSides.push_back(unknown.rightSide);
+    }
+    ChunkForm::solve(given);
+    for (Unknown &unknown : unknowns)
+      graph.pinForMap(unknown.write->update, state->stage);
+  }
+
+  /// Returns whether the sweep is to skip the value's op.
+  bool intercept(Value value) {
+    if (value == state->next)
+      graph.preScanStage = std::nullopt;
+    Value ofValue = adjoints.of(value);
+    if (!ofValue)
+      return false;
+    if (llvm::is_contained(llvm::make_second_range(reads), value))
+      placeReadAdjoint(ofValue);
+    const auto *found = llvm::find(rightSides, value);
+    if (found == rightSides.end())
+      return false;
+    propagateSolve(unknowns[found - rightSides.begin()], ofValue);
+    return true;
+  }
+
+  void placeReadAdjoint(Value ofRead) {
+    requireEarly(ofRead);
+    if (graph.hasStage(ofRead)) {
+      graph.pinAlone(ofRead, graph.stageOf(ofRead));
+      return;
+    }
+    // Take dY = silu(z) ⊙ dO. If z's gradient is wanted, the first scan reads z and dO anyway. It
+    // then stores dY, which saves each later stage from reading both.
+    if (graph.hasBf16Buffers() && adjoints.isActive(ofRead) && !isScaledTensor(ofRead, axes) &&
+        axes.of(ofRead).features() == AxisSet{row} && isElementwise(ofRead.getDefiningOp()))
+      graph.pinAlone(ofRead, state->stage);
+  }
+
+  void propagateSolve(const Unknown &unknown, Value ofRightSide) {
+    graph.pinForMap(ofRightSide, adjoint->stage);
+    adjoints.add(unknown.rightSide, ofRightSide, axes.of(unknown.rightSide));
+    for (auto [block, source] : llvm::zip(unknown.blocks, unknowns)) {
+      Value pair = b.make<chunk::PairOp>(chunk::Triangle::Strict, ofRightSide, source.write->update,
+                                         axes.name(row), Value());
+      adjoints.add(block, b.sub({}, pair), {kTime, kSource});
+    }
+  }
+
+  Backward &backward;
+  Graph &graph;
+  Adjoints &adjoints;
+  ScaleHoister scales{b, key};
+  Carry *state = nullptr, *adjoint = nullptr;
+  StageId readsStage = 0;
+  bool isReadingOutputs = false;
+  llvm::MapVector<std::pair<Value, Moment>, Value> reads;
+  /// As they were before `solve` detached them, and the detached right sides.
+  SmallVector<Unknown> unknowns;
+  SmallVector<Value> rightSides;
+};
+
+LogicalResult Backward::differentiateChunks() {
+  std::optional<Sides> sides = isolateMatrix();
+  if (!sides)
+    return failure();
+  ChunkGradients gradients(*this, *sides);
+  LogicalResult result = gradients.run();
+  ownObstacle = gradients.obstacle;
+  return result;
+}
+
+} // namespace recurc

@@ -1,0 +1,276 @@
+// The outline of a map's kernel: its roles, its loops, and its loads.
+#include "lowering/emit/Kernels.h"
+#include "lowering/emit/map/MapEmitter.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::emit {
+namespace {
+
+using schedule::KeySum;
+
+/// The name and the warps of each MapRole.
+constexpr std::array<std::pair<llvm::StringLiteral, int>, 5> kRoles{{{"load", 1},
+                                                                     {"gates", 1},
+                                                                     {"pairs", kWarpsInWarpgroup},
+                                                                     {"keys", kWarpsInWarpgroup},
+                                                                     {"sums", 1}}};
+
+} // namespace
+
+MapEmitter::MapEmitter(KernelBuilder &kernel, const schedule::MapProblem &problem,
+                       const schedule::MapSteps &steps, const schedule::MapSchedule &schedule)
+    : DecayEmitter(kernel, problem.chunk), problem(problem), steps(steps), schedule(schedule),
+      key(problem.key), row(problem.row),
+      atom(kernel.target.instructionFor(problem.operand, problem.allowsTf32)->atom),
+      bySlice(byToken(key, schedule.slice)), byPiece(byToken(key, schedule.piece())),
+      byPanel(byToken(row, schedule.panel)), bySource(byToken(kSource, problem.chunk)),
+      byLane(tokensInLanes()) {
+  b.setListener(this);
+}
+
+void MapEmitter::notifyOperationInserted(Operation *op, OpBuilder::InsertPoint) {
+  if (isa<tile::TileDialect>(op->getDialect()) &&
+      !isa<tile::AllocOp, tile::AliasOp, tile::ColumnsOp, tile::WindowOp>(op))
+    op->setAttr(tile::kRoleAttribute, b.getStringAttr(kRoles[currentRole].first));
+}
+
+void MapEmitter::run() {
+  SmallVector<Attribute> roles;
+  for (auto [name, warps] : kRoles)
+    roles.push_back(tile::RoleAttr::get(b.getContext(), b.getStringAttr(name), warps));
+  kernel.function->setAttr(tile::kRolesAttribute, b.getArrayAttr(roles));
+  Frame &frame = kernel.frame;
+  frame.kernel.grid = {{kProcessorCount}};
+
+  // Neighbouring blocks take one chunk at a time, so what they share of it is read from L2.
+  int slices = schedule.slices(problem);
+  Value strips = frame.size(kStripCount), heads = b.div(frame.headCount(), strips);
+  Value spans = frame.firstSpan(frame.size(kSequenceCount), problem.chunk);
+  Value items = b.mul(b.mul(spans, strips), slices);
+  b.loop(kernel.lastBlockIndex(), items, frame.size(kProcessorCount), [&](Value item) {
+    firstKey = b.mul(b.rem(item, slices), schedule.slice);
+    Value strip = b.div(item, slices), firstHead = b.mul(b.rem(strip, strips), heads);
+    kernel.sequence = frame.workItem(b.div(strip, strips));
+    // An empty span has no states. A ring cannot be in a branch, so this is a loop of up to one
+    // step.
+    scopedLoop(b.i32(0), b.min(kernel.sequence.length, 1), 1, {}, [&](Value, ValueRange) {
+      emitStrip(firstHead, heads);
+      return Code::Values();
+    });
+    b.when(b.equal(kernel.sequence.length, 0), [&] { writeEmptySums(firstHead, heads); });
+  });
+}
+
+void MapEmitter::emitStrip(Value firstHead, Value heads) {
+  origins()[kTime] = b.i32(0);
+  origins()[kHead] = firstHead;
+  fetch("strip", MapPeriod::Strip);
+  enter(MapRole::Keys);
+  Code::Values sums;
+  for (const KeySum &sum : steps.keySums)
+    if (sum.spansStrip)
+      sums.push_back(splat(0, bySlice));
+  // The sums that span the strip come first among the steps' sums.
+  sums = scopedLoop(firstHead, b.add(firstHead, heads), 1, sums, [&](Value head, ValueRange sofar) {
+    origins()[kHead] = head;
+    enter(MapRole::Keys);
+    Code::Values all(sofar);
+    while (all.size() < steps.keySums.size())
+      all.push_back(splat(0, bySlice));
+    all = emitHead(all);
+    all.resize(sofar.size());
+    return all;
+  });
+  writeStripSums(sums);
+}
+
+Code::Values MapEmitter::emitHead(Code::Values keySums) {
+  fetch("head", MapPeriod::Head);
+  origins()[key] = firstKey;
+  for (const MapStep &step : steps.gates)
+    take(step);
+  takeStepsBeforeSweep();
+  ringOfSums.clear();
+  keySums = emitSweep(keySums);
+  takeStepsAfterSweep();
+  enter(MapRole::Keys);
+  // One sum may be a term of another, which then comes earlier in the list.
+  for (auto [sum, tile] : llvm::reverse(llvm::zip(steps.keySums, keySums))) {
+    tile = finishKeySum(sum, tile);
+    if (!sum.spansStrip)
+      remember(sum.value, tile);
+  }
+  writeKeyOutputs(keySums);
+  return keySums;
+}
+
+void MapEmitter::takeStepsBeforeSweep() {
+  auto storesKeys = [&](const MapStep &x) {
+    return x.kind == MapStep::Kind::Operand && problem.shapeOf(x.value) == MapShape::ByKey;
+  };
+  for (ArrayRef<MapStep> rest = steps.before; !rest.empty();) {
+    ArrayRef<MapStep> together = rest.take_while(storesKeys);
+    if (together.empty()) {
+      take(rest.consume_front());
+      continue;
+    }
+    storeKeyOperands(llvm::map_to_vector(together, [](const MapStep &x) { return x.value; }));
+    ringOfSums.clear();
+    rest = rest.drop_front(together.size());
+  }
+  // The sweep needs the registers. A pair costs only a product to compute again, so of the matrices
+  // only the decays are kept.
+  forgetTilesOfPairs([](Operation *op) { return isa<chunk::BetweenOp>(op); });
+}
+
+void MapEmitter::forgetTilesOfPairs(function_ref<bool(Operation *)> isKept) {
+  for (auto &[entry, tile] : scopes.back().tiles) {
+    auto [value, layout, tag, owner] = entry;
+    // A tile with a tag is derived from the value, as a decay is from its factor.
+    if (owner == static_cast<int>(MapRole::Pairs) && tag == 0 && !isKept(value.getDefiningOp()))
+      tile = {};
+  }
+}
+
+void MapEmitter::takeStepsAfterSweep() {
+  // The sums along the rows come first, and each role hands its own over in one ring.
+  ArrayRef<MapStep> rowSums = ArrayRef(steps.after).take_while([&](const MapStep &x) {
+    return x.kind == MapStep::Kind::Vector && problem.sumsRows(x.value);
+  });
+  SmallVector<Value> tiles;
+  for (const MapStep &step : rowSums) {
+    enter(problem.roleOfVector(step.value));
+    tiles.push_back(computeVector(step.value));
+  }
+  for (auto [step, tile] : llvm::zip(rowSums, tiles)) {
+    enter(problem.roleOfVector(step.value));
+    vectors[step.value] = storeVector(tile, "sums_of_" + kRoles[currentRole].first.str());
+  }
+  for (const MapStep &step : llvm::drop_begin(steps.after, rowSums.size())) {
+    take(step);
+    // A matrix times a vector takes as many registers to keep as instructions to compute again.
+    forgetTilesOfPairs([&](Operation *op) {
+      return problem.shapeOf(op->getResult(0)) == MapShape::Invariant ||
+             isa<chunk::PairOp, chunk::BetweenOp, chunk::ComposeOp>(op);
+    });
+  }
+}
+
+Code::Values MapEmitter::emitSweep(Code::Values keySums) {
+  SmallVector<Value> rowSums;
+  Code::Values starts = keySums;
+  for (const MapStep &step : steps.sweep) {
+    if (step.kind != MapStep::Kind::Accumulate)
+      continue;
+    rowSums.push_back(step.value);
+    starts.push_back(startRowSum(step.value));
+  }
+  auto emitPanel = [&](Value firstRow, ValueRange sofar) {
+    origins()[row] = firstRow;
+    fetch("panel", MapPeriod::Panel);
+    Code::Values next(sofar);
+    size_t index = keySums.size();
+    for (const MapStep &step : steps.sweep) {
+      if (step.kind == MapStep::Kind::Accumulate) {
+        next[index] = addPanel(step.value, next[index]);
+        ++index;
+      } else {
+        take(step);
+      }
+    }
+    enter(MapRole::Keys);
+    for (auto [sum, tile] : llvm::zip(steps.keySums, next))
+      for (Value term : sum.sweptTerms)
+        tile = addTerm(tile, term, bySlice);
+    return next;
+  };
+  Code::Values results = scopedLoop(b.i32(0), problem.rows, schedule.panel, starts, emitPanel);
+  for (auto [sum, tile] : llvm::zip(rowSums, llvm::drop_begin(results, keySums.size())))
+    swept[sum] = tile;
+  results.resize(keySums.size());
+  return results;
+}
+
+void MapEmitter::take(const MapStep &step) {
+  std::string lastRing = std::exchange(ringOfSums, "");
+  switch (step.kind) {
+  case MapStep::Kind::Vector: {
+    enter(problem.roleOfVector(step.value));
+    // Vectors that the sums store one after another share a ring.
+    std::string ring = role() == MapRole::Sums && !lastRing.empty() ? lastRing : newRing();
+    vectors[step.value] = storeVector(computeVector(step.value), ring);
+    if (role() == MapRole::Sums)
+      ringOfSums = ring;
+    break;
+  }
+  case MapStep::Kind::Decay:
+    storeDecay(step.value);
+    break;
+  case MapStep::Kind::Operand:
+    storeOperand(step.value);
+    break;
+  case MapStep::Kind::Output:
+    writeOutput(step.output, step.value);
+    break;
+  case MapStep::Kind::Accumulate: // The sweep carries its sum.
+    break;
+  }
+}
+
+void MapEmitter::fetch(StringRef ring, MapPeriod period) {
+  enter(MapRole::Load);
+  SmallVector<Value> wanted =
+      llvm::filter_to_vector(steps.inputs, [&](Value x) { return problem.periodOf(x) == period; });
+  int slots = schedule.slotsOf(period, problem, steps);
+  for (Value input : wanted) {
+    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
+    inputs[input] =
+        tile::AllocOp::create(b, schedule.bufferOf(input, element, problem), ring, slots);
+  }
+  // Every buffer has all the keys, or all the angles.
+  Origins corner;
+  for (Axis axis : {kTime, kHead, row})
+    corner[axis] = origins()[axis];
+  auto copyAll = [&](bool isWholeChunk) {
+    for (Value input : wanted) {
+      BoundTensor tensor(input.getDefiningOp());
+      auto type = cast<BufferType>(inputs[input].getType());
+      if (schedule.usesTma && tensor.isMappableAlong(type.getColumnAxis()) &&
+          (isWholeChunk || tensor.isPerSpan())) {
+        auto [map, coordinates] = kernel.box(tensor, type, corner, type.getRows());
+        tile::FetchMappedOp::create(b, map, coordinates, inputs[input], nullptr, Value());
+      } else {
+        Value window = kernel.window(tensor, corner);
+        tile::FetchOp::create(b, window, inputs[input]);
+      }
+    }
+  };
+  if (wanted.empty() || !schedule.usesTma || !kernel.frame.isRagged())
+    return copyAll(/*isWholeChunk=*/true);
+  // TMA fills with zeros only past the end of the tensor. In a sequence's short last chunk it would
+  // load the next sequence's tokens as padding.
+  b.when(
+      b.equal(kernel.sequence.length, problem.chunk), [&] { copyAll(/*isWholeChunk=*/true); },
+      [&] { copyAll(/*isWholeChunk=*/false); });
+}
+
+LogicalResult emitMap(plan::VariantOp variant, plan::MapAttr attribute, const Target &target) {
+  FuncOp func = variant.getFunction();
+  if (!plan::precisionOf(func) || !target.multiplies(plan::precisionOf(func).getOperand()))
+    return emitError(func.getLoc(), "this map has no precision that the target multiplies");
+  schedule::MapProblem problem(func);
+  schedule::MapSteps steps(problem);
+  if (steps.obstacle)
+    return emitError(steps.obstacle->location, steps.obstacle->reason);
+  if (problem.chunk != kMapTokens || (attribute.getTma() && !target.has(kTma)))
+    return variant.emitOpError("has a schedule that does not suit its map and the target");
+  schedule::MapSchedule schedule = schedule::MapSchedule::of(attribute);
+  // `tile-split-roles` sets the size of the block.
+  KernelBuilder kernel(variant, kernelName(variant, "map"), kWarpSize, target);
+  MapEmitter(kernel, problem, steps, schedule).run();
+  return kernel.finish();
+}
+
+} // namespace recurc::emit

@@ -1,0 +1,105 @@
+// A map over chunks as a GPU sees it. Its states are inputs, [row, key], and its other values have
+// at most one of those axes. A block holds a chunk's tokens along all the keys, and makes one
+// *sweep* along the rows, a panel at a time. A value's role follows from its axes:
+//
+//     role    warps   computes
+//     gates   1       vectors along T that depend on no sum, such as the products of a decay
+//     pairs   4       tiles along the rows, matrices between tokens, and their sums
+//     keys    4       tiles along the keys, and their sums
+//     sums    1       the other vectors along T
+//
+// The keys also take some sums along the rows, where the pairs would have more to do. A fifth role
+// only loads. Roles pass values to one another through shared memory.
+#pragma once
+
+#include "dialect/chunk/ChunkOps.h"
+#include "dialect/plan/PlanOps.h"
+#include "dialect/rec/Axes.h"
+#include "lowering/schedule/ChunkProblem.h"
+
+namespace recurc::schedule {
+
+enum class MapRole { Load, Gates, Pairs, Keys, Sums };
+
+/// What a value is, by its axes.
+enum class MapShape {
+  Invariant, ///< the same for every chunk; whoever needs it reads it from device memory
+  Vector,    ///< along T, or one number for the chunk
+  Matrix,    ///< between tokens
+  ByRow,     ///< [T, row]
+  ByKey,     ///< [T, key]
+  ByAngle,   ///< [T, angle], with an angle for each pair of keys
+  State,     ///< [row, key]
+  Other,     ///< nothing that the kernel can hold
+};
+
+/// How often a block loads an input.
+enum class MapPeriod { Strip, Head, Panel };
+
+/// A product of tokens with a state.
+struct StateProduct {
+  mlir::Value tokens, state;
+};
+
+class MapProblem {
+public:
+  /// For a map that has its precision.
+  explicit MapProblem(rec::FuncOp func);
+
+  MapShape shapeOf(mlir::Value value) const;
+  MapPeriod periodOf(mlir::Value input) const;
+  /// The role that computes a vector.
+  MapRole roleOfVector(mlir::Value vector) const;
+  /// Whether the vector is a sum of tiles, and not computed from other vectors.
+  bool isTileSum(mlir::Value vector) const;
+  /// Whether the op of this value sums along the rows, so that the sweep accumulates it.
+  bool sumsRows(mlir::Value value) const;
+  /// Whether it is known only after the sweep.
+  bool isLate(mlir::Value value) const;
+  std::optional<StateProduct> stateProductOf(mlir::Value value) const;
+  /// For Σ S ⊙ S′ over both axes, the inner of its two sums. Otherwise null.
+  rec::ContractOp stateDotOf(mlir::Value value) const;
+  /// Whether the tensor cores compute this tile from tokens.
+  bool isProduct(mlir::Value value) const;
+  /// How many products a tile along the rows takes for each panel, or a sum of such tiles.
+  int productsIn(mlir::Value value) const;
+  /// Whether the value is an input that the tensor cores can take as it is stored.
+  bool isStoredOperand(mlir::Value value) const;
+  /// Whether the value is a dot product of two 16-bit tiles that lie in shared memory: inputs, or
+  /// the two operands of a pair along the keys, whose diagonal it then equals.
+  bool dotsOperands(mlir::Value sum) const;
+  /// Whether a matrix is known to be zero above its diagonal. Elsewhere those entries are finite,
+  /// but mean nothing.
+  bool isZeroAbove(mlir::Value matrix) const;
+  /// What the value holds past the end of an axis.
+  Padding paddingOf(mlir::Value value, rec::Axis axis) const;
+  /// What the loop yields for an output.
+  mlir::Value valueOf(rec::OutputOp output) const;
+  /// Whether the output has an entry for each strip of heads, whose values are summed.
+  static bool sumsStrip(rec::OutputOp output);
+
+  mutable rec::FuncOp func;
+  mutable chunk::LoopOp loop;
+  mutable rec::AxisAnalysis axes;
+  rec::Axis key = 0, row = 0;
+  /// The axes of the angles by which keys turn.
+  rec::AxisSet angles;
+  /// The sizes of the keys and the rows, and the tokens in a chunk.
+  int keys = 0, rows = 0, chunk = 0;
+  /// What the products multiply.
+  mlir::Type operand;
+  bool allowsTf32 = false;
+
+private:
+  /// Chooses the sums along the rows that the keys take over from the pairs.
+  void balanceRoles();
+  /// Whether the value, or any that it is computed from, passes the test. `known` caches that.
+  static bool dependsOn(mlir::Value value, llvm::DenseMap<mlir::Value, bool> &known,
+                        llvm::function_ref<bool(mlir::Value)> test);
+
+  llvm::DenseSet<mlir::Value> rowSumsOfKeys;
+  mutable llvm::DenseMap<mlir::Value, bool> varying, late, summed;
+  mutable llvm::DenseMap<std::pair<mlir::Value, rec::Axis>, Padding> paddings;
+};
+
+} // namespace recurc::schedule

@@ -1,0 +1,204 @@
+// The cost model of a map over chunks. The kernel is limited by memory, so the schedule spends its
+// shared memory on loads that are in flight.
+#include "lowering/schedule/MapSchedule.h"
+
+#include "dialect/contract/Interface.h"
+#include "lowering/schedule/Variants.h"
+#include "lowering/support/BoundTensor.h"
+#include "lowering/support/Types.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+using recurc::tile::BufferType;
+
+namespace recurc::schedule {
+namespace {
+
+/// A thread holds half an accumulator's columns, and the keys' accumulators may take 128 of its
+/// registers. The rest are for the operands of their products.
+constexpr int kMostAccumulatorColumns = 256;
+/// A slice of several is whole panels of 128 bytes.
+constexpr int kNarrowSlice = 64, kWideSlice = 128;
+constexpr int kWidestPanel = 64, kNarrowestPanel = 16;
+/// More slots than these hide no more latency.
+constexpr int kMostPanelSlots = 4, kMostKeySlots = 2;
+
+/// The keys that one block takes, or 0 if its accumulators do not fit in the registers.
+int chooseSlice(const MapProblem &problem, const MapSteps &steps) {
+  auto accumulators = std::max(static_cast<int>(steps.keySums.size()), 1);
+  int widest = std::min(kMostAccumulatorColumns / accumulators, kWideSlice);
+  auto allKeys = static_cast<int>(llvm::alignTo(problem.keys, problem.keys <= 16 ? 16 : 32));
+  if (allKeys <= widest)
+    return allKeys;
+  return widest / kNarrowSlice * kNarrowSlice;
+}
+
+/// Whether the warpgroups will run out of registers. They need those of the single warps, and
+/// products that read both operands from shared memory. Even then, each matrix that the sweep
+/// accumulates takes 32 of a thread's.
+bool spills(const MapProblem &problem, const MapSteps &steps, const Target &target) {
+  if (!target.has(kRegisterTrading) ||
+      target.instructionFor(problem.operand, problem.allowsTf32)->atom != tile::Atom::Warpgroup)
+    return true;
+  constexpr int kMostSweptMatrices = 4;
+  auto isSweptMatrix = [&](const MapStep &step) {
+    return step.kind == MapStep::Kind::Accumulate &&
+           problem.shapeOf(step.value) == MapShape::Matrix;
+  };
+  return llvm::count_if(steps.sweep, isSweptMatrix) > kMostSweptMatrices;
+}
+
+/// The schedules to try, best first. Two slots of panels let a load overlap the products, which
+/// matters most. Next, wide panels share the fixed costs of a step.
+SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, const Target &target) {
+  int widest =
+      std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), kNarrowestPanel, kWidestPanel);
+  SmallVector<MapSchedule> schedules;
+  for (int panel = widest; panel >= kNarrowestPanel; panel /= 2)
+    for (int keySlots = kMostKeySlots; keySlots >= 1; --keySlots)
+      for (int panelSlots = kMostPanelSlots; panelSlots >= 2; --panelSlots)
+        schedules.push_back({panel, slice, panelSlots, keySlots, target.has(kTma)});
+  return schedules;
+}
+
+SmallVector<std::string> describe(const MapProblem &problem, const MapSchedule &schedule,
+                                  const Target &target) {
+  return {llvm::formatv("each SM takes chunks of {0} tokens in turn, and multiplies {1} by {2}",
+                        problem.chunk, problem.operand,
+                        target.instructionFor(problem.operand, problem.allowsTf32)->name),
+          llvm::formatv("4 warps take the pairs of tokens, 4 take {0} keys, and 2 take the gates",
+                        schedule.slice),
+          llvm::formatv("one load warp fills {0} slots of {1} rows by {2}", schedule.panelSlots,
+                        schedule.panel,
+                        schedule.usesTma ? "TMA, where tensors are aligned" : "cp.async")};
+}
+
+} // namespace
+
+MapSchedule MapSchedule::of(plan::MapAttr x) {
+  return {x.getPanel(), x.getSlice(), x.getPanelSlots(), x.getKeySlots(), x.getTma()};
+}
+
+plan::MapAttr MapSchedule::toAttribute(MLIRContext *context) const {
+  return plan::MapAttr::get(context, panel, slice, panelSlots, keySlots, usesTma);
+}
+
+BufferType MapSchedule::bufferOf(Value value, Type element, const MapProblem &problem) const {
+  auto matrix = [&](Axis rowAxis, int rows, Axis columnAxis, int columns) {
+    Builder b(value.getContext());
+    return BufferType::get(b.getContext(), element, b.getStringAttr(problem.axes.name(rowAxis)),
+                           rows, b.getStringAttr(problem.axes.name(columnAxis)), columns, 0);
+  };
+  switch (problem.shapeOf(value)) {
+  case MapShape::State:
+    return matrix(problem.row, panel, problem.key, paddedKeys(problem));
+  case MapShape::ByKey:
+    return matrix(kTime, problem.chunk, problem.key, paddedKeys(problem));
+  case MapShape::ByAngle: {
+    // It has whole tiles of a piece's angles.
+    Axis angles = problem.axes.of(value).features().list().front();
+    auto padded = llvm::alignTo(problem.axes.size(angles), std::max(piece() / 2, kNarrowestPanel));
+    return matrix(kTime, problem.chunk, angles, static_cast<int>(padded));
+  }
+  case MapShape::ByRow:
+    return matrix(kTime, problem.chunk, problem.row, panel);
+  default:
+    return matrix(kTime, problem.chunk, kSource, problem.chunk);
+  }
+}
+
+int MapSchedule::slotsOf(MapPeriod period, const MapProblem &problem, const MapSteps &steps) const {
+  if (period == MapPeriod::Panel)
+    return panelSlots;
+  // A second slot is worth more to the inputs that change with every head.
+  bool yieldsToHeads = period == MapPeriod::Strip && llvm::any_of(steps.inputs, [&](Value x) {
+                         return problem.periodOf(x) == MapPeriod::Head;
+                       });
+  return yieldsToHeads ? 1 : keySlots;
+}
+
+BufferType MapSchedule::stagingOf(OutputOp output, const MapProblem &problem) const {
+  BoundTensor tensor(output);
+  AxisSet has = problem.axes.of(tensor.dims);
+  // In f32, the four lanes that share a row of a fragment already fill a sector of 32 bytes.
+  if (!has.has(kTime) || !(has.has(problem.key) || has.has(problem.row)) ||
+      bytesOf(tensor.binding.getDtype()) != 2)
+    return {};
+  Builder b(output);
+  bool isByKey = has.has(problem.key);
+  return BufferType::get(b.getContext(), tensor.binding.getDtype(), b.getStringAttr(kTimeAxis),
+                         problem.chunk,
+                         b.getStringAttr(problem.axes.name(isByKey ? problem.key : problem.row)),
+                         isByKey ? piece() : panel, 0);
+}
+
+int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) const {
+  // A ring has two mbarriers for each slot.
+  constexpr int kBytesForSlot = 2 * tile::kMbarrierBytes;
+  // Four warps' partial sums of up to 64 columns, in rows that are padded by 8.
+  constexpr int kBytesForSumAcrossWarps = kWarpsInWarpgroup * (64 + 8) * kF32Bytes;
+  // Buffers are placed from the largest alignment down, which wastes nothing.
+  int bytes = kGateSlots * kBytesForSlot + steps.sumsAcrossWarps * kBytesForSumAcrossWarps;
+  for (Value input : steps.inputs) {
+    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
+    int slots = slotsOf(problem.periodOf(input), problem, steps);
+    bytes += slots * (bufferOf(input, element, problem).bytes() + kBytesForSlot);
+  }
+  for (auto [value, operand] : steps.operands) {
+    int slots = operand.isShared && problem.shapeOf(value) == MapShape::ByRow ? kHandOverSlots : 1;
+    bytes += slots * (bufferOf(value, problem.operand, problem).bytes() + kBytesForSlot);
+  }
+  int vectorBytes = problem.chunk * kF32Bytes;
+  bytes += static_cast<int>(steps.decays.size()) * kVectorsOfDecay * kGateSlots * vectorBytes;
+  for (Value vector : steps.vectors)
+    bytes += problem.roleOfVector(vector) == MapRole::Gates
+                 ? kGateSlots * vectorBytes
+                 : kHandOverSlots * (vectorBytes + kBytesForSlot);
+  DenseSet<Type> staging;
+  for (auto output : problem.func.getOps<OutputOp>())
+    if (BufferType type = stagingOf(output, problem); type && staging.insert(type).second)
+      bytes += type.bytes();
+  return bytes;
+}
+
+std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &target) {
+  Location location = findRecurrence(func)->getLoc();
+  if (!plan::precisionOf(func) || !target.multiplies(plan::precisionOf(func).getOperand()))
+    return Obstacle{location, "this map has no precision that the target multiplies"};
+  if (!target.has(kWarpRoles))
+    return Obstacle{location, "a map over chunks needs warps with roles"};
+  MapProblem problem(func);
+  MapSteps steps(problem);
+  if (steps.obstacle)
+    return *steps.obstacle;
+  int slice = chooseSlice(problem, steps);
+  if (slice == 0)
+    return Obstacle{location, "a map over chunks has too many results along its keys"};
+
+  int bytes = 0;
+  for (const MapSchedule &schedule : listSchedules(problem, slice, target)) {
+    bytes = schedule.sharedBytes(problem, steps);
+    if (bytes <= target.sharedBytes)
+      return MapChoice{schedule, spills(problem, steps, target)};
+  }
+  return Obstacle{location,
+                  llvm::formatv("a map over chunks needs {0} bytes of shared memory, and a block "
+                                "has {1}",
+                                bytes, target.sharedBytes)};
+}
+
+std::optional<Obstacle> addMapVariant(plan::StageOp stage, const Target &target) {
+  FuncOp func = stage.getFunction();
+  std::variant<MapChoice, Obstacle> choice = chooseMapSchedule(func, target);
+  if (const auto *obstacle = std::get_if<Obstacle>(&choice))
+    return *obstacle;
+  const MapSchedule &schedule = std::get<MapChoice>(choice).schedule;
+  addVariant(stage, func,
+             {.schedule = schedule.toAttribute(func.getContext()),
+              .notes = describe(MapProblem(func), schedule, target)});
+  return std::nullopt;
+}
+
+} // namespace recurc::schedule

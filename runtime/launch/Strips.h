@@ -1,0 +1,12 @@
+// How many heads a block of a map over chunks takes. See kStripCount.
+#pragma once
+
+#include "runtime/call/Call.h"
+
+namespace recurc::runtime {
+
+/// Gives the call the sizes kProcessorCount and kStripCount, and one with kPartsPrefix for each
+/// count of groups. Call it after the sequences have been cut into segments.
+void chooseStrips(Call &call, int processors);
+
+} // namespace recurc::runtime
