@@ -71,8 +71,9 @@ private:
 
   Graph &graph;
   Algebra &b;
-  llvm::DenseMap<mlir::Value, bool> activity, perChunk;
-  bool hasChunks = false;
+  llvm::DenseMap<mlir::Value, bool> activity;
+  /// The cache of `isPerChunk`. It is empty unless the graph has a chunk's state.
+  llvm::DenseMap<mlir::Value, bool> perChunk;
   llvm::DenseMap<mlir::Value, mlir::Value> perToken, once;
   llvm::DenseMap<std::tuple<mlir::Value, mlir::Value, rec::Axis>, mlir::Value> sums;
 };

@@ -6,6 +6,7 @@
 #include "lowering/plan/Stateless.h"
 
 #include "mlir/IR/IRMapping.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -87,6 +88,22 @@ std::optional<Sides> Backward::isolateMatrix() {
     return std::nullopt;
   }
   return std::get<0>(found).front();
+}
+
+void Backward::pinSums(StageId readsStage, function_ref<bool(Operation *)> moves) {
+  llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
+  for (Operation &op : *graph.func.getBody())
+    if (isa<ContractOp, ReduceOp>(op) && graph.axes.of(op.getResult(0)).has(kTime) && moves(&op) &&
+        !graph.hasStage(op.getResult(0)))
+      graph.pinToFeeder(op.getResult(0));
+}
+
+std::optional<Obstacle> Backward::checkReadyBy(StageId scanStage, Value value) {
+  if (graph.stageOf(value) <= scanStage)
+    return std::nullopt;
+  return Obstacle{value.getLoc(),
+                  "gradients are chunked only where the step mixes no entries of what it "
+                  "reads back into the state, and outputs take the final state as it is"};
 }
 
 Value Backward::gradientOf(OutputOp output) {

@@ -48,6 +48,11 @@ private:
   /// Takes the feeders out of the scan, which leaves it one matrix state. Returns that state's
   /// axes, or sets an obstacle.
   std::optional<Sides> isolateMatrix();
+  /// Of each token's sums that do not depend on the state, moves those that `moves` picks to a
+  /// parallel stage before the scans. `readsStage` is the parallel stage after the first scan.
+  void pinSums(StageId readsStage, llvm::function_ref<bool(mlir::Operation *)> moves);
+  /// The obstacle if a reverse scan needs this value, but only a later stage computes it.
+  std::optional<Obstacle> checkReadyBy(StageId scanStage, mlir::Value value);
   /// Propagates the gradients of the outputs without T back through the ops after the loop.
   /// `finals` stand for the final states in the graph. Returns the adjoint of each.
   mlir::FailureOr<llvm::SmallVector<mlir::Value>> seedFinalStates(mlir::ValueRange finals);

@@ -42,12 +42,10 @@ bool hasZeroDiagonal(Value matrix, AxisAnalysis &axes) {
 
 } // namespace
 
-void Adjoints::activateChunkState(Value state) {
-  hasChunks = activity[state] = perChunk[state] = true;
-}
+void Adjoints::activateChunkState(Value state) { activity[state] = perChunk[state] = true; }
 
 bool Adjoints::isPerChunk(Value value) {
-  if (!hasChunks || b.axes.of(value).has(kTime))
+  if (perChunk.empty() || b.axes.of(value).has(kTime))
     return false;
   if (auto found = perChunk.find(value); found != perChunk.end())
     return found->second;

@@ -26,8 +26,6 @@
 #include "lowering/chunk/ChunkForm.h"
 #include "lowering/chunk/HoistScales.h"
 
-#include "llvm/Support/SaveAndRestore.h"
-
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -98,33 +96,26 @@ private:
     adjoint = &graph.addChunkCarry(backwards);
   }
 
-  /// Moves the sums that do not depend on the state to a stage before the scans, whose warps divide
-  /// the rows. A sum along the keys alone, such as the norm of a key, stays: every stage can repeat
-  /// it. But the decay's sums move too, since the map computes its decays ahead of everything else.
+  /// The scans' warps divide the rows, so they cannot sum along them. Every stage can compute a sum
+  /// along the keys alone, such as the norm of a key, so that stays where it is. The exception is a
+  /// sum that the decay depends on, since the map computes its decays a head ahead of its sums.
   void pinSums() {
-    llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
     llvm::SetVector<Value> ofDecay;
     if (decay)
       ofDecay.insert(decay);
     for (size_t i = 0; i < ofDecay.size(); ++i)
       if (!graph.hasStage(ofDecay[i]))
         ofDecay.insert_range(ofDecay[i].getDefiningOp()->getOperands());
-    for (Operation &op : *graph.func.getBody()) {
-      if (!isa<ContractOp, ReduceOp>(op) || !axes.of(op.getResult(0)).has(kTime))
-        continue;
-      bool isAlongKeys = llvm::all_of(op.getOperands(),
-                                      [&](Value x) { return axes.of(x).features().within({key}); });
-      if ((!isAlongKeys || ofDecay.contains(op.getResult(0))) && !graph.hasStage(op.getResult(0)))
-        graph.pinToFeeder(op.getResult(0));
-    }
+    backward.pinSums(readsStage, [&](Operation *sum) {
+      auto isAlongKeys = [&](Value x) { return axes.of(x).features().within({key}); };
+      return !llvm::all_of(sum->getOperands(), isAlongKeys) || ofDecay.contains(sum->getResult(0));
+    });
   }
 
   /// Sets `obstacle` if a value that the reverse scan needs is computed only by a stage after it.
   void requireEarly(Value value) {
-    if (graph.stageOf(value) > adjoint->stage)
-      obstacle = Obstacle{value.getLoc(),
-                          "gradients are chunked only where the step mixes no entries of what it "
-                          "reads back into the state, and outputs take the final state as it is"};
+    if (std::optional<Obstacle> late = backward.checkReadyBy(adjoint->stage, value))
+      obstacle = late;
   }
 
   /// An angle is usually a running sum, whose gradient adds up the twists of all later tokens.

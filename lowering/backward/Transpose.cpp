@@ -67,7 +67,8 @@ public:
     SmallVector<Value> outputs = writeStep();
     if (obstacle)
       return failure();
-    pinSums();
+    // Each feature axis is divided among the warps of some scan, which cannot sum along it.
+    backward.pinSums(readsStage, [](Operation *) { return true; });
     FailureOr<SmallVector<Value>> seed = backward.seedFinalStates(state->final);
     if (failed(seed))
       return failure();
@@ -134,23 +135,10 @@ private:
     graph.tail = graph.addParallelStage("the remaining gradients");
   }
 
-  /// Moves the sums that do not depend on the state, such as the norm of a key, to a stage before
-  /// the scans. Each feature axis is divided among the warps of some scan, which cannot sum along
-  /// it.
-  void pinSums() {
-    llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
-    for (Operation &op : *graph.func.getBody())
-      if (isa<ContractOp, ReduceOp>(op) && axes.of(op.getResult(0)).has(kTime) &&
-          !graph.hasStage(op.getResult(0)))
-        graph.pinToFeeder(op.getResult(0));
-  }
-
   /// Sets `obstacle` if a value that scan 2 needs is computed only by a stage after it.
   void requireEarly(Value value) {
-    if (graph.stageOf(value) > adjoint->stage)
-      obstacle = Obstacle{value.getLoc(),
-                          "gradients are chunked only where the step mixes no entries of what it "
-                          "reads back into the state, and outputs take the final state as it is"};
+    if (std::optional<Obstacle> late = backward.checkReadyBy(adjoint->stage, value))
+      obstacle = late;
   }
 
   /// sum + x·y, with both ops in one scan.
