@@ -180,8 +180,8 @@ struct Plan {
   /// A plan may hold two alternative pipelines. The stages before this index take whole sequences,
   /// and those from it on take segments. A launch runs one pipeline or the other.
   int firstSplitStep = INT32_MAX;
-  /// With fewer segments than this, whole sequences are faster. A launch may ask for more, if its
-  /// step has several states.
+  /// By default, a launch cuts sequences into segments only if it can use at least this many. With
+  /// fewer, whole sequences are faster.
   int leastSegments = 1;
   std::vector<Temporary> temporaries;
   /// The stage that ends every GPU call with index tensors. It writes zeros to the outputs of

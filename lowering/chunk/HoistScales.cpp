@@ -153,7 +153,8 @@ void hoistScales(rec::FuncOp func) {
   }
 }
 
-/// In a map, products take their left operands from registers, so only pairs have scales to lose.
+/// In a map, a product with a state takes its tokens from registers, where a scale costs little. A
+/// pair reads both operands from shared memory, so only pairs have their scales moved out.
 void hoistFromPairs(rec::FuncOp func) {
   Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
   rec::AxisAnalysis axes(func);

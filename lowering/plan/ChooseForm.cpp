@@ -19,7 +19,8 @@ plan::FormOp findViable(ArrayRef<plan::FormOp> forms) {
   for (plan::FormOp form : forms) {
     if (form.getObstacle())
       continue;
-    // Spills cost a small factor, and a worse kind of form a large one.
+    // A form that spills yields only to its own kind. It still beats a serial form, which is tens
+    // of times slower.
     if (!best || (best.getSpills() && form.getKind() == best.getKind()))
       best = form;
   }

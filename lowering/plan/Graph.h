@@ -154,8 +154,8 @@ public:
   /// The tokens that a block of a parallel stage takes. Shorter spans give more blocks, but a
   /// longer loop over the spans, and more states to store at their edges.
   int span = 256;
-  /// Whether chunked stages rotate their keys for themselves. One whose warps divide the keys
-  /// cannot.
+  /// Whether chunked stages rotate their keys themselves, instead of reading them rotated from a
+  /// buffer. It is false if some stage's warps divide the key axis, as in two of the four scans.
   bool turnsKeysInChunks = true;
   /// The chunked stage of a forward pass. Those of a backward pass are marked by `Work::rows`.
   std::optional<StageId> matrixStage;

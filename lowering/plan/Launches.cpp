@@ -58,8 +58,9 @@ Argument toArgument(Attribute attribute) {
           .swizzleBytes = map.getSwizzleBytes()};
 }
 
-/// A map over chunks fills the GPU without segments, and where segments would be of use, the two
-/// scans before it run side by side. In segments, they become five passes, one after another.
+/// A backward pass with a map gains less from segments than others do. The map fills the GPU
+/// without them. With few heads, the two scans before it run side by side, and so take the time of
+/// one. Segments replace that by five passes in a row: three summaries, and then both scans.
 constexpr int kLeastSegmentsBesideMap = 6;
 
 class Exporter {

@@ -35,9 +35,10 @@ int chooseSlice(const MapProblem &problem, const MapSteps &steps) {
   return widest / kNarrowSlice * kNarrowSlice;
 }
 
-/// Whether the warpgroups will run out of registers. They need those of the single warps, and
-/// products that read both operands from shared memory. Even then, each matrix that the sweep
-/// accumulates takes 32 of a thread's.
+/// Whether the two warpgroups will run out of registers. They have enough only if they can take
+/// some from the three single warps, and if their products are `wgmma`, which reads both operands
+/// from shared memory. Even then there is room for only a few matrices between tokens: each one
+/// that the sweep accumulates takes 32 registers of every thread.
 bool spills(const MapProblem &problem, const MapSteps &steps, const Target &target) {
   if (!target.has(kRegisterTrading) ||
       target.instructionFor(problem.operand, problem.allowsTf32)->atom != tile::Atom::Warpgroup)

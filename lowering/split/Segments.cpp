@@ -235,7 +235,7 @@ private:
     Value term = bindings.contains(added) ? addInput(*own, port(added, part.axes, true)) : Value();
     bool isTransposed = isReverse && !part.mixed.empty();
     Port matrix = port(isTransposed ? names.transposed : names.transition, features, true);
-    // That buffer has the two axes the other way round, and is read as if it did not.
+    // That buffer stores M with its two axes swapped. Read under M's own axis names, it gives Mᵀ.
     if (isTransposed)
       matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[1],
                                         matrix.binding.getAlignment(), false);
