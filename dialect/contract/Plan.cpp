@@ -15,13 +15,15 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, f
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
-                                                written, waitsToWrite, savedBytes)
+                                                written, waitsToWrite, savedBytes, sharingHeads,
+                                                sharedGroups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
-// Bundles of version 1 lack `leastSegments` and `indexCheck`.
+// Bundles of version 1 lack `leastSegments`, `workList` and `indexCheck`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
-                                                leastSegments, temporaries, indexCheck, remarks)
+                                                leastSegments, temporaries, workList, indexCheck,
+                                                remarks)
 
 namespace {
 
@@ -31,8 +33,9 @@ auto variantsOf(AnyPlan &plan) {
   for (auto &step : plan.steps)
     for (auto &variant : step.variants)
       all.push_back(&variant);
-  for (auto &variant : plan.indexCheck.variants)
-    all.push_back(&variant);
+  for (auto *step : {&plan.workList, &plan.indexCheck})
+    for (auto &variant : step->variants)
+      all.push_back(&variant);
   return all;
 }
 
@@ -51,7 +54,8 @@ bool isSound(const Plan &plan) {
     sound &= isSmall(variant->blocksPerProcessor) && isSmall(kernel.gridDivisor) &&
              isSmall(kernel.threads) && (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
              (kernel.savedBytes == 0 || isSmall(kernel.savedBytes)) && kernel.gridMultiplier >= 0 &&
-             kernel.slabTokens >= 0 && std::ranges::all_of(kernel.grid, isCount);
+             isSmall(kernel.sharingHeads) && kernel.slabTokens >= 0 &&
+             std::ranges::all_of(kernel.grid, isCount);
     // A TMA descriptor has at most 5 axes.
     for (const Argument &argument : kernel.arguments)
       sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;

@@ -55,6 +55,12 @@ inline constexpr const char *kSlab = "#slab";
 inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#blocks",
                             *kSlabCount = "#slabs", *kSaved = "#saved";
 
+/// The *work list* of packed sequences: their numbers as i32, longest first. Plan::workList writes
+/// it. Blocks start in the order of their numbers, so a kernel whose blocks take the sequences in
+/// this order does not end on a long one that started late. The pointer may be null, and blocks
+/// then take the sequences as they lie.
+inline constexpr const char *kWorkList = "#work list";
+
 /// The count of SMs. A kernel with this grid keeps its blocks, which loop over the work items.
 inline constexpr const char *kProcessorCount = "#processors";
 
@@ -106,6 +112,8 @@ struct Temporary {
   /// The length of each axis. That of a feature axis is a constant Count.
   std::vector<Count> shape;
   int firstStep = 0, lastStep = 0;
+  /// Whether a forward pass can save it for the backward pass, which has one of the same name.
+  bool isResidual = false;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function
@@ -143,6 +151,10 @@ struct Kernel {
   /// launch one full wave of slabs at a time, so that no SM idles in a partial last wave. This is
   /// the size of the states that one block keeps in kSaved between its slabs.
   int64_t savedBytes = 0;
+  /// A block takes `sharingHeads` adjacent heads, which share one copy of the grouped tensors whose
+  /// counts of groups are named here. The kernel can run only where that divides each group's size.
+  int sharingHeads = 1;
+  std::vector<std::string> sharedGroups;
 };
 
 /// One of the alternative kernels of a stage, such as for blocks of 64 rows or of 128.
@@ -164,10 +176,12 @@ struct Step {
   /// What it computes, for `explain`.
   std::string purpose;
   std::vector<Variant> variants;
+  /// In a backward pass: whether it is needed only to compute residuals again.
+  bool recomputes = false;
 };
 
 struct Plan {
-  /// The variants of every stage, and then that of the index check.
+  /// The variants of every stage, and then those of the work list and the index check.
   [[nodiscard]] std::vector<const Variant *> variants() const;
   [[nodiscard]] std::vector<Variant *> variants();
 
@@ -184,6 +198,9 @@ struct Plan {
   /// fewer, whole sequences are faster.
   int leastSegments = 1;
   std::vector<Temporary> temporaries;
+  /// The stage that writes kWorkList. A launch may run it first, or leave it out. It has no variant
+  /// unless some kernel takes that list.
+  Step workList;
   /// The stage that ends every GPU call with index tensors. It writes zeros to the outputs of
   /// padding and of tokens outside every sequence. For a bad index, it sets one of kErrorFlags and
   /// writes NaN instead. It has no variant on the CPU, where the runtime checks the indices itself,

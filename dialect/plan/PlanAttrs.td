@@ -21,6 +21,7 @@ def Plan_Dialect : Dialect {
     | `plan.remarks` | the module | `plan-choose-form` | Why a slower path was taken. |
     | `plan.indices` | a function | `rec-specialize` | The types of the call's integer tensors. |
     | `plan.decode` | a function | `rec-specialize` | Each sequence has only a few tokens. |
+    | `plan.listed` | a function | `plan-list-work` | Its blocks take their sequences in the order of the work list. |
     | `plan.narrow` | a function | the pass that makes it | Its results need only the accuracy of 16 bits, whatever the types of its outputs. |
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
@@ -50,7 +51,7 @@ def Plan_SplitRequest : Plan_Enum<"SplitRequest", "whether sequences are cut int
     I32EnumAttrCase<"Always", 2, "always">]>;
 def Plan_ProgramKind : Plan_Enum<"ProgramKind", "when a program runs", [
     I32EnumAttrCase<"Whole", 0, "whole">, I32EnumAttrCase<"Segments", 1, "segments">,
-    I32EnumAttrCase<"IndexCheck", 2, "index_check">]>;
+    I32EnumAttrCase<"IndexCheck", 2, "index_check">, I32EnumAttrCase<"WorkList", 3, "work_list">]>;
 def Plan_Supply : Plan_Enum<"Supply", "how a prepared chunk reaches the scan", [
     I32EnumAttrCase<"Ring", 0, "ring">, I32EnumAttrCase<"Copied", 1, "copied">,
     I32EnumAttrCase<"Direct", 2, "direct">]>;
@@ -151,18 +152,23 @@ def Plan_ChunkedAttr : Plan_Attr<"Chunked", "chunked", "The schedule of a chunke
   let description = [{
     | Field | Meaning |
     |---|---|
-    | `rows` | The rows of the state that one block carries, 16 in each scan warp. |
+    | `rows` | The rows of a head's state that one block carries, 16 in each scan warp. |
+    | `heads` | The heads that one block takes. They share its copies of grouped keys and queries. |
     | `supply` | Prepared chunks come from other warps through a `ring`, or from an earlier kernel. They are then `copied` to shared memory, or read `direct` from device memory as f32. |
     | `prepares` | This is that earlier kernel. |
     | `slots` | The chunks that the ring has room for. |
     | `prepareWarps` | The warps that prepare chunks. |
     | `borrowedRegisters` | What each scan thread takes from the registers of the other roles. |
     | `tma` | Aligned inputs are loaded by TMA. |
+    | `storeWarp` | One more warp sends the aligned outputs from their slot by TMA. |
+    | `stacked` | Two readers of a state lie one above the other in a slot, and one product takes both. |
     | `staggered` | The runtime may cut each block's sequence into slabs, to fill its last wave. |
   }];
-  let parameters = (ins "int":$rows, Plan_EnumParameter<"Supply", "Ring">:$supply,
+  let parameters = (ins "int":$rows, Plan_Int<"1">:$heads,
+                        Plan_EnumParameter<"Supply", "Ring">:$supply,
                         Plan_Flag:$prepares, Plan_Int<"1">:$slots, Plan_Int<"1">:$prepareWarps,
-                        Plan_Int<"0">:$borrowedRegisters, Plan_Flag:$tma, Plan_Flag:$staggered);
+                        Plan_Int<"0">:$borrowedRegisters, Plan_Flag:$tma, Plan_Flag:$storeWarp,
+                        Plan_Flag:$stacked, Plan_Flag:$staggered);
   let genVerifyDecl = 1;
 }
 

@@ -20,8 +20,8 @@ def Plan_ProgramOp : Plan_RegionOp<"program", "Stages that run in order",
                                    [HasParent<"::mlir::ModuleOp">]> {
   let description = [{
     A launch runs either the program for `whole` sequences or the one for `segments`. On a GPU, a call
-    with integer tensors then runs the `index_check`. A stage may read only the buffers that an
-    earlier one has written.
+    with integer tensors then runs the `index_check`, and one with packed sequences may first run the
+    `work_list`. A stage may read only the buffers that an earlier one has written.
 
     ```mlir
     plan.program whole is chunked {
@@ -158,7 +158,9 @@ def Plan_KernelOp : Plan_Op<"kernel", "How to launch a function of the module",
       DefaultValuedOptionalAttr<I64Attr, "0">:$scratchBytes,
       DefaultValuedOptionalAttr<I32Attr, "0">:$slabTokens,
       DefaultValuedOptionalAttr<I64Attr, "0">:$savedBytes, OptionalAttr<StrArrayAttr>:$written,
-      UnitAttr:$isTotal, UnitAttr:$waitsAtStart, UnitAttr:$waitsToWrite);
+      UnitAttr:$isTotal, UnitAttr:$waitsAtStart, UnitAttr:$waitsToWrite,
+      DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$sharingHeads,
+      OptionalAttr<StrArrayAttr>:$sharedGroups);
   let assemblyFormat = "$function `grid` custom<Counts>($grid) $arguments attr-dict";
   let hasVerifier = 1;
   let extraClassDeclaration = [{

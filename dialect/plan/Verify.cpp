@@ -104,17 +104,19 @@ LogicalResult verifyOrder(Block *body) {
 LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribute value) {
   if (name == kIndicesAttribute)
     return success(isa<DictionaryAttr>(value) && holdsIndexTypes(cast<DictionaryAttr>(value)));
-  if (name == kDecodeAttribute || name == kNarrowAttribute || name == kSegmentsAttribute)
+  if (name == kDecodeAttribute || name == kNarrowAttribute || name == kSegmentsAttribute ||
+      name == kListedAttribute)
     return success(isa<UnitAttr>(value));
   return success((name == kWorkAttribute && isa<WorkAttr>(value)) ||
                  (name == kPrecisionAttribute && isa<PrecisionAttr>(value)) ||
                  (name == kChunkingAttribute && isa<ChunkingAttr>(value)));
 }
 
-/// Outside the index check, a total has one output. Each part has entries along B and the heads
-/// to add up.
+/// Outside the index check and the work list, a total has one output. Each part has entries along B
+/// and the heads to add up.
 LogicalResult verifyTotal(rec::FuncOp func) {
-  if (func->getParentOfType<ProgramOp>().getKind() == ProgramKind::IndexCheck)
+  ProgramKind kind = func->getParentOfType<ProgramOp>().getKind();
+  if (kind == ProgramKind::IndexCheck || kind == ProgramKind::WorkList)
     return success();
   auto outputs = func.getOps<rec::OutputOp>();
   if (!llvm::hasSingleElement(outputs))
@@ -261,19 +263,26 @@ LogicalResult ChunkingAttr::verify(Emit error, int tokens, StringAttr) {
   return success();
 }
 
-LogicalResult ChunkedAttr::verify(Emit error, int rows, Supply supply, bool prepares, int slots,
-                                  int prepareWarps, int borrowedRegisters, bool tma,
-                                  bool staggered) {
+LogicalResult ChunkedAttr::verify(Emit error, int rows, int heads, Supply supply, bool prepares,
+                                  int slots, int prepareWarps, int borrowedRegisters, bool tma,
+                                  bool storeWarp, bool stacked, bool staggered) {
   constexpr int kMostSlots = 16, kMostPrepareWarps = 15, kMostBorrowed = 128;
   if (!isPowerOfTwoIn(rows, 16, 256))
     return error() << "a block's rows are a power of two, from 16 to 256";
   if (slots < 1 || slots > kMostSlots || prepareWarps < 1 || prepareWarps > kMostPrepareWarps)
     return error() << "a ring has 1 to " << kMostSlots << " slots, and 1 to " << kMostPrepareWarps
                    << " prepare warps";
+  if (heads < 1 || heads * rows > 256 || prepareWarps % heads != 0 ||
+      (heads > 1 && supply != Supply::Ring))
+    return error() << "a block's heads need a ring, as many prepare warps each, and at most 256 "
+                      "rows in all";
+  if (storeWarp && !tma)
+    return error() << "a store warp needs TMA";
   if (borrowedRegisters < 0 || borrowedRegisters > kMostBorrowed || borrowedRegisters % 8 != 0)
     return error() << "registers are borrowed in multiples of 8, up to " << kMostBorrowed;
-  if (supply == Supply::Ring ? prepares : slots != 1 || tma || staggered)
-    return error() << "slots, TMA and staggering need a ring, whose kernel prepares its own chunks";
+  if (supply == Supply::Ring ? prepares : slots != 1 || tma || stacked || staggered)
+    return error() << "slots, TMA, stacking and staggering need a ring, whose kernel prepares its "
+                      "own chunks";
   return success();
 }
 

@@ -39,6 +39,20 @@ def Tile_ScalarOp : Tile_Op<"scalar", "The element of a tile without axes", [Pur
   let assemblyFormat = "$tile attr-dict `:` type($tile)";
 }
 
+def Tile_AnyNotFiniteOp : Tile_Op<"any_not_finite", "Whether a warp holds an infinity or a NaN"> {
+  let description = [{
+    All of a warp's lanes get the same answer, for the elements that the warp holds. It multiplies
+    them with one another to test several at once, so elements beyond 1e10 may also make it true.
+
+    ```mlir
+    %careful = tile.any_not_finite %values, %alarm : !TV, !scalar
+    ```
+  }];
+  let arguments = (ins Variadic<Tile_LaidOut>:$tiles);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$tiles attr-dict `:` type($tiles)";
+}
+
 def Tile_IndexOp : Tile_Op<"index", "Each element's coordinate along an axis", [Pure]> {
   let description = [{
     Along the axis of i, `result[i, j] = i`, in i32. Along an axis that the tile lacks, it is zero.

@@ -152,12 +152,22 @@ def Tile_BufferType : TypeDef<Tile_Dialect, "Buffer"> {
     A matrix is cut into panels whose rows take 32, 64 or 128 bytes, with the 16-byte pieces of each
     row swizzled as TMA and `wgmma` expect. With a `pitch`, rows simply start that many elements
     apart. A vector has one row, and an axis that it lacks is `""`.
+
+    A `tile.view` may be some rows of a taller matrix. `of` then gives that matrix's rows, from
+    which the distance between panels follows.
   }];
   let parameters = (ins "::mlir::Type":$elementType, "::mlir::StringAttr":$rowAxis, "int":$rows,
                         "::mlir::StringAttr":$columnAxis, "int":$columns,
-                        DefaultValuedParameter<"int", "0">:$pitch);
+                        DefaultValuedParameter<"int", "0">:$pitch,
+                        DefaultValuedParameter<"int", "0">:$panelRows);
+  let builders = [TypeBuilder<(ins "::mlir::Type":$elementType, "::mlir::StringAttr":$rowAxis,
+                                   "int":$rows, "::mlir::StringAttr":$columnAxis, "int":$columns,
+                                   "int":$pitch), [{
+    return $_get($_ctxt, elementType, rowAxis, rows, columnAxis, columns, pitch, /*panelRows=*/0);
+  }]>];
   let assemblyFormat = [{
-    `<` $elementType `,` $rowAxis $rows `,` $columnAxis $columns (`pitch` $pitch^)? `>`
+    `<` $elementType `,` $rowAxis $rows (`of` $panelRows^)? `,` $columnAxis $columns
+    (`pitch` $pitch^)? `>`
   }];
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
@@ -166,7 +176,12 @@ def Tile_BufferType : TypeDef<Tile_Dialect, "Buffer"> {
     int bytes() const { return getRows() * std::max(getPitch(), getColumns()) * elementBytes(); }
     int panelRowBytes() const { return std::gcd(128, getColumns() * elementBytes()); }
     int panelColumns() const { return panelRowBytes() / elementBytes(); }
-    int panelBytes() const { return getRows() * panelRowBytes(); }
+    int panelBytes() const { return std::max(getRows(), getPanelRows()) * panelRowBytes(); }
+    /// From its first byte to its last, with the other rows that lie between its panels.
+    int reachBytes() const {
+      int gap = panelBytes() - getRows() * panelRowBytes();
+      return bytes() + (getColumns() / panelColumns() - 1) * gap;
+    }
     /// The columns that TMA copies at once: a panel of a matrix, or the whole of a vector.
     int boxColumns() const { return isSwizzled() ? panelColumns() : getColumns(); }
     /// The swizzle repeats every eight rows.

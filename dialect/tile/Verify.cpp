@@ -195,7 +195,7 @@ LogicalResult RingAttr::verify(ErrorEmitter error, StringRef, int offset, unsign
 }
 
 LogicalResult BufferType::verify(ErrorEmitter error, Type element, StringAttr, int rows, StringAttr,
-                                 int columns, int pitch) {
+                                 int columns, int pitch, int panelRows) {
   if (!element.isF32() && !element.isBF16() && !element.isF16())
     return error() << "a buffer holds f32, bf16 or f16";
   if (rows < 1 || columns < 1 ||
@@ -203,6 +203,9 @@ LogicalResult BufferType::verify(ErrorEmitter error, Type element, StringAttr, i
     return error() << "a buffer is one row, has a pitch, or is whole blocks of 16 by 16";
   if (pitch < 0 || int64_t{rows} * std::max(columns, pitch) > kMostBufferElements)
     return error() << "a buffer is too large, or has a negative pitch";
+  if (panelRows != 0 && (rows == 1 || pitch != 0 || panelRows <= rows || panelRows % 16 != 0 ||
+                         int64_t{panelRows} * columns > kMostBufferElements))
+    return error() << "a buffer can be some rows only of a taller, swizzled matrix";
   return success();
 }
 
@@ -221,6 +224,13 @@ LogicalResult SplatOp::verify() {
 LogicalResult ScalarOp::verify() {
   if (!shapeOf(getTile().getType()).empty())
     return emitOpError("needs a tile without axes; reduce it first");
+  return success();
+}
+
+LogicalResult AnyNotFiniteOp::verify() {
+  if (getTiles().empty() ||
+      !llvm::all_of(getTiles().getTypes(), [](Type x) { return isa<FloatType>(elementOf(x)); }))
+    return emitOpError("needs one or more tiles of floats");
   return success();
 }
 
@@ -388,6 +398,8 @@ LogicalResult InvertOp::verify() {
 //===--- Shared memory ---===//
 
 LogicalResult AllocOp::verify() {
+  if (getType().getPanelRows() != 0)
+    return emitOpError("makes a whole matrix; take some of its rows with tile.view");
   if (!getRing() && (getSlots() != 1 || getSlotBytes()))
     return emitOpError("has slots, so it needs the name of a ring");
   if (getSlots() > kMostSlots)
@@ -434,7 +446,7 @@ LogicalResult ViewOp::verify() {
   if (base.isSwizzled() || getBase().getDefiningOp<ViewOp>())
     return emitOpError("cannot take a part of a swizzled buffer, or of another view");
   int64_t start = getConstantIntValue(getOffset()).value_or(0);
-  if (start < 0 || start + getType().bytes() > base.bytes())
+  if (start < 0 || start + getType().reachBytes() > base.bytes())
     return emitOpError("reaches outside its base, which has ") << base.bytes() << " bytes";
   if (getType().isSwizzled() && start % getType().alignment() != 0)
     return emitOpError("must be aligned to ") << getType().alignment() << " bytes";

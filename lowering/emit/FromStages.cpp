@@ -30,7 +30,10 @@ LogicalResult emitKernel(FuncOp func) {
     return emit::emitStreaming(variant, streaming, *target);
   if (!isa<TotalOp>(findRecurrence(func)))
     return variant.emitOpError("needs a schedule");
-  if (variant->getParentOfType<plan::ProgramOp>().getKind() == plan::ProgramKind::IndexCheck)
+  plan::ProgramKind kind = variant->getParentOfType<plan::ProgramOp>().getKind();
+  if (kind == plan::ProgramKind::WorkList)
+    return emit::emitWorkList(variant, *target);
+  if (kind == plan::ProgramKind::IndexCheck)
     return emit::emitIndexCheck(variant, *target);
   return emit::emitTotal(variant, *target);
 }

@@ -167,7 +167,9 @@ LogicalResult KernelBuilder::finish() {
   // two scans that save states for a map. Neither needs the other, so where one leaves SMs idle,
   // they run side by side.
   bool savesForMap = frame.work.span == kMapTokens && !frame.work.parallel;
-  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap;
+  // So may the summaries of segments, whose blocks are one wave of equal lengths.
+  bool isChunked =
+      !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap && !frame.isSegmented();
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (mayStartEarly && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());

@@ -15,6 +15,7 @@ mlir::LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribu
 mlir::LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,
                                   const Target &target);
 mlir::LogicalResult emitTotal(plan::VariantOp variant, const Target &target);
+mlir::LogicalResult emitWorkList(plan::VariantOp variant, const Target &target);
 mlir::LogicalResult emitIndexCheck(plan::VariantOp variant, const Target &target);
 
 } // namespace recurc::emit

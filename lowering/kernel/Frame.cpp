@@ -152,7 +152,20 @@ Count Frame::workItems() const {
   return work.parallel ? Count{kSpanCount, work.span} : Count{nameOfSize(kSequenceCount)};
 }
 
+Value Frame::listedSequence(Value place) {
+  Value list = argument({Argument::Kind::Pointer, kWorkList});
+  Value isNull = b.equal(b.make<LLVM::PtrToIntOp>(b.getI64Type(), list), 0);
+  Type i32 = b.getI32Type();
+  return b.choose(
+      isNull, i32, [&] { return Code::Values{place}; },
+      [&] {
+        return Code::Values{b.make<LLVM::LoadOp>(i32, b.element(list, i32, b.widen(place)))};
+      })[0];
+}
+
 Sequence Frame::workItem(Value index) {
+  if (func->hasAttr(plan::kListedAttribute))
+    index = listedSequence(index);
   Sequence found = work.parallel ? sequenceOfSpan(index, work.span) : sequence(index);
   if (work.span != 0)
     found.span = firstSpan(found.index, work.span);

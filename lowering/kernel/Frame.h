@@ -114,6 +114,8 @@ private:
   [[nodiscard]] std::string storedAxis(const BoundTensor &tensor, rec::Axis axis) const;
   /// The row of the integer tensors for a sequence or a segment.
   mlir::Value rowOf(mlir::Value index);
+  /// The number of the sequence at this place of kWorkList.
+  mlir::Value listedSequence(mlir::Value place);
   mlir::Value segmentLength(mlir::Value wholeLength);
   /// The tokens of a sequence or segment. The index may be their count.
   Sequence tokensOf(mlir::Value index);

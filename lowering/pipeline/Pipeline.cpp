@@ -43,11 +43,13 @@ void addStagePasses(OpPassManager &passes) {
 /// From those stages to one form, whose stages each have their variants.
 void addSchedulePasses(OpPassManager &passes) {
   passes.addPass(createPlanChooseChunk());
+  passes.addPass(createChunkFoldScales());
   passes.addPass(createChunkScaleF16());
   passes.addPass(createChunkSplitDecays());
   passes.addPass(createPlanChooseSchedule());
   passes.addPass(createPlanChooseForm());
   passes.addPass(createPlanSeparatePreparation());
+  passes.addPass(createPlanListWork());
   passes.addPass(createPlanFindResiduals());
 }
 

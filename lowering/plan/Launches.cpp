@@ -58,10 +58,12 @@ Argument toArgument(Attribute attribute) {
           .swizzleBytes = map.getSwizzleBytes()};
 }
 
-/// A backward pass with a map gains less from segments than others do. The map fills the GPU
-/// without them. With few heads, the two scans before it run side by side, and so take the time of
-/// one. Segments replace that by five passes in a row: three summaries, and then both scans.
-constexpr int kLeastSegmentsBesideMap = 6;
+/// Two kinds of plan gain less from segments than others do:
+/// - In a forward pass whose state mixes its entries, finding M takes a whole pass of its own.
+/// - A backward pass's map fills the GPU without segments. With few heads, the two scans before it
+///   run side by side, and so take the time of one. Segments replace that by five passes in a row:
+///   three summaries, and then both scans.
+constexpr int kLeastCostlySegments = 6;
 
 class Exporter {
 public:
@@ -76,7 +78,13 @@ public:
       if (program.getKind() == plan::ProgramKind::Segments)
         result.firstSplitStep = static_cast<int>(result.steps.size());
       for (auto stage : program.getOps<plan::StageOp>())
-        exportStage(stage, program.getKind() == plan::ProgramKind::IndexCheck);
+        exportStage(stage, program.getKind());
+      // Those passes are N, M and the step itself.
+      auto isChunked = [](plan::StageOp stage) { return stage.getChunked(); };
+      if (program.getKind() == plan::ProgramKind::Segments &&
+          !plan::optionsOf(module).getBackward() &&
+          llvm::count_if(program.getOps<plan::StageOp>(), isChunked) >= 3)
+        result.leastSegments = kLeastCostlySegments;
       for (auto buffer : program.getOps<plan::BufferOp>())
         exportBuffer(buffer);
     }
@@ -84,19 +92,21 @@ public:
   }
 
 private:
-  void exportStage(plan::StageOp stage, bool isIndexCheck) {
+  void exportStage(plan::StageOp stage, plan::ProgramKind kind) {
     Step step{stage.getPurpose().str()};
     for (auto variant : stage.getOps<plan::VariantOp>())
       for (auto kernel : variant.getOps<plan::KernelOp>())
         step.variants.push_back(exportVariant(variant, kernel));
     if (step.variants.empty())
       return;
-    if (isIndexCheck) {
+    if (kind == plan::ProgramKind::IndexCheck) {
       result.indexCheck = step;
-      return;
+    } else if (kind == plan::ProgramKind::WorkList) {
+      result.workList = step;
+    } else {
+      steps[stage] = static_cast<int>(result.steps.size());
+      result.steps.push_back(step);
     }
-    steps[stage] = static_cast<int>(result.steps.size());
-    result.steps.push_back(step);
   }
 
   Variant exportVariant(plan::VariantOp op, plan::KernelOp launch) {
@@ -111,7 +121,7 @@ private:
       variant.blocksPerProcessor = std::clamp(target->blocksThatFit(variant.kernel.sharedBytes), 1,
                                               variant.blocksPerProcessor);
     if (isa_and_present<plan::MapAttr>(op.getScheduleAttr()))
-      result.leastSegments = kLeastSegmentsBesideMap;
+      result.leastSegments = kLeastCostlySegments;
     if (launch.getChunk() != 0)
       result.chunk = static_cast<int>(launch.getChunk());
     return variant;
@@ -128,7 +138,9 @@ private:
                   .waitsAtStart = op.getWaitsAtStart(),
                   .written = stringsOf(op.getWrittenAttr()),
                   .waitsToWrite = op.getWaitsToWrite(),
-                  .savedBytes = static_cast<int64_t>(op.getSavedBytes())};
+                  .savedBytes = static_cast<int64_t>(op.getSavedBytes()),
+                  .sharingHeads = static_cast<int>(op.getSharingHeads()),
+                  .sharedGroups = stringsOf(op.getSharedGroupsAttr())};
     for (Attribute argument : op.getArguments())
       kernel.arguments.push_back(toArgument(argument));
     auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
@@ -178,14 +190,15 @@ void replaceByKernel(plan::VariantOp variant, const Kernel &kernel) {
   // The plan reports the chunks of its scans, which the caller may have asked for.
   plan::ChunkingAttr chunking = plan::isChunkMap(func) ? nullptr : plan::chunkingOf(func);
   int64_t scratchBytes = isForCpu(func) ? kernel.sharedBytes : 0;
-  ArrayAttr written;
-  if (!kernel.written.empty())
-    written = b.getStrArrayAttr(llvm::to_vector_of<StringRef>(kernel.written));
+  auto unlessEmpty = [&](ArrayRef<std::string> names) {
+    return names.empty() ? nullptr : b.getStrArrayAttr(llvm::to_vector_of<StringRef>(names));
+  };
   plan::KernelOp::create(
       b, func.getLoc(), kernel.name, countsAttribute(kernel.grid, b.getContext()),
       b.getArrayAttr(arguments), kernel.gridMultiplier, kernel.gridDivisor,
       chunking ? chunking.getTokens() : 0, scratchBytes, kernel.slabTokens, kernel.savedBytes,
-      written, kernel.isTotal, kernel.waitsAtStart, kernel.waitsToWrite);
+      unlessEmpty(kernel.written), kernel.isTotal, kernel.waitsAtStart, kernel.waitsToWrite,
+      kernel.sharingHeads, unlessEmpty(kernel.sharedGroups));
   func.erase();
 }
 

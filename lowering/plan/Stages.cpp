@@ -82,7 +82,8 @@ LogicalResult createStages(plan::FormOp form, ArrayRef<StageFunction> functions)
 SmallVector<plan::StageOp> numberedStages(ModuleOp module) {
   SmallVector<plan::StageOp> stages;
   for (auto program : module.getOps<plan::ProgramOp>())
-    if (program.getKind() != plan::ProgramKind::IndexCheck)
+    if (program.getKind() == plan::ProgramKind::Whole ||
+        program.getKind() == plan::ProgramKind::Segments)
       llvm::append_range(stages, program.getOps<plan::StageOp>());
   return stages;
 }

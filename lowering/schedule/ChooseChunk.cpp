@@ -12,16 +12,32 @@ namespace recurc {
 
 namespace {
 
-/// The shortest chunk is one block of a tensor core's instruction.
-constexpr int kShortChunk = 16, kLongChunk = 32;
+using schedule::kLongChunk;
+using schedule::kShortChunk;
+
 /// With more keys, a state's two parts leave no registers for the tiles of a long chunk.
 constexpr int kMostKeysForLongTwoParts = 64;
+
+/// Whether a loop that is not light can still prepare long chunks as fast as it scans them. That
+/// takes one pair, without a decay for each key, and six or more prepare warps. Those leave the
+/// scan enough registers if it is one warpgroup with nothing to invert, or if it has no outputs.
+bool preparesLongChunks(const schedule::ChunkProblem &problem, const Target &target) {
+  if (!problem.instructionOn(target).isAsynchronous || problem.hasTwoParts || problem.pairs > 1 ||
+      problem.decaysKeys || problem.decaysRows)
+    return false;
+  if (problem.hasInverse)
+    return problem.operand.isBF16() && !problem.hasWideWork && !problem.hasTokenOutputs() &&
+           !problem.work.rows && !getenv("RC_SHORT");
+  return problem.rows <= kWarpsInWarpgroup * kRowsPerWarp;
+}
 
 /// A longer chunk shares the scan's fixed costs among more tokens. But an inverse, and the pairs of
 /// a decay for each key, grow faster than that saves.
 int chooseTokens(const schedule::ChunkProblem &problem, const Target &target) {
-  if (problem.operand.isF32() || !problem.isLight() || problem.hasManyKeys())
+  if (problem.operand.isF32() || problem.hasManyKeys())
     return kShortChunk;
+  if (!problem.isLight())
+    return preparesLongChunks(problem, target) ? kLongChunk : kShortChunk;
   if (!problem.hasTwoParts)
     return kLongChunk;
   // An asynchronous product reads its right operand from shared memory, and needs no registers for

@@ -10,6 +10,12 @@ using recurc::tile::BufferType;
 
 namespace recurc::schedule {
 
+BufferType wordsType(MLIRContext *context, int bytes) {
+  Builder b(context);
+  return BufferType::get(context, b.getF32Type(), b.getStringAttr(""), 1, b.getStringAttr("word"),
+                         bytes / kF32Bytes, 0);
+}
+
 class ChunkBuffers::Finder {
 public:
   Finder(ChunkBuffers &buffers, const ChunkProblem &problem, const ChunkSchedule &schedule)
@@ -19,11 +25,15 @@ public:
         scanArea(hasRing ? Area::Slot : Area::Block), prepareArea(buffers.prepareArea) {}
 
   void run() {
+    if (auto reads = schedule.isStacked ? problem.findTwoReads() : std::nullopt)
+      placeStack(*reads);
     findScanNeeds();
     SmallVector<Value> wanted(wantedVectors.getArrayRef());
     llvm::append_range(wanted, llvm::make_first_range(llvm::make_first_range(buffers.operands)));
     buffers.sweeps = Sweeps(problem, wanted);
-    placePrepareMatrices();
+    placePrepareInputs();
+    placeMatrices();
+    placeCarefulPaths();
     placeVectors();
   }
 
@@ -68,6 +78,26 @@ private:
 
   //===--- The scan ---===//
 
+  void placeStack(std::array<Value, 2> reads) {
+    auto rowsOfStack = [&](int rows, int panelRows) {
+      return BufferType::get(context, problem.operand, nameOf(kTime), rows, nameOf(key),
+                             problem.paddedKeys(), /*pitch=*/0, panelRows);
+    };
+    BufferType whole = rowsOfStack(2 * problem.chunk, 0);
+    buffers.stack = place(whole, Area::Slot);
+    buffers.stack.storage = wordsType(context, whole.bytes());
+    for (auto [position, read] : llvm::enumerate(reads)) {
+      ChunkBuffer half = buffers.stack;
+      half.type = rowsOfStack(problem.chunk, whole.getRows());
+      half.offset = static_cast<int>(position) * problem.chunk * whole.panelRowBytes();
+      Value reader = problem.productOf(read.getDefiningOp(), axes).value_or(Product()).right;
+      if (problem.isStoredOperand(reader, key, axes))
+        buffers.inputs[reader] = half;
+      else
+        buffers.operands[{reader, key}] = {half};
+    }
+  }
+
   void findScanNeeds() {
     chunk::LoopOp loop = problem.loop;
     // In the order of the products, which is that in which the scan needs their operands.
@@ -82,6 +112,7 @@ private:
       Type element = problem.operand.isF32() ? f32 : BFloat16Type::get(context);
       buffers.passed[value] = place(matrixType(element, row, schedule.rows), Area::Slot);
     }
+    SmallVector<OutputOp> tokenOutputs;
     for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
       if (problem.epilogue.values.contains(value)) {
         needInEpilogue(value);
@@ -90,27 +121,61 @@ private:
       needInScan(value);
       auto output = cast<OutputOp>(*result.user_begin());
       if (AxisSet{kTime, row}.within(axes.of(output.getDims())))
+        tokenOutputs.push_back(output);
+    }
+    for (OutputOp output : tokenOutputs) {
+      if (isForStoreWarp(output))
+        placeStored(output);
+      else
         placeTransposed(output);
     }
     for (auto output : problem.func.getOps<OutputOp>())
       placeSentStates(output);
+    if (problem.keyParts() > 1)
+      buffers.partialReads =
+          place(BufferType::get(context, f32, nameOf(row), schedule.rows, nameOf(kTime),
+                                problem.keyParts() * problem.chunk, 0),
+                Area::Block);
   }
 
   /// Straight from a fragment, a 16-bit state would be stored in halves of sectors.
   void placeSentStates(OutputOp output) {
     BoundTensor tensor(output);
     Type element = tensor.binding.getDtype();
-    if (schedule.usesTma && tensor.isPerSpan() && AxisSet{key, row}.within(axes.of(tensor.dims)) &&
-        recurc::bytesOf(element) == 2 && tensor.isMappableAlong(axes.name(key)))
+    if (schedule.usesTma && problem.keyParts() == 1 && tensor.isPerSpan() &&
+        AxisSet{key, row}.within(axes.of(tensor.dims)) && recurc::bytesOf(element) == 2 &&
+        tensor.isMappableAlong(axes.name(key)))
       buffers.sent[output] = place(BufferType::get(context, element, nameOf(row), schedule.rows,
                                                    nameOf(key), problem.paddedKeys(), 0),
                                    Area::Block);
   }
 
+  /// TMA writes 16 bytes at a time, so it would overrun a token that ends within those.
+  bool isForStoreWarp(OutputOp output) {
+    BoundTensor tensor(output);
+    int tokenBytes = problem.rows * recurc::bytesOf(tensor.binding.getDtype());
+    return schedule.hasStoreWarp && !problem.hasEpilogue() &&
+           tensor.isMappableAlong(axes.name(row)) && tensor.dim(axes.name(row)).getBlock() == 0 &&
+           tokenBytes % kWidestAccessBytes == 0;
+  }
+
+  /// A scan warp has read its rows of every input by then, so an output may take the place of one.
+  void placeStored(OutputOp output) {
+    BufferType type = matrixType(output.getBindingAttr().getDtype(), row, schedule.rows);
+    auto isFree = [&](ChunkBuffer input) {
+      return input.type == type && llvm::none_of(buffers.stored, [&](const auto &other) {
+               return other.second.number == input.number;
+             });
+    };
+    auto inputs = llvm::make_second_range(buffers.inputs);
+    auto reused = llvm::find_if(inputs, isFree);
+    buffers.stored[output] = reused != inputs.end() ? *reused : place(type, Area::Slot);
+  }
+
   void placeTransposed(OutputOp output) {
     if (hasRing) {
-      BufferType type = matrixType(output.getBindingAttr().getDtype(), row, schedule.rows);
-      buffers.transposed[output] = place(type, Area::Block);
+      BufferType type = matrixType(output.getBindingAttr().getDtype(), row, kRowsPerWarp);
+      buffers.transposed[output] = place(type, Area::Scan);
       return;
     }
     // Vulkan has no 16-bit stores to shared memory, so its outputs take turns in one f32 matrix.
@@ -119,9 +184,18 @@ private:
     buffers.transposed[output] = transposedByAll;
   }
 
+  /// Whether the block's heads share one copy of the input.
+  bool isShared(Value input) {
+    return schedule.heads > 1 && axes.of(input).has(key) &&
+           !BoundTensor(input.getDefiningOp()).group.empty();
+  }
+
   void needInput(Value input) {
-    if (schedule.supply != Supply::Direct && !buffers.inputs.contains(input))
-      buffers.inputs[input] = place(inputType(input), scanArea);
+    if (schedule.supply == Supply::Direct || buffers.inputs.contains(input))
+      return;
+    buffers.inputs[input] = place(inputType(input), isShared(input) ? Area::Group : scanArea);
+    if (isShared(input))
+      buffers.sharedGroups.insert(BoundTensor(input.getDefiningOp()).group);
   }
 
   void needInScan(Value value) {
@@ -152,8 +226,9 @@ private:
     BufferType type = isMatrix ? matrixType(problem.operand, kSource, problem.chunk)
                                : matrixType(problem.operand, key, problem.paddedKeys());
     SmallVector<ChunkBuffer, 2> &parts = buffers.operands[{product.right, product.axis}];
+    // placeMatrices gives a matrix its memory, once it is known which inputs it can overwrite.
     while (parts.size() < problem.partCount())
-      parts.push_back(place(type, Area::Slot));
+      parts.push_back(isMatrix ? ChunkBuffer{type} : place(type, Area::Slot));
   }
 
   void needInEpilogue(Value value) {
@@ -168,51 +243,126 @@ private:
 
   //===--- The prepare role ---===//
 
+  int lastSweep() {
+    int last = 0;
+    for (auto [value, depth] : buffers.sweeps.depths)
+      if (axes.of(value).has(key))
+        last = std::max(last, depth);
+    return last;
+  }
+
   /// The operands that the last sweep writes. Each panel of one is stored only after that panel of
   /// every input has been read, so until then it may hold an input. That leaves room for more
   /// slots.
   SmallVector<ChunkBuffer> findLateOperands() {
-    const auto &depths = buffers.sweeps.depths;
-    int lastSweep = 0;
-    for (auto [value, depth] : depths)
-      if (axes.of(value).has(key))
-        lastSweep = std::max(lastSweep, depth);
     SmallVector<ChunkBuffer> late;
     for (const auto &[operand, parts] : buffers.operands)
-      if (operand.second != kSource && depths.lookup(operand.first) == lastSweep)
+      if (operand.second != kSource && buffers.sweeps.depths.lookup(operand.first) == lastSweep())
         late.append(parts);
     return late;
   }
 
+  /// For an input that only the prepare role reads.
   void placePrepareInput(Value input, SmallVector<ChunkBuffer> &late) {
     BufferType type = inputType(input);
-    auto *reused = std::ranges::find(late, type, &ChunkBuffer::type);
-    if (reused == late.end())
+    if (isShared(input))
       return needInput(input);
-    buffers.inputs[input] = *reused;
-    late.erase(reused);
+    auto *reused = llvm::find_if(
+        late, [&](ChunkBuffer x) { return x.type.getElementType() == type.getElementType(); });
+    if (reused != late.end()) {
+      buffers.inputs[input] = *reused;
+      late.erase(reused);
+      return;
+    }
+    needInput(input);
+    if (!spent.type) {
+      buffers.inputs[input].storage = wordsType(context, type.bytes());
+      spent = buffers.inputs[input];
+    }
   }
 
-  void placePrepareMatrices() {
+  /// Without a ring, the kernel that prepares reads its inputs from device memory.
+  void placePrepareInputs() {
     SmallVector<ChunkBuffer> late = findLateOperands();
+    for (Value value : llvm::make_first_range(buffers.sweeps.depths)) {
+      if (!hasRing || problem.isInvariant(value, axes))
+        continue;
+      if (auto rotation = value.getDefiningOp<RotateOp>())
+        needInput(storedAngleOf(rotation));
+      else if (value.getDefiningOp<InputOp>() && axes.of(value).has(key) &&
+               !buffers.inputs.contains(value))
+        placePrepareInput(value, late);
+    }
+  }
+
+  /// A matrix that is computed after the last sweep may lie in the input that is spent by then.
+  ChunkBuffer placeMatrix(Value matrix, BufferType type, Area area) {
+    auto start = static_cast<int>(llvm::alignTo(spent.offset, type.alignment()));
+    if (!spent.type || buffers.sweeps.depths.lookup(matrix) <= lastSweep() ||
+        start + type.bytes() > spent.storage.bytes())
+      return place(type, area);
+    spent.offset = start + type.bytes();
+    return {type, spent.area, spent.number, spent.start, spent.storage, start};
+  }
+
+  void placeMatrices() {
+    for (auto &[operand, parts] : buffers.operands)
+      for (ChunkBuffer &part : parts)
+        if (operand.second == kSource)
+          part = placeMatrix(operand.first, part.type, Area::Slot);
     BufferType panel = matrixType(problem.operand, key, kPanelKeys);
     for (Value value : llvm::make_first_range(buffers.sweeps.depths)) {
       if (problem.isInvariant(value, axes))
         continue;
       Operation *op = value.getDefiningOp();
-      bool hasKeys = axes.of(value).has(key);
-      // Without a ring, the kernel that prepares reads its inputs from device memory.
-      if (isa<InputOp>(op) && hasKeys && hasRing && !buffers.inputs.contains(value))
-        placePrepareInput(value, late);
-      else if (isa<RotateOp>(op) && hasRing)
-        needInput(storedAngleOf(cast<RotateOp>(op)));
-      else if (isa<chunk::InverseOp, chunk::ComposeOp>(op))
-        buffers.scratch[op] = place(matrixType(f32, kSource, problem.chunk), prepareArea);
-      else if (isa<chunk::MatmulOp>(op) && hasKeys)
+      if (isa<chunk::InverseOp, chunk::ComposeOp>(op))
+        buffers.scratch[op] =
+            placeMatrix(value, matrixType(f32, kSource, problem.chunk), prepareArea);
+      else if (isa<chunk::MatmulOp>(op) && axes.of(value).has(key))
         buffers.scratch[op] = place(panel, prepareArea);
       else if (isa<chunk::PairOp>(op) && schedule.supply == Supply::Direct && !buffers.passage.type)
         buffers.passage = place(panel, prepareArea);
     }
+  }
+
+  bool isMadeFromInverse(Value matrix) {
+    llvm::SetVector<Value> reached;
+    reached.insert(matrix);
+    for (size_t i = 0; i < reached.size(); ++i)
+      for (Value operand : reached[i].getDefiningOp()->getOperands())
+        if (axes.of(operand).has(kSource))
+          reached.insert(operand);
+    return llvm::any_of(reached, [](Value x) { return x.getDefiningOp<chunk::InverseOp>(); });
+  }
+
+  /// A NaN in a matrix reaches no earlier token by itself, but may once its product is the tokens
+  /// of another.
+  void findWatchedMatrices() {
+    llvm::SetVector<Value> reached;
+    for (auto matmul : problem.loop.getOps<chunk::MatmulOp>())
+      if (seenByScan.contains(matmul))
+        reached.insert(matmul.getTokens());
+    for (size_t i = 0; i < reached.size(); ++i) {
+      Operation *op = reached[i].getDefiningOp();
+      if (op == nullptr || !axes.of(reached[i]).has(row))
+        continue;
+      if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
+        buffers.watched.insert(matmul.getMatrix());
+      reached.insert_range(op->getOperands());
+    }
+  }
+
+  void placeCarefulPaths() {
+    if (problem.guardsTokens)
+      findWatchedMatrices();
+    for (const auto &[operand, parts] : buffers.operands)
+      if (problem.correctsRounding && operand.second == kSource && isMadeFromInverse(operand.first))
+        buffers.remainders[operand.first] =
+            placeMatrix(operand.first, parts.front().type, Area::Slot);
+    if (!buffers.watched.empty() || !buffers.remainders.empty())
+      buffers.alarm = place(vectorType({}), Area::Slot);
+    if (!buffers.remainders.empty())
+      buffers.firstLarge = place(vectorType({}), Area::Slot);
   }
 
   /// Whether the prepare role computes it with a token in each lane.
@@ -290,6 +440,8 @@ private:
   /// Where the scan's inputs lie, and what the prepare role keeps to itself.
   Area scanArea, prepareArea;
   ChunkBuffer transposedByAll;
+  /// An input that nothing reads after the last sweep. Its offset counts the bytes that are reused.
+  ChunkBuffer spent;
   llvm::SetVector<Value> wantedVectors;
   DenseSet<Value> seenByScan, seenByEpilogue;
 };
@@ -305,11 +457,19 @@ int ChunkBuffers::bytesOf(Area area) const {
   return static_cast<int>(llvm::alignTo(usedBytes[static_cast<size_t>(area)], kSwizzlePeriodBytes));
 }
 
+int ChunkBuffers::slotBytes(const ChunkSchedule &schedule) const {
+  return bytesOf(Area::Group) + schedule.heads * bytesOf(Area::Slot);
+}
+
 int ChunkBuffers::ringKernelBytes(const ChunkSchedule &schedule) const {
-  // Each slot has an mbarrier for "prepared" and "scanned", and after an epilogue one for "freed".
-  int barriers = (hasEpilogue ? 3 : 2) * schedule.slots + schedule.loadedBarriers();
-  return bytesOf(Area::Block) + schedule.slots * bytesOf(Area::Slot) +
-         barriers * tile::kMbarrierBytes;
+  // Each slot has an mbarrier for "prepared" and "scanned", and with a later reader one for
+  // "freed".
+  int barriers =
+      (hasEpilogue || schedule.hasStoreWarp ? 3 : 2) * schedule.slots + schedule.loadedBarriers();
+  // These buffers have narrow rows, and so are placed after all that need more alignment.
+  int ofScanWarps = schedule.scanWarps() * usedBytes[static_cast<size_t>(Area::Scan)];
+  return ofScanWarps + schedule.heads * bytesOf(Area::Block) +
+         schedule.slots * slotBytes(schedule) + barriers * tile::kMbarrierBytes;
 }
 
 int ChunkBuffers::copiedImageBytes(const ChunkSchedule &schedule) const {

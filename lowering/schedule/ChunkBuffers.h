@@ -6,11 +6,15 @@
 #include "lowering/schedule/ChunkSchedule.h"
 #include "lowering/schedule/Sweeps.h"
 
+#include <set>
+
 namespace recurc::schedule {
 
 enum class Area {
-  Slot,  ///< one for each slot of the ring; without a ring, a chunk's image
-  Block, ///< once for the scan's block
+  Slot,  ///< one for each head and slot of the ring; without a ring, a chunk's image
+  Group, ///< one for each slot, which the block's heads share
+  Block, ///< one for each head of the scan's block
+  Scan,  ///< with a ring, one for each scan warp
   Warp,  ///< without a ring, one for each warp of the kernel that prepares
 };
 
@@ -22,7 +26,13 @@ struct ChunkBuffer {
   /// The bytes of its area's earlier buffers. In an image, which two kernels must agree on, this is
   /// its offset.
   int start = 0;
+  /// If it is a view: the memory that its number stands for, and its offset in that.
+  tile::BufferType storage;
+  int offset = 0;
 };
+
+/// Plain memory, for views to be taken of.
+tile::BufferType wordsType(mlir::MLIRContext *context, int bytes);
 
 /// Vectors along T: what each row of a matrix was multiplied by, and its reciprocal.
 struct MatrixScales {
@@ -31,11 +41,14 @@ struct MatrixScales {
 
 class ChunkBuffers {
 public:
-  /// Of the schedule, only the rows, the supply and the use of TMA matter.
+  /// Of the schedule, only the rows, the heads, the supply, stacking, TMA and the store warp
+  /// matter.
   ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule);
 
   /// Rounded up to 1 KiB, the largest alignment of a buffer, so that `tile-allocate` needs no more.
   [[nodiscard]] int bytesOf(Area area) const;
+  /// A slot of the ring, for all of the block's heads.
+  [[nodiscard]] int slotBytes(const ChunkSchedule &schedule) const;
   /// The shared memory of a kernel with a ring: its block's area, its slots and its mbarriers.
   [[nodiscard]] int ringKernelBytes(const ChunkSchedule &schedule) const;
   /// That of a scan whose chunks an earlier kernel has prepared.
@@ -47,20 +60,36 @@ public:
 
   /// Inputs with tokens and features, as they are stored.
   llvm::MapVector<mlir::Value, ChunkBuffer> inputs;
+  /// The names of the counts of groups of those in Area::Group.
+  std::set<std::string> sharedGroups;
   /// The computed right operands of the scan's products, by the axis that the product sums over.
   /// They hold zeros past the end of that axis. With two parts, each is the sum of two matrices.
   llvm::MapVector<std::pair<mlir::Value, rec::Axis>, llvm::SmallVector<ChunkBuffer, 2>> operands;
+  /// In a stacked schedule: the right operands of ChunkProblem::findTwoReads, as one matrix. Each
+  /// is also among the inputs or the operands.
+  ChunkBuffer stack;
   /// The f32 vectors along T or the key axis, and the scalars, that the scan reads.
   llvm::MapVector<mlir::Value, ChunkBuffer> vectors;
   /// In f16, each row of a matrix between tokens is scaled to a common size.
   llvm::MapVector<mlir::Value, MatrixScales> matrixScales;
+  /// For the careful paths: a scalar that is infinite if an inverse is large or a `watched` matrix
+  /// is not finite, and the first token whose row of an inverse is large.
+  ChunkBuffer alarm, firstLarge;
+  llvm::SetVector<mlir::Value> watched;
+  /// What rounding has left out of each matrix that is made from an inverse.
+  llvm::MapVector<mlir::Value, ChunkBuffer> remainders;
+  /// Where the scan leaves each output that the store warp sends.
+  llvm::MapVector<mlir::Operation *, ChunkBuffer> stored;
   /// What the scan leaves for the epilogue.
   llvm::MapVector<mlir::Value, ChunkBuffer> passed;
 
   //===--- What one role keeps to itself ---===//
 
-  /// For each output with tokens and rows, where the scan transposes it.
+  /// For each other output with tokens and rows, where the scan transposes it. With a ring, each
+  /// warp has its own.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> transposed;
+  /// With keys in parts: where warps add up their reads of the state, [row, part and T].
+  ChunkBuffer partialReads;
   /// For each output of 16-bit states that TMA sends, where the scan puts them for that.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> sent;
   /// For each inverse, composition and matmul of the prepare role, where its operand passes
@@ -79,7 +108,7 @@ public:
 private:
   class Finder;
 
-  std::array<int, 3> usedBytes{};
+  std::array<int, 5> usedBytes{};
   bool hasEpilogue;
 };
 

@@ -9,8 +9,8 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-/// The state of 256 keys takes half of a thread's registers.
-constexpr int kMostKeys = 256;
+/// Two warps have 256 each; see keyParts.
+constexpr int kMostKeys = 512;
 
 /// Whether the op is a sum along the rows that goes straight to an output with an entry for each
 /// warp. Each warp then sums only its own rows, and a later stage adds the entries up.
@@ -96,6 +96,22 @@ std::optional<Product> ChunkProblem::productOf(Operation *op, AxisAnalysis &axes
   return product;
 }
 
+std::optional<std::array<Value, 2>> ChunkProblem::findTwoReads() const {
+  AxisAnalysis axes(func);
+  SmallVector<std::pair<Value, Product>> reads;
+  for (auto sum : loop.getOps<ContractOp>()) {
+    std::optional<Product> read = productOf(sum, axes);
+    if (hasTwoParts || !read || read->axis != key ||
+        !llvm::is_contained(loop.getStates(), read->left))
+      continue;
+    for (auto [result, earlier] : reads)
+      if (earlier.left == read->left && earlier.right != read->right)
+        return std::array<Value, 2>{result, sum};
+    reads.emplace_back(sum, *read);
+  }
+  return std::nullopt;
+}
+
 Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
   if (auto known = paddings.find(value); known != paddings.end())
     return known->second;
@@ -117,6 +133,13 @@ Padding ChunkProblem::paddingOf(Value value, AxisAnalysis &axes) const {
   else if (isa<arith::MulFOp>(op) && std::max(operand(0), operand(1)) != Padding::Unknown)
     found = std::min(operand(0), operand(1)); // 0 · x = 0 only for a finite x
   return paddings[value] = found;
+}
+
+const MatrixInstruction &ChunkProblem::instructionOn(const Target &target) const {
+  const MatrixInstruction &best = *target.instructionFor(operand, allowsTf32);
+  // An SM has the registers for only four scan warps of 256 keys beside the other roles. In two
+  // parts they have 32 rows, and a warpgroup's instruction needs 64.
+  return keyParts() > 1 && best.warps > 1 ? *target.instruction(tile::Atom::Warp) : best;
 }
 
 bool ChunkProblem::hasEqualSequences() const {
@@ -155,6 +178,7 @@ ChunkProblem::ChunkProblem(FuncOp func, Axis row)
     pairs += isa<chunk::PairOp>(op) ? 1 : 0;
     hasInverse |= isa<chunk::InverseOp>(op);
     decaysRows |= isa<chunk::DecayOp>(op) && has.has(row);
+    decaysKeys |= isa<chunk::DecayOp>(op) && has.has(key);
     hasWideWork |= AxisSet{kTime, key}.within(has);
   }
 }
@@ -180,6 +204,9 @@ std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
       return refusal(op, "has no feature axes but those of its state");
     if (cube.within(touched) && !productOf(op, axes))
       return refusal(op, "has no value with all of " + axes.describe(cube));
+    if (keyParts() > 1 && has.has(row) && axes.summedBy(op).has(key) && !productOf(op, axes))
+      return refusal(op,
+                     "with more than 256 keys sums its state along them only in a token's read");
     if (output && !BoundTensor(op).dim(axes.name(row)))
       return refusal(op, "needs the axis " + axes.name(row) + " in each output");
     if (auto matmul = dyn_cast<chunk::MatmulOp>(op);
@@ -218,6 +245,12 @@ ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
   if (supply == plan::Supply::Direct) {
     problem.operand = Float32Type::get(func.getContext());
     problem.hasTwoParts = false;
+  }
+  // A careful path is a branch that each warp takes by itself, which needs warps with roles.
+  if (supply == plan::Supply::Ring && !getenv("RC_NOCARE")) {
+    problem.guardsTokens = !problem.work.rows && problem.hasTokenOutputs();
+    problem.correctsRounding =
+        problem.hasInverse && problem.operand.isBF16() && !problem.hasTwoParts;
   }
   return problem;
 }

@@ -15,10 +15,13 @@
 
 namespace recurc::schedule {
 
+/// The shortest chunk is one block of a tensor core's instruction.
+inline constexpr int kShortChunk = 16, kLongChunk = 32;
+
 /// One product of the scan. It sums over `axis`: the key axis, T, or the T' of a matrix.
 struct Product {
   mlir::Value left, right;
-  rec::Axis axis;
+  rec::Axis axis = 0;
   /// Whether it sums over the rows of `right`, which are tokens, and not over its columns.
   bool isOverRows = axis == rec::kTime;
 };
@@ -42,6 +45,9 @@ struct ChunkProblem {
 
   /// The op as a product of the scan, or empty if it is not one.
   std::optional<Product> productOf(mlir::Operation *op, rec::AxisAnalysis &axes) const;
+  /// The results of the first two products that read one state with different operands, unless
+  /// operands come in two parts.
+  [[nodiscard]] std::optional<std::array<mlir::Value, 2>> findTwoReads() const;
   /// Whether the value is the same for every chunk.
   bool isInvariant(mlir::Value value, rec::AxisAnalysis &axes) const;
   /// Whether the value is an input along T and `axis` that tensor cores can take as it is stored.
@@ -64,20 +70,26 @@ struct ChunkProblem {
   bool hasTwoParts = false, allowsTf32 = false;
 
   /// The number of `chunk.pair` ops, whether there is a `chunk.inverse`, and whether a decay varies
-  /// along the rows.
+  /// along the rows or along the keys.
   int pairs = 0;
-  bool hasInverse = false, decaysRows = false;
+  bool hasInverse = false, decaysRows = false, decaysKeys = false;
   /// Whether it has elementwise work on [T, key] tiles, such as a decay for each key. That is most
   /// of what the prepare role then does.
   bool hasWideWork = false;
+  /// Whether the kernel has each of the careful paths of emit/chunked/Care.cpp: the one that keeps
+  /// a NaN from earlier tokens, and the one for a large inverse.
+  bool guardsTokens = false, correctsRounding = false;
   Epilogue epilogue;
 
   [[nodiscard]] bool hasEpilogue() const { return !epilogue.values.empty(); }
+  [[nodiscard]] bool hasTokenOutputs() const { return !loop.getOutputs().empty(); }
+  /// Whether the scan has the registers for other work between issuing a batch of `wgmma` and
+  /// waiting for it. Kernels with elementwise work on [T, key] tiles, and those of a backward pass,
+  /// do not.
+  [[nodiscard]] bool worksWhileWaiting() const { return !hasWideWork && !work.rows; }
   [[nodiscard]] size_t partCount() const { return hasTwoParts ? 2 : 1; }
   /// The instruction of the scan's products.
-  [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const {
-    return *target.instructionFor(operand, allowsTf32);
-  }
+  [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const;
   /// Whether all sequences are known to have T tokens, so that all blocks take equally long.
   [[nodiscard]] bool hasEqualSequences() const;
   /// A warp's 16 rows of the state take keys / 2 registers in each thread. With more than 64 of
@@ -89,10 +101,17 @@ struct ChunkProblem {
   [[nodiscard]] bool isLight() const {
     return !hasInverse && !hasWideWork && !decaysRows && pairs <= 2;
   }
-  /// The key axis is padded to one panel of 16, or else to a multiple of 32.
+  /// The warps that share 16 rows, each with a part of the keys. The state of 256 keys takes half
+  /// of a thread's registers.
+  [[nodiscard]] int keyParts() const { return keys > 256 ? 2 : 1; }
+  /// The key axis is padded to one panel of 16, or else to a multiple of 32. Each of several parts
+  /// is whole panels of a buffer.
   [[nodiscard]] int paddedKeys() const {
+    if (keyParts() > 1)
+      return static_cast<int>(llvm::alignTo(keys, 64 * keyParts()));
     return static_cast<int>(llvm::alignTo(keys, keys <= 16 ? 16 : 32));
   }
+  [[nodiscard]] int keysOfWarp() const { return paddedKeys() / keyParts(); }
 
 private:
   /// `row` is one of the two axes of the loop's states.

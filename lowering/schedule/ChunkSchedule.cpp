@@ -28,23 +28,38 @@ constexpr int kFewPrepareWarps = kWarpsInWarpgroup - 1,
 /// Past this many tokens, a chunk's tiles no longer fit in 168 registers.
 constexpr int kLongestChunkAt168Registers = 32;
 
-/// What each scan thread takes from the other roles, by the kind of block.
+/// The warps beside the scan and the load warp, and the registers that each scan thread takes from
+/// all of those.
+struct Division {
+  int prepareWarps;
+  bool hasStoreWarp;
+  int borrowedRegisters;
+};
+
+/// By the kind of block, on a target with `wgmma`:
 ///
-///   | Block                                          | Even share | Scan | Others |
-///   |------------------------------------------------|------------|------|--------|
-///   | two on an SM, each of 4 + 4 warps              | 128        | 160  | 96     |
-///   | 8 + 8 warps                                    | 128        | 144  | 112    |
-///   | 8 + 8 warps, whose prepare warps invert        | 128        | 136  | 120    |
-///   | 8 + 4 warps, whose state comes in two parts    | 168        | 216  | 72     |
-constexpr int kBorrowedWithTwoBlocks = 32, kBorrowedFromManyWarps = 16, kBorrowedBesideInverse = 8,
-              kBorrowedForTwoParts = 48;
+///   | Division        | Scan + other warps | Even share | Scan | Others |
+///   |-----------------|--------------------|------------|------|--------|
+///   | kHalfOfSm       | 4 + 4, twice       | 128        | 160  | 96     |
+///   | kLight          | 8 + 8              | 128        | 160  | 96     |
+///   | kInverting      | 8 + 8              | 128        | 144  | 112    |
+///   | kWide           | 8 + 8              | 128        | 144  | 112    |
+///   | kTwoParts       | 8 + 4              | 168        | 216  | 72     |
+///   | kStoring        | 4 + 8              | 168        | 168  | 168    |
+///   | kPreparingMost  | 4 + 12             | 128        | 152  | 120    |
+///
+/// Wide work on keys leaves the scan waiting for its prepare warps, so beside two warpgroups it
+/// gives up none of those for a store warp. Beside one it has eight, two for each scheduler.
+constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, true, 16},
+    kWide{7, false, 16}, kTwoParts{3, false, 48}, kStoring{6, true, 0}, kPreparingMost{8, true, 24};
 
 //===--- Shared memory ---===//
 
-/// Enough for every prepare warp to have a chunk while a few more are being loaded.
-constexpr int kMostSlots = 12;
-/// With two blocks on an SM, each prepare warp and the scan need a slot at once.
-constexpr int kFewestSlotsWithTwoBlocks = kFewPrepareWarps + 1;
+/// Enough for every prepare warp to have a chunk while as many are being loaded. With a power of
+/// two, each role finds its slot without a multiplication.
+constexpr int kMostSlots = 16;
+/// With two heads on an SM, each prepare warp and the scan need a slot at once.
+constexpr int kFewestSlotsWithTwoHeads = kFewPrepareWarps + 1;
 /// An epilogue lags the scan by a chunk, so it holds a slot beside the scan's and the next one's.
 constexpr int kFewestSlotsWithEpilogue = 3;
 
@@ -55,6 +70,8 @@ constexpr double kPreparationCost = 1;
 /// Operands in two parts leave the scan waiting so often that a part of the second block on an SM
 /// is hidden behind the first.
 constexpr double kHiddenPreparationCost = 0.75;
+/// What each head saves by sharing its keys' loads with another.
+constexpr double kSharedLoadsSaving = 0.3;
 /// What an epilogue adds for each warpgroup's rows, where it takes a kernel of its own.
 constexpr double kSeparateEpilogueCost = 0.5;
 
@@ -70,20 +87,32 @@ Obstacle lacksMemory(const ChunkProblem &problem, int needed, const Target &targ
                     problem.chunk, needed, target.sharedBytes)};
 }
 
+/// A `wgmma` with 16 columns keeps the tensor cores busy for 8 cycles, but takes 12 to issue. So
+/// two reads of a state cost a third less as one product with 32 columns.
+bool gainsFromStacking(const ChunkProblem &problem, const Target &target) {
+  return problem.instructionOn(target).isAsynchronous && problem.chunk == kShortChunk &&
+         problem.findTwoReads();
+}
+
 /// Chooses the schedule of one kernel with a ring, for a given number of rows.
 class RingSchedule {
 public:
-  RingSchedule(const ChunkProblem &problem, int rows, const Target &target)
+  RingSchedule(const ChunkProblem &problem, int rows, int heads, const Target &target)
       : problem(problem), target(target), instruction(problem.instructionOn(target)),
-        schedule{.rows = rows, .usesTma = target.has(kTma)}, buffers(problem, schedule),
-        leastBytes(buffers.ringKernelBytes(schedule)) {}
+        schedule{.rows = rows,
+                 .heads = heads,
+                 .prepareWarps = heads,
+                 .usesTma = target.has(kTma),
+                 .isStacked = heads == 1 && gainsFromStacking(problem, target),
+                 .keyParts = problem.keyParts()},
+        buffers(problem, schedule), leastBytes(buffers.ringKernelBytes(schedule)) {}
 
   /// Empty if not even the smallest ring fits.
   std::optional<VariantFields> choose() {
-    if (!fitTwoBlocks() && !fitOneBlock())
+    if (schedule.heads > 1 ? !fitSharingHeads() : !fitTwoBlocks() && !fitOneBlock())
       return std::nullopt;
     if (tradesRegisters())
-      tradeRegisters();
+      divideWarps();
     // A staggered launch starts early, and fills its ring by TMA while the one before it ends. It
     // must find no room on an SM until a block of that one has left.
     schedule.isStaggered =
@@ -107,24 +136,37 @@ private:
            problem.chunk <= kLongestChunkAt168Registers;
   }
 
-  /// Takes as many slots as fit, and no more prepare warps than those can keep busy while the scan
-  /// holds one.
+  /// Takes as many slots as fit, and no more prepare warps for each head than those can keep busy
+  /// while the scan holds one.
   bool fitRing(int prepareWarps, int bytes, int fewestSlots) {
     for (schedule.slots = kMostSlots; schedule.slots >= fewestSlots; --schedule.slots) {
-      schedule.prepareWarps = std::clamp(schedule.slots - 1, 1, prepareWarps);
+      schedule.prepareWarps = schedule.heads * std::clamp(schedule.slots - 1, 1, prepareWarps);
       if (buffers.ringKernelBytes(schedule) <= bytes)
         return true;
     }
     return false;
   }
 
-  /// Where a chunk takes little preparation, two small blocks on an SM hide each other's waits.
+  /// Where a chunk takes little preparation, two heads on an SM hide each other's waits.
+  [[nodiscard]] bool suitsTwoHeads() const {
+    return tradesRegisters() && !hasTwoWarpgroups() && hasSmallTiles() && !problem.isCrowded() &&
+           problem.isLight();
+  }
+
   bool fitTwoBlocks() {
     blocksPerSm = 2;
-    return tradesRegisters() && !hasTwoWarpgroups() && hasSmallTiles() && !problem.isCrowded() &&
-           problem.isLight() &&
-           fitRing(kFewPrepareWarps, target.sharedBytesFor(blocksPerSm), kFewestSlotsWithTwoBlocks);
+    return suitsTwoHeads() &&
+           fitRing(kFewPrepareWarps, target.sharedBytesFor(blocksPerSm), kFewestSlotsWithTwoHeads);
   }
+
+  /// The same two heads in one block, where they have grouped keys to share. That saves much of
+  /// their traffic from L2, and leaves room for about twice the slots.
+  bool fitSharingHeads() {
+    return suitsTwoHeads() && !buffers.sharedGroups.empty() &&
+           fitRing(kFewPrepareWarps, target.sharedBytes, kFewestSlotsWithTwoHeads);
+  }
+
+  [[nodiscard]] int headsOnSm() const { return blocksPerSm * schedule.heads; }
 
   bool fitOneBlock() {
     blocksPerSm = 1;
@@ -136,40 +178,77 @@ private:
                    problem.hasEpilogue() ? kFewestSlotsWithEpilogue : 1);
   }
 
-  void tradeRegisters() {
-    // Two scan warpgroups outrun three warps that prepare a decay for each key.
-    ChunkSchedule withMoreWarps = schedule;
-    withMoreWarps.prepareWarps = kManyPrepareWarps;
-    bool needsMoreWarps =
-        hasTwoWarpgroups() && hasSmallTiles() && !problem.isCrowded() && problem.hasWideWork;
-    if (needsMoreWarps && schedule.slots >= kManyPrepareWarps &&
-        buffers.ringKernelBytes(withMoreWarps) <= target.sharedBytes) {
-      schedule = withMoreWarps;
-      schedule.borrowedRegisters =
-          problem.hasInverse ? kBorrowedBesideInverse : kBorrowedFromManyWarps;
-    } else if (blocksPerSm == 2) {
-      schedule.borrowedRegisters = kBorrowedWithTwoBlocks;
-    } else if (problem.isCrowded() && hasTwoWarpgroups() &&
-               schedule.prepareWarps == kFewPrepareWarps) {
-      schedule.borrowedRegisters = kBorrowedForTwoParts;
+  /// Empty where the even share that fitOneBlock counts on is best.
+  [[nodiscard]] std::optional<Division> chooseDivision() const {
+    if (headsOnSm() == 2)
+      return blocksPerSm == 2 ? kHalfOfSm : kLight;
+    if (problem.isCrowded() && hasTwoWarpgroups() && schedule.prepareWarps == kFewPrepareWarps)
+      return kTwoParts;
+    if (!hasSmallTiles() || problem.isCrowded())
+      return std::nullopt;
+    if (hasTwoWarpgroups() && problem.hasWideWork)
+      return kWide;
+    // The other budgets are too tight for more than one read and one write, or for the scales of
+    // f16.
+    if (!problem.operand.isBF16() || problem.hasTwoParts || problem.pairs > 2 ||
+        problem.decaysRows || problem.hasEpilogue())
+      return std::nullopt;
+    if (hasTwoWarpgroups() && problem.hasInverse && problem.chunk > kShortChunk)
+      return problem.hasTokenOutputs() ? std::nullopt : std::optional(kWide);
+    if (hasTwoWarpgroups())
+      return problem.hasInverse ? kInverting : kLight;
+    if (problem.decaysKeys)
+      return kPreparingMost;
+    // A store warp needs about 850 cycles for a chunk. One warpgroup scans a short chunk in less,
+    // if it can write its outputs while it waits for its products.
+    bool outrunsStoreWarp = problem.chunk == kShortChunk && problem.worksWhileWaiting();
+    return outrunsStoreWarp ? std::nullopt : std::optional(kStoring);
+  }
+
+  /// Keeps the present schedule if the ring would have too few slots for the division's warps.
+  void divideWarps() {
+    std::optional<Division> division = chooseDivision();
+    if (!division)
+      return;
+    ChunkSchedule divided = schedule;
+    divided.prepareWarps = division->prepareWarps;
+    divided.hasStoreWarp = division->hasStoreWarp;
+    divided.borrowedRegisters = division->borrowedRegisters;
+    ChunkBuffers placed(problem, divided);
+    divided.hasStoreWarp &= !placed.stored.empty();
+    for (divided.slots = kMostSlots; divided.slots * divided.heads >= divided.prepareWarps;
+         --divided.slots) {
+      if (placed.ringKernelBytes(divided) <= target.sharedBytesFor(blocksPerSm)) {
+        schedule = divided;
+        buffers = placed;
+        return;
+      }
     }
   }
 
   /// A wave's time grows with the rows on an SM, and with each of its blocks' preparation.
   [[nodiscard]] double waveCost() const {
-    bool hidesPreparation = problem.hasTwoParts && blocksPerSm == 2;
+    bool hidesPreparation = problem.hasTwoParts && headsOnSm() == 2;
     double preparation = hidesPreparation ? kHiddenPreparationCost : kPreparationCost;
-    return blocksPerSm * (preparation + static_cast<double>(schedule.rows) / kWarpgroupRows);
+    if (schedule.heads > 1)
+      preparation -= kSharedLoadsSaving;
+    return headsOnSm() * (preparation + static_cast<double>(schedule.rows) / kWarpgroupRows);
   }
 
   [[nodiscard]] SmallVector<std::string> describe() const {
     SmallVector<std::string> notes{
         llvm::formatv("{0} scan warps carry {1} rows of the state, and multiply {2} by {3}",
-                      schedule.scanWarps(), schedule.rows, problem.operand, instruction.name),
-        llvm::formatv("{0} prepare warps take chunks in turn", schedule.prepareWarps),
+                      schedule.scanWarpsOfHead(), schedule.rows, problem.operand, instruction.name),
+        llvm::formatv("{0} prepare warps take chunks in turn",
+                      schedule.prepareWarps / schedule.heads),
         llvm::formatv("one load warp fills {0} slots of {1} KiB by {2}", schedule.slots,
-                      buffers.bytesOf(Area::Slot) / 1024,
+                      buffers.slotBytes(schedule) / 1024,
                       schedule.usesTma ? "TMA, where tensors are aligned" : "cp.async")};
+    if (schedule.hasStoreWarp)
+      notes.emplace_back("one store warp sends the outputs by TMA");
+    if (schedule.heads > 1)
+      notes.push_back(llvm::formatv(
+          "a block has such warps for {0} heads of a group, which share its keys", schedule.heads));
     if (problem.hasEpilogue())
       notes.emplace_back("it also does the next step's work, which then has no launch");
     return notes;
@@ -192,7 +271,8 @@ bool addVariantWithEpilogue(plan::StageOp stage, const ChunkProblem &problem, in
   ChunkProblem withEpilogue = ChunkProblem::of(*joined, Supply::Ring);
   if (!withEpilogue.findEpilogue())
     return false;
-  std::optional<VariantFields> fields = RingSchedule(withEpilogue, rows, target).choose();
+  std::optional<VariantFields> fields =
+      RingSchedule(withEpilogue, rows, /*heads=*/1, target).choose();
   if (fields)
     addVariant(stage, *joined, *fields);
   return fields.has_value();
@@ -205,18 +285,19 @@ std::optional<Obstacle> addRingVariants(plan::StageOp stage, FuncOp func, const 
   int fewestRows = problem.instructionOn(target).rows();
   // A wide state, or one whose operands are f32, leaves registers for one scan warpgroup only.
   bool isLarge = problem.hasManyKeys() || problem.operand.isF32();
-  int mostRows = isLarge ? kWarpgroupRows : 2 * kWarpgroupRows;
+  int mostRows = isLarge ? kWarpgroupRows / problem.keyParts() : 2 * kWarpgroupRows;
   int rows = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewestRows, mostRows);
 
   // An epilogue sums along the rows, so only a block that has them all can take it.
-  bool hasEpilogue = rows >= problem.rows && addVariantWithEpilogue(stage, problem, rows, target);
+  bool hasEpilogue = rows >= problem.rows && problem.keyParts() == 1 &&
+                     addVariantWithEpilogue(stage, problem, rows, target);
   if (hasEpilogue)
     rows /= 2;
   bool hasVariant = hasEpilogue;
   int leastBytes = 0;
   // Less than a warpgroup's rows is worth a kernel only if nothing wider fits.
   for (; rows >= fewestRows && (rows >= kWarpgroupRows || !hasVariant); rows /= 2) {
-    RingSchedule chooser(problem, rows, target);
+    RingSchedule chooser(problem, rows, /*heads=*/1, target);
     leastBytes = chooser.leastSharedBytes();
     std::optional<VariantFields> fields = chooser.choose();
     if (!fields)
@@ -226,6 +307,10 @@ std::optional<Obstacle> addRingVariants(plan::StageOp stage, FuncOp func, const 
     addVariant(stage, func, *fields);
     hasVariant = true;
   }
+  // A wider head fills a block by itself, and its rows share the keys already.
+  if (!hasEpilogue && problem.rows <= kWarpgroupRows)
+    if (auto fields = RingSchedule(problem, kWarpgroupRows, /*heads=*/2, target).choose())
+      addVariant(stage, func, *fields);
   return hasVariant ? std::nullopt : std::optional(lacksMemory(problem, leastBytes, target));
 }
 
@@ -250,6 +335,9 @@ std::pair<ChunkSchedule, int> scheduleWithoutRoles(const ChunkProblem &problem, 
 std::optional<Obstacle> addVariantWithoutRoles(plan::StageOp stage, FuncOp func,
                                                const Target &target) {
   ChunkProblem problem = ChunkProblem::of(func, Supply::Copied);
+  if (problem.keyParts() > 1)
+    return Obstacle{problem.loop.getLoc(),
+                    "without warp roles, a chunked form takes at most 256 keys"};
   Supply supply = problem.operand.isF32() ? Supply::Direct : Supply::Copied;
   if (supply == Supply::Copied &&
       scheduleWithoutRoles(problem, supply, target).second > target.sharedBytes) {
@@ -276,14 +364,22 @@ std::optional<Obstacle> addVariantWithoutRoles(plan::StageOp stage, FuncOp func,
 } // namespace
 
 ChunkSchedule ChunkSchedule::of(plan::ChunkedAttr x) {
-  return {x.getRows(),  x.getSupply(),       x.getPrepares(),
-          x.getSlots(), x.getPrepareWarps(), x.getBorrowedRegisters(),
-          x.getTma(),   x.getStaggered()};
+  return {x.getRows(),
+          x.getHeads(),
+          x.getSupply(),
+          x.getPrepares(),
+          x.getSlots(),
+          x.getPrepareWarps(),
+          x.getBorrowedRegisters(),
+          x.getTma(),
+          x.getStoreWarp(),
+          x.getStacked(),
+          x.getStaggered()};
 }
 
 plan::ChunkedAttr ChunkSchedule::toAttribute(MLIRContext *context) const {
-  return plan::ChunkedAttr::get(context, rows, supply, prepares, slots, prepareWarps,
-                                borrowedRegisters, usesTma, isStaggered);
+  return plan::ChunkedAttr::get(context, rows, heads, supply, prepares, slots, prepareWarps,
+                                borrowedRegisters, usesTma, hasStoreWarp, isStacked, isStaggered);
 }
 
 std::optional<Obstacle> addChunkedVariants(plan::StageOp stage, const Target &target) {

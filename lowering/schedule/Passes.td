@@ -39,6 +39,14 @@ def PlanChooseChunk : StagePass<"plan-choose-chunk"> {
   }];
 }
 
+def ChunkFoldScales : StagePass<"chunk-fold-scales"> {
+  let summary = "Move tokens' scales from the scan's tiles into matrices, and join the rest";
+  let description = [{
+    In bf16, a scale that all terms of a matmul's tokens share goes into its matrix, and two scales of
+    one tile become one. `FoldScales.cpp` has the equations.
+  }];
+}
+
 def ChunkScaleF16 : StagePass<"chunk-scale-f16"> {
   let summary = "Bring computed operands into the range of f16";
   let description = [{
@@ -62,6 +70,14 @@ def PlanSeparatePreparation : StagePass<"plan-separate-preparation", CountsShare
   let description = [{
     A chunked stage whose supply is not a ring becomes two. The first prepares every chunk at once, and
     writes the results to a new buffer. The second scans them.
+  }];
+}
+
+def PlanListWork : StagePass<"plan-list-work"> {
+  let summary = "Let blocks take packed sequences longest first";
+  let description = [{
+    On CUDA, marks each function whose blocks walk whole packed sequences as `plan.listed`, and adds
+    the program that writes their work list.
   }];
 }
 

@@ -14,13 +14,14 @@ constexpr int kLevelProductsInBatch = 2;
 
 } // namespace
 
-ProductBatches::ProductBatches(const ChunkProblem &problem) {
+ProductBatches::ProductBatches(const ChunkProblem &problem, bool isStacked) {
   AxisAnalysis axes(problem.func);
   chunk::LoopOp loop = problem.loop;
   // Each matmul that has been split has exactly one level for bit 1.
   auto decayedMatmuls = static_cast<int>(llvm::count_if(
       loop.getOps<chunk::LevelOp>(), [](chunk::LevelOp x) { return x.getBit() == 1; }));
   int levelsInBatch = std::max(kLevelProductsInBatch / std::max(decayedMatmuls, 1), 1);
+  auto stacked = isStacked ? problem.findTwoReads() : std::nullopt;
   for (Operation &op : loop.getBody()->without_terminator()) {
     Value result = op.getResult(0);
     if (problem.epilogue.values.contains(result))
@@ -28,17 +29,22 @@ ProductBatches::ProductBatches(const ChunkProblem &problem) {
     int batch = 0;
     for (Value operand : op.getOperands())
       batch = std::max(batch, knownAfter(operand));
-    if (std::optional<Product> product = problem.productOf(&op, axes))
+    if (stacked && result == stacked->back())
+      batch = knownAfter(stacked->front());
+    else if (std::optional<Product> product = problem.productOf(&op, axes))
       batch = addProduct(*product, result, batch, levelsInBatch);
     else if (isa<arith::AddFOp>(op))
       batch = absorbAddition(&op, batch, problem, axes);
+    if (stacked && result == stacked->front())
+      multiplications.back().stackedResult = stacked->back();
     batches[result] = batch;
     lastBatch = std::max(lastBatch, batch);
   }
   // A product that only the loop yields, such as the state's update, goes in the last batch. By
   // then the 16-bit copy of the state that earlier products read no longer takes registers.
   for (Multiplication &multiplication : multiplications)
-    if (llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
+    if (!multiplication.stackedResult &&
+        llvm::all_of(multiplication.result.getUsers(), llvm::IsaPred<YieldOp>))
       postpone(multiplication, lastBatch);
 }
 
@@ -61,9 +67,18 @@ int ProductBatches::addProduct(const Product &product, Value result, int earlies
 /// Returns the batch after which the sum is known. That is `batch` if no product absorbs it.
 int ProductBatches::absorbAddition(Operation *addition, int batch, const ChunkProblem &problem,
                                    AxisAnalysis &axes) {
+  // ptxas serializes every `wgmma` if a part of one's accumulator becomes another's.
+  if (llvm::any_of(addition->getOperands(),
+                   [&](Value x) { return find(x) != nullptr && find(x)->stackedResult; }))
+    return batch;
+  // With keys in parts, a read is complete only once the warps have added theirs up.
+  auto isWhole = [&](const Multiplication &x) {
+    return problem.keyParts() == 1 || x.product.axis != problem.key;
+  };
   auto productWithoutAddend = [&](Value value) {
     Multiplication *found = findProduct(value);
-    return found != nullptr && !found->addend && value.hasOneUse() ? found : nullptr;
+    return found != nullptr && !found->addend && value.hasOneUse() && isWhole(*found) ? found
+                                                                                      : nullptr;
   };
   // `late` is to absorb the addition. If both operands can, it is the one that is known later.
   Value early = addition->getOperand(0), late = addition->getOperand(1);
@@ -76,8 +91,8 @@ int ProductBatches::absorbAddition(Operation *addition, int batch, const ChunkPr
   if (sum == nullptr || axes.of(late) != has || (has.has(kTime) && problem.decaysRows))
     return batch;
   // In f16, each product scales its accumulator differently, so two cannot share one.
-  bool isChained = findProduct(early) != nullptr && early.hasOneUse() && axes.of(early) == has &&
-                   !problem.operand.isF16();
+  bool isChained = findProduct(early) != nullptr && isWhole(*findProduct(early)) &&
+                   early.hasOneUse() && axes.of(early) == has && !problem.operand.isF16();
   batch = std::max(sum->batch, knownAfter(early) + (isChained ? 0 : 1));
   Multiplication absorbed{sum->product, result, early, batch, isChained};
   // Products are issued in the order of the list, and this one must follow its addend's.
@@ -98,7 +113,9 @@ SmallVector<Multiplication> ProductBatches::productsOf(int batch) const {
 }
 
 const Multiplication *ProductBatches::find(Value result) const {
-  const auto *found = std::ranges::find(multiplications, result, &Multiplication::result);
+  const auto *found = llvm::find_if(multiplications, [&](const Multiplication &x) {
+    return x.result == result || x.stackedResult == result;
+  });
   return found != multiplications.end() ? found : nullptr;
 }
 

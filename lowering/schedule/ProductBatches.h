@@ -22,13 +22,15 @@ struct Multiplication {
   /// Whether the addend is the result of a product in the same batch, and is used nowhere else. The
   /// two then share an accumulator, and need no wait between them.
   bool isChained = false;
+  /// For the first of two stacked reads, the result of the second, which has no entry of its own.
+  mlir::Value stackedResult;
 };
 
 class ProductBatches {
 public:
   /// Gives each product the earliest batch that has room after its operands are known. An addition
   /// to a product's result is folded into that product, as the initial value of its accumulator.
-  explicit ProductBatches(const ChunkProblem &problem);
+  ProductBatches(const ChunkProblem &problem, bool isStacked);
 
   [[nodiscard]] int count() const { return lastBatch; }
   /// In the order in which they are issued.

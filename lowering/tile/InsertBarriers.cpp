@@ -148,18 +148,34 @@ private:
   }
 
   bool isReadByProxy(const Site &site) {
-    return llvm::any_of(
-        sites, [&](const Site &other) { return other.isAsynchronous && other.overlaps(site); });
+    return llvm::any_of(sites, [&](const Site &other) {
+      return other.isAsynchronous && other.overlaps(site) && !fencesForItself(other, site);
+    });
+  }
+
+  /// A proxy fence may stand anywhere between a store and the asynchronous access. An explicit role
+  /// that sends what another has stored fences after its await, so that the other need not.
+  bool fencesForItself(const Site &reader, const Site &store) {
+    return isa<SendMappedOp>(reader.op) && !isInProgramOrder(kernel) && reader.role != store.role;
   }
 
   /// TMA overwrites a slot through the async proxy. So a role that fetches needs a proxy fence
-  /// after it learns that the slot is free.
+  /// after it learns that the slot is free, and likewise one that `fencesForItself`.
   void markReclaims() {
     for (auto fetch : opsWithin<FetchMappedOp>(kernel))
       for (auto await : opsWithin<AwaitOp>(kernel))
         if (allocOf(fetch.getBuffer()) && roleNumber(await) == roleNumber(fetch) &&
             await.getRing() != fetch.getRingAttr() && mayFreeSlotOf(await, fetch))
           await.setReclaims(true);
+    for (const Site &send : sites) {
+      auto needsFence = [&](const Site &x) {
+        return x.isWrite && x.overlaps(send) && fencesForItself(send, x);
+      };
+      if (llvm::any_of(sites, needsFence))
+        for (auto await : opsWithin<AwaitOp>(kernel))
+          if (roleNumber(await) == send.role)
+            await.setReclaims(true);
+    }
   }
 
   /// In program order, only the await that tile-form-rings made for the fetch's slot counts. With
@@ -280,11 +296,20 @@ private:
     }
   }
 
+  bool isUsedByOthers(const Site &site) {
+    return llvm::any_of(accessesWithin(kernel), [&](const Access &other) {
+      return other.alloc && roleNumber(other.op) != site.role &&
+             site.overlaps(Site(other, site.role));
+    });
+  }
+
   void visitArrive(ArriveOp op, std::optional<int> role) {
-    // The arrival may free a buffer that TMA is still sending. In program order, only a ring's.
+    // The arrival may free a buffer that TMA is still sending. In program order, only a ring's, and
+    // with explicit roles, one that another role uses.
     b.setInsertionPoint(op);
     drainIf(op.getLoc(), [&](Site site) {
-      return site.role == role && (site.alloc.getRing() || !isInProgramOrder(kernel));
+      return site.role == role &&
+             (isInProgramOrder(kernel) ? site.alloc.getRing().has_value() : isUsedByOthers(site));
     });
     if (role && lacksFence(*role))
       op.setPublishes(true);

@@ -4,6 +4,7 @@
 #include "runtime/launch/Dispatches.h"
 #include "runtime/launch/Overlap.h"
 #include "runtime/launch/Strips.h"
+#include "runtime/launch/WorkList.h"
 #include "runtime/launch/Workspace.h"
 #include "runtime/launch/ZeroFill.h"
 
@@ -91,15 +92,15 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
     chooseStrips(call, program.processors);
   Workspace layout(plan, first, end, call);
   layout.addViews(call);
-  fastest = bindStages(first, end, layout.bytes(), /*mayStagger=*/true);
+  fastest = bindStages(first, end, layout.bytes(), /*mayBalance=*/true);
   if (fastest.workspace > layout.bytes())
-    unstaggered = bindStages(first, end, layout.bytes(), /*mayStagger=*/false);
+    unbalanced = bindStages(first, end, layout.bytes(), /*mayBalance=*/false);
 }
 
 BoundCall::Launches BoundCall::bindStages(int first, int end, size_t temporaryBytes,
-                                          bool mayStagger) {
+                                          bool mayBalance) {
   Launches made{.workspace = temporaryBytes,
-                .variant = chooseVariant(program, first, call, mayStagger).variant};
+                .variant = chooseVariant(program, first, call, mayBalance).variant};
   // The plan runs once for each checkpoint, and a last time for the tokens that remain.
   int64_t lastRun = call.indices.contains(kCheckpointSlots) ? call.size(kCheckpointCount) : 0;
   for (int64_t run = 0; run <= lastRun; ++run) {
@@ -108,13 +109,15 @@ BoundCall::Launches BoundCall::bindStages(int first, int end, size_t temporaryBy
       run = lastRun;
     call.setCheckpointRun(run);
     for (int stage = first; stage < end; ++stage) {
-      Choice choice = chooseVariant(program, stage, call, mayStagger);
+      Choice choice = chooseVariant(program, stage, call, mayBalance);
       made.workspace = std::max(made.workspace, temporaryBytes + choice.savedBytes);
       bindStage(program, stage, choice, call, temporaryBytes, made.dispatches);
       if (program.plan.steps[stage].variants[choice.variant].takesNextStep)
         ++stage;
     }
   }
+  if (mayBalance)
+    made.workspace += addWorkList(program, call, made.workspace, made.dispatches);
   made.dispatches.insert(made.dispatches.end(), indexCheck.begin(), indexCheck.end());
   markOverlaps(made.dispatches, call);
   return made;
@@ -171,7 +174,7 @@ const BoundCall::Launches &BoundCall::chooseLaunches(std::span<void *const> data
     return x.workspace == 0 || (memory != nullptr && bytes >= x.workspace &&
                                 reinterpret_cast<uintptr_t>(memory) % kWorkspaceAlignment == 0);
   };
-  const Launches &launches = unstaggered && !fits(fastest) ? *unstaggered : fastest;
+  const Launches &launches = unbalanced && !fits(fastest) ? *unbalanced : fastest;
   if (!fits(launches))
     throw invalid("this launch needs a workspace of " + std::to_string(fastest.workspace) +
                   " bytes, aligned to " + std::to_string(kWorkspaceAlignment) +

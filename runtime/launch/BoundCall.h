@@ -42,8 +42,9 @@ private:
     size_t workspace = 0, variant = 0;
   };
 
-  /// Binds the plan's stages from `first` to before `end`, and then the index check.
-  Launches bindStages(int first, int end, size_t temporaryBytes, bool mayStagger);
+  /// Binds the plan's stages from `first` to before `end`, and then the index check. With
+  /// `mayBalance`, it may stagger them, or give them a work list.
+  Launches bindStages(int first, int end, size_t temporaryBytes, bool mayBalance);
   void checkAddresses(std::span<void *const> data) const;
   /// Throws if an output shares memory with another tensor, unless it is a state that is updated in
   /// place. Returns the value of kInPlace.
@@ -58,9 +59,9 @@ private:
   /// The index check works on whole sequences, so it is bound before they are cut into segments.
   std::vector<Dispatch> indexCheck;
   Launches fastest;
-  /// Staggering needs extra workspace. If `fastest` uses it, this is the fallback for a caller who
-  /// lends only enough for the temporaries.
-  std::optional<Launches> unstaggered;
+  /// Staggering and the work list need extra workspace. If `fastest` uses one, this is the fallback
+  /// for a caller who lends only enough for the temporaries.
+  std::optional<Launches> unbalanced;
   int segments = 1;
 };
 

@@ -20,10 +20,11 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
 }
 
 /// The value of one argument in a dispatch that is not staggered, which has one slab and saves no
-/// states. splitIntoWaves changes those values afterwards, and Vulkan sets kSlab by a push
-/// constant.
+/// states, and that has no work list. splitIntoWaves and addWorkList change those values
+/// afterwards, and Vulkan sets kSlab by a push constant.
 Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int64_t blocks) {
-  if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved)
+  if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved ||
+      argument.tensor == kWorkList)
     return {.number = 0};
   if (argument.axis == kInPlace)
     return {.position = call.inPlacePosition()};
@@ -53,6 +54,16 @@ Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int
   return address;
 }
 
+/// Whether the heads that share a block's grouped tensors are always of one group.
+bool dividesGroups(const Kernel &kernel, const Call &call) {
+  int64_t heads = call.size(call.settings.interface.heads.name);
+  return std::ranges::all_of(kernel.sharedGroups, [&](const std::string &groups) {
+    return heads % (std::max<int64_t>(call.size(groups), 1) * kernel.sharingHeads) == 0;
+  });
+}
+
+} // namespace
+
 Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call, int64_t slice) {
   program.checkLimits(kernel, call);
   Dispatch dispatch{&kernel, blocksOf(kernel, call), call.size(kTimeAxis)};
@@ -63,13 +74,13 @@ Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &ca
   return dispatch;
 }
 
-} // namespace
-
 Choice chooseVariant(const Program &program, size_t stage, const Call &call, bool mayStagger) {
   const std::vector<Variant> &variants = program.plan.steps[stage].variants;
   Choice best;
   double least = INFINITY;
   for (size_t i = 0; i < variants.size(); ++i) {
+    if (!dividesGroups(variants[i].kernel, call))
+      continue;
     int64_t blocks = blocksOf(variants[i].kernel, call);
     auto [slabs, waves] = chooseStagger(variants[i], blocks, mayStagger ? call.size(kTimeAxis) : 0,
                                         program.processors);
@@ -84,7 +95,7 @@ Choice chooseVariant(const Program &program, size_t stage, const Call &call, boo
 
 void bindIndexCheck(const Program &program, const Call &call, std::vector<Dispatch> &dispatches) {
   for (const Variant &variant : program.plan.indexCheck.variants)
-    dispatches.push_back(bindKernel(program, variant.kernel, call, 0));
+    dispatches.push_back(bindKernel(program, variant.kernel, call));
 }
 
 void bindStage(const Program &program, size_t stage, Choice choice, const Call &call,

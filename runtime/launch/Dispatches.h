@@ -14,6 +14,9 @@ struct Choice {
 
 /// The variant and the count of slabs with the least estimated time for this call.
 Choice chooseVariant(const Program &program, size_t stage, const Call &call, bool mayStagger);
+/// One kernel's dispatch, for one of the call's slices of the batch.
+Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call,
+                    int64_t slice = 0);
 /// Appends the dispatches of one stage. The call must already have views of the temporaries. Those
 /// end `savedOffset` bytes into the workspace, where a staggered kernel's saved states begin.
 void bindStage(const Program &program, size_t stage, Choice choice, const Call &call,

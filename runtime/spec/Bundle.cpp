@@ -62,7 +62,8 @@ namespace recurc::runtime {
 namespace {
 
 constexpr llvm::StringLiteral kMagic = "recurc bundle ";
-/// Version 2 added Plan::indexCheck and the argument kInPlace. Version 1 is read as it is.
+/// Version 2 added Plan::indexCheck, Plan::workList, Kernel::sharingHeads and the argument
+/// kInPlace. Version 1 is read as it is.
 constexpr unsigned kVersion = 2;
 
 /// Whether PTX for the target `code` runs on `chip`. That for a plain target such as sm_80 runs on

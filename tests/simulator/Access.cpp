@@ -112,6 +112,12 @@ Action decodeAccess(const Instruction &instruction) {
     return loadOrStore(instruction);
   if (name == "shfl")
     return shuffle(instruction);
+  if (name == "vote" && instruction.has("any"))
+    return [to = instruction.row(0), from = instruction.row(1)](Warp &warp) {
+      bool isAny = false;
+      warp.forEachLane([&](int lane) { isAny |= (warp.rows[from][lane] & 1) != 0; });
+      return warp.set(to, [&](int) { return isAny; });
+    };
   if (name == "prefetch")
     return [](Warp &) { return true; };
   // No access takes a generic address, so each space may keep its own numbers.

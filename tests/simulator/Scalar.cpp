@@ -272,6 +272,16 @@ Action decodeScalar(const Instruction &instruction) {
     return instruction.name == "mov" ? move(instruction) : convert(instruction);
   if (Action action = bitwise(instruction))
     return action;
+  if (instruction.name == "fma" && instruction.types().back() == "bf16x2")
+    return lanewise<uint32_t, uint32_t, uint32_t>(
+        instruction, [](uint32_t x, uint32_t y, uint32_t z) {
+          auto half = [&](int shift) {
+            float sum =
+                std::fma(widen(x >> shift, true), widen(y >> shift, true), widen(z >> shift, true));
+            return uint32_t{narrow(sum, true)} << shift;
+          };
+          return half(0) | half(16);
+        });
   if (instruction.name == "setp" && instruction.types().back() == "f16")
     return compare<uint16_t>(instruction, [](uint16_t bits) { return widen(bits, false); });
   if ((instruction.name == "min" || instruction.name == "max") &&

@@ -9,19 +9,21 @@ using namespace recurc::rec;
 namespace recurc::emit {
 namespace {
 
-/// Gives the block its rows, its head and its sequence.
+/// Gives the block its rows, its heads and its sequence.
 void locateScanBlock(ChunkedKernel &chunked) {
   KernelBuilder &kernel = chunked.kernel;
   Frame &frame = kernel.frame;
   Code &b = kernel.b;
-  int rows = chunked.schedule.rows;
+  int rows = chunked.schedule.rows, heads = chunked.schedule.heads;
   if (chunked.schedule.isStaggered)
     kernel.stagger(chunked.schedule.scanWarps() * kWarpSize);
   frame.kernel.gridMultiplier = llvm::divideCeil(chunked.problem.rows, rows);
-  frame.kernel.grid = {{frame.func.getHeadAxis().str()}, {kSequenceCount}};
+  frame.kernel.grid = {{frame.func.getHeadAxis().str(), heads}, {kSequenceCount}};
+  frame.kernel.sharingHeads = heads;
+  llvm::append_range(frame.kernel.sharedGroups, chunked.buffers.sharedGroups);
   chunked.origins[chunked.problem.row] =
       b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
-  chunked.origins[kHead] = kernel.takeBlockIndex(frame.headCount());
+  chunked.origins[kHead] = b.mul(kernel.takeBlockIndex(b.div(frame.headCount(), heads)), heads);
   kernel.sequence = frame.workItem(kernel.lastBlockIndex());
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunked.problem.chunk);
   if (!kernel.slab)
@@ -55,8 +57,9 @@ SmallVector<int32_t> registerBudgets(const ChunkSchedule &schedule, int blocksPe
   if (schedule.borrowedRegisters == 0)
     return {};
   int even = target.registersPerSm / blocksPerSm / schedule.threads() / kGranule * kGranule;
-  int lent = schedule.borrowedRegisters * schedule.scanWarps() / (schedule.prepareWarps + 1);
-  return {even + schedule.borrowedRegisters, even - lent};
+  int lent = llvm::divideCeilSigned(schedule.borrowedRegisters * schedule.scanWarps(),
+                                    schedule.supplyWarps());
+  return {even + schedule.borrowedRegisters, (even - lent) / kGranule * kGranule};
 }
 
 void createRings(ChunkedKernel &chunked) {
@@ -69,10 +72,12 @@ void createRings(ChunkedKernel &chunked) {
     return ring;
   };
   chunked.loaded = addRing("loaded", schedule.loadedBarriers(), 1);
-  chunked.prepared = addRing("prepared", schedule.slots, 1);
+  chunked.prepared = addRing("prepared", schedule.slots, schedule.heads);
   chunked.freed = chunked.scanned = addRing("scanned", schedule.slots, schedule.scanWarps());
   if (chunked.problem.hasEpilogue())
     chunked.freed = addRing("freed", schedule.slots, schedule.scanWarps());
+  else if (schedule.hasStoreWarp)
+    chunked.freed = addRing("freed", schedule.slots, 1);
   tile::InitOp::create(b, b.getArrayAttr(rings));
 }
 
@@ -82,19 +87,28 @@ void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
   Code &b = kernel.b;
   createRings(chunked);
   locateScanBlock(chunked);
-  // `setmaxnreg` applies to whole warpgroups. So the prepare and load warps first form one role,
+  // `setmaxnreg` applies to whole warpgroups. So all warps but the scan's first form one role,
   // "supply", which gives up its registers and is then divided.
   SmallVector<Block *> roles =
-      createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.prepareWarps + 1},
+      createRoles(b, {}, {"scan", "supply"}, {schedule.scanWarps(), schedule.supplyWarps()},
                   registerBudgets(schedule, blocksPerSm, kernel.target));
-  SmallVector<Block *> suppliers =
-      createRoles(b, roles[1]->getArgument(0), {"prepare", "load"}, {schedule.prepareWarps, 1});
+  SmallVector<StringRef> names{"prepare", "load"};
+  SmallVector<int32_t> warps{schedule.prepareWarps, 1};
+  if (schedule.hasStoreWarp) {
+    names.push_back("store");
+    warps.push_back(1);
+  }
+  SmallVector<Block *> suppliers = createRoles(b, roles[1]->getArgument(0), names, warps);
   b.setInsertionPointToStart(roles[0]);
   emitScanRole(chunked, roles[0]->getArgument(0));
   b.setInsertionPointToStart(suppliers[0]);
   emitPrepareRole(chunked, suppliers[0]->getArgument(0));
   b.setInsertionPointToStart(suppliers[1]);
   emitLoadRole(chunked);
+  if (schedule.hasStoreWarp) {
+    b.setInsertionPointToStart(suppliers[2]);
+    emitStoreRole(chunked);
+  }
 }
 
 //===--- Two kernels, with images between them ---===//
@@ -135,16 +149,14 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
   kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
   Value chunk = b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
   locateImages(chunked, images);
-  chunked.prepareWarp = warp;
-  b.when(b.inRange(chunk, chunked.chunks), [&] { emitPreparation(chunked, chunk); });
+  b.when(b.inRange(chunk, chunked.chunks), [&] { emitPreparation(chunked, chunk, warp); });
 }
 
 void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
   KernelBuilder &kernel = chunked.kernel;
   Code &b = kernel.b;
-  if (int words = chunked.buffers.copiedImageBytes(chunked.schedule) / kF32Bytes; words != 0)
-    chunked.copiedImage = kernel.allocate(BufferType::get(
-        b.getContext(), b.getF32Type(), b.getStringAttr(""), 1, b.getStringAttr("word"), words, 0));
+  if (int bytes = chunked.buffers.copiedImageBytes(chunked.schedule); bytes != 0)
+    chunked.copiedImage = kernel.allocate(schedule::wordsType(b.getContext(), bytes));
   locateScanBlock(chunked);
   locateImages(chunked, images);
   emitScanRole(chunked, b.div(kernel.threadIndex(), kWarpSize));
@@ -153,15 +165,17 @@ void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
 /// Whether the target can run the schedule. That fails only in a plan that has been edited.
 bool canRun(const ChunkProblem &problem, const ChunkSchedule &schedule, const Target &target) {
   bool hasRing = schedule.supply == Supply::Ring;
-  bool tradesWholeWarpgroups = target.has(kRegisterTrading) &&
-                               schedule.scanWarps() % kWarpsInWarpgroup == 0 &&
-                               (schedule.prepareWarps + 1) % kWarpsInWarpgroup == 0;
+  bool tradesWholeWarpgroups =
+      target.has(kRegisterTrading) && schedule.scanWarps() % kWarpsInWarpgroup == 0;
   return hasRing == target.has(kWarpRoles) && (!schedule.usesTma || target.has(kTma)) &&
          (!schedule.isStaggered || (target.has(kEarlyStart) && problem.hasEqualSequences())) &&
          (schedule.borrowedRegisters == 0 || tradesWholeWarpgroups) &&
+         (!schedule.isStacked || (schedule.heads == 1 && problem.findTwoReads())) &&
+         (schedule.keyParts == 1 || (hasRing && schedule.heads == 1 && !schedule.isStacked &&
+                                     !schedule.hasStoreWarp && !problem.hasEpilogue())) &&
          schedule.rows >= problem.instructionOn(target).rows() &&
          (!problem.hasEpilogue() ||
-          (hasRing && schedule.rows >= problem.rows && schedule.slots > 1));
+          (hasRing && schedule.rows >= problem.rows && schedule.slots > 1 && schedule.heads == 1));
 }
 
 } // namespace
@@ -173,6 +187,7 @@ LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
     return emitError(obstacle->location, obstacle->reason);
   ChunkSchedule schedule = ChunkSchedule::of(attribute);
   ChunkProblem problem = ChunkProblem::of(func, schedule.supply);
+  schedule.keyParts = problem.keyParts();
   if (variant.getTakesNextStage() && !problem.findEpilogue())
     return variant.emitOpError("takes the next stage, but its loop has no epilogue");
   plan::BufferOp images = findImages(variant);
@@ -181,12 +196,18 @@ LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
     return variant.emitOpError("has a schedule that does not suit its loop and the target");
 
   std::string kind = "chunked_" + std::to_string(schedule.rows);
+  if (schedule.heads > 1)
+    kind += "x" + std::to_string(schedule.heads);
   int threads = schedule.threads();
   if (!hasRing) {
     kind = schedule.prepares ? "prepare" : "chunked";
     threads = kWarpSize * (schedule.prepares ? schedule.prepareWarps : schedule.scanWarps());
   }
   ChunkBuffers buffers(problem, schedule);
+  if (schedule.hasStoreWarp && buffers.stored.empty())
+    return variant.emitOpError("has a store warp, but no output that TMA can send from a slot");
+  if (schedule.heads > 1 && buffers.sharedGroups.empty())
+    return variant.emitOpError("takes several heads in a block, but they have no keys to share");
   KernelBuilder kernel(variant, kernelName(variant, kind), threads, target);
   ChunkedKernel chunked{kernel, problem, schedule, buffers, problem.instructionOn(target)};
   if (hasRing)

@@ -13,38 +13,32 @@ public:
   using Role::Role;
 
   void run() {
-    scopedLoop(b.i32(0), chunked.chunks, 1, {}, [&](Value chunk, ValueRange) {
-      enterChunk(chunk);
+    forEachChunk([&](Value chunk, bool mayUseMaps) {
       // Wait until the chunk that last had this slot is done with it.
       b.when(b.atLeast(chunk, schedule.slots),
              [&] { tile::AwaitOp::create(b, chunked.freed, b.sub(chunk, schedule.slots)); });
-      if (!schedule.usesTma || !kernel.frame.isRagged()) {
-        fill(chunk, /*mayUseMaps=*/schedule.usesTma);
-      } else {
-        // TMA fills with zeros only past the end of the tensor. In a sequence's short last chunk it
-        // would load the next sequence's tokens as padding.
-        Value isWhole = b.atLeast(b.sub(kernel.sequence.length, origins()[kTime]), problem.chunk);
-        b.when(
-            isWhole, [&] { fill(chunk, /*mayUseMaps=*/true); },
-            [&] { fill(chunk, /*mayUseMaps=*/false); });
-      }
-      return Code::Values();
+      fill(chunk, mayUseMaps);
     });
   }
 
 private:
   void fill(Value chunk, bool mayUseMaps) {
     bool fetches = false;
-    for (auto [input, buffer] : buffers.inputs) {
-      BoundTensor tensor(input.getDefiningOp());
-      if (mayUseMaps && tensor.isMappableAlong(buffer.type.getColumnAxis())) {
-        auto [map, coordinates] = kernel.box(tensor, buffer.type, origins(), problem.chunk);
-        tile::FetchMappedOp::create(b, map, coordinates, view(buffer), chunked.loaded, chunk);
-        continue;
+    for (int head = 0; head < schedule.heads; ++head) {
+      enterHead(b.i32(head));
+      for (auto [input, buffer] : buffers.inputs) {
+        if (head > 0 && buffer.area == Area::Group)
+          continue;
+        BoundTensor tensor(input.getDefiningOp());
+        if (mayUseMaps && tensor.isMappableAlong(buffer.type.getColumnAxis())) {
+          auto [map, coordinates] = kernel.box(tensor, buffer.type, origins(), problem.chunk);
+          tile::FetchMappedOp::create(b, map, coordinates, view(buffer), chunked.loaded, chunk);
+          continue;
+        }
+        Value window = kernel.window(tensor, origins());
+        tile::FetchOp::create(b, window, view(buffer));
+        fetches = true;
       }
-      Value window = kernel.window(tensor, origins());
-      tile::FetchOp::create(b, window, view(buffer));
-      fetches = true;
     }
     tile::ArriveOp::create(b, chunked.loaded, chunk, fetches);
   }

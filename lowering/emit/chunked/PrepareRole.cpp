@@ -2,6 +2,8 @@
 
 #include "lowering/support/Rotations.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -39,7 +41,8 @@ PrepareRole::PrepareRole(ChunkedKernel &chunked)
   byLane = tokensInLanes();
 }
 
-void PrepareRole::runOnce(Value chunk) {
+void PrepareRole::runOnce(Value chunk, Value warp) {
+  ownWarp = warp;
   scoped([&] {
     // enterChunk takes a step of the scan's loop, which in reverse counts from the last chunk.
     enterChunk(problem.work.reverse ? b.sub(b.sub(chunked.chunks, 1), chunk) : chunk);
@@ -48,6 +51,9 @@ void PrepareRole::runOnce(Value chunk) {
 }
 
 void PrepareRole::run(Value warp) {
+  enterHead(b.rem(warp, schedule.heads));
+  Value first = b.div(warp, schedule.heads);
+  int stride = schedule.prepareWarps / schedule.heads;
   // Per-token scalars are not in the slot. The warp reads them from device memory one iteration
   // ahead, so that the latency is hidden behind the chunk that it is preparing.
   SmallVector<Value> scalars;
@@ -59,9 +65,9 @@ void PrepareRole::run(Value warp) {
     return llvm::map_to_vector(scalars,
                                [&](Value value) { return TileEmitter::produce(value, byLane); });
   };
-  scopedLoop(warp, chunked.chunks, schedule.prepareWarps, readScalars(warp),
+  scopedLoop(first, chunked.chunks, stride, readScalars(first),
              [&](Value chunk, ValueRange current) {
-               Code::Values next = readScalars(b.add(chunk, schedule.prepareWarps));
+               Code::Values next = readScalars(b.add(chunk, stride));
                for (auto [value, tile] : llvm::zip(scalars, current))
                  remember(value, tile);
                enterChunk(chunk);
@@ -80,6 +86,14 @@ void PrepareRole::prepareChunk() {
     storeForScan(depth, /*inSweep=*/false);
     sweep(depth);
   }
+  if (buffers.alarm.type)
+    storeAlarm();
+}
+
+Value PrepareRole::matrixForScan(Value matrix) {
+  Value tile = keepTriangle(emit(matrix, bySource), chunk::Triangle::Lower);
+  // ChunkProblem::paddingOf counts on these zeros. If mirrored, keepTriangle has made them.
+  return problem.work.mirrored ? tile : fillPadding(tile, kTime, 0);
 }
 
 /// Stores the operands and vectors that the scan reads, and that are known after `depth` sweeps.
@@ -91,11 +105,7 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
     auto [value, summed] = operand;
     if (sweeps.depths.lookup(value) != depth || (summed != kSource) != inSweep)
       continue;
-    Value tile = inSweep ? summand(value, byPanel, summed)
-                         : keepTriangle(emit(value, bySource), chunk::Triangle::Lower);
-    // ChunkProblem::paddingOf counts on these zeros. If mirrored, keepTriangle has made them.
-    if (!inSweep && !problem.work.mirrored)
-      tile = fillPadding(tile, kTime, 0);
+    Value tile = inSweep ? summand(value, byPanel, summed) : matrixForScan(value);
     if (!inSweep && buffers.matrixScales.contains(value)) {
       RangeScales scales = rangeScales(tile, kSource);
       tile = scaleRows(tile, scales.narrow);
@@ -121,6 +131,15 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
   // An operand may share its buffer with an input, so the stores follow all reads of this panel.
   for (auto [tile, buffer] : stores)
     tile::StoreOp::create(b, tile, view(buffer), origins()[key]);
+}
+
+/// The keys of the panels in which some rotation has angles.
+int PrepareRole::turnedKeys() {
+  int angles = 0;
+  for (Value value : llvm::make_first_range(sweeps.depths))
+    if (auto rotation = value.getDefiningOp<RotateOp>())
+      angles = std::max(angles, kernel.sizeOf(axes.axis(rotation.getAngleAxis())));
+  return static_cast<int>(llvm::alignTo(2 * angles, kPanelKeys));
 }
 
 /// One pass along the key axis. It computes the sums whose operands are known after `depth` sweeps.
@@ -150,31 +169,44 @@ void PrepareRole::sweep(int depth) {
     return pair != pairs.end();
   });
 
-  Code::Values totals(pairs.size(), splat(0, bySource));
+  bool isByLevel = sumsLevelsApart(pairs);
+  size_t matrices = pairs.size() * (isByLevel ? 1 + llvm::Log2_32(problem.chunk) : 1);
+  Code::Values totals(matrices, splat(0, bySource));
   for (Operation *op : reductions)
     totals.push_back(splat(identityOf(kindOf(op)), project(byPanel, axes.of(op->getResult(0)))));
-  totals = scopedLoop(
-      b.i32(0), problem.paddedKeys(), kPanelKeys, totals, [&](Value first, ValueRange carried) {
-        origins()[key] = first;
-        Code::Values next = pairsOfPanel(pairs, carried.take_front(pairs.size()));
-        for (auto [op, total] : llvm::zip(reductions, carried.drop_front(pairs.size()))) {
-          Value part = emitReduction(op, byPanel);
-          next.push_back(combine(b, kindOf(op), total, part));
-        }
-        storeForScan(depth, /*inSweep=*/true);
-        scaledPanels.clear();
-        return next;
-      });
+  auto takePanel = [&](Value first, ValueRange carried) {
+    origins()[key] = first;
+    ValueRange sums = carried.take_front(matrices);
+    Code::Values next = isByLevel ? levelsOfPanel(pairs, sums) : pairsOfPanel(pairs, sums);
+    for (auto [op, total] : llvm::zip(reductions, carried.drop_front(matrices))) {
+      Value part = emitReduction(op, byPanel);
+      next.push_back(combine(b, kindOf(op), total, part));
+    }
+    storeForScan(depth, /*inSweep=*/true);
+    scaledPanels.clear();
+    storedPanels.clear();
+    return next;
+  };
+  // The keys that no rotation turns get a loop of their own, without sines and cosines.
+  int turned = turnedKeys();
+  if (turned > 0)
+    totals = scopedLoop(b.i32(0), turned, kPanelKeys, totals, takePanel);
+  llvm::SaveAndRestore past(isPastAngles, true);
+  if (turned < problem.paddedKeys())
+    totals = scopedLoop(b.i32(turned), problem.paddedKeys(), kPanelKeys, totals, takePanel);
 
+  Code::Values sums(ArrayRef(totals).take_front(matrices));
+  if (isByLevel)
+    sums = mergeLevels(pairs, sums);
   for (auto [op, pair] : diagonals) {
     Value i = indexAlong(kTime, bySource), isDiagonal = b.equal(i, indexAlong(kSource, bySource));
     storeVector(op->getResult(0),
-                reduce(tile::Combiner::Sum,
-                       b.select(isDiagonal, totals[pair], splat(-0.0, bySource)), kSource));
+                reduce(tile::Combiner::Sum, b.select(isDiagonal, sums[pair], splat(-0.0, bySource)),
+                       kSource));
   }
-  for (auto [pair, total] : llvm::zip(pairs, totals))
+  for (auto [pair, total] : llvm::zip(pairs, sums))
     remember(pair, finishPair(pair, total));
-  for (auto [op, total] : llvm::zip(reductions, llvm::drop_begin(totals, pairs.size())))
+  for (auto [op, total] : llvm::zip(reductions, llvm::drop_begin(totals, matrices)))
     storeVector(op->getResult(0), total);
 }
 
@@ -289,6 +321,8 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     return decay.getEarly() ? keepTriangle(tile, chunk::Triangle::Strict) : tile;
   }
   if (auto rotation = dyn_cast<RotateOp>(op)) {
+    if (isPastAngles)
+      return emit(rotation.getInput(), layout);
     Value angles = storedAngleOf(rotation);
     return rotateFragment(rotation, layout, [&](LayoutAttr pairs) {
       return hasSlot ? loadAngles(view(find(buffers.inputs, angles)), pairs)
@@ -321,7 +355,9 @@ size_t PrepareRole::scopeFor(Value value) {
   return problem.isInvariant(value, axes) ? kKernelScope : kChunkScope;
 }
 
-void emitPreparation(ChunkedKernel &chunked, Value chunk) { PrepareRole(chunked).runOnce(chunk); }
+void emitPreparation(ChunkedKernel &chunked, Value chunk, Value warp) {
+  PrepareRole(chunked).runOnce(chunk, warp);
+}
 
 void emitPrepareRole(ChunkedKernel &chunked, Value warp) { PrepareRole(chunked).run(warp); }
 

@@ -12,16 +12,19 @@ namespace recurc::emit {
 class PrepareRole : public Role {
 public:
   explicit PrepareRole(ChunkedKernel &chunked);
-  /// With a ring: the loop of this prepare warp, which takes every `prepareWarps`-th chunk.
+  /// With a ring: the loop of this prepare warp, which takes one head's chunks in turn with others.
   void run(Value warp);
   /// Without a ring: prepares one chunk, into its image.
-  void runOnce(Value chunk);
+  void runOnce(Value chunk, Value warp);
 
 private:
   // PrepareRole.cpp
   void prepareChunk();
+  int turnedKeys();
   void sweep(int depth);
   void storeForScan(int depth, bool inSweep);
+  /// With zeros outside its triangle and on its padding.
+  Value matrixForScan(Value matrix);
   ChunkBuffer vectorOf(Value value);
   Value storeVector(Value value, Value tile);
   /// A new vector along T, or a scalar, that only this role uses.
@@ -34,6 +37,24 @@ private:
   LayoutAttr layoutFor(AxisSet has) override;
   size_t scopeFor(Value value) override;
 
+  // Care.cpp
+  Value sizesOfInverses();
+  void storeAlarm();
+
+  // Pairs.cpp
+  bool decaysByKey(chunk::PairOp pair);
+  /// Whether decays are rounded to the operands' type before they scale an operand.
+  [[nodiscard]] bool roundsDecays() const;
+  /// The current panel of a pair's operands, for the level of this bit.
+  Value scaledReader(chunk::PairOp pair, int bit);
+  Value scaledWriter(chunk::PairOp pair, int bit);
+  Value addLevel(Value lowerLevels, Value level, int bit);
+  /// Whether a sweep with these pairs takes levelsOfPanel and mergeLevels, or else pairsOfPanel.
+  bool sumsLevelsApart(llvm::ArrayRef<chunk::PairOp> pairs);
+  Code::Values interleave(Code::Values tiles);
+  Code::Values levelsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
+  /// Returns each pair's sum over keys.
+  Code::Values mergeLevels(llvm::ArrayRef<chunk::PairOp> pairs, llvm::ArrayRef<Value> sums);
   /// Adds the current panel's terms to each pair's sum over keys, and returns the new sums.
   Code::Values pairsOfPanel(llvm::ArrayRef<chunk::PairOp> pairs, mlir::ValueRange sums);
   /// A panel of the value, times the factor's decays within blocks of `length` tokens.
@@ -49,12 +70,16 @@ private:
   Value multiply(Value left, Value right, Value addend, LayoutAttr result);
   Value produceLevel(chunk::LevelOp op);
 
+  /// Whether the current panel lies past the keys that rotations turn.
+  bool isPastAngles = false;
   /// [T] with a token in each lane, and the tensor-core fragments [T, panel of keys] and [T, T'].
   LayoutAttr byLane, byPanel, bySource;
   const schedule::Sweeps &sweeps;
   llvm::DenseMap<Value, ChunkBuffer> storedVectors;
   /// The results of scaledPanel for the current panel, by its arguments.
   llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
+  /// The current panel of each input that pairs take as it is stored.
+  llvm::DenseMap<Value, Value> storedPanels;
 };
 
 } // namespace recurc::emit

@@ -1,5 +1,7 @@
 #include "lowering/emit/chunked/Role.h"
 
+#include "lowering/support/Types.h"
+
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -16,6 +18,12 @@ Role::Role(ChunkedKernel &chunked)
       problem(chunked.problem), schedule(chunked.schedule), buffers(chunked.buffers),
       key(problem.key), row(problem.row), hasSlot(schedule.supply != Supply::Direct) {
   origins() = chunked.origins;
+  currentHead = b.i32(0);
+}
+
+void Role::enterHead(Value number) {
+  currentHead = number;
+  origins()[kHead] = b.add(chunked.origins[kHead], number);
 }
 
 void Role::enterChunk(Value step) {
@@ -30,17 +38,58 @@ void Role::enterChunk(Value step) {
         b.mul(b.mul(b.widen(chunk), b.widen(kernel.frame.headCount())), chunked.imageBytes));
 }
 
+/// TMA stops only at the end of a tensor. In a sequence's short last chunk, it would load the next
+/// sequence's tokens as padding, or overwrite them. That chunk has a loop of its own, of one step
+/// or none: in a branch of the main loop, its addresses would be updated at every step.
+void Role::forEachChunk(function_ref<void(Value, bool)> copy) {
+  auto run = [&](Value first, Value end, bool mayUseMaps) {
+    scopedLoop(first, end, 1, {}, [&](Value step, ValueRange) {
+      enterChunk(step);
+      copy(step, mayUseMaps);
+      return Code::Values();
+    });
+  };
+  if (!schedule.usesTma || !kernel.frame.isRagged())
+    return run(b.i32(0), chunked.chunks, schedule.usesTma);
+  Value whole = b.div(kernel.sequence.length, problem.chunk);
+  Value change = problem.work.reverse ? b.sub(chunked.chunks, whole) : whole;
+  run(b.i32(0), change, !problem.work.reverse);
+  run(change, chunked.chunks, problem.work.reverse);
+}
+
 Value Role::allocate(ChunkBuffer buffer) {
   Value &alloc = chunked.allocs[buffer.number];
   if (alloc)
     return alloc;
+  BufferType type = buffer.storage ? buffer.storage : buffer.type;
   if (buffer.area == Area::Slot)
-    alloc = kernel.allocate(buffer.type, "chunk", schedule.slots);
+    alloc = kernel.allocate(type, "chunk", schedule.slots * schedule.heads);
+  else if (buffer.area == Area::Group)
+    alloc = kernel.allocate(type, "group", schedule.slots);
+  else if (buffer.area == Area::Scan)
+    alloc = kernel.allocate(type, "scan", schedule.scanWarps());
   else if (buffer.area == Area::Warp)
-    alloc = kernel.allocate(buffer.type, "warp", schedule.prepareWarps);
+    alloc = kernel.allocate(type, "warp", schedule.prepareWarps);
+  else if (schedule.heads > 1)
+    alloc = kernel.allocate(type, "head", schedule.heads);
   else
-    alloc = kernel.allocate(buffer.type);
+    alloc = kernel.allocate(type);
   return alloc;
+}
+
+Value Role::copyOf(Area area) {
+  switch (area) {
+  case Area::Slot:
+    return b.add(b.mul(currentStep, schedule.heads), currentHead);
+  case Area::Group:
+    return currentStep;
+  case Area::Scan:
+  case Area::Warp:
+    return ownWarp;
+  case Area::Block:
+    break;
+  }
+  return schedule.heads > 1 ? currentHead : Value();
 }
 
 Value Role::view(ChunkBuffer buffer) {
@@ -54,9 +103,10 @@ Value Role::view(ChunkBuffer buffer) {
     return b.make<tile::ViewOp>(buffer.type, hasSlot ? chunked.copiedImage : image,
                                 b.i32(buffer.start));
   Value memory = allocate(buffer);
-  if (buffer.area != Area::Block)
-    memory = b.make<tile::SlotOp>(memory.getType(), memory,
-                                  buffer.area == Area::Slot ? currentStep : chunked.prepareWarp);
+  if (Value copy = copyOf(buffer.area))
+    memory = b.make<tile::SlotOp>(memory.getType(), memory, copy);
+  if (buffer.storage)
+    return b.make<tile::ViewOp>(buffer.type, memory, b.i32(buffer.offset));
   return memory.getType() == buffer.type ? memory : b.make<tile::AliasOp>(buffer.type, memory);
 }
 
@@ -74,11 +124,28 @@ Value Role::load(ChunkBuffer buffer, Value column, LayoutAttr layout) {
   return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), memory, column ? column : b.i32(0));
 }
 
+/// Each lane stores 16 contiguous bytes.
+void Role::copyToOutput(OutputOp output, Value buffer, Value column) {
+  Type element = BoundTensor(output).binding.getDtype();
+  StringAttr rows = kernel.nameOf(row), time = kernel.nameOf(kTime);
+  int width = kWidestAccessBytes / bytesOf(element), tokens = kWarpSize * width / kRowsPerWarp;
+  SmallVector<tile::Digit> lanes;
+  for (int stride = width; stride < kRowsPerWarp; stride *= 2)
+    lanes.push_back({rows, 2, stride});
+  for (int stride = 1; stride < tokens; stride *= 2)
+    lanes.push_back({time, 2, stride});
+  auto layout = LayoutAttr::of(b.getContext(),
+                               {{rows, width, 1}, {time, problem.chunk / tokens, tokens}}, lanes);
+  write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, column));
+}
+
 Value Role::asOperand(Value tile) {
   if (getElementTypeOrSelf(tile) == problem.operand)
     return tile;
   return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(problem.operand), tile);
 }
+
+Value Role::rounded(Value tile) { return b.make<tile::UnpackOp>(tile.getType(), asOperand(tile)); }
 
 /// With e = ⌊log2 of a row's largest magnitude⌋, narrow = 2^(14 − e). The largest entry then lies
 /// between 2^14 and 2^15, just below f16's limit, and entries down to 2^-28 of it are still normal

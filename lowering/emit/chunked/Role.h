@@ -32,16 +32,16 @@ struct ChunkedKernel {
   int imageBytes = buffers.bytesOf(Area::Slot);
 
   /// The mbarriers through which a slot goes round: load → prepare → scan → load. `freed` lets the
-  /// load warp refill a slot. It is the same ring as `scanned`, unless an epilogue reads the slot
-  /// after the scan.
+  /// load warp refill a slot. It is the same ring as `scanned`, unless an epilogue or the store
+  /// warp reads the slot after the scan.
   tile::RingAttr loaded, prepared, scanned, freed;
-  /// The block's head and its first row.
+  /// The block's first head and its first row.
   Origins origins;
   /// How many chunks the block takes, how many earlier slabs have taken (null unless the kernel is
   /// staggered), and how many the whole sequence has.
   Value chunks, skipped, allChunks;
-  /// Without a ring: the image of the head's first chunk, and the number of a preparing warp.
-  Value images, prepareWarp;
+  /// Without a ring: the image of the head's first chunk.
+  Value images;
   /// The buffer to which the scan copies each chunk's image, if it does.
   Value copiedImage;
   /// The `tile.alloc` of each buffer that has been used, by its number.
@@ -53,10 +53,11 @@ struct ChunkedKernel {
 void emitScanRole(ChunkedKernel &chunked, Value warp);
 void emitPrepareRole(ChunkedKernel &chunked, Value warp);
 void emitLoadRole(ChunkedKernel &chunked);
+void emitStoreRole(ChunkedKernel &chunked);
 /// Emits the epilogue of the chunk that the scan took in this step. The scan's warps run it.
 void emitEpilogue(ChunkedKernel &chunked, Value step);
 /// Without a ring: emits the preparation of the chunk with this number, by one warp.
-void emitPreparation(ChunkedKernel &chunked, Value chunk);
+void emitPreparation(ChunkedKernel &chunked, Value chunk, Value warp);
 /// Adds to the scan's loop the copies of each chunk's image and inputs.
 void emitChunkCopies(ChunkedKernel &chunked, mlir::scf::ForOp loop);
 
@@ -68,6 +69,11 @@ protected:
   /// Points the current scope at the tokens of this step of the loop, and at their slot or image. A
   /// reverse loop takes the last chunk in step 0.
   void enterChunk(Value step);
+  /// For a role that copies: enters each chunk in turn, and calls `copy` with its step and with
+  /// whether TMA may copy it.
+  void forEachChunk(llvm::function_ref<void(Value step, bool mayUseMaps)> copy);
+  /// Points the current scope at this one of the block's heads.
+  void enterHead(Value number);
   /// One in Area::Slot lies in the current slot or image.
   Value view(ChunkBuffer buffer);
   /// A tile of an input with T: from the slot if there is one, and otherwise from device memory.
@@ -85,8 +91,13 @@ protected:
   /// Whether the value is an input that the tensor cores can take as it is stored.
   bool isStoredOperand(Value value, Axis axis);
   Value load(ChunkBuffer buffer, Value column, LayoutAttr layout);
+  /// One warp copies 16 rows of a chunk's tokens from this column of a buffer to an output, at the
+  /// current origins.
+  void copyToOutput(rec::OutputOp output, Value buffer, Value column);
   /// Rounds an f32 tile to the type that the tensor cores multiply, unless it has that type.
   Value asOperand(Value tile);
+  /// The same, widened to f32 again.
+  Value rounded(Value tile);
   /// Powers of two, one for each row of a tile. `narrow` brings the row into the range of f16, and
   /// `restore` is its reciprocal.
   struct RangeScales {
@@ -113,8 +124,10 @@ protected:
   const ChunkSchedule &schedule;
   const ChunkBuffers &buffers;
   const Axis key, row;
-  /// The step of the loop that the role is in, and its image.
-  Value currentStep, image;
+  /// The step of the loop that the role is in, its image, and which of the block's heads it is at.
+  Value currentStep, image, currentHead;
+  /// The warp's number in its role, where it has buffers of its own.
+  Value ownWarp;
   /// Whether this role finds the chunk's buffers and inputs in shared memory. Otherwise it uses the
   /// image and the input tensors in device memory.
   bool hasSlot;
@@ -122,6 +135,8 @@ protected:
 private:
   /// The buffer's `tile.alloc`, which its first use puts at the start of the kernel.
   Value allocate(ChunkBuffer buffer);
+  /// The step that picks the role's current copy of an area's buffers. Null if there is only one.
+  Value copyOf(Area area);
 };
 
 } // namespace recurc::emit

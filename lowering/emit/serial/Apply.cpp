@@ -10,7 +10,7 @@ namespace recurc::emit {
 /// shared memory.
 Value SerialEmitter::apply(ApplyOp op, LayoutAttr layout) {
   // The loads of matrix entries that each thread has in flight.
-  constexpr int kColumnsAtOnce = 64;
+  constexpr int kColumnsAtOnce = 128;
   Axis rows = axes.axis(op.getAlong()), columns = axes.axis(op.getAxis());
   StringAttr none = b.getStringAttr(""),
              other = schedule.divided ? kernel.nameOf(*schedule.divided) : none;
@@ -21,11 +21,9 @@ Value SerialEmitter::apply(ApplyOp op, LayoutAttr layout) {
   if (!appliedBuffer)
     appliedBuffer = kernel.allocate(rowsOfOperand(kernel.nameOf(rows), schedule.extent(rows)));
   Value operand = emit(op.getInput(), layout);
-  tile::StoreOp::create(b, operand, appliedBuffer, b.i32(0));
-
   LayoutAttr ofColumn = project(layout, {rows}), ofRow = layout.without(kernel.nameOf(rows));
   int step = std::gcd(kernel.sizeOf(columns), kColumnsAtOnce);
-  auto addColumns = [&](Value first, ValueRange sums) {
+  auto readColumns = [&](Value first) {
     Code::Values entries;
     for (int i = 0; i < step; ++i) {
       origins()[columns] = b.add(first, i);
@@ -33,6 +31,13 @@ Value SerialEmitter::apply(ApplyOp op, LayoutAttr layout) {
                                    /*isAligned=*/false);
       entries.push_back(b.make<tile::ReadOp>(ofColumn.tileOf(b.getF32Type()), window));
     }
+    return entries;
+  };
+  // If one step takes all columns, their loads can be in flight during the barrier of the store.
+  Code::Values all = step == kernel.sizeOf(columns) ? readColumns(b.i32(0)) : Code::Values();
+  tile::StoreOp::create(b, operand, appliedBuffer, b.i32(0));
+  auto addColumns = [&](Value first, ValueRange sums) {
+    Code::Values entries = all.empty() ? readColumns(first) : all;
     Value sum = sums[0];
     for (int i = 0; i < step; ++i) {
       Value offset = b.mul(b.add(first, i), kF32Bytes * width);

@@ -64,7 +64,8 @@ Code::Values SerialEmitter::fullStep(Token at, ValueRange replayed, ValueRange c
     // Load every input first. The compiler cannot move a load above the barrier of a sum across
     // warps, so their latencies would otherwise add up.
     for (auto input : kernel.frame.func.getOps<InputOp>())
-      if (schedule.peelsFirstToken(kernel.target) && axes.of(input).has(kTime))
+      if ((schedule.peelsFirstToken(kernel.target) || schedule.applied) &&
+          axes.of(input).has(kTime) && llvm::none_of(input->getUsers(), llvm::IsaPred<ApplyOp>))
         emit(input, layoutFor(axes.of(input)));
     for (size_t i = replayed.size(); i < stateCount; ++i)
       next.push_back(emit(scan.getNextStates()[i], tile::layoutOf(states[i])));

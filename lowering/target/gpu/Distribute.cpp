@@ -85,6 +85,28 @@ private:
     lowerRegions(loop);
   }
 
+  void lowerBranch(scf::IfOp old) {
+    auto branch = scf::IfOp::create(b, TypeRange(), old.getCondition(), /*addThenBlock=*/false,
+                                    /*addElseBlock=*/false);
+    branch.getThenRegion().takeBody(old.getThenRegion());
+    branch.getElseRegion().takeBody(old.getElseRegion());
+    SmallVector<Value> models(branch.thenYield().getOperands());
+    if (old.getCondition().getDefiningOp<LLVM::ExpectOp>())
+      thread.withoutHoisting(branch.thenBlock(), [&] { lowerBlock(*branch.thenBlock()); });
+    else
+      lowerBlock(*branch.thenBlock());
+    for (Block &block : branch.getElseRegion())
+      lowerBlock(block);
+    // Only now is it known how many registers the results have.
+    b.setInsertionPoint(old);
+    auto typed = scf::IfOp::create(b, branch.thenYield().getOperandTypes(), old.getCondition(),
+                                   /*addThenBlock=*/false, /*addElseBlock=*/false);
+    typed.getThenRegion().takeBody(branch.getThenRegion());
+    typed.getElseRegion().takeBody(branch.getElseRegion());
+    branch.erase();
+    deal(typed.getResults(), old.getResults(), models);
+  }
+
   void lowerElementwise(Operation *op) {
     if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
         llvm::any_of(
@@ -131,6 +153,7 @@ private:
         .Case([](WindowOp) {})
         .Case([&](ScalarOp x) { x.replaceAllUsesWith(thread.registers[x.getTile()].front()); })
         .Case([&](scf::ForOp loop) { lowerLoop(loop); })
+        .Case([&](scf::IfOp branch) { lowerBranch(branch); })
         .Default([&](Operation *) {
           if (!isa<TileDialect>(op->getDialect()))
             return lowerElementwise(op);

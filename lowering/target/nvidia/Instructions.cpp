@@ -99,12 +99,12 @@ bool PtxThread::require(bool isOffered, Operation *op, StringRef what) {
 FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
   using namespace tile;
   return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
-      .Case<FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp, AwaitOp, RequestOp,
-            CollectOp, ReceiveOp, FollowOp, SendMappedOp, DrainOp, DotOp, BarrierOp, ProxyFenceOp>(
-          [&](auto own) -> Operation * {
-            lower(own);
-            return nullptr;
-          })
+      .Case<AnyNotFiniteOp, FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp,
+            AwaitOp, RequestOp, CollectOp, ReceiveOp, FollowOp, SendMappedOp, DrainOp, DotOp,
+            BarrierOp, ProxyFenceOp>([&](auto own) -> Operation * {
+        lower(own);
+        return nullptr;
+      })
       .Case([&](RolesOp roles) { return branchToRoles(roles); })
       .Default([](Operation *) { return failure(); });
 }
@@ -112,6 +112,42 @@ FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
 Value PtxThread::packPair(Value low, Value high, Type type) {
   return ptx(Twine("cvt.rn.") + (type.isBF16() ? "bf16" : "f16") + "x2.f32 $0, $1, $2;",
              b.getI32Type(), {high, low}, Effect::None)[0];
+}
+
+Value PtxThread::fusePairs(Value x, Value y, Value addend) {
+  return ptx("fma.rn.bf16x2 $0, $1, $2, $3;", b.getI32Type(), {x, y, addend}, Effect::None)[0];
+}
+
+/// Only from sm_90 is there a `mul` for bf16. Adding −0 changes no product.
+Value PtxThread::multiplyPairs(Value x, Value y) {
+  constexpr uint32_t kTwoNegativeZeros = 0x80008000;
+  return fusePairs(x, y, b.i32(static_cast<int32_t>(kTwoNegativeZeros)));
+}
+
+/// x y + z is finite only if all three are, so each instruction takes two numbers off the list, or
+/// two words of bf16.
+void PtxThread::lower(tile::AnyNotFiniteOp op) {
+  auto fold = [](Registers list, function_ref<Value(Value, Value, Value)> fuse) {
+    for (size_t next = 0; next + 1 < list.size(); next += 3)
+      list.push_back(fuse(list[next], list[next + 1], list[std::min(next + 2, list.size() - 1)]));
+    return list.back();
+  };
+  Registers values, words;
+  for (Value tile : op.getTiles()) {
+    if (getElementTypeOrSelf(tile).isBF16())
+      words.append(registers[tile]);
+    else
+      values.append(valuesOf(tile));
+  }
+  if (!words.empty()) {
+    Value word = fold(words, [&](Value x, Value y, Value z) { return fusePairs(x, y, z); });
+    values.append(fromWords(word, b.getBF16Type(), 2));
+  }
+  Value all = fold(values, [&](Value x, Value y, Value z) { return b.make<math::FmaOp>(x, y, z); });
+  Value isNotFinite =
+      b.make<arith::CmpFOp>(arith::CmpFPredicate::UEQ, b.make<math::AbsFOp>(all), b.f32(INFINITY));
+  op.replaceAllUsesWith(
+      b.make<NVVM::VoteSyncOp>(b.getI1Type(), b.i32(-1), isNotFinite, NVVM::VoteSyncKind::any));
 }
 
 Value PtxThread::widenF16(Value word, int half) {
@@ -142,9 +178,14 @@ void PtxThread::lower(tile::PrefetchOp op) {
 }
 
 /// For `ldmatrix` and `stmatrix`, lane l points at row l % 8 of the block's quarter l / 8.
-Value PtxThread::fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow) {
-  Value down = b.add(b.bitAnd(thread, 8), warpRow);
-  Value across = b.shiftRight(b.bitAnd(thread, 16), 1);
+/// `mma.sync` takes two quarters of a right operand that lie side by side, from adjacent registers.
+/// So for such an operand the second and third quarters change places, which saves moving them.
+Value PtxThread::fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow,
+                                 bool isRightOperand) {
+  Value down = b.bitAnd(thread, 8), across = b.shiftRight(b.bitAnd(thread, 16), 1);
+  if (isRightOperand)
+    std::swap(down, across);
+  down = b.add(down, warpRow);
   if (isTransposed)
     std::swap(down, across);
   return addressIn(buffer, b.add(down, b.bitAnd(thread, 7)), b.add(column, across));
@@ -156,25 +197,33 @@ Value PtxThread::firstRowOfWarp(LayoutAttr fragment) {
   return b.mul(b.rem(b.div(thread, kWarpSize), fragment.warps()), kRowsPerWarp);
 }
 
+Value PtxThread::elementAddress(Value buffer, Value column, bool isTransposed, Value warpRow) {
+  Value down = b.add(b.shiftRight(lane(), 2), warpRow);
+  Value across = b.mul(b.bitAnd(thread, 3), 2);
+  if (isTransposed)
+    std::swap(down, across);
+  return addressIn(buffer, down, b.add(column, across));
+}
+
 Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTransposed, Value warpRow,
-                               int row, int column) {
+                               int row, int column, bool isRightOperand) {
   auto type = cast<BufferType>(buffer.getType());
   auto at = [&](Value address, int down, int across) {
     return isTransposed ? displaced(buffer, address, across, down)
                         : displaced(buffer, address, down, across);
   };
-  if (type.elementBytes() == 2)
-    return ptx(Twine("ldmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
-                   ".shared.b16 {$0, $1, $2, $3}, [$4];",
-               SmallVector<Type>(4, b.getI32Type()),
-               at(fragmentAddress(buffer, firstColumn, isTransposed, warpRow), row, column),
-               Effect::Memory);
+  if (type.elementBytes() == 2) {
+    Value address = fragmentAddress(buffer, firstColumn, isTransposed, warpRow, isRightOperand);
+    Registers words =
+        ptx(Twine("ldmatrix.sync.aligned.m8n8.x4") + (isTransposed ? ".trans" : "") +
+                ".shared.b16 {$0, $1, $2, $3}, [$4];",
+            SmallVector<Type>(4, b.getI32Type()), at(address, row, column), Effect::Memory);
+    if (isRightOperand)
+      std::swap(words[1], words[2]);
+    return words;
+  }
 
-  Value down = b.add(b.shiftRight(lane(), 2), warpRow);
-  Value across = b.mul(b.bitAnd(thread, 3), 2);
-  if (isTransposed)
-    std::swap(down, across);
-  Value address = addressIn(buffer, down, b.add(firstColumn, across));
+  Value address = elementAddress(buffer, firstColumn, isTransposed, warpRow);
   int width = isTransposed ? 1 : 2;
   Registers values;
   for (int i = 0; i < 8; i += width)
@@ -183,15 +232,26 @@ Registers PtxThread::loadBlock(Value buffer, Value firstColumn, bool isTranspose
   return values;
 }
 
+void PtxThread::storeBlock(Value buffer, int row, int column, ArrayRef<Value> values) {
+  Value address = elementAddress(buffer, b.i32(0), /*isTransposed=*/false, b.i32(0));
+  for (int i = 0; i < 8; i += 2)
+    storeRun(displaced(buffer, address, row + i / 2 % 2 * 8, column + i / 4 * 8),
+             values.slice(i, 2), b.getF32Type());
+}
+
 Registers PtxThread::lower(tile::LoadOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getType());
   if (!movesAsMatrices(type, layout))
     return Thread::lower(op);
+  bool isRightOperand = llvm::all_of(op->getUses(), [](OpOperand &use) {
+    auto product = dyn_cast<tile::MmaOp>(use.getOwner());
+    return product && &use == &product.getRightMutable();
+  });
   Registers words;
   forEachBlock(layout, [&](int row, int column) {
     words.append(loadBlock(op.getBuffer(), op.getColumn(), layout.rowAxis() != type.getRowAxis(),
-                           firstRowOfWarp(layout), row, column));
+                           firstRowOfWarp(layout), row, column, isRightOperand));
   });
   return op.getType().getElementType().isF32()
              ? fromWords(words, type.getElementType(), 2 * words.size())

@@ -82,7 +82,7 @@ Registers PtxThread::lower(tile::MmaOp op) {
       Registers right = tile::layoutOf(op.getRight())
                             ? blockOf(op.getRight(), column, k)
                             : loadBlock(op.getRight(), b.i32(0), op.getOverRows(), b.i32(0),
-                                        column * kBlock, k * kBlock);
+                                        column * kBlock, k * kBlock, /*isRightOperand=*/true);
       for (int row = 0; row < rows; ++row)
         multiplyBlock(
             op.getAtom(), op.operandType(), blockOf(op.getLeft(), row, k), right,
@@ -91,6 +91,51 @@ Registers PtxThread::lower(tile::MmaOp op) {
     }
   }
   return sums;
+}
+
+/// Substitution takes n²/2 instructions for a side of n. So it inverts only the blocks of 16 on the
+/// diagonal, two at a time, and the tensor cores find the others, a row of blocks after another:
+///
+///     W[i, j] = −Σ (W[i, i] L[i, m]) W[m, j]   over j ≤ m < i.
+void PtxThread::lower(tile::InvertOp op) {
+  Value buffer = op.getBuffer(), zero = b.i32(0);
+  int size = op.getBuffer().getType().getRows(), blocks = size / kBlock;
+  invertDiagonalBlocks(op, std::min(size, kBlock));
+  // The blocks of an upper triangle are counted from the end.
+  auto startOf = [&](int block) { return kBlock * (op.getUpper() ? blocks - 1 - block : block); };
+  auto rightOperand = [&](int i, int j) {
+    return loadBlock(buffer, zero, /*isTransposed=*/true, zero, startOf(j), startOf(i));
+  };
+  auto leftOperand = [&](int i, int j) {
+    return loadBlock(buffer, zero, /*isTransposed=*/false, zero, startOf(i), startOf(j));
+  };
+  for (int i = 1; i < blocks; ++i) {
+    syncWarp();
+    Registers diagonal = leftOperand(i, i);
+    for (Value &entry : diagonal)
+      entry = b.make<arith::NegFOp>(entry);
+    SmallVector<Registers> row(i, Registers(kBlockValues, b.f32(0)));
+    for (int m = 0; m < i; ++m) {
+      // The zeros above the diagonal of W[i, i] would spread a NaN of L to the rows above its own.
+      // So the product leaves it out, and x − x, which is otherwise zero, puts it back in its row.
+      Registers weights = leftOperand(i, m), finite = rightOperand(i, m);
+      for (Value &entry : weights)
+        entry = b.subf(entry, entry);
+      for (Value &entry : finite) {
+        Value isFinite = b.make<arith::CmpFOp>(arith::CmpFPredicate::OLT,
+                                               b.make<math::AbsFOp>(entry), b.f32(INFINITY));
+        entry = b.select(isFinite, entry, b.f32(0));
+      }
+      multiplyBlock(Atom::SplitTf32, b.getF32Type(), diagonal, finite, weights);
+      for (int j = 0; j <= m; ++j)
+        multiplyBlock(Atom::SplitTf32, b.getF32Type(), weights, rightOperand(m, j), row[j]);
+    }
+    syncWarp();
+    for (int j = 0; j < i; ++j) {
+      storeBlock(buffer, startOf(i), startOf(j), row[j]);
+      storeBlock(buffer, startOf(j), startOf(i), Registers(kBlockValues, b.f32(0)));
+    }
+  }
 }
 
 /// Each warp multiplies its rows of left by the same rows of right, and keeps the diagonal.

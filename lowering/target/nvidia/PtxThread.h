@@ -25,6 +25,7 @@ public:
   void lower(tile::PrefetchOp op) override;
   // Matrix.cpp
   Registers lower(tile::MmaOp op) override;
+  void lower(tile::InvertOp op) override;
   // Roles.cpp
   void syncWarp() override;
 
@@ -36,6 +37,10 @@ private:
   Registers ptx(const llvm::Twine &text, mlir::TypeRange results, mlir::ValueRange inputs,
                 Effect effect, mlir::ValueRange updated = {});
   Value packPair(Value low, Value high, mlir::Type type) override;
+  /// x · y + addend, for both halves of words of bf16.
+  Value fusePairs(Value x, Value y, Value addend);
+  void lower(tile::AnyNotFiniteOp op);
+  Value multiplyPairs(Value x, Value y) override;
   Value widenF16(Value word, int half) override;
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {
     return toWords(values, type);
@@ -49,12 +54,18 @@ private:
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
   /// `warpRow` is the first row of the fragment that this warp holds.
-  Value fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow);
+  Value fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow,
+                        bool isRightOperand = false);
+  /// The same for f32: the address of the thread's first element.
+  Value elementAddress(Value buffer, Value column, bool isTransposed, Value warpRow);
   Value firstRowOfWarp(LayoutAttr fragment);
   /// The 16 by 16 block at (row, column) of a fragment; with `isTransposed`, the fragment's rows
   /// are the buffer's columns. It gives 4 words of 16-bit pairs, or 8 f32 values.
+  /// `isRightOperand` changes only which registers the words land in.
   Registers loadBlock(Value buffer, Value firstColumn, bool isTransposed, Value warpRow, int row,
-                      int column);
+                      int column, bool isRightOperand = false);
+  /// Stores the 8 values of such a block to a buffer of f32.
+  void storeBlock(Value buffer, int row, int column, llvm::ArrayRef<Value> values);
 
   // Copies.cpp
   void lower(tile::FetchOp op);

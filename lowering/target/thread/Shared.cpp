@@ -177,21 +177,23 @@ void Thread::lower(tile::StoreOp op) {
 }
 
 /// Each lane solves for a column, by substitution in f32: w[i] = δ[i, j] − Σ L[i, m] w[m], m < i.
-void Thread::lower(tile::InvertOp op) {
+void Thread::invertDiagonalBlocks(tile::InvertOp op, int side) {
+  // ptxas would load the whole triangle first, and spill it, if it could load more entries than
+  // this.
   constexpr int kLoadedAtOnce = 50;
+  Value buffer = op.getBuffer();
   BufferType type = op.getBuffer().getType();
   int size = type.getRows();
-  Value zero = b.i32(0), corner = addressIn(op.getBuffer(), zero, zero);
-  Value own = b.rem(lane(), size);
   // An upper triangle is a lower one with its rows and columns counted from the end.
-  int flip = op.getUpper() ? size - 1 : 0;
+  int flip = op.getUpper() ? side - 1 : 0;
   // Later columns never read earlier ones of L, so each group of columns may be stored at once.
-  for (int first = 0; first < size; first += kWarpSize) {
-    Value j = b.add(own, first);
-    Registers column(size, b.f32(0));
-    for (int i = first, loaded = 0; i < size; ++i) {
-      // ptxas would load the whole triangle first, and spill it. It cannot see that this adds zero,
-      // so later rows wait for an earlier result.
+  for (int group = 0; group < size; group += kWarpSize) {
+    Value own = b.add(b.rem(lane(), size), group), j = b.rem(own, side);
+    Value start = side == size ? b.i32(0) : b.sub(own, j), corner = addressIn(buffer, start, start);
+    int first = group % side;
+    Registers column(side, b.f32(0));
+    for (int i = first, loaded = 0; i < side; ++i) {
+      // ptxas cannot see that this adds zero, so later rows wait for an earlier result.
       if (loaded += i - first; loaded > kLoadedAtOnce && !target.vulkan) {
         Value earlier = b.bitcast(column[std::max(i - 3, first)], b.getI32Type());
         corner = b.add(corner, b.bitAnd(earlier, b.shiftRight(corner, 31)));
@@ -199,19 +201,23 @@ void Thread::lower(tile::InvertOp op) {
       }
       column[i] = b.select(b.equal(j, i), b.f32(1), b.f32(0));
       for (int m = first; m < i; m += 4) {
-        Registers row = loadRun(displaced(op.getBuffer(), corner, i ^ flip, (m ^ flip) & ~3), 4,
-                                type.getElementType());
+        Registers row =
+            loadRun(displaced(buffer, corner, i ^ flip, (m ^ flip) & ~3), 4, type.getElementType());
         for (int k = m; k < std::min(m + 4, i); ++k)
           column[i] = b.subf(column[i], b.mulf(row[(k ^ flip) % 4], column[k]));
       }
     }
     syncWarp();
-    Value top = addressIn(op.getBuffer(), zero, b.bitXor(j, flip));
+    Value top = addressIn(buffer, start, b.add(start, b.bitXor(j, flip)));
     b.when(b.less(lane(), size), [&] {
-      for (int i = 0; i < size; ++i)
-        storeRun(displaced(op.getBuffer(), top, i ^ flip, 0), column[i], type.getElementType());
+      for (int i = 0; i < side; ++i)
+        storeRun(displaced(buffer, top, i ^ flip, 0), column[i], type.getElementType());
     });
   }
+}
+
+void Thread::lower(tile::InvertOp op) {
+  invertDiagonalBlocks(op, op.getBuffer().getType().getRows());
 }
 
 } // namespace recurc::distribute

@@ -1,5 +1,7 @@
 #include "lowering/target/thread/Thread.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 
 namespace recurc::distribute {
@@ -57,6 +59,15 @@ Value Thread::isFirstCopy(LayoutAttr layout) {
   return b.equal(b.bitAnd(thread, repeated), 0);
 }
 
+void Thread::withoutHoisting(Block *block, function_ref<void()> lower) {
+  // The address of shared memory is emitted beside the thread's number, and serves the whole
+  // kernel.
+  sharedAddress(b.i32(0));
+  b.setInsertionPointToStart(block);
+  llvm::SaveAndRestore hidden(thread, opaque(thread));
+  lower();
+}
+
 Value Thread::pinned(Value x) {
   return kernel->hasAttr(tile::kSaveRegistersAttribute) ? opaque(x) : x;
 }
@@ -67,6 +78,24 @@ Registers Thread::valuesOf(Value tile) {
   return element.isF32() ? held : fromOperand(held, element);
 }
 
+Value Thread::wordOf(Value low, Value high, Type type) {
+  auto unwidened = [&](Value x, Value y) {
+    auto [word, source] = widened.lookup({x, y});
+    return source == type ? word : Value();
+  };
+  if (Value word = unwidened(low, high))
+    return word;
+  // The product of two bf16 numbers is exact in f32, so it rounds the same if they stay packed.
+  auto first = low.getDefiningOp<arith::MulFOp>(), second = high.getDefiningOp<arith::MulFOp>();
+  if (first && second && type.isBF16()) {
+    Value x = unwidened(first.getLhs(), second.getLhs()),
+          y = unwidened(first.getRhs(), second.getRhs());
+    if (Value word = x && y ? multiplyPairs(x, y) : Value())
+      return word;
+  }
+  return packPair(low, high, type);
+}
+
 Registers Thread::toWords(ArrayRef<Value> values, Type type) {
   Registers words;
   for (size_t i = 0; i < values.size(); i += type.isF32() ? 1 : 2) {
@@ -74,9 +103,7 @@ Registers Thread::toWords(ArrayRef<Value> values, Type type) {
       words.push_back(b.bitcast(values[i], b.getI32Type()));
       continue;
     }
-    Value high = values[std::min(i + 1, values.size() - 1)];
-    auto [word, source] = widened.lookup({values[i], high});
-    words.push_back(source == type ? word : packPair(values[i], high, type));
+    words.push_back(wordOf(values[i], values[std::min(i + 1, values.size() - 1)], type));
   }
   return words;
 }

@@ -41,6 +41,10 @@ public:
   /// True in one of the threads that hold the same elements.
   Value isFirstCopy(LayoutAttr layout);
   Value lane() { return b.bitAnd(thread, kWarpSize - 1); }
+  /// While `lower` runs, the thread's number is one that only this block knows. Addresses and
+  /// indices that follow from it then stay in the block, instead of being hoisted out and keeping
+  /// registers.
+  void withoutHoisting(mlir::Block *block, llvm::function_ref<void()> lower);
   /// f32 values as the 32-bit words that store them as `type`, and back.
   Registers toWords(llvm::ArrayRef<Value> values, mlir::Type type);
   Registers fromWords(llvm::ArrayRef<Value> words, mlir::Type type, size_t count);
@@ -65,7 +69,7 @@ public:
   Registers lower(tile::ViewOp op);
   virtual Registers lower(tile::LoadOp op);
   virtual void lower(tile::StoreOp op);
-  void lower(tile::InvertOp op);
+  virtual void lower(tile::InvertOp op);
 
   // Global.cpp
   Registers lower(tile::ReadOp op);
@@ -84,6 +88,8 @@ public:
 
 protected:
   virtual Value packPair(Value low, Value high, mlir::Type type) = 0;
+  /// The rounded products of two words of bf16, half by half. Null without such an instruction.
+  virtual Value multiplyPairs(Value, Value) { return {}; }
   virtual Value widenF16(Value word, int half) = 0;
   /// The registers of a 16-bit tile.
   virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
@@ -118,6 +124,8 @@ protected:
   Value addressIn(Value buffer, Value row, Value column);
   /// The pointer to an element that lies a constant distance from the one at `address`.
   Value displaced(Value buffer, Value address, int rows, int columns);
+  /// Inverts each block of this side on the diagonal of the op's buffer, and leaves the rest alone.
+  void invertDiagonalBlocks(tile::InvertOp op, int side);
   Registers loadRun(Value pointer, int count, mlir::Type type);
   void storeRun(Value pointer, llvm::ArrayRef<Value> values, mlir::Type type);
 
@@ -133,6 +141,9 @@ protected:
   Value thread, shared;
 
 private:
+  /// The word that holds two values in 16 bits.
+  Value wordOf(Value low, Value high, mlir::Type type);
+
   /// The word and the type that a pair of values was widened from.
   llvm::DenseMap<std::pair<Value, Value>, std::pair<Value, mlir::Type>> widened;
 };

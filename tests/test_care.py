@@ -1,0 +1,100 @@
+"""Chunks on which plain matrix products would go wrong: with a NaN, or with a large inverse."""
+
+import numpy as np
+import pytest
+from harness import TOLERANCES, assert_close, make_inputs, reference, run
+from test_gradients import OPERATORS, check_gradients, with_gradients
+
+HEAD = {"B": 1, "H": 1, "Hq": 1, "Hk": 1, "Hg": 1, "Hb": 1}
+
+
+def token_inputs(inputs, tokens):
+    return [name for name, x in inputs.items() if x.ndim >= 3 and x.shape[1] == tokens]
+
+
+def assert_spoils_as_a_loop(spec, inputs, options, target, name, place, value, **settings):
+    """What a loop over tokens leaves finite keeps its bits, and the rest is not finite."""
+    clean = run(spec, inputs, target, options=options, **settings)
+    spoiled = inputs | {name: inputs[name].copy()}
+    spoiled[name][place] = value
+    got = run(spec, spoiled, target, options=options, **settings)["out"].astype(np.float32)
+    is_finite = np.isfinite(reference(spec, spoiled, options)["out"])
+    assert np.array_equal(np.isfinite(got), is_finite), (name, place)
+    token = place[1]
+    assert np.array_equal(got[:, :token], clean["out"][:, :token].astype(np.float32)), (name, place)
+
+
+@pytest.fixture(params=["cpu", "sm_80", "sm_90a"])
+def target(request):
+    from conftest import require
+
+    return require(request.param)
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        pytest.param("gdn", "bf16", marks=pytest.mark.core),
+        pytest.param("ssd", "bf16", marks=pytest.mark.core),
+        *[(x, "bf16") for x in ("gdn_fused", "kda", "gdn2", "gla", "rwkv7", "mamba3")],
+        *[(x, dtype) for x in ("gdn", "gla") for dtype in ("f16", "f32")],
+    ],
+)
+def test_a_nan_reaches_only_later_tokens(target, name, dtype):
+    spec, _, sizes, options = OPERATORS[name]
+    tokens = 37
+    inputs = make_inputs(spec, dtype, **(sizes | options | {"B": 1, "T": tokens}))
+    assert token_inputs(inputs, tokens)
+    for tensor in token_inputs(inputs, tokens):
+        assert_spoils_as_a_loop(spec, inputs, options, target, tensor, (0, 15), np.nan)
+        one_entry = (0, 21, *[0] * (inputs[tensor].ndim - 2))
+        assert_spoils_as_a_loop(spec, inputs, options, target, tensor, one_entry, np.nan)
+
+
+@pytest.mark.parametrize("chunk", [16, 32, 64])
+def test_uninitialised_padding_in_any_chunk(target, chunk):
+    inputs = make_inputs("gated_delta_rule", "bf16", **HEAD, T=64, K=32, V=32)
+    clean = run("gated_delta_rule", inputs, target, chunk=chunk)["out"]
+    for length, filler in ((1, np.nan), (16, np.inf), (27, np.nan), (50, -np.inf)):
+        padded = {name: x.copy() for name, x in inputs.items()}
+        for name in token_inputs(inputs, 64):
+            padded[name][:, length:] = filler
+        got = run("gated_delta_rule", padded, target, chunk=chunk)["out"]
+        assert np.array_equal(got[:, :length], clean[:, :length]), length
+
+
+def parallel_keys(spec, spread, beta, tokens):
+    """No decay, and unit keys within about `spread` radians of one another."""
+    inputs = make_inputs(spec, "bf16", **HEAD, T=tokens, K=128, V=32)
+    random = np.random.default_rng(0)
+    keys = random.normal(size=128) + spread * random.normal(size=inputs["k"].shape)
+    inputs["k"][...] = keys / np.linalg.norm(keys, axis=-1, keepdims=True)
+    inputs["g"][...] = 0
+    for gate in inputs.keys() & {"beta", "b", "w"}:
+        inputs[gate][...] = beta
+    return inputs
+
+
+@pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 1.5), (0, 1), (0.3, 1.9)])
+@pytest.mark.parametrize(
+    "spec", [pytest.param("gated_delta_rule", marks=pytest.mark.core), "kda", "gdn2"]
+)
+def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
+    inputs = parallel_keys(spec, spread, beta, tokens=1024)
+    assert_close(run(spec, inputs, target), reference(spec, inputs), TOLERANCES[2])
+
+
+@pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 0.95)])
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
+def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
+    tensors = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024), {})
+    check_gradients(spec, tensors, {}, target, "bf16")
+
+
+def test_a_large_inverse_changes_no_earlier_token(target):
+    inputs = make_inputs("gated_delta_rule", "bf16", **HEAD, T=32, K=128, V=32)
+    clean = run("gated_delta_rule", inputs, target)["out"]
+    inputs["k"][:, 25:], inputs["beta"][:, 25:], inputs["g"][:, 25:] = inputs["k"][:, 24:25], 1.9, 0
+    got = run("gated_delta_rule", inputs, target)
+    assert np.array_equal(got["out"][:, :25], clean[:, :25])
+    assert_close(got, reference("gated_delta_rule", inputs), TOLERANCES[2])
