@@ -45,6 +45,13 @@ SmallVector<Access> accessesWithin(Operation *op) {
   return accesses;
 }
 
+bool loadsForEachWarp(Operation *op) {
+  return isa<LoadOp>(op) && !op->use_empty() && llvm::all_of(op->getUses(), [](OpOperand &use) {
+           auto product = dyn_cast<MmaOp>(use.getOwner());
+           return product && &use == &product.getRightMutable();
+         });
+}
+
 MmaOp asAsynchronousProduct(Operation *op) {
   auto product = dyn_cast_if_present<MmaOp>(op);
   return product && product.getAtom() == Atom::Warpgroup ? product : MmaOp();

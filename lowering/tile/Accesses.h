@@ -24,6 +24,10 @@ llvm::SmallVector<Access> accessesOf(mlir::Operation *op);
 /// waited for, so a `tile.wait` counts as those reads too.
 llvm::SmallVector<Access> accessesWithin(mlir::Operation *op);
 
+/// Whether the op loads a tile that is only the right operand of products. Each warp needs all of
+/// that, so in a role of several warps, each loads its own copy under a layout of one warp.
+bool loadsForEachWarp(mlir::Operation *op);
+
 /// The op as a product that runs in the background, or null.
 MmaOp asAsynchronousProduct(mlir::Operation *op);
 /// The products that add up to an accumulator which has not been waited for, last first.

@@ -1,6 +1,7 @@
 // Chooses layouts in two steps. First they spread outward from the products, and the first layout
 // to reach a tile stays. Then each op that needs an operand in another layout gets a conversion.
 #include "lowering/support/Code.h"
+#include "lowering/tile/Accesses.h"
 #include "lowering/tile/Kernels.h"
 #include "lowering/tile/Passes.h"
 
@@ -123,7 +124,8 @@ private:
   LogicalResult examineResult(Operation *op, Value tile) {
     RoleAttr role = findRole(kernel, roleOf(tile));
     if (LayoutAttr layout = layoutOf(tile)) {
-      if (role && layout.getThreads().size() != kLaneBits + llvm::Log2_32(role.getWarps()))
+      if (role && !loadsForEachWarp(op) &&
+          layout.getThreads().size() != kLaneBits + llvm::Log2_32(role.getWarps()))
         return op->emitOpError("has a layout that is not for the ")
                << role.getWarps() << " warps of its role";
       if (auto sum = dyn_cast<ReduceOp>(op);

@@ -11,6 +11,7 @@
 #include "lowering/tile/Kernels.h"
 #include "lowering/tile/Passes.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/ADT/MapVector.h"
 
 using namespace mlir;
@@ -19,6 +20,18 @@ namespace recurc::tile {
 namespace {
 
 bool isFetch(Operation *op) { return isa<FetchOp, FetchMappedOp>(op); }
+
+/// Whether two buffers are columns of one matrix, and are known to have none in common.
+bool areOtherColumns(Value x, Value y) {
+  auto left = x.getDefiningOp<ColumnsOp>(), right = y.getDefiningOp<ColumnsOp>();
+  if (!left || !right || left.getBuffer() != right.getBuffer())
+    return false;
+  std::optional<int64_t> first = getConstantIntValue(left.getColumn()),
+                         second = getConstantIntValue(right.getColumn());
+  return first && second &&
+         (*first + left.getType().getColumns() <= *second ||
+          *second + right.getType().getColumns() <= *first);
+}
 
 /// How often the block of `op` has run before. Each loop around it gets the count to carry.
 Value countExecutions(Operation *op) {
@@ -147,11 +160,12 @@ private:
         continue;
       }
       // Nothing could order a second write against a copy that is still under way.
-      auto [earlier, isFirst] = lastWrites.try_emplace(access.alloc, access.op);
-      if (!isFirst && (isFetch(access.op) || isFetch(earlier->second)) &&
-          !scf::insideMutuallyExclusiveBranches(access.op, earlier->second))
-        return access.op->emitOpError("fills a buffer twice, once by a copy");
-      earlier->second = access.op;
+      for (const Access &earlier : writes)
+        if (earlier.alloc == access.alloc && (isFetch(access.op) || isFetch(earlier.op)) &&
+            !areOtherColumns(earlier.buffer, access.buffer) &&
+            !scf::insideMutuallyExclusiveBranches(access.op, earlier.op))
+          return access.op->emitOpError("fills a buffer twice, once by a copy");
+      writes.push_back(access);
       if (isFetch(access.op))
         copies.push_back(access.op);
     }
@@ -165,7 +179,7 @@ private:
   StringAttr filler;
   /// The ops of the ring's block that fill a slot, and the fetches among and within them.
   SmallVector<Operation *> fill, copies;
-  DenseMap<Operation *, Operation *> lastWrites;
+  SmallVector<Access> writes;
   llvm::MapVector<StringAttr, Span> users;
 };
 

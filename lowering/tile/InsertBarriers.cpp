@@ -115,7 +115,11 @@ private:
         std::optional<int> role = roleNumber(op);
         if (!role)
           return op->emitOpError("accesses a buffer outside the kernel's roles");
-        const Site &site = sites.emplace_back(access, *role);
+        Site &site = sites.emplace_back(access, *role);
+        if (isInProgramOrder(kernel) && loadsForEachWarp(op)) {
+          site.warps = roles[*role].warps;
+          site.layout = {};
+        }
         if (isInProgramOrder(kernel) && site.warps != roles[*role].warps)
           return op->emitOpError("takes ")
                  << site.warps << " warps, and its role has " << roles[*role].warps;

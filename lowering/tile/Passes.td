@@ -88,8 +88,8 @@ def TileSplitRoles : TilePass<"tile-split-roles"> {
   let summary = "Give each role of a kernel in program order its own copy of the control flow";
   let description = [{
     Each region of the new `tile.roles` has one role's ops, with the loops and scalars that they need.
-    Where registers are short, the roles that hold no tiles give theirs to those that do. The pass
-    sets the kernel's `known_block_size`.
+    Where registers are short, the roles that hold no tiles give theirs to those that do, and
+    most to a warpgroup that alone runs `wgmma`. The pass sets the kernel's `known_block_size`.
   }];
 }
 

@@ -1,6 +1,7 @@
 // Turns a kernel in program order into one with explicit roles. By now barriers and rings keep that
 // order, so each role can run its own ops as fast as they allow.
 #include "lowering/support/Code.h"
+#include "lowering/tile/Accesses.h"
 #include "lowering/tile/Kernels.h"
 #include "lowering/tile/Passes.h"
 
@@ -14,6 +15,8 @@ namespace {
 constexpr int kRegisterStep = 8, kFewestRegisters = 24, kMostRegisters = 248;
 /// What a role needs that computes only on vectors, with a few entries in each lane.
 constexpr int kRegistersForVectors = 56;
+/// What a warpgroup with tiles keeps when it gives registers to one with accumulators.
+constexpr int kRegistersBesideAccumulators = 200;
 
 /// One role's ops, with the scalars, loops and branches that they depend on.
 class Slice {
@@ -35,6 +38,10 @@ public:
     return llvm::any_of(values, [&](Value value) {
       return isTile(value.getType()) && shapeOf(value.getType()).size() >= axes;
     });
+  }
+
+  [[nodiscard]] bool hasAsynchronousProducts() const {
+    return llvm::any_of(ops, [](Operation *op) { return asAsynchronousProduct(op) != nullptr; });
   }
 
   void copyTo(Code &b) {
@@ -183,6 +190,29 @@ DenseI32ArrayAttr tradeRegisters(Code &b, const Target &target, int tileWarps, i
   return b.getDenseI32ArrayAttr({forTiles, forCopies});
 }
 
+/// Roles whose threads all keep the same number of registers.
+struct Group {
+  StringRef name;
+  ArrayRef<Role> roles;
+  int warps = 0, registers = 0;
+};
+
+/// Of two warpgroups with tiles, only one may run `wgmma`. Its accumulators stay in the registers
+/// for a long time, so it takes what it can use from the other.
+void favourAccumulators(SmallVector<Group> &groups) {
+  Group tiles = groups.front();
+  int rest = 2 * tiles.registers - kMostRegisters;
+  auto hasAccumulators = [](const Role &x) { return x.slice->hasAsynchronousProducts(); };
+  if (tiles.roles.size() != 2 || tiles.warps != 2 * kWarpsInWarpgroup ||
+      llvm::count_if(tiles.roles, hasAccumulators) != 1 || rest < kRegistersBesideAccumulators)
+    return;
+  groups.erase(groups.begin());
+  for (const Role &role : llvm::reverse(tiles.roles))
+    groups.insert(groups.begin(),
+                  {hasAccumulators(role) ? "accumulators" : "tiles", role, kWarpsInWarpgroup,
+                   hasAccumulators(role) ? kMostRegisters : rest});
+}
+
 LogicalResult splitRoles(gpu::GPUFuncOp kernel, const Target &target) {
   if (!isInProgramOrder(kernel))
     return success();
@@ -226,11 +256,17 @@ LogicalResult splitRoles(gpu::GPUFuncOp kernel, const Target &target) {
   if (DenseI32ArrayAttr registers =
           tradeRegisters(b, target, warpsOf(withTiles), copyWarps,
                          holdVectors ? kRegistersForVectors : kFewestRegisters)) {
-    SmallVector<Block *> groups =
-        createRoles(b, {}, {"tiles", "copies"}, {warpsOf(withTiles), copyWarps}, registers);
-    for (auto [group, members] : llvm::zip(groups, std::array{withTiles, copying})) {
-      b.setInsertionPointToStart(group);
-      emitRoles(b, group->getArgument(0), members);
+    SmallVector<Group> groups{{"tiles", withTiles, warpsOf(withTiles), registers[0]},
+                              {"copies", copying, copyWarps, registers[1]}};
+    favourAccumulators(groups);
+    SmallVector<Block *> bodies =
+        createRoles(b, {}, llvm::map_to_vector(groups, [](const Group &x) { return x.name; }),
+                    llvm::map_to_vector(groups, [](const Group &x) { return x.warps; }),
+                    b.getDenseI32ArrayAttr(
+                        llvm::map_to_vector(groups, [](const Group &x) { return x.registers; })));
+    for (auto [body, group] : llvm::zip(bodies, groups)) {
+      b.setInsertionPointToStart(body);
+      emitRoles(b, body->getArgument(0), group.roles);
     }
     warps = warpsOf(withTiles) + copyWarps;
     kernel->setAttr(kSaveRegistersAttribute, b.getUnitAttr());

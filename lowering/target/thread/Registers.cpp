@@ -1,6 +1,8 @@
 // Ops that rearrange or combine registers.
 #include "lowering/target/thread/Thread.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 
 namespace recurc::distribute {
@@ -20,7 +22,16 @@ Registers Thread::lower(tile::SplatOp op) {
 
 Registers Thread::lower(tile::IndexOp op) {
   LayoutAttr layout = tile::layoutOf(op.getType());
-  Value first = pinned(threadCoordinate(layout, op.getAxisAttr()));
+  // If it is the thread's number that is pinned, LLVM knows which bits of a coordinate come from
+  // the register's number, and folds the masks that depend on those alone. That pays where each
+  // warp of a role has one block of a fragment. Elsewhere it keeps more partial results, which
+  // spill.
+  constexpr int kRegistersInBlock = 8;
+  bool pinsThread = layout.warps() > 1 && layout.registerCount() <= kRegistersInBlock;
+  llvm::SaveAndRestore own(thread, pinsThread ? pinned(thread) : thread);
+  Value first = threadCoordinate(layout, op.getAxisAttr());
+  if (!pinsThread)
+    first = pinned(first);
   return eachRegister(layout,
                       [&](int i) { return b.add(first, layout.coordinate(i, op.getAxisAttr())); });
 }

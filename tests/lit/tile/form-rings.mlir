@@ -112,6 +112,25 @@ gpu.func @twice(%map: !llvm.ptr, %i: i32) kernel attributes {tile.roles = [#tile
 
 // -----
 
+// Copies may fill different columns of one buffer, but not the same ones.
+!B = !tile.buffer<bf16, "T" 16, "K" 128>
+!Half = !tile.buffer<bf16, "T" 16, "K" 64>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @columns(%map: !llvm.ptr, %i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps = 1>]} {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %buffer = tile.alloc {ring = "in"} : !B
+  %left = tile.columns %buffer[%c0] : !B to !Half
+  %right = tile.columns %buffer[%c64] : !B to !Half
+  tile.fetch_mapped %map[%i], %left {tile.role = "a"} : !llvm.ptr to !Half
+  tile.fetch_mapped %map[%i], %right {tile.role = "a"} : !llvm.ptr to !Half
+  // expected-error @+1 {{fills a buffer twice, once by a copy}}
+  tile.fetch_mapped %map[%i], %left {tile.role = "a"} : !llvm.ptr to !Half
+  gpu.return
+}}}
+
+// -----
+
 !B = !tile.buffer<f32, "" 1, "T" 64>
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 gpu.func @unfilled(%i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps = 1>]} {

@@ -328,3 +328,25 @@ gpu.func @divergent(%x: f32, %i: i32) kernel attributes {known_block_size = arra
   }
   gpu.return
 }}}
+
+// -----
+
+// Each warp loads all of a right operand, and so waits for the others' stores.
+// CHECK-LABEL: gpu.func @right_operand
+// CHECK:       tile.store
+// CHECK-NEXT:  tile.barrier ["a"] id 1 warps 4
+// CHECK-NEXT:  tile.load
+!Rows = tensor<64x16xf32, #tile.layout<[V 2 by 1, T 2 by 8, V 2 by 8],
+    [V 2 by 2, V 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 16, T 2 by 32]>>
+!Block = tensor<16x16xf32, #tile.layout<[V 2 by 1, T 2 by 8, V 2 by 8],
+    [V 2 by 2, V 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4]>>
+!B = !tile.buffer<f32, "V" 16, "T" 64>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @right_operand(%x: f32, %i: i32) kernel attributes {tile.roles = [#tile.role<"a", warps = 4>]} {
+  %buffer = tile.alloc : !B
+  %tile = tile.splat %x : f32 to !Rows
+  tile.store %tile, %buffer[%i] {tile.role = "a"} : !Rows to !B
+  %right = tile.load %buffer[%i] {tile.role = "a"} : !B to !Block
+  %product = tile.mma tf32 %tile, %right {tile.role = "a"} : (!Rows, !Block) -> !Rows
+  gpu.return
+}}}

@@ -82,3 +82,25 @@ gpu.func @no_offset() kernel attributes {tile.roles = [#tile.role<"a", warps = 1
   %buffer = tile.alloc : !tile.buffer<f32, "" 1, "T" 2>
   gpu.return
 }}}
+
+// -----
+
+// Of two warpgroups with tiles, the one that runs `wgmma` takes registers from the other.
+// CHECK-LABEL: gpu.func @accumulators
+// CHECK:       tile.roles ["tiles", "accumulators", "copies"] warps [4, 4, 4]
+// CHECK-SAME:    registers = array<i32: 232, 248, 24>
+!Rows = tensor<64x16xf32, #tile.layout<[V 2 by 1, T 2 by 8, V 2 by 8],
+    [V 2 by 2, V 2 by 4, T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 16, T 2 by 32]>>
+!Left = !tile.buffer<bf16, "T" 64, "V" 16>
+!Right = !tile.buffer<bf16, "V" 16, "K" 16>
+module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
+gpu.func @accumulators(%i: i32) kernel attributes {tile.roles = [
+    #tile.role<"a", warps = 4>, #tile.role<"b", warps = 4>, #tile.role<"load", warps = 1>]} {
+  %left = tile.alloc {offset = 0} : !Left
+  %right = tile.alloc {offset = 2048} : !Right
+  %loaded = tile.load %left[%i] {tile.role = "a"} : !Left to !Rows
+  %product = tile.mma warpgroup %left, %right {tile.role = "b"} : (!Left, !Right) -> !Rows
+  tile.store %loaded, %left[%i] {tile.role = "a"} : !Rows to !Left
+  tile.store %product, %left[%i] {tile.role = "b"} : !Rows to !Left
+  gpu.return
+}}}
