@@ -13,7 +13,7 @@ from test_gradients import (
 from test_rotations import SPEC as TURNING
 from test_steps import random_step, reading, spec_of
 
-#: The targets that take the map where they can, and those that take it where four scans cannot do.
+#: The targets that take the map where they can, and those that take it for some steps.
 preferring_maps = pytest.mark.parametrize("target", ["cpu", "sm_90a"], indirect=True)
 with_maps = pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"], indirect=True)
 
@@ -27,6 +27,28 @@ DECAYS = {
 WRITES = {
     "plain": lambda S, k, v, **_: S + k * v,
     "delta": lambda S, k, v, beta, **_: S + k * (beta * (v - k @ S)),
+}
+
+
+def gated_rows(S, q, k, v, fv, beta, **_):
+    state = (fv * 2.0 - 1.0) * S + (k * beta) * v
+    return state, (q @ state).math("tanh") * v
+
+
+#: Steps whose decay varies along the keys, or along the rows.
+FEATURE_DECAYS = {
+    "keys": reading(lambda S, k, v, fk, **_: fk * S + k * v),
+    "keys_delta": reading(lambda S, fk, **x: WRITES["delta"](fk * S, **x)),
+    "keys_constant": reading(lambda S, k, v, bias, **_: (-bias).math("exp") * S + k * v),
+    "keys_complement": reading(lambda S, v, fk, **_: (-fk + 1.0) * S + fk * v),
+    "keys_read_early": lambda S, q, k, v, fk, beta, **_: (
+        (fk * 2.0 - 1.0) * S + k * (beta * (v - k @ S)),
+        (q / (q @ q)) @ S,
+    ),
+    "rows": reading(lambda S, k, v, fv, **_: fv * S + k * v),
+    "rows_complement": reading(lambda S, k, fv, **_: (-fv + 1.0) * S + k * fv),
+    "rows_read_early": lambda S, q, k, v, fv, **_: (fv * S + k * v, q @ S + k @ (fv * S)),
+    "rows_gated": gated_rows,
 }
 
 
@@ -69,6 +91,67 @@ def test_a_decay_of_zero_has_its_gradient(target, write):
 
 
 @with_maps
+@pytest.mark.parametrize("name", FEATURE_DECAYS)
+def test_any_decay_for_each_feature(target, name):
+    spec = spec_of(FEATURE_DECAYS[name])
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", lengths=[85, 0, 17]))
+    check_map(spec, tensors, (), target, "bf16")
+    if target == "cpu":
+        check_by_differences(spec, tensors, form="chunked")
+
+
+@preferring_maps
+@pytest.mark.parametrize(
+    ("name", "factor"), [pytest.param("keys_delta", "fk", marks=pytest.mark.core), ("rows", "fv")]
+)
+def test_a_features_decay_of_zero_has_its_gradient(target, name, factor):
+    spec = spec_of(FEATURE_DECAYS[name])
+    inputs = make_inputs(spec, "f32", B=1, H=1, T=80)
+    kind = np.random.default_rng(0).integers(20, size=inputs[factor].shape)
+    inputs[factor][...] = np.where(kind == 0, 0, np.where(kind < 5, -0.98, 0.99))
+    tensors = with_gradients(spec, inputs)
+    check_map(spec, tensors, (), target, "f32")
+    at_zeros = [
+        {"at_zeros": run(spec, tensors, backward=True, **settings)[f"grad_{factor}"][kind == 0]}
+        for settings in ({"target": target}, {"form": "serial", "f64": True})
+    ]
+    assert_close(*at_zeros, 1e-4)
+
+
+@with_maps
+@pytest.mark.parametrize(
+    ("name", "dtype", "keys", "values"),
+    [
+        pytest.param("kda", "bf16", 72, 72, marks=pytest.mark.core),
+        ("kda", "f16", 256, 512),
+        ("gdn2", "bf16", 200, 8),
+        ("gla", "bf16", 8, 1024),
+    ],
+)
+@pytest.mark.for_gpus
+def test_keys_that_blocks_and_warps_divide(target, name, dtype, keys, values):
+    check_map(*problem(name, dtype, B=1, T=90, H=2, K=keys, V=values), target, dtype)
+
+
+@preferring_maps
+@pytest.mark.for_gpus
+def test_two_readers_and_two_writers(target):
+    """Their accumulators do not fit beside the pairs', so the other warpgroup takes them."""
+    check_map(*problem("rwkv7", "bf16", B=1, T=90, H=2, K=128, V=128), target, "bf16")
+
+
+@with_maps
+@pytest.mark.parametrize("g", [0, -5])
+@pytest.mark.for_gpus
+def test_a_decay_for_each_key_is_accurate_in_a_long_sequence(target, g):
+    """No error builds up from chunk to chunk, and none is left where the gradient is tiny."""
+    spec, tensors, _ = problem("kda", "bf16", B=1, T=2048, H=1, K=32, V=32)
+    tensors["g"][...] = g
+    got = run(spec, tensors, target, backward=True)
+    assert_close(got, exact_gradients(spec, tensors), 1e-2)
+
+
+@with_maps
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.for_gpus
 def test_large_heads_with_a_decay_that_is_an_input(target, dtype):
@@ -105,7 +188,7 @@ def test_strips_of_a_group(target, name, heads, sequences, tokens):
 
 @preferring_maps
 @pytest.mark.parametrize("layout", [pytest.param("plain", marks=pytest.mark.core), "odd"])
-@pytest.mark.parametrize("name", ["ssd", "gdn_fused"])
+@pytest.mark.parametrize("name", ["ssd", "gdn_fused", "kda"])
 def test_a_short_chunk_reads_nothing_of_the_next_sequence(target, name, layout):
     spec, tensors, options = problem(name, "bf16", lengths=[65, 0, 3, 64])
     clean = run(spec, tensors, target, options=options, backward=True, layout=layout)

@@ -148,6 +148,42 @@ def Chunk_AccumulateOp : Chunk_Op<"accumulate"> {
   let assemblyFormat = "(`reverse` $reverse^)? $terms `decay` $factor attr-dict";
 }
 
+def Chunk_DecayAdjointOp : Op<Chunk_Dialect, "decay_adjoint",
+                              [Pure, HasParent<"LoopOp">, AttrSizedOperandSegments]> {
+  let summary = "Only for the compiler: the adjoint of every use of a decay that has a feature axis";
+  let description = [{
+    For each feature, take the sum
+
+        t · total f  +  Σ E[i] r[i] before f[i]  +  Σ F[j] w[j] suffix f[j]  +  Σ M[i, j] r[i] w[j] D[i, j],
+
+    where D[i, j] = Π f[m] over j < m < i, and the last term runs over j < i. It has a term with E for
+    each reader r, one with F for each writer w, and one with M for each reader and writer, in the
+    order (r₀, w₀), (r₀, w₁) and so on. The results are its derivatives by f, by each reader and by
+    each writer. They share nearly all their work, which is why they are one op.
+
+    ```mlir
+    %df, %dr, %dw = chunk.decay_adjoint %f total %t readers(%r) by(%E) writers(%w) by(%F) pairs(%M) : f32, f32, f32
+    ```
+  }];
+  let arguments = (ins F32:$factor, F32:$totalWeight, Variadic<F32>:$readers,
+                       Variadic<F32>:$readerWeights, Variadic<F32>:$writers,
+                       Variadic<F32>:$writerWeights, Variadic<F32>:$matrices);
+  let results = (outs Variadic<F32>:$adjoints);
+  let assemblyFormat = [{
+    $factor `total` $totalWeight `readers` `(` $readers `)` `by` `(` $readerWeights `)`
+    `writers` `(` $writers `)` `by` `(` $writerWeights `)` `pairs` `(` $matrices `)` attr-dict
+    `:` type($adjoints)
+  }];
+  let extraClassDeclaration = [{
+    ::mlir::Value ofFactor() { return getResult(0); }
+    ::mlir::Value ofReader(size_t reader) { return getResult(1 + reader); }
+    ::mlir::Value ofWriter(size_t writer) { return getResult(1 + getReaders().size() + writer); }
+    ::mlir::Value matrixOf(size_t reader, size_t writer) {
+      return getMatrices()[reader * getWriters().size() + writer];
+    }
+  }];
+}
+
 def Chunk_LevelOp : Chunk_Op<"level"> {
   let summary = "Only for the compiler: the entries where the highest bit of i xor j is `bit`";
   let arguments = (ins F32:$matrix, I32Attr:$bit);

@@ -20,7 +20,8 @@ AxisSet Rules::inferAxes(Operation *op, AxisSet operands, const AxisAnalysis &ax
       .Case([&](PairOp pair) {
         return (operands | time | source) - AxisSet{axes.axis(pair.getAxis())};
       })
-      .Case<MatmulOp, AccumulateOp>([&](auto) { return (operands | time) - source; })
+      .Case<MatmulOp, AccumulateOp, DecayAdjointOp>(
+          [&](auto) { return (operands | time) - source; })
       .Case([&](SourceOp) { return (operands - time) | source; })
       .Default(operands | time | source); // The other ops take a matrix to a matrix.
 }
@@ -35,7 +36,7 @@ LogicalResult Rules::verify(Operation *op, AxisChecks &checks) const {
   if (op->hasAttr("transposed") && !checks.inStage())
     return AxisChecks::error(op) << "only the compiler may use 'transposed', since a token cannot "
                                     "see later ones";
-  if (isa<LevelOp, BetweenOp, BelowOp, AccumulateOp>(op) && !checks.inStage())
+  if (isa<LevelOp, BetweenOp, BelowOp, AccumulateOp, DecayAdjointOp>(op) && !checks.inStage())
     return AxisChecks::refuse(op);
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case([&](DecayOp decay) -> LogicalResult {
@@ -55,6 +56,21 @@ LogicalResult Rules::verify(Operation *op, AxisChecks &checks) const {
           return AxisChecks::error(op) << "a transposed matmul has no decay";
         return success(isMatrix(matmul.getMatrix()) &&
                        llvm::all_of(op->getOperands().drop_front(), isPerToken));
+      })
+      .Case([&](DecayAdjointOp adjoint) -> LogicalResult {
+        size_t readers = adjoint.getReaders().size(), writers = adjoint.getWriters().size();
+        if (adjoint.getReaderWeights().size() != readers ||
+            adjoint.getWriterWeights().size() != writers ||
+            adjoint.getMatrices().size() != readers * writers ||
+            op->getNumResults() != 1 + readers + writers)
+          return AxisChecks::error(op)
+                 << "a decay's adjoint needs a weight for each reader and writer, a matrix for "
+                    "each two of them, and a result for the factor and for each of them";
+        return success(llvm::all_of(op->getOperands().drop_back(readers * writers), isPerToken) &&
+                       llvm::all_of(adjoint.getMatrices(), isMatrix) &&
+                       succeeded(checks.within(op, adjoint.getTotalWeight(),
+                                               checks.tokenAxes() - AxisSet{kTime},
+                                               "the weight of the total")));
       })
       .Case<SourceOp, BetweenOp>([&](auto) {
         return checks.within(op, op->getOperand(0), {kBatch, kTime, kHead}, "the operand");

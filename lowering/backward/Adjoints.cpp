@@ -52,6 +52,11 @@ void Adjoints::activate(ValueRange sources) {
     activity[source] = true;
 }
 
+Value Adjoints::take(Value value) {
+  Value forTokens = std::exchange(perToken[value], Value());
+  return b.add(forTokens, std::exchange(once[value], Value()));
+}
+
 bool Adjoints::isActive(Value value) {
   if (auto found = activity.find(value); found != activity.end())
     return found->second;

@@ -28,6 +28,9 @@ public:
   /// The adjoint for each token, and the one that counts once. Null stands for zero.
   [[nodiscard]] mlir::Value of(mlir::Value value) const { return perToken.lookup(value); }
   [[nodiscard]] mlir::Value onceOf(mlir::Value value) const { return once.lookup(value); }
+  /// Removes both, and returns their sum. This is for a value that has T, or that belongs to one
+  /// chunk, so that no token shares it with another.
+  mlir::Value take(mlir::Value value);
   /// Marks values whose adjoints are wanted.
   void activate(mlir::ValueRange sources);
   /// Marks a state as that of a chunk. All of the chunk's tokens share it and what is computed from

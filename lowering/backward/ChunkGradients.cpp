@@ -22,9 +22,19 @@
 // A chunk form holds for chunks of any length, and S, U and their adjoints do not depend on that
 // length. So the scans take short chunks, whose inverses are cheap, while the map takes a span as
 // one chunk and needs no inverse at all.
+//
+// A decay along the keys stays inside P and L, which then cost far more. The map needs neither of
+// them if the reverse scan gives the gradients of all updates, and DecayAdjoints.h the rest.
+//
+// A decay along the rows swaps the axes. The scans then sum along the rows, and give the gradients
+// of the readers and of the keys. The map sums along the keys, and gives those of the updates and
+// of the decay. Where the reads themselves are needed, one more scan computes them first.
 #include "lowering/backward/Backward.h"
+#include "lowering/backward/DecayAdjoints.h"
 #include "lowering/chunk/ChunkForm.h"
 #include "lowering/chunk/HoistScales.h"
+
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -44,13 +54,14 @@ public:
   }
 
   LogicalResult run() {
+    Operation *beforeChunk = &graph.func.getBody()->back();
     if (!analyze())
       return failure();
-    if (decay && !axes.of(decay).features().empty()) {
-      obstacle = Obstacle{decay.getLoc(), "a map over chunks takes only a decay without features"};
-      return failure();
-    }
+    if (decay && !axes.of(decay).features().empty())
+      decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
     addStages();
+    if (decayAdjoints)
+      leaveWritesToScan();
     state->init = scan.getInits()[0];
     state->next = advance(state->current);
     isReadingOutputs = true;
@@ -71,10 +82,11 @@ public:
     // Until the sweep reaches the next state, any adjoint may become part of a dY. The reverse scan
     // needs those, so they cannot be left to the tail.
     graph.preScanStage = readsStage;
-    if (failed(adjoints.sweep([&](Operation *op) { return intercept(op->getResult(0)); })) ||
-        obstacle)
+    if (failed(sweep(beforeChunk)))
       return failure();
-    if (failed(checkTwists()))
+    if (decayAdjoints)
+      decayAdjoints->finish();
+    if (failed(sweep(nullptr)) || failed(checkTwists()))
       return failure();
     adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
     backward.contributeGradients();
@@ -83,14 +95,21 @@ public:
 
 private:
   void addStages() {
-    StringAttr rows = b.getStringAttr(axes.name(row));
+    auto addScan = [&](Axis rows, bool isReverse, const char *purpose) {
+      return graph.addChunkStage(
+          {.reverse = isReverse, .span = kMapTokens, .rows = b.getStringAttr(axes.name(rows))},
+          purpose);
+    };
+    constexpr const char *kSavesStates = "the state at each chunk's start";
+    Sides sides = decaysRows() ? Sides{row, key} : Sides{key, row};
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
-    StageId forwards =
-        graph.addChunkStage({.span = kMapTokens, .rows = rows}, "the state at each chunk's start");
+    readingScan = addScan(row, /*isReverse=*/false, decaysRows() ? "the reads" : kSavesStates);
     readsStage = graph.addParallelStage("what each token makes of its reads");
-    StageId backwards = graph.addChunkStage({.reverse = true, .span = kMapTokens, .rows = rows},
-                                            "the state's gradient at each chunk's end");
-    graph.addMapStage(key, row, "the gradients within each chunk");
+    StageId forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
+    StageId backwards =
+        addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
+    graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
+    graph.mapDividesKeys = decayAdjoints.has_value();
     graph.tail = graph.addParallelStage("the remaining gradients");
     state = &graph.addChunkCarry(forwards);
     adjoint = &graph.addChunkCarry(backwards);
@@ -99,6 +118,8 @@ private:
   /// The scans' warps divide the rows, so they cannot sum along them. Every stage can compute a sum
   /// along the keys alone, such as the norm of a key, so that stays where it is. The exception is a
   /// sum that the decay depends on, since the map computes its decays a head ahead of its sums.
+  ///
+  /// A map whose warps divide the keys can neither sum along those nor rotate them.
   void pinSums() {
     llvm::SetVector<Value> ofDecay;
     if (decay)
@@ -108,8 +129,44 @@ private:
         ofDecay.insert_range(ofDecay[i].getDefiningOp()->getOperands());
     backward.pinSums(readsStage, [&](Operation *sum) {
       auto isAlongKeys = [&](Value x) { return axes.of(x).features().within({key}); };
-      return !llvm::all_of(sum->getOperands(), isAlongKeys) || ofDecay.contains(sum->getResult(0));
+      return graph.mapDividesKeys || !llvm::all_of(sum->getOperands(), isAlongKeys) ||
+             ofDecay.contains(sum->getResult(0));
     });
+    if (!graph.mapDividesKeys)
+      return;
+    llvm::SaveAndRestore<std::optional<StageId>> early(graph.preScanStage, readsStage);
+    for (auto rotation : graph.func.getOps<RotateOp>())
+      if (axes.of(rotation).has(kTime) && !graph.hasStage(rotation))
+        graph.pinToFeeder(rotation);
+  }
+
+  /// Returns a stand-in for the value, whose adjoint this scan computes. The ops that use that
+  /// adjoint follow it there, and not into the map.
+  Value leaveAdjointTo(StageId scanStage, Value value) {
+    if (!value || !adjoints.isActive(value))
+      return value;
+    Value standIn = b.make<DetachOp>(value);
+    adjoints.activate(standIn);
+    scansOfAdjoints[standIn] = scanStage;
+    return standIn;
+  }
+
+  /// Of the two sides of each write, the reverse scan takes the one that lacks the decay's axis.
+  void leaveWritesToScan() {
+    for (Write &write : writes) {
+      Value &side = decaysRows() ? write.key : write.update;
+      // The adjoint of such an input is dR itself, which the scan writes anyway.
+      bool isRightSide = write.eraser && side && side.getDefiningOp<InputOp>();
+      if (!isRightSide)
+        side = leaveAdjointTo(adjoint->stage, side);
+    }
+  }
+
+  LogicalResult sweep(Operation *end) {
+    auto isTakenOver = [&](Operation *op) {
+      return intercept(op->getResult(0)) || (decayAdjoints && decayAdjoints->gather(op));
+    };
+    return failure(failed(adjoints.sweep(isTakenOver, end)) || obstacle);
   }
 
   /// Sets `obstacle` if a value that the reverse scan needs is computed only by a stage after it.
@@ -131,15 +188,20 @@ private:
     return failure();
   }
 
-  Value finishProduct(Value product) override { return scales.hoist(product); }
+  Value finishProduct(Value product) override {
+    return decayAdjoints ? product : scales.hoist(product);
+  }
 
   /// The outputs' reads are in the first scan, in case their adjoints depend on them.
   Value read(Value reader, Moment moment) override {
     if (!isReadingOutputs)
       return ChunkForm::read(reader, moment);
     Value &result = reads[{reader, moment}];
-    if (!result)
-      result = graph.pin(ChunkForm::read(reader, moment), state->stage);
+    if (result)
+      return result;
+    if (decaysRows())
+      reader = leaveAdjointTo(state->stage, reader);
+    result = graph.pin(ChunkForm::read(reader, moment), readingScan);
     return result;
   }
 
@@ -163,6 +225,13 @@ private:
   bool intercept(Value value) {
     if (value == state->next)
       graph.preScanStage = std::nullopt;
+    if (auto found = scansOfAdjoints.find(value); found != scansOfAdjoints.end()) {
+      // The adjoint may be one that the map needs too, so it is a copy that is pinned.
+      if (Value ofValue = adjoints.take(value))
+        adjoints.add(value.getDefiningOp()->getOperand(0),
+                     graph.pin(b.make<DetachOp>(ofValue), found->second), axes.of(ofValue));
+      return true;
+    }
     Value ofValue = adjoints.of(value);
     if (!ofValue)
       return false;
@@ -171,7 +240,7 @@ private:
     const auto *found = llvm::find(rightSides, value);
     if (found == rightSides.end())
       return false;
-    propagateSolve(unknowns[found - rightSides.begin()], ofValue);
+    propagateSolve(unknowns[found - rightSides.begin()], adjoints.take(value));
     return true;
   }
 
@@ -185,14 +254,16 @@ private:
     // then stores dY, which saves each later stage from reading both.
     if (graph.hasBf16Buffers() && adjoints.isActive(ofRead) && !isScaledTensor(ofRead, axes) &&
         axes.of(ofRead).features() == AxisSet{row} && isElementwise(ofRead.getDefiningOp()))
-      graph.pinAlone(ofRead, state->stage);
+      graph.pinAlone(ofRead, readingScan);
   }
 
   void propagateSolve(const Unknown &unknown, Value ofRightSide) {
     graph.pinForMap(ofRightSide, adjoint->stage);
     adjoints.add(unknown.rightSide, ofRightSide, axes.of(unknown.rightSide));
+    // A decay's adjoint never reads the diagonal, so for that it need not be cleared.
+    chunk::Triangle triangle = decayAdjoints ? chunk::Triangle::Lower : chunk::Triangle::Strict;
     for (auto [block, source] : llvm::zip(unknown.blocks, unknowns)) {
-      Value pair = b.make<chunk::PairOp>(chunk::Triangle::Strict, ofRightSide, source.write->update,
+      Value pair = b.make<chunk::PairOp>(triangle, ofRightSide, source.write->update,
                                          axes.name(row), Value());
       adjoints.add(block, b.sub({}, pair), {kTime, kSource});
     }
@@ -203,7 +274,12 @@ private:
   Adjoints &adjoints;
   ScaleHoister scales{b, key};
   Carry *state = nullptr, *adjoint = nullptr;
-  StageId readsStage = 0;
+  /// Only for a decay that has a feature axis.
+  std::optional<DecayAdjoints> decayAdjoints;
+  /// The scan that computes the outputs' reads, and the parallel stage after it.
+  StageId readingScan = 0, readsStage = 0;
+  /// The stand-ins of `leaveAdjointTo`, and their scans.
+  DenseMap<Value, StageId> scansOfAdjoints;
   bool isReadingOutputs = false;
   llvm::MapVector<std::pair<Value, Moment>, Value> reads;
   /// As they were before `solve` detached them, and the detached right sides.

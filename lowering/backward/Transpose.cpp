@@ -59,8 +59,7 @@ public:
       return failure();
     if (decay && axes.of(decay).has(row)) {
       obstacle = Obstacle{decay.getLoc(),
-                          "gradients are chunked only where the decay does not vary along " +
-                              axes.name(row).str()};
+                          "four scans take no decay that varies along " + axes.name(row).str()};
       return failure();
     }
     addStages();
@@ -276,9 +275,9 @@ private:
     Value change = b.orZero(late ? b.sub(term(keyTerms), term(late)) : term(keyTerms));
     running.next = b.add(ofLogarithm, graph.keepPrecise(change));
     if (Operation *op = adjoints.addLogarithmic(decay, ofLogarithm, has))
-      obstacle = Obstacle{
-          op->getLoc(),
-          "a decay's gradient is chunked only where it is a product of exponentials and sigmoids"};
+      obstacle =
+          Obstacle{op->getLoc(),
+                   "four scans take only a decay that is a product of exponentials and sigmoids"};
   }
 
   Backward &backward;

@@ -66,9 +66,9 @@ protected:
   virtual void solve(llvm::SmallVector<Unknown> unknowns);
   /// Takes each pair and each product with the state as it is emitted. Returns what stands for it.
   virtual mlir::Value finishProduct(mlir::Value product) { return product; }
+  bool decaysRows() { return decay && axes.of(decay).has(row); }
 
 private:
-  bool decaysRows() { return decay && axes.of(decay).has(row); }
   /// Null without a decay.
   mlir::Value decayOver(chunk::Span span);
   /// What a read at this moment of token i sees of the write of token j.

@@ -153,15 +153,23 @@ void hoistScales(rec::FuncOp func) {
   }
 }
 
-/// In a map, a product with a state takes its tokens from registers, where a scale costs little. A
-/// pair reads both operands from shared memory, so only pairs have their scales moved out.
-void hoistFromPairs(rec::FuncOp func) {
+/// In a map, a pair reads both operands from shared memory, so it has its scales moved out. A
+/// product with a state takes its tokens from registers, where a scale costs little, unless the
+/// decay has a feature axis. Those products are transposed, with the tokens on the right.
+void hoistInMap(rec::FuncOp func) {
   Block &body = *cast<chunk::LoopOp>(rec::findRecurrence(func)).getBody();
   rec::AxisAnalysis axes(func);
-  for (auto pair : body.getOps<chunk::PairOp>()) {
-    Algebra b(pair, axes);
-    if (Value hoisted = hoistFromPair(pair, b))
-      pair.replaceAllUsesWith(hoisted);
+  bool isTransposed = !body.getOps<chunk::DecayAdjointOp>().empty();
+  rec::Axis rows = axes.axis(plan::Work::of(func).rows);
+  for (Operation &op : body) {
+    Algebra b(&op, axes);
+    Value hoisted;
+    if (auto pair = dyn_cast<chunk::PairOp>(op))
+      hoisted = hoistFromPair(pair, b);
+    else if (isTransposed && axes.summedBy(&op).has(rows) && isa<rec::ContractOp>(op))
+      hoisted = hoistFromContraction(cast<rec::ContractOp>(op), {rows}, b);
+    if (hoisted)
+      op.getResult(0).replaceAllUsesWith(hoisted);
   }
 }
 
@@ -169,7 +177,7 @@ LogicalResult visit(rec::FuncOp func) {
   if (!isa<chunk::LoopOp>(rec::findRecurrence(func)))
     return success();
   if (plan::isChunkMap(func))
-    hoistFromPairs(func);
+    hoistInMap(func);
   else
     hoistScales(func);
   return normalize(func);

@@ -140,10 +140,13 @@ Value Graph::keepPrecise(Value value) {
 std::optional<Axis> Graph::partialAxis(Value value) {
   auto sum = value.getDefiningOp<ContractOp>();
   StageId stage = stageOf(value);
-  if (!sum || stage == kNoStage || stage == mapStage ||
-      stages[stage].work.rows != sum.getAxisAttr())
+  if (!sum || stage == kNoStage)
     return std::nullopt;
-  return axes.axis(sum.getAxis());
+  Axis axis = axes.axis(sum.getAxis());
+  bool isDivided = stage == mapStage ? mapDividesKeys && axis == mapKey &&
+                                           axes.of(sum).has(kTime) && !axes.of(sum).has(mapRow)
+                                     : stages[stage].work.rows == sum.getAxisAttr();
+  return isDivided ? std::optional(axis) : std::nullopt;
 }
 
 StageId Graph::firstUse(ValueRange values) {

@@ -157,6 +157,8 @@ public:
   /// Whether chunked stages rotate their keys themselves, instead of reading them rotated from a
   /// buffer. It is false if some stage's warps divide the key axis, as in two of the four scans.
   bool turnsKeysInChunks = true;
+  /// Whether the map's warps divide the key axis, as they do where the decay varies along it.
+  bool mapDividesKeys = false;
   /// The chunked stage of a forward pass. Those of a backward pass are marked by `Work::rows`.
   std::optional<StageId> matrixStage;
   /// The first of the stages that take the ops that no other stage can.
@@ -187,8 +189,8 @@ private:
   /// A stage, no earlier than `first`, for an op that its operands' stage cannot take:
   /// `preScanStage`, or else the first open stage from `tail` on, or else a new one.
   StageId fallbackStage(StageId first);
-  /// If the value is a sum along the rows of its own chunked stage, that axis. Warps divide the
-  /// rows, so such a sum is complete only in a later stage.
+  /// If the value is a sum along an axis that the warps of its own chunked stage divide, that axis.
+  /// Such a sum is complete only in a later stage.
   std::optional<rec::Axis> partialAxis(mlir::Value value);
   Port makeBuffer(llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
   /// A buffer with an entry for each span, as a loop over spans sees it: its spans lie along T.

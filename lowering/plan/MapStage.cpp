@@ -8,6 +8,9 @@
 //   divide its keys among them.
 //
 // It also rotates keys, and adds up the twists that are their angles' gradients.
+//
+// With a decay for each key, its warps divide the keys. It then rotates nothing, and sums along the
+// keys only what it alone has. Each warp writes its part of such a sum, and the tail adds them up.
 #include "lowering/plan/Graph.h"
 #include "lowering/support/Rotations.h"
 
@@ -64,6 +67,8 @@ bool Graph::followsRowSum(Value value) {
 }
 
 bool Graph::isTwistInMap(Operation *op) {
+  if (mapDividesKeys)
+    return false;
   if (auto twist = dyn_cast<TwistOp>(op)) {
     auto isKeyOfMap = [&](Value x) {
       return axes.of(x).features() == AxisSet{mapKey} &&
@@ -85,8 +90,8 @@ bool Graph::fitsMap(Operation *op) {
   if (auto rotation = dyn_cast<RotateOp>(op)) {
     Value angle = storedAngleOf(rotation);
     bool isStored = hasStage(angle) || angle.getDefiningOp<InputOp>();
-    bool fits =
-        isRotationOfKeys(rotation, mapKey, axes) && isStored && isReady(rotation.getInput());
+    bool fits = !mapDividesKeys && isRotationOfKeys(rotation, mapKey, axes) && isStored &&
+                isReady(rotation.getInput());
     return fitting[op] = fits;
   }
   if (isTwistInMap(op))
@@ -101,7 +106,9 @@ bool Graph::fitsMap(Operation *op) {
     fits &= isReady(operand);
   }
   fits &= touched.features().within({mapKey}) || touched.features().within({mapRow});
-  fits &= !isLate || !(touched.has(mapRow) || axes.summedBy(op).has(mapKey));
+  fits &= !isLate || !touched.has(mapRow);
+  if (axes.summedBy(op).has(mapKey))
+    fits &= mapDividesKeys ? isLate && isa<ContractOp>(op) : !isLate;
   return fitting[op] = fits;
 }
 
@@ -109,13 +116,16 @@ bool Graph::mapWrites(Value value, AxisSet wanted) {
   if (!mapStage || !axes.of(value).has(kTime) || axes.of(value).features() != wanted.features())
     return false;
   if (hasStage(value))
-    return stageOf(value) == mapStage;
+    return stageOf(value) == mapStage && !partialAxis(value);
   // A value without a stage joins a map that runs anyway, which may save the tail its launch.
   return !results[*mapStage].empty() && firstUse(value) <= *mapStage &&
          fitsMap(value.getDefiningOp());
 }
 
 bool Graph::sumsInPlace(Value value) {
+  // Each head's accumulators are multiplied by its own decays.
+  if (mapDividesKeys)
+    return false;
   auto isProduct = [](Value x) { return isa<ContractOp, chunk::MatmulOp>(x.getDefiningOp()); };
   if (value.getDefiningOp<arith::AddFOp>())
     return llvm::all_of(value.getDefiningOp()->getOperands(),

@@ -204,7 +204,7 @@ private:
     }
     OpBuilder before(loop);
     OpBuilder &builder = varies ? b : before;
-    return builder.clone(*op, placed)->getResult(0);
+    return builder.clone(*op, placed)->getResult(cast<OpResult>(value).getResultNumber());
   }
 
   rec::FuncOp func;

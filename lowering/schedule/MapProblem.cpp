@@ -1,6 +1,7 @@
 #include "lowering/schedule/MapProblem.h"
 
 #include "dialect/contract/Interface.h"
+#include "lowering/support/Algebra.h"
 #include "lowering/support/BoundTensor.h"
 
 using namespace mlir;
@@ -8,7 +9,12 @@ using namespace recurc::rec;
 
 namespace recurc::schedule {
 
-MapProblem::MapProblem(FuncOp func)
+static bool multiplySameTiles(ContractOp dot, chunk::PairOp pair) {
+  return std::ranges::is_permutation(std::array<Value, 2>{dot.getLhs(), dot.getRhs()},
+                                     std::array<Value, 2>{pair.getReader(), pair.getWriter()});
+}
+
+MapProblem::MapProblem(FuncOp func, const Target &target)
     : func(func), loop(cast<chunk::LoopOp>(findRecurrence(func))), axes(func) {
   plan::Work work = plan::Work::of(func);
   row = axes.axis(work.rows);
@@ -29,7 +35,32 @@ MapProblem::MapProblem(FuncOp func)
   chunk = work.span;
   operand = plan::precisionOf(func).getOperand();
   allowsTf32 = plan::precisionOf(func).getTf32();
-  balanceRoles();
+  for (auto op : loop.getOps<chunk::DecayAdjointOp>())
+    if (axes.of(op.ofFactor()).features() == AxisSet{key})
+      decayAdjoint = op;
+  if (dividesKeys())
+    dealDecayAdjoint(target);
+  else
+    balanceRoles();
+}
+
+int MapProblem::decayedTiles() const { return static_cast<int>(decayAdjoint.getNumResults()) - 1; }
+
+int MapProblem::decayedMatrices() const {
+  return static_cast<int>(
+      llvm::count_if(decayAdjoint.getMatrices(), [](Value x) { return !Algebra::isZero(x); }));
+}
+
+/// If the pairs take the whole sweep, the two warpgroups never wait for each other in it. That
+/// needs 32 registers for each accumulator. With more of those, the keys take their own, and the
+/// pairs take the work within blocks.
+void MapProblem::dealDecayAdjoint(const Target &target) {
+  // A thread has 248 registers if it can take some from other roles, and otherwise 168.
+  int mostAccumulators = target.has(kRegisterTrading) ? 5 : 3;
+  if (decayedTiles() + decayedMatrices() <= mostAccumulators)
+    roleOfKeySums = MapRole::Pairs;
+  else
+    roleOfKeyOutputs = MapRole::Pairs;
 }
 
 void MapProblem::balanceRoles() {
@@ -92,7 +123,7 @@ MapShape MapProblem::shapeOf(Value value) const {
   if (features.size() == 2)
     return value.getDefiningOp<InputOp>() ? MapShape::State : MapShape::Other;
   if (!has.has(kTime))
-    return MapShape::Other;
+    return stateDotOf(value) ? MapShape::Vector : MapShape::Other;
   return has.has(row) ? MapShape::ByRow : MapShape::ByKey;
 }
 
@@ -100,7 +131,8 @@ MapPeriod MapProblem::periodOf(Value input) const {
   if (axes.of(input).has(row))
     return MapPeriod::Panel;
   bool isShared = !axes.of(input).has(kHead) || !BoundTensor(input.getDefiningOp()).group.empty();
-  return isShared ? MapPeriod::Strip : MapPeriod::Head;
+  // A map that divides its keys sums nothing over a strip, so there all its inputs share one ring.
+  return isShared && !dividesKeys() ? MapPeriod::Strip : MapPeriod::Head;
 }
 
 bool MapProblem::isTileSum(Value vector) const {
@@ -112,7 +144,9 @@ MapRole MapProblem::roleOfVector(Value vector) const {
   if (!isTileSum(vector))
     return dependsOn(vector, summed, [&](Value x) { return isTileSum(x); }) ? MapRole::Sums
                                                                             : MapRole::Gates;
-  bool isAlongKeys = stateDotOf(vector) || axes.summedBy(vector.getDefiningOp()).has(key);
+  if (stateDotOf(vector))
+    return roleOfKeySums;
+  bool isAlongKeys = axes.summedBy(vector.getDefiningOp()).has(key);
   return isAlongKeys || rowSumsOfKeys.contains(vector) ? MapRole::Keys : MapRole::Pairs;
 }
 
@@ -143,11 +177,14 @@ ContractOp MapProblem::stateDotOf(Value value) const {
   auto outer = value.getDefiningOp<ContractOp>();
   if (!outer)
     return {};
+  auto sumsStates = [&](ContractOp sum) {
+    return llvm::all_of(sum->getOperands(), [&](Value x) { return shapeOf(x) == MapShape::State; });
+  };
+  if (dividesKeys())
+    return axes.summedBy(outer).has(row) && sumsStates(outer) ? outer : ContractOp();
   auto inner = outer.getLhs().getDefiningOp<ContractOp>();
   auto one = outer.getRhs().getDefiningOp<ConstantOp>();
-  bool isDot =
-      inner && one && one.getValue().isExactlyValue(1) &&
-      llvm::all_of(inner->getOperands(), [&](Value x) { return shapeOf(x) == MapShape::State; });
+  bool isDot = inner && one && one.getValue().isExactlyValue(1) && sumsStates(inner);
   return isDot ? inner : ContractOp();
 }
 
@@ -179,9 +216,18 @@ bool MapProblem::dotsOperands(Value sum) const {
   if (isStoredOperand(dot.getLhs()) && isStoredOperand(dot.getRhs()))
     return true;
   return !sumsRows(sum) && llvm::any_of(loop.getOps<chunk::PairOp>(), [&](chunk::PairOp pair) {
-    return std::ranges::is_permutation(std::array<Value, 2>{dot.getLhs(), dot.getRhs()},
-                                       std::array<Value, 2>{pair.getReader(), pair.getWriter()});
+    return multiplySameTiles(dot, pair);
   });
+}
+
+chunk::PairOp MapProblem::pairWithDiagonal(Value sum) const {
+  auto dot = sum.getDefiningOp<ContractOp>();
+  if (!dot || !dividesKeys())
+    return {};
+  for (auto pair : loop.getOps<chunk::PairOp>())
+    if (pair.getAxis() == dot.getAxis() && multiplySameTiles(dot, pair))
+      return pair;
+  return {};
 }
 
 bool MapProblem::isZeroAbove(Value matrix) const {
@@ -204,7 +250,9 @@ Padding MapProblem::paddingOf(Value value, Axis axis) const {
   // Vectors are stored with zeros on padding, and so are the operands of every product.
   bool isClean = shapeOf(value) == MapShape::Vector || isProduct(value) || isa<chunk::PairOp>(op);
   Padding found = Padding::Unknown;
-  if (!axes.of(value).has(axis) || isa<chunk::BetweenOp>(op))
+  // The factor is padded with ones, which leave the products of it alone.
+  bool isFactor = axis == kTime && dividesKeys() && value == decayAdjoint.getFactor();
+  if (!axes.of(value).has(axis) || isa<chunk::BetweenOp>(op) || isFactor)
     found = Padding::Finite;
   else if (isClean || isa<chunk::ComposeOp>(op))
     found = Padding::Zero;
@@ -227,5 +275,10 @@ Value MapProblem::valueOf(OutputOp output) const {
 }
 
 bool MapProblem::sumsStrip(OutputOp output) { return !BoundTensor(output).group.empty(); }
+
+bool MapProblem::sumsWarpsKeys(OutputOp output) const {
+  DimAttr dim = BoundTensor(output).dim(axes.name(key));
+  return dim && dim.getBlock() != 0;
+}
 
 } // namespace recurc::schedule

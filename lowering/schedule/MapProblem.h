@@ -10,6 +10,12 @@
 //
 // The keys also take some sums along the rows, where the pairs would have more to do. A fifth role
 // only loads. Roles pass values to one another through shared memory.
+//
+// A map with a `chunk.decay_adjoint` *divides its keys*. A block then holds only its own slice of
+// them, and its tiles along the keys are transposed: each warp has 16 keys and all the tokens, so
+// that products of decays stay within a warp. Both warpgroups work on those tiles, one after the
+// other. The first takes what passes *across* blocks of 16 tokens, and the second, a head behind,
+// what stays *within* each.
 #pragma once
 
 #include "dialect/chunk/ChunkOps.h"
@@ -24,7 +30,7 @@ enum class MapRole { Load, Gates, Pairs, Keys, Sums };
 /// What a value is, by its axes.
 enum class MapShape {
   Invariant, ///< the same for every chunk; whoever needs it reads it from device memory
-  Vector,    ///< along T, or one number for the chunk
+  Vector,    ///< along T, or one number for the chunk or for each of its keys
   Matrix,    ///< between tokens
   ByRow,     ///< [T, row]
   ByKey,     ///< [T, key]
@@ -44,8 +50,12 @@ struct StateProduct {
 class MapProblem {
 public:
   /// For a map that has its precision.
-  explicit MapProblem(rec::FuncOp func);
+  MapProblem(rec::FuncOp func, const Target &target);
 
+  [[nodiscard]] bool dividesKeys() const { return static_cast<bool>(decayAdjoint); }
+  /// For a map that divides its keys: its readers and writers, and its matrices that are not zero.
+  [[nodiscard]] int decayedTiles() const;
+  [[nodiscard]] int decayedMatrices() const;
   MapShape shapeOf(mlir::Value value) const;
   MapPeriod periodOf(mlir::Value input) const;
   /// The role that computes a vector.
@@ -57,7 +67,8 @@ public:
   /// Whether it is known only after the sweep.
   bool isLate(mlir::Value value) const;
   std::optional<StateProduct> stateProductOf(mlir::Value value) const;
-  /// For Σ S ⊙ S′ over both axes, the inner of its two sums. Otherwise null.
+  /// For Σ S ⊙ S′ over both axes, the inner of its two sums. Where the map divides its keys, that
+  /// sum is along the rows alone. Otherwise null.
   rec::ContractOp stateDotOf(mlir::Value value) const;
   /// Whether the tensor cores compute this tile from tokens.
   bool isProduct(mlir::Value value) const;
@@ -68,6 +79,9 @@ public:
   /// Whether the value is a dot product of two 16-bit tiles that lie in shared memory: inputs, or
   /// the two operands of a pair along the keys, whose diagonal it then equals.
   bool dotsOperands(mlir::Value sum) const;
+  /// Where the map divides its keys: the pair of which this sum along the rows is the diagonal, or
+  /// null. The sweep then need not compute the sum apart.
+  chunk::PairOp pairWithDiagonal(mlir::Value sum) const;
   /// Whether a matrix is known to be zero above its diagonal. Elsewhere those entries are finite,
   /// but mean nothing.
   bool isZeroAbove(mlir::Value matrix) const;
@@ -77,11 +91,18 @@ public:
   mlir::Value valueOf(rec::OutputOp output) const;
   /// Whether the output has an entry for each strip of heads, whose values are summed.
   static bool sumsStrip(rec::OutputOp output);
+  /// Whether the output has an entry for each warp's keys, and takes their part of a sum.
+  bool sumsWarpsKeys(rec::OutputOp output) const;
 
   mutable rec::FuncOp func;
   mutable chunk::LoopOp loop;
+  /// Null unless the decay varies along the keys.
+  mutable chunk::DecayAdjointOp decayAdjoint;
   mutable rec::AxisAnalysis axes;
   rec::Axis key = 0, row = 0;
+  /// The role that accumulates products along the keys, and the one that writes outputs along them.
+  /// If the map divides its keys, these take what passes across blocks and what stays within them.
+  MapRole roleOfKeySums = MapRole::Keys, roleOfKeyOutputs = MapRole::Keys;
   /// The axes of the angles by which keys turn.
   rec::AxisSet angles;
   /// The sizes of the keys and the rows, and the tokens in a chunk.
@@ -93,6 +114,8 @@ public:
 private:
   /// Chooses the sums along the rows that the keys take over from the pairs.
   void balanceRoles();
+  /// Chooses `roleOfKeySums` and `roleOfKeyOutputs` for a map that divides its keys.
+  void dealDecayAdjoint(const Target &target);
   /// Whether the value, or any that it is computed from, passes the test. `known` caches that.
   static bool dependsOn(mlir::Value value, llvm::DenseMap<mlir::Value, bool> &known,
                         llvm::function_ref<bool(mlir::Value)> test);

@@ -25,8 +25,17 @@ constexpr int kWidestPanel = 64, kNarrowestPanel = 16;
 /// More slots than these hide no more latency.
 constexpr int kMostPanelSlots = 4, kMostKeySlots = 2;
 
+BufferType matrixBuffer(const MapProblem &problem, Type element, Axis rowAxis, int rows,
+                        Axis columnAxis, int columns) {
+  Builder b(problem.func);
+  return BufferType::get(b.getContext(), element, b.getStringAttr(problem.axes.name(rowAxis)), rows,
+                         b.getStringAttr(problem.axes.name(columnAxis)), columns, 0);
+}
+
 /// The keys that one block takes, or 0 if its accumulators do not fit in the registers.
 int chooseSlice(const MapProblem &problem, const MapSteps &steps) {
+  if (problem.dividesKeys())
+    return kDividedSlice;
   auto accumulators = std::max(static_cast<int>(steps.keySums.size()), 1);
   int widest = std::min(kMostAccumulatorColumns / accumulators, kWideSlice);
   auto allKeys = static_cast<int>(llvm::alignTo(problem.keys, problem.keys <= 16 ? 16 : 32));
@@ -39,9 +48,19 @@ int chooseSlice(const MapProblem &problem, const MapSteps &steps) {
 /// some from the three single warps, and if their products are `wgmma`, which reads both operands
 /// from shared memory. Even then there is room for only a few matrices between tokens: each one
 /// that the sweep accumulates takes 32 registers of every thread.
+///
+/// A map that divides its keys has accumulators of half the width, one for each reader and writer.
+/// With as many as a delta rule has, it spills some 400 bytes on other targets, and still takes
+/// less time than the two scans and the tail that it replaces.
 bool spills(const MapProblem &problem, const MapSteps &steps, const Target &target) {
-  if (!target.has(kRegisterTrading) ||
-      target.instructionFor(problem.operand, problem.allowsTf32)->atom != tile::Atom::Warpgroup)
+  bool hasRoom =
+      target.has(kRegisterTrading) &&
+      target.instructionFor(problem.operand, problem.allowsTf32)->atom == tile::Atom::Warpgroup;
+  constexpr int kMostDecayedTiles = 4, kMostDecayedTilesElsewhere = 3;
+  if (problem.dividesKeys())
+    return problem.operand.isF32() ||
+           problem.decayedTiles() > (hasRoom ? kMostDecayedTiles : kMostDecayedTilesElsewhere);
+  if (!hasRoom)
     return true;
   constexpr int kMostSweptMatrices = 4;
   auto isSweptMatrix = [&](const MapStep &step) {
@@ -66,14 +85,17 @@ SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, con
 
 SmallVector<std::string> describe(const MapProblem &problem, const MapSchedule &schedule,
                                   const Target &target) {
-  return {llvm::formatv("each SM takes chunks of {0} tokens in turn, and multiplies {1} by {2}",
-                        problem.chunk, problem.operand,
-                        target.instructionFor(problem.operand, problem.allowsTf32)->name),
-          llvm::formatv("4 warps take the pairs of tokens, 4 take {0} keys, and 2 take the gates",
-                        schedule.slice),
-          llvm::formatv("one load warp fills {0} slots of {1} rows by {2}", schedule.panelSlots,
-                        schedule.panel,
-                        schedule.usesTma ? "TMA, where tensors are aligned" : "cp.async")};
+  return {
+      llvm::formatv("each SM takes chunks of {0} tokens in turn, and multiplies {1} by {2}",
+                    problem.chunk, problem.operand,
+                    target.instructionFor(problem.operand, problem.allowsTf32)->name),
+      llvm::formatv(problem.dividesKeys()
+                        ? "4 warps take {0} keys across blocks of 16 tokens, and 4 within them"
+                        : "4 warps take the pairs of tokens, 4 take {0} keys, and 2 take the gates",
+                    schedule.slice),
+      llvm::formatv("one load warp fills {0} slots of {1} rows by {2}", schedule.panelSlots,
+                    schedule.panel,
+                    schedule.usesTma ? "TMA, where tensors are aligned" : "cp.async")};
 }
 
 } // namespace
@@ -88,14 +110,14 @@ plan::MapAttr MapSchedule::toAttribute(MLIRContext *context) const {
 
 BufferType MapSchedule::bufferOf(Value value, Type element, const MapProblem &problem) const {
   auto matrix = [&](Axis rowAxis, int rows, Axis columnAxis, int columns) {
-    Builder b(value.getContext());
-    return BufferType::get(b.getContext(), element, b.getStringAttr(problem.axes.name(rowAxis)),
-                           rows, b.getStringAttr(problem.axes.name(columnAxis)), columns, 0);
+    return matrixBuffer(problem, element, rowAxis, rows, columnAxis, columns);
   };
   switch (problem.shapeOf(value)) {
   case MapShape::State:
-    return matrix(problem.row, panel, problem.key, paddedKeys(problem));
+    return matrix(problem.row, panel, problem.key, heldKeys(problem));
   case MapShape::ByKey:
+    if (problem.dividesKeys())
+      return matrix(kTime, kBlockTokens, problem.key, kBlocksInChunk * slice);
     return matrix(kTime, problem.chunk, problem.key, paddedKeys(problem));
   case MapShape::ByAngle: {
     // It has whole tiles of a piece's angles.
@@ -108,6 +130,19 @@ BufferType MapSchedule::bufferOf(Value value, Type element, const MapProblem &pr
   default:
     return matrix(kTime, problem.chunk, kSource, problem.chunk);
   }
+}
+
+BufferType MapSchedule::bandBuffer(const MapProblem &problem) {
+  return matrixBuffer(problem, problem.operand, kSource, kBlockTokens, kTime, problem.chunk);
+}
+
+BufferType MapSchedule::adjointBuffer(const MapProblem &problem) {
+  return matrixBuffer(problem, problem.operand, problem.key, kDividedSlice, kTime, problem.chunk);
+}
+
+BufferType MapSchedule::totalsBuffer(const MapProblem &problem) {
+  return matrixBuffer(problem, Float32Type::get(problem.func.getContext()), problem.key,
+                      kDividedSlice, kTime, kBlocksInChunk * kLanesInRow);
 }
 
 int MapSchedule::slotsOf(MapPeriod period, const MapProblem &problem, const MapSteps &steps) const {
@@ -127,12 +162,11 @@ BufferType MapSchedule::stagingOf(OutputOp output, const MapProblem &problem) co
   if (!has.has(kTime) || !(has.has(problem.key) || has.has(problem.row)) ||
       bytesOf(tensor.binding.getDtype()) != 2)
     return {};
-  Builder b(output);
-  bool isByKey = has.has(problem.key);
-  return BufferType::get(b.getContext(), tensor.binding.getDtype(), b.getStringAttr(kTimeAxis),
-                         problem.chunk,
-                         b.getStringAttr(problem.axes.name(isByKey ? problem.key : problem.row)),
-                         isByKey ? piece() : panel, 0);
+  Type element = tensor.binding.getDtype();
+  if (has.has(problem.row))
+    return matrixBuffer(problem, element, kTime, problem.chunk, problem.row, panel);
+  return matrixBuffer(problem, element, kTime, problem.dividesKeys() ? kBlockTokens : problem.chunk,
+                      problem.key, piece());
 }
 
 int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) const {
@@ -140,6 +174,8 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
   constexpr int kBytesForSlot = 2 * tile::kMbarrierBytes;
   // Four warps' partial sums of up to 64 columns, in rows that are padded by 8.
   constexpr int kBytesForSumAcrossWarps = kWarpsInWarpgroup * (64 + 8) * kF32Bytes;
+  // One for the bands across blocks, one for those within them, and one for the adjoints.
+  constexpr int kRingsOfDecayAdjoint = 3;
   // Buffers are placed from the largest alignment down, which wastes nothing.
   int bytes = kGateSlots * kBytesForSlot + steps.sumsAcrossWarps * kBytesForSumAcrossWarps;
   for (Value input : steps.inputs) {
@@ -147,6 +183,10 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
     int slots = slotsOf(problem.periodOf(input), problem, steps);
     bytes += slots * (bufferOf(input, element, problem).bytes() + kBytesForSlot);
   }
+  if (problem.dividesKeys())
+    bytes += problem.decayedMatrices() * kBandsOfMatrix * bandBuffer(problem).bytes() +
+             problem.decayedTiles() * adjointBuffer(problem).bytes() +
+             totalsBuffer(problem).bytes() + kRingsOfDecayAdjoint * kBytesForSlot;
   for (auto [value, operand] : steps.operands) {
     int slots = operand.isShared && problem.shapeOf(value) == MapShape::ByRow ? kHandOverSlots : 1;
     bytes += slots * (bufferOf(value, problem.operand, problem).bytes() + kBytesForSlot);
@@ -170,7 +210,7 @@ std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &t
     return Obstacle{location, "this map has no precision that the target multiplies"};
   if (!target.has(kWarpRoles))
     return Obstacle{location, "a map over chunks needs warps with roles"};
-  MapProblem problem(func);
+  MapProblem problem(func, target);
   MapSteps steps(problem);
   if (steps.obstacle)
     return *steps.obstacle;
@@ -198,7 +238,7 @@ std::optional<Obstacle> addMapVariant(plan::StageOp stage, const Target &target)
   const MapSchedule &schedule = std::get<MapChoice>(choice).schedule;
   addVariant(stage, func,
              {.schedule = schedule.toAttribute(func.getContext()),
-              .notes = describe(MapProblem(func), schedule, target)});
+              .notes = describe(MapProblem(func, target), schedule, target)});
   return std::nullopt;
 }
 

@@ -1,6 +1,7 @@
 // The numbers of a map's kernel, and the buffers that follow from them.
 #pragma once
 
+#include "dialect/contract/Plan.h"
 #include "lowering/schedule/MapSteps.h"
 #include "lowering/target/Target.h"
 
@@ -15,6 +16,16 @@ inline constexpr int kGateSlots = 3;
 /// sweep.
 inline constexpr int kHandOverSlots = 2;
 
+/// Where a map divides its keys: those of a slice, and the tokens that its warps take at a time.
+inline constexpr int kDividedSlice = kWarpsInWarpgroup * kRowsPerWarp, kBlockTokens = 16;
+inline constexpr int kBlocksInChunk = kMapTokens / kBlockTokens;
+/// Such a map stores a matrix between tokens as *bands* of 16 columns. Each block of sources but
+/// the last has one. The blocks on the diagonal share one, and have another for each bit of a
+/// token's number within its block.
+inline constexpr int kBandsOfMatrix = kBlocksInChunk + std::countr_zero<unsigned>(kBlockTokens);
+/// The lanes that hold one row of a fragment. Each has a part of the adjoint of a block's total.
+inline constexpr int kLanesInRow = 4;
+
 /// The fields of a `#plan.map`, and what follows from them.
 struct MapSchedule {
   static MapSchedule of(plan::MapAttr attribute);
@@ -27,11 +38,21 @@ struct MapSchedule {
     return llvm::divideCeilSigned(problem.keys, slice);
   }
   [[nodiscard]] int paddedKeys(const MapProblem &problem) const { return slices(problem) * slice; }
+  /// The keys in a block's buffers.
+  [[nodiscard]] int heldKeys(const MapProblem &problem) const {
+    return problem.dividesKeys() ? slice : paddedKeys(problem);
+  }
   /// The keys on which a role computes at once, beside its accumulators.
   [[nodiscard]] int piece() const { return std::gcd(slice, 64); }
-  /// The buffer of an input or an operand.
+  /// The buffer of an input or an operand. Where the map divides its keys, the blocks of 16 tokens
+  /// of an input along them lie side by side, so that a column picks one.
   [[nodiscard]] tile::BufferType bufferOf(mlir::Value value, mlir::Type element,
                                           const MapProblem &problem) const;
+  /// Where the map divides its keys, the buffers of one band of a matrix between tokens, which is
+  /// transposed; of the adjoint of a reader or a writer; and of those of the blocks' totals.
+  [[nodiscard]] static tile::BufferType bandBuffer(const MapProblem &problem);
+  [[nodiscard]] static tile::BufferType adjointBuffer(const MapProblem &problem);
+  [[nodiscard]] static tile::BufferType totalsBuffer(const MapProblem &problem);
   /// The slots of the ring of the inputs with this period.
   [[nodiscard]] int slotsOf(MapPeriod period, const MapProblem &problem,
                             const MapSteps &steps) const;

@@ -42,15 +42,20 @@ public:
     auto outputs = llvm::filter_to_vector(problem.func.getOps<OutputOp>(), [&](OutputOp x) {
       return !MapProblem::sumsStrip(x) && !axes.of(x.getDims()).has(problem.row);
     });
+    auto isOfKeys = [&](OutputOp x) {
+      return !axes.of(x.getDims()).features().empty() || problem.sumsWarpsKeys(x);
+    };
     for (OutputOp output : outputs)
-      if (axes.of(output.getDims()).features().empty())
+      if (!isOfKeys(output))
         addOutput(output, steps.after);
     for (const KeySum &sum : steps.keySums)
       for (Value term : sum.laterTerms)
         need(term, MapRole::Keys);
     for (OutputOp output : outputs)
-      if (!axes.of(output.getDims()).features().empty())
+      if (isOfKeys(output))
         addOutput(output, steps.keyOutputs);
+    if (problem.dividesKeys())
+      needDecayAdjoint(problem.decayAdjoint);
   }
 
 private:
@@ -93,15 +98,16 @@ private:
       if (MapProblem::sumsStrip(output))
         ++stripOutputs[problem.valueOf(output)];
     for (auto [value, count] : stripOutputs) {
-      if (problem.shapeOf(value) != MapShape::ByKey)
-        refuse(value, "sums only tiles along its keys over heads");
+      if (problem.shapeOf(value) != MapShape::ByKey || problem.dividesKeys())
+        refuse(value, "sums over heads only tiles along its keys, and without a decay for each");
       steps.keySums.push_back({value, /*spansStrip=*/true});
       addTerms(value, steps.keySums.back(), value.getNumUses() == count);
     }
     for (Value value : values) {
       if (!isSweptProduct(value) || absorbed.contains(value))
         continue;
-      while (value.hasOneUse() && isa<arith::AddFOp>(*value.user_begin()))
+      // Where the keys are divided, a term that is no product exists only for 16 tokens at a time.
+      while (!problem.dividesKeys() && value.hasOneUse() && isa<arith::AddFOp>(*value.user_begin()))
         value = value.user_begin()->getResult(0);
       keySumValues.insert(value);
     }
@@ -125,7 +131,7 @@ private:
     }
     for (const KeySum &sum : steps.keySums)
       for (Value term : sum.sweptTerms)
-        needStateProduct(term, MapRole::Keys);
+        needStateProduct(term, problem.roleOfKeySums);
     // A sum that needs fewer products comes first, so that those leave the registers sooner.
     std::multimap<int, Value> sums;
     for (Value value : values)
@@ -141,13 +147,14 @@ private:
   void addRowSum(Value sum) {
     if (ContractOp dot = problem.stateDotOf(sum)) {
       steps.inputs.insert_range(dot->getOperands());
-      ++steps.sumsAcrossWarps;
+      steps.sumsAcrossWarps += problem.dividesKeys() ? 0 : 1;
     } else if (axes.of(sum).has(kTime)) {
       needOperands(sum, problem.roleOfVector(sum));
     } else {
       refuse(sum, "sums along its rows only for each token");
     }
-    steps.sweep.push_back({Kind::Accumulate, sum});
+    if (!problem.pairWithDiagonal(sum))
+      steps.sweep.push_back({Kind::Accumulate, sum});
     steps.vectors.insert(sum);
     steps.after.push_back({Kind::Vector, sum});
   }
@@ -157,9 +164,15 @@ private:
     AxisSet wanted = axes.of(output.getDims());
     if (!axes.of(value).has(kTime) || axes.of(value).features() != wanted.features())
       return refuse(value, "writes only values that have tokens, and all of a tensor's features");
-    MapRole role = wanted.has(problem.row) ? MapRole::Pairs : MapRole::Keys;
-    need(value, wanted.features().empty() ? MapRole::Sums : role);
-    if (!wanted.has(kTime) && !wanted.features().empty())
+    MapRole role = wanted.has(problem.row) ? MapRole::Pairs : problem.roleOfKeyOutputs;
+    if (!problem.sumsWarpsKeys(output))
+      need(value, wanted.features().empty() ? MapRole::Sums : role);
+    else if (problem.dividesKeys() && value.getDefiningOp<ContractOp>())
+      needOperands(value, role);
+    else
+      refuse(value, "writes a sum in parts only where its warps divide the keys");
+    bool warpsDivideTokens = wanted.has(problem.row) || !problem.dividesKeys();
+    if (!wanted.has(kTime) && !wanted.features().empty() && warpsDivideTokens)
       steps.sumsAcrossWarps += role == MapRole::Keys ? piecesInSlice(problem.keys) : 1;
     list.push_back({Kind::Output, value, output});
   }
@@ -221,6 +234,8 @@ private:
     MapRole role = problem.roleOfVector(vector);
     SmallVector<MapStep> *list = role == MapRole::Gates ? &steps.gates : current;
     if (role == MapRole::Keys) {
+      if (problem.dividesKeys())
+        return refuse(vector, "cannot use a sum along keys that its warps divide");
       if (problem.isLate(vector) || !axes.of(vector).has(kTime))
         refuse(vector, "sums along its keys only what each token has before the sweep");
       inList(steps.before, [&] { needKeySum(vector); });
@@ -307,25 +322,38 @@ private:
     steps.inputs.insert(product->state);
     // The keys compute a left operand along the rows for themselves, if that takes no product.
     bool isInRegisters = problem.sumsRows(value) && !problem.isStoredOperand(product->tokens) &&
-                         problem.productsIn(product->tokens) == 0;
+                         problem.productsIn(product->tokens) == 0 && !problem.dividesKeys();
     if (isInRegisters)
       need(product->tokens, role);
     else
       needInSharedMemory(product->tokens, role);
   }
 
+  void needDecayAdjoint(chunk::DecayAdjointOp op) {
+    for (Value operand : op->getOperands().drop_back(op.getMatrices().size()))
+      need(operand, problem.roleOfKeySums);
+    need(op.getFactor(), problem.roleOfKeyOutputs);
+    for (Value tokens : llvm::concat<Value>(op.getReaders(), op.getWriters()))
+      need(tokens, problem.roleOfKeyOutputs);
+    for (Value matrix : op.getMatrices())
+      need(matrix, MapRole::Pairs);
+  }
+
   /// Along the angles, the kernel only adds up the twists of keys.
   void needTwists(Value value) {
     Operation *op = value.getDefiningOp();
     auto twist = dyn_cast<TwistOp>(op);
-    if (twist ? axes.axis(twist.getAlong()) != problem.key : !isa<arith::AddFOp, arith::NegFOp>(op))
+    bool isOfKeys = twist && axes.axis(twist.getAlong()) == problem.key && !problem.dividesKeys();
+    if (!isOfKeys && !isa<arith::AddFOp, arith::NegFOp>(op))
       return refuse(value, "computes nothing along angles but their gradients");
     needOperands(value, MapRole::Keys);
   }
 
   void needTile(Value tile, MapRole role) {
     Operation *op = tile.getDefiningOp();
-    if (keySumValues.contains(tile))
+    if (keySumValues.contains(tile) && role != problem.roleOfKeySums)
+      return refuse(tile, "takes a product with a state only into its decay's adjoint");
+    if (keySumValues.contains(tile) || op == problem.decayAdjoint)
       return;
     if (isa<InputOp>(op)) {
       steps.inputs.insert(tile);
@@ -337,7 +365,7 @@ private:
       needInSharedMemory(product.getMatrix(), role);
       needInSharedMemory(product.getTokens(), role);
     } else if (auto rotation = dyn_cast<RotateOp>(op);
-               rotation && turnsKeys(rotation, problem.key, axes)) {
+               rotation && turnsKeys(rotation, problem.key, axes) && !problem.dividesKeys()) {
       steps.inputs.insert(storedAngleOf(rotation));
       need(rotation.getInput(), role);
     } else if (isThreadLocal(op)) {
@@ -349,11 +377,13 @@ private:
 
   /// Adds the steps after which the role's products can read the value from shared memory.
   void needInSharedMemory(Value value, MapRole reader) {
+    MapShape shape = problem.shapeOf(value);
+    if (shape == MapShape::ByKey && problem.dividesKeys())
+      return refuse(value, "multiplies keys that its warps divide only for a decay's adjoint");
     if (problem.isStoredOperand(value)) {
       steps.inputs.insert(value);
       return;
     }
-    MapShape shape = problem.shapeOf(value);
     MapRole writer = shape == MapShape::ByKey ? MapRole::Keys : MapRole::Pairs;
     if (!steps.operands.contains(value)) {
       // An operand along the keys has them all, whichever slice the block takes.

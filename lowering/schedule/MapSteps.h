@@ -49,7 +49,8 @@ public:
   /// The steps of the role "gates", which runs ahead, and those of the others: before the sweep,
   /// for each of its panels, and after it. The outputs of strips follow the last head.
   llvm::SmallVector<MapStep> gates, before, sweep, after;
-  /// The outputs along the keys or their angles, which end a head. They go a piece at a time.
+  /// The outputs along the keys or their angles, which end a head. They go a piece at a time, or
+  /// where the map divides its keys, 16 tokens at a time.
   llvm::SmallVector<MapStep> keyOutputs;
   /// Those that span a strip come first, and each comes before any that it depends on.
   llvm::SmallVector<KeySum> keySums;

@@ -42,6 +42,62 @@ void Evaluator::accumulate(chunk::AccumulateOp op) {
   });
 }
 
+/// The adjoint of reader i is a sum by Horner's rule: it starts from E[i], and at each j < i it is
+/// multiplied by f[j] and gains M[i, j] w[j]. That loop is then run backwards, for the adjoints of
+/// f and w. The terms with t and F are those of one more reader, which is 1 and follows the last
+/// token.
+void Evaluator::decayAdjoint(chunk::DecayAdjointOp op) {
+  AxisSet has = axes.of(op.ofFactor()), features = has.features();
+  for (Value result : op.getResults()) {
+    Array array = define(result);
+    arrays.forEach(has, arrays.last(has),
+                   [&](const Point &point) { arrays.store(arrays.splat(0, point), array, point); });
+  }
+  Array sumsBefore = arrays.allocate(has);
+  auto addProduct = [&](Value result, const Point &point, Value x, Value y) {
+    arrays.store(multiplyAdd(x, y, at(result, point)), stored[result], point);
+  };
+  // `weightOf` gives a writer's M or F at a source token. Returns the reader's adjoint.
+  auto read = [&](const Point &row, Value start, Value reader,
+                  function_ref<Value(size_t, const Point &)> weightOf) {
+    Value sources = row.index[kTime];
+    Value total = fold(sources, 1, start, [&](Value j, Value sum) {
+      Point source = row.with(kTime, j);
+      arrays.store(sum, sumsBefore, source);
+      sum = b.mulf(sum, at(op.getFactor(), source));
+      for (auto [number, writer] : llvm::enumerate(op.getWriters()))
+        sum = multiplyAdd(weightOf(number, source), at(writer, source), sum);
+      return sum;
+    });
+    fold(sources, 1, reader, [&](Value back, Value decayed) {
+      Point source = row.with(kTime, b.sub(b.sub(sources, 1), back));
+      addProduct(op.ofFactor(), source, decayed, arrays.load(sumsBefore, source));
+      for (size_t number = 0; number < op.getWriters().size(); ++number)
+        addProduct(op.ofWriter(number), source, weightOf(number, source), decayed);
+      return b.mulf(decayed, at(op.getFactor(), source));
+    });
+    return total;
+  };
+  arrays.forEach(features, arrays.last(features), [&](const Point &outer) {
+    Value tokens = arrays.count(kTime);
+    read(outer.with(kTime, tokens), at(op.getTotalWeight(), outer), arrays.splat(1, outer),
+         [&](size_t writer, const Point &source) {
+           return at(op.getWriterWeights()[writer], source);
+         });
+    for (size_t reader = 0; reader < op.getReaders().size(); ++reader) {
+      b.loop(b.i64(0), tokens, 1, [&](Value i) {
+        Point row = outer.with(kTime, i);
+        Value start = at(op.getReaderWeights()[reader], row);
+        Value total = read(
+            row, start, at(op.getReaders()[reader], row), [&](size_t writer, const Point &source) {
+              return at(op.matrixOf(reader, writer), row.with(kSource, source.index[kTime]));
+            });
+        arrays.store(total, stored[op.ofReader(reader)], row);
+      });
+    }
+  });
+}
+
 /// For each token i, j runs from i down to 0, and the product gains f[j] after each.
 void Evaluator::between(chunk::BetweenOp op) {
   Array result = define(op);

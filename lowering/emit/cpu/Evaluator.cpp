@@ -126,6 +126,7 @@ void Evaluator::evaluate(Operation *op) {
       .Case([&](ReduceOp sum) { reduce(op, sum.getKind(), axes.axis(sum.getAxis())); })
       .Case([&](chunk::DecayOp product) { decay(product); })
       .Case([&](chunk::AccumulateOp sum) { accumulate(sum); })
+      .Case([&](chunk::DecayAdjointOp adjoint) { decayAdjoint(adjoint); })
       .Case([&](chunk::BetweenOp matrix) { between(matrix); })
       .Case([&](chunk::BelowOp matrix) { below(matrix); })
       .Case([&](chunk::PairOp matrix) { pair(matrix); })

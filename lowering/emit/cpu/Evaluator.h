@@ -52,6 +52,7 @@ private:
   // ChunkOps.cpp
   void decay(chunk::DecayOp op);
   void accumulate(chunk::AccumulateOp op);
+  void decayAdjoint(chunk::DecayAdjointOp op);
   void between(chunk::BetweenOp op);
   void below(chunk::BelowOp op);
   void pair(chunk::PairOp op);

@@ -9,9 +9,13 @@
 //           load the panel of each state and of each input along the rows; take the sweep's steps
 //         take the steps after the sweep
 //       write the sums over the strip
+//
+// A map that divides its keys loads its inputs along them after the sweep, and ends each head with
+// the adjoint of its decay.
 #pragma once
 
 #include "lowering/emit/DecayEmitter.h"
+#include "lowering/emit/map/ReverseButterfly.h"
 #include "lowering/schedule/MapSchedule.h"
 
 namespace recurc::emit {
@@ -48,6 +52,8 @@ private:
   void forgetTilesOfPairs(llvm::function_ref<bool(mlir::Operation *)> isKept);
   /// Loads the inputs with this period, through one ring.
   void fetch(llvm::StringRef ring, MapPeriod period);
+  /// Copies an input into a buffer, from this corner on.
+  void copyInput(Value input, Value buffer, const Origins &corner, bool isWholeChunk);
   std::string newRing() { return "value" + std::to_string(ringCount++); }
 
   //===--- MapValues.cpp: vectors, matrices and tiles ---===//
@@ -58,14 +64,16 @@ private:
   bool vanishesOnPadding(Value value, Axis axis) override;
   /// A warpgroup's fragment of all the chunk's tokens by so many columns.
   LayoutAttr byToken(Axis columnAxis, int columns);
+  /// Its transpose for a slice of the keys, with so many tokens.
+  LayoutAttr byKey(int tokens);
   /// The value as a tile with zeros on all its padding.
   Value clean(Value value, LayoutAttr layout);
 
   Value produceRotation(rec::RotateOp op, LayoutAttr layout);
 
   Value produceVector(Value vector, LayoutAttr layout);
-  /// Stores a vector, for other roles to load. It lies along T or T', or has no axis. All the
-  /// gates' vectors share one ring, whatever `ring` says.
+  /// Stores a vector, for other roles to load. It lies along T, T' or the keys, or has no axis. All
+  /// the gates' vectors share one ring, whatever `ring` says.
   Value storeVector(Value tile, llvm::StringRef ring = {});
   Value loadVector(Value buffer, LayoutAttr layout);
   /// The vector of a step, in the registers of the role that computes it.
@@ -88,8 +96,8 @@ private:
   void storeOperand(Value value);
   /// The buffer from which the tensor cores read a value.
   Value operandOf(Value value);
-  /// Of a buffer that has all the keys, those of a tile with this layout at the keys' origin.
-  Value columnsOf(Value buffer, LayoutAttr layout);
+  /// Of a buffer that has all the keys, those of a tile with this layout from `first` on.
+  Value columnsOf(Value buffer, LayoutAttr layout, Value first);
   /// Calls `visit` for each piece of so many keys, in a scope that starts at the piece. It gets the
   /// piece's distance from `first`.
   void forEachPiece(Value first, int keys, llvm::function_ref<void(int)> visit);
@@ -111,15 +119,43 @@ private:
   Value addPanel(Value sum, Value sofar);
   Value addStateDot(rec::ContractOp dot, Value sofar);
   [[nodiscard]] bool dotsStatesOnTensorCores() const;
+  /// The fragment in which the tensor cores take a part of a state's panel for that.
+  LayoutAttr byState();
   /// Combines `sofar`, unless it is null, with a sum of tiles along the columns of this layout.
   Value addColumns(mlir::Operation *sum, LayoutAttr layout, Value sofar);
   /// A sum along an axis that the role's warps divide. The result has no layout yet.
   Value sumAcrossWarps(Value tile, Axis axis);
 
+  //===--- MapBlocks.cpp: keys that the warps divide ---===//
+
+  /// Has a role read what its tiles along the keys need of the values that no chunk changes.
+  void readInvariants(MapRole reader);
+  /// The adjoint of the decay, and the outputs along the keys.
+  void takeBlocks(llvm::ArrayRef<Value> keySums);
+  /// Stores the matrices of the decay's adjoint, as ReverseButterfly reads them.
+  llvm::SmallVector<ReverseButterfly::Matrix, 0> storeBands();
+  /// A matrix's 16 columns from this source on, and those of each token's own block.
+  Value bandOf(Value matrix, int firstSource);
+  Value ownBand(Value matrix);
+  /// Which entries of the latter have tokens that first differ in this bit. 0 is the diagonal.
+  Value isOnLevel(int bit);
+  /// Rounds and stores tiles that `reader` will load, each in a buffer of its own. Returns those.
+  Code::Values handOver(llvm::ArrayRef<Value> tiles, BufferType type, MapRole reader,
+                        llvm::StringRef ring);
+  /// The operands of the decay's adjoint, for the block at the tokens' origin.
+  ReverseButterfly::Tiles operandsOfBlock(bool withReaders, bool withWriters);
+  ReverseButterfly::Tiles takeAcrossBlocks(ReverseButterfly &butterfly,
+                                           llvm::ArrayRef<Value> keySums);
+  /// `buffers` hold what `takeAcrossBlocks` has given.
+  void takeWithinBlocks(ReverseButterfly &butterfly, const ReverseButterfly::Tiles &buffers);
+  void writeWarpSums(rec::OutputOp output, rec::ContractOp sum);
+
   //===--- MapOutputs.cpp ---===//
 
   void writeOutput(rec::OutputOp output, Value value);
   void writeTile(rec::OutputOp output, Value tile);
+  /// The layout in which each lane loads 16 contiguous bytes of what its own warp has stored.
+  LayoutAttr layoutOfRuns(BufferType type, LayoutAttr stored);
   void writeKeyOutputs(llvm::ArrayRef<Value> keySums);
   void writeStripSums(llvm::ArrayRef<Value> keySums);
   /// An empty span of packed sequences still has its entries in the sums over tokens.
@@ -133,6 +169,8 @@ private:
   /// The fragments with T and a slice of the keys, a piece of them, a panel of the rows or T'; and
   /// a vector in one warp.
   LayoutAttr bySlice, byPiece, byPanel, bySource, byLane;
+  /// Where the map divides its keys: the fragment with a slice of them and 16 tokens.
+  LayoutAttr byBlock;
   /// The first key of the block's slice.
   Value firstKey;
 

@@ -24,9 +24,10 @@ MapEmitter::MapEmitter(KernelBuilder &kernel, const schedule::MapProblem &proble
     : DecayEmitter(kernel, problem.chunk), problem(problem), steps(steps), schedule(schedule),
       key(problem.key), row(problem.row),
       atom(kernel.target.instructionFor(problem.operand, problem.allowsTf32)->atom),
-      bySlice(byToken(key, schedule.slice)), byPiece(byToken(key, schedule.piece())),
-      byPanel(byToken(row, schedule.panel)), bySource(byToken(kSource, problem.chunk)),
-      byLane(tokensInLanes()) {
+      bySlice(problem.dividesKeys() ? byKey(problem.chunk) : byToken(key, schedule.slice)),
+      byPiece(byToken(key, schedule.piece())), byPanel(byToken(row, schedule.panel)),
+      bySource(byToken(kSource, problem.chunk)), byLane(tokensInLanes()),
+      byBlock(byKey(schedule::kBlockTokens)) {
   b.setListener(this);
 }
 
@@ -75,7 +76,7 @@ void MapEmitter::emitStrip(Value firstHead, Value heads) {
   // The sums that span the strip come first among the steps' sums.
   sums = scopedLoop(firstHead, b.add(firstHead, heads), 1, sums, [&](Value head, ValueRange sofar) {
     origins()[kHead] = head;
-    enter(MapRole::Keys);
+    enter(problem.roleOfKeySums);
     Code::Values all(sofar);
     while (all.size() < steps.keySums.size())
       all.push_back(splat(0, bySlice));
@@ -87,14 +88,24 @@ void MapEmitter::emitStrip(Value firstHead, Value heads) {
 }
 
 Code::Values MapEmitter::emitHead(Code::Values keySums) {
-  fetch("head", MapPeriod::Head);
   origins()[key] = firstKey;
+  if (problem.dividesKeys())
+    readInvariants(problem.roleOfKeySums);
+  else
+    fetch("head", MapPeriod::Head);
   for (const MapStep &step : steps.gates)
     take(step);
   takeStepsBeforeSweep();
   ringOfSums.clear();
   keySums = emitSweep(keySums);
   takeStepsAfterSweep();
+  if (problem.dividesKeys()) {
+    // The last head frees its slot only as it ends. The panels are loaded first, so that they do
+    // not wait for that.
+    fetch("head", MapPeriod::Head);
+    takeBlocks(keySums);
+    return keySums;
+  }
   enter(MapRole::Keys);
   // One sum may be a term of another, which then comes earlier in the list.
   for (auto [sum, tile] : llvm::reverse(llvm::zip(steps.keySums, keySums))) {
@@ -172,18 +183,26 @@ Code::Values MapEmitter::emitSweep(Code::Values keySums) {
     fetch("panel", MapPeriod::Panel);
     Code::Values next(sofar);
     size_t index = keySums.size();
-    for (const MapStep &step : steps.sweep) {
-      if (step.kind == MapStep::Kind::Accumulate) {
-        next[index] = addPanel(step.value, next[index]);
-        ++index;
-      } else {
-        take(step);
+    auto takeAll = [&](ArrayRef<MapStep> some) {
+      for (const MapStep &step : some) {
+        if (step.kind == MapStep::Kind::Accumulate) {
+          next[index] = addPanel(step.value, next[index]);
+          ++index;
+        } else {
+          take(step);
+        }
       }
-    }
-    enter(MapRole::Keys);
+    };
+    // A role that has all the products starts them first, and computes its vectors while they run.
+    ArrayRef<MapStep> early = ArrayRef(steps.sweep).take_until([&](const MapStep &x) {
+      return problem.dividesKeys() && problem.shapeOf(x.value) == MapShape::Vector;
+    });
+    takeAll(early);
+    enter(problem.roleOfKeySums);
     for (auto [sum, tile] : llvm::zip(steps.keySums, next))
       for (Value term : sum.sweptTerms)
         tile = addTerm(tile, term, bySlice);
+    takeAll(ArrayRef(steps.sweep).drop_front(early.size()));
     return next;
   };
   Code::Values results = scopedLoop(b.i32(0), problem.rows, schedule.panel, starts, emitPanel);
@@ -229,21 +248,23 @@ void MapEmitter::fetch(StringRef ring, MapPeriod period) {
     inputs[input] =
         tile::AllocOp::create(b, schedule.bufferOf(input, element, problem), ring, slots);
   }
-  // Every buffer has all the keys, or all the angles.
+  // Every buffer has all the angles, and all the keys unless the map divides them.
   Origins corner;
   for (Axis axis : {kTime, kHead, row})
     corner[axis] = origins()[axis];
+  if (problem.dividesKeys())
+    corner[key] = firstKey;
   auto copyAll = [&](bool isWholeChunk) {
     for (Value input : wanted) {
-      BoundTensor tensor(input.getDefiningOp());
-      auto type = cast<BufferType>(inputs[input].getType());
-      if (schedule.usesTma && tensor.isMappableAlong(type.getColumnAxis()) &&
-          (isWholeChunk || tensor.isPerSpan())) {
-        auto [map, coordinates] = kernel.box(tensor, type, corner, type.getRows());
-        tile::FetchMappedOp::create(b, map, coordinates, inputs[input], nullptr, Value());
-      } else {
-        Value window = kernel.window(tensor, corner);
-        tile::FetchOp::create(b, window, inputs[input]);
+      if (!problem.dividesKeys() || problem.shapeOf(input) != MapShape::ByKey) {
+        copyInput(input, inputs[input], corner, isWholeChunk);
+        continue;
+      }
+      for (int block = 0; block < schedule::kBlocksInChunk; ++block) {
+        Origins ofBlock = corner;
+        ofBlock[kTime] = b.i32(int64_t{block} * schedule::kBlockTokens);
+        Value part = columnsOf(inputs[input], byBlock, b.i32(int64_t{block} * schedule.slice));
+        copyInput(input, part, ofBlock, isWholeChunk);
       }
     }
   };
@@ -256,15 +277,29 @@ void MapEmitter::fetch(StringRef ring, MapPeriod period) {
       [&] { copyAll(/*isWholeChunk=*/false); });
 }
 
+void MapEmitter::copyInput(Value input, Value buffer, const Origins &corner, bool isWholeChunk) {
+  BoundTensor tensor(input.getDefiningOp());
+  auto type = cast<BufferType>(buffer.getType());
+  if (schedule.usesTma && tensor.isMappableAlong(type.getColumnAxis()) &&
+      (isWholeChunk || tensor.isPerSpan())) {
+    auto [map, coordinates] = kernel.box(tensor, type, corner, type.getRows());
+    tile::FetchMappedOp::create(b, map, coordinates, buffer, nullptr, Value());
+  } else {
+    Value window = kernel.window(tensor, corner);
+    tile::FetchOp::create(b, window, buffer);
+  }
+}
+
 LogicalResult emitMap(plan::VariantOp variant, plan::MapAttr attribute, const Target &target) {
   FuncOp func = variant.getFunction();
   if (!plan::precisionOf(func) || !target.multiplies(plan::precisionOf(func).getOperand()))
     return emitError(func.getLoc(), "this map has no precision that the target multiplies");
-  schedule::MapProblem problem(func);
+  schedule::MapProblem problem(func, target);
   schedule::MapSteps steps(problem);
   if (steps.obstacle)
     return emitError(steps.obstacle->location, steps.obstacle->reason);
-  if (problem.chunk != kMapTokens || (attribute.getTma() && !target.has(kTma)))
+  if (problem.chunk != kMapTokens || (attribute.getTma() && !target.has(kTma)) ||
+      (problem.dividesKeys() && attribute.getSlice() != schedule::kDividedSlice))
     return variant.emitOpError("has a schedule that does not suit its map and the target");
   schedule::MapSchedule schedule = schedule::MapSchedule::of(attribute);
   // `tile-split-roles` sets the size of the block.

@@ -37,7 +37,7 @@ void MapEmitter::writeOutput(OutputOp output, Value value) {
 }
 
 /// In a fragment, a thread has only two neighbouring columns. So a 16-bit tile passes through
-/// shared memory, in rows that only its own warp uses, and each lane then stores 16 contiguous
+/// shared memory, in a part that only its own warp uses, and each lane then stores 16 contiguous
 /// bytes.
 void MapEmitter::writeTile(OutputOp output, Value tile) {
   BufferType type = schedule.stagingOf(output, problem);
@@ -47,23 +47,31 @@ void MapEmitter::writeTile(OutputOp output, Value tile) {
   if (!buffer)
     buffer = kernel.allocate(type);
   tile::StoreOp::create(b, tile, buffer, b.i32(0));
+  LayoutAttr runs = layoutOfRuns(type, tile::layoutOf(tile));
+  write(output, b.make<tile::LoadOp>(runs.tileOf(b.getF32Type()), buffer, b.i32(0)));
+}
 
+LayoutAttr MapEmitter::layoutOfRuns(BufferType type, LayoutAttr stored) {
   StringAttr tokens = type.getRowAxis(), features = type.getColumnAxis();
-  int width = kWidestAccessBytes / type.elementBytes(), runs = type.getColumns() / width;
+  bool isTransposed = stored.spansWarps(features);
+  int width = kWidestAccessBytes / type.elementBytes();
+  int runs = (isTransposed ? kRowsPerWarp : type.getColumns()) / width;
   int across = std::gcd(runs, kWarpSize), down = kWarpSize / across;
   SmallVector<tile::Digit> threads;
   for (int stride = 1; stride < across; stride *= 2)
     threads.push_back({features, 2, stride * width});
   for (int stride = 1; stride < down; stride *= 2)
     threads.push_back({tokens, 2, stride});
-  for (int stride = kRowsPerWarp; stride < type.getRows(); stride *= 2)
-    threads.push_back({tokens, 2, stride});
-  auto layout = LayoutAttr::of(b.getContext(),
-                               {{features, width, 1},
-                                {features, runs / across, width * across},
-                                {tokens, kRowsPerWarp / down, down}},
-                               threads);
-  write(output, b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, b.i32(0)));
+  // The swizzle gives two neighbouring tokens the same banks for a warp's 16 features, so those
+  // must not be among the eight lanes that load together.
+  if (isTransposed)
+    std::swap(threads[1], threads[3]);
+  llvm::append_range(threads, stored.warpBits());
+  return LayoutAttr::of(b.getContext(),
+                        {{features, width, 1},
+                         {features, runs / across, width * across},
+                         {tokens, kRowsPerWarp / down, down}},
+                        threads);
 }
 
 void MapEmitter::writeKeyOutputs(ArrayRef<Value> keySums) {

@@ -74,14 +74,14 @@ Value MapEmitter::operandOf(Value value) {
   return problem.isStoredOperand(value) ? inputs.lookup(value) : operands.lookup(value);
 }
 
-Value MapEmitter::columnsOf(Value buffer, LayoutAttr layout) {
+Value MapEmitter::columnsOf(Value buffer, LayoutAttr layout, Value first) {
   auto type = cast<BufferType>(buffer.getType());
   int columns = layout.extent(type.getColumnAxis());
   if (type.getColumns() == columns)
     return buffer;
   auto part = BufferType::get(b.getContext(), type.getElementType(), type.getRowAxis(),
                               type.getRows(), type.getColumnAxis(), columns, 0);
-  return b.make<tile::ColumnsOp>(part, buffer, origins()[key]);
+  return b.make<tile::ColumnsOp>(part, buffer, first);
 }
 
 //===--- Products ---===//
@@ -97,7 +97,8 @@ Value MapEmitter::multiply(Factor left, Factor right, Value addend, LayoutAttr l
     if (left.isOverRows)
       std::swap(rows, columns);
     int depth = left.isOverRows ? buffer.getRows() : buffer.getColumns();
-    auto fragment = LayoutAttr::fragment(rows, problem.chunk, columns, depth, kWarpsInWarpgroup);
+    auto fragment = LayoutAttr::fragment(rows, layout.extent(layout.rowAxis()), columns, depth,
+                                         kWarpsInWarpgroup);
     left = {b.make<tile::LoadOp>(fragment.tileOf(problem.operand), left.value, b.i32(0))};
   }
   return b.make<tile::MmaOp>(layout.tileOf(b.getF32Type()), atom, left.value, right.value, addend,
@@ -116,14 +117,19 @@ Value MapEmitter::addTerm(Value sum, Value term, LayoutAttr layout) {
     Value state = inputs.lookup(product->state), tokens = product->tokens;
     if (!isByKey)
       return multiply({operandOf(tokens)}, {state}, sum, layout);
+    if (problem.dividesKeys())
+      return multiply({state, /*isOverRows=*/true}, {operandOf(tokens)}, sum, layout);
     bool isInRegisters = !problem.isStoredOperand(tokens) && problem.productsIn(tokens) == 0;
     Value left = isInRegisters ? clean(tokens, byPanel) : operandOf(tokens);
-    return multiply({left}, {columnsOf(state, layout), /*isOverRows=*/true}, sum, layout);
+    return multiply({left}, {columnsOf(state, layout, origins()[key]), /*isOverRows=*/true}, sum,
+                    layout);
   }
   auto matmul = term.getDefiningOp<chunk::MatmulOp>();
   Value tokens = operandOf(matmul.getTokens());
-  return multiply({operandOf(matmul.getMatrix()), matmul.getTransposed()},
-                  {isByKey ? columnsOf(tokens, layout) : tokens, /*isOverRows=*/true}, sum, layout);
+  return multiply(
+      {operandOf(matmul.getMatrix()), matmul.getTransposed()},
+      {isByKey ? columnsOf(tokens, layout, origins()[key]) : tokens, /*isOverRows=*/true}, sum,
+      layout);
 }
 
 Value MapEmitter::finishKeySum(const schedule::KeySum &keySum, Value sum) {
@@ -138,7 +144,16 @@ Value MapEmitter::finishKeySum(const schedule::KeySum &keySum, Value sum) {
 //===--- Sums along the rows ---===//
 
 bool MapEmitter::dotsStatesOnTensorCores() const {
-  return !problem.operand.isF32() && schedule.paddedKeys(problem) % kDotKeys == 0;
+  // Where the map divides its keys, the role may have `wgmma` running. Each `mma.sync` would then
+  // wait for one of those.
+  if (problem.dividesKeys() && atom == tile::Atom::Warpgroup)
+    return false;
+  return !problem.operand.isF32() && schedule.heldKeys(problem) % kDotKeys == 0;
+}
+
+LayoutAttr MapEmitter::byState() {
+  return LayoutAttr::fragment(kernel.nameOf(key), kDotKeys, kernel.nameOf(row), schedule.panel,
+                              kWarpsInWarpgroup);
 }
 
 Value MapEmitter::startRowSum(Value sum) {
@@ -153,9 +168,8 @@ Value MapEmitter::startRowSum(Value sum) {
     return splat(extreme ? sign * INFINITY : 0, project(byPanel, {kTime}));
   }
   StringAttr rows = kernel.nameOf(row), keys = kernel.nameOf(key);
-  if (dotsStatesOnTensorCores())
-    return splat(0, LayoutAttr::fragment(keys, kDotKeys, rows, schedule.panel, kWarpsInWarpgroup)
-                        .without(rows));
+  if (dotsStatesOnTensorCores() || problem.dividesKeys())
+    return splat(0, byState().without(rows));
   return splat(0,
                LayoutAttr::cyclic(b.getContext(), {{rows, schedule.panel}, {keys, kPlainDotKeys}},
                                   kWarpsInWarpgroup));
@@ -172,21 +186,23 @@ Value MapEmitter::addPanel(Value sum, Value sofar) {
   return addColumns(sum.getDefiningOp(), byPanel, sofar);
 }
 
-/// Every piece of the keys adds to the same entries of `sofar`, whose total is all that matters.
+/// Every piece of the keys adds to the same entries of `sofar`, whose total is all that matters. A
+/// map that divides its keys holds one piece, and so has each key's own sum.
 Value MapEmitter::addStateDot(ContractOp dot, Value sofar) {
   bool usesTensorCores = dotsStatesOnTensorCores();
   auto piece = cast<RankedTensorType>(sofar.getType());
-  if (usesTensorCores)
-    piece = LayoutAttr::fragment(kernel.nameOf(key), kDotKeys, kernel.nameOf(row), schedule.panel,
-                                 kWarpsInWarpgroup)
-                .tileOf(problem.operand);
-  int width = usesTensorCores ? kDotKeys : kPlainDotKeys;
-  for (int first = 0; first < schedule.paddedKeys(problem); first += width) {
+  if (usesTensorCores || problem.dividesKeys())
+    piece = byState().tileOf(usesTensorCores ? problem.operand : b.getF32Type());
+  int width = tile::layoutOf(piece).extent(kernel.nameOf(key));
+  for (int first = 0; first < schedule.heldKeys(problem); first += width) {
     Value left = b.make<tile::LoadOp>(piece, inputs.lookup(dot.getLhs()), b.i32(first));
     Value right = b.make<tile::LoadOp>(piece, inputs.lookup(dot.getRhs()), b.i32(first));
-    sofar = b.addf(sofar, usesTensorCores
-                              ? b.make<tile::DotOp>(sofar.getType(), left, right, axes.name(row))
-                              : b.mulf(left, right));
+    Value terms = usesTensorCores
+                      ? b.make<tile::DotOp>(sofar.getType(), left, right, axes.name(row))
+                      : b.mulf(left, right);
+    if (terms.getType() != sofar.getType())
+      terms = reduce(tile::Combiner::Sum, terms, row);
+    sofar = b.addf(sofar, terms);
   }
   return sofar;
 }

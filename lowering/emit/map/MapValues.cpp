@@ -12,6 +12,11 @@ LayoutAttr MapEmitter::byToken(Axis columnAxis, int columns) {
                               columns, kWarpsInWarpgroup);
 }
 
+LayoutAttr MapEmitter::byKey(int tokens) {
+  return LayoutAttr::fragment(kernel.nameOf(key), schedule::kDividedSlice, kernel.nameOf(kTime),
+                              tokens, kWarpsInWarpgroup);
+}
+
 LayoutAttr MapEmitter::layoutFor(AxisSet has) {
   if (has.has(key))
     return project(bySlice, has);
@@ -51,7 +56,11 @@ Value MapEmitter::produce(Value value, LayoutAttr layout) {
     return twistFragments(turned, emit(twist.getRhs(), byPiece), twist.getAngleAxisAttr());
   }
   if (isa<InputOp>(op)) {
-    Value column = shape == MapShape::ByKey ? origins()[key] : b.i32(0);
+    Value column = b.i32(0);
+    if (shape == MapShape::ByKey)
+      column = problem.dividesKeys()
+                   ? b.mul(origins()[kTime], schedule.slice / schedule::kBlockTokens)
+                   : origins()[key];
     return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), inputs.lookup(value), column);
   }
   if (problem.isProduct(value))
@@ -111,9 +120,16 @@ Value MapEmitter::computeVector(Value vector) {
   }
   if (problem.stateDotOf(vector)) {
     Value tile = swept.lookup(vector);
+    if (problem.dividesKeys())
+      return tile;
     if (dotsStatesOnTensorCores())
       return sumAcrossWarps(tile, key);
     return sumAcrossWarps(reduce(tile::Combiner::Sum, tile, key), row);
+  }
+  if (chunk::PairOp pair = problem.pairWithDiagonal(vector)) {
+    Value band = ownBand(swept.lookup(pair)), isDiagonal = isOnLevel(0);
+    Value diagonal = b.select(isDiagonal, band, splat(0, tile::layoutOf(band)));
+    return fillPadding(reduce(tile::Combiner::Sum, diagonal, kSource), kTime, 0);
   }
   if (problem.sumsRows(vector))
     return fillPadding(swept.lookup(vector), kTime, 0);
@@ -141,9 +157,8 @@ Value MapEmitter::computeVector(Value vector) {
 Value MapEmitter::storeVector(Value tile, StringRef ring) {
   StringAttr none = b.getStringAttr("");
   tile::Shape shape = tile::shapeOf(tile.getType());
-  bool hasTokens = !shape.empty();
-  auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1,
-                              hasTokens ? shape[0].axis : none, hasTokens ? problem.chunk : 1, 0);
+  auto [axis, size] = shape.empty() ? tile::Extent{none, 1} : shape[0];
+  auto type = BufferType::get(b.getContext(), b.getF32Type(), none, 1, axis, size, 0);
   Value buffer = role() == MapRole::Gates
                      ? b.make<tile::AllocOp>(type, "gates", schedule::kGateSlots)
                      : b.make<tile::AllocOp>(type, ring, schedule::kHandOverSlots);
@@ -159,7 +174,9 @@ Value MapEmitter::loadVector(Value buffer, LayoutAttr layout) {
         b.make<tile::AliasOp>(BufferType::get(b.getContext(), b.getF32Type(), type.getRowAxis(), 1,
                                               names[0], type.getColumns(), 0),
                               buffer);
-  return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, b.i32(0));
+  bool hasTokens = layout.extent(kernel.nameOf(kTime)) > 1;
+  return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer,
+                              hasTokens ? origins()[kTime] : b.i32(0));
 }
 
 //===--- Matrices ---===//

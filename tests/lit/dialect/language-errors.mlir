@@ -445,3 +445,26 @@ rec.func @f heads(H = 2) features(K = 4) {
   }
   rec.output "y" [B, T, H, K] = %y
 }
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4) attributes {plan.work = #plan.work<>} {
+  %x = rec.input "x" [B, T, H, K]
+  %t = rec.input "t" [H, K]
+  %y = chunk.loop () {
+    // expected-error @+1 {{a decay's adjoint needs a weight for each reader and writer, a matrix for each two}}
+    %d:3 = chunk.decay_adjoint %x total %t readers(%x) by(%x) writers(%x) by(%x) pairs() : f32, f32, f32
+    rec.yield %d#0
+  }
+}
+
+// -----
+
+rec.func @f heads(H = 2) features(K = 4) attributes {plan.work = #plan.work<>} {
+  %x = rec.input "x" [B, T, H, K]
+  %y = chunk.loop () {
+    // expected-error @+1 {{the weight of the total}}
+    %d = chunk.decay_adjoint %x total %x readers() by() writers() by() pairs() : f32
+    rec.yield %d
+  }
+}

@@ -14,6 +14,10 @@
 
 // RUN: sed 's/K = 16/K = 1024/' %s | %{check} | FileCheck %s --check-prefix WIDE
 // WIDE:      plan.form chunked blocked "a map over chunks needs {{[0-9]+}} bytes of shared memory
+
+// With a decay for each key, a block holds only 64 of them, however many there are.
+// RUN: sed '/"f"/s/H] bound #T/H, K] bound #K/; s/grad_f = #T/grad_f = #K/; s/K = 16/K = 1024/' %s \
+// RUN:   | %{check} | FileCheck %s --check-prefix FITS
 #K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
 #V = #rec.binding<dtype = bf16, unitAxis = "V", alignment = 16, mappable = true>
 #T = #rec.binding<dtype = f32, unitAxis = "", alignment = 4, mappable = false>
