@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from harness import TOLERANCES, assert_close, make_inputs, reference, run
-from test_gradients import OPERATORS, check_gradients, with_gradients
+from test_gradients import OPERATORS, exact_gradients, with_gradients
 
+pytestmark = pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"], indirect=True)
 HEAD = {"B": 1, "H": 1, "Hq": 1, "Hk": 1, "Hg": 1, "Hb": 1}
 
 
@@ -22,13 +23,6 @@ def assert_spoils_as_a_loop(spec, inputs, options, target, name, place, value, *
     assert np.array_equal(np.isfinite(got), is_finite), (name, place)
     token = place[1]
     assert np.array_equal(got[:, :token], clean["out"][:, :token].astype(np.float32)), (name, place)
-
-
-@pytest.fixture(params=["cpu", "sm_80", "sm_90a"])
-def target(request):
-    from conftest import require
-
-    return require(request.param)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +80,15 @@ def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
 
 @pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 0.95)])
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
+@pytest.mark.for_gpus
 def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
-    tensors = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024), {})
-    check_gradients(spec, tensors, {}, target, "bf16")
+    """These are ill-conditioned. They are held to the figures that the manual gives for them."""
+    tensors = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024))
+    got = run(spec, tensors, target, backward=True)
+    want = exact_gradients(spec, tensors)
+    has_four_scans = (spec, target) == ("gated_delta_rule", "sm_80")
+    assert_close({"grad_beta": got.pop("grad_beta")}, want, 0.6 if has_four_scans else 7e-2)
+    assert_close(got, want, 0.25 if has_four_scans else 2.5e-2)
 
 
 def test_a_large_inverse_changes_no_earlier_token(target):

@@ -54,7 +54,7 @@ def test_check_bench_and_explain_take_the_backward_pass(recurc):
     assert "grad_g" in checked and "grad_k" not in checked
     [result] = json.loads(recurc("bench", *flags, "--json").stdout)
     assert result["backward_milliseconds"] > 0 and result["errors"]["grad_q"] < 2e-2
-    assert "the gradients of the readers" in recurc("explain", *flags).stdout
+    assert "the gradients within each chunk" in recurc("explain", *flags).stdout
 
 
 def test_run_in_f64(run_files, inputs):

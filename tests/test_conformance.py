@@ -15,7 +15,7 @@ CASES = {
     "ssd": ("ssd", "bf16", LONG | {"G": 1, "P": 64, "N": 128}),
     "mamba3": ("mamba3", "bf16", RAGGED | {"P": 16, "N": 32, "R": 8}),
     "gdn": ("gdn", "bf16", LONG | {"Hq": 1, "Hk": 1, "K": 128, "V": 128}),
-    "kda": ("kda", "f16", RAGGED),
+    "kda": ("kda", "f16", RAGGED | {"H": 8}),
     "gdn2": ("gdn2", "bf16", RAGGED),
     "gla": ("gla", "f32", RAGGED),
     "retention": ("retention", "bf16", {"T": 70}),

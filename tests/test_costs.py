@@ -9,16 +9,17 @@ from library import ROOT, load_spec, make_config, query
 from test_ptx import BENCHMARKS
 
 #: The most of each, forward and then backward: megabytes that the kernels touch, instructions that
-#: multiply matrices, and bytes spilled. Lower a figure when a change earns it.
+#: multiply matrices, and bytes spilled. The instructions are those of every variant, with their
+#: careful paths. Lower a figure when a change earns it.
 BUDGETS = {
     "causal_conv1d": ((353, 0, 0), (557, 0, 0)),
     "selective_scan": ((674, 0, 0), (2190, 0, 0)),
-    "ssd": ((358, 18, 0), (2237, 88, 0)),
-    "mamba3_siso": ((565, 12, 0), (4047, 124, 0)),
-    "gated_delta_rule": ((820, 46, 0), (5269, 152, 0)),
-    "kda": ((815, 70, 0), (5728, 308, 16)),
-    "gdn2": ((542, 70, 0), (3365, 306, 16)),
-    "gla": ((407, 38, 0), (2090, 160, 0)),
+    "ssd": ((358, 36, 0), (2237, 92, 0)),
+    "mamba3_siso": ((565, 24, 0), (4047, 124, 0)),
+    "gated_delta_rule": ((820, 74, 0), (5269, 232, 0)),
+    "kda": ((815, 84, 0), (4073, 256, 0)),
+    "gdn2": ((542, 84, 0), (2622, 256, 0)),
+    "gla": ((407, 38, 0), (1884, 92, 0)),
 }
 
 

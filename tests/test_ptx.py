@@ -104,3 +104,12 @@ def test_parameters_past_4096_bytes_assemble_or_are_refused(assemble, recurc, tm
 def test_cubin(assemble, recurc, tmp_path):
     recurc("compile", "gla", *DELTA, "--target", "sm_80", "--emit", "cubin", "-o", tmp_path / "k")
     assert (tmp_path / "k").read_bytes().startswith(b"\x7fELF")
+
+
+def test_scans_that_run_side_by_side_note_their_rare_branches(assemble):
+    """The runtime makes pragmas of those comments, and the simulator runs the result."""
+    ptx, _ = assemble("sm_90a", *BENCHMARKS["gated_delta_rule"], "--backward")
+    kernels = {x[: x.index("(")]: x for x in ptx.split(".visible .entry ")[1:]}
+    noted = {name for name, text in kernels.items() if '//pragma "frequency 1";' in text}
+    assert noted == {"recurc_chunked_64", "recurc_2_chunked_64"}
+    assert ".version 8.0" in ptx

@@ -112,8 +112,6 @@ struct Temporary {
   /// The length of each axis. That of a feature axis is a constant Count.
   std::vector<Count> shape;
   int firstStep = 0, lastStep = 0;
-  /// Whether a forward pass can save it for the backward pass, which has one of the same name.
-  bool isResidual = false;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function
@@ -176,8 +174,6 @@ struct Step {
   /// What it computes, for `explain`.
   std::string purpose;
   std::vector<Variant> variants;
-  /// In a backward pass: whether it is needed only to compute residuals again.
-  bool recomputes = false;
 };
 
 struct Plan {

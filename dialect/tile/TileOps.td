@@ -42,7 +42,7 @@ def Tile_ScalarOp : Tile_Op<"scalar", "The element of a tile without axes", [Pur
 def Tile_AnyNotFiniteOp : Tile_Op<"any_not_finite", "Whether a warp holds an infinity or a NaN"> {
   let description = [{
     All of a warp's lanes get the same answer, for the elements that the warp holds. It multiplies
-    them with one another to test several at once, so elements beyond 1e10 may also make it true.
+    them with one another to test several at once, so many elements beyond 1e4 may also make it true.
 
     ```mlir
     %careful = tile.any_not_finite %values, %alarm : !TV, !scalar

@@ -8,9 +8,10 @@
 //
 //     Ŝ_t = f_t ⊙ Ŝ_{t−1} + (d_t + c_{t+1}) k_t u_tᵀ
 //
-// has one key, and a read takes the early write out again: S_tᵀr = Ŝ_tᵀr − c_{t+1} (r·k_t) u_t. The
-// first token's extra write, whose k and u the caller gives, goes into the initial state. Past the
-// last token c is zero, so the final Ŝ is the final S.
+// has one key, and a read is S_tᵀr = (f_t ⊙ Ŝ_{t−1})ᵀr + d_t (r·k_t) u_t. That does not involve
+// c_{t+1}, so a NaN there stays out of token t. The first token's extra write, whose k and u the
+// caller gives, goes into the initial state. Past the last token c is zero, so the final Ŝ is the
+// final S.
 #include "lowering/chunk/LinearStep.h"
 #include "lowering/chunk/Rewrites.h"
 
@@ -49,7 +50,8 @@ public:
 
     auto loop = b.startLoop<ScanOp>(scan, scan.getNumResults());
     loop.getInitsMutable().assign(init);
-    next = b.mul(decay, loop.getStates()[0]);
+    decayed = b.mul(decay, loop.getStates()[0]);
+    Value next = decayed;
     for (const Write &write : llvm::concat<Write>(writes, movedWrites))
       if (write.update)
         next = b.add(next, b.mul(write.key, write.update));
@@ -103,14 +105,15 @@ private:
 
   Value read(Value reader, Moment moment) override {
     readsBeforeWrites |= moment != Moment::Next;
-    Value result = b.contract(reader, next, key);
-    for (const Write &write : movedWrites)
-      result = b.sub(result, b.mul(b.contract(reader, write.key, key), write.update));
+    Value result = b.contract(reader, decayed, key);
+    for (const Write &write : writes)
+      if (write.update)
+        result = b.add(result, b.mul(b.contract(reader, write.key, key), write.update));
     return result;
   }
 
   std::vector<Write> movedWrites;
-  Value next;
+  Value decayed;
   bool readsBeforeWrites = false;
 };
 

@@ -163,11 +163,11 @@ LogicalResult KernelBuilder::finish() {
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart = mayStartEarly && frame.func->hasAttr(plan::kDecodeAttribute);
   // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
-  // up on the SMs that happen to come free first, instead of spreading evenly. The exception is the
-  // two scans that save states for a map. Neither needs the other, so where one leaves SMs idle,
-  // they run side by side.
+  // up on the SMs that happen to come free first, instead of spreading evenly. There are two
+  // exceptions. The two scans that save states for a map do not need each other, so where one
+  // leaves SMs idle, they run side by side. And the blocks of segments are one wave of equal
+  // lengths.
   bool savesForMap = frame.work.span == kMapTokens && !frame.work.parallel;
-  // So may the summaries of segments, whose blocks are one wave of equal lengths.
   bool isChunked =
       !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap && !frame.isSegmented();
   for (auto output : frame.func.getOps<rec::OutputOp>())

@@ -27,7 +27,7 @@ bool preparesLongChunks(const schedule::ChunkProblem &problem, const Target &tar
     return false;
   if (problem.hasInverse)
     return problem.operand.isBF16() && !problem.hasWideWork && !problem.hasTokenOutputs() &&
-           !problem.work.rows && !getenv("RC_SHORT");
+           !problem.work.rows;
   return problem.rows <= kWarpsInWarpgroup * kRowsPerWarp;
 }
 

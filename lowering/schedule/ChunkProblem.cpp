@@ -247,7 +247,7 @@ ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
     problem.hasTwoParts = false;
   }
   // A careful path is a branch that each warp takes by itself, which needs warps with roles.
-  if (supply == plan::Supply::Ring && !getenv("RC_NOCARE")) {
+  if (supply == plan::Supply::Ring) {
     problem.guardsTokens = !problem.work.rows && problem.hasTokenOutputs();
     problem.correctsRounding =
         problem.hasInverse && problem.operand.isBF16() && !problem.hasTwoParts;

@@ -43,7 +43,8 @@ struct Division {
 ///   | kHalfOfSm       | 4 + 4, twice       | 128        | 160  | 96     |
 ///   | kLight          | 8 + 8              | 128        | 160  | 96     |
 ///   | kInverting      | 8 + 8              | 128        | 144  | 112    |
-///   | kWide           | 8 + 8              | 128        | 144  | 112    |
+///   | kWide           | 8 + 8              | 128        | 152  | 104    |
+///   | kWideInverting  | 8 + 8              | 128        | 144  | 112    |
 ///   | kTwoParts       | 8 + 4              | 168        | 216  | 72     |
 ///   | kStoring        | 4 + 8              | 168        | 168  | 168    |
 ///   | kPreparingMost  | 4 + 12             | 128        | 152  | 120    |
@@ -51,7 +52,8 @@ struct Division {
 /// Wide work on keys leaves the scan waiting for its prepare warps, so beside two warpgroups it
 /// gives up none of those for a store warp. Beside one it has eight, two for each scheduler.
 constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, true, 16},
-    kWide{7, false, 16}, kTwoParts{3, false, 48}, kStoring{6, true, 0}, kPreparingMost{8, true, 24};
+    kWide{7, false, 24}, kWideInverting{7, false, 16}, kTwoParts{3, false, 48},
+    kStoring{6, true, 0}, kPreparingMost{8, true, 24};
 
 //===--- Shared memory ---===//
 
@@ -178,6 +180,17 @@ private:
                    problem.hasEpilogue() ? kFewestSlotsWithEpilogue : 1);
   }
 
+  /// Each input along the rows takes up to 8 of the scan's registers. A gated output's gradient has
+  /// four, which still fit. A convolution of the values has a dozen.
+  [[nodiscard]] bool scanHasManyInputs() const {
+    constexpr int kMostInputs = 4;
+    FuncOp func = problem.func;
+    AxisAnalysis axes(func);
+    return llvm::count_if(func.getOps<InputOp>(), [&](InputOp input) {
+             return axes.of(input).has(problem.row) && !axes.of(input).has(problem.key);
+           }) > kMostInputs;
+  }
+
   /// Empty where the even share that fitOneBlock counts on is best.
   [[nodiscard]] std::optional<Division> chooseDivision() const {
     if (headsOnSm() == 2)
@@ -187,14 +200,14 @@ private:
     if (!hasSmallTiles() || problem.isCrowded())
       return std::nullopt;
     if (hasTwoWarpgroups() && problem.hasWideWork)
-      return kWide;
-    // The other budgets are too tight for more than one read and one write, or for the scales of
-    // f16.
+      return problem.hasInverse ? kWideInverting : kWide;
+    // The other budgets are too tight for more than one read and one write, for the scales of f16,
+    // or for many inputs.
     if (!problem.operand.isBF16() || problem.hasTwoParts || problem.pairs > 2 ||
-        problem.decaysRows || problem.hasEpilogue())
+        problem.decaysRows || problem.hasEpilogue() || scanHasManyInputs())
       return std::nullopt;
     if (hasTwoWarpgroups() && problem.hasInverse && problem.chunk > kShortChunk)
-      return problem.hasTokenOutputs() ? std::nullopt : std::optional(kWide);
+      return problem.hasTokenOutputs() ? std::nullopt : std::optional(kWideInverting);
     if (hasTwoWarpgroups())
       return problem.hasInverse ? kInverting : kLight;
     if (problem.decaysKeys)

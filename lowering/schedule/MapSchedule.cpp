@@ -71,7 +71,8 @@ bool spills(const MapProblem &problem, const MapSteps &steps, const Target &targ
 }
 
 /// The schedules to try, best first. Two slots of panels let a load overlap the products, which
-/// matters most. Next, wide panels share the fixed costs of a step.
+/// matters most. Next, wide panels share the fixed costs of a step. The last has one slot, which is
+/// all that 512 keys leave room for.
 SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, const Target &target) {
   int widest =
       std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), kNarrowestPanel, kWidestPanel);
@@ -80,6 +81,7 @@ SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, con
     for (int keySlots = kMostKeySlots; keySlots >= 1; --keySlots)
       for (int panelSlots = kMostPanelSlots; panelSlots >= 2; --panelSlots)
         schedules.push_back({panel, slice, panelSlots, keySlots, target.has(kTma)});
+  schedules.push_back({kNarrowestPanel, slice, /*panelSlots=*/1, /*keySlots=*/1, target.has(kTma)});
   return schedules;
 }
 
@@ -221,8 +223,9 @@ std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &t
   int bytes = 0;
   for (const MapSchedule &schedule : listSchedules(problem, slice, target)) {
     bytes = schedule.sharedBytes(problem, steps);
+    // A map that waits for every load is ranked with those that spill.
     if (bytes <= target.sharedBytes)
-      return MapChoice{schedule, spills(problem, steps, target)};
+      return MapChoice{schedule, spills(problem, steps, target) || schedule.panelSlots == 1};
   }
   return Obstacle{location,
                   llvm::formatv("a map over chunks needs {0} bytes of shared memory, and a block "

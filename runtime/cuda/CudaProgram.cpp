@@ -52,15 +52,6 @@ CUtensorMap encodeMap(const Argument &argument, const Operand &operand, int64_t 
   return map;
 }
 
-int driverVersion() {
-  static const int version = [] {
-    int found = 0;
-    RECURC_CUDA(cuDriverGetVersion, &found);
-    return found;
-  }();
-  return version;
-}
-
 /// Whether to use programmatic dependent launch. Any launch may be captured, and CUDA graphs
 /// support it only from CUDA 12.3.
 bool supportsEarlyStarts() {

@@ -24,6 +24,16 @@ void check(CUresult result, const char *function);
 #define RECURC_CUDA(function, ...)                                                                 \
   ::recurc::runtime::cuda::check(RECURC_CUDA_FUNCTION(function)(__VA_ARGS__), #function)
 
+/// 1000 times the major version of CUDA that the driver is for, plus 10 times the minor.
+inline int driverVersion() {
+  static const int version = [] {
+    int found = 0;
+    RECURC_CUDA(cuDriverGetVersion, &found);
+    return found;
+  }();
+  return version;
+}
+
 /// Makes a context current, and then puts the caller's back.
 class ContextGuard {
 public:

@@ -1,6 +1,7 @@
 #include "runtime/cuda/LoadedKernel.h"
 
 #include "dialect/contract/Error.h"
+#include "dialect/contract/Frequencies.h"
 
 namespace recurc::runtime::cuda {
 namespace {
@@ -16,12 +17,27 @@ std::string ptxOfKernel(const std::string &ptx, const std::string &name) {
   return ptx.substr(0, ptx.find(entry)) + ptx.substr(start, ptx.find(entry, start + 1) - start);
 }
 
+/// Turns the comments of Frequencies.h into pragmas, in a module of an older version than theirs.
+void enableFrequencies(std::string &ptx) {
+  constexpr int kCuda13 = 13000;
+  size_t at = ptx.find(kFrequencyComment);
+  if (at == std::string::npos || driverVersion() < kCuda13)
+    return;
+  for (; at != std::string::npos; at = ptx.find(kFrequencyComment, at))
+    ptx.replace(at, kFrequencyComment.size(), kFrequencyPragma);
+  constexpr std::string_view kNeeded = "\n.version 9.0";
+  for (const char *older : {"\n.version 7.", "\n.version 8."})
+    if (size_t line = ptx.find(older); line != std::string::npos)
+      ptx.replace(line, kNeeded.size(), kNeeded);
+}
+
 } // namespace
 
 LoadedKernel::LoadedKernel(const std::string &ptx, const Kernel &kernel, CUcontext context)
     : library(nullptr, RECURC_CUDA_FUNCTION(cuLibraryUnload)) {
   ContextGuard guard(context);
   std::string code = ptxOfKernel(ptx, kernel.name);
+  enableFrequencies(code);
   auto *logBytes = reinterpret_cast<void *>(kLogBytes - 1);
   std::array options{CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES,
                      CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};

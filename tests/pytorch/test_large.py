@@ -124,3 +124,18 @@ def test_a_training_graph_replays_with_other_lengths(name):
     offsets.copy_(torch.tensor([0, 1, 65, 256]))
     graph.replay()
     assert_close(got, train(function, arguments, cu_seqlens=offsets), 0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_graph_lists_its_work_again_for_other_lengths():
+    """512 blocks, which is more than a GPU runs at once, so that they take a work list."""
+    shape = 1, 2048, 64
+    q, k, v = (torch.randn(3, *shape, 64, device="cuda") / 8).bfloat16()
+    arguments = [q, k, v, -torch.rand(shape, device="cuda"), torch.rand(shape, device="cuda")]
+    offsets = torch.tensor([0, 5, 900, 900, 1000, 1001, 1500, 1600, 2048], device="cuda")
+    train(ops.gated_delta_rule, arguments, cu_seqlens=offsets)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = train(ops.gated_delta_rule, arguments, cu_seqlens=offsets)
+    offsets.copy_(torch.tensor([0, 1200, 1201, 1300, 1300, 1700, 1716, 2047, 2048]))
+    graph.replay()
+    assert_close(got, train(ops.gated_delta_rule, arguments, cu_seqlens=offsets), 0)

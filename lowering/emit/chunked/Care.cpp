@@ -19,17 +19,13 @@
 // Neither changes the bits of a token before the first that needs it.
 #include "lowering/emit/chunked/PrepareRole.h"
 #include "lowering/emit/chunked/ScanRole.h"
+#include "lowering/support/Triangles.h"
 
 using namespace mlir;
 using namespace recurc::rec;
 
 namespace recurc::emit {
 namespace {
-
-/// Tells LLVM to move the branch's code out of the loop's way.
-Value rarely(Code &b, Value condition) {
-  return b.make<LLVM::ExpectOp>(condition, b.integer(0, b.getI1Type()));
-}
 
 Value isLess(Code &b, Value x, Value y) {
   return b.make<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, y);
@@ -42,21 +38,6 @@ Value asPosition(Code &b, Value index) {
   LayoutAttr layout = tile::layoutOf(index);
   Value bits = b.bitOr(index, b.make<tile::SplatOp>(index.getType(), b.i32(kBitsOfTwoToThe23)));
   return b.bitcast(bits, layout.tileOf(b.getF32Type()));
-}
-
-/// A matrix of this many tokens to a block has entries only where i lies in a later block than j.
-/// It is 0 if the matrix may have a diagonal.
-int blockOfZeros(Value matrix) {
-  Operation *op = matrix.getDefiningOp();
-  if (auto level = dyn_cast<chunk::LevelOp>(op))
-    return static_cast<int>(level.getBit());
-  if (auto pair = dyn_cast<chunk::PairOp>(op))
-    return pair.getTriangle() == chunk::Triangle::Lower ? 0 : 1;
-  if (isa<arith::MulFOp, arith::NegFOp>(op))
-    return *llvm::max_element(llvm::map_to_vector(op->getOperands(), [](Value x) {
-      return x.getDefiningOp<arith::MulFOp>() && !x.hasOneUse() ? 0 : blockOfZeros(x);
-    }));
-  return 0;
 }
 
 } // namespace
@@ -91,7 +72,7 @@ void PrepareRole::storeAlarm() {
   tile::StoreOp::create(b, alarm, view(buffers.alarm), b.i32(0));
   if (!sizes)
     return;
-  b.when(rarely(b, isRaised), [&] {
+  b.when(rarely(isRaised), [&] {
     LayoutAttr tokens = project(bySource, {kTime});
     Value isLarge = isLess(b, splat(1, tokens), reduce(tile::Combiner::Max, sizes, kSource));
     Value index = asPosition(b, indexAlong(kTime, tokens));
@@ -217,8 +198,8 @@ void ScanRole::takeCare(MutableArrayRef<Ready> batch, MutableArrayRef<Value> sum
       change();
       return current();
     };
-    Code::Values after = b.choose(rarely(b, isNeeded), ValueRange(before).getTypes(), changed,
-                                  [&] { return before; });
+    Code::Values after =
+        b.choose(rarely(isNeeded), ValueRange(before).getTypes(), changed, [&] { return before; });
     for (auto [place, tile] : llvm::zip(carried, after))
       *place = tile;
   };

@@ -29,8 +29,8 @@ bool PrepareRole::roundsDecays() const {
          !problem.work.rows;
 }
 
-/// Otherwise, value ⊙ prefix obeys the same recurrence as `prefix` does in the butterfly of
-/// DecayEmitter.h:
+/// Unless decays are rounded, value ⊙ prefix obeys the same recurrence as `prefix` does in the
+/// butterfly of DecayEmitter.h:
 ///
 ///     x at length 2h = x at length h · other   in the later half of a block,
 ///                      x at length h           in the earlier half,

@@ -1,5 +1,7 @@
 #include "lowering/emit/chunked/PrepareRole.h"
 
+#include "lowering/support/Triangles.h"
+
 #include "lowering/support/Rotations.h"
 
 #include "llvm/Support/SaveAndRestore.h"
@@ -91,7 +93,9 @@ void PrepareRole::prepareChunk() {
 }
 
 Value PrepareRole::matrixForScan(Value matrix) {
-  Value tile = keepTriangle(emit(matrix, bySource), chunk::Triangle::Lower);
+  Value tile =
+      keepTriangle(emit(matrix, bySource),
+                   blockOfZeros(matrix) > 0 ? chunk::Triangle::Strict : chunk::Triangle::Lower);
   // ChunkProblem::paddingOf counts on these zeros. If mirrored, keepTriangle has made them.
   return problem.work.mirrored ? tile : fillPadding(tile, kTime, 0);
 }

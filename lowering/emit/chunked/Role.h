@@ -98,6 +98,10 @@ protected:
   Value asOperand(Value tile);
   /// The same, widened to f32 again.
   Value rounded(Value tile);
+  /// The condition of a branch whose code is kept out of the loop's way.
+  Value rarely(Value condition) {
+    return b.make<mlir::LLVM::ExpectOp>(condition, b.integer(0, b.getI1Type()));
+  }
   /// Powers of two, one for each row of a tile. `narrow` brings the row into the range of f16, and
   /// `restore` is its reciprocal.
   struct RangeScales {

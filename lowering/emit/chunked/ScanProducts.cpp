@@ -117,11 +117,19 @@ void ScanRole::decayWhileWaiting() {
     if (x.product.axis == kTime && x.addend && batches.knownAfter(x.addend) < batches.count() - 1)
       decayed.push_back(emit(x.addend, byKey));
   if (!decayed.empty())
-    b.when(b.make<LLVM::ExpectOp>(b.equal(kernel.frame.size("T"), -1), b.integer(0, b.getI1Type())),
-           [&] {
-             b.when(b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(decayed)),
-                    [&] { tile::AwaitOp::create(b, chunked.prepared, currentStep); });
-           });
+    pin(decayed);
+}
+
+/// Makes the tiles be computed before what is emitted next. Otherwise ptxas moves them down to
+/// their first use, below the wait that they were meant to fill. PTX has no instruction that holds
+/// arithmetic in place, so the tiles get a use here, in a branch that is never taken: no call has
+/// T = -1. The branch must have an effect to survive, and waiting again for this chunk is one that
+/// does not make ptxas serialize the products, as a trap would.
+void ScanRole::pin(ValueRange tiles) {
+  b.when(rarely(b.equal(kernel.frame.size("T"), -1)), [&] {
+    b.when(b.make<tile::AnyNotFiniteOp>(b.getI1Type(), tiles),
+           [&] { tile::AwaitOp::create(b, chunked.prepared, currentStep); });
+  });
 }
 
 //===--- Batches ---===//

@@ -74,6 +74,7 @@ private:
   void emitWhileWaiting(int batch);
   [[nodiscard]] bool decaysWhileWaiting() const;
   void decayWhileWaiting();
+  void pin(mlir::ValueRange tiles);
 
   //===--- Care.cpp ---===//
 

@@ -1,5 +1,6 @@
 // The loops of the `chunk` ops. Only the entries j ≤ i of a matrix between tokens are defined.
 #include "lowering/emit/cpu/Evaluator.h"
+#include "lowering/support/Triangles.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -231,6 +232,7 @@ void Evaluator::matmul(chunk::MatmulOp op) {
   Array result = define(op);
   if (op.getTransposed())
     return matmulTransposed(op, result);
+  bool hasDiagonal = blockOfZeros(op.getMatrix()) == 0;
   arrays.forEach(result.axes, arrays.last(result.axes.features()), [&](const Point &point) {
     Value sources = b.add(point.index[kTime], 1);
     Value total = fold(sources, 1, arrays.splat(0, point), [&](Value j, Value sum) {
@@ -242,7 +244,8 @@ void Evaluator::matmul(chunk::MatmulOp op) {
         sum = b.select(isSkipped, sum, b.mulf(sum, at(op.getFactor(), source)));
       }
       Value weight = at(op.getMatrix(), point.with(kSource, j));
-      return multiplyAdd(weight, at(op.getTokens(), source), sum);
+      Value added = multiplyAdd(weight, at(op.getTokens(), source), sum);
+      return hasDiagonal ? added : b.select(b.equal(j, point.index[kTime]), sum, added);
     });
     arrays.store(total, result, point);
   });

@@ -1,11 +1,14 @@
 #include "lowering/target/nvidia/EmitPtx.h"
 
+#include "dialect/contract/Frequencies.h"
 #include "lowering/target/llvm/CodeGen.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
 #include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/IR/IRBuilder.h"
@@ -77,6 +80,41 @@ void allowOverlap(llvm::Function &function, bool waitsAtStart, bool precedesInde
   }
 }
 
+/// Two scans that run side by side take half as long again with rare branches in their loops, which
+/// points to the instruction cache. Other kernels gain nothing from frequencies, and may lose: with
+/// any of them, ptxas 13.0 unrolls no loop, and serializes the products of a kernel that trades
+/// registers.
+bool gainsFromFrequencies(gpu::GPUFuncOp kernel, const Plan &plan) {
+  if (kernel.walk([](NVVM::SetMaxRegisterOp) { return WalkResult::interrupt(); }).wasInterrupted())
+    return false;
+  for (const Step &step : ArrayRef(plan.steps).take_front(plan.firstSplitStep))
+    for (const Variant &variant : step.variants)
+      if (variant.kernel.name == kernel.getName())
+        return !variant.kernel.written.empty();
+  return false;
+}
+
+/// Notes how often each rare branch runs, and the code after it, as Frequencies.h describes.
+void noteFrequencies(gpu::GPUFuncOp kernel) {
+  // ptxas moves a branch only if it is some hundred times rarer than what follows.
+  constexpr int kRare = 1, kUsual = 10000;
+  kernel.walk<WalkOrder::PreOrder>([](scf::IfOp branch) {
+    if (!branch.getCondition().getDefiningOp<LLVM::ExpectOp>())
+      return WalkResult::advance();
+    auto b = ImplicitLocOpBuilder::atBlockBegin(branch.getLoc(), branch.thenBlock());
+    auto note = [&](int frequency) {
+      std::string text = std::string(kFrequencyComment) + std::to_string(frequency) + "\";";
+      LLVM::InlineAsmOp::create(b, Type(), ValueRange(), text, "", /*has_side_effects=*/true,
+                                /*is_align_stack=*/false, LLVM::TailCallKind::None, nullptr,
+                                nullptr);
+    };
+    note(kRare);
+    b.setInsertionPointAfter(branch);
+    note(kUsual);
+    return WalkResult::skip();
+  });
+}
+
 /// The size of the longest parameter list among the plan's kernels.
 uint64_t parameterBytes(const Plan &plan) {
   uint64_t most = 0;
@@ -110,6 +148,10 @@ LogicalResult checkParameters(Location spec, const Plan &plan) {
 }
 
 FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan &plan) {
+  module.walk([&](gpu::GPUFuncOp kernel) {
+    if (gainsFromFrequencies(kernel, plan))
+      noteFrequencies(kernel);
+  });
   PassManager passes(module.getContext());
   passes.enableVerifier(false);
   passes.addPass(createSCFToControlFlowPass());

@@ -2,6 +2,8 @@
 // 8), (8, 8), and a thread holds two neighbouring columns of each.
 #include "lowering/target/nvidia/PtxThread.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 using namespace mlir;
 using recurc::tile::Atom;
 
@@ -100,6 +102,8 @@ Registers PtxThread::lower(tile::MmaOp op) {
 void PtxThread::lower(tile::InvertOp op) {
   Value buffer = op.getBuffer(), zero = b.i32(0);
   int size = op.getBuffer().getType().getRows(), blocks = size / kBlock;
+  // Otherwise each lane's column of the identity would be hoisted, and keep 16 registers for good.
+  llvm::SaveAndRestore hidden(thread, opaque(thread));
   invertDiagonalBlocks(op, std::min(size, kBlock));
   // The blocks of an upper triangle are counted from the end.
   auto startOf = [&](int block) { return kBlock * (op.getUpper() ? blocks - 1 - block : block); };

@@ -228,8 +228,18 @@ module attributes {plan.precision = #plan.precision<operand = f32>} {}
 
 // -----
 
-// expected-error @+1 {{slots, TMA and staggering need a ring}}
+// expected-error @+1 {{slots, TMA, stacking and staggering need a ring}}
 #bad = #plan.chunked<rows = 64, supply = direct, tma = true>
+
+// -----
+
+// expected-error @+1 {{a block's heads need a ring, as many prepare warps each}}
+#bad = #plan.chunked<rows = 64, heads = 2, prepareWarps = 3>
+
+// -----
+
+// expected-error @+1 {{a store warp}}
+#bad = #plan.chunked<rows = 64, storeWarp = true>
 
 // -----
 

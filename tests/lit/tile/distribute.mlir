@@ -71,3 +71,26 @@ gpu.func @f(%i: i32) kernel {
   tile.barrier ["a"] id 1 warps 1
   gpu.return
 }}}
+
+// -----
+
+!Tile = tensor<64xf32, #tile.layout<[T 2 by 32], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>
+// A branch yields each of a tile's registers, and the warp votes on its condition.
+// CHECK-LABEL: gpu.func @branch
+// CHECK:       vote.sync
+// CHECK:       scf.if %{{.*}} -> (f32, f32)
+module attributes {recurc.target = "sm_80"} { gpu.module @kernels {
+gpu.func @branch(%x: f32) kernel {
+  %out = tile.alloc {offset = 0} : !tile.buffer<f32, "" 1, "T" 64>
+  %zero = arith.constant 0 : i32
+  %tile = tile.splat %x : f32 to !Tile
+  %any = tile.any_not_finite %tile : !Tile
+  %chosen = scf.if %any -> !Tile {
+    %negated = arith.negf %tile : !Tile
+    scf.yield %negated : !Tile
+  } else {
+    scf.yield %tile : !Tile
+  }
+  tile.store %chosen, %out[%zero] : !Tile to !tile.buffer<f32, "" 1, "T" 64>
+  gpu.return
+}}}

@@ -145,6 +145,38 @@ func.func @f(%a: !tile.buffer<bf16, "T" 16, "K" 16>) {
 // -----
 
 func.func @f() {
+  // expected-error @+1 {{makes a whole matrix; take some of its rows with tile.view}}
+  %a = tile.alloc : !tile.buffer<bf16, "T" 16 of 32, "K" 128>
+  return
+}
+
+// -----
+
+// expected-error @+1 {{some rows only of a taller, swizzled matrix}}
+!Shorter = !tile.buffer<bf16, "T" 32 of 16, "K" 128>
+
+// -----
+
+func.func @f() {
+  %bytes = tile.alloc : !tile.buffer<f32, "" 1, "word" 1024>
+  %zero = arith.constant 0 : i32
+  // Its two panels take 4096 bytes, but the other 16 rows of the first lie between them.
+  // expected-error @+1 {{reaches outside its base}}
+  %rows = tile.view %bytes[%zero] : !tile.buffer<f32, "" 1, "word" 1024> to !tile.buffer<bf16, "T" 16 of 32, "K" 128>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<32xi32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>) {
+  // expected-error @+1 {{needs one or more tiles of floats}}
+  %any = tile.any_not_finite %x : tensor<32xi32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>
+  return
+}
+
+// -----
+
+func.func @f() {
   // expected-error @+1 {{has slots, so it needs the name of a ring}}
   %a = tile.alloc {slots = 2} : !tile.buffer<bf16, "T" 16, "K" 16>
   return

@@ -1,0 +1,42 @@
+"""Blocks of a chunked kernel that take two heads, or that divide a head's keys among warps."""
+
+import pytest
+from harness import check, make_inputs
+from test_gradients import check_gradients, with_gradients
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize(
+    "group, shares",
+    [pytest.param(2, True, marks=pytest.mark.core), (4, True), (1, False), (3, False)],
+)
+def test_two_heads_share_a_block_only_within_a_group(gpu, crowded, group, shares):
+    index, blocks = crowded
+    # Two heads for each multiprocessor are one full wave of blocks that take two.
+    groups = 2 * (blocks - 1) // group or 1
+    inputs = make_inputs("ssd", "bf16", B=1, T=150, H=groups * group, G=groups, P=64, N=128)
+    plan = check("ssd", inputs, gpu, index=index)
+    notes = plan["steps"][0]["variants"][plan["variant"]]["notes"]
+    assert any("which share its keys" in note for note in notes) == shares
+
+
+@pytest.mark.parametrize(
+    "spec, keys, dtype",
+    [
+        pytest.param("gated_delta_rule", 512, "bf16", marks=pytest.mark.core),
+        ("gated_delta_rule", 300, "f16"),
+        ("gla", 264, "bf16"),
+        ("kda", 384, "bf16"),
+        ("gated_delta_rule", 320, "f32"),
+    ],
+)
+def test_more_than_256_keys_are_chunked(gpu, spec, keys, dtype):
+    inputs = make_inputs(spec, dtype, lengths=[21, 0, 50], H=2, K=keys, V=40)
+    check(spec, inputs, gpu, expect="chunked")
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+def test_gradients_of_512_keys_are_chunked(gpu):
+    inputs = make_inputs("gated_delta_rule", "bf16", B=1, T=70, H=1, Hq=1, Hk=1, K=512, V=64)
+    tensors = with_gradients("gated_delta_rule", inputs)
+    check_gradients("gated_delta_rule", tensors, (), gpu, "bf16", expect="chunked")
