@@ -36,7 +36,9 @@ def test_more_than_256_keys_are_chunked(gpu, spec, keys, dtype):
 
 
 @pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
-def test_gradients_of_512_keys_are_chunked(gpu):
-    inputs = make_inputs("gated_delta_rule", "bf16", B=1, T=70, H=1, Hq=1, Hk=1, K=512, V=64)
+@pytest.mark.parametrize("values", [64, pytest.param(1024, marks=pytest.mark.core)])
+def test_gradients_of_512_keys_are_chunked(gpu, values):
+    """Four scans take 64 values. 1,024 take a map with one slot of panels."""
+    inputs = make_inputs("gated_delta_rule", "bf16", B=1, T=70, H=1, Hq=1, Hk=1, K=512, V=values)
     tensors = with_gradients("gated_delta_rule", inputs)
     check_gradients("gated_delta_rule", tensors, (), gpu, "bf16", expect="chunked")

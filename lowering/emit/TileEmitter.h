@@ -51,6 +51,11 @@ protected:
   /// Runs `body` in an enclosing scope, before the loop that leads from it to the current one.
   Value inScope(size_t level, llvm::function_ref<Value()> body);
   Origins &origins() { return scopes.back().origins; }
+  /// Adds the sign bit of `nonNegative` to x. That is always zero, but neither LLVM nor ptxas can
+  /// tell, so what is computed from the sum is not hoisted out of a loop or shared with other code.
+  Value plusHiddenZero(Value x, Value nonNegative) {
+    return b.add(x, b.shiftRight(nonNegative, 31));
+  }
 
   LayoutAttr project(LayoutAttr layout, AxisSet kept);
   Value splat(Value scalar, LayoutAttr layout);

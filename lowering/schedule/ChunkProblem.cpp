@@ -9,7 +9,7 @@ using namespace recurc::rec;
 namespace recurc::schedule {
 namespace {
 
-/// Two warps have 256 each; see keyParts.
+/// A warp's registers hold 16 rows of the state for 256 keys, and two warps may share those rows.
 constexpr int kMostKeys = 512;
 
 /// Whether the op is a sum along the rows that goes straight to an output with an entry for each

@@ -36,21 +36,22 @@ struct Division {
   int borrowedRegisters;
 };
 
-/// By the kind of block, on a target with `wgmma`:
+/// On a target with `wgmma`. The table gives the warps of the scan and of the other roles, and the
+/// registers of a thread in each.
 ///
-///   | Division        | Scan + other warps | Even share | Scan | Others |
-///   |-----------------|--------------------|------------|------|--------|
-///   | kHalfOfSm       | 4 + 4, twice       | 128        | 160  | 96     |
-///   | kLight          | 8 + 8              | 128        | 160  | 96     |
-///   | kInverting      | 8 + 8              | 128        | 144  | 112    |
-///   | kWide           | 8 + 8              | 128        | 152  | 104    |
-///   | kWideInverting  | 8 + 8              | 128        | 144  | 112    |
-///   | kTwoParts       | 8 + 4              | 168        | 216  | 72     |
-///   | kStoring        | 4 + 8              | 168        | 168  | 168    |
-///   | kPreparingMost  | 4 + 12             | 128        | 152  | 120    |
+///   | Division       | Warps        | Registers | For                                         |
+///   |----------------|--------------|-----------|---------------------------------------------|
+///   | kHalfOfSm      | 4 + 4, twice | 160, 96   | two blocks on an SM                         |
+///   | kLight         | 8 + 8        | 160, 96   | chunks that take little preparation         |
+///   | kInverting     | 8 + 8        | 144, 112  | an inverse                                  |
+///   | kWide          | 8 + 8        | 152, 104  | elementwise work on [T, key] tiles          |
+///   | kWideInverting | 8 + 8        | 144, 112  | an inverse with such work, or of 32 tokens  |
+///   | kTwoParts      | 8 + 4        | 216, 72   | a state that is multiplied in two parts     |
+///   | kStoring       | 4 + 8        | 168, 168  | 64 rows whose outputs a store warp can take |
+///   | kPreparingMost | 4 + 12       | 152, 120  | 64 rows with a decay for each key           |
 ///
-/// Wide work on keys leaves the scan waiting for its prepare warps, so beside two warpgroups it
-/// gives up none of those for a store warp. Beside one it has eight, two for each scheduler.
+/// Work on [T, key] tiles leaves the scan waiting for its prepare warps. So a block of 128 rows
+/// gives up none of those for a store warp, and one of 64 rows has eight, two for each scheduler.
 constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, true, 16},
     kWide{7, false, 24}, kWideInverting{7, false, 16}, kTwoParts{3, false, 48},
     kStoring{6, true, 0}, kPreparingMost{8, true, 24};

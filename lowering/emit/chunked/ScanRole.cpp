@@ -238,11 +238,11 @@ void ScanRole::writeTokens(OutputOp output, Value tile) {
   ChunkBuffer transposed = find(buffers.transposed, output.getOperation());
   Value buffer = view(transposed), column = transposed.area == Area::Scan ? b.i32(0) : firstRow;
   tile::StoreOp::create(b, tile, buffer, column);
-  // The tightest budget has no registers for an address that is hoisted out of the loop. Adding the
-  // sign of the chunk's first token, which is zero, keeps its computation here.
+  // Two scan warpgroups beside prepare warps that both invert and decay each key have only 144
+  // registers. They would spill the output's address if it were hoisted out of the loop.
   llvm::SaveAndRestore ownRow(origins()[row]);
   if (problem.hasWideWork && problem.hasInverse && schedule.scanWarps() > kWarpsInWarpgroup)
-    origins()[row] = b.add(origins()[row], b.shiftRight(origins()[kTime], 31));
+    origins()[row] = plusHiddenZero(origins()[row], origins()[kTime]);
   inFirstPart([&] { copyToOutput(output, buffer, column); });
 }
 

@@ -170,12 +170,6 @@ void SerialEmitter::prefetch() {
   }
 }
 
-/// Adds the sign bit of `nonNegative` to x. That is always zero, but neither LLVM nor ptxas can
-/// tell, so what is computed from the sum is not hoisted out of a loop or shared with other code.
-Value SerialEmitter::plusHiddenZero(Value x, Value nonNegative) {
-  return b.add(x, b.shiftRight(nonNegative, 31));
-}
-
 /// Runs `body` in a group's layout, in a scope of its own so that its tiles are not kept in
 /// registers during the steps.
 ///

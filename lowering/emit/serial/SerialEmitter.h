@@ -59,7 +59,6 @@ private:
   Code::Values runGroup(mlir::ValueRange current);
   Value readAhead(Value value, LayoutAttr layout);
   void prefetch();
-  Value plusHiddenZero(Value x, Value nonNegative);
   void inGroupLayout(Value nonNegative, llvm::function_ref<void()> body);
   void finishGroup(mlir::ValueRange sums, Code::Values &next);
   LayoutAttr groupLayout(AxisSet has);
