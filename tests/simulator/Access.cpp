@@ -82,6 +82,26 @@ Action loadOrStore(const Instruction &instruction) {
   };
 }
 
+/// red.global.add.f32. Blocks that share an element would race, as with a load and a store.
+Action addToMemory(const Instruction &instruction) {
+  return [place = instruction.operands[0], rows = instruction.operands[1].rows](Warp &warp) {
+    DeviceMemory &memory = warp.block->launch->memory;
+    warp.forEachLane([&](int lane) {
+      uint64_t address = warp.rows[place.rows[0]][lane] + place.offset;
+      if (address % (sizeof(float) * rows.size()) != 0)
+        throw Fault("misaligned: an addition to device memory");
+      for (int row : rows) {
+        float sum = 0;
+        std::memcpy(&sum, memory.read(address, sizeof sum), sizeof sum);
+        sum += std::bit_cast<float>(static_cast<uint32_t>(warp.rows[row][lane]));
+        memory.write(address, std::bit_cast<std::array<uint8_t, sizeof sum>>(sum));
+        address += sizeof sum;
+      }
+    });
+    return true;
+  };
+}
+
 Action shuffle(const Instruction &instruction) {
   return [mode = instruction.modifiers.at(1)[0], operands = instruction.operands](Warp &warp) {
     const Row values = warp.rows[operands[1].rows[0]], b = warp.rows[operands[2].rows[0]],
@@ -110,6 +130,9 @@ Action decodeAccess(const Instruction &instruction) {
   const std::string &name = instruction.name;
   if (name == "ld" || name == "st")
     return loadOrStore(instruction);
+  if (name == "red" && instruction.has("global") && instruction.has("add") &&
+      instruction.has("f32"))
+    return addToMemory(instruction);
   if (name == "shfl")
     return shuffle(instruction);
   if (name == "vote" && instruction.has("any"))

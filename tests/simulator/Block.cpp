@@ -11,6 +11,7 @@ void setSpecials(Warp &warp, const Launch &launch, unsigned index) {
     const std::map<std::string, uint64_t> values{{"%tid.x", warp.number * kLanes},
                                                  {"%laneid", 0},
                                                  {"%ctaid.x", index},
+                                                 {"%cluster_ctarank", warp.block->rank},
                                                  {"%ntid.x", launch.threads},
                                                  {"%nctaid.x", launch.blocks}};
     if (!values.contains(name))
@@ -22,7 +23,8 @@ void setSpecials(Warp &warp, const Launch &launch, unsigned index) {
 
 void start(Block &block, unsigned index) {
   const Launch &launch = *block.launch;
-  block.shared.reset(launch.sharedBytes, block.warps.size());
+  block.shared.reset(launch.sharedBytes, block.warps.size() * launch.kernel.blocksInCluster);
+  block.progress = 0;
   block.barriers.clear();
   for (Warp &warp : block.warps) {
     unsigned lanes = launch.threads - warp.number * kLanes;
@@ -33,6 +35,7 @@ void start(Block &block, unsigned index) {
     warp.stores = {};
     warp.products = {};
     warp.barrier.reset();
+    warp.atClusterBarrier.reset();
     warp.isReleased = false;
     warp.fences = 0;
     warp.stamps.assign(launch.kernel.rows, 0);
@@ -124,33 +127,52 @@ bool follow(Warp &warp, size_t index) {
   return block.progress != before;
 }
 
-Fault deadlock(const Block &block) {
+Fault deadlock(std::span<Warp *const> warps) {
   std::string text = "deadlock:";
-  for (const Warp &warp : block.warps)
-    for (Warp::Path path : warp.paths) {
-      const Instruction &instruction = block.launch->kernel.instructions[path.next];
+  for (const Warp *warp : warps)
+    for (Warp::Path path : warp->paths) {
+      const Instruction &instruction = warp->block->launch->kernel.instructions[path.next];
       text += "\n  " + std::to_string(std::popcount(path.lanes)) + " lanes of warp " +
-              std::to_string(warp.number) + " wait at line " + std::to_string(instruction.line) +
+              std::to_string(warp->agent) + " wait at line " + std::to_string(instruction.line) +
               ": " + instruction.text;
     }
   return Fault(text);
 }
 
-/// Each warp gets as far ahead of the others as it can. Odd blocks start with the last one.
-void finish(Block &block, bool isReversed) {
-  block.progress = 0;
-  while (std::ranges::any_of(block.warps, [](const Warp &warp) { return warp.live != 0; })) {
-    uint64_t before = block.progress;
-    for (size_t turn = 0; turn < block.warps.size(); ++turn) {
-      Warp &warp = block.warps[isReversed ? block.warps.size() - 1 - turn : turn];
-      for (size_t index = 0; index < warp.paths.size();) {
-        index = follow(warp, index) ? 0 : index + 1;
-        if (block.progress > kMostInstructions)
-          throw Fault("deadlock: the loop at line " + std::to_string(warp.line) + " never ends");
+/// Each warp gets as far ahead of the others as it can. Odd clusters start with the last one.
+void finish(std::span<Block> cluster, bool isReversed) {
+  std::vector<Warp *> warps;
+  for (Block &block : cluster)
+    for (Warp &warp : block.warps)
+      warps.push_back(&warp);
+  if (isReversed)
+    std::ranges::reverse(warps);
+  auto progress = [&] { return cluster.front().progress + cluster.back().progress; };
+  while (!std::ranges::all_of(cluster, &Block::hasEnded)) {
+    uint64_t before = progress();
+    for (Warp *warp : warps) {
+      for (size_t index = 0; index < warp->paths.size();) {
+        index = follow(*warp, index) ? 0 : index + 1;
+        if (warp->block->progress > kMostInstructions)
+          throw Fault("deadlock: the loop at line " + std::to_string(warp->line) + " never ends");
       }
     }
-    if (block.progress == before)
-      throw deadlock(block);
+    if (progress() == before)
+      throw deadlock(warps);
+  }
+}
+
+void makeWarps(Block &block) {
+  const Launch &launch = *block.launch;
+  block.warps.resize((launch.threads + kLanes - 1) / kLanes);
+  for (Warp &warp : block.warps) {
+    warp.block = &block;
+    warp.number = static_cast<int>(&warp - block.warps.data());
+    warp.agent = static_cast<int>(block.rank * block.warps.size()) + warp.number;
+    warp.rows.resize(std::max<size_t>(warp.rows.size(), launch.kernel.rows));
+    warp.local.assign(launch.kernel.localBytes * kLanes, 0xff);
+    for (auto [value, row] : launch.kernel.constants)
+      warp.rows[row].fill(value);
   }
 }
 
@@ -204,23 +226,26 @@ void releaseBarrier(Block &block, uint32_t id) {
 }
 
 void run(const Launch &launch) {
-  // Its buffers are large, so launches share them.
-  static Block block;
-  block.launch = &launch;
-  block.warps.resize((launch.threads + kLanes - 1) / kLanes);
-  for (Warp &warp : block.warps) {
-    warp.block = &block;
-    warp.number = static_cast<int>(&warp - block.warps.data());
-    warp.rows.resize(std::max<size_t>(warp.rows.size(), launch.kernel.rows));
-    warp.local.assign(launch.kernel.localBytes * kLanes, 0xff);
-    for (auto [value, row] : launch.kernel.constants)
-      warp.rows[row].fill(value);
+  // Their buffers are large, so launches share them.
+  static std::array<Block, 2> blocks;
+  unsigned size = launch.kernel.blocksInCluster;
+  if (size > blocks.size() || launch.blocks % size != 0 ||
+      size * launch.threads > kMostWarps * kLanes)
+    throw Fault("the grid is whole clusters, of at most two blocks and 32 warps");
+  std::span cluster(blocks.data(), size);
+  for (unsigned rank = 0; rank < size; ++rank) {
+    cluster[rank].launch = &launch;
+    cluster[rank].rank = rank;
+    cluster[rank].other = size > 1 ? &cluster[1 - rank] : nullptr;
+    makeWarps(cluster[rank]);
   }
-  for (unsigned index = launch.blocks; index-- > 0;) {
+  for (unsigned number = launch.blocks / size; number-- > 0;) {
+    unsigned index = number * size;
     try {
       launch.memory.startBlock();
-      start(block, index);
-      finish(block, index % 2 != 0);
+      for (Block &block : cluster)
+        start(block, index + block.rank);
+      finish(cluster, number % 2 != 0);
     } catch (const Fault &fault) {
       throw Fault(std::string(fault.what()) + "\n  in block " + std::to_string(index) + " of " +
                   launch.kernel.name);

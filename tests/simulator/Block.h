@@ -10,6 +10,9 @@ namespace simulator {
 
 struct Block;
 
+/// `mapa` adds this to an address of the cluster's other block.
+inline constexpr uint32_t kInOtherBlock = 1U << 24;
+
 /// TMA and wgmma move shared memory in pieces of this size, which the swizzle keeps whole.
 inline constexpr size_t kPieceBytes = 16;
 
@@ -72,14 +75,16 @@ struct Warp {
     return true;
   }
   [[nodiscard]] Access access(int lane, bool isAsyncProxy = false) const {
-    return {known.ordinary[number], line, static_cast<uint8_t>(number), static_cast<uint8_t>(lane),
+    return {known.ordinary[agent], line, static_cast<uint16_t>(agent), static_cast<uint8_t>(lane),
             isAsyncProxy};
   }
   /// Orders all that its lanes have done before all that they will do.
-  void synchronize() { ++known.ordinary[number]; }
+  void synchronize() { ++known.ordinary[agent]; }
 
   Block *block = nullptr;
-  int number = 0, line = 0;
+  /// Its number in its block, and in its cluster.
+  int number = 0, agent = 0;
+  int line = 0;
   std::vector<Row> rows;
   std::vector<uint8_t> local;
   /// Sorted by instruction.
@@ -91,6 +96,8 @@ struct Warp {
   std::optional<uint32_t> barrier;
   uint32_t barrierThreads = 0;
   bool isReleased = false;
+  /// What it knew when it came to the cluster's barrier, which a kernel passes at most once.
+  std::optional<Knowledge> atClusterBarrier;
   /// Each lane's cp.async that no mbarrier tracks yet.
   std::array<std::vector<Span>, kLanes> copies;
   /// Each lane's TMA stores.
@@ -110,6 +117,8 @@ struct Barrier {
   uint32_t phase = 0;
   /// What the arrivals of this phase know, and what those of the finished ones did.
   Knowledge arriving, finished;
+  /// What the copies of this phase read in the other block of the cluster.
+  std::vector<std::pair<SharedMemory *, Span>> sources;
 };
 
 struct Launch {
@@ -120,7 +129,14 @@ struct Launch {
 };
 
 struct Block {
+  [[nodiscard]] bool hasEnded() const {
+    return std::ranges::all_of(warps, [](const Warp &warp) { return warp.live == 0; });
+  }
+
   const Launch *launch = nullptr;
+  /// Its place in its cluster, and the other block of that, if it has two.
+  unsigned rank = 0;
+  Block *other = nullptr;
   SharedMemory shared;
   std::vector<Warp> warps;
   std::map<uint64_t, Barrier> barriers;

@@ -10,7 +10,7 @@ namespace simulator {
 
 /// Warps come first among the agents that write. Each mbarrier follows, as the author of the copies
 /// that complete on it, with its phases as their times.
-inline constexpr int kMostWarps = 32, kMostAgents = 256, kInFlight = kMostAgents - 1;
+inline constexpr int kMostWarps = 32, kMostAgents = 288, kInFlight = kMostAgents - 1;
 inline constexpr uint8_t kManyLanes = kLanes;
 
 /// An agent's accesses before its entry in `ordinary` have happened. Those before the entry in
@@ -30,7 +30,8 @@ struct Access {
   uint32_t time = 0;
   /// Of the PTX. It is 0 where there has been no access.
   int line = 0;
-  uint8_t agent = 0, lane = 0;
+  uint16_t agent = 0;
+  uint8_t lane = 0;
   /// By TMA or wgmma.
   bool isAsyncProxy = false;
 };

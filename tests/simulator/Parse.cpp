@@ -101,6 +101,8 @@ private:
         kernel->parameters.push_back({place(declared, used), declared.bytes});
       } else if (word == ".maxntid") {
         kernel->mostThreads = std::stoi(take());
+      } else if (word == ".reqnctapercluster") {
+        kernel->blocksInCluster = std::stoi(take());
       }
     }
     scopes.emplace_back();
@@ -169,7 +171,7 @@ private:
       return constant(symbols.contains(name) ? symbols[name] : kSharedStart);
     if (name[0] != '%' && name != "_")
       throw Fault("there is no symbol " + name);
-    if (name.find('.') != std::string::npos || name == "%laneid")
+    if (name.find('.') != std::string::npos || name == "%laneid" || name == "%cluster_ctarank")
       kernel->specials[name] = kernel->rows;
     return scopes.front().registers[name] = kernel->rows++;
   }
@@ -221,7 +223,8 @@ private:
     made.isMove = made.name == "mov";
     made.isWarpgroupProduct = made.has("mma_async");
     made.hasResult = !made.operands.empty() && made.name != "st" && made.name != "stmatrix" &&
-                     made.name != "cp" && made.name != "mbarrier" && made.name != "bar";
+                     made.name != "red" && made.name != "cp" && made.name != "mbarrier" &&
+                     made.name != "bar";
     for (auto *family : {decodeSynchronization, decodeMatrix, decodeAccess, decodeScalar})
       if (made.action = family(made); made.action)
         return;

@@ -75,6 +75,7 @@ struct Kernel {
   std::map<uint64_t, int> constants;
   std::map<std::string, int> specials;
   size_t localBytes = 0;
+  unsigned blocksInCluster = 1;
   int mostThreads = 1024, mostSharedBytes = 48 * 1024;
 };
 

@@ -132,7 +132,10 @@ Action integer(const Instruction &instruction) {
     });
   if (name == "min" || name == "max")
     return lanewise<T, T>(instruction,
-                          [isMax = name == "max"](T x, T y) { return (x < y) == isMax ? y : x; });
+                          [isMax = name == "max", isRelu = instruction.has("relu")](T x, T y) {
+                            T picked = (x < y) == isMax ? y : x;
+                            return isRelu ? std::max<T>(picked, 0) : picked;
+                          });
   if (name == "neg" || name == "abs")
     return lanewise<T>(instruction,
                        [always = name == "neg"](T x) { return always || x < 1 ? 0 - U(x) : U(x); });

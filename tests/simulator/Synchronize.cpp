@@ -16,12 +16,21 @@ uint32_t sharedAddress(const Warp &warp, const Operand &operand, int lane) {
   return word(warp, operand, lane) + static_cast<uint32_t>(operand.offset);
 }
 
+Block &blockAt(const Warp &warp, uint32_t address) {
+  if (address < kInOtherBlock)
+    return *warp.block;
+  if (warp.block->other == nullptr || warp.block->other->hasEnded())
+    throw Fault("race: the other block of the cluster has ended, or there is none");
+  return *warp.block->other;
+}
+
 Barrier &barrierAt(Warp &warp, const Operand &operand, int lane) {
-  uint32_t address = sharedAddress(warp, operand, lane);
-  auto found = warp.block->barriers.find(address);
-  if (found == warp.block->barriers.end())
+  Block &block = blockAt(warp, sharedAddress(warp, operand, lane));
+  uint32_t address = sharedAddress(warp, operand, lane) % kInOtherBlock;
+  auto found = block.barriers.find(address);
+  if (found == block.barriers.end())
     throw Fault("unwritten: the mbarrier has not been initialized");
-  warp.block->shared.read(address, 8, warp.access(lane), warp.known);
+  block.shared.read(address, 8, warp.access(lane), warp.known);
   return found->second;
 }
 
@@ -33,6 +42,8 @@ void finishPhase(Barrier &barrier) {
   barrier.pending = barrier.expected;
   barrier.arriving.ordinary[barrier.agent] = ++barrier.phase;
   barrier.finished = barrier.arriving;
+  for (auto [memory, source] : std::exchange(barrier.sources, {}))
+    memory->release(source.address, source.size);
 }
 
 /// The action that runs `body` for each active lane.
@@ -47,7 +58,8 @@ Action eachLane(const Instruction &instruction, Body body) {
 void initialize(Warp &warp, const Operands &operands, int lane) {
   uint32_t address = sharedAddress(warp, operands[0], lane);
   auto count = static_cast<int>(word(warp, operands[1], lane));
-  int agent = kMostWarps + static_cast<int>(warp.block->barriers.size());
+  size_t number = warp.block->barriers.size() * warp.block->launch->kernel.blocksInCluster;
+  int agent = kMostWarps + static_cast<int>(number + warp.block->rank);
   if (address % 8 != 0 || agent >= kInFlight)
     throw Fault("the mbarrier is misaligned, or there are too many");
   warp.block->shared.write(address, std::array<uint8_t, 8>{}, warp.access(lane), warp.known);
@@ -58,7 +70,7 @@ void initialize(Warp &warp, const Operands &operands, int lane) {
 void arrive(Warp &warp, const Operands &operands, int lane) {
   Barrier &barrier = barrierAt(warp, operands[1], lane);
   barrier.arriving.join(warp.known);
-  --barrier.pending;
+  barrier.pending -= operands.size() > 2 ? static_cast<int>(word(warp, operands[2], lane)) : 1;
   finishPhase(barrier);
 }
 
@@ -97,7 +109,7 @@ void trackCopies(Warp &warp, const Operands &operands, int lane) {
 
 void awaitCopies(Warp &warp, const Operands &, int lane) {
   for (Span span : std::exchange(warp.copies[lane], {}))
-    warp.block->shared.land(span.address, span.size, warp.number, warp.access(lane).time, lane);
+    warp.block->shared.land(span.address, span.size, warp.agent, warp.access(lane).time, lane);
 }
 
 /// Sixteen bytes of a box: where they are in shared memory, and in the tensor. Of those bytes, the
@@ -171,7 +183,48 @@ void storeBox(Warp &warp, const Operands &operands, int lane) {
   }
 }
 
+/// The source may be read until the phase ends on which the copy completes.
+void copyToOtherBlock(Warp &warp, const Operands &operands, int lane) {
+  uint32_t to = sharedAddress(warp, operands[0], lane),
+           from = sharedAddress(warp, operands[1], lane);
+  uint32_t size = word(warp, operands[2], lane);
+  if ((to | from | size) % kPieceBytes != 0 || to < kInOtherBlock)
+    throw Fault("misaligned: a copy to the other block of " + std::to_string(size) + " bytes");
+  Barrier &barrier = barrierAt(warp, operands[3], lane);
+  SharedMemory &source = warp.block->shared, &destination = blockAt(warp, to).shared;
+  Access access = warp.access(lane, /*isAsyncProxy=*/true);
+  destination.write(to - kInOtherBlock, {source.read(from, size, access, warp.known), size}, access,
+                    warp.known);
+  destination.land(to - kInOtherBlock, size, barrier.agent, barrier.phase);
+  source.hold(from, size);
+  barrier.sources.emplace_back(&source, Span{from, size});
+  barrier.pendingBytes -= size;
+  finishPhase(barrier);
+}
+
+/// barrier.cluster.arrive and barrier.cluster.wait
+Action meetCluster(const Instruction &instruction) {
+  if (instruction.has("arrive"))
+    return [](Warp &warp) {
+      warp.synchronize();
+      warp.atClusterBarrier = warp.known;
+      return true;
+    };
+  return [](Warp &warp) {
+    for (Block *block : {warp.block, warp.block->other}) {
+      for (Warp &other : block->warps) {
+        if (!other.atClusterBarrier)
+          return false;
+        warp.known.join(*other.atClusterBarrier);
+      }
+    }
+    return true;
+  };
+}
+
 Action decodeBulkCopy(const Instruction &instruction) {
+  if (!instruction.has("tensor") && instruction.has("mbarrier::complete_tx::bytes"))
+    return eachLane(instruction, copyToOtherBlock);
   if (instruction.has("tensor") && instruction.has("mbarrier::complete_tx::bytes"))
     return eachLane(instruction, loadBox);
   if (instruction.has("tensor") && instruction.has("bulk_group") &&
@@ -206,7 +259,7 @@ Action meet(const Instruction &instruction) {
 
 bool fenceProxy(Warp &warp) {
   warp.known.proxied = warp.known.ordinary;
-  ++warp.known.proxied[warp.number];
+  ++warp.known.proxied[warp.agent];
   return true;
 }
 
@@ -216,7 +269,7 @@ Action decodeBarrier(const Instruction &instruction) {
   if (instruction.has("parity"))
     return await(instruction);
   if (instruction.has("arrive"))
-    return instruction.operands.size() == 2 ? eachLane(instruction, arrive) : Action();
+    return instruction.has("expect_tx") ? Action() : eachLane(instruction, arrive);
   if (instruction.has("expect_tx"))
     return eachLane(instruction, [](Warp &warp, const Operands &operands, int lane) {
       barrierAt(warp, operands[0], lane).pendingBytes += word(warp, operands[1], lane);
@@ -245,6 +298,16 @@ Action decodeSynchronization(const Instruction &instruction) {
     };
   if (name == "bar" && instruction.has("sync"))
     return meet(instruction);
+  if (name == "barrier" && instruction.has("cluster"))
+    return meetCluster(instruction);
+  if (name == "mapa")
+    return [to = instruction.row(0), from = instruction.row(1),
+            rank = instruction.row(2)](Warp &warp) {
+      return warp.set(to, [&](int lane) {
+        bool isOwn = static_cast<uint32_t>(warp.rows[rank][lane]) == warp.block->rank;
+        return warp.rows[from][lane] + (isOwn ? 0 : kInOtherBlock);
+      });
+    };
   if (name == "fence" && instruction.has("proxy"))
     return fenceProxy;
   if (name == "griddepcontrol" && instruction.has("wait"))
