@@ -51,6 +51,7 @@ def library():
     loaded = ctypes.CDLL(str(BUILD / "lib" / "librecurc.so"))
     loaded.recurc_last_error.restype = ctypes.c_char_p
     loaded.recurc_text_data.restype = ctypes.c_char_p
+    loaded.recurc_call_residuals.restype = ctypes.c_size_t
     return loaded
 
 
@@ -177,9 +178,10 @@ def launch(spec, config, arrays, target, index=0, lends_workspace=True):
         call("deallocate", device, workspace)
     call("check_errors")
     variant = create("kernel_variant", kernel, *tensors).value or 0
-    segments = library().recurc_call_segments(create("bind", kernel, *tensors))
+    bound = create("bind", kernel, *tensors)
     return query("kernel_plan", kernel) | {
         "variant": variant,
         "workspace": size,
-        "segments": segments,
+        "segments": library().recurc_call_segments(bound),
+        "residuals": library().recurc_call_residuals(bound),
     }

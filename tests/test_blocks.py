@@ -1,4 +1,4 @@
-"""Blocks of a chunked kernel that take two heads, or that divide a head's keys among warps."""
+"""Blocks of a chunked kernel that take two heads, form a cluster, or divide a head's keys."""
 
 import pytest
 from harness import check, make_inputs
@@ -18,6 +18,32 @@ def test_two_heads_share_a_block_only_within_a_group(gpu, crowded, group, shares
     plan = check("ssd", inputs, gpu, index=index)
     notes = plan["steps"][0]["variants"][plan["variant"]]["notes"]
     assert any("which share its keys" in note for note in notes) == shares
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize(
+    "spec", ["gated_delta_rule", pytest.param("kda", marks=pytest.mark.core), "gdn2", "gla"]
+)
+@pytest.mark.parametrize("sizes", [{"B": 1, "T": 1003}, {"lengths": [0, 33, 1, 64, 450]}], ids=str)
+def test_a_cluster_shares_its_chunks(gpu, spec, sizes):
+    """The lengths give odd and even numbers of chunks, and fewer chunks than blocks."""
+    inputs = make_inputs(spec, "bf16", H=1, K=128, V=128, **sizes)
+    plan = check(spec, inputs, gpu, segments=1)
+    notes = plan["steps"][0]["variants"][plan["variant"]]["notes"]
+    assert any("cluster" in note for note in notes)
+    check_gradients(spec, with_gradients(spec, inputs), (), gpu, "bf16", segments=1)
+
+
+@pytest.mark.parametrize(
+    "keys, dtype",
+    [pytest.param(128, "bf16", marks=pytest.mark.core), (200, "bf16"), (20, "f16"), (72, "f32")],
+)
+def test_the_chain_of_segments_runs_on_tensor_cores(gpu, keys, dtype):
+    spec = "gated_delta_rule"
+    inputs = make_inputs(spec, dtype, lengths=[200, 0, 70], H=1, Hq=1, Hk=1, K=keys, V=40)
+    inputs["g"] *= 0.01
+    assert "_chain" in str(check(spec, inputs, gpu, segments=3))
+    check_gradients(spec, with_gradients(spec, inputs), (), gpu, dtype, segments=3)
 
 
 @pytest.mark.parametrize(

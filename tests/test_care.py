@@ -5,7 +5,8 @@ import pytest
 from harness import TOLERANCES, assert_close, make_inputs, reference, run
 from test_gradients import OPERATORS, exact_gradients, with_gradients
 
-pytestmark = pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"], indirect=True)
+#: The targets on which a large inverse takes two parts.
+on_cpu_and_cuda = pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"], indirect=True)
 HEAD = {"B": 1, "H": 1, "Hq": 1, "Hk": 1, "Hg": 1, "Hb": 1}
 
 
@@ -31,6 +32,7 @@ def assert_spoils_as_a_loop(spec, inputs, options, target, name, place, value, *
         pytest.param("gdn", "bf16", marks=pytest.mark.core),
         pytest.param("ssd", "bf16", marks=pytest.mark.core),
         *[(x, "bf16") for x in ("gdn_fused", "kda", "gdn2", "gla", "rwkv7", "mamba3")],
+        *[(x, "bf16") for x in ("delta_product", "wy_by_hand", "mimo", "retention")],
         *[(x, dtype) for x in ("gdn", "gla") for dtype in ("f16", "f32")],
     ],
 )
@@ -47,6 +49,8 @@ def test_a_nan_reaches_only_later_tokens(target, name, dtype):
 
 @pytest.mark.parametrize("chunk", [16, 32, 64])
 def test_uninitialised_padding_in_any_chunk(target, chunk):
+    if chunk == 64 and target.startswith("vulkan"):
+        pytest.skip("a chunk of 64 tokens does not fit every Vulkan device's shared memory")
     inputs = make_inputs("gated_delta_rule", "bf16", **HEAD, T=64, K=32, V=32)
     clean = run("gated_delta_rule", inputs, target, chunk=chunk)["out"]
     for length, filler in ((1, np.nan), (16, np.inf), (27, np.nan), (50, -np.inf)):
@@ -73,6 +77,7 @@ def parallel_keys(spec, spread, beta, tokens):
 @pytest.mark.parametrize(
     "spec", [pytest.param("gated_delta_rule", marks=pytest.mark.core), "kda", "gdn2"]
 )
+@on_cpu_and_cuda
 def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
     inputs = parallel_keys(spec, spread, beta, tokens=1024)
     assert_close(run(spec, inputs, target), reference(spec, inputs), TOLERANCES[2])
@@ -81,6 +86,7 @@ def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
 @pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 0.95)])
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
 @pytest.mark.for_gpus
+@on_cpu_and_cuda
 def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
     """These are ill-conditioned. They are held to the figures that the manual gives for them."""
     tensors = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024))
@@ -91,6 +97,7 @@ def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
     assert_close(got, want, 0.25 if has_four_scans else 2.5e-2)
 
 
+@on_cpu_and_cuda
 def test_a_large_inverse_changes_no_earlier_token(target):
     inputs = make_inputs("gated_delta_rule", "bf16", **HEAD, T=32, K=128, V=32)
     clean = run("gated_delta_rule", inputs, target)["out"]

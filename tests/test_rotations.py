@@ -1,7 +1,7 @@
 """Steps that turn their keys, queries or outputs, by angles of several kinds."""
 
 import pytest
-from harness import check, make_inputs
+from harness import assert_close, check, make_inputs, run
 from test_gradients import check_by_differences, check_gradients, with_gradients
 
 SPEC = """rec.func @turning heads(H = 2) features(K = 24, V = 20, R = 7) {
@@ -56,3 +56,21 @@ def test_segments_leave_the_phase_of_an_empty_sequence(target):
     inputs = make_inputs(spec, "f32", lengths=[0, 70, 1])
     inputs["phase"] += 9
     check(spec, inputs, target, segments=3)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize(
+    "sizes",
+    [pytest.param({"lengths": [0, 600, 1, 65]}, marks=pytest.mark.core), {"B": 2, "T": 2100}],
+    ids=str,
+)
+@pytest.mark.parametrize("heads, groups", [(4, 1), (6, 3), (1, 1)])
+def test_turned_keys_are_made_and_summed_on_the_map(gpu, sizes, heads, groups):
+    """A second run must give the same bits, although the map adds to memory."""
+    spec = "mamba3_siso"
+    inputs = make_inputs(spec, "bf16", H=heads, G=groups, P=64, N=128, R=32, **sizes)
+    tensors = {
+        name: x for name, x in with_gradients(spec, inputs).items() if name != "grad_final_state.k"
+    }
+    assert "_map" in str(check_gradients(spec, tensors, (), gpu, "bf16", segments=1))
+    assert_close(*(run(spec, tensors, gpu, backward=True, segments=1) for _ in range(2)), 0)

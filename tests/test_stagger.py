@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_close, check, make_inputs, reference
-from library import launch, load_spec, make_config
+from library import device_of, launch, load_spec, make_config
 from test_feeders import normalized_output
 from test_gradients import check_gradients, with_gradients
 from test_steps import spec_of
@@ -12,10 +12,8 @@ pytestmark = pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
 TOKENS = 1003
 
 
-@pytest.mark.core
-def test_slabs_give_the_bits_of_a_launch_without_a_workspace(gpu, crowded):
-    index, heads = crowded
-    inputs = make_inputs("gdn2", "bf16", B=1, T=TOKENS, H=heads, K=128, V=128)
+def assert_slabs_keep_the_bits(gpu, index, heads, values):
+    inputs = make_inputs("gdn2", "bf16", B=1, T=TOKENS, H=heads, K=128, V=values)
     results = []
     for lends_workspace in (True, False):
         state = inputs["state"].copy()
@@ -27,6 +25,18 @@ def test_slabs_give_the_bits_of_a_launch_without_a_workspace(gpu, crowded):
         results.append(outputs)
     assert_close(results[0], reference("gdn2", inputs), 1e-2)
     assert_close(*results, 0)
+    return plan["steps"][0]["variants"][plan["variant"]]["notes"]
+
+
+@pytest.mark.core
+def test_slabs_give_the_bits_of_a_launch_without_a_workspace(gpu, crowded):
+    assert_slabs_keep_the_bits(gpu, *crowded, values=64)
+
+
+@pytest.mark.long
+def test_slabs_keep_a_cluster_in_one_launch(gpu):
+    heads = device_of("cuda")["processors"] // 2 + 1
+    assert any("cluster" in note for note in assert_slabs_keep_the_bits(gpu, 0, heads, values=128))
 
 
 @pytest.mark.parametrize("spec", ["ssd", "gated_delta_rule", "kda", "gla"])

@@ -11,7 +11,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
                                               {Argument::Kind::TensorMap, "tensor_map"}})
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Temporary, name, elementBytes, axes, shape, firstStep, lastStep)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Temporary, name, elementBytes, axes, shape,
+                                                firstStep, lastStep, isResidual)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
@@ -19,7 +20,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, g
                                                 sharedGroups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Step, purpose, variants)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Step, purpose, variants, recomputes)
 // Bundles of version 1 lack `leastSegments`, `workList` and `indexCheck`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
                                                 leastSegments, temporaries, workList, indexCheck,

@@ -61,6 +61,10 @@ inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#bloc
 /// then take the sequences as they lie.
 inline constexpr const char *kWorkList = "#work list";
 
+/// A vector of f32 that a caller may add to a forward pass, and then to its backward pass. It holds
+/// the *residuals*: the temporaries that both passes need, and that are small enough to keep.
+inline constexpr const char *kResiduals = "#residuals";
+
 /// The count of SMs. A kernel with this grid keeps its blocks, which loop over the work items.
 inline constexpr const char *kProcessorCount = "#processors";
 
@@ -112,6 +116,8 @@ struct Temporary {
   /// The length of each axis. That of a feature axis is a constant Count.
   std::vector<Count> shape;
   int firstStep = 0, lastStep = 0;
+  /// Whether it lies in kResiduals instead, if the call has that tensor.
+  bool isResidual = false;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function
@@ -174,6 +180,8 @@ struct Step {
   /// What it computes, for `explain`.
   std::string purpose;
   std::vector<Variant> variants;
+  /// Whether it only finds residuals again, so that a backward pass that is given them skips it.
+  bool recomputes = false;
 };
 
 struct Plan {

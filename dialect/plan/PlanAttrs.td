@@ -26,6 +26,7 @@ def Plan_Dialect : Dialect {
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
     | `plan.transposed` | a `rec.input` | `plan-split-time` | Its last two axes are swapped in memory. |
+    | `plan.added` | a map's `rec.output` | `plan-differentiate` | Each head of a strip adds to it in memory. |
     | `plan.precision` | a function | `plan-assign-precision` | What its matrix products multiply. |
     | `plan.chunking` | a function | `plan-choose-chunk` | The length of its chunks, and the axis that warps divide. |
   }];
@@ -163,12 +164,13 @@ def Plan_ChunkedAttr : Plan_Attr<"Chunked", "chunked", "The schedule of a chunke
     | `storeWarp` | One more warp sends the aligned outputs from their slot by TMA. |
     | `stacked` | Two readers of a state lie one above the other in a slot, and one product takes both. |
     | `staggered` | The runtime may cut each block's sequence into slabs, to fill its last wave. |
+    | `clustered` | Two blocks of one head form a cluster. Each prepares every second chunk, for both. |
   }];
   let parameters = (ins "int":$rows, Plan_Int<"1">:$heads,
                         Plan_EnumParameter<"Supply", "Ring">:$supply,
                         Plan_Flag:$prepares, Plan_Int<"1">:$slots, Plan_Int<"1">:$prepareWarps,
                         Plan_Int<"0">:$borrowedRegisters, Plan_Flag:$tma, Plan_Flag:$storeWarp,
-                        Plan_Flag:$stacked, Plan_Flag:$staggered);
+                        Plan_Flag:$stacked, Plan_Flag:$staggered, Plan_Flag:$clustered);
   let genVerifyDecl = 1;
 }
 
@@ -202,6 +204,14 @@ def Plan_SerialAttr : Plan_Attr<"Serial", "serial", "The schedule of a serial ke
                         OptionalParameter<"::mlir::StringAttr">:$divided, Plan_Int<"1">:$dividedRun,
                         "int":$group, Plan_Flag:$grouped, Plan_Flag:$timeMajor,
                         Plan_Int<"1">:$innerLanes);
+  let genVerifyDecl = 1;
+}
+
+def Plan_ChainAttr : Plan_Attr<"Chain", "chain", "The schedule of a scan that applies a matrix"> {
+  let description = [{
+    A block carries so many `columns` of the state as an accumulator of the tensor cores.
+  }];
+  let parameters = (ins "int":$columns);
   let genVerifyDecl = 1;
 }
 

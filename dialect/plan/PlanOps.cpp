@@ -130,12 +130,23 @@ StageOp StageOp::getNextStage() {
 }
 
 bool StageOp::needsGradients() {
-  auto isResidual = [](Value x) { return x.getDefiningOp<BufferOp>().getResidual(); };
-  WalkResult search = walk([](rec::InputOp input) {
-    bool isGiven = input.getName().starts_with(kGradientPrefix) && !isBufferName(input.getName());
-    return isGiven ? WalkResult::interrupt() : WalkResult::advance();
-  });
-  return search.wasInterrupted() || !llvm::all_of(getReads(), isResidual);
+  llvm::SetVector<StageOp> sources;
+  sources.insert(*this);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    StageOp stage = sources[i];
+    WalkResult search = stage.walk([](rec::InputOp input) {
+      bool isGiven = input.getName().starts_with(kGradientPrefix) && !isBufferName(input.getName());
+      return isGiven ? WalkResult::interrupt() : WalkResult::advance();
+    });
+    if (search.wasInterrupted())
+      return true;
+    for (Value buffer : stage.getReads())
+      for (Operation *user : buffer.getUsers())
+        if (auto writer = dyn_cast<StageOp>(user);
+            writer && llvm::is_contained(writer.getWrites(), buffer))
+          sources.insert(writer);
+  }
+  return false;
 }
 
 Operation *KernelOp::findFunction() {

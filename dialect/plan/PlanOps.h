@@ -26,6 +26,7 @@ inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
                                      kListedAttribute = "plan.listed",
                                      kWorkAttribute = rec::kWorkAttribute,
                                      kTransposedAttribute = "plan.transposed",
+                                     kAddedAttribute = "plan.added",
                                      kPrecisionAttribute = "plan.precision",
                                      kChunkingAttribute = "plan.chunking";
 

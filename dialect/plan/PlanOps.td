@@ -79,8 +79,8 @@ def Plan_BufferOp : Plan_Op<"buffer", "A contiguous tensor in the workspace", [
     Its name has a `~`, as no name in a spec can. It takes memory from the first stage that uses it to
     the last.
 
-    A `residual` of a backward pass depends on no gradient, so a forward pass could compute it too. The
-    backward pass still has the stages that write it, and does not rely on anything being saved.
+    A `residual` has the same name and contents in both passes, so a caller may keep it from one for the
+    other. The backward pass still has the stages that write it, for callers that keep nothing.
 
     ```mlir
     %states = plan.buffer "~2" f32 ["B", "H", "K"] of ["#spans" / 512, "H", 128]
@@ -100,21 +100,22 @@ def Plan_StageOp : Plan_RegionOp<"stage", "One launch",
   let description = [{
     It holds a `rec.func`, and once it is scheduled its variants. The function names the stage's
     buffers in `rec.input` and `rec.output`, as it does the caller's tensors. `chunked` marks a stage
-    whose scan is to become a `chunk.loop`.
+    whose scan is to become a `chunk.loop`. One that `recomputes` serves only to find the residuals of
+    a backward pass again, and is skipped if the caller has kept them.
   }];
   let arguments = (ins StrAttr:$purpose, UnitAttr:$chunked, Variadic<Plan_BufferType>:$reads,
-                       Variadic<Plan_BufferType>:$writes);
+                       Variadic<Plan_BufferType>:$writes, UnitAttr:$recomputes);
   let assemblyFormat = [{
-    $purpose (`chunked` $chunked^)? (`reads` `(` $reads^ `)`)? (`writes` `(` $writes^ `)`)?
-    attr-dict-with-keyword custom<Body>($region)
+    $purpose (`chunked` $chunked^)? (`recomputes` $recomputes^)? (`reads` `(` $reads^ `)`)?
+    (`writes` `(` $writes^ `)`)? attr-dict-with-keyword custom<Body>($region)
   }];
   let extraClassDeclaration = [{
     /// Null once the stage has variants.
     ::recurc::rec::FuncOp getFunction();
     /// The stage that runs after this one in the same block, or null.
     StageOp getNextStage();
-    /// In a backward pass: whether it reads a gradient that the caller gives, or a buffer that is not a
-    /// residual.
+    /// In a backward pass: whether it reads a gradient that the caller gives, or a buffer that is
+    /// computed from one.
     bool needsGradients();
   }];
 }
@@ -127,7 +128,7 @@ def Plan_VariantOp : Plan_RegionOp<"variant", "One kernel that can run a stage",
     does that stage's work too. `notes` describe the schedule to the user.
   }];
   let arguments = (ins
-      OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_MapAttr, Plan_SerialAttr,
+      OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_MapAttr, Plan_SerialAttr, Plan_ChainAttr,
                               Plan_StreamingAttr]>>:$schedule,
       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<32>]>, "1">:$blocksPerSm,
       DefaultValuedOptionalAttr<F64Attr, "1.0">:$waveCost, UnitAttr:$takesNextStage,

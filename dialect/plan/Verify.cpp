@@ -214,6 +214,8 @@ LogicalResult PlanDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     isValid = succeeded(verifyFunctionAttribute(func, name, value));
   else if (auto input = dyn_cast<rec::InputOp>(op))
     isValid = name == kTransposedAttribute && input.getDims().size() >= 2;
+  else if (isa<rec::OutputOp>(op))
+    isValid = name == kAddedAttribute;
   if (!isValid)
     return op->emitOpError("cannot have the attribute ") << name << " = " << value;
   return success();
@@ -265,7 +267,7 @@ LogicalResult ChunkingAttr::verify(Emit error, int tokens, StringAttr) {
 
 LogicalResult ChunkedAttr::verify(Emit error, int rows, int heads, Supply supply, bool prepares,
                                   int slots, int prepareWarps, int borrowedRegisters, bool tma,
-                                  bool storeWarp, bool stacked, bool staggered) {
+                                  bool storeWarp, bool stacked, bool staggered, bool clustered) {
   constexpr int kMostSlots = 16, kMostPrepareWarps = 15, kMostBorrowed = 128;
   if (!isPowerOfTwoIn(rows, 16, 256))
     return error() << "a block's rows are a power of two, from 16 to 256";
@@ -276,6 +278,8 @@ LogicalResult ChunkedAttr::verify(Emit error, int rows, int heads, Supply supply
       (heads > 1 && supply != Supply::Ring))
     return error() << "a block's heads need a ring, as many prepare warps each, and at most 256 "
                       "rows in all";
+  if (clustered && (!tma || heads > 1 || slots < 2))
+    return error() << "a cluster needs TMA, two slots and one head";
   if (storeWarp && !tma)
     return error() << "a store warp needs TMA";
   if (borrowedRegisters < 0 || borrowedRegisters > kMostBorrowed || borrowedRegisters % 8 != 0)
@@ -283,6 +287,12 @@ LogicalResult ChunkedAttr::verify(Emit error, int rows, int heads, Supply supply
   if (supply == Supply::Ring ? prepares : slots != 1 || tma || stacked || staggered)
     return error() << "slots, TMA, stacking and staggering need a ring, whose kernel prepares its "
                       "own chunks";
+  return success();
+}
+
+LogicalResult ChainAttr::verify(Emit error, int columns) {
+  if (!isPowerOfTwoIn(columns, 16, 64))
+    return error() << "a block of a chain takes 16, 32 or 64 columns";
   return success();
 }
 

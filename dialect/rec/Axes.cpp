@@ -43,7 +43,9 @@ AxisSet AxisAnalysis::of(ArrayAttr dimsOrNames) const {
   AxisSet axes;
   for (Attribute entry : dimsOrNames) {
     auto dim = dyn_cast<DimAttr>(entry);
-    if (dim && (dim.getPick().isFixed() || (strip > 1 && !dim.getGroup().empty()) ||
+    // What a span picks along B still differs from span to span.
+    bool isOneEntry = dim && dim.getPick().isFixed() && dim.getPick().anchor != Anchor::Span;
+    if (dim && (isOneEntry || (strip > 1 && !dim.getGroup().empty()) ||
                 (dim.getBlock() != 0 && axis(dim.getAxis()) >= kHead)))
       continue;
     axes = axes | AxisSet{axis(dim ? dim.getAxis() : cast<StringAttr>(entry).getValue())};

@@ -12,6 +12,9 @@
 namespace recurc::rec {
 
 /// Which entry along an axis is meant. The default is the current one.
+///
+/// In a stage that takes spans in parallel, the anchor `span` is the span's first token. Of a
+/// tensor with an entry for each span of another length, it picks the entry that has that token.
 struct Pick {
   Anchor anchor = Anchor::Current;
   int distance = 0;

@@ -67,7 +67,7 @@ def Rec_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
 
 def Rec_Anchor : I32EnumAttr<"Anchor", "where an entry is counted from", [
     I32EnumAttrCase<"Current", 0, "current">, I32EnumAttrCase<"First", 1, "first">,
-    I32EnumAttrCase<"Last", 2, "last">]> {
+    I32EnumAttrCase<"Last", 2, "last">, I32EnumAttrCase<"Span", 3, "span">]> {
   let cppNamespace = "::recurc::rec";
 }
 

@@ -16,6 +16,8 @@ static ParseResult parsePick(AsmParser &parser, Pick &pick) {
     pick.anchor = Anchor::First;
   else if (succeeded(parser.parseOptionalKeyword("last")))
     pick.anchor = Anchor::Last;
+  else if (succeeded(parser.parseOptionalKeyword("span")))
+    pick.anchor = Anchor::Span;
   return parser.parseInteger(pick.distance);
 }
 

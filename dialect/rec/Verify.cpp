@@ -104,7 +104,8 @@ private:
     Pick pick = dim.getPick();
     bool isFeatureEntry = axis >= kFirstFeature && pick.anchor == Anchor::First &&
                           pick.distance >= 0 && pick.distance < axes.size(axis);
-    if (axis != kTime && !isFeatureEntry)
+    bool isSpanEntry = axis == kBatch && dim.getBlock() != 0;
+    if (pick.anchor == Anchor::Span ? !isSpanEntry : axis != kTime && !isFeatureEntry)
       return error(op) << "this picks an entry that " << dim.getAxis() << " does not have";
     return success();
   }

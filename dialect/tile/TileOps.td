@@ -417,8 +417,12 @@ def Tile_ReadOp : Tile_Op<"read", "Reads a tile from device memory"> {
 }
 
 def Tile_WriteOp : Tile_Op<"write", "Writes a tile to device memory"> {
-  let description = [{ `window[i, j] = tile[i, j]`, rounded to the window's type. }];
-  let arguments = (ins Tile_F32:$tile, Tile_Written<Tile_WindowType>:$window);
+  let description = [{
+    `window[i, j] = tile[i, j]`, rounded to the window's type. With `adds`, it is `+=` on a window of
+    f32, by `red.global`, so the thread does not wait for the old value. If only one thread ever
+    writes an element, its additions are in program order.
+  }];
+  let arguments = (ins Tile_F32:$tile, Tile_Written<Tile_WindowType>:$window, UnitAttr:$adds);
   let assemblyFormat = "$tile `,` $window attr-dict `:` type($tile) `to` qualified(type($window))";
 }
 
@@ -496,6 +500,27 @@ def Tile_FetchMappedOp : Tile_Op<"fetch_mapped", "One warp fills a buffer from d
   }];
 }
 
+def Tile_ShareOp : Tile_Op<"share", "Copies a buffer to the other block of a cluster",
+                           [MemoryEffects<[MemWrite]>]> {
+  let description = [{
+    One warp starts a bulk copy to the same place in that block's shared memory. The ring's step there
+    waits for the data, whose size one of its arrivals `expects`. Until that step is complete, the
+    buffer must not be written here.
+
+    ```mlir
+    tile.share %keys for #prepared[%chunk] : !sharedTK
+    ```
+  }];
+  let arguments = (ins Tile_Read<Tile_BufferType>:$buffer, Tile_RingAttr:$ring, I32:$step);
+  let assemblyFormat = [{
+    $buffer `for` qualified($ring) `[` $step `]` attr-dict `:` qualified(type($buffer))
+  }];
+  let extraClassDeclaration = [{
+    /// What it copies of a buffer of this type. Bulk copies move multiples of 16 bytes.
+    static int bytesOf(BufferType type) { return static_cast<int>(::llvm::alignTo(type.bytes(), 16)); }
+  }];
+}
+
 def Tile_SendMappedOp : Tile_Op<"send_mapped", "Copies a buffer to device memory by TMA"> {
   let description = [{
     It copies to the tensor of a tensor map, starting at `coordinates`, of which the first is the
@@ -551,8 +576,11 @@ def Tile_RolesOp : Tile_Op<"roles", "Deals consecutive warps out to regions",
 }
 
 def Tile_InitOp : Tile_Op<"init", "The whole block sets up its rings"> {
-  let description = [{ `mbarrier.init` for each slot of each ring, then `__syncthreads()`. }];
-  let arguments = (ins TypedArrayAttrBase<Tile_RingAttr, "rings">:$rings);
+  let description = [{
+    `mbarrier.init` for each slot of each ring, then `__syncthreads()`. With `cluster`, blocks 2n and
+    2n + 1 form a cluster, and wait for each other here.
+  }];
+  let arguments = (ins TypedArrayAttrBase<Tile_RingAttr, "rings">:$rings, UnitAttr:$cluster);
   let assemblyFormat = "$rings attr-dict";
 }
 
@@ -560,15 +588,19 @@ def Tile_ArriveOp : Tile_Op<"arrive", "A warp has finished a step"> {
   let description = [{
     `mbarrier.arrive`. With `fetches`, the step also waits for the warp's `tile.fetch`es. With
     `publishes`, a proxy fence comes first, so that TMA and `wgmma` may read what the warp has stored.
+    With `cluster`, the warp also arrives in the other block of its cluster. With `expects`, the step
+    also waits for so many bytes, which that block sends by `tile.share`.
 
     `orders` makes no code. It tells later passes that the ring orders all earlier accesses to these
     buffers before all later ones.
   }];
   let arguments = (ins Tile_RingAttr:$ring, I32:$step, UnitAttr:$fetches, UnitAttr:$publishes,
+                       UnitAttr:$cluster, OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$expects,
                        Variadic<Tile_BufferType>:$orders);
   let builders = [OpBuilder<(ins "RingAttr":$ring, "::mlir::Value":$step,
                                  CArg<"bool", "false">:$fetches, CArg<"bool", "false">:$publishes),
-      [{ build($_builder, $_state, ring, step, fetches, publishes, ::mlir::ValueRange()); }]>];
+      [{ build($_builder, $_state, ring, step, fetches, publishes, /*cluster=*/false,
+               /*expects=*/nullptr, ::mlir::ValueRange()); }]>];
   let assemblyFormat = [{
     qualified($ring) `[` $step `]` (`orders` $orders^ `:` qualified(type($orders)))? attr-dict
   }];

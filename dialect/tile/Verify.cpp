@@ -479,7 +479,11 @@ LogicalResult WindowOp::verify() {
 
 LogicalResult ReadOp::verify() { return verifyWindowed(*this, getWindow(), getType()); }
 
-LogicalResult WriteOp::verify() { return verifyWindowed(*this, getWindow(), getTile().getType()); }
+LogicalResult WriteOp::verify() {
+  if (getAdds() && !getWindow().getType().getElementType().isF32())
+    return emitOpError("adds only to a window of f32");
+  return verifyWindowed(*this, getWindow(), getTile().getType());
+}
 
 LogicalResult PrefetchOp::verify() { return verifyWindowed(*this, getWindow()); }
 
@@ -503,6 +507,8 @@ LogicalResult FetchMappedOp::verify() {
   BufferType type = getBuffer().getType();
   return verifyBox(*this, type, type.getRows(), getCoordinates().size());
 }
+
+LogicalResult ShareOp::verify() { return verifyStep(*this, getStep()); }
 
 LogicalResult SendMappedOp::verify() {
   BufferType type = getBuffer().getType();

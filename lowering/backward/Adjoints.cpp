@@ -237,6 +237,13 @@ void Adjoints::propagate(RunningOp op) {
     return;
   AxisSet from = b.axes.of(op.getFinal());
   ofCurrent = b.orZero(ofCurrent);
+  if (knownSums.contains(op)) {
+    auto [afterSpan, total] = knownSums[op];
+    add(op.getTerm(), graph.addRestartedSum(b.add(ofFinal, afterSpan), ofCurrent, from.features()),
+        from);
+    add(op.getInit(), b.orZero(b.add(ofFinal, total)), from);
+    return;
+  }
   RunningOp back = graph.addRunning(b.orZero(ofFinal), op.getFactor(), ofCurrent, from.features(),
                                     !op.getReverse());
   add(op.getTerm(), back.getCurrent(), from);

@@ -54,6 +54,13 @@ public:
   /// Whether it depends on an input whose gradient is wanted.
   bool isActive(mlir::Value value);
 
+  /// For a running sum: what its uses add to its adjoint, over the tokens after each span and over
+  /// all tokens. Where these are known in closed form, they need not be summed.
+  struct KnownSums {
+    mlir::Value afterSpan, total;
+  };
+  llvm::DenseMap<mlir::Operation *, KnownSums> knownSums;
+
   std::optional<Obstacle> obstacle;
 
 private:

@@ -31,6 +31,7 @@
 // of the decay. Where the reads themselves are needed, one more scan computes them first.
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/DecayAdjoints.h"
+#include "lowering/backward/Phase.h"
 #include "lowering/chunk/ChunkForm.h"
 #include "lowering/chunk/HoistScales.h"
 
@@ -59,6 +60,7 @@ public:
       return failure();
     if (decay && !axes.of(decay).features().empty())
       decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
+    phase = Phase::find(scan, {key, row}, axes);
     addStages();
     if (decayAdjoints)
       leaveWritesToScan();
@@ -75,6 +77,8 @@ public:
       return failure();
     adjoint->init = seed->front();
     requireEarly(adjoint->init);
+    if (phase)
+      adjoints.knownSums[phase->running] = phase->sums(graph, *state, *adjoint);
     adjoints.activateChunkState(state->current);
     adjoints.activateChunkState(adjoint->current);
     adjoints.add(state->next, adjoint->current, axes.of(state->current));
@@ -86,7 +90,7 @@ public:
       return failure();
     if (decayAdjoints)
       decayAdjoints->finish();
-    if (failed(sweep(nullptr)) || failed(checkTwists()))
+    if (failed(sweep(nullptr)) || (!phase && failed(checkTwists())))
       return failure();
     adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
     backward.contributeGradients();
@@ -110,6 +114,8 @@ private:
         addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
     graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
     graph.mapDividesKeys = decayAdjoints.has_value();
+    if (phase)
+      phase->addStages(graph);
     graph.tail = graph.addParallelStage("the remaining gradients");
     state = &graph.addChunkCarry(forwards);
     adjoint = &graph.addChunkCarry(backwards);
@@ -175,16 +181,15 @@ private:
       obstacle = late;
   }
 
-  /// An angle is usually a running sum, whose gradient adds up the twists of all later tokens.
-  /// Those of keys cancel those of queries, but the rounding of each chunk's saved states does not
-  /// cancel. In bf16, the error would pass 1% at 2,048 tokens, and grow with the root of the
-  /// length.
+  /// An angle is usually a running sum. Unless it is a phase, its gradient would have the error
+  /// that Phase.h describes.
   LogicalResult checkTwists() {
     auto twists = graph.func.getOps<TwistOp>();
     if (twists.empty() || !graph.hasBf16Buffers())
       return success();
     obstacle = Obstacle{(*twists.begin()).getLoc(),
-                        "a map over chunks gives an angle's gradient only from states in f32"};
+                        "in 16 bits, a map over chunks gives an angle's gradient only if it is a "
+                        "running sum that turns all keys and readers, and nothing else"};
     return failure();
   }
 
@@ -278,6 +283,7 @@ private:
   std::optional<DecayAdjoints> decayAdjoints;
   /// The scan that computes the outputs' reads, and the parallel stage after it.
   StageId readingScan = 0, readsStage = 0;
+  std::optional<Phase> phase;
   /// The stand-ins of `leaveAdjointTo`, and their scans.
   DenseMap<Value, StageId> scansOfAdjoints;
   bool isReadingOutputs = false;

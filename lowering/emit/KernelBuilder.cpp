@@ -115,7 +115,7 @@ KernelBuilder::Box KernelBuilder::box(const BoundTensor &tensor, BufferType type
   Code::Values coordinates;
   // A tensor map lists its axes from the innermost.
   auto addAxis = [&](Axis axis, int extent, Value coordinate) {
-    map.mapAxes.push_back(axes.name(axis).str());
+    map.mapAxes.push_back(frame.storedAxis(tensor, axis));
     map.box.push_back(extent);
     coordinates.push_back(coordinate ? coordinate : b.i32(0));
   };
@@ -128,8 +128,8 @@ KernelBuilder::Box KernelBuilder::box(const BoundTensor &tensor, BufferType type
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
     if (dim.getPick().isFixed())
       addAxis(axes.axis(dim.getAxis()), 1, b.i32(dim.getPick().distance));
-  if (rowAxis == rec::kTime)
-    addAxis(rec::kTime, rows,
+  if (axes.of(tensor.dims).has(rec::kTime))
+    addAxis(rec::kTime, rowAxis == rec::kTime ? rows : 1,
             b.add(b.add(sequence.start, origins[rec::kTime]), tensor.token().distance));
   addAxis(rec::kBatch, 1, tensor.isPerSpan() ? sequence.span : sequence.batch);
   return {frame.argument(map), coordinates};
@@ -155,13 +155,24 @@ void KernelBuilder::fail(const Twine &reason) {
   hasFailed = true;
 }
 
+/// Whether this is a forward pass's chain of segments, or the scan after it. Each needs all that
+/// the kernel before it writes, so only the latency of its launch can be hidden.
+static bool followsSummaries(const Frame &frame) {
+  rec::FuncOp func = frame.func;
+  auto isCallers = [](rec::OutputOp output) { return !plan::isBufferName(output.getName()); };
+  return !plan::optionsOf(func).getBackward() &&
+         (frame.work.overSegments ||
+          (frame.isSegmented() && llvm::any_of(func.getOps<rec::OutputOp>(), isCallers)));
+}
+
 LogicalResult KernelBuilder::finish() {
   Kernel &made = frame.kernel;
   // From sm_90 a kernel may start before the one ahead of it ends. The index check then waits
   // before its first store, and a decode before its first access. Any other kernel lists what it
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
-  made.waitsAtStart = mayStartEarly && frame.func->hasAttr(plan::kDecodeAttribute);
+  made.waitsAtStart =
+      mayStartEarly && (frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame));
   // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
   // up on the SMs that happen to come free first, instead of spreading evenly. There are two
   // exceptions. The two scans that save states for a map do not need each other, so where one

@@ -55,7 +55,7 @@ std::string Frame::storedAxis(const BoundTensor &tensor, rec::Axis axis) const {
   }
   // A loop over spans or segments calls them T, but the stages that wrote them had them along B.
   rec::DimAttr time = tensor.dim(kTimeAxis);
-  if (axis == rec::kTime && (work.overSegments || time.getBlock() != 0))
+  if (axis == rec::kTime && (work.overSegments || (time && time.getBlock() != 0)))
     return kBatchAxis;
   if (axis == rec::kBatch && work.overSegments && time)
     return kWholeCount;
@@ -192,8 +192,17 @@ Value Frame::pickToken(rec::Pick pick, const Sequence &sequence, Value current) 
   else if (pick.anchor == rec::Anchor::Last)
     anchor = b.sub(sequence.wholeLength, 1);
   else
-    anchor = b.add(b.sub(sequence.start, sequence.wholeStart), current ? current : b.i32(0));
+    anchor = b.sub(sequence.start, sequence.wholeStart);
+  if (current && !pick.isFixed())
+    anchor = b.add(anchor, current);
   return b.add(anchor, pick.distance);
+}
+
+/// Every sequence has an entry, so a token that it lacks reads one of its own.
+Value Frame::pickSpan(rec::DimAttr spans, const Sequence &sequence) {
+  Value token = pickToken(spans.getPick(), sequence, {});
+  token = b.max(b.min(token, b.sub(sequence.wholeLength, 1)), 0);
+  return b.add(firstSpan(sequence.index, spans.getBlock()), b.div(token, spans.getBlock()));
 }
 
 Value Frame::headEntry(const BoundTensor &tensor, Value head) {
@@ -211,10 +220,12 @@ Value Frame::offset(const BoundTensor &tensor, const Sequence &sequence, Value h
     Value step = stride(tensor, axis);
     total = b.add(total, b.mul(b.widen(index), step));
   };
-  advance(rec::kBatch, batchEntry(tensor, sequence));
+  rec::DimAttr spans = tensor.dim(kBatchAxis);
+  advance(rec::kBatch, spans && spans.getPick().isFixed() ? pickSpan(spans, sequence)
+                                                          : batchEntry(tensor, sequence));
   advance(rec::kTime, tensor.token() == rec::Pick() ? sequence.start : sequence.wholeStart);
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>())
-    if (dim.getPick().isFixed() && dim.getAxis() != kTimeAxis)
+    if (dim.getPick().isFixed() && dim.getAxis() != kTimeAxis && dim != spans)
       advance(axes.axis(dim.getAxis()), b.i32(dim.getPick().distance));
   if (head)
     advance(rec::kHead, headEntry(tensor, head));

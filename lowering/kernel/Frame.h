@@ -36,6 +36,8 @@ public:
 
   mlir::Value argument(const Argument &argument);
   mlir::Value pointer(const BoundTensor &tensor);
+  /// The name that an axis has where the tensor is stored.
+  [[nodiscard]] std::string storedAxis(const BoundTensor &tensor, rec::Axis axis) const;
   /// An i64, in elements.
   mlir::Value stride(const BoundTensor &tensor, rec::Axis axis);
   /// An i32.
@@ -110,12 +112,12 @@ private:
   /// The runtime's name for a size. In a loop over segments, the batch is the whole sequences, and
   /// the tokens are their segments.
   [[nodiscard]] std::string nameOfSize(llvm::StringRef name) const;
-  /// The name that an axis has where the tensor is stored.
-  [[nodiscard]] std::string storedAxis(const BoundTensor &tensor, rec::Axis axis) const;
   /// The row of the integer tensors for a sequence or a segment.
   mlir::Value rowOf(mlir::Value index);
   /// The number of the sequence at this place of kWorkList.
   mlir::Value listedSequence(mlir::Value place);
+  /// The entry of a tensor with these spans that they pick.
+  mlir::Value pickSpan(rec::DimAttr spans, const Sequence &sequence);
   mlir::Value segmentLength(mlir::Value wholeLength);
   /// The tokens of a sequence or segment. The index may be their count.
   Sequence tokensOf(mlir::Value index);

@@ -134,7 +134,8 @@ private:
   Value input(Port port, Pick token) {
     port.dims = b.getArrayAttr(
         llvm::map_to_vector(port.dims.getAsRange<DimAttr>(), [&](DimAttr dim) -> Attribute {
-          return dim.getAxis() == kTimeAxis ? dim.picking(token) : dim;
+          StringRef picked = token.anchor == Anchor::Span ? kBatchAxis : kTimeAxis;
+          return dim.getAxis() == picked ? dim.picking(token) : dim;
         }));
     Value &value = inputs[{port.name, port.dims.getAsOpaquePointer()}];
     OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
@@ -182,7 +183,8 @@ private:
   /// Copies the ops that compute a value at a token. For a token other than the current one, it
   /// repeats those ops on tensors and buffers that are read at that token.
   Value copy(Value value, Pick token = {}) {
-    if (!graph.axes.of(value).has(kTime))
+    bool isEdge = std::ranges::find(graph.carries, value, &Carry::edge) != graph.carries.end();
+    if (!graph.axes.of(value).has(kTime) && !isEdge)
       token = {};
     IRMapping &known = copiesAt[token];
     if (known.contains(value))

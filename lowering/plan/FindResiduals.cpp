@@ -9,21 +9,33 @@ namespace recurc {
 
 namespace {
 
-void markResiduals(plan::ProgramOp program) {
-  for (auto buffer : program.getOps<plan::BufferOp>())
-    buffer.setResidual(true);
-  // Stages come in order, so the buffers that one reads have already been judged.
-  for (auto stage : program.getOps<plan::StageOp>())
-    if (stage.needsGradients())
-      for (Value buffer : stage.getWrites())
-        buffer.getDefiningOp<plan::BufferOp>().setResidual(false);
+bool writesCallersTensor(plan::StageOp stage) {
+  auto check = [](rec::OutputOp output) {
+    return plan::isBufferName(output.getName()) ? WalkResult::advance() : WalkResult::interrupt();
+  };
+  return stage.walk(check).wasInterrupted();
+}
+
+/// Stages are taken from the last, so those that read a buffer are judged before its writer.
+void markStages(plan::ProgramOp program) {
+  auto stages = llvm::to_vector(program.getOps<plan::StageOp>());
+  for (plan::StageOp stage : llvm::reverse(stages)) {
+    auto isSpared = [&](Value buffer) {
+      return buffer.getDefiningOp<plan::BufferOp>().getResidual() ||
+             llvm::all_of(buffer.getUsers(), [&](Operation *user) {
+               return user == stage || cast<plan::StageOp>(user).getRecomputes();
+             });
+    };
+    stage.setRecomputes(!stage.getWrites().empty() && !writesCallersTensor(stage) &&
+                        llvm::all_of(stage.getWrites(), isSpared));
+  }
 }
 
 struct PlanFindResiduals : impl::PlanFindResidualsBase<PlanFindResiduals> {
   void runOnOperation() override {
     if (plan::optionsOf(getOperation()).getBackward())
       for (auto program : getOperation().getOps<plan::ProgramOp>())
-        markResiduals(program);
+        markStages(program);
   }
 };
 

@@ -132,6 +132,17 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
   return running;
 }
 
+Value Graph::addRestartedSum(Value atSpanEnd, Value term, AxisSet features) {
+  // Placing the operands may add stages, which have to come before this one.
+  firstUse(ValueRange{atSpanEnd, keepPrecise(term)});
+  Carry &sum = addCarry(
+      addParallelStage("a running sum, and what needs it", Access::Open, /*isReverse=*/true),
+      features);
+  sum.init = atSpanEnd;
+  sum.next = pin(b.add(keepPrecise(sum.current), term), sum.stage);
+  return sum.current;
+}
+
 Value Graph::keepPrecise(Value value) {
   precise.insert(value);
   return value;
@@ -405,7 +416,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
     }
     // On the CPU, a call takes one head.
     if (stage == mapStage && isGrouped && rowsInPart != 0 &&
-        AxisSet{kTime, mapKey}.within(wanted) && sumsInPlace(value)) {
+        AxisSet{kTime, mapKey}.within(wanted) && !mapDividesKeys) {
       parts.push_back(sumStrips(pin(value, stage), contributions));
       continue;
     }

@@ -99,6 +99,9 @@ public:
   /// A null factor is 1. Only then may there be a period, modulo which s is taken after each token.
   rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term,
                             rec::AxisSet features, bool isReverse, mlir::FloatAttr period = {});
+  /// The same for a reverse sum, s ← s + term, whose value at each span's end is known. That takes
+  /// only the last of the three stages. Returns the sum before each token.
+  mlir::Value addRestartedSum(mlir::Value atSpanEnd, mlir::Value term, rec::AxisSet features);
 
   /// A graph may also hold the ops of a chunk. They all belong to the *map*, a stage that takes its
   /// chunks in parallel. MapStage.cpp has the rules. Each chunk stage before it repeats those ops
@@ -224,7 +227,8 @@ private:
   /// Whether the map can write the value to a tensor with these axes.
   bool mapWrites(mlir::Value value, rec::AxisSet wanted);
   /// Whether every product in a gradient is one of its terms, and so can add to the last head's
-  /// accumulator. Otherwise a sum over heads would take a second one, for which there is no room.
+  /// accumulator. Otherwise a sum over heads would take a second one, for which there is no room,
+  /// so each head is added to the sum in memory.
   bool sumsInPlace(mlir::Value value);
   /// Has the map sum a gradient over the heads of each strip. Returns the buffer for `makeTotal`.
   Port sumStrips(mlir::Value value, const Contributions &contributions);

@@ -93,7 +93,7 @@ public:
 
 private:
   void exportStage(plan::StageOp stage, plan::ProgramKind kind) {
-    Step step{stage.getPurpose().str()};
+    Step step{.purpose = stage.getPurpose().str(), .recomputes = stage.getRecomputes()};
     for (auto variant : stage.getOps<plan::VariantOp>())
       for (auto kernel : variant.getOps<plan::KernelOp>())
         step.variants.push_back(exportVariant(variant, kernel));
@@ -122,7 +122,9 @@ private:
                                               variant.blocksPerProcessor);
     if (isa_and_present<plan::MapAttr>(op.getScheduleAttr()))
       result.leastSegments = kLeastCostlySegments;
-    if (launch.getChunk() != 0)
+    // A cluster may take longer chunks than the stage's other variants.
+    auto chunked = dyn_cast_if_present<plan::ChunkedAttr>(op.getScheduleAttr());
+    if (launch.getChunk() != 0 && !(chunked && chunked.getClustered() && result.chunk != 0))
       result.chunk = static_cast<int>(launch.getChunk());
     return variant;
   }
@@ -163,7 +165,8 @@ private:
                                     .axes = stringsOf(buffer.getAxes()),
                                     .shape = countsOf(buffer.getShape()),
                                     .firstStep = *llvm::min_element(uses),
-                                    .lastStep = *llvm::max_element(uses)});
+                                    .lastStep = *llvm::max_element(uses),
+                                    .isResidual = buffer.getResidual()});
   }
 
   ModuleOp module;

@@ -123,9 +123,6 @@ bool Graph::mapWrites(Value value, AxisSet wanted) {
 }
 
 bool Graph::sumsInPlace(Value value) {
-  // Each head's accumulators are multiplied by its own decays.
-  if (mapDividesKeys)
-    return false;
   auto isProduct = [](Value x) { return isa<ContractOp, chunk::MatmulOp>(x.getDefiningOp()); };
   if (value.getDefiningOp<arith::AddFOp>())
     return llvm::all_of(value.getDefiningOp()->getOperands(),
@@ -144,7 +141,8 @@ Port Graph::sumStrips(Value value, const Contributions &contributions) {
   // Where a strip is a whole group, its sum is the gradient, unless that has other terms. The
   // launch decides: the map writes whichever of the two tensors has an entry for each strip.
   std::string parts = kStripCount;
-  if (contributions.values.size() == 1) {
+  bool isInPlace = sumsInPlace(value);
+  if (isInPlace && contributions.values.size() == 1) {
     parts = kPartsPrefix;
     for (auto entry : port.dims.getAsRange<DimAttr>())
       parts += entry.getGroup();
@@ -153,6 +151,7 @@ Port Graph::sumStrips(Value value, const Contributions &contributions) {
   auto strips = DimAttr::get(b.getContext(), axes.name(kHead), parts, /*optional=*/false,
                              /*variadic=*/false, /*block=*/0, Pick());
   Port buffer = makeBuffer({dim(kBatch), dim(kTime), strips, dim(mapKey)}, preciseType);
+  buffer.isAddedTo = !isInPlace;
   results[stageOf(value)].push_back({value, buffer});
   return buffer;
 }

@@ -48,10 +48,10 @@ def PlanChooseForm : StagePass<"plan-choose-form"> {
 }
 
 def PlanFindResiduals : StagePass<"plan-find-residuals"> {
-  let summary = "Mark the buffers of a backward pass that depend on no gradient";
+  let summary = "Mark the stages of a backward pass that only find its residuals again";
   let description = [{
-    The stages that write them repeat work of the forward pass, such as finding the state at each span's
-    start.
+    They repeat work of the forward pass, such as finding the state at each segment's start. A launch
+    skips them if the caller has kept the residuals.
   }];
 }
 

@@ -1,3 +1,4 @@
+#include "lowering/schedule/ChainSchedule.h"
 #include "lowering/schedule/ChunkSchedule.h"
 #include "lowering/schedule/MapSchedule.h"
 #include "lowering/schedule/Passes.h"
@@ -22,6 +23,10 @@ std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target
     return schedule::addMapVariant(stage, target);
   if (isa<chunk::LoopOp>(recurrence))
     return schedule::addChunkedVariants(stage, target);
+  if (schedule::ChainProblem::of(func, target)) {
+    schedule::addChainVariant(stage);
+    return std::nullopt;
+  }
   if (isa<ScanOp>(recurrence))
     return schedule::addSerialVariant(stage, target);
   if (isa<ConvOp>(recurrence))

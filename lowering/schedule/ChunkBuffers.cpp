@@ -28,13 +28,15 @@ public:
     if (auto reads = schedule.isStacked ? problem.findTwoReads() : std::nullopt)
       placeStack(*reads);
     findScanNeeds();
+    buffers.inputsOfScan.insert_range(llvm::make_first_range(buffers.inputs));
     SmallVector<Value> wanted(wantedVectors.getArrayRef());
     llvm::append_range(wanted, llvm::make_first_range(llvm::make_first_range(buffers.operands)));
     buffers.sweeps = Sweeps(problem, wanted);
     placePrepareInputs();
     placeMatrices();
-    placeCarefulPaths();
+    placeCorrections();
     placeVectors();
+    placeInvariants();
   }
 
 private:
@@ -335,34 +337,15 @@ private:
     return llvm::any_of(reached, [](Value x) { return x.getDefiningOp<chunk::InverseOp>(); });
   }
 
-  /// A NaN in a matrix reaches no earlier token by itself, but may once its product is the tokens
-  /// of another.
-  void findWatchedMatrices() {
-    llvm::SetVector<Value> reached;
-    for (auto matmul : problem.loop.getOps<chunk::MatmulOp>())
-      if (seenByScan.contains(matmul))
-        reached.insert(matmul.getTokens());
-    for (size_t i = 0; i < reached.size(); ++i) {
-      Operation *op = reached[i].getDefiningOp();
-      if (op == nullptr || !axes.of(reached[i]).has(row))
-        continue;
-      if (auto matmul = dyn_cast<chunk::MatmulOp>(op))
-        buffers.watched.insert(matmul.getMatrix());
-      reached.insert_range(op->getOperands());
-    }
-  }
-
-  void placeCarefulPaths() {
-    if (problem.guardsTokens)
-      findWatchedMatrices();
+  void placeCorrections() {
     for (const auto &[operand, parts] : buffers.operands)
       if (problem.correctsRounding && operand.second == kSource && isMadeFromInverse(operand.first))
         buffers.remainders[operand.first] =
             placeMatrix(operand.first, parts.front().type, Area::Slot);
-    if (!buffers.watched.empty() || !buffers.remainders.empty())
-      buffers.alarm = place(vectorType({}), Area::Slot);
-    if (!buffers.remainders.empty())
-      buffers.firstLarge = place(vectorType({}), Area::Slot);
+    if (buffers.remainders.empty())
+      return;
+    buffers.alarm = place(vectorType({}), Area::Slot);
+    buffers.firstLarge = place(vectorType({}), Area::Slot);
   }
 
   /// Whether the prepare role computes it with a token in each lane.
@@ -429,6 +412,13 @@ private:
       place(alongTokens, prepareArea);
   }
 
+  void placeInvariants() {
+    for (Value value : llvm::make_first_range(buffers.sweeps.depths))
+      if (hasRing && problem.isInvariant(value, axes) && axes.of(value).has(key) &&
+          value.getType().isF32())
+        buffers.invariants[value] = place(vectorType({key}), Area::Warp);
+  }
+
   ChunkBuffers &buffers;
   const ChunkProblem &problem;
   const ChunkSchedule &schedule;
@@ -445,6 +435,19 @@ private:
   llvm::SetVector<Value> wantedVectors;
   DenseSet<Value> seenByScan, seenByEpilogue;
 };
+
+SmallVector<ChunkBuffer> ChunkBuffers::prepared() const {
+  SmallVector<ChunkBuffer> all;
+  for (ArrayRef<ChunkBuffer> parts : llvm::make_second_range(operands))
+    llvm::append_range(all, parts);
+  llvm::append_range(all, llvm::make_second_range(vectors));
+  for (auto [narrow, restore] : llvm::make_second_range(matrixScales))
+    all.append({narrow, restore});
+  llvm::append_range(all, llvm::make_second_range(remainders));
+  if (alarm.type)
+    all.append({alarm, firstLarge});
+  return all;
+}
 
 ChunkBuffers::ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule)
     : prepareArea(schedule.supply == Supply::Ring ? Area::Slot : Area::Warp),
@@ -468,7 +471,8 @@ int ChunkBuffers::ringKernelBytes(const ChunkSchedule &schedule) const {
       (hasEpilogue || schedule.hasStoreWarp ? 3 : 2) * schedule.slots + schedule.loadedBarriers();
   // These buffers have narrow rows, and so are placed after all that need more alignment.
   int ofScanWarps = schedule.scanWarps() * usedBytes[static_cast<size_t>(Area::Scan)];
-  return ofScanWarps + schedule.heads * bytesOf(Area::Block) +
+  int ofPrepareWarps = schedule.prepareWarps * usedBytes[static_cast<size_t>(Area::Warp)];
+  return ofScanWarps + ofPrepareWarps + schedule.heads * bytesOf(Area::Block) +
          schedule.slots * slotBytes(schedule) + barriers * tile::kMbarrierBytes;
 }
 

@@ -15,7 +15,7 @@ enum class Area {
   Group, ///< one for each slot, which the block's heads share
   Block, ///< one for each head of the scan's block
   Scan,  ///< with a ring, one for each scan warp
-  Warp,  ///< without a ring, one for each warp of the kernel that prepares
+  Warp,  ///< one for each warp that prepares
 };
 
 struct ChunkBuffer {
@@ -58,8 +58,12 @@ public:
 
   //===--- What passes between roles ---===//
 
+  /// All that the prepare role leaves for the scan.
+  [[nodiscard]] llvm::SmallVector<ChunkBuffer> prepared() const;
   /// Inputs with tokens and features, as they are stored.
   llvm::MapVector<mlir::Value, ChunkBuffer> inputs;
+  /// Those that the scan or the epilogue reads. Only the prepare role needs the others.
+  llvm::DenseSet<mlir::Value> inputsOfScan;
   /// The names of the counts of groups of those in Area::Group.
   std::set<std::string> sharedGroups;
   /// The computed right operands of the scan's products, by the axis that the product sums over.
@@ -72,10 +76,9 @@ public:
   llvm::MapVector<mlir::Value, ChunkBuffer> vectors;
   /// In f16, each row of a matrix between tokens is scaled to a common size.
   llvm::MapVector<mlir::Value, MatrixScales> matrixScales;
-  /// For the careful paths: a scalar that is infinite if an inverse is large or a `watched` matrix
-  /// is not finite, and the first token whose row of an inverse is large.
+  /// For the careful path: a scalar that is infinite if an inverse is large, and then the first
+  /// token whose row of it is.
   ChunkBuffer alarm, firstLarge;
-  llvm::SetVector<mlir::Value> watched;
   /// What rounding has left out of each matrix that is made from an inverse.
   llvm::MapVector<mlir::Value, ChunkBuffer> remainders;
   /// Where the scan leaves each output that the store warp sends.
@@ -95,6 +98,9 @@ public:
   /// For each inverse, composition and matmul of the prepare role, where its operand passes
   /// through.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> scratch;
+  /// With a ring: the prepare role's vectors along the keys that no chunk changes, such as a bias.
+  /// From device memory, each panel of a sweep would wait for its own load.
+  llvm::MapVector<mlir::Value, ChunkBuffer> invariants;
   /// Where a pair's right operand passes through, on a target that takes none from registers.
   ChunkBuffer passage;
   /// Where the prepare role keeps the vectors that it allocates as it needs them. The area's size

@@ -246,11 +246,11 @@ ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
     problem.operand = Float32Type::get(func.getContext());
     problem.hasTwoParts = false;
   }
-  // A careful path is a branch that each warp takes by itself, which needs warps with roles.
-  if (supply == plan::Supply::Ring) {
+  if (!problem.hasTwoParts) {
     problem.guardsTokens = !problem.work.rows && problem.hasTokenOutputs();
+    // A correction is a branch that each warp takes by itself, which needs warps with roles.
     problem.correctsRounding =
-        problem.hasInverse && problem.operand.isBF16() && !problem.hasTwoParts;
+        supply == plan::Supply::Ring && problem.hasInverse && problem.operand.isBF16();
   }
   return problem;
 }

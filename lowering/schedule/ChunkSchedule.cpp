@@ -39,22 +39,26 @@ struct Division {
 /// On a target with `wgmma`. The table gives the warps of the scan and of the other roles, and the
 /// registers of a thread in each.
 ///
-///   | Division       | Warps        | Registers | For                                         |
-///   |----------------|--------------|-----------|---------------------------------------------|
-///   | kHalfOfSm      | 4 + 4, twice | 160, 96   | two blocks on an SM                         |
-///   | kLight         | 8 + 8        | 160, 96   | chunks that take little preparation         |
-///   | kInverting     | 8 + 8        | 144, 112  | an inverse                                  |
-///   | kWide          | 8 + 8        | 152, 104  | elementwise work on [T, key] tiles          |
-///   | kWideInverting | 8 + 8        | 144, 112  | an inverse with such work, or of 32 tokens  |
-///   | kTwoParts      | 8 + 4        | 216, 72   | a state that is multiplied in two parts     |
-///   | kStoring       | 4 + 8        | 168, 168  | 64 rows whose outputs a store warp can take |
-///   | kPreparingMost | 4 + 12       | 152, 120  | 64 rows with a decay for each key           |
+///   | Division          | Warps        | Registers | For                                         |
+///   |-------------------|--------------|-----------|---------------------------------------------|
+///   | kHalfOfSm         | 4 + 4, twice | 160, 96   | two blocks on an SM                         |
+///   | kLight            | 8 + 8        | 160, 96   | chunks that take little preparation         |
+///   | kInverting        | 8 + 8        | 144, 112  | an inverse                                  |
+///   | kWide             | 8 + 8        | 152, 104  | elementwise work on [T, key] tiles          |
+///   | kWideInverting    | 8 + 8        | 144, 112  | an inverse with such work, or of 32 tokens  |
+///   | kTwoParts         | 8 + 4        | 216, 72   | a state that is multiplied in two parts     |
+///   | kStoring          | 4 + 8        | 168, 168  | 64 rows whose outputs a store warp can take |
+///   | kPreparingMost    | 4 + 12       | 152, 120  | 64 rows with a decay for each key           |
+///   | kCluster          | 4 + 6        | 168, 168  | 64 rows that share their preparation        |
+///   | kClusterInverting | 4 + 8        | 184, 160  | the same, with inverses of 32 tokens        |
 ///
 /// Work on [T, key] tiles leaves the scan waiting for its prepare warps. So a block of 128 rows
 /// gives up none of those for a store warp, and one of 64 rows has eight, two for each scheduler.
+/// In a cluster it has one for each, since a second would only make the first hold its slot longer.
 constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, true, 16},
     kWide{7, false, 24}, kWideInverting{7, false, 16}, kTwoParts{3, false, 48},
-    kStoring{6, true, 0}, kPreparingMost{8, true, 24};
+    kStoring{6, true, 0}, kPreparingMost{8, true, 24}, kCluster{4, true, 0},
+    kClusterInverting{4, true, 16};
 
 //===--- Shared memory ---===//
 
@@ -63,6 +67,9 @@ constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, t
 constexpr int kMostSlots = 16;
 /// With two heads on an SM, each prepare warp and the scan need a slot at once.
 constexpr int kFewestSlotsWithTwoHeads = kFewPrepareWarps + 1;
+/// Both blocks of a cluster need a slot for each chunk that either prepares, loads or scans. More
+/// than twelve would only need more mbarriers.
+constexpr int kFewestSlotsInCluster = 6, kMostSlotsInCluster = 12;
 /// An epilogue lags the scan by a chunk, so it holds a slot beside the scan's and the next one's.
 constexpr int kFewestSlotsWithEpilogue = 3;
 
@@ -75,6 +82,8 @@ constexpr double kPreparationCost = 1;
 constexpr double kHiddenPreparationCost = 0.75;
 /// What each head saves by sharing its keys' loads with another.
 constexpr double kSharedLoadsSaving = 0.3;
+/// What each block of a cluster saves by preparing only half of the chunks.
+constexpr double kClusterSaving = 0.2;
 /// What an epilogue adds for each warpgroup's rows, where it takes a kernel of its own.
 constexpr double kSeparateEpilogueCost = 0.5;
 
@@ -97,6 +106,23 @@ bool gainsFromStacking(const ChunkProblem &problem, const Target &target) {
          problem.findTwoReads();
 }
 
+/// Blocks of one warpgroup's rows spend more instructions on a chunk's preparation than on its
+/// scan, unless it is light. Two blocks of one head can share that.
+bool suitsCluster(const ChunkProblem &problem, int rows, const Target &target) {
+  return target.has(kClusters) && problem.instructionOn(target).isAsynchronous &&
+         rows == kWarpgroupRows && llvm::divideCeil(problem.rows, rows) % 2 == 0 &&
+         !problem.isLight() && !problem.hasManyKeys() && !problem.hasTwoParts &&
+         !problem.hasEpilogue();
+}
+
+/// A delta rule's lone warpgroup waits for three products in a row, however long its chunk is. In a
+/// cluster, the prepare warps keep up with long chunks, which halve the count of those waits.
+bool suitsLongChunksInCluster(const ChunkProblem &problem, int rows, const Target &target) {
+  return suitsCluster(problem, rows, target) && plan::optionsOf(problem.func).getChunk() == 0 &&
+         problem.operand.isBF16() && problem.hasInverse && problem.pairs <= 2 &&
+         !problem.hasWideWork && !problem.decaysRows;
+}
+
 /// Chooses the schedule of one kernel with a ring, for a given number of rows.
 class RingSchedule {
 public:
@@ -114,7 +140,7 @@ public:
   std::optional<VariantFields> choose() {
     if (schedule.heads > 1 ? !fitSharingHeads() : !fitTwoBlocks() && !fitOneBlock())
       return std::nullopt;
-    if (tradesRegisters())
+    if (tradesRegisters() && !formCluster())
       divideWarps();
     // A staggered launch starts early, and fills its ring by TMA while the one before it ends. It
     // must find no room on an SM until a block of that one has left.
@@ -219,25 +245,43 @@ private:
     return outrunsStoreWarp ? std::nullopt : std::optional(kStoring);
   }
 
-  /// Keeps the present schedule if the ring would have too few slots for the division's warps.
-  void divideWarps() {
-    std::optional<Division> division = chooseDivision();
-    if (!division)
-      return;
+  /// Takes the division with as many slots as fit. Returns false, and changes nothing, if those are
+  /// fewer than `fewestSlots`.
+  bool fitDivision(Division division, bool isClustered, int fewestSlots) {
     ChunkSchedule divided = schedule;
-    divided.prepareWarps = division->prepareWarps;
-    divided.hasStoreWarp = division->hasStoreWarp;
-    divided.borrowedRegisters = division->borrowedRegisters;
+    divided.prepareWarps = division.prepareWarps;
+    divided.hasStoreWarp = division.hasStoreWarp;
+    divided.borrowedRegisters = division.borrowedRegisters;
+    divided.isClustered = isClustered;
     ChunkBuffers placed(problem, divided);
     divided.hasStoreWarp &= !placed.stored.empty();
-    for (divided.slots = kMostSlots; divided.slots * divided.heads >= divided.prepareWarps;
-         --divided.slots) {
+    divided.slots = isClustered ? kMostSlotsInCluster : kMostSlots;
+    for (; divided.slots >= fewestSlots; --divided.slots) {
       if (placed.ringKernelBytes(divided) <= target.sharedBytesFor(blocksPerSm)) {
         schedule = divided;
         buffers = placed;
-        return;
+        return true;
       }
     }
+    return false;
+  }
+
+  /// Returns whether the two blocks of a head's rows now share their preparation.
+  bool formCluster() {
+    bool isLong = problem.chunk > kShortChunk;
+    return suitsCluster(problem, schedule.rows, target) && (problem.hasWideWork || isLong) &&
+           fitDivision(isLong && problem.hasInverse ? kClusterInverting : kCluster,
+                       /*isClustered=*/true, kFewestSlotsInCluster);
+  }
+
+  /// Each prepare warp of a division needs a slot. With fewer slots, a store warp is still a gain.
+  void divideWarps() {
+    std::optional<Division> division = chooseDivision();
+    if (!division || fitDivision(*division, /*isClustered=*/false,
+                                 llvm::divideCeilSigned(division->prepareWarps, schedule.heads)))
+      return;
+    if (division->hasStoreWarp && division->borrowedRegisters == 0)
+      fitDivision({schedule.prepareWarps, true, 0}, /*isClustered=*/false, schedule.slots);
   }
 
   /// A wave's time grows with the rows on an SM, and with each of its blocks' preparation.
@@ -246,6 +290,8 @@ private:
     double preparation = hidesPreparation ? kHiddenPreparationCost : kPreparationCost;
     if (schedule.heads > 1)
       preparation -= kSharedLoadsSaving;
+    if (schedule.isClustered)
+      preparation -= kClusterSaving;
     return headsOnSm() * (preparation + static_cast<double>(schedule.rows) / kWarpgroupRows);
   }
 
@@ -263,6 +309,10 @@ private:
     if (schedule.heads > 1)
       notes.push_back(llvm::formatv(
           "a block has such warps for {0} heads of a group, which share its keys", schedule.heads));
+    if (schedule.isClustered)
+      notes.push_back(llvm::formatv(
+          "two blocks form a cluster, and each prepares every second chunk of {0} tokens for both",
+          problem.chunk));
     if (problem.hasEpilogue())
       notes.emplace_back("it also does the next step's work, which then has no launch");
     return notes;
@@ -311,14 +361,20 @@ std::optional<Obstacle> addRingVariants(plan::StageOp stage, FuncOp func, const 
   int leastBytes = 0;
   // Less than a warpgroup's rows is worth a kernel only if nothing wider fits.
   for (; rows >= fewestRows && (rows >= kWarpgroupRows || !hasVariant); rows /= 2) {
-    RingSchedule chooser(problem, rows, /*heads=*/1, target);
+    OwningOpRef<FuncOp> own = func.clone();
+    if (suitsLongChunksInCluster(problem, rows, target))
+      own.get()->setAttr(
+          plan::kChunkingAttribute,
+          plan::ChunkingAttr::get(func.getContext(), kLongChunk, plan::chunkingOf(func).getRows()));
+    ChunkProblem ofVariant = ChunkProblem::of(*own, Supply::Ring);
+    RingSchedule chooser(ofVariant, rows, /*heads=*/1, target);
     leastBytes = chooser.leastSharedBytes();
     std::optional<VariantFields> fields = chooser.choose();
     if (!fields)
       continue;
     if (hasEpilogue)
       fields->waveCost += kSeparateEpilogueCost * fields->blocksPerSm * rows / kWarpgroupRows;
-    addVariant(stage, func, *fields);
+    addVariant(stage, *own, *fields);
     hasVariant = true;
   }
   // A wider head fills a block by itself, and its rows share the keys already.
@@ -388,12 +444,14 @@ ChunkSchedule ChunkSchedule::of(plan::ChunkedAttr x) {
           x.getTma(),
           x.getStoreWarp(),
           x.getStacked(),
-          x.getStaggered()};
+          x.getStaggered(),
+          x.getClustered()};
 }
 
 plan::ChunkedAttr ChunkSchedule::toAttribute(MLIRContext *context) const {
   return plan::ChunkedAttr::get(context, rows, heads, supply, prepares, slots, prepareWarps,
-                                borrowedRegisters, usesTma, hasStoreWarp, isStacked, isStaggered);
+                                borrowedRegisters, usesTma, hasStoreWarp, isStacked, isStaggered,
+                                isClustered);
 }
 
 std::optional<Obstacle> addChunkedVariants(plan::StageOp stage, const Target &target) {

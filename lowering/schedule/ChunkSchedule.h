@@ -24,11 +24,13 @@ struct ChunkSchedule {
   Supply supply = Supply::Ring;
   bool prepares = false;
   int slots = 1, prepareWarps = 1, borrowedRegisters = 0;
-  bool usesTma = false, hasStoreWarp = false, isStacked = false, isStaggered = false;
+  bool usesTma = false, hasStoreWarp = false, isStacked = false, isStaggered = false,
+       isClustered = false;
 
   /// ChunkProblem::keyParts. It is no choice, and so is not in the attribute.
   int keyParts = 1;
 
+  [[nodiscard]] int blocksInCluster() const { return isClustered ? 2 : 1; }
   [[nodiscard]] int scanWarpsOfHead() const { return rows / kRowsPerWarp * keyParts; }
   [[nodiscard]] int scanWarps() const { return heads * scanWarpsOfHead(); }
   /// The prepare, load and store warps. `setmaxnreg` applies to whole warpgroups, so idle warps
@@ -44,7 +46,9 @@ struct ChunkSchedule {
   /// The mbarriers that say a chunk is loaded. A prepare warp skips the other warps' chunks, and
   /// may wait for a phase only if it has seen the one before end. With this many, each mbarrier
   /// always serves the same warp of each head.
-  [[nodiscard]] int loadedBarriers() const { return std::lcm(slots, prepareWarps / heads); }
+  [[nodiscard]] int loadedBarriers() const {
+    return std::lcm(slots, prepareWarps / heads * blocksInCluster());
+  }
 };
 
 /// The name of a buffer of images starts like this.

@@ -38,6 +38,8 @@ MapProblem::MapProblem(FuncOp func, const Target &target)
   for (auto op : loop.getOps<chunk::DecayAdjointOp>())
     if (axes.of(op.ofFactor()).features() == AxisSet{key})
       decayAdjoint = op;
+  if (!angles.empty())
+    roleOfKeyOperands = MapRole::Pairs;
   if (dividesKeys())
     dealDecayAdjoint(target);
   else
@@ -78,8 +80,10 @@ void MapProblem::balanceRoles() {
       lead += panels * kProductOfPairs;
     else if (shape == MapShape::ByKey && isProduct(value))
       lead -= sumsRows(value) ? panels * kProductOfKeys : kMatmulOfKeys;
+    else if (isa<RotateOp>(op)) // The pairs turn the operands, and the keys turn the results back.
+      lead += isLate(value) ? -kRotation : kRotation;
     else if (shape == MapShape::ByKey && !isa<arith::AddFOp>(op))
-      lead -= isa<RotateOp>(op) ? kRotation : kKeyOp;
+      lead -= kKeyOp;
     else if (shape == MapShape::Vector && sumsRows(value))
       candidates.push_back(value);
   }
@@ -146,8 +150,9 @@ MapRole MapProblem::roleOfVector(Value vector) const {
                                                                             : MapRole::Gates;
   if (stateDotOf(vector))
     return roleOfKeySums;
-  bool isAlongKeys = axes.summedBy(vector.getDefiningOp()).has(key);
-  return isAlongKeys || rowSumsOfKeys.contains(vector) ? MapRole::Keys : MapRole::Pairs;
+  if (axes.summedBy(vector.getDefiningOp()).has(key))
+    return roleOfKeyOperands;
+  return rowSumsOfKeys.contains(vector) ? MapRole::Keys : MapRole::Pairs;
 }
 
 bool MapProblem::sumsRows(Value value) const {
@@ -258,7 +263,7 @@ Padding MapProblem::paddingOf(Value value, Axis axis) const {
     found = Padding::Zero;
   else if (isa<InputOp>(op))
     found = axis != kTime || BoundTensor(op).token() == Pick() ? Padding::Zero : Padding::Unknown;
-  else if (isa<arith::NegFOp, chunk::BelowOp>(op))
+  else if (isa<arith::NegFOp, chunk::BelowOp>(op) || (isa<RotateOp>(op) && axis == kTime))
     found = ofOperand(0);
   else if (isa<arith::AddFOp, arith::SubFOp>(op))
     found = std::max(ofOperand(0), ofOperand(1));
@@ -274,7 +279,11 @@ Value MapProblem::valueOf(OutputOp output) const {
   return loop.getBody()->back().getOperand(result.getResultNumber());
 }
 
-bool MapProblem::sumsStrip(OutputOp output) { return !BoundTensor(output).group.empty(); }
+bool MapProblem::sumsStrip(OutputOp output) {
+  return !BoundTensor(output).group.empty() && !addsHeads(output);
+}
+
+bool MapProblem::addsHeads(OutputOp output) { return output->hasAttr(plan::kAddedAttribute); }
 
 bool MapProblem::sumsWarpsKeys(OutputOp output) const {
   DimAttr dim = BoundTensor(output).dim(axes.name(key));

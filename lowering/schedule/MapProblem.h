@@ -89,8 +89,10 @@ public:
   Padding paddingOf(mlir::Value value, rec::Axis axis) const;
   /// What the loop yields for an output.
   mlir::Value valueOf(rec::OutputOp output) const;
-  /// Whether the output has an entry for each strip of heads, whose values are summed.
+  /// Whether the output has an entry for each strip of heads, whose values are summed in an
+  /// accumulator; and whether each head adds to that entry in memory instead.
   static bool sumsStrip(rec::OutputOp output);
+  static bool addsHeads(rec::OutputOp output);
   /// Whether the output has an entry for each warp's keys, and takes their part of a sum.
   bool sumsWarpsKeys(rec::OutputOp output) const;
 
@@ -103,6 +105,9 @@ public:
   /// The role that accumulates products along the keys, and the one that writes outputs along them.
   /// If the map divides its keys, these take what passes across blocks and what stays within them.
   MapRole roleOfKeySums = MapRole::Keys, roleOfKeyOutputs = MapRole::Keys;
+  /// The role that stores the operands along the keys. Where they turn, the keys have enough to do
+  /// with turning the results back, so the pairs make them, a head ahead.
+  MapRole roleOfKeyOperands = MapRole::Keys;
   /// The axes of the angles by which keys turn.
   rec::AxisSet angles;
   /// The sizes of the keys and the rows, and the tokens in a chunk.

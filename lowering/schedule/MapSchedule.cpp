@@ -157,6 +157,12 @@ int MapSchedule::slotsOf(MapPeriod period, const MapProblem &problem, const MapS
   return yieldsToHeads ? 1 : keySlots;
 }
 
+int MapSchedule::slotsOfOperand(Value value, const MapProblem &problem) {
+  MapShape shape = problem.shapeOf(value);
+  bool isMadeAhead = shape == MapShape::ByKey && problem.roleOfKeyOperands == MapRole::Pairs;
+  return shape == MapShape::ByRow || isMadeAhead ? kHandOverSlots : 1;
+}
+
 BufferType MapSchedule::stagingOf(OutputOp output, const MapProblem &problem) const {
   BoundTensor tensor(output);
   AxisSet has = problem.axes.of(tensor.dims);
@@ -190,11 +196,14 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
              problem.decayedTiles() * adjointBuffer(problem).bytes() +
              totalsBuffer(problem).bytes() + kRingsOfDecayAdjoint * kBytesForSlot;
   for (auto [value, operand] : steps.operands) {
-    int slots = operand.isShared && problem.shapeOf(value) == MapShape::ByRow ? kHandOverSlots : 1;
+    int slots = operand.isShared ? slotsOfOperand(value, problem) : 1;
     bytes += slots * (bufferOf(value, problem.operand, problem).bytes() + kBytesForSlot);
   }
   int vectorBytes = problem.chunk * kF32Bytes;
   bytes += static_cast<int>(steps.decays.size()) * kVectorsOfDecay * kGateSlots * vectorBytes;
+  bytes +=
+      static_cast<int>(steps.invariants.size() * llvm::alignTo(paddedKeys(problem), kWarpSize)) *
+      kGateSlots * kF32Bytes;
   for (Value vector : steps.vectors)
     bytes += problem.roleOfVector(vector) == MapRole::Gates
                  ? kGateSlots * vectorBytes

@@ -44,6 +44,8 @@ struct MapSchedule {
   }
   /// The keys on which a role computes at once, beside its accumulators.
   [[nodiscard]] int piece() const { return std::gcd(slice, 64); }
+  /// The slots of an operand that another role reads.
+  static int slotsOfOperand(mlir::Value value, const MapProblem &problem);
   /// The buffer of an input or an operand. Where the map divides its keys, the blocks of 16 tokens
   /// of an input along them lie side by side, so that a column picks one.
   [[nodiscard]] tile::BufferType bufferOf(mlir::Value value, mlir::Type element,

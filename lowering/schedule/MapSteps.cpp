@@ -31,14 +31,16 @@ public:
     findKeySums();
     findSweep();
     current = &steps.after;
+    // Keys that turn have much to do before the sweep and after it. So they get their matrices
+    // first, and do that work beside the pairs' own.
+    if (!problem.angles.empty())
+      needLaterTerms();
     // A composition takes the most registers, so it waits until other sums no longer need the
     // pairs.
     for (Value value : values)
       if (auto sum = value.getDefiningOp<chunk::MatmulOp>();
           sum && problem.shapeOf(value) == MapShape::Vector && !hasComposition(sum.getMatrix()))
         need(value, MapRole::Sums);
-    // The keys get their matrices last. Their long products then overlap the pairs' arithmetic for
-    // the next head, where they would otherwise hold up the pairs' own products.
     auto outputs = llvm::filter_to_vector(problem.func.getOps<OutputOp>(), [&](OutputOp x) {
       return !MapProblem::sumsStrip(x) && !axes.of(x.getDims()).has(problem.row);
     });
@@ -48,12 +50,14 @@ public:
     for (OutputOp output : outputs)
       if (!isOfKeys(output))
         addOutput(output, steps.after);
-    for (const KeySum &sum : steps.keySums)
-      for (Value term : sum.laterTerms)
-        need(term, MapRole::Keys);
+    // Otherwise they get them last. Their long products then overlap the pairs' arithmetic for the
+    // next head, where they would otherwise hold up the pairs' own products.
+    needLaterTerms();
+    llvm::erase_if(outputs, std::not_fn(isOfKeys));
+    if (!problem.angles.empty())
+      sortAroundRotations(outputs);
     for (OutputOp output : outputs)
-      if (isOfKeys(output))
-        addOutput(output, steps.keyOutputs);
+      addOutput(output, steps.keyOutputs);
     if (problem.dividesKeys())
       needDecayAdjoint(problem.decayAdjoint);
   }
@@ -62,6 +66,22 @@ private:
   void refuse(Value value, const Twine &reason) {
     if (!steps.obstacle)
       steps.obstacle = Obstacle{value.getLoc(), ("on a GPU, a map over chunks " + reason).str()};
+  }
+
+  void needLaterTerms() {
+    for (const KeySum &sum : steps.keySums)
+      for (Value term : sum.laterTerms)
+        need(term, MapRole::Keys);
+  }
+
+  /// Twists come first, and then all outputs of each value together. An accumulator can then be
+  /// turned back in its own registers.
+  void sortAroundRotations(MutableArrayRef<OutputOp> outputs) const {
+    std::ranges::sort(outputs, {}, [&](OutputOp x) {
+      Value value = problem.valueOf(x);
+      return std::tuple(problem.shapeOf(value) != MapShape::ByAngle, llvm::find(values, value),
+                        x.getName());
+    });
   }
 
   [[nodiscard]] bool hasComposition(Value matrix) const {
@@ -199,7 +219,11 @@ private:
     case MapShape::Invariant:
       if (!isThreadLocal(op) && !isa<InputOp>(op))
         refuse(value, "sums nothing that is the same for every chunk");
-      return needOperands(value, role);
+      // From device memory, each piece of the keys would wait for its own load.
+      if (role != MapRole::Gates && !problem.dividesKeys() && axes.of(value).has(problem.key) &&
+          steps.invariants.insert(value))
+        steps.gates.push_back({Kind::Invariant, value});
+      return needOperands(value, steps.invariants.contains(value) ? MapRole::Gates : role);
     case MapShape::Vector:
       return needVector(value, role);
     case MapShape::Matrix:
@@ -233,7 +257,7 @@ private:
       return;
     MapRole role = problem.roleOfVector(vector);
     SmallVector<MapStep> *list = role == MapRole::Gates ? &steps.gates : current;
-    if (role == MapRole::Keys) {
+    if (axes.summedBy(vector.getDefiningOp()).has(problem.key)) {
       if (problem.dividesKeys())
         return refuse(vector, "cannot use a sum along keys that its warps divide");
       if (problem.isLate(vector) || !axes.of(vector).has(kTime))
@@ -255,9 +279,9 @@ private:
   void needKeySum(Value sum) {
     Operation *op = sum.getDefiningOp();
     if (!problem.dotsOperands(sum))
-      return needOperands(sum, MapRole::Keys);
+      return needOperands(sum, problem.roleOfKeyOperands);
     for (Value operand : op->getOperands())
-      needInSharedMemory(operand, MapRole::Keys);
+      needInSharedMemory(operand, problem.roleOfKeyOperands);
   }
 
   void inList(SmallVector<MapStep> &list, function_ref<void()> find) {
@@ -384,7 +408,7 @@ private:
       steps.inputs.insert(value);
       return;
     }
-    MapRole writer = shape == MapShape::ByKey ? MapRole::Keys : MapRole::Pairs;
+    MapRole writer = shape == MapShape::ByKey ? problem.roleOfKeyOperands : MapRole::Pairs;
     if (!steps.operands.contains(value)) {
       // An operand along the keys has them all, whichever slice the block takes.
       SmallVector<MapStep> &list = shape == MapShape::ByKey ? steps.before : *current;

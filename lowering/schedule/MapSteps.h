@@ -10,6 +10,7 @@ namespace recurc::schedule {
 struct MapStep {
   enum class Kind {
     Vector,     ///< store a vector, for other roles
+    Invariant,  ///< store what a head has along the keys for all its chunks
     Decay,      ///< store the vectors from which the decays between tokens of a factor are made
     Operand,    ///< store a tile for the tensor cores
     Accumulate, ///< add a panel's terms to a sum along the rows
@@ -57,7 +58,7 @@ public:
 
   /// The inputs with tokens and features, and the states, which the role "load" copies.
   llvm::SetVector<mlir::Value> inputs;
-  llvm::SetVector<mlir::Value> vectors, decays;
+  llvm::SetVector<mlir::Value> vectors, invariants, decays;
   llvm::MapVector<mlir::Value, MapOperand> operands;
   /// How many sums there are across the warps of a role. Each passes through shared memory.
   int sumsAcrossWarps = 0;

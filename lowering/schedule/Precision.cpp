@@ -1,5 +1,6 @@
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/rec/Axes.h"
+#include "lowering/schedule/ChainSchedule.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Forms.h"
@@ -20,9 +21,9 @@ namespace {
 Type narrowestOperand(FuncOp func) {
   Builder b(func.getContext());
   bool isDeclaredNarrow = func->hasAttr(plan::kNarrowAttribute);
-  // A scan of the backward pass takes bf16 even for tensors of f16, since gradients may have any
-  // size.
-  if (plan::Work::of(func).rows)
+  // A scan of the backward pass, or over segments, takes bf16 even for tensors of f16, since its
+  // operands may have any size.
+  if (plan::Work work = plan::Work::of(func); work.rows || work.overSegments)
     return isDeclaredNarrow ? b.getBF16Type() : b.getF32Type();
 
   AxisAnalysis axes(func);
@@ -50,15 +51,19 @@ Type narrowestOperand(FuncOp func) {
 
 LogicalResult assignPrecision(FuncOp func) {
   // The CPU multiplies in the type that it computes in.
-  if (!isa<chunk::LoopOp>(findRecurrence(func)) || isForCpu(func))
+  if (isForCpu(func))
     return success();
   FailureOr<Target> target = Target::of(func);
   if (failed(target))
     return failure();
+  bool isChain = schedule::ChainProblem::of(func, *target).has_value();
+  if (!isChain && !isa<chunk::LoopOp>(findRecurrence(func)))
+    return success();
   Type operand = narrowestOperand(func);
   if (!target->multiplies(operand))
     operand = Float32Type::get(func.getContext());
-  bool hasTwoParts = operand.isBF16() && plan::Work::of(func).cancels;
+  // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
+  bool hasTwoParts = operand.isBF16() && (plan::Work::of(func).cancels || isChain);
   func->setAttr(plan::kPrecisionAttribute,
                 plan::PrecisionAttr::get(func.getContext(), operand, hasTwoParts,
                                          plan::optionsOf(func).getTf32()));

@@ -119,6 +119,11 @@ const Multiplication *ProductBatches::find(Value result) const {
   return found != multiplications.end() ? found : nullptr;
 }
 
+const Multiplication *ProductBatches::findAdding(Value addend) const {
+  const auto *found = std::ranges::find(multiplications, addend, &Multiplication::addend);
+  return found != multiplications.end() ? found : nullptr;
+}
+
 Multiplication *ProductBatches::findProduct(Value result) {
   return const_cast<Multiplication *>(find(result));
 }

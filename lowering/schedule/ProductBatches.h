@@ -39,6 +39,13 @@ public:
   [[nodiscard]] int knownAfter(mlir::Value value) const { return batches.lookup(value); }
   /// The product that gives this value, or null.
   [[nodiscard]] const Multiplication *find(mlir::Value result) const;
+  /// The product whose addend is this value, or null.
+  [[nodiscard]] const Multiplication *findAdding(mlir::Value addend) const;
+  /// Whether another product is chained to this one.
+  [[nodiscard]] bool startsChain(const Multiplication &x) const {
+    const Multiplication *next = findAdding(x.result);
+    return next != nullptr && next->isChained;
+  }
 
 private:
   Multiplication *findProduct(mlir::Value result);

@@ -40,15 +40,14 @@ namespace recurc {
 namespace {
 
 /// The buffers of one state, each with an entry for each segment: `start` is the state at its
-/// start, `end` is N, `transition` is M, and `transposed` is Mᵀ. The gradient of `start` is N′, and
+/// start, `end` is N, and `transition` is M. The gradient of `start` is N′, and
 /// that of `end` is Λ at the segment's end. No name in a spec has a `~`.
 struct Names {
   explicit Names(const StatePart &part)
       : start("~start" + std::to_string(part.index)), end("~end" + std::to_string(part.index)),
-        transition("~transition" + std::to_string(part.index)),
-        transposed("~transposed" + std::to_string(part.index)) {}
+        transition("~transition" + std::to_string(part.index)) {}
 
-  std::string start, end, transition, transposed;
+  std::string start, end, transition;
 };
 
 /// Appends the buffers and the recurrences for segments to a program.
@@ -76,7 +75,7 @@ public:
 
 private:
   /// A buffer with an entry for each segment, whose last axis is contiguous.
-  void declare(const std::string &name, ArrayRef<StringRef> features) {
+  plan::BufferOp declare(const std::string &name, ArrayRef<StringRef> features) {
     AxisAnalysis axes(func);
     std::vector<std::string> names{kWholeCount, kBatchAxis, func.getHeadAxis().str()};
     std::vector<Count> shape{{kWholeCount}, {kSegmentCount}, {func.getHeadAxis().str()}};
@@ -90,8 +89,8 @@ private:
     auto alignment =
         static_cast<int>(std::gcd(kWidestAccessBytes, bytesOf(elementType) * shape.back().divisor));
     bindings[name] =
-        BindingAttr::get(context, elementType, names.back(), alignment, /*mappable=*/false);
-    createBuffer(atEnd, func.getLoc(), name, elementType, names, shape);
+        BindingAttr::get(context, elementType, names.back(), alignment, /*mappable=*/true);
+    return createBuffer(atEnd, func.getLoc(), name, elementType, names, shape);
   }
 
   /// A view of a declared buffer. Most functions treat each segment as a sequence, along B. A chain
@@ -161,7 +160,8 @@ private:
   void summarize(ArrayRef<StatePart> parts) {
     const StatePart &part = parts.back();
     Names names(part);
-    declare(names.start, part.axes);
+    // The starts and M are all that a backward pass needs of these stages.
+    declare(names.start, part.axes).setResidual(true);
     declare(names.end, part.axes);
     OwningOpRef<FuncOp> offset = copyForSegments(parts.drop_back(), false);
     Operation *scan = findRecurrence(*offset);
@@ -175,15 +175,11 @@ private:
 
     std::string old = (part.mixed + kOldSuffix).str();
     declare(names.transition,
-            part.mixed.empty() ? part.factorAxes : SmallVector<StringRef>{old, part.mixed});
+            part.mixed.empty() ? part.factorAxes : SmallVector<StringRef>{old, part.mixed})
+        .setResidual(true);
     OwningOpRef<FuncOp> transition = copyForSegments(parts.drop_back(), false);
     OutputOp matrix = makeTransition(*transition, part, names.transition);
     matrix.setBindingAttr(bindings.at(names.transition));
-    // A chain reads its matrix with a thread for each row, so only one order of the axes coalesces.
-    if (gradients && !part.mixed.empty()) {
-      declare(names.transposed, {part.mixed, old});
-      addOutput(*transition, matrix.getValue(), port(names.transposed, {part.mixed, old}));
-    }
     add(std::move(transition), "what each segment keeps of that state");
   }
 
@@ -219,6 +215,8 @@ private:
     OwningOpRef<FuncOp> own = func.clone();
     own->removePackedAttr();
     own.get()->removeAttr(plan::kDecodeAttribute);
+    if (allowsBf16Intermediates(func))
+      own.get()->setAttr(plan::kNarrowAttribute, UnitAttr::get(context));
     plan::Work{.reverse = isReverse, .overSegments = true}.applyTo(*own);
     SmallVector<StringRef> features = part.factorAxes;
     if (!part.mixed.empty())
@@ -234,11 +232,12 @@ private:
     std::string added = isReverse ? gradientName(names.start) : names.end;
     Value term = bindings.contains(added) ? addInput(*own, port(added, part.axes, true)) : Value();
     bool isTransposed = isReverse && !part.mixed.empty();
-    Port matrix = port(isTransposed ? names.transposed : names.transition, features, true);
-    // That buffer stores M with its two axes swapped. Read under M's own axis names, it gives Mᵀ.
+    Port matrix = port(names.transition, features, true);
+    // Mᵀ is M with the strides of its two axes swapped, so its other axis is the contiguous one.
     if (isTransposed)
-      matrix.binding = BindingAttr::get(context, matrix.binding.getDtype(), features[1],
-                                        matrix.binding.getAlignment(), false);
+      matrix.binding =
+          BindingAttr::get(context, matrix.binding.getDtype(), features[0],
+                           matrix.binding.getAlignment(), matrix.binding.getMappable());
     Value factor = addInput(*own, matrix);
     if (isTransposed)
       factor.getDefiningOp()->setAttr(plan::kTransposedAttribute, b.getUnitAttr());

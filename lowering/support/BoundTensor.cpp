@@ -41,8 +41,11 @@ rec::InputOp Port::createInput(OpBuilder &b, Location location) const {
 }
 
 rec::OutputOp Port::createOutput(OpBuilder &b, Value value) const {
-  return rec::OutputOp::create(b, value.getLoc(), value, name, dims, nullptr, nullptr, nullptr,
-                               nullptr, binding);
+  auto output = rec::OutputOp::create(b, value.getLoc(), value, name, dims, nullptr, nullptr,
+                                      nullptr, nullptr, binding);
+  if (isAddedTo)
+    output->setAttr(plan::kAddedAttribute, b.getUnitAttr());
+  return output;
 }
 
 std::string gradientName(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }

@@ -38,6 +38,8 @@ struct Port {
   std::string name;
   mlir::ArrayAttr dims;
   rec::BindingAttr binding;
+  /// Whether an output of it is marked plan::kAddedAttribute.
+  bool isAddedTo = false;
 };
 
 /// The name of a tensor's gradient.

@@ -22,7 +22,7 @@ constexpr MatrixInstruction kSplitTf32{tile::Atom::SplitTf32, "mma.sync in three
 
 constexpr unsigned kSinceAmpere = kWarpRoles | kAsyncCopy;
 constexpr unsigned kSinceHopper =
-    kSinceAmpere | kMatrixStore | kElect | kSuspendingWait | kEarlyStart;
+    kSinceAmpere | kMatrixStore | kElect | kSuspendingWait | kEarlyStart | kVectorAdds;
 
 Target nvidiaChip(const char *name, int computeCapability, int ptxVersion, int sharedKiB,
                   unsigned features, ArrayRef<MatrixInstruction> ownInstructions = {}) {
@@ -71,7 +71,7 @@ ArrayRef<Target> Target::all() {
       nvidiaChip("sm_87", 87, 78, 163, kSinceAmpere),
       nvidiaChip("sm_89", 89, 78, 99, kSinceAmpere),
       nvidiaChip("sm_90", 90, 80, 227, kSinceHopper | kTma),
-      nvidiaChip("sm_90a", 90, 80, 227, kSinceHopper | kTma | kRegisterTrading, kWgmma),
+      nvidiaChip("sm_90a", 90, 80, 227, kSinceHopper | kTma | kClusters | kRegisterTrading, kWgmma),
       nvidiaChip("sm_100", 100, 86, 227, kSinceHopper),
       nvidiaChip("sm_103", 103, 88, 227, kSinceHopper),
       nvidiaChip("sm_110", 110, 90, 227, kSinceHopper),

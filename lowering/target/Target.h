@@ -21,6 +21,9 @@ inline constexpr llvm::StringLiteral kTargetAttribute = "recurc.target";
 /// The module's attribute that caps the bytes of shared memory of a block. It is optional.
 inline constexpr llvm::StringLiteral kSharedMemoryLimitAttribute = "recurc.shared_memory_limit";
 
+/// A kernel's attribute, if it needs a later PTX version than its target's.
+inline constexpr llvm::StringLiteral kLeastPtxAttribute = "recurc.least_ptx";
+
 /// One way to multiply matrices. To add one, give it an atom, a row in the table of each target
 /// that has it, and a case in that back end's lowering of `tile.mma`.
 struct MatrixInstruction {
@@ -61,6 +64,10 @@ enum Feature : unsigned {
   kRegisterTrading = 1 << 6,
   /// Programmatic dependent launch: a kernel may start before the one ahead of it has ended.
   kEarlyStart = 1 << 7,
+  /// Clusters, whose blocks run at the same time and reach one another's shared memory.
+  kClusters = 1 << 8,
+  /// `red.global` of several neighbouring f32 at once.
+  kVectorAdds = 1 << 9,
 };
 
 struct Target {

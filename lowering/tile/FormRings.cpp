@@ -124,7 +124,8 @@ public:
       }
     }
     b.setInsertionPointAfter(fill.back());
-    inRole(filler, ArriveOp::create(b, full, step, fetches, /*publishes=*/false, slots));
+    inRole(filler, ArriveOp::create(b, full, step, fetches, /*publishes=*/false, /*cluster=*/false,
+                                    /*expects=*/nullptr, slots));
     for (auto &[role, span] : users) {
       b.setInsertionPoint(startOfIssue(span.first));
       inRole(role, AwaitOp::create(b, full, step));

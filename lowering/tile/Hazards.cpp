@@ -37,6 +37,8 @@ Site::Site(const Access &access, int role) : Access(access), role(role) {
     warps = send.warps();
     for (auto stride = static_cast<int>(send.getRows()); stride < type.getRows(); stride *= 2)
       warpBits.push_back({row, 2, stride});
+  } else if (isa<ShareOp>(op)) {
+    isAsynchronous = true;
   } else if (auto product = dyn_cast<MmaOp>(op)) {
     isAsynchronous = static_cast<bool>(asAsynchronousProduct(op));
     warps = isAsynchronous ? kWarpsInWarpgroup : layoutOf(product.getType()).warps();

@@ -353,6 +353,9 @@ private:
       orderBefore(sites[site], startOfIssue(op));
     for (int number : own) {
       const Site &site = sites[number];
+      // Only rings can tell that a copy to another block has ended, and they are trusted to.
+      if (isa<ShareOp>(op))
+        continue;
       history[number] = {.isRunning = site.isAsynchronous,
                          .lacksFence = site.isWrite && isReadByProxy(site)};
     }

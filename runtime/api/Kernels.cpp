@@ -186,6 +186,10 @@ int32_t recurc_call_segments(const recurc_call *call) {
   return call != nullptr ? call->bound.segmentCount() : 0;
 }
 
+size_t recurc_call_residuals(const recurc_call *call) {
+  return call != nullptr ? call->bound.residualCount() : 0;
+}
+
 recurc_status recurc_call_launch(const recurc_call *call, void *const *data, size_t count,
                                  void *workspace, size_t workspaceBytes, void *stream) {
   return guarded([&] {

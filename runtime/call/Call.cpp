@@ -195,8 +195,12 @@ int64_t Call::groupSize(const View &view) const {
 void Call::add(const Tensor &tensor) {
   const std::string &name = tensor.name;
   bool isInteger = tensor.dtype == DType::I32 || tensor.dtype == DType::I64;
-  if (views.contains(name) || indices.contains(name))
+  if (views.contains(name) || indices.contains(name) || (name == kResiduals && residuals))
     throw invalid("the tensor '" + name + "' is given twice");
+  if (name == kResiduals) {
+    residuals = tensor;
+    return;
+  }
   if (settings.isIndex(name))
     return addIndex(tensor);
   const TensorDecl &decl = settings.tensor(name);

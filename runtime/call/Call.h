@@ -6,6 +6,7 @@
 #include "recurc/recurc.h"
 #include "runtime/call/Config.h"
 
+#include <optional>
 #include <span>
 
 namespace recurc::runtime {
@@ -89,6 +90,8 @@ public:
   std::map<std::string, View> views;
   /// The index tensors: `cu_seqlens`, the state slots and the accepted counts.
   std::map<std::string, Tensor> indices;
+  /// kResiduals, if the caller gave it.
+  std::optional<Tensor> residuals;
   /// How many tensors the caller gave. A launch's list of addresses starts with theirs. The
   /// workspace's address follows, and then the value of kInPlace, which depends on the addresses
   /// and so is not known before the launch either.

@@ -91,10 +91,25 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
   if (call.settings.isBackward)
     chooseStrips(call, program.processors);
   Workspace layout(plan, first, end, call);
+  residuals = layout.residualCount();
+  if (call.residuals)
+    bindResiduals(*call.residuals);
   layout.addViews(call);
   fastest = bindStages(first, end, layout.bytes(), /*mayBalance=*/true);
   if (fastest.workspace > layout.bytes())
     unbalanced = bindStages(first, end, layout.bytes(), /*mayBalance=*/false);
+}
+
+/// Its length stands for its layout, which follows from the call's sizes and its count of segments.
+void BoundCall::bindResiduals(const Tensor &tensor) {
+  if (tensor.dtype != DType::F32 || tensor.shape != Shape{static_cast<int64_t>(residuals)} ||
+      (residuals > 0 && tensor.strides != Shape{1}))
+    throw invalid("'" + tensor.name + "' must be " + std::to_string(residuals) +
+                  " contiguous f32 elements for this call, as recurc_call_residuals says; leave it "
+                  "out of both passes if their counts differ");
+  if (!tensor.isEmpty())
+    checkedTensors.push_back(
+        {tensor, Footprint(tensor), kWorkspaceAlignment, /*isOutput=*/!call.settings.isBackward});
 }
 
 BoundCall::Launches BoundCall::bindStages(int first, int end, size_t temporaryBytes,
@@ -109,6 +124,8 @@ BoundCall::Launches BoundCall::bindStages(int first, int end, size_t temporaryBy
       run = lastRun;
     call.setCheckpointRun(run);
     for (int stage = first; stage < end; ++stage) {
+      if (call.residuals && program.plan.steps[stage].recomputes)
+        continue;
       Choice choice = chooseVariant(program, stage, call, mayBalance);
       made.workspace = std::max(made.workspace, temporaryBytes + choice.savedBytes);
       bindStage(program, stage, choice, call, temporaryBytes, made.dispatches);

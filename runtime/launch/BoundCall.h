@@ -18,6 +18,7 @@ public:
 
   [[nodiscard]] size_t workspaceBytes() const { return fastest.workspace; }
   [[nodiscard]] int segmentCount() const { return segments; }
+  [[nodiscard]] size_t residualCount() const { return residuals; }
   /// The index of the variant that runs the first stage.
   [[nodiscard]] size_t firstVariant() const { return fastest.variant; }
   /// `data` has an address for each tensor, in the order in which they were given. `memory` and
@@ -45,6 +46,7 @@ private:
   /// Binds the plan's stages from `first` to before `end`, and then the index check. With
   /// `mayBalance`, it may stagger them, or give them a work list.
   Launches bindStages(int first, int end, size_t temporaryBytes, bool mayBalance);
+  void bindResiduals(const Tensor &tensor);
   void checkAddresses(std::span<void *const> data) const;
   /// Throws if an output shares memory with another tensor, unless it is a state that is updated in
   /// place. Returns the value of kInPlace.
@@ -63,6 +65,7 @@ private:
   /// for a caller who lends only enough for the temporaries.
   std::optional<Launches> unbalanced;
   int segments = 1;
+  size_t residuals = 0;
 };
 
 } // namespace recurc::runtime

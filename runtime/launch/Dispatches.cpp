@@ -108,8 +108,7 @@ void bindStage(const Program &program, size_t stage, Choice choice, const Call &
   for (int64_t slice = 0; slice < call.batchSlices(); ++slice) {
     dispatches.push_back(bindKernel(program, kernel, call, slice));
     if (choice.slabs > 1)
-      splitIntoWaves(dispatches, choice.slabs,
-                     int64_t{program.processors} * variant.blocksPerProcessor,
+      splitIntoWaves(dispatches, choice.slabs, blocksInWave(variant, program.processors),
                      {static_cast<int64_t>(savedOffset), call.workspacePosition()});
   }
 }

@@ -29,7 +29,7 @@ std::vector<Use> usesOf(const Kernel &kernel, const Call &call) {
       continue;
     const Tensor &tensor = found->second.tensor;
     Use use{tensor.position, 0, 1, std::ranges::count(kernel.written, argument.tensor) != 0};
-    if (tensor.position == call.workspacePosition()) {
+    if (found->second.dims == nullptr) { // a temporary, which no spec declares
       use.first = tensor.offset;
       use.end = use.first + tensor.shape[0] * tensor.strides[0] * bytesOf(tensor.dtype);
     } else if (!call.settings.isBackward && !hasAxis(*found->second.dims, kTimeAxis)) {

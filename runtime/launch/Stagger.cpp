@@ -4,13 +4,20 @@
 
 namespace recurc::runtime {
 
+int64_t blocksInWave(const Variant &variant, int processors) {
+  // Blocks 2n and 2n + 1 of one head may form a cluster, and then have to be in one launch.
+  int64_t together = variant.kernel.gridMultiplier % 2 == 0 ? 2 : 1;
+  return llvm::divideCeilSigned(int64_t{processors} * variant.blocksPerProcessor, together) *
+         together;
+}
+
 Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, int processors) {
   // Each launch has a fixed cost, of about the time that a block needs for this many tokens.
   constexpr double kLaunchCostInTokens = 128;
   constexpr int64_t kMostSlabs = 8;
   // With more waves than this, a partial last one is too small a share of the time to matter.
   constexpr int64_t kMostWaves = 8;
-  int64_t wave = int64_t{processors} * variant.blocksPerProcessor;
+  int64_t wave = blocksInWave(variant, processors);
   Stagger best{1, static_cast<double>(llvm::divideCeil(blocks, processors)) /
                       variant.blocksPerProcessor};
   // With fewer blocks than a wave, one launch would hold two slabs of the same block, although the

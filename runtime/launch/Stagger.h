@@ -16,6 +16,9 @@ struct Stagger {
   double waves = 0;
 };
 
+/// The blocks of one staggered launch.
+int64_t blocksInWave(const Variant &variant, int processors);
+
 /// The fastest count of slabs for a grid of `blocks` on `processors` SMs, where a sequence has
 /// `tokens`. With no tokens, it is 1.
 Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, int processors);

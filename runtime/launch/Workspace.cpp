@@ -1,5 +1,6 @@
 #include "runtime/launch/Workspace.h"
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
 
 #include <algorithm>
@@ -34,6 +35,14 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
       throw Error(Error::Kind::Unsupported,
                   "the call needs too large a workspace; split its batch");
     size = llvm::alignTo(size, kTemporaryAlignment);
+    if (temporary.isResidual) {
+      place.offset = call.residuals ? residualBytes : 0;
+      residualBytes += size;
+      if (call.residuals) {
+        residuals.push_back(place);
+        continue;
+      }
+    }
     // First fit: `places` is sorted by offset, so move past each live temporary that is in the way.
     for (const Place &other : places) {
       bool areLiveTogether = other.temporary->firstStep <= temporary.lastStep &&
@@ -48,13 +57,14 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
 }
 
 void Workspace::addViews(Call &call) const {
-  for (const auto &[temporary, shape, offset, end] : places) {
+  for (const auto &[temporary, shape, offset, end] : llvm::concat<const Place>(places, residuals)) {
+    bool isKept = temporary->isResidual && call.residuals;
     View &view = call.views[temporary->name];
     view.tensor = {.name = temporary->name,
                    .dtype = anyTypeOfSize(temporary->elementBytes),
                    .shape = shape,
                    .strides = contiguousStrides(shape),
-                   .position = call.workspacePosition(),
+                   .position = isKept ? call.residuals->position : call.workspacePosition(),
                    .offset = static_cast<int64_t>(offset)};
     for (size_t i = 0; i < shape.size(); ++i)
       view.axes[temporary->axes[i]] = {shape[i], view.tensor.strides[i]};

@@ -1,11 +1,13 @@
-// Two careful paths, for chunks on which the plain products would go wrong. Each is a branch that a
-// scan warp takes by itself before a batch, so an ordinary chunk pays only for the test.
+// The careful path, for chunks on which the plain products go wrong. A scan warp tests its chunk
+// while the last products run. If need be, it then finds its results again by itself, with the
+// warp's own matrix instruction. So an ordinary chunk pays for one branch, and its chain of
+// products is no longer. There are two causes.
 //
 // VALUES THAT ARE NOT FINITE. y[i] = Σ M[i, j] x[j] over j ≤ i is a product with zeros above the
 // diagonal. But 0 · NaN is NaN, so a NaN in x[m] would reach every token of the chunk, where a loop
 // over tokens takes it only to i ≥ m. The *guard* replaces such entries of x by zero, and starts
 // the sums of the later tokens from NaN. For x = (1, 2, NaN, 4), the product takes (1, 2, 0, 4) and
-// adds to (0, 0, NaN, NaN).
+// adds to (0, 0, NaN, NaN). The state needs no guard, since it comes after every token.
 //
 // LARGE INVERSES. Where keys are nearly parallel and β is near 2, the entries of a delta rule's
 // inverse W have alternating signs and a size near 2. The updates W R then cancel in each of their
@@ -42,14 +44,39 @@ Value asPosition(Code &b, Value index) {
 
 } // namespace
 
+Role::Finite Role::takeFinite(Value tokens, int block) {
+  LayoutAttr layout = tile::layoutOf(tokens);
+  Value isFinite = isLess(b, b.make<math::AbsFOp>(tokens), splat(INFINITY, layout));
+  // The first token that each one reaches.
+  Value reach = indexAlong(kTime, layout);
+  if (block > 0)
+    reach = b.add(b.bitOr(reach, splat(b.i32(block - 1), layout)), splat(b.i32(1), layout));
+  Value reached = b.select(isFinite, splat(INFINITY, layout), asPosition(b, reach));
+  return {b.select(isFinite, tokens, splat(0, layout)),
+          reduce(tile::Combiner::Min, reached, kTime)};
+}
+
+Value Role::spoilFrom(Value first, Value tokens) {
+  LayoutAttr layout = tile::layoutOf(tokens);
+  Value index = asPosition(b, indexAlong(kTime, layout));
+  return b.select(isLess(b, index, broadcast(first, layout)), tokens, splat(NAN, layout));
+}
+
+/// The prepare role has few such products, and guards each of them without a test.
+Value PrepareRole::guarded(Value matrix, Value tokens, function_ref<Value(Value)> multiplyBy) {
+  if (!problem.guardsTokens)
+    return multiplyBy(tokens);
+  auto [finite, first] = takeFinite(tokens, blockOfZeros(matrix));
+  return spoilFrom(first, multiplyBy(finite));
+}
+
 /// The largest magnitude of each entry among the inverses.
 Value PrepareRole::sizesOfInverses() {
   Value sizes;
   for (auto inverse : problem.loop.getOps<chunk::InverseOp>()) {
     if (!sweeps.depths.contains(inverse))
       continue;
-    Value size =
-        b.make<math::AbsFOp>(keepTriangle(emit(inverse, bySource), chunk::Triangle::Lower));
+    Value size = b.make<math::AbsFOp>(emit(inverse, bySource));
     sizes = sizes ? b.make<arith::MaximumFOp>(sizes, size) : size;
   }
   return sizes;
@@ -57,21 +84,14 @@ Value PrepareRole::sizesOfInverses() {
 
 /// An inverse of ordinary keys has ones on its diagonal, and smaller entries below.
 void PrepareRole::storeAlarm() {
-  Code::Values probes =
-      llvm::map_to_vector(buffers.watched, [&](Value x) { return matrixForScan(x); });
-  Value sizes = buffers.remainders.empty() ? Value() : sizesOfInverses();
-  if (sizes) {
-    Value own = renamed(sizes, bySource.getRegisters(), {});
-    Value largest = reduce(tile::Combiner::Max, reduce(tile::Combiner::Max, own, kSource), kTime);
-    LayoutAttr scalar = tile::layoutOf(largest);
-    probes.push_back(
-        b.select(isLess(b, splat(1, scalar), largest), splat(INFINITY, scalar), splat(0, scalar)));
-  }
-  Value isRaised = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(probes));
+  Value sizes = sizesOfInverses(), own = renamed(sizes, bySource.getRegisters(), {});
+  Value largest = reduce(tile::Combiner::Max, reduce(tile::Combiner::Max, own, kSource), kTime);
+  LayoutAttr scalar = tile::layoutOf(largest);
+  // A NaN in a later row must not hide a large entry, so it raises the alarm too.
+  Value probe = b.select(isLess(b, splat(1, scalar), largest), splat(INFINITY, scalar), largest);
+  Value isRaised = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(probe));
   Value alarm = splat(b.select(isRaised, b.f32(INFINITY), b.f32(0)), project(byLane, {}));
   tile::StoreOp::create(b, alarm, view(buffers.alarm), b.i32(0));
-  if (!sizes)
-    return;
   b.when(rarely(isRaised), [&] {
     LayoutAttr tokens = project(bySource, {kTime});
     Value isLarge = isLess(b, splat(1, tokens), reduce(tile::Combiner::Max, sizes, kSource));
@@ -86,6 +106,33 @@ void PrepareRole::storeAlarm() {
   });
 }
 
+/// x y ± z as one instruction, or null if the value is no such sum. LLVM and ptxas would fuse the
+/// two ops only where they see both, and so could round the plain and the careful path differently.
+Value ScanRole::fuseProduct(Value value, LayoutAttr layout) {
+  Operation *op = value.getDefiningOp();
+  if (!isa<arith::AddFOp, arith::SubFOp>(op) || !axes.of(value).has(kTime) ||
+      schedule.supply != Supply::Ring || !(problem.guardsTokens || problem.correctsRounding))
+    return {};
+  auto isProduct = [&](unsigned side) {
+    Value term = op->getOperand(side);
+    return term.getDefiningOp<arith::MulFOp>() && AxisSet{kTime, row}.within(axes.of(term));
+  };
+  if (!isProduct(0) && !isProduct(1))
+    return {};
+  // Of two products, the one that is known earlier can be finished while the other is waited for.
+  bool isSecondLater =
+      batches.knownAfter(op->getOperand(1)) > batches.knownAfter(op->getOperand(0));
+  unsigned side = isProduct(1) && (isSecondLater || !isProduct(0)) ? 1 : 0;
+  Operation *product = op->getOperand(side).getDefiningOp();
+  Value x = emit(product->getOperand(0), layout), y = emit(product->getOperand(1), layout);
+  Value z = emit(op->getOperand(1 - side), layout);
+  if (isa<arith::SubFOp>(op)) {
+    Value &negated = side == 1 ? x : z;
+    negated = b.make<arith::NegFOp>(negated);
+  }
+  return b.make<math::FmaOp>(x, y, z);
+}
+
 bool ScanRole::guards(const Product &product) {
   return problem.guardsTokens && product.axis == kSource;
 }
@@ -96,129 +143,167 @@ bool ScanRole::corrects(const Product &product) {
          (buffers.remainders.contains(product.right) || batches.knownAfter(product.left) > 0);
 }
 
-/// To test an operand that comes from a product would lengthen the scan's critical path. Such an
-/// operand is finite, short of an overflow, if the matrices and the tiles that go into it are.
-/// Those are known early. A state that is not finite needs no guard: it spoils every token anyway.
-Value ScanRole::needsCare() {
-  if (careIsNeeded)
-    return *careIsNeeded;
-  llvm::SetVector<Value> reached;
-  for (int batch = 1; batch <= batches.count(); ++batch)
-    for (const Multiplication &x : batches.productsOf(batch))
-      if (guards(x.product) && batches.knownAfter(x.product.left) > 0)
-        reached.insert(x.product.left);
-  Code::Values tiles;
-  for (size_t i = 0; i < reached.size(); ++i) {
-    if (batches.knownAfter(reached[i]) == 0) {
-      tiles.push_back(emit(reached[i], byToken));
+void ScanRole::test(ValueRange tiles) {
+  if (tiles.empty())
+    return;
+  Value fails = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), tiles);
+  needsCare = needsCare ? b.bitOr(needsCare, fails) : fails;
+}
+
+/// Whether a guarded product takes the result as its left operand, perhaps scaled. What is not
+/// finite in one product's operand then shows in the other's.
+bool ScanRole::isTestedLater(Value result) {
+  return llvm::any_of(result.getUsers(), [&](Operation *user) {
+    if (std::optional<Product> product = problem.productOf(user, axes))
+      return guards(*product);
+    return isa<arith::MulFOp>(user) && isTestedLater(user->getResult(0));
+  });
+}
+
+/// An operand that comes from a product is on the scan's critical path, so its test is put off.
+void ScanRole::testOperands(MutableArrayRef<Ready> batch, MutableArrayRef<Value> sums) {
+  llvm::SetVector<Value> early;
+  for (Ready &x : batch) {
+    const Product &product = x.multiplication.product;
+    // Without roles, all warps have to take the same branches, so every chunk is guarded.
+    if (guards(product) && schedule.supply != Supply::Ring) {
+      Value &sum = sums[x.accumulator];
+      sum = guard(product, x.tile, sum ? sum : splat(0, byToken));
       continue;
     }
-    for (Value operand : reached[i].getDefiningOp()->getOperands())
-      if (AxisSet{kTime, row}.within(axes.of(operand)) && operand.getType().isF32())
-        reached.insert(operand);
+    if (!guards(product) || isTestedLater(x.multiplication.result))
+      continue;
+    if (chunked.instruction.isAsynchronous && batches.knownAfter(product.left) > 0)
+      untested.push_back(x.tile);
+    else
+      early.insert(x.tile);
   }
+  test(early.getArrayRef());
+}
+
+void ScanRole::finishTests() {
   if (buffers.alarm.type)
-    tiles.push_back(load(buffers.alarm, {}, project(byToken, {})));
-  careIsNeeded =
-      tiles.empty() ? Value() : b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(tiles));
-  return *careIsNeeded;
+    untested.push_back(load(buffers.alarm, {}, project(byToken, {})));
+  test(std::exchange(untested, {}));
 }
 
 Value ScanRole::guard(const Product &product, Value &tile, Value sum) {
   bool isPacked = !getElementTypeOrSelf(tile).isF32();
   Value x = isPacked ? b.make<tile::UnpackOp>(byToken.tileOf(b.getF32Type()), tile) : tile;
-  Value isFinite = isLess(b, b.make<math::AbsFOp>(x), splat(INFINITY, byToken));
-  tile = b.select(isFinite, x, splat(0, byToken));
-  if (isPacked)
-    tile = asOperand(tile);
-  // The first token that each one reaches.
-  Value index = indexAlong(kTime, byToken), reach = index;
-  if (int block = blockOfZeros(product.right); block > 0)
-    reach = b.add(b.bitOr(index, splat(b.i32(block - 1), byToken)), splat(b.i32(1), byToken));
-  Value first = reduce(tile::Combiner::Min,
-                       b.select(isFinite, splat(INFINITY, byToken), asPosition(b, reach)), kTime);
-  return b.select(isLess(b, asPosition(b, index), broadcast(first, byToken)), sum,
-                  splat(NAN, byToken));
+  auto [finite, first] = takeFinite(x, blockOfZeros(product.right));
+  tile = isPacked ? asOperand(finite) : finite;
+  return spoilFrom(first, sum);
 }
 
-Value ScanRole::correct(const Multiplication &x, Value tile, Value sum, Value firstLarge) {
-  const Product &product = x.product;
+Value ScanRole::multiplyInWarp(const Multiplication &x, Value left, Value buffer, Value sum) {
+  tile::Atom atom = chunked.instruction.warps > 1 ? tile::Atom::Warp : chunked.instruction.atom;
+  Value packed = asOperand(left);
+  return b.make<tile::MmaOp>(sum.getType(), atom, packed, buffer, sum, x.product.isOverRows);
+}
+
+/// Where a token is not to be corrected, the remainders may never have been written.
+Value ScanRole::whereLarge(Value corrected, Value plain, bool isForEachToken) {
+  LayoutAttr scalar = project(byToken, {}), layout = tile::layoutOf(plain);
+  Value isRaised = isLess(b, splat(0, scalar), load(buffers.alarm, {}, scalar));
+  if (!isForEachToken)
+    return b.select(broadcast(isRaised, layout), corrected, plain);
+  Value first = b.select(isRaised, load(buffers.firstLarge, {}, scalar), splat(INFINITY, scalar));
+  Value index = asPosition(b, indexAlong(kTime, layout));
+  return b.select(isLess(b, index, broadcast(first, layout)), plain, corrected);
+}
+
+Value ScanRole::correct(const Multiplication &x, Value tile, Value sum) {
   Value corrected = sum;
-  auto addProduct = [&](Value left, Value buffer) {
-    Value packed = asOperand(left);
-    corrected = b.make<tile::MmaOp>(sum.getType(), tile::Atom::Warp, packed, buffer, corrected,
-                                    product.isOverRows);
-  };
   if (getElementTypeOrSelf(tile).isF32())
-    addProduct(b.subf(tile, rounded(tile)), rightOperand(x).front());
-  if (buffers.remainders.contains(product.right))
-    addProduct(tile, view(buffers.remainders.lookup(product.right)));
-  // The state, and the gradients of a backward pass, come after every token of the chunk.
-  if (product.axis == kTime || problem.work.reverse)
-    return corrected;
-  Value index = asPosition(b, indexAlong(kTime, byToken));
-  return b.select(isLess(b, index, broadcast(firstLarge, byToken)), sum, corrected);
+    corrected = multiplyInWarp(x, b.subf(tile, rounded(tile)), rightOperand(x).front(), corrected);
+  if (buffers.remainders.contains(x.product.right))
+    corrected =
+        multiplyInWarp(x, tile, view(buffers.remainders.lookup(x.product.right)), corrected);
+  // The gradients of a backward pass come after every token of the chunk.
+  return whereLarge(corrected, sum, /*isForEachToken=*/!problem.work.reverse);
 }
 
-void ScanRole::takeCare(MutableArrayRef<Ready> batch, MutableArrayRef<Value> sums) {
-  // The branch carries each accumulator that it may change, and each tile that it guards.
-  SmallVector<Value *> carried;
-  Code::Values earlyTiles;
-  bool needsCommonTest = false;
-  for (Ready &ready : batch) {
-    const Product &product = ready.multiplication.product;
-    if (!guards(product) && !corrects(product))
-      continue;
-    Value &sum = sums[ready.accumulator];
-    if (!sum)
-      sum = splat(0, resultLayout(ready.multiplication));
-    if (!llvm::is_contained(carried, &sum))
-      carried.push_back(&sum);
-    bool isEarly = batches.knownAfter(product.left) == 0;
-    needsCommonTest |= corrects(product) || !isEarly;
-    if (guards(product))
-      carried.push_back(&ready.tile);
-    if (guards(product) && isEarly)
-      earlyTiles.push_back(ready.tile);
-  }
-  Value condition = needsCommonTest ? needsCare() : Value();
-  if (!earlyTiles.empty()) {
-    Value own = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(earlyTiles));
-    condition = condition ? b.bitOr(condition, own) : own;
-  }
-  if (!condition)
-    return;
-
-  auto changeIf = [&](Value isNeeded, function_ref<void()> change) {
-    auto current = [&] {
-      return Code::Values(llvm::map_to_vector(carried, [](Value *x) { return *x; }));
-    };
-    Code::Values before = current();
-    auto changed = [&] {
-      change();
-      return current();
-    };
-    Code::Values after =
-        b.choose(rarely(isNeeded), ValueRange(before).getTypes(), changed, [&] { return before; });
-    for (auto [place, tile] : llvm::zip(carried, after))
-      *place = tile;
+/// The old state has been overwritten. So a write adds to the new one what its plain operand
+/// lacked. Where several writes share an accumulator, the first starts from the sum that the last
+/// has left.
+Value ScanRole::correctWrite(const Multiplication &x) {
+  auto isFollowed = [&](const Multiplication &write) {
+    const Multiplication *next = batches.findAdding(write.result);
+    return write.product.axis == kTime && next != nullptr && write.result.hasOneUse();
   };
-  changeIf(condition, [&] {
-    for (Ready &x : batch)
-      if (guards(x.multiplication.product))
-        sums[x.accumulator] = guard(x.multiplication.product, x.tile, sums[x.accumulator]);
-    if (buffers.remainders.empty())
-      return;
-    // Only a chunk whose alarm is raised has remainders.
-    LayoutAttr scalar = project(byToken, {});
-    Value alarm = b.make<tile::ScalarOp>(load(buffers.alarm, {}, scalar));
-    changeIf(isLess(b, b.f32(0), alarm), [&] {
-      Value firstLarge = load(buffers.firstLarge, {}, scalar);
-      for (Ready &x : batch)
-        if (corrects(x.multiplication.product))
-          sums[x.accumulator] = correct(x.multiplication, x.tile, sums[x.accumulator], firstLarge);
-    });
-  });
+  const Multiplication *previous = x.addend ? batches.find(x.addend) : nullptr, *last = &x;
+  while (isFollowed(*last))
+    last = batches.findAdding(last->result);
+  Value sum = previous != nullptr && isFollowed(*previous) ? correctWrite(*previous)
+                                                           : issued.lookup(last->result).sum;
+  if (!corrects(x.product))
+    return sum;
+  Value plain = rounded(issued.lookup(x.result).left.parts.front());
+  Value missing = b.subf(leftTile(x.product, kTime), plain);
+  missing = whereLarge(missing, splat(0, byToken), /*isForEachToken=*/false);
+  // What is missing may be many units in the plain operand's last place. Its own rounding is too
+  // small for an output, but a gradient amplifies it.
+  if (plan::optionsOf(problem.func).getBackward())
+    sum = multiplyInWarp(x, b.subf(missing, rounded(missing)), rightOperand(x).front(), sum);
+  return multiplyInWarp(x, missing, rightOperand(x).front(), sum);
+}
+
+Value ScanRole::multiplyWithCare(const Multiplication &x) {
+  const Product &product = x.product;
+  if (product.axis == kTime)
+    return correctWrite(x);
+  Value sum = x.addend ? emit(x.addend, byToken) : splat(0, byToken), tile;
+  Left left = issued.lookup(x.result).left;
+  if (product.axis == kSource) {
+    tile = leftTile(product, kTime);
+    if (guards(product))
+      sum = guard(product, tile, sum);
+    left = leftOperand(tile, kTime);
+  }
+  sum = rescale(sum, product, left, &RangeScales::narrow);
+  sum = multiplyInWarp(x, left.parts.front(), rightOperand(x).front(), sum);
+  sum = rescale(sum, product, left, &RangeScales::restore);
+  return corrects(product) ? correct(x, tile, sum) : sum;
+}
+
+/// The values of the loop that the careful path may change.
+DenseSet<Value> ScanRole::findChanged() {
+  DenseSet<Value> changed;
+  for (Operation &op : loop.getBody()->without_terminator()) {
+    bool changes = llvm::any_of(op.getOperands(), [&](Value x) { return changed.contains(x); });
+    if (std::optional<Product> product = problem.productOf(&op, axes))
+      changes = guards(*product) || corrects(*product) || (changes && product->axis == kSource);
+    if (changes)
+      changed.insert(op.getResult(0));
+  }
+  return changed;
+}
+
+Code::Values ScanRole::withCare(function_ref<Code::Values()> emitResults) {
+  Code::Values plain = emitResults();
+  if (!needsCare)
+    return plain;
+  DenseSet<Value> changed = findChanged();
+  // A tile that the branch takes from outside keeps its registers until then, in every chunk. So
+  // the branch also finds again what it can get from the slot, and what an accumulator started
+  // from.
+  auto isFoundAgain = [&](Value value) {
+    if (changed.contains(value))
+      return true;
+    if (!axes.of(value).has(kTime) || batches.find(value) != nullptr)
+      return false;
+    return batches.knownAfter(value) == 0 || batches.findAdding(value) != nullptr;
+  };
+  auto careful = [&] {
+    auto outside = scopes.back().tiles;
+    for (const auto &entry : outside)
+      if (isFoundAgain(std::get<Value>(entry.first)))
+        scopes.back().tiles.erase(entry.first);
+    Code::Values results = emitResults();
+    scopes.back().tiles = outside;
+    return results;
+  };
+  return b.choose(rarely(needsCare), ValueRange(plain).getTypes(), careful, [&] { return plain; });
 }
 
 } // namespace recurc::emit

@@ -21,8 +21,9 @@ void locateScanBlock(ChunkedKernel &chunked) {
   frame.kernel.grid = {{frame.func.getHeadAxis().str(), heads}, {kSequenceCount}};
   frame.kernel.sharingHeads = heads;
   llvm::append_range(frame.kernel.sharedGroups, chunked.buffers.sharedGroups);
-  chunked.origins[chunked.problem.row] =
-      b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), rows);
+  Value part = kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier));
+  chunked.origins[chunked.problem.row] = b.mul(part, rows);
+  chunked.rank = b.rem(part, chunked.schedule.blocksInCluster());
   chunked.origins[kHead] = b.mul(kernel.takeBlockIndex(b.div(frame.headCount(), heads)), heads);
   kernel.sequence = frame.workItem(kernel.lastBlockIndex());
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunked.problem.chunk);
@@ -73,12 +74,15 @@ void createRings(ChunkedKernel &chunked) {
   };
   chunked.loaded = addRing("loaded", schedule.loadedBarriers(), 1);
   chunked.prepared = addRing("prepared", schedule.slots, schedule.heads);
-  chunked.freed = chunked.scanned = addRing("scanned", schedule.slots, schedule.scanWarps());
+  // Each block of a cluster writes to the other's slots, so a slot is free only if it is in both.
+  int blocks = schedule.blocksInCluster();
+  chunked.freed = chunked.scanned = addRing(
+      "scanned", schedule.slots, schedule.scanWarps() * (schedule.hasStoreWarp ? 1 : blocks));
   if (chunked.problem.hasEpilogue())
     chunked.freed = addRing("freed", schedule.slots, schedule.scanWarps());
   else if (schedule.hasStoreWarp)
-    chunked.freed = addRing("freed", schedule.slots, 1);
-  tile::InitOp::create(b, b.getArrayAttr(rings));
+    chunked.freed = addRing("freed", schedule.slots, blocks);
+  tile::InitOp::create(b, b.getArrayAttr(rings), schedule.isClustered);
 }
 
 void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
@@ -173,6 +177,8 @@ bool canRun(const ChunkProblem &problem, const ChunkSchedule &schedule, const Ta
          (!schedule.isStacked || (schedule.heads == 1 && problem.findTwoReads())) &&
          (schedule.keyParts == 1 || (hasRing && schedule.heads == 1 && !schedule.isStacked &&
                                      !schedule.hasStoreWarp && !problem.hasEpilogue())) &&
+         (!schedule.isClustered || (target.has(kClusters) && !problem.hasEpilogue() &&
+                                    llvm::divideCeil(problem.rows, schedule.rows) % 2 == 0)) &&
          schedule.rows >= problem.instructionOn(target).rows() &&
          (!problem.hasEpilogue() ||
           (hasRing && schedule.rows >= problem.rows && schedule.slots > 1 && schedule.heads == 1));

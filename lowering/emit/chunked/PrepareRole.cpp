@@ -53,9 +53,11 @@ void PrepareRole::runOnce(Value chunk, Value warp) {
 }
 
 void PrepareRole::run(Value warp) {
+  ownWarp = warp;
   enterHead(b.rem(warp, schedule.heads));
-  Value first = b.div(warp, schedule.heads);
-  int stride = schedule.prepareWarps / schedule.heads;
+  storeInvariants();
+  Value first = b.add(b.mul(b.div(warp, schedule.heads), schedule.blocksInCluster()), chunked.rank);
+  int stride = schedule.prepareWarps / schedule.heads * schedule.blocksInCluster();
   // Per-token scalars are not in the slot. The warp reads them from device memory one iteration
   // ahead, so that the latency is hidden behind the chunk that it is preparing.
   SmallVector<Value> scalars;
@@ -67,6 +69,9 @@ void PrepareRole::run(Value warp) {
     return llvm::map_to_vector(scalars,
                                [&](Value value) { return TileEmitter::produce(value, byLane); });
   };
+  // The warp that would have chunk −1 receives chunk 0, so each mbarrier always serves one warp.
+  if (schedule.isClustered)
+    b.when(b.equal(first, stride - 1), [&] { receiveChunk(b.i32(0)); });
   scopedLoop(first, chunked.chunks, stride, readScalars(first),
              [&](Value chunk, ValueRange current) {
                Code::Values next = readScalars(b.add(chunk, stride));
@@ -75,9 +80,37 @@ void PrepareRole::run(Value warp) {
                enterChunk(chunk);
                tile::AwaitOp::create(b, chunked.loaded, chunk);
                prepareChunk();
-               tile::ArriveOp::create(b, chunked.prepared, chunk);
+               if (schedule.isClustered)
+                 for (ChunkBuffer buffer : buffers.prepared())
+                   tile::ShareOp::create(b, view(buffer), chunked.prepared, chunk);
+               arrive(chunked.prepared, chunk);
+               if (schedule.isClustered)
+                 receiveChunk(b.add(chunk, 1));
                return next;
              });
+}
+
+/// A chunk that the other block of the cluster prepares is ready once this block has loaded what
+/// its scan needs, and the other's copies have arrived. The warp of the chunk before it says so.
+void PrepareRole::receiveChunk(Value chunk) {
+  int bytes = 0;
+  for (ChunkBuffer buffer : buffers.prepared())
+    bytes += tile::ShareOp::bytesOf(buffer.type);
+  b.when(b.less(chunk, chunked.chunks), [&] {
+    tile::AwaitOp::create(b, chunked.loaded, chunk);
+    tile::ArriveOp::create(b, chunked.prepared, chunk).setExpects(bytes);
+  });
+}
+
+void PrepareRole::storeInvariants() {
+  for (auto [value, buffer] : buffers.invariants) {
+    scopedLoop(b.i32(0), problem.paddedKeys(), kPanelKeys, {}, [&](Value first, ValueRange) {
+      origins()[key] = first;
+      tile::StoreOp::create(b, emit(value, project(byPanel, {key})), view(buffer), first);
+      return Code::Values();
+    });
+  }
+  hasStoredInvariants = true;
 }
 
 void PrepareRole::prepareChunk() {
@@ -274,11 +307,13 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     auto operand = [&](Value x) {
       return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
     };
-    Value left = operand(product.getLhs()), right = operand(product.getRhs()),
-          buffer = view(scratch);
-    tile::StoreOp::create(b, right, buffer, b.i32(0));
-    return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(),
-                               /*over_rows=*/true);
+    Value left = operand(product.getLhs());
+    return guarded(product.getLhs(), operand(product.getRhs()), [&](Value right) {
+      Value buffer = view(scratch);
+      tile::StoreOp::create(b, right, buffer, b.i32(0));
+      return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(),
+                                 /*over_rows=*/true);
+    });
   }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
   if (problem.work.mirrored)
@@ -293,21 +328,25 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   Value matrix = keepTriangle(emit(op.getMatrix(), bySource), chunk::Triangle::Lower);
   if (!axes.of(op).has(key)) {
     Value tokens = loadAlong(kSource, stash(summand(op.getTokens(), byLane, kTime)), bySource);
-    return load(stash(reduce(tile::Combiner::Sum, b.mulf(matrix, tokens), kSource)), {}, byLane);
+    Value terms = keepTriangle(b.mulf(matrix, tokens), chunk::Triangle::Lower);
+    return load(stash(reduce(tile::Combiner::Sum, terms, kSource)), {}, byLane);
   }
   // The product sums over the rows of its right operand. A fragment in registers cannot be used
   // that way, so it goes through shared memory and is loaded transposed.
-  Value tokens = summand(op.getTokens(), byPanel, kTime);
-  Value buffer = view(find(buffers.scratch, op.getOperation()));
-  tile::StoreOp::create(b, tokens, buffer, b.i32(0));
-  RangeScales scales = problem.operand.isF16() ? rangeScales(matrix, kSource) : RangeScales();
-  Value product = multiply(asOperand(scaleRows(matrix, scales.narrow)), buffer, {}, byPanel);
-  return scaleRows(product, scales.restore);
+  return guarded(op.getMatrix(), summand(op.getTokens(), byPanel, kTime), [&](Value tokens) {
+    Value buffer = view(find(buffers.scratch, op.getOperation()));
+    tile::StoreOp::create(b, tokens, buffer, b.i32(0));
+    RangeScales scales = problem.operand.isF16() ? rangeScales(matrix, kSource) : RangeScales();
+    Value product = multiply(asOperand(scaleRows(matrix, scales.narrow)), buffer, {}, byPanel);
+    return scaleRows(product, scales.restore);
+  });
 }
 
 Value PrepareRole::produce(Value value, LayoutAttr layout) {
   Operation *op = value.getDefiningOp();
   AxisSet has = axes.of(value);
+  if (hasStoredInvariants && buffers.invariants.contains(value) && origins()[key])
+    return load(buffers.invariants.lookup(value), origins()[key], layout);
   if (problem.isInvariant(value, axes) || !value.getType().isF32())
     return TileEmitter::produce(value, layout);
   bool isVector = !has.has(key) && !has.has(kSource);

@@ -19,6 +19,8 @@ public:
 
 private:
   // PrepareRole.cpp
+  void receiveChunk(Value chunk);
+  void storeInvariants();
   void prepareChunk();
   int turnedKeys();
   void sweep(int depth);
@@ -38,6 +40,8 @@ private:
   size_t scopeFor(Value value) override;
 
   // Care.cpp
+  /// multiplyBy(tokens), which is their product with this matrix.
+  Value guarded(Value matrix, Value tokens, llvm::function_ref<Value(Value)> multiplyBy);
   Value sizesOfInverses();
   void storeAlarm();
 
@@ -72,6 +76,7 @@ private:
 
   /// Whether the current panel lies past the keys that rotations turn.
   bool isPastAngles = false;
+  bool hasStoredInvariants = false;
   /// [T] with a token in each lane, and the tensor-core fragments [T, panel of keys] and [T, T'].
   LayoutAttr byLane, byPanel, bySource;
   const schedule::Sweeps &sweeps;

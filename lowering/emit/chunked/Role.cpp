@@ -26,6 +26,10 @@ void Role::enterHead(Value number) {
   origins()[kHead] = b.add(chunked.origins[kHead], number);
 }
 
+void Role::arrive(tile::RingAttr ring, Value step) {
+  tile::ArriveOp::create(b, ring, step).setCluster(schedule.isClustered && ring == chunked.freed);
+}
+
 void Role::enterChunk(Value step) {
   Value chunk = chunked.skipped ? b.add(step, chunked.skipped) : step;
   if (problem.work.reverse)

@@ -40,6 +40,8 @@ struct ChunkedKernel {
   /// How many chunks the block takes, how many earlier slabs have taken (null unless the kernel is
   /// staggered), and how many the whole sequence has.
   Value chunks, skipped, allChunks;
+  /// In a cluster: 0 or 1, the first of the chunks that this block prepares.
+  Value rank;
   /// Without a ring: the image of the head's first chunk.
   Value images;
   /// The buffer to which the scan copies each chunk's image, if it does.
@@ -72,6 +74,8 @@ protected:
   /// For a role that copies: enters each chunk in turn, and calls `copy` with its step and with
   /// whether TMA may copy it.
   void forEachChunk(llvm::function_ref<void(Value step, bool mayUseMaps)> copy);
+  /// Ends the role's part in a step. A slot is freed for both blocks of a cluster at once.
+  void arrive(tile::RingAttr ring, Value step);
   /// Points the current scope at this one of the block's heads.
   void enterHead(Value number);
   /// One in Area::Slot lies in the current slot or image.
@@ -120,6 +124,16 @@ protected:
   /// high parts were truncated, that term would always have the sign of the whole product, and bias
   /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);
+
+  // Care.cpp
+  /// A tile with zeros for its entries that are not finite, and for each of its columns the first
+  /// token that one of those reaches through a matrix with this `blockOfZeros`.
+  struct Finite {
+    Value tile, first;
+  };
+  Finite takeFinite(Value tokens, int block);
+  /// The tile with NaN from that token on.
+  Value spoilFrom(Value first, Value tokens);
 
   Value paddedFactor(Value factor, LayoutAttr layout) override;
 

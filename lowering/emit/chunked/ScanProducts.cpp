@@ -9,8 +9,6 @@ namespace recurc::emit {
 //===--- Operands ---===//
 
 Value ScanRole::leftTile(const Product &product, Axis along) {
-  // A state is packed before any careful path. Otherwise that would lie between its decay and its
-  // packing, and hold both the old state and the decayed one.
   if (along == key && problem.operand.isBF16() && !problem.hasTwoParts)
     return asOperand(summand(product.left, byKey, key));
   if (along == key || problem.operand.isF32() || !isStoredOperand(product.left, row))
@@ -111,10 +109,20 @@ bool ScanRole::decaysWhileWaiting() const {
                        [&](const Multiplication &x) { return x.product.axis == key; });
 }
 
+/// A lone warpgroup has nothing else to hide its waits. So it puts its longest task, the decay, in
+/// the long wait for its reads, and writes its outputs in the next. Two are faster the other way.
+bool ScanRole::decaysFirst() const {
+  return schedule.scanWarps() == kWarpsInWarpgroup && batches.count() > 2 && !deferred.empty() &&
+         !problem.hasManyKeys() &&
+         llvm::none_of(batches.productsOf(2),
+                       [&](const Multiplication &x) { return x.product.axis == key; });
+}
+
 void ScanRole::decayWhileWaiting() {
   Code::Values decayed;
   for (const Multiplication &x : batches.productsOf(batches.count()))
-    if (x.product.axis == kTime && x.addend && batches.knownAfter(x.addend) < batches.count() - 1)
+    if (x.product.axis == kTime && x.addend &&
+        batches.knownAfter(x.addend) < (decaysFirst() ? 1 : batches.count() - 1))
       decayed.push_back(emit(x.addend, byKey));
   if (!decayed.empty())
     pin(decayed);
@@ -160,17 +168,20 @@ void ScanRole::issueParts(ArrayRef<Ready> batch, ArrayRef<size_t> parts,
             b.make<tile::MmaOp>(resultLayout(x).tileOf(b.getF32Type()), chunked.instruction.atom,
                                 packed.lookup(left.parts[part]), right, sum, x.product.isOverRows);
     }
+    // The careful path can go on from the middle of a chain, unless that is never waited for.
+    if (!chunked.instruction.isAsynchronous && batches.startsChain(x))
+      remember(x.result, sum);
   }
+  int number = batch.front().multiplication.batch;
+  if (number == batches.count())
+    finishTests();
   if (!chunked.instruction.isAsynchronous)
     return;
-  int number = batch.front().multiplication.batch;
   if (worksWhileWaiting() && number < batches.count())
     emitWhileWaiting(number);
-  if (number == 1)
-    needsCare();
-  if (parts.back() == (problem.hasTwoParts ? 1U : 0U))
+  if (parts.back() == (problem.hasTwoParts ? 1U : 0U) && number >= (decaysFirst() ? 2 : 1))
     writeDeferred();
-  if (decaysWhileWaiting() && number + 1 == batches.count())
+  if (decaysWhileWaiting() && number == (decaysFirst() ? 1 : batches.count() - 1))
     decayWhileWaiting();
   // A later wait would keep this batch's operands in registers beside the next one's.
   llvm::copy(tile::WaitOp::create(b, ValueRange(sums).getTypes(), sums).getResults(), sums.begin());
@@ -193,7 +204,7 @@ void ScanRole::issue(ArrayRef<Multiplication> products) {
     if (!x.isChained)
       sums.push_back(x.addend ? emit(x.addend, resultLayout(x)) : Value());
   }
-  takeCare(batch, sums);
+  testOperands(batch, sums);
   DenseMap<Value, Left> lefts;
   for (auto &[x, tile, accumulator, left] : batch) {
     if (!lefts.contains(tile))
@@ -211,12 +222,13 @@ void ScanRole::issue(ArrayRef<Multiplication> products) {
     issueParts(batch, {0}, sums);
     issueParts(batch, {1}, sums);
   }
-  // Every product of a chain is recorded with the chain's final sum. That is right only for the
-  // last, but nothing else uses the results of the others.
   for (const auto &[x, tile, accumulator, left] : batch) {
     Value sum = rescale(sums[accumulator], x.product, left, &RangeScales::restore);
     if (schedule.keyParts > 1 && x.product.axis == key)
       sum = addKeyParts(sum);
+    issued[x.result] = {left, sum};
+    if (batches.startsChain(x))
+      continue;
     if (!x.stackedResult) {
       remember(x.result, sum);
       continue;
@@ -230,7 +242,7 @@ void ScanRole::issue(ArrayRef<Multiplication> products) {
 void ScanRole::issueBatches() {
   // No product is running here. But unless ptxas has seen a wait since the loop's start, it adds
   // one wherever a state is touched while a product runs.
-  if (decaysWhileWaiting() && batches.count() == 2)
+  if (decaysWhileWaiting() && (batches.count() == 2 || decaysFirst()))
     tile::WaitOp::create(b, TypeRange(), ValueRange());
   for (int batch = 1; batch <= batches.count(); ++batch) {
     issue(batches.productsOf(batch));

@@ -88,27 +88,22 @@ Code::Values ScanRole::step(Value chunk, ValueRange current) {
   if (schedule.supply == Supply::Ring)
     tile::AwaitOp::create(b, chunked.prepared, chunk);
   issueBatches();
-  Code::Values next;
-  SmallVector<std::pair<OutputOp, Value>> outputs;
-  for (Value value : loop.getNextStates())
-    next.push_back(emit(value, byKey));
-  for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs())) {
-    auto output = cast<OutputOp>(*result.user_begin());
-    if (!llvm::is_contained(summed, output) && !isInEpilogue(value))
-      outputs.emplace_back(output, outputTile(value, axes.of(output.getDims())));
-  }
-  for (OutputOp output : summed) {
-    Value value =
-        loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
-    next.push_back(addOwnTokens(current[next.size()], summand(value, byToken, kTime)));
-  }
+  SmallVector<OutputOp> written;
+  for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs()))
+    if (auto output = cast<OutputOp>(*result.user_begin());
+        !llvm::is_contained(summed, output) && !isInEpilogue(value))
+      written.push_back(output);
+  Code::Values results = withCare([&] { return resultsOfChunk(written, current); });
+  Code::Values next(ArrayRef(results).take_front(loop.getInits().size() + summed.size()));
+  auto outputs = llvm::zip(written, ArrayRef(results).drop_front(next.size()));
   for (auto [output, tile] : outputs)
     if (buffers.stored.contains(output))
       tile::StoreOp::create(b, tile, view(buffers.stored.lookup(output)), firstRow);
-  for (Value value : problem.epilogue.passed)
-    passToEpilogue(value);
+  for (auto [value, tile] : llvm::zip(problem.epilogue.passed,
+                                      ArrayRef(results).take_back(problem.epilogue.passed.size())))
+    tile::StoreOp::create(b, tile, view(find(buffers.passed, value)), firstRow);
   if (schedule.supply == Supply::Ring)
-    tile::ArriveOp::create(b, chunked.scanned, chunk);
+    arrive(chunked.scanned, chunk);
   if (problem.hasEpilogue())
     runLaggingEpilogue(chunk);
   for (auto [output, tile] : outputs) {
@@ -126,10 +121,23 @@ Code::Values ScanRole::step(Value chunk, ValueRange current) {
   return next;
 }
 
-/// Leaves a value in the slot, for the epilogue.
-void ScanRole::passToEpilogue(Value value) {
-  Value tile = emit(value, byToken);
-  tile::StoreOp::create(b, tile, view(find(buffers.passed, value)), firstRow);
+Value ScanRole::yieldedFor(OutputOp output) {
+  return loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
+}
+
+/// The next states, the sums over tokens so far, these outputs, and what the epilogue needs.
+Code::Values ScanRole::resultsOfChunk(ArrayRef<OutputOp> outputs, ValueRange current) {
+  Code::Values tiles;
+  for (Value value : loop.getNextStates())
+    tiles.push_back(emit(value, byKey));
+  for (OutputOp output : summed)
+    tiles.push_back(
+        addOwnTokens(current[tiles.size()], summand(yieldedFor(output), byToken, kTime)));
+  for (OutputOp output : outputs)
+    tiles.push_back(outputTile(yieldedFor(output), axes.of(output.getDims())));
+  for (Value value : problem.epilogue.passed)
+    tiles.push_back(emit(value, byToken));
+  return tiles;
 }
 
 /// An epilogue needs every scan warp's rows. It runs one chunk behind the scan, so that warps
@@ -264,6 +272,9 @@ void ScanRole::writeOnce(OutputOp output, Value tile) {
 Value ScanRole::produce(Value value, LayoutAttr layout) {
   if (problem.isInvariant(value, axes))
     return TileEmitter::produce(value, layout);
+  // The batches have left their products' results in the scope, so this is the careful path.
+  if (const Multiplication *product = batches.find(value))
+    return multiplyWithCare(*product);
   auto sum = value.getDefiningOp<ContractOp>();
   if (auto decay = value.getDefiningOp<chunk::DecayOp>(); decay && axes.of(value).has(row))
     return produceDecay(decay, byToken);
@@ -274,6 +285,8 @@ Value ScanRole::produce(Value value, LayoutAttr layout) {
                 layout);
   if (value.getDefiningOp<InputOp>())
     return inputTile(value, firstRow, layout);
+  if (Value fused = fuseProduct(value, layout))
+    return fused;
   return TileEmitter::produce(value, layout);
 }
 

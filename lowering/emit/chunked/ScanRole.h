@@ -27,7 +27,8 @@ private:
     return problem.epilogue.values.contains(value);
   }
   bool canDefer(Value value);
-  void passToEpilogue(Value value);
+  Code::Values resultsOfChunk(llvm::ArrayRef<rec::OutputOp> outputs, mlir::ValueRange current);
+  Value yieldedFor(rec::OutputOp output);
   void runLaggingEpilogue(Value chunk);
   Value outputTile(Value value, AxisSet has);
   Value twist(rec::TwistOp op);
@@ -73,21 +74,31 @@ private:
   [[nodiscard]] bool worksWhileWaiting() const;
   void emitWhileWaiting(int batch);
   [[nodiscard]] bool decaysWhileWaiting() const;
+  [[nodiscard]] bool decaysFirst() const;
   void decayWhileWaiting();
   void pin(mlir::ValueRange tiles);
 
   //===--- Care.cpp ---===//
 
-  /// Adds the careful paths of a batch. They change its left tiles and its accumulators.
-  void takeCare(llvm::MutableArrayRef<Ready> batch, llvm::MutableArrayRef<Value> sums);
+  Value fuseProduct(Value value, LayoutAttr layout);
   bool guards(const Product &product);
   bool corrects(const Product &product);
-  /// An i1: whether this chunk may need care in products whose left operands come from others. Null
-  /// if there are none. It needs no product's result itself.
-  Value needsCare();
-  /// Each returns the new sum. `guard` also takes the entries that are not finite out of the tile.
+  bool isTestedLater(Value result);
+  /// These three find `needsCare`: for any tiles, before a batch, and after the last has started.
+  void test(mlir::ValueRange tiles);
+  void testOperands(llvm::MutableArrayRef<Ready> batch, llvm::MutableArrayRef<Value> sums);
+  void finishTests();
+  /// Returns the new sum, and takes the entries that are not finite out of the tile.
   Value guard(const Product &product, Value &tile, Value sum);
-  Value correct(const Multiplication &x, Value tile, Value sum, Value firstLarge);
+  Value multiplyInWarp(const Multiplication &x, Value left, Value buffer, Value sum);
+  /// `corrected` if an inverse is large, and otherwise `plain`.
+  Value whereLarge(Value corrected, Value plain, bool isForEachToken);
+  Value correct(const Multiplication &x, Value tile, Value sum);
+  Value correctWrite(const Multiplication &x);
+  Value multiplyWithCare(const Multiplication &x);
+  llvm::DenseSet<Value> findChanged();
+  /// The tiles of `emitResults`, which it emits once for the plain products and once with care.
+  Code::Values withCare(llvm::function_ref<Code::Values()> emitResults);
 
   chunk::LoopOp loop;
   Value firstRow;
@@ -99,8 +110,16 @@ private:
   llvm::SmallVector<rec::OutputOp> deferred;
   Code::Values unwritten;
   const schedule::ProductBatches batches{problem, schedule.isStacked};
-  /// The result of needsCare, once it has been emitted.
-  std::optional<Value> careIsNeeded;
+  /// By its result: each product's left operand, and what its accumulator holds after its batch.
+  struct Issued {
+    Left left;
+    Value sum;
+  };
+  llvm::DenseMap<Value, Issued> issued;
+  /// An i1 that says whether the chunk takes the careful path, or null if there is none, and the
+  /// tiles that have yet to go into it.
+  Value needsCare;
+  Code::Values untested;
   bool isSavingSpanStates = false;
 };
 

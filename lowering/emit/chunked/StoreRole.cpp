@@ -25,7 +25,7 @@ public:
             copy(cast<OutputOp>(output), buffer);
         }
       }
-      tile::ArriveOp::create(b, chunked.freed, step);
+      arrive(chunked.freed, step);
     });
   }
 

@@ -78,6 +78,7 @@ private:
   Value loadVector(Value buffer, LayoutAttr layout);
   /// The vector of a step, in the registers of the role that computes it.
   Value computeVector(Value vector);
+  void storeInvariant(Value value);
   void storeDecay(Value factor);
 
   Value produceMatrix(mlir::Operation *op, LayoutAttr layout);
@@ -89,7 +90,7 @@ private:
 
   //===--- MapSums.cpp: products and sums ---===//
 
-  Value allocateOperand(Value value);
+  Value allocateOperand(Value value, llvm::StringRef ring);
   /// These lie along the keys, and share the work on each piece, such as their angles' sines.
   void storeKeyOperands(llvm::ArrayRef<Value> values);
   /// Any other operand.
@@ -154,9 +155,11 @@ private:
 
   void writeOutput(rec::OutputOp output, Value value);
   void writeTile(rec::OutputOp output, Value tile);
+  void addToStrip(rec::OutputOp output, Value tile);
   /// The layout in which each lane loads 16 contiguous bytes of what its own warp has stored.
   LayoutAttr layoutOfRuns(BufferType type, LayoutAttr stored);
   void writeKeyOutputs(llvm::ArrayRef<Value> keySums);
+  void clearStripSums();
   void writeStripSums(llvm::ArrayRef<Value> keySums);
   /// An empty span of packed sequences still has its entries in the sums over tokens.
   void writeEmptySums(Value firstHead, Value heads);

@@ -69,6 +69,7 @@ void MapEmitter::emitStrip(Value firstHead, Value heads) {
   origins()[kHead] = firstHead;
   fetch("strip", MapPeriod::Strip);
   enter(MapRole::Keys);
+  clearStripSums();
   Code::Values sums;
   for (const KeySum &sum : steps.keySums)
     if (sum.spansStrip)
@@ -224,6 +225,9 @@ void MapEmitter::take(const MapStep &step) {
       ringOfSums = ring;
     break;
   }
+  case MapStep::Kind::Invariant:
+    storeInvariant(step.value);
+    break;
   case MapStep::Kind::Decay:
     storeDecay(step.value);
     break;

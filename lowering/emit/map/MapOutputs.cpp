@@ -3,6 +3,7 @@
 #include "lowering/support/Types.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -40,6 +41,8 @@ void MapEmitter::writeOutput(OutputOp output, Value value) {
 /// shared memory, in a part that only its own warp uses, and each lane then stores 16 contiguous
 /// bytes.
 void MapEmitter::writeTile(OutputOp output, Value tile) {
+  if (schedule::MapProblem::addsHeads(output))
+    return addToStrip(output, tile);
   BufferType type = schedule.stagingOf(output, problem);
   if (!type)
     return write(output, tile);
@@ -49,6 +52,17 @@ void MapEmitter::writeTile(OutputOp output, Value tile) {
   tile::StoreOp::create(b, tile, buffer, b.i32(0));
   LayoutAttr runs = layoutOfRuns(type, tile::layoutOf(tile));
   write(output, b.make<tile::LoadOp>(runs.tileOf(b.getF32Type()), buffer, b.i32(0)));
+}
+
+/// ptxas makes a branch of each addition that has a predicate, so whole chunks take them without.
+void MapEmitter::addToStrip(OutputOp output, Value tile) {
+  auto add = [&](AxisSet inside) {
+    llvm::SaveAndRestore bounds(kernel.inside, inside);
+    Value window = kernel.window(BoundTensor(output), origins());
+    tile::WriteOp::create(b, tile, window, /*adds=*/true);
+  };
+  AxisSet whole = isPadded(key) ? AxisSet{kTime, kHead} : AxisSet{kTime, kHead, key};
+  b.when(b.equal(kernel.sequence.length, problem.chunk), [&] { add(whole); }, [&] { add({}); });
 }
 
 LayoutAttr MapEmitter::layoutOfRuns(BufferType type, LayoutAttr stored) {
@@ -83,6 +97,13 @@ void MapEmitter::writeKeyOutputs(ArrayRef<Value> keySums) {
     for (const MapStep &step : steps.keyOutputs)
       take(step);
   });
+}
+
+/// Each thread clears the very elements that it will add to, which keeps the order of the sum.
+void MapEmitter::clearStripSums() {
+  for (auto output : problem.func.getOps<OutputOp>())
+    if (schedule::MapProblem::addsHeads(output))
+      forEachPiece(firstKey, schedule.slice, [&](int) { write(output, splat(0, byPiece)); });
 }
 
 void MapEmitter::writeStripSums(ArrayRef<Value> keySums) {

@@ -36,17 +36,18 @@ Value MapEmitter::pieceOf(Value slice, int distance) {
                                 distance);
 }
 
-Value MapEmitter::allocateOperand(Value value) {
+Value MapEmitter::allocateOperand(Value value, StringRef ring) {
   BufferType type = schedule.bufferOf(value, problem.operand, problem);
   if (!steps.operands.lookup(value).isShared)
     return b.make<tile::AllocOp>(type);
-  int slots = problem.shapeOf(value) == MapShape::ByRow ? schedule::kHandOverSlots : 1;
-  return b.make<tile::AllocOp>(type, newRing(), slots);
+  return b.make<tile::AllocOp>(type, ring, schedule::MapSchedule::slotsOfOperand(value, problem));
 }
 
 void MapEmitter::storeKeyOperands(ArrayRef<Value> values) {
-  enter(MapRole::Keys);
-  Code::Values buffers = llvm::map_to_vector(values, [&](Value x) { return allocateOperand(x); });
+  enter(problem.roleOfKeyOperands);
+  std::string ring = newRing();
+  Code::Values buffers =
+      llvm::map_to_vector(values, [&](Value x) { return allocateOperand(x, ring); });
   forEachPiece(b.i32(0), schedule.paddedKeys(problem), [&](int) {
     for (auto [value, buffer] : llvm::zip(values, buffers))
       tile::StoreOp::create(b, clean(value, byPiece), buffer, origins()[key]);
@@ -65,7 +66,7 @@ void MapEmitter::storeOperand(Value value) {
     tile = clean(value, byPanel);
   else
     tile = isForComposition ? emit(value, bySource) : triangle(value);
-  Value buffer = allocateOperand(value);
+  Value buffer = allocateOperand(value, newRing());
   tile::StoreOp::create(b, tile, buffer, b.i32(0));
   operands[value] = buffer;
 }

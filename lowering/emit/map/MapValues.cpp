@@ -46,6 +46,9 @@ Value MapEmitter::produce(Value value, LayoutAttr layout) {
     return produceVector(value, layout);
   if (shape == MapShape::Matrix)
     return produceMatrix(op, layout);
+  if (role() != MapRole::Gates && steps.invariants.contains(value))
+    return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), vectors.lookup(value),
+                                origins()[key]);
   if (shape == MapShape::Invariant)
     return TileEmitter::produce(value, layout);
 
@@ -177,6 +180,16 @@ Value MapEmitter::loadVector(Value buffer, LayoutAttr layout) {
   bool hasTokens = layout.extent(kernel.nameOf(kTime)) > 1;
   return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer,
                               hasTokens ? origins()[kTime] : b.i32(0));
+}
+
+void MapEmitter::storeInvariant(Value value) {
+  enter(MapRole::Gates);
+  auto keys = static_cast<int>(llvm::alignTo(schedule.paddedKeys(problem), kWarpSize));
+  scoped([&] {
+    origins()[key] = b.i32(0);
+    vectors[value] = storeVector(
+        emit(value, LayoutAttr::cyclic(b.getContext(), {{kernel.nameOf(key), keys}}, /*warps=*/1)));
+  });
 }
 
 //===--- Matrices ---===//

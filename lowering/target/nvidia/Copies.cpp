@@ -80,6 +80,24 @@ void PtxThread::lower(tile::FetchMappedOp op) {
   });
 }
 
+void PtxThread::lower(tile::ShareOp op) {
+  if (!require(target.has(kClusters), op, "clusters"))
+    return;
+  BufferType type = op.getBuffer().getType();
+  // Some rows of a taller matrix are contiguous only within a panel.
+  int pieces = type.reachBytes() > type.bytes() ? type.getColumns() / type.panelColumns() : 1;
+  Value start = addressOf(op.getBuffer()), destination = inOtherBlock(start);
+  Value barrier = inOtherBlock(barrierAddress(op.getRing(), op.getStep()));
+  b.when(elect(), [&] {
+    for (int piece = 0; piece < pieces; ++piece) {
+      int offset = piece * type.panelBytes();
+      ptx("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$0], [$1], " +
+              Twine(tile::ShareOp::bytesOf(type) / pieces) + ", [$2];",
+          {}, {b.add(destination, offset), b.add(start, offset), barrier}, Effect::Memory);
+    }
+  });
+}
+
 void PtxThread::lower(tile::SendMappedOp op) {
   if (!require(target.has(kTma), op, "TMA"))
     return;

@@ -129,12 +129,17 @@ uint64_t parameterBytes(const Plan &plan) {
   return most;
 }
 
-/// The oldest PTX version that has room for the parameters, so that older drivers can load the
-/// code.
-int choosePtxVersion(const Target &target, const Plan &plan) {
-  return parameterBytes(plan) <= kUsualParameterBytes
-             ? target.ptxVersion
-             : std::max(target.ptxVersion, kPtxWithMoreParameters);
+/// The oldest PTX version that has the instructions, and room for the parameters, so that older
+/// drivers can load the code.
+int choosePtxVersion(ModuleOp module, const Target &target, const Plan &plan) {
+  int version = target.ptxVersion;
+  if (parameterBytes(plan) > kUsualParameterBytes)
+    version = std::max(version, kPtxWithMoreParameters);
+  module.walk([&](gpu::GPUFuncOp kernel) {
+    if (auto least = kernel->getAttrOfType<IntegerAttr>(kLeastPtxAttribute))
+      version = std::max(version, static_cast<int>(least.getInt()));
+  });
+  return version;
 }
 
 } // namespace
@@ -152,6 +157,7 @@ FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan
     if (gainsFromFrequencies(kernel, plan))
       noteFrequencies(kernel);
   });
+  int version = choosePtxVersion(module, target, plan);
   PassManager passes(module.getContext());
   passes.enableVerifier(false);
   passes.addPass(createSCFToControlFlowPass());
@@ -175,9 +181,8 @@ FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan
     if (kernel.waitsAtStart || (plan.steps.size() > 1 && !kernel.written.empty()))
       allowOverlap(*function, kernel.waitsAtStart, !plan.indexCheck.variants.empty());
   }
-  llvm::Expected<std::string> ptx =
-      generateCode(std::move(program), {"nvptx64-nvidia-cuda", target.chip,
-                                        "+ptx" + std::to_string(choosePtxVersion(target, plan))});
+  llvm::Expected<std::string> ptx = generateCode(
+      std::move(program), {"nvptx64-nvidia-cuda", target.chip, "+ptx" + std::to_string(version)});
   if (!ptx)
     return emitError(module.getLoc(), llvm::toString(ptx.takeError()));
   return *ptx;

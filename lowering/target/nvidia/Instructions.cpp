@@ -101,7 +101,7 @@ FailureOr<Operation *> PtxThread::lowerOwn(Operation *op) {
   return TypeSwitch<Operation *, FailureOr<Operation *>>(op)
       .Case<AnyNotFiniteOp, FetchOp, FetchMappedOp, FenceOp, CommitOp, WaitOp, InitOp, ArriveOp,
             AwaitOp, RequestOp, CollectOp, ReceiveOp, FollowOp, SendMappedOp, DrainOp, DotOp,
-            BarrierOp, ProxyFenceOp>([&](auto own) -> Operation * {
+            BarrierOp, ProxyFenceOp, ShareOp>([&](auto own) -> Operation * {
         lower(own);
         return nullptr;
       })
@@ -167,6 +167,23 @@ void PtxThread::storeGlobal(Value address, Value isInside, ArrayRef<Value> words
   llvm::append_range(operands, words);
   ptx("@$1 st.global." + accessType(bytes) + " [$0], " + wordOperands(2, bytes) + ";", {}, operands,
       Effect::Ordered);
+}
+
+void PtxThread::addGlobal(tile::WriteOp, Value address, Value isInside, ArrayRef<Value> words) {
+  constexpr int kPtxWithVectorAdds = 81;
+  size_t width = target.has(kVectorAdds) ? words.size() : 1;
+  if (width > 1)
+    kernel->setAttr(kLeastPtxAttribute, b.getI32IntegerAttr(kPtxWithVectorAdds));
+  std::string type = width > 1 ? "v" + std::to_string(width) + ".f32" : "f32";
+  for (size_t first = 0; first < words.size(); first += width) {
+    Registers operands{b.element(address, b.getF32Type(), b.i64(static_cast<int64_t>(first))),
+                       isInside};
+    for (Value word : words.slice(first, width))
+      operands.push_back(b.bitcast(word, b.getF32Type()));
+    ptx("@$1 red.global.add." + type + " [$0], " +
+            wordOperands(2, static_cast<int>(width) * kF32Bytes) + ";",
+        {}, operands, Effect::Ordered);
+  }
 }
 
 void PtxThread::lower(tile::PrefetchOp op) {

@@ -2,6 +2,7 @@
 // 8), (8, 8), and a thread holds two neighbouring columns of each.
 #include "lowering/target/nvidia/PtxThread.h"
 
+#include "mlir/IR/Matchers.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -61,8 +62,12 @@ void PtxThread::multiplyBlock(Atom atom, Type element, ArrayRef<Value> left, Arr
         partial = issue(high(x), low(y), issue(low(x), high(y), partial));
       partial = issue(high(x), high(y), partial);
     }
+    // With a rounding mode, the addition is never fused with what made the addend. So it rounds as
+    // the accumulator of any other atom does, wherever the product stands.
     for (auto [sum, part] : llvm::zip(target, partial))
-      sum = b.addf(sum, part);
+      sum = matchPattern(sum, m_AnyZeroFloat())
+                ? part
+                : ptx("add.rn.f32 $0, $1, $2;", b.getF32Type(), {sum, part}, Effect::None)[0];
   }
 }
 

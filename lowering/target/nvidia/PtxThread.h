@@ -52,6 +52,8 @@ private:
   /// Reports the op unless `isOffered`, and returns that.
   bool require(bool isOffered, mlir::Operation *op, llvm::StringRef what);
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
+  void addGlobal(tile::WriteOp op, Value address, Value isInside,
+                 llvm::ArrayRef<Value> words) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
   /// `warpRow` is the first row of the fragment that this warp holds.
   Value fragmentAddress(Value buffer, Value column, bool isTransposed, Value warpRow,
@@ -70,6 +72,7 @@ private:
   // Copies.cpp
   void lower(tile::FetchOp op);
   void lower(tile::FetchMappedOp op);
+  void lower(tile::ShareOp op);
   void lower(tile::SendMappedOp op);
   void lower(tile::DrainOp op);
   void lower(tile::RequestOp op);
@@ -105,6 +108,8 @@ private:
   /// Orders earlier loads and stores of shared memory before later accesses by TMA and `wgmma`.
   void fenceAsyncProxy();
   Value elect();
+  /// The address of the same byte of shared memory in the other block of the cluster.
+  Value inOtherBlock(Value address);
   Value barrierAddress(tile::RingAttr ring, Value step);
 };
 

@@ -23,6 +23,12 @@ Value PtxThread::elect() {
   return b.make<NVVM::ElectSyncOp>(b.getI1Type(), /*membermask=*/Value());
 }
 
+Value PtxThread::inOtherBlock(Value address) {
+  Value rank = b.make<NVVM::ClusterId>(b.getI32Type());
+  return ptx("mapa.shared::cluster.u32 $0, $1, $2;", b.getI32Type(), {address, b.bitXor(rank, 1)},
+             Effect::None)[0];
+}
+
 Value PtxThread::barrierAddress(tile::RingAttr ring, Value step) {
   if (ring.getOffset() == tile::kNoOffset && !std::exchange(isBroken, true))
     b.emitError("the ring '") << ring.getName() << "' has no offset; run tile-allocate first";
@@ -44,7 +50,13 @@ void PtxThread::lower(tile::InitOp op) {
     });
   if (target.hasAsyncProxy())
     fenceAsyncProxy();
-  gpu::BarrierOp::create(b);
+  if (!op.getCluster()) {
+    gpu::BarrierOp::create(b);
+  } else if (require(target.has(kClusters), op, "clusters")) {
+    kernel->setAttr(NVVM::NVVMDialect::getClusterDimAttrName(), b.getDenseI32ArrayAttr({2, 1, 1}));
+    NVVM::ClusterArriveOp::create(b, /*aligned=*/nullptr);
+    NVVM::ClusterWaitOp::create(b, /*aligned=*/nullptr);
+  }
 }
 
 void PtxThread::lower(tile::ArriveOp op) {
@@ -53,7 +65,16 @@ void PtxThread::lower(tile::ArriveOp op) {
     NVVM::CpAsyncMBarrierArriveOp::create(b, sharedPointer(barrier));
   if (op.getPublishes())
     fenceAsyncProxy();
+  if (op.getExpects())
+    b.when(elect(), [&] {
+      NVVM::MBarrierExpectTxOp::create(b, sharedPointer(barrier),
+                                       b.i32(op.getExpectsAttr().getInt()));
+    });
   syncWarp();
+  // Each arrival from afar is a message of its own, so one lane counts for its warp.
+  if (op.getCluster() && require(target.has(kClusters), op, "clusters"))
+    ptx("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0], " + Twine(kWarpSize) + ";", {},
+        {inOtherBlock(barrier), b.equal(lane(), 0)}, Effect::Memory);
   // One lane could arrive for its warp, but it is no faster, and racecheck would report the others.
   NVVM::MBarrierArriveOp::create(b, TypeRange(), sharedPointer(barrier), /*count=*/Value());
 }

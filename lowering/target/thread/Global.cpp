@@ -92,6 +92,11 @@ Registers Thread::lower(tile::ReadOp op) {
   return values;
 }
 
+void Thread::addGlobal(tile::WriteOp op, Value, Value, ArrayRef<Value>) {
+  if (!std::exchange(isBroken, true))
+    op.emitOpError("adds to device memory, which ") << target.chip << " cannot";
+}
+
 void Thread::lower(tile::WriteOp op) {
   tile::WindowOp window = windowOf(op.getWindow());
   LayoutAttr layout = tile::layoutOf(op.getTile());
@@ -102,8 +107,11 @@ void Thread::lower(tile::WriteOp op) {
     forEachRun(window, layout, widest, [&](const Run &run, Value address, Value isInside) {
       Registers words =
           toWords(llvm::map_to_vector(run.members, [&](int i) { return values[i]; }), element);
-      storeGlobal(address, b.bitAnd(isInside, isWriter), words,
-                  static_cast<int>(run.members.size()) * bytesOf(element));
+      if (op.getAdds())
+        addGlobal(op, address, b.bitAnd(isInside, isWriter), words);
+      else
+        storeGlobal(address, b.bitAnd(isInside, isWriter), words,
+                    static_cast<int>(run.members.size()) * bytesOf(element));
     });
   };
   auto width = static_cast<int>(

@@ -99,6 +99,8 @@ protected:
   virtual Value opaque(Value x) { return x; }
   /// The words of a run of `bytes`, or zeros.
   virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;
+  virtual void addGlobal(tile::WriteOp op, Value address, Value isInside,
+                         llvm::ArrayRef<Value> words);
   virtual void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words,
                            int bytes) = 0;
   /// Each value as the warp's lane `source` has it. The two lanes differ only in the bits of

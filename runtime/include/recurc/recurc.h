@@ -230,6 +230,12 @@ void recurc_call_free(recurc_call *call);
 size_t recurc_call_workspace(const recurc_call *call);
 /* The segments that each sequence is cut into. */
 int32_t recurc_call_segments(const recurc_call *call);
+/* The f32 elements of the call's *residuals*, which a forward pass may keep to spare its backward
+ * pass some work. If both passes' calls have the same count, bind both again with one more tensor:
+ * a vector of that length, named RECURC_RESIDUALS and aligned to 16 bytes. The forward pass writes
+ * it, and the backward pass of the same inputs and options reads it. Both work without it. */
+size_t recurc_call_residuals(const recurc_call *call);
+#define RECURC_RESIDUALS "#residuals"
 /* recurc_launch, with a new address for each of the bound tensors, in their order. */
 recurc_status recurc_call_launch(const recurc_call *call, void *const *data, size_t count,
                                  void *workspace, size_t workspace_bytes, void *stream);

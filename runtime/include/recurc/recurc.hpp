@@ -141,6 +141,7 @@ public:
   }
   [[nodiscard]] size_t workspaceBytes() const { return recurc_call_workspace(get()); }
   [[nodiscard]] int segments() const { return recurc_call_segments(get()); }
+  [[nodiscard]] size_t residualCount() const { return recurc_call_residuals(get()); }
 
   [[nodiscard]] recurc_call *get() const { return handle.get(); }
 
