@@ -102,7 +102,9 @@ PyMethodDef kernelMethods[] = {
     {},
 };
 
-PyGetSetDef launchProperties[] = {property<&BoundLaunch::workspaceBytes>("workspace_bytes"), {}};
+PyGetSetDef launchProperties[] = {property<&BoundLaunch::workspaceBytes>("workspace_bytes"),
+                                  property<&BoundLaunch::residualCount>("residual_count"),
+                                  {}};
 
 PyMethodDef countMethods[] = {method<&LaunchCount::increment>("increment"), {}};
 

@@ -21,6 +21,7 @@ from recurc.launch import MAX_CACHED_LAUNCHES, Logged, launch_log
 from recurc.launcher import Launcher, picker
 from recurc.library import CustomOps, node_class
 from recurc.observers import is_observed, records_gradients
+from recurc.residuals import RESIDUALS
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -32,8 +33,11 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, call: "BoundCall", *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
-        return call.launcher(inputs)
+        outputs = call.launcher(inputs)
+        count = len(call.outputs)
+        # Beyond its outputs, a launch may return its residuals.
+        ctx.save_for_backward(*inputs, *outputs[count:])
+        return outputs[:count]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
@@ -61,7 +65,10 @@ class BoundCall:
         self._ops, self._options, self._settings = ops, options, settings
         #: The names of the inputs and of the outputs, in the order that `run` uses.
         self.inputs, self.outputs = tuple(tensors), ops.interface.wanted(options, final_state)
-        self._launch = ops.bind_forward(tensors, options, self.outputs, settings)
+        room = 0 if node is None else ops.residual_room(tensors, options, settings)
+        self._launch = ops.bind_forward(tensors, options, self.outputs, settings, room)
+        #: The names of the tensors that its node saves.
+        self._saved = (*self.inputs, RESIDUALS) if room else self.inputs
         self.launcher = self._launch.launcher
         # In PyTorch 2.11, `Function.apply` is a wrapper in Python that prepares for `torch.func`.
         # No transform is active in an eager call, so this is the C++ method that it wraps.
@@ -85,7 +92,7 @@ class BoundCall:
         return outputs
 
     def backward(self, inputs: tuple[Tensor, ...], gradients: Gradients) -> Gradients:
-        """Takes the gradients of the node's outputs, and returns those of its inputs."""
+        """Takes what the node saved and its outputs' gradients, and returns those of its inputs."""
         # With `create_graph=True`, gradients are enabled here. The custom op then leaves a node in
         # the graph, which raises if a second derivative is asked of it.
         if is_observed() or torch.is_grad_enabled():
@@ -101,20 +108,22 @@ class BoundCall:
         launcher = self._backward_launchers.get(key)
         if launcher is None:
             if all(x is None for x in gradients):
-                return (None,) * (1 + len(inputs))
+                return (None,) * (1 + len(self.inputs))
             launcher = self._backward_launchers[key] = self._bind_backward(inputs, gradients)
         return self._spread((None, *launcher(tensors)))
 
     def _bind_backward(self, inputs: tuple[Tensor, ...], gradients: Gradients) -> Launcher:
-        tensors = dict(zip(self.inputs, inputs, strict=True))
+        tensors = dict(zip(self._saved, inputs, strict=True))
         for name, x in zip(self.outputs, gradients, strict=True):
             if x is not None:
                 tensors[f"grad_{name}"] = x
-        launch = self._ops.bind_backward(tensors, self._options, self._wanted, self._settings)
+        launch = self._ops.bind_backward(
+            tensors, self._options, self._wanted, self._settings, self._launch.residuals
+        )
         return launch.launcher
 
     def _backward_by_op(self, inputs: tuple[Tensor, ...], gradients: Gradients) -> Gradients:
-        tensors = dict(zip(self.inputs, inputs, strict=True))
+        tensors = dict(zip(self._saved, inputs, strict=True))
         given = dict(zip(self.outputs, gradients, strict=True))
         found = self._ops.differentiate(tensors, self._options, given, self._wanted, self._settings)
         return None, *[found.get(name) for name in self.inputs]

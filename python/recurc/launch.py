@@ -25,6 +25,7 @@ from recurc.launcher import (
     native_launcher,
     vulkan_launcher,
 )
+from recurc.residuals import RESIDUALS
 from recurc.settings import FORMS, Settings
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ MAX_CACHED_LAUNCHES = 1024
 #: A tensor as the runtime takes it: name, address, dtype, shape, strides and place. Empty strides
 #: mean that it is contiguous.
 View = tuple[str, int, str, tuple[int, ...], tuple[int, ...], tuple[int, int]]
+Values = tuple[tuple[str, bool | float], ...]
 
 
 class SerialWarning(UserWarning):
@@ -56,7 +58,7 @@ class Request(NamedTuple):
     """Everything that determines a launch, apart from its tensors. It is part of the cache key."""
 
     #: By name, the spec's options, and any axis size that cannot be read from a tensor.
-    values: tuple[tuple[str, bool | float], ...]
+    values: Values
     #: The names of the outputs to compute. In a backward pass they are "grad_NAME".
     outputs: tuple[str, ...]
     #: From `Settings.text`.
@@ -69,6 +71,9 @@ class Request(NamedTuple):
     every: int = 0
     #: Lets matrix products use 16-bit operands even if no output has a time axis.
     is_narrow: bool = False
+    #: In a forward pass, the length of one more output, for its residuals. In a backward pass, how
+    #: many elements the forward pass has written to the input `RESIDUALS`.
+    residuals: int = 0
 
 
 class Launch(NamedTuple):
@@ -81,6 +86,8 @@ class Launch(NamedTuple):
     launcher: Launcher
     #: The index of each output, among the inputs followed by what `launcher` returns.
     outputs: list[int]
+    #: How many elements of residuals it writes or reads.
+    residuals: int
 
     def run(self, tensors: Tensors) -> list[Tensor]:
         """Launches on tensors with the layouts that it was bound to, and returns every output."""
@@ -139,6 +146,11 @@ def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
     return name, 0 if vulkan else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
 
 
+def _sizes_key(inputs: Tensors, values: Values, settings: str) -> tuple[Any, ...]:
+    """What a forward pass and its backward pass have in common, however the inputs were saved."""
+    return values, settings, *[(name, x.shape, x.dtype, x.device) for name, x in inputs.items()]
+
+
 class Runner:
     """Runs one spec, and caches a `Launch` for each request and layout of the tensors.
 
@@ -155,6 +167,8 @@ class Runner:
         self.count = _native.LaunchCount()
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._remarks: set[str] = set()
+        #: How many residuals the forward launches write, by `_sizes_key`.
+        self._written: dict[tuple[Any, ...], int] = {}
 
     def run(self, tensors: Tensors, request: Request) -> list[Tensor]:
         """Launches, compiling first if needed. Returns the tensors named by `request.outputs`."""
@@ -173,8 +187,13 @@ class Runner:
         if launch is None:
             if len(self._launches) >= MAX_CACHED_LAUNCHES:
                 self._launches.clear()
+                self._written.clear()
             launch = self._launches[key] = self._prepare(tensors, request)
         return launch
+
+    def residuals_written(self, inputs: Tensors, values: Values, settings: str) -> int:
+        """How many residuals a forward pass on these inputs has written. If in doubt, it is 0."""
+        return self._written.get(_sizes_key(inputs, values, settings), 0)
 
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
         """The views of the inputs and then of the outputs, and the config to compile them with."""
@@ -211,7 +230,8 @@ class Runner:
 
     def _prepare(self, tensors: Tensors, request: Request) -> Launch:
         """Compiles the plan, or loads it from the cache, and binds it to the tensors' layouts."""
-        views, config = self.describe(tensors, request)
+        inputs = {name: x for name, x in tensors.items() if name != RESIDUALS}
+        views, config = self.describe(inputs, request)
         kernel = self.spec.prepare(views, config)
         plan = json.loads(kernel.plan())
         for remark in plan["remarks"]:
@@ -227,7 +247,7 @@ class Runner:
         types = {name: dtype for dtype, name in DTYPES.items()}
         new: list[Layout] = []
         outputs = []
-        for name, _, dtype, shape, strides, _ in views[len(tensors) :]:
+        for name, _, dtype, shape, strides, _ in views[len(inputs) :]:
             # `describe` gives strides only to the outputs that overwrite an input.
             if strides:
                 outputs.append(list(tensors).index(name.removeprefix("final_")))
@@ -235,6 +255,25 @@ class Runner:
                 outputs.append(len(tensors) + len(new))
                 new.append(contiguous_layout(shape, types[dtype]))
         bound, place = kernel.bind(views), views[0][5]
+        passed = [i for i, name in enumerate(tensors) if name in inputs] + outputs
+        residuals = 0
+        if request.residuals and request.is_backward:
+            position = list(tensors).index(RESIDUALS)
+            if bound.residual_count == request.residuals:
+                residuals = bound.residual_count
+        elif request.residuals:
+            position = len(tensors) + len(new)
+            outputs.append(position)
+            new.append(contiguous_layout((request.residuals,), torch.float32))
+            if bound.residual_count <= request.residuals:
+                residuals = bound.residual_count
+            key = _sizes_key(inputs, request.values, request.settings)
+            # Launches for other strides or outputs share the key, and so must all agree.
+            if self._written.setdefault(key, residuals) != residuals:
+                self._written[key] = 0
+        if residuals:
+            bound = kernel.bind([*views, (RESIDUALS, 0, "f32", (residuals,), (), place)])
+            passed.append(position)
         make = vulkan_launcher if place[0] == VULKAN else native_launcher
-        launcher = make(bound, self.count, place, new, [*range(len(tensors)), *outputs])
-        return Launch(bound, self.count, place, launcher, outputs)
+        launcher = make(bound, self.count, place, new, passed)
+        return Launch(bound, self.count, place, launcher, outputs, residuals)

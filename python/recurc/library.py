@@ -1,8 +1,8 @@
 """Registers a spec with PyTorch as three custom ops in `torch.ops.recurc`.
 
 - NAME is the forward pass.
-- NAME_backward computes the gradients of the inputs. It recomputes what it needs from the inputs,
-  so autograd saves nothing else.
+- NAME_backward computes the gradients of the inputs. Autograd saves the inputs for it, and for a
+  few long sequences the residuals that `recurc.residuals` describes.
 - NAME_inplace is the forward pass on a pool of state slots, which it mutates.
 
 Each op has a fake implementation too, so that `torch.compile` and `torch.export` can trace it.
@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 from recurc.interface import Options, Tensors, is_state
 from recurc.launch import Launch, Request, Runner
 from recurc.observers import may_have_tangents
+from recurc.residuals import RESIDUALS, residual_room
 from recurc.unused import refuse_unused
 
 SLOT_TENSORS = ("state_slots", "final_slots", "checkpoint_slots", "accepted")
@@ -37,19 +38,28 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, run: Callable[[], list[Tensor]], differentiate: Callable[..., Any], *inputs: Any
+        ctx: Any,
+        run: Callable[[], tuple[list[Tensor], Tensor | None]],
+        differentiate: Callable[..., Any],
+        *inputs: Any,
     ) -> tuple[Tensor, ...]:
+        outputs, residuals = run()
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs], residuals)
         ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
         ctx.differentiate = differentiate
-        return tuple(run())
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        *tensors, residuals = ctx.saved_tensors
+        saved = zip(tensors, ctx.constants, strict=True)
         inputs = [constant if tensor is None else tensor for tensor, constant in saved]
-        return None, None, *ctx.differentiate(inputs, ctx.needs_input_grad[2:], gradients)
+        return (
+            None,
+            None,
+            *ctx.differentiate(inputs, ctx.needs_input_grad[2:], gradients, residuals),
+        )
 
 
 def node_class(op: OpOverload, base: type[torch.autograd.Function]) -> Any:
@@ -57,30 +67,43 @@ def node_class(op: OpOverload, base: type[torch.autograd.Function]) -> Any:
     return type(op.name().replace("::", "_"), (base,), {})
 
 
-def _register_autograd(op: OpOverload, differentiate: Callable[..., Any] | None) -> None:
+def _register_autograd(
+    op: OpOverload,
+    differentiate: Callable[..., Any] | None,
+    ask_for_residuals: Callable[[Sequence[Any]], list[Any] | None] = lambda _: None,
+) -> None:
     """Registers an op's autograd kernel, which raises an error for forward-mode AD.
 
     `torch.library.register_autograd` is not used, because it silently drops forward-mode tangents.
 
     Args:
-        differentiate: Takes the op's inputs, whether each needs a gradient, and the gradients of
-            its outputs, and returns the gradients of the inputs. It is None for the in-place op,
-            which cannot be differentiated.
+        differentiate: Takes the op's inputs, whether each needs a gradient, the gradients of its
+            outputs and its residuals, and returns the gradients of the inputs. It is None for the
+            in-place op, which cannot be differentiated.
+        ask_for_residuals: Takes the op's inputs, and returns those with which its last output is
+            its residuals, or None if it is to keep none.
     """
     node = node_class(op, _Node)
 
     def kernel(keys: torch.DispatchKeySet, *inputs: Any) -> Any:
-        def run() -> Any:
+        def run(arguments: Sequence[Any]) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
+                return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        def run_for_gradients() -> tuple[list[Tensor], Tensor | None]:
+            arguments = ask_for_residuals(inputs)
+            if arguments is None:
+                return run(inputs), None
+            *outputs, residuals = run(arguments)
+            return outputs, residuals
 
         if may_have_tangents():
             _refuse_tangents(inputs)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
-            return run()
+            return run(inputs)
         if differentiate is None:
             raise NotImplementedError(NO_GRADIENTS_IN_PLACE)
-        return list(node.apply(run, differentiate, *inputs))
+        return list(node.apply(run_for_gradients, differentiate, *inputs))
 
     _library.impl(op, kernel, "Autograd", with_keyset=True)
 
@@ -153,12 +176,18 @@ class CustomOps:
 
         gradients = "".join(f"Tensor? grad{i}=None, " for i in range(len(self.interface.outputs)))
         slots = "".join(f"Tensor? {x}=None, " for x in SLOT_TENSORS)
+        #: Residuals take one more argument, so the very largest specs do without them.
+        self._has_residuals = longest < MAX_OP_ARGUMENTS
+        residuals = ", Tensor? residuals=None" if self._has_residuals else ""
         self.forward = define(
-            name, schema("bool final_state=True"), self._forward, self._fake_forward
+            name,
+            schema("bool final_state=True, SymInt residuals=0"),
+            self._forward,
+            self._fake_forward,
         )
         self.backward = define(
             f"{name}_backward",
-            schema(f'{gradients}str wanted=""'),
+            schema(f'{gradients}str wanted=""{residuals}'),
             self._backward,
             self._fake_backward,
         )
@@ -168,7 +197,7 @@ class CustomOps:
             self._inplace,
             self._fake_inplace,
         )
-        _register_autograd(self.forward, self._autograd_formula)
+        _register_autograd(self.forward, self._autograd_formula, self._ask_for_residuals)
         _register_autograd(self.backward, self._refuse_second_derivative)
         _register_autograd(self.inplace, None)
 
@@ -196,20 +225,31 @@ class CustomOps:
         return tensors, options, full[self.common_count - 1], full[self.common_count :]
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
-        tensors, options, settings, (final_state,) = self._unpack(arguments, True)
+        tensors, options, settings, (final_state, room) = self._unpack(arguments, True, 0)
         wanted = self.interface.wanted(options, final_state)
-        return self.bind_forward(tensors, options, wanted, settings).run(tensors)
+        return self.bind_forward(tensors, options, wanted, settings, room).run(tensors)
+
+    def residual_room(self, tensors: Tensors, options: Options, settings: str) -> int:
+        """The length of the residuals that a call with gradients saves, by either route."""
+        return (
+            residual_room(self.interface, tensors, options, settings) if self._has_residuals else 0
+        )
+
+    def _ask_for_residuals(self, arguments: Sequence[Any]) -> list[Any] | None:
+        tensors, options, settings, (final_state, _) = self._unpack(arguments, True, 0)
+        room = self.residual_room(tensors, options, settings)
+        return [*self.arguments(tensors, options, settings), final_state, room] if room else None
 
     def bind_forward(
-        self, tensors: Tensors, options: Options, wanted: tuple[str, ...], settings: str
+        self, tensors: Tensors, options: Options, wanted: tuple[str, ...], settings: str, room: int
     ) -> Launch:
-        """The launch of the forward op, which computes the `wanted` outputs."""
-        request = Request(tuple(options.items()), wanted, settings)
+        """The forward op's launch. It returns the `wanted` outputs, then any residuals."""
+        request = Request(tuple(options.items()), wanted, settings, residuals=room)
         refuse_unused(self.runner, tuple(tensors), request.values)
         return self.runner.bind(tensors, request)
 
     def _fake_forward(self, *arguments: Any) -> list[Tensor]:
-        tensors, options, _, (final_state,) = self._unpack(arguments, True)
+        tensors, options, _, (final_state, room) = self._unpack(arguments, True, 0)
         wanted = self.interface.wanted(options, final_state)
         # The dispatcher comes here if any one tensor is on the meta device. Without this check, a
         # call that mixes meta and real tensors could return uninitialized memory.
@@ -220,7 +260,10 @@ class CustomOps:
                     f"'{name}' is on {tensors[name].device}, but '{first}' is on "
                     f"{tensors[first].device}; move them to one device"
                 )
-        return [self.interface.empty_output(name, tensors, options) for name in wanted]
+        outputs = [self.interface.empty_output(name, tensors, options) for name in wanted]
+        if room:
+            outputs.append(tensors[first].new_empty(room, dtype=torch.float32))
+        return outputs
 
     def _inplace(self, *arguments: Any) -> Any:
         tensors, options, settings, (*slots, pad, every) = self._unpack(
@@ -266,38 +309,51 @@ class CustomOps:
     def _backward(self, *arguments: Any) -> list[Tensor]:
         """Returns the gradients of the inputs that `wanted` names, separated by spaces."""
         outputs = self.interface.outputs
-        tensors, options, settings, (*given, wanted) = self._unpack(
-            arguments, *[None] * len(outputs), ""
+        tensors, options, settings, (*given, wanted, residuals) = self._unpack(
+            arguments, *[None] * len(outputs), "", None
         )
+        written = 0
+        if residuals is not None:
+            written = self.runner.residuals_written(tensors, tuple(options.items()), settings)
+            tensors[RESIDUALS] = residuals
         for name, x in zip(outputs, given, strict=True):
             if x is not None:
                 tensors[f"grad_{name}"] = x.contiguous()
-        return self.bind_backward(tensors, options, wanted.split(), settings).run(tensors)
+        return self.bind_backward(tensors, options, wanted.split(), settings, written).run(tensors)
 
     def bind_backward(
-        self, tensors: Tensors, options: Options, wanted: Sequence[str], settings: str
+        self, tensors: Tensors, options: Options, wanted: Sequence[str], settings: str, written: int
     ) -> Launch:
         """The launch of the backward op, which computes the gradients of the `wanted` inputs.
 
         `tensors` has the inputs, and then the gradients of the outputs as "grad_NAME". Make those
         contiguous first: the gradient of `out.sum()` is an expanded tensor with strides of zero,
-        and passing it as it is would compile a separate, slower kernel for that layout.
+        and passing it as it is would compile a separate, slower kernel for that layout. If it
+        has `RESIDUALS` too, `written` says how many of those the forward pass wrote.
         """
         gradients = tuple(f"grad_{name}" for name in wanted)
-        return self.runner.bind(tensors, Request(tuple(options.items()), gradients, settings, True))
+        return self.runner.bind(
+            tensors, Request(tuple(options.items()), gradients, settings, True, residuals=written)
+        )
 
     def _fake_backward(self, *arguments: Any) -> list[Tensor]:
-        tensors, _, _, (*_, wanted) = self._unpack(
-            arguments, *[None] * len(self.interface.outputs), ""
+        tensors, _, _, (*_, wanted, _) = self._unpack(
+            arguments, *[None] * len(self.interface.outputs), "", None
         )
         return [tensors[name].new_empty(tensors[name].shape) for name in wanted.split()]
 
     def _autograd_formula(
-        self, arguments: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Tensor | None]
+        self,
+        arguments: Sequence[Any],
+        needs: Sequence[bool],
+        gradients: Sequence[Tensor | None],
+        residuals: Tensor | None,
     ) -> list[Tensor | None]:
         """The gradient of each argument of the forward op, given those of its outputs."""
-        tensors, options, settings, (final_state,) = self._unpack(arguments, True)
-        given = dict(zip(self.interface.wanted(options, final_state), gradients, strict=True))
+        tensors, options, settings, (final_state, _) = self._unpack(arguments, True, 0)
+        given = dict(zip(self.interface.wanted(options, final_state), gradients, strict=False))
+        if residuals is not None:
+            tensors[RESIDUALS] = residuals
         wanted = [name for name, is_needed in zip(self.names, needs, strict=False) if is_needed]
         found = self.differentiate(tensors, options, given, wanted, settings)
         return [found.get(self.names[i]) if needed else None for i, needed in enumerate(needs)]
@@ -318,7 +374,8 @@ class CustomOps:
             return {}
         gradients = [given.get(name) for name in self.interface.outputs]
         arguments = self.arguments(tensors, options, settings)
-        found = self.backward(*arguments, *gradients, " ".join(wanted))
+        residuals = [tensors[RESIDUALS]] if RESIDUALS in tensors else []
+        found = self.backward(*arguments, *gradients, " ".join(wanted), *residuals)
         return dict(zip(wanted, found, strict=True))
 
     def _refuse_second_derivative(self, *_: Any) -> NoReturn:
