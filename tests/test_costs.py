@@ -80,3 +80,11 @@ def test_benchmarks_keep_to_their_budgets(recurc, assemble, tmp_path, name, is_b
     budget = BUDGETS[name][is_backward]
     assert all(cost <= most for cost, most in zip(costs, budget, strict=True)), costs
     assert costs[0] > 0.9 * budget[0], costs
+
+
+def test_a_phase_takes_a_map_that_neither_spills_nor_serializes(assemble):
+    """As in training, no gradient is given for the last key."""
+    flags = *BENCHMARKS["mamba3_siso"], "--backward", "--without", "grad_final_state.k"
+    ptx, report = assemble("sm_90a", *flags)
+    assert "_map(" in ptx and "serialized" not in report, report
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report

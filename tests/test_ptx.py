@@ -108,7 +108,7 @@ def test_cubin(assemble, recurc, tmp_path):
 
 def test_scans_that_run_side_by_side_note_their_rare_branches(assemble):
     """The runtime makes pragmas of those comments, and the simulator runs the result."""
-    ptx, _ = assemble("sm_90a", *BENCHMARKS["gated_delta_rule"], "--backward")
+    ptx, _ = assemble("sm_90a", *BENCHMARKS["kda"], "--backward")
     kernels = {x[: x.index("(")]: x for x in ptx.split(".visible .entry ")[1:]}
     noted = {name for name, text in kernels.items() if '//pragma "frequency 1";' in text}
     assert noted == {"recurc_chunked_64", "recurc_2_chunked_64"}
