@@ -54,10 +54,10 @@ private:
     // A factor that lacks the key axis commutes with the rotation.
     bool isScaling =
         isa<arith::MulFOp, ContractOp>(op) || (isa<arith::DivFOp>(op) && operands[0] == Turns);
-    return isScaling && count(Turns) == 1 &&
-                   !axes.of(op->getOperand(operands[0] == Turns ? 1 : 0)).has(key)
-               ? Turns
-               : Unknown;
+    if (!isScaling || count(Turns) != 1)
+      return Unknown;
+    Value factor = op->getOperand(operands[0] == Turns ? 1 : 0);
+    return axes.of(factor).has(key) ? Unknown : Turns;
   }
 
   bool matches(RotateOp rotation) {

@@ -353,7 +353,8 @@ private:
       orderBefore(sites[site], startOfIssue(op));
     for (int number : own) {
       const Site &site = sites[number];
-      // Only rings can tell that a copy to another block has ended, and they are trusted to.
+      // No barrier in this block can wait for a copy to the cluster's other block. The kernel's
+      // rings must keep the source unchanged until that copy has ended.
       if (isa<ShareOp>(op))
         continue;
       history[number] = {.isRunning = site.isAsynchronous,

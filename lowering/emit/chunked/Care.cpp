@@ -1,7 +1,7 @@
 // The careful path, for chunks on which the plain products go wrong. A scan warp tests its chunk
 // while the last products run. If need be, it then finds its results again by itself, with the
-// warp's own matrix instruction. So an ordinary chunk pays for one branch, and its chain of
-// products is no longer. There are two causes.
+// warp's own matrix instruction. So an ordinary chunk pays for one branch, and no product waits for
+// a test. There are two causes.
 //
 // VALUES THAT ARE NOT FINITE. y[i] = Σ M[i, j] x[j] over j ≤ i is a product with zeros above the
 // diagonal. But 0 · NaN is NaN, so a NaN in x[m] would reach every token of the chunk, where a loop

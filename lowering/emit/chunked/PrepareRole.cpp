@@ -91,7 +91,8 @@ void PrepareRole::run(Value warp) {
 }
 
 /// A chunk that the other block of the cluster prepares is ready once this block has loaded what
-/// its scan needs, and the other's copies have arrived. The warp of the chunk before it says so.
+/// its scan needs, and the other's copies have arrived. The warp that prepared the previous chunk
+/// waits for that load, and then arrives at `prepared` with the count of bytes that are to come.
 void PrepareRole::receiveChunk(Value chunk) {
   int bytes = 0;
   for (ChunkBuffer buffer : buffers.prepared())

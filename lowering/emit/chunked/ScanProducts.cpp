@@ -109,8 +109,9 @@ bool ScanRole::decaysWhileWaiting() const {
                        [&](const Multiplication &x) { return x.product.axis == key; });
 }
 
-/// A lone warpgroup has nothing else to hide its waits. So it puts its longest task, the decay, in
-/// the long wait for its reads, and writes its outputs in the next. Two are faster the other way.
+/// With one scan warpgroup, no other hides its waits for products. So it decays the state, its
+/// longest task, while the first batch reads that state, and writes the last chunk's outputs during
+/// the second batch. With two warpgroups, the opposite order is faster.
 bool ScanRole::decaysFirst() const {
   return schedule.scanWarps() == kWarpsInWarpgroup && batches.count() > 2 && !deferred.empty() &&
          !problem.hasManyKeys() &&

@@ -54,7 +54,8 @@ void MapEmitter::writeTile(OutputOp output, Value tile) {
   write(output, b.make<tile::LoadOp>(runs.tileOf(b.getF32Type()), buffer, b.i32(0)));
 }
 
-/// ptxas makes a branch of each addition that has a predicate, so whole chunks take them without.
+/// ptxas turns each predicated `red.global` into a branch. So only a short last chunk checks its
+/// tokens against the sequence's end, and a whole chunk adds without those predicates.
 void MapEmitter::addToStrip(OutputOp output, Value tile) {
   auto add = [&](AxisSet inside) {
     llvm::SaveAndRestore bounds(kernel.inside, inside);

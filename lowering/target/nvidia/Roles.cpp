@@ -71,7 +71,8 @@ void PtxThread::lower(tile::ArriveOp op) {
                                        b.i32(op.getExpectsAttr().getInt()));
     });
   syncWarp();
-  // Each arrival from afar is a message of its own, so one lane counts for its warp.
+  // Each arrival at the other block's mbarrier is a message between SMs, so one lane arrives there
+  // with the count of its whole warp.
   if (op.getCluster() && require(target.has(kClusters), op, "clusters"))
     ptx("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0], " + Twine(kWarpSize) + ";", {},
         {inOtherBlock(barrier), b.equal(lane(), 0)}, Effect::Memory);
