@@ -17,7 +17,8 @@ def main() -> None:
     lines = [x for x in map(json.loads, sys.stdin) if "decode" not in x["case"]]
     cases = list(dict.fromkeys(x["case"] for x in lines))
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "recurc", "font.size": 9})
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4), sharey=True, layout="constrained")
+    inches = (9, 0.8 + 0.36 * len(cases))
+    figure, panels = pyplot.subplots(1, 2, figsize=inches, sharey=True, layout="constrained")
     for panel, (key, title) in zip(panels, PASSES.items(), strict=True):
         for index, (side, color) in enumerate(SIDES.items()):
             own = [x for x in lines if key in x and (x["package"] == "recurc") == (index == 0)]
@@ -26,7 +27,7 @@ def main() -> None:
             bars = panel.barh(places, list(best.values()), 0.4, color=color, label=side)
             panel.bar_label(bars, fmt="%.3g", padding=2)
         panel.set(title=title, xlabel="ms; shorter is faster")
-        panel.margins(x=0.1)
+        panel.margins(x=0.1, y=0.02)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(cases)), cases)
     panels[0].invert_yaxis()

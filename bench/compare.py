@@ -1,26 +1,36 @@
-"""Times recurc's drop-ins beside the real packages on one GPU, and prints a line of JSON for each.
+"""Times recurc beside the hand-written kernels on one GPU, and prints a line of JSON for each.
 
-Both are measured against the serial form in f64. The peers are fla-core, mamba-ssm, causal-conv1d,
-flash-qla and flashinfer-python; one that is missing or that fails is reported with its reason.
+The cases are the section `kernels` of gates.toml, and two of one token. The peers are fla-core,
+mamba-ssm, causal-conv1d, flash-qla, flashinfer-python and jax-linear-attention; one that is missing
+or that fails is reported with its reason. Errors are against the serial form in f64.
+
+A few cases at a time compile and tune in parallel, with a process for each package. Those are then
+timed one by one, while the others wait. The exit code is 1 if recurc itself fails.
 """
 
 import argparse
+import contextlib
 import functools
-import importlib
 import json
+import os
+import sys
+import tempfile
+import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import gates
 import recurc
 import torch
-from peers import PEERS, RIVALS, Function, Peer, Tensors
-from timing import eager_microseconds, milliseconds
+from peers import DECODES, OURS, PEERS, Peer, Tensors, packages
 from torch import Tensor
+from workers import Worker, WorkerLost
 
 ROOT = Path(__file__).resolve().parent.parent
-#: Errors are measured on the first tokens of the first sequence.
-CHECKED_TOKENS = 2048
+#: A case takes about 7 GB of the GPU while its packages warm up.
+MOST_JOBS = 6
 
 
 def draw(distribution: str, shape: list[int], device: str) -> Tensor:
@@ -54,7 +64,8 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    return float((got.detach().cpu().double().view(want.shape) - want).norm() / want.norm())
+    want = want.double()
+    return float((got.detach().to(want).reshape(want.shape) - want).norm() / want.norm())
 
 
 class Case:
@@ -91,38 +102,17 @@ class Case:
         arguments: dict[str, Any] = inputs | self.options | settings
         return self.operator(**arguments)["out"]
 
-    def sample(self) -> tuple[Tensors, Tensor]:
-        """The inputs that errors are measured on, and a gradient for their output."""
-        inputs = self.draw(B=1, T=min(self.sizes["T"], CHECKED_TOKENS))
-        return inputs, draw_direction(inputs)
-
-    @functools.cached_property
-    def exact(self) -> list[Tensor]:
-        """The sample's output and gradients, by the serial form in f64."""
-        run = functools.partial(self.call, final_state=False)
-        inputs, probe = self.sample()
-        with recurc.configure(form="serial"), torch.enable_grad():
-            precise = {name: x.cpu().double() for name, x in inputs.items()}
-            return train(run, precise, probe.cpu().double())
-
-    def measure(self, peer: Peer, function: Function) -> Iterator[tuple[str, float]]:
-        run = functools.partial(peer.call, function)
-        small, probe = self.sample()
-        inputs, small = peer.adapt(self.draw()), peer.adapt(small)
-        with torch.no_grad():
-            # A peer tunes itself on the first shape that it sees.
-            yield "forward_ms", milliseconds(lambda: run(inputs))
-            yield "error", relative_error(run(small), self.exact[0])
-            if self.sizes["T"] == 1:
-                yield "batch_1_graph_us", 1000 * milliseconds(lambda: run(small))
-                yield "batch_1_eager_us", eager_microseconds(lambda: run(small))
-            if self.sizes["T"] == 1 or not peer.has_backward:
-                return
-            direction = torch.randn_like(run(inputs))
-        yield "training_ms", milliseconds(lambda: train(run, inputs, direction))
-        pairs = zip(train(run, small, probe)[1:], self.exact[1:], strict=True)
-        yield "gradient_error", max(relative_error(*pair) for pair in pairs)
-        yield "peak_mb", peak_megabytes(lambda: train(run, inputs, direction))
+    def bind(
+        self, peer: Peer, is_ours: bool, offsets: Tensor | None = None
+    ) -> Callable[[Tensors], Tensor]:
+        """A call of the peer, or of recurc's drop-in for it. `offsets` are a packed row's."""
+        if is_ours and offsets is not None:
+            # mamba_ssm's signature would have recurc find the offsets again from `seq_idx`.
+            return functools.partial(self.call, cu_seqlens=offsets)
+        keywords: dict[str, Any] = {} if offsets is None else peer.packing(offsets)
+        if self.options.get("qk_l2norm"):
+            keywords["use_qk_l2norm_in_kernel"] = True
+        return functools.partial(peer.call, functools.partial(peer.load(is_ours), **keywords))
 
 
 def collect(figures: Iterator[tuple[str, Any]], is_ours: bool) -> dict[str, Any]:
@@ -134,34 +124,117 @@ def collect(figures: Iterator[tuple[str, Any]], is_ours: bool) -> dict[str, Any]
     except Exception as error:
         if is_ours:
             raise
-        line["failure"] = f"{type(error).__name__}: {error}"[:300]
+        # A bare assertion's only reason is its line.
+        reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        line["failure"] = f"{type(error).__name__}: {reason}"[:300]
     return line
 
 
-def report(case: Case, peer: Peer, is_ours: bool) -> dict[str, Any]:
-    package = "recurc" if is_ours else peer.package
+class Trial(NamedTuple):
+    """A case, and what the processes of its packages need to know."""
 
-    def figures() -> Iterator[tuple[str, Any]]:
-        yield "version", importlib.import_module(package).__version__
-        yield from case.measure(peer, peer.load(is_ours))
+    name: str
+    #: Its keys in gates.toml, without the gates.
+    arguments: dict[str, Any]
+    #: A temporary one, which all processes share.
+    folder: Path
+    tuning_ms: float
+    is_tiny: bool
 
-    return {"case": case.name, "package": package} | collect(figures(), is_ours)
+    @property
+    def reference(self) -> Path:
+        return self.folder / f"{self.name}.pt"
+
+    @property
+    def packages(self) -> list[str]:
+        return packages(self.arguments["case"], is_plain=len(self.arguments) == 1)
 
 
-def main() -> None:
+def read_cases() -> dict[str, dict[str, Any]]:
+    entries = gates.read_entries(ROOT / "bench" / "gates.toml")
+    kernels = {x.name: x.arguments for x in entries if x.section == "kernels"}
+    return kernels | {name: {"case": name} for name in DECODES}
+
+
+def run_side(worker: Worker, trial: Trial, package: str, is_timed: bool) -> dict[str, Any]:
+    try:
+        line = worker.call("sides:measure", trial, package, is_timed)
+    except WorkerLost as error:
+        line = {"failure": str(error), "lost": True}
+    if is_timed or "failure" in line:
+        # That frees its memory, and a kernel's fault breaks its CUDA context for good.
+        worker.stop()
+    return line
+
+
+def save_reference(worker: Worker, trial: Trial) -> None:
+    # Without a reference, each of the case's packages reports a failure.
+    with contextlib.suppress(WorkerLost):
+        worker.call("sides:save_reference", trial)
+    worker.stop()
+
+
+def run_round(trials: list[Trial], given: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Warms up every package on these cases at once, and then times each in the same process."""
+    with contextlib.ExitStack() as cleanup:
+
+        def new_worker() -> Worker:
+            worker = Worker(given.timeout)
+            cleanup.callback(worker.stop)
+            return worker
+
+        sides = [
+            (new_worker(), trial, package)
+            for trial in trials
+            for package in trial.packages
+            if not given.only or package in given.only
+        ]
+        with ThreadPoolExecutor(len(sides) + len(trials)) as threads:
+            references = [threads.submit(save_reference, new_worker(), x) for x in trials]
+            warm_ups = [threads.submit(run_side, *side, False) for side in sides]
+            for reference in references:
+                reference.result()
+        for (worker, trial, package), warm_up in zip(sides, warm_ups, strict=True):
+            line = warm_up.result()
+            # Other failures get a second try: memory may have run out beside the other processes.
+            if "lost" not in line:
+                line = run_side(worker, trial, package, is_timed=True)
+            line.pop("lost", None)
+            yield {"case": trial.name, "package": package} | line
+
+
+def main(argv: list[str] | None = None) -> int:
+    cases = read_cases()
+    known = sorted({x for case in PEERS for x in packages(case, is_plain=True)})
+    jobs = min(max((os.cpu_count() or 1) // 2, 1), MOST_JOBS)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    parser.add_argument("--only", choices=["recurc", "peer", "flash_qla", "flashinfer"])
-    given = parser.parse_args()
-    if unknown := set(given.cases) - set(PEERS):
-        parser.error(f"unknown cases {sorted(unknown)}; expected some of {list(PEERS)}")
-    for case in map(Case, given.cases):
-        sides = {"recurc": case.peer, "peer": case.peer}
-        sides |= {x.package: x for x in RIVALS.get(case.name, [])}
-        for side, peer in sides.items():
-            if given.only in (None, side):
-                print(json.dumps(report(case, peer, side == "recurc")), flush=True)
+    add = parser.add_argument
+    add("cases", nargs="*", default=list(cases), help=", ".join(cases))
+    add("--only", nargs="+", choices=known, help="packages")
+    add("--jobs", type=int, default=jobs, help="cases that warm up at once")
+    add("--timeout", type=float, default=1800, metavar="SECONDS", help="for a package on a case")
+    add("--tuning-ms", type=float, default=6, help="for each Triton candidate; Triton's own is 100")
+    add("--tiny", action="store_true", help="measure only errors, at tiny sizes on the CPU")
+    given = parser.parse_args(argv)
+    if unknown := set(given.cases) - set(cases):
+        parser.error(f"unknown cases {sorted(unknown)}; expected some of {list(cases)}")
+    if min(given.jobs, given.timeout, given.tuning_ms) <= 0:
+        parser.error("--jobs, --timeout and --tuning-ms must be positive")
+    if not given.tiny and not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU; --tiny runs the cases on the CPU")
+
+    has_failed = False
+    with tempfile.TemporaryDirectory() as folder:
+        trials = [
+            Trial(name, cases[name], Path(folder), given.tuning_ms, given.tiny)
+            for name in dict.fromkeys(given.cases)
+        ]
+        for start in range(0, len(trials), given.jobs):
+            for line in run_round(trials[start : start + given.jobs], given):
+                print(json.dumps(line), flush=True)
+                has_failed |= line["package"] == OURS and "failure" in line
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

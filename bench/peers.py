@@ -16,6 +16,13 @@ os.environ.setdefault("FLA_FLASH_QLA", "0")
 
 Tensors = dict[str, Tensor]
 Function = Callable[..., Any]
+#: The packages that have no `Peer`. jla's adapters are in jla_peer.py.
+OURS, JLA = "recurc", "jla"
+
+
+def document_numbers(offsets: Tensor) -> Tensor:
+    """The document of each token of a packed row, as [1, T]."""
+    return torch.repeat_interleave(offsets.diff())[None].int()
 
 
 class Peer(NamedTuple):
@@ -36,6 +43,12 @@ class Peer(NamedTuple):
         """The peer's function, or recurc's drop-in for it."""
         module = importlib.import_module("recurc.compat" if is_ours else self.module)
         return getattr(module, self.function)
+
+    def packing(self, offsets: Tensor) -> Tensors:
+        """The keyword that tells the function where the documents of a packed row begin."""
+        if self.package == "mamba_ssm":
+            return {"seq_idx": document_numbers(offsets)}
+        return {"cu_seqlens": offsets}
 
 
 def conv(function: Function, x: Tensors) -> Tensor:
@@ -117,9 +130,17 @@ PEERS = {
     ),
     "gdn2_decode": Peer("gdn2", "fla.ops.gdn2", "fused_recurrent_gdn2", delta("b", "w")),
 }
+DECODES = ("ssd_decode", "gdn2_decode")
 #: Faster kernels for some cases, which fewer people use.
 FLASH_QLA = GDN._replace(module="flash_qla")
 FLASH_INFER = GDN._replace(
     module="flashinfer.gdn_prefill", call=packed_delta, adapt=pack, has_backward=False
 )
 RIVALS = {"gdn": [FLASH_QLA, FLASH_INFER], "gdn_long": [FLASH_QLA, FLASH_INFER]}
+
+
+def packages(case: str, is_plain: bool) -> list[str]:
+    """Those to time on a case of specs/*.json. It is plain if no size or option is changed."""
+    rivals = [x.package for x in RIVALS.get(case, []) if is_plain or x is not FLASH_INFER]
+    # jla has no kernels for one token.
+    return [OURS, PEERS[case].package, *rivals, *([] if case in DECODES else [JLA])]

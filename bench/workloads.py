@@ -70,6 +70,10 @@ class Setup(NamedTuple):
     def device(self) -> str:
         return "cpu" if self.is_tiny else "cuda"
 
+    @property
+    def documents(self) -> list[int]:
+        return [5, 3, 1] if self.is_tiny else DOCUMENTS
+
     def fit(self, sizes: Sizes) -> Sizes:
         if not self.is_tiny:
             return sizes
@@ -110,18 +114,9 @@ def prepare(
 ) -> tuple[Run, Tensors, Tensor]:
     """A call of a built-in, its inputs, and a gradient for its output."""
     case = setup.case(name, sizes)
-    run: Run
-    if is_packed:
-        lengths = [5, 3, 1] if setup.is_tiny else DOCUMENTS
-        inputs = setup.draw(case, B=1, T=sum(lengths))
-        run = functools.partial(case.call, cu_seqlens=setup.offsets(lengths))
-    else:
-        # Through the drop-in, as compare.py times it beside its peer.
-        inputs, function = setup.draw(case), case.peer.load(is_ours=True)
-        if case.options.get("qk_l2norm"):
-            function = functools.partial(function, use_qk_l2norm_in_kernel=True)
-        run = functools.partial(case.peer.call, function)
-    return run, inputs, draw_direction(inputs)
+    inputs = setup.draw(case, B=1, T=sum(setup.documents)) if is_packed else setup.draw(case)
+    offsets = setup.offsets(setup.documents) if is_packed else None
+    return case.bind(case.peer, is_ours=True, offsets=offsets), inputs, draw_direction(inputs)
 
 
 def held_megabytes(run: Run, inputs: Tensors) -> float:
