@@ -238,7 +238,33 @@ Value LinearStep::lower(Value value) {
   return result;
 }
 
+/// Reading the state again would cost more products, and would round differently from the update
+/// that the state has received. A later scan that adds up such updates has no feedback, so its
+/// state would then drift from this one.
+void LinearStep::reuseUpdates() {
+  auto areEqual = [](const Term &x, const Term &y) {
+    return std::tie(x.isNegative, x.factors, x.base, x.isRead, x.reader) ==
+           std::tie(y.isNegative, y.factors, y.base, y.isRead, y.reader);
+  };
+  for (Value output : scan.getYieldedOutputs()) {
+    auto isOuterProduct = [&](Operation *user) {
+      return isa<arith::MulFOp>(user) && axes.of(user->getResult(0)).has(key);
+    };
+    if (!forms.dependsOnState(output) || llvm::none_of(output.getUsers(), isOuterProduct))
+      continue;
+    std::optional<Terms> terms = forms.expand(output);
+    for (const Write &write : writes) {
+      Terms own = write.inputTerms;
+      llvm::append_range(own, write.feedbackTerms);
+      if (terms && std::ranges::is_permutation(*terms, own, areEqual))
+        lowered.map(output, write.update);
+    }
+  }
+}
+
 SmallVector<Value> LinearStep::lowerOutputs() {
+  if (!movesScalarsToKeys)
+    reuseUpdates();
   forms.stopAtNextState();
   return llvm::map_to_vector(scan.getYieldedOutputs(), [&](Value output) { return lower(output); });
 }

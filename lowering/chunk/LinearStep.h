@@ -86,6 +86,8 @@ private:
   bool classifyTerms();
   static void moveScalarsToKey(Write &write);
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
+  /// Lowers each output that is a write's update to that update itself.
+  void reuseUpdates();
   /// Clones the value's op where `b` inserts, on lowered operands.
   mlir::Value copy(mlir::Value value);
   /// Emits a value of the old step where `b` inserts, with `read` for each read of the state.
