@@ -11,8 +11,9 @@ namespace {
 
 /// In elements: one 16-byte store of a 16-bit output.
 constexpr int kWidestPiece = 8;
-/// The loads that a thread keeps in flight while it sums over spans or strips. A power of two.
-constexpr int kLoadsAtOnce = 16;
+/// The loads that a thread keeps in flight while it sums over sequences or strips, and over spans,
+/// of which there are often hundreds. Both are powers of two.
+constexpr int kLoadsAtOnce = 16, kSpansAtOnce = 64;
 
 /// The first index, and one past the last.
 using Range = std::pair<Value, Value>;
@@ -148,14 +149,17 @@ private:
       };
       // Only many loads in flight hide their latency. So a long loop is unrolled, and a second loop
       // takes its remainder. Without T that is the loop over spans, and with T the one over strips.
-      auto takeUnrolled = [&](Range &range) {
-        Value end = b.add(range.first, b.bitAnd(b.sub(range.second, range.first), -kLoadsAtOnce));
+      auto takeUnrolled = [&](Range &range, int count) {
+        Value end = b.add(range.first, b.bitAnd(b.sub(range.second, range.first), -count));
         return Range(std::exchange(range.first, end), end);
       };
-      if (!has.has(kTime))
-        addEntries(takeUnrolled(batches), kLoadsAtOnce, heads, 1);
-      else if (part.dim(axes.name(kHead)).getBlock() > 1)
-        addEntries(batches, 1, takeUnrolled(heads), kLoadsAtOnce);
+      if (!has.has(kTime)) {
+        if (part.isPerSpan())
+          addEntries(takeUnrolled(batches, kSpansAtOnce), kSpansAtOnce, heads, 1);
+        addEntries(takeUnrolled(batches, kLoadsAtOnce), kLoadsAtOnce, heads, 1);
+      } else if (part.dim(axes.name(kHead)).getBlock() > 1) {
+        addEntries(batches, 1, takeUnrolled(heads, kLoadsAtOnce), kLoadsAtOnce);
+      }
       addEntries(batches, 1, heads, 1);
     }
     Type stored = output.binding.getDtype();
