@@ -5,8 +5,6 @@ import pytest
 from harness import TOLERANCES, assert_close, make_inputs, reference, run
 from test_gradients import OPERATORS, exact_gradients, with_gradients
 
-#: The targets on which a large inverse takes two parts.
-on_cpu_and_cuda = pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"], indirect=True)
 HEAD = {"B": 1, "H": 1, "Hq": 1, "Hk": 1, "Hg": 1, "Hb": 1}
 
 
@@ -61,6 +59,36 @@ def test_uninitialised_padding_in_any_chunk(target, chunk):
         assert np.array_equal(got[:, :length], clean[:, :length]), length
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("gdn", marks=pytest.mark.core),
+        *["gdn_fused", "ssd", "kda", "gdn2", "gla", "retention", "wy_by_hand"],
+    ],
+)
+def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
+    """Four scans sum the decay's gradient forwards, so they may also spoil that of later tokens."""
+    spec, _, sizes, options = OPERATORS[name]
+    tokens, bad = 70, 21
+    inputs = make_inputs(spec, "bf16", **(sizes | options | {"B": 2, "T": tokens}))
+    tensors, plan = with_gradients(spec, inputs, options), {}
+    clean = run(spec, tensors, target, options=options, backward=True, plan=plan)
+    has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
+    for tensor in token_inputs(tensors, tokens):
+        spoiled = tensors | {tensor: tensors[tensor].copy()}
+        spoiled[tensor][0, bad] = np.nan
+        got = run(spec, spoiled, target, options=options, backward=True)
+        want = exact_gradients(spec, spoiled, options)
+        assert not all(np.isfinite(x.astype(np.float32)).all() for x in got.values()), tensor
+        for gradient in token_inputs(got, tokens):
+            is_checked = np.isfinite(want[gradient])
+            if not has_map and gradient in ("grad_g", "grad_dt"):
+                is_checked[0, bad:] = False
+            finite = [{gradient: x[gradient][is_checked]} for x in (got, want)]
+            assert_close(*finite, 2e-2)
+            assert np.array_equal(got[gradient][1], clean[gradient][1]), (tensor, gradient)
+
+
 def parallel_keys(spec, spread, beta, tokens):
     """No decay, and unit keys within about `spread` radians of one another."""
     inputs = make_inputs(spec, "bf16", **HEAD, T=tokens, K=128, V=32)
@@ -77,7 +105,6 @@ def parallel_keys(spec, spread, beta, tokens):
 @pytest.mark.parametrize(
     "spec", [pytest.param("gated_delta_rule", marks=pytest.mark.core), "kda", "gdn2"]
 )
-@on_cpu_and_cuda
 def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
     inputs = parallel_keys(spec, spread, beta, tokens=1024)
     assert_close(run(spec, inputs, target), reference(spec, inputs), TOLERANCES[2])
@@ -86,21 +113,16 @@ def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
 @pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 0.95)])
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
 @pytest.mark.for_gpus
-@on_cpu_and_cuda
 def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
-    """These are ill-conditioned. They are held to the figures that the manual gives for them.
-
-    On four scans, the error in β's gradient is rounding noise, and varies tenfold with the keys.
-    """
-    tensors = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024))
-    got = run(spec, tensors, target, backward=True)
+    """These are ill-conditioned. They are held to the figures that the manual gives for them."""
+    tensors, plan = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024)), {}
+    got = run(spec, tensors, target, backward=True, plan=plan)
     want = exact_gradients(spec, tensors)
-    has_four_scans = (spec, target) == ("gated_delta_rule", "sm_80")
-    assert_close({"grad_beta": got.pop("grad_beta")}, want, 1.5 if has_four_scans else 7e-2)
-    assert_close(got, want, 0.25 if has_four_scans else 2.5e-2)
+    has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
+    assert_close({"grad_beta": got.pop("grad_beta")}, want, 7e-2 if has_map else 0.13)
+    assert_close(got, want, 2.5e-2 if has_map else 6e-2)
 
 
-@on_cpu_and_cuda
 def test_a_large_inverse_changes_no_earlier_token(target):
     inputs = make_inputs("gated_delta_rule", "bf16", **HEAD, T=32, K=128, V=32)
     clean = run("gated_delta_rule", inputs, target)["out"]

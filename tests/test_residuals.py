@@ -10,31 +10,44 @@ RESIDUALS = "#residuals"
 
 
 class Passes:
-    """Both passes of one problem in three segments, on arrays of their own."""
+    """Both passes of one problem, on arrays of their own."""
 
-    def __init__(self, name, target):
-        self.target = target
+    def __init__(self, name, target, segments=3):
+        self.target, self.segments = target, segments
         self.spec, self.tensors, self.options = problem(name, "bf16", lengths=[200, 0, 70])
+        # With this gradient, Mamba-3 would take four scans, which keep no angles.
+        self.tensors.pop("grad_final_state.k", None)
         self.inputs = {n: x for n, x in self.tensors.items() if not n.startswith("grad_")}
 
     def plain(self, backward):
         """The results of a pass without residuals, and how many it could take."""
         plan = {}
         given = self.tensors if backward else self.inputs
-        settings = {"options": self.options, "segments": 3, "backward": backward}
+        settings = {"options": self.options, "segments": self.segments, "backward": backward}
         return run(self.spec, given, self.target, plan=plan, **settings), plan["residuals"]
 
     def with_residuals(self, residuals, like, backward):
         results = {name: np.zeros_like(x) for name, x in like.items()}
-        config = make_config(self.options, target=self.target, segments=3, backward=backward)
+        config = make_config(
+            self.options, target=self.target, segments=self.segments, backward=backward
+        )
         arrays = (self.tensors if backward else self.inputs) | results | {RESIDUALS: residuals}
         launch(load_spec(self.spec), config, arrays, self.target)
         return results
 
 
 @pytest.mark.parametrize("name", [pytest.param("gdn", marks=pytest.mark.core), "gla", "ssd"])
-def test_residuals_change_no_bit(target, name):
-    passes = Passes(name, target)
+def test_the_summaries_of_segments_change_no_bit(target, name):
+    check_residuals(Passes(name, target))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"], indirect=True)
+def test_the_angles_of_a_phase_change_no_bit(target):
+    check_residuals(Passes("mamba3", target, segments=1))
+
+
+def check_residuals(passes):
     (outputs, count), (gradients, backward_count) = passes.plain(False), passes.plain(True)
     assert count == backward_count > 0
     residuals = np.full(count, np.nan, np.float32)

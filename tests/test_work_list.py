@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_close, make_inputs, reference
-from library import launch, load_spec, make_config
+from library import device_of, launch, load_spec, make_config
 from test_gradients import check_gradients, with_gradients
 
 #: Out of order, with ties, an empty sequence and one that ends inside a chunk.
@@ -36,3 +36,32 @@ def test_gradients(gpu, crowded, spec):
     index, heads = heads_to_crowd(crowded)
     inputs = make_inputs(spec, "bf16", lengths=LENGTHS, H=heads, K=32, V=32)
     check_gradients(spec, with_gradients(spec, inputs), (), gpu, "bf16", index=index)
+
+
+@pytest.mark.parametrize(
+    "lengths, leads",
+    [
+        pytest.param([0, 30, 420, 17, 45, 1, 2], True, marks=pytest.mark.core),
+        ([130] * 4 + [9] * 3, False),
+    ],
+)
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+def test_only_a_sequence_that_leads_takes_the_other_variant(gpu, lengths, leads):
+    """That variant has longer chunks, so it rounds differently."""
+    heads = device_of("cuda")["processors"] // 4
+    sizes = {"H": heads, "Hq": heads, "Hk": heads, "K": 16, "V": 128}
+    inputs = make_inputs("gated_delta_rule", "bf16", lengths=lengths, **sizes)
+    results = []
+    for lends_workspace in (True, False):
+        # The state is updated in place, so a sequence that both variants took would advance twice.
+        state = inputs["state"].copy()
+        outputs = {"out": np.full_like(inputs["v"], np.nan), "final_state": state}
+        arrays = inputs | outputs | {"state": state}
+        launch(
+            load_spec("gated_delta_rule"), make_config(target=gpu), arrays, gpu, 0, lends_workspace
+        )
+        results.append(outputs)
+    assert_close(results[0], reference("gated_delta_rule", inputs), 1e-2)
+    states = zip(*(x["final_state"] for x in results), strict=True)
+    differ = [not np.array_equal(*pair) for pair in states]
+    assert differ == [leads and x == max(lengths) for x in lengths]

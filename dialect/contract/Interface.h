@@ -88,6 +88,9 @@ struct Interface {
   /// Whether this is a scan whose states have at most one feature axis. One head is then too little
   /// work for a block, so a block takes a *strip*: several adjacent heads or channels.
   bool takesStrips = false;
+  /// The axis of the angles by which the step turns its vectors, if those depend on a state. Else
+  /// it is empty. Such angles may be a call's residuals.
+  std::string phaseAxis;
   std::vector<OptionDecl> options;
   std::vector<TensorDecl> inputs, outputs;
 };

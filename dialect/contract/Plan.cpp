@@ -17,7 +17,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, g
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
                                                 written, waitsToWrite, savedBytes, sharingHeads,
-                                                sharedGroups)
+                                                sharedGroups, overflowBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Step, purpose, variants, recomputes)
@@ -55,6 +55,7 @@ bool isSound(const Plan &plan) {
     sound &= isSmall(variant->blocksPerProcessor) && isSmall(kernel.gridDivisor) &&
              isSmall(kernel.threads) && (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
              (kernel.savedBytes == 0 || isSmall(kernel.savedBytes)) && kernel.gridMultiplier >= 0 &&
+             (kernel.overflowBytes == 0 || isSmall(kernel.overflowBytes)) &&
              isSmall(kernel.sharingHeads) && kernel.slabTokens >= 0 &&
              std::ranges::all_of(kernel.grid, isCount);
     // A TMA descriptor has at most 5 axes.

@@ -55,11 +55,29 @@ inline constexpr const char *kSlab = "#slab";
 inline constexpr const char *kFirstTask = "#first task", *kBlocksInSlab = "#blocks",
                             *kSlabCount = "#slabs", *kSaved = "#saved";
 
+/// Vulkan has little shared memory, so a kernel's buffers may *overflow* into the workspace; see
+/// Kernel::overflowBytes. kSaved then points to this many parts, or to one for each block if there
+/// are fewer. Block i takes part i mod kOverflowBlocks, so no more than that run at once. They are
+/// several waves of the largest GPU, which keeps the idle time between dispatches small.
+inline constexpr int kOverflowBlocks = 1024;
+
 /// The *work list* of packed sequences: their numbers as i32, longest first. Plan::workList writes
 /// it. Blocks start in the order of their numbers, so a kernel whose blocks take the sequences in
 /// this order does not end on a long one that started late. The pointer may be null, and blocks
 /// then take the sequences as they lie.
 inline constexpr const char *kWorkList = "#work list";
+
+/// One sequence may be so much longer than the rest that its blocks end long after all others. It
+/// then gains from a variant that spreads each head over more SMs, though that does more work. Only
+/// the GPU knows the lengths. So both variants are launched, side by side, and the blocks of the
+/// list's first sequence each decide whether it *leads*:
+///
+///     length[0] − ¾ length[kFirstWaiting] > kLeastLead,
+///
+/// where kFirstWaiting is the place of the first sequence whose blocks cannot start at once. They
+/// take it if that equals kTakesLeader, and otherwise end. With kFirstWaiting = 0, they always do.
+inline constexpr const char *kFirstWaiting = "#first waiting", *kLeastLead = "#least lead",
+                            *kTakesLeader = "#takes leader";
 
 /// A vector of f32 that a caller may add to a forward pass, and then to its backward pass. It holds
 /// the *residuals*: the temporaries that both passes need, and that are small enough to keep.
@@ -79,6 +97,10 @@ inline constexpr const char *kStripCount = "#strips";
 /// many groups. It is kStripCount, or zero where that equals G, since the strips' sums are then
 /// final.
 inline constexpr const char *kPartsPrefix = "#parts of ";
+
+/// The start of the name of a buffer [sequence, head, warp], in which a scan that saves states for
+/// a map says whose final state is not finite.
+inline constexpr const char *kMarksPrefix = "~marks";
 
 /// One kernel parameter. A tensor map takes 128 bytes, and everything else 64 bits.
 struct Argument {
@@ -131,6 +153,8 @@ struct Kernel {
   int threads = 1;
   /// Dynamic shared memory; on the CPU, scratch for one thread, aligned to 64 bytes.
   int64_t sharedBytes = 0;
+  /// Vulkan only: the size of a block's buffers that do not fit there. See kOverflowBlocks.
+  int64_t overflowBytes = 0;
   /// Vulkan only, where drivers kill long dispatches: the kernel is dispatched once for each slab
   /// of this many tokens, in order. Zero means that one dispatch takes all tokens.
   int slabTokens = 0;

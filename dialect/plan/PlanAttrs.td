@@ -135,9 +135,11 @@ def Plan_PrecisionAttr : Plan_Attr<"Precision", "precision", "What a stage's pro
   let description = [{
     `operand` is bf16, f16 or f32, and sums are always f32. With `twoParts`, each computed operand is
     the sum of two bf16 numbers, which keeps 16 bits of its mantissa. With `tf32`, f32 operands may be
-    rounded to tf32.
+    rounded to tf32. With `careful`, which is only for a map in f32, zero times a NaN or an infinity
+    is zero.
   }];
-  let parameters = (ins "::mlir::Type":$operand, Plan_Flag:$twoParts, Plan_Flag:$tf32);
+  let parameters = (ins "::mlir::Type":$operand, Plan_Flag:$twoParts, Plan_Flag:$tf32,
+                        Plan_Flag:$careful);
   let genVerifyDecl = 1;
 }
 

@@ -85,6 +85,13 @@ void PlanDialect::initialize() {
       >();
 }
 
+bool writesCallersTensor(Operation *op) {
+  auto check = [](rec::OutputOp output) {
+    return isBufferName(output.getName()) ? WalkResult::advance() : WalkResult::interrupt();
+  };
+  return op->walk(check).wasInterrupted();
+}
+
 OptionsAttr optionsOf(Operation *op) {
   Operation *module = isa<ModuleOp>(op) ? op : op->getParentOfType<ModuleOp>();
   if (auto given = module->getAttrOfType<OptionsAttr>(kOptionsAttribute))

@@ -32,6 +32,8 @@ inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
 
 /// Whether a tensor lies in the workspace. Otherwise it is the caller's.
 inline bool isBufferName(llvm::StringRef tensor) { return tensor.contains('~'); }
+/// Whether a `rec.output` within the op is one of the caller's tensors.
+bool writesCallersTensor(mlir::Operation *op);
 
 /// Those of the module that is or contains `op`, or the defaults.
 OptionsAttr optionsOf(mlir::Operation *op);

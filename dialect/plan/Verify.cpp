@@ -251,11 +251,13 @@ LogicalResult WorkAttr::verify(Emit error, bool, int span, bool parallel, int ov
   return success();
 }
 
-LogicalResult PrecisionAttr::verify(Emit error, Type operand, bool twoParts, bool) {
+LogicalResult PrecisionAttr::verify(Emit error, Type operand, bool twoParts, bool, bool careful) {
   if (!operand.isBF16() && !operand.isF16() && !operand.isF32())
     return error() << "products multiply bf16, f16 or f32";
   if (twoParts && !operand.isBF16())
     return error() << "only bf16 operands come in two parts";
+  if (careful && !operand.isF32())
+    return error() << "only products of f32 can be careful";
   return success();
 }
 

@@ -58,6 +58,21 @@ LayoutAttr LayoutAttr::cyclic(MLIRContext *context, ArrayRef<Extent> shape, int 
   return of(context, registers, threads);
 }
 
+LayoutAttr LayoutAttr::coalesced(Extent rows, Extent columns, int width, int warps) {
+  int threads = warps << kLaneBits, runs = columns.size / width;
+  int across = std::gcd(runs, threads), down = std::min(threads / across, rows.size);
+  SmallVector<Digit> bits;
+  for (int stride = 1; stride < across; stride *= 2)
+    bits.push_back({columns.axis, 2, stride * width});
+  for (int stride = 1; stride < threads / across; stride *= 2)
+    bits.push_back(stride < down ? Digit{rows.axis, 2, stride} : Digit());
+  return of(columns.axis.getContext(),
+            {{columns.axis, width, 1},
+             {columns.axis, runs / across, width * across},
+             {rows.axis, rows.size / down, down}},
+            bits);
+}
+
 bool LayoutAttr::isFragment() const {
   if (getRegisters().size() < 3 || rowAxis() == columnAxis() || extent(columnAxis()) % 16 != 0)
     return false;

@@ -26,6 +26,15 @@ inline constexpr llvm::StringLiteral kRolesAttribute = "tile.roles";
 inline constexpr llvm::StringLiteral kRoleAttribute = "tile.role";
 /// On a kernel: the bytes of shared memory that it takes, as an i64.
 inline constexpr llvm::StringLiteral kSharedBytesAttribute = "tile.shared_bytes";
+/// On a kernel whose buffers may *overflow* from shared memory into device memory: the number of
+/// the argument that points to that memory, as an i64. `tile-allocate` then writes the bytes that
+/// each block takes of it. Offsets from kSharedBytesAttribute on lie there.
+inline constexpr llvm::StringLiteral kOverflowArgumentAttribute = "tile.overflow_argument";
+inline constexpr llvm::StringLiteral kOverflowBytesAttribute = "tile.overflow_bytes";
+/// On a kernel in which zero times a NaN or an infinity is zero within a `tile.mma`.
+/// No tensor core computes that, so its products take f32, and are loops of multiply-adds. Its
+/// roles are merged.
+inline constexpr llvm::StringLiteral kCarefulAttribute = "tile.careful";
 /// On a kernel that is short of registers: addresses and coordinates are computed where they are
 /// used. LLVM would otherwise hoist them out of loops, and ptxas would spill them.
 inline constexpr llvm::StringLiteral kSaveRegistersAttribute = "tile.save_registers";

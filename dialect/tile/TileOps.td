@@ -472,7 +472,8 @@ def Tile_FollowOp : Tile_MarkerOp<"follow", "Lets the next launch start, and wai
 def Tile_FetchOp : Tile_Op<"fetch", "One warp fills a buffer from device memory by cp.async"> {
   let description = [{
     `buffer[i, j] = window[i, j]`. With explicit roles it only starts the copy, and the step of the
-    next `tile.arrive` with `fetches` waits for the data.
+    next `tile.arrive` with `fetches` waits for the data. Only where `tile-merge-roles` replaces it
+    may the buffer be f32 and the window of 16 bits.
   }];
   let arguments = (ins Tile_Read<Tile_WindowType>:$window, Tile_Written<Tile_BufferType>:$buffer);
   let assemblyFormat = [{

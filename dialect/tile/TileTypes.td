@@ -73,6 +73,9 @@ def Tile_LayoutAttr : AttrDef<Tile_Dialect, "Layout"> {
     /// Neighbouring threads hold neighbouring elements, along the last axis first. What the threads
     /// cannot divide evenly goes in registers.
     static LayoutAttr cyclic(::mlir::MLIRContext *context, ::llvm::ArrayRef<Extent> shape, int warps);
+    /// For copying a matrix. Each thread takes runs of `width` columns, neighbouring threads lie
+    /// across a row, and the rest lie down the rows.
+    static LayoutAttr coalesced(Extent rows, Extent columns, int width, int warps);
 
     /// In order of name.
     ::llvm::SmallVector<::mlir::StringAttr> axes() const;
@@ -151,7 +154,8 @@ def Tile_BufferType : TypeDef<Tile_Dialect, "Buffer"> {
   let description = [{
     A matrix is cut into panels whose rows take 32, 64 or 128 bytes, with the 16-byte pieces of each
     row swizzled as TMA and `wgmma` expect. With a `pitch`, rows simply start that many elements
-    apart. A vector has one row, and an axis that it lacks is `""`.
+    apart. Vulkan's matrix loads know no swizzle, so there a panel is 16 plain columns. A vector has
+    one row, and an axis that it lacks is `""`.
 
     A `tile.view` may be some rows of a taller matrix. `of` then gives that matrix's rows, from
     which the distance between panels follows.

@@ -2,6 +2,7 @@
 #include "dialect/tile/TileOps.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
 
 using namespace mlir;
 
@@ -162,11 +163,18 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     }
     if (warps > kMostWarps)
       return op->emitOpError("has roles of ") << warps << " warps, and a block has at most 32";
-  } else if (name == kSharedBytesAttribute) {
+  } else if (name == kOverflowArgumentAttribute) {
+    auto function = dyn_cast<FunctionOpInterface>(op);
+    auto number = dyn_cast<IntegerAttr>(value);
+    if (!function || !number || number.getValue().uge(function.getNumArguments()) ||
+        !isa<LLVM::LLVMPointerType>(function.getArgumentTypes()[number.getValue().getZExtValue()]))
+      return op->emitOpError("needs the number of an argument that is a pointer in ") << name;
+  } else if (name == kSharedBytesAttribute || name == kOverflowBytesAttribute) {
     auto bytes = dyn_cast<IntegerAttr>(value);
     if (!bytes || !bytes.getType().isSignlessInteger(64) || !llvm::isUInt<31>(bytes.getInt()))
       return op->emitOpError("needs a number of bytes, as an i64, in ") << name;
-  } else if (name != kSaveRegistersAttribute && name != kFoldOffsetsAttribute) {
+  } else if (name != kSaveRegistersAttribute && name != kFoldOffsetsAttribute &&
+             name != kCarefulAttribute) {
     return op->emitOpError("has the unknown attribute ") << name;
   }
   return success();
@@ -496,8 +504,9 @@ LogicalResult ReceiveOp::verify() {
 }
 
 LogicalResult FetchOp::verify() {
-  if (getWindow().getType().getElementType() != getBuffer().getType().getElementType())
-    return emitOpError("needs a window and a buffer of one element type");
+  Type element = getBuffer().getType().getElementType();
+  if (getWindow().getType().getElementType() != element && !element.isF32())
+    return emitOpError("needs a buffer of f32, or of the window's type");
   return verifyWindowed(*this, getWindow());
 }
 

@@ -112,10 +112,12 @@ private:
     StageId forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
     StageId backwards =
         addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
-    graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
-    graph.mapDividesKeys = decayAdjoints.has_value();
+    // These need only the scans. After the map, they would keep the tail from running beside the
+    // map's totals.
     if (phase)
       phase->addStages(graph);
+    graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
+    graph.mapDividesKeys = decayAdjoints.has_value();
     graph.tail = graph.addParallelStage("the remaining gradients");
     state = &graph.addChunkCarry(forwards);
     adjoint = &graph.addChunkCarry(backwards);

@@ -23,7 +23,7 @@ struct Phase {
   static std::optional<Phase> find(rec::ScanOp scan, Sides sides, rec::AxisAnalysis &axes);
 
   /// One stage sums along the rows, and a second goes from keys to angles. A single kernel would
-  /// have to spread its threads over all three axes.
+  /// have to spread its threads over all three axes. This also sets the span of all later stages.
   void addStages(Graph &graph);
   /// The sums above. The carries are those of the state and of its adjoint.
   [[nodiscard]] Adjoints::KnownSums sums(Graph &graph, const Carry &state,

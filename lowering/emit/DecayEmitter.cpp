@@ -12,6 +12,9 @@ constexpr uint32_t kSignAndMantissa = 0x807fffff, kBitsOfOne = 0x3f800000;
 /// The exponent that stands for a factor of zero, or a subnormal one. It is so low that the other
 /// factors of a chunk cannot bring the product back from underflow.
 constexpr double kExponentOfZero = -16384;
+/// The exponent that stands for a NaN or an infinity. It makes every product with that factor
+/// infinite, and no other. A chunk's sum of 64 of them is still exact in f32.
+constexpr double kExponentOfInfinity = 1 << 17;
 
 } // namespace
 
@@ -90,10 +93,10 @@ DecayEmitter::SplitDecay DecayEmitter::splitDecay(Value factor, LayoutAttr layou
   Value isZero = b.equal(field, word(0));
   Value exponent = b.make<arith::SIToFPOp>(f.getType(), b.sub(field, word(kExponentBias)));
   exponent = b.select(isZero, splat(kExponentOfZero, layout), exponent);
+  exponent =
+      b.select(b.equal(field, word(kExponentMask)), splat(kExponentOfInfinity, layout), exponent);
   Value mantissa =
       b.bitcast(b.bitOr(b.bitAnd(bits, word(kSignAndMantissa)), word(kBitsOfOne)), f.getType());
-  // f − f is NaN if f is NaN or infinite, which the bit operations would hide, and otherwise zero.
-  mantissa = b.addf(mantissa, b.subf(f, f));
 
   // The butterfly. `sum` and `product` are its `before`: E and M without token i.
   Value exponentTotal = exponent, mantissaTotal = mantissa, sum = splat(0, layout),

@@ -135,11 +135,19 @@ KernelBuilder::Box KernelBuilder::box(const BoundTensor &tensor, BufferType type
   return {frame.argument(map), coordinates};
 }
 
-Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size) {
+Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size, int width) {
   Value origin = b.i32(0), stride = b.i64(1);
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), b.getF32Type()), pointer,
                                 offset, b.getStrArrayAttr({"word"}), origin, size, stride, "word",
-                                /*width=*/kWidestAccessBytes / kF32Bytes, /*ragged=*/false);
+                                width, /*ragged=*/false);
+}
+
+SmallVector<plan::BufferOp> KernelBuilder::findBuffers(StringRef prefix) {
+  SmallVector<plan::BufferOp> found;
+  for (Value operand : variant->getParentOp()->getOperands())
+    if (auto buffer = operand.getDefiningOp<plan::BufferOp>(); buffer.getName().starts_with(prefix))
+      found.push_back(buffer);
+  return found;
 }
 
 tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots) {
@@ -147,6 +155,12 @@ tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots
   Block &entry = function.getBody().front();
   b.setInsertionPoint(&entry, llvm::find_if_not(entry, llvm::IsaPred<tile::AllocOp>));
   return tile::AllocOp::create(b, type, ring, slots);
+}
+
+bool KernelBuilder::mayTakeLeader() const {
+  return frame.func->hasAttr(plan::kListedAttribute) && target.has(kEarlyStart) &&
+         !frame.func->hasAttr(plan::kDecodeAttribute) &&
+         !llvm::hasSingleElement(variant->getBlock()->getOps<plan::VariantOp>());
 }
 
 void KernelBuilder::fail(const Twine &reason) {
@@ -158,11 +172,9 @@ void KernelBuilder::fail(const Twine &reason) {
 /// Whether this is a forward pass's chain of segments, or the scan after it. Each needs all that
 /// the kernel before it writes, so only the latency of its launch can be hidden.
 static bool followsSummaries(const Frame &frame) {
-  rec::FuncOp func = frame.func;
-  auto isCallers = [](rec::OutputOp output) { return !plan::isBufferName(output.getName()); };
-  return !plan::optionsOf(func).getBackward() &&
+  return !plan::optionsOf(frame.func).getBackward() &&
          (frame.work.overSegments ||
-          (frame.isSegmented() && llvm::any_of(func.getOps<rec::OutputOp>(), isCallers)));
+          (frame.isSegmented() && plan::writesCallersTensor(frame.func)));
 }
 
 LogicalResult KernelBuilder::finish() {
@@ -171,16 +183,16 @@ LogicalResult KernelBuilder::finish() {
   // before its first store, and a decode before its first access. Any other kernel lists what it
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
-  made.waitsAtStart =
-      mayStartEarly && (frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame));
+  made.waitsAtStart |= frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame);
+  made.waitsAtStart &= mayStartEarly;
   // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
-  // up on the SMs that happen to come free first, instead of spreading evenly. There are two
+  // up on the SMs that happen to come free first, instead of spreading evenly. There are three
   // exceptions. The two scans that save states for a map do not need each other, so where one
-  // leaves SMs idle, they run side by side. And the blocks of segments are one wave of equal
-  // lengths.
+  // leaves SMs idle, they run side by side. So do two variants that share packed sequences. And the
+  // blocks of segments are one wave of equal lengths.
   bool savesForMap = frame.work.span == kMapTokens && !frame.work.parallel;
-  bool isChunked =
-      !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap && !frame.isSegmented();
+  bool isChunked = !frame.func.getOps<chunk::LoopOp>().empty() && !savesForMap &&
+                   !mayTakeLeader() && !frame.isSegmented();
   for (auto output : frame.func.getOps<rec::OutputOp>())
     if (mayStartEarly && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());

@@ -49,12 +49,22 @@ public:
   };
   Box box(const BoundTensor &tensor, BufferType type, const Origins &origins, int rows);
 
-  /// A window on `size` contiguous f32 words, along an axis named "word". It is aligned to 16
-  /// bytes.
-  Value wordWindow(Value pointer, Value offset, Value size);
+  /// A window on `size` contiguous f32 words, along an axis named "word". It is aligned to runs
+  /// of `width` of them.
+  Value wordWindow(Value pointer, Value offset, Value size,
+                   int width = kWidestAccessBytes / kF32Bytes);
+
+  /// The stage's buffers whose names start with this.
+  llvm::SmallVector<plan::BufferOp> findBuffers(llvm::StringRef prefix);
+  Value addressOf(plan::BufferOp buffer) {
+    return frame.argument({Argument::Kind::Pointer, buffer.getName().str()});
+  }
 
   /// A buffer in shared memory that lasts for the whole kernel. `tile-allocate` places it.
   tile::AllocOp allocate(BufferType type, llvm::StringRef ring = {}, int slots = 1);
+
+  /// Whether the kernel may run beside another variant of its stage. See kLeastLead.
+  [[nodiscard]] bool mayTakeLeader() const;
 
   /// Makes the block take one slab of its sequence, as Kernel::savedBytes describes. Only its first
   /// `threads` threads hold states that must be saved.

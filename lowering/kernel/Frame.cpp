@@ -13,7 +13,7 @@ Value batchEntry(const BoundTensor &tensor, const Sequence &sequence) {
     return sequence.batch;
   if (tensor.isPerSpan())
     return sequence.span;
-  bool isPooled = static_cast<bool>(sequence.isLive);
+  bool isPooled = static_cast<bool>(sequence.readSlot);
   if (isPooled && isInitialState(tensor.name))
     return sequence.readSlot;
   if (isPooled && isFinalState(tensor.name))
@@ -161,6 +161,19 @@ Value Frame::listedSequence(Value place) {
       [&] {
         return Code::Values{b.make<LLVM::LoadOp>(i32, b.element(list, i32, b.widen(place)))};
       })[0];
+}
+
+Value Frame::takesPlace(Value place) {
+  Value waiting = size(kFirstWaiting), count = size(kSequenceCount);
+  auto decide = [&] {
+    Value leader = tokensOf(listedSequence(b.i32(0))).length;
+    Value other = tokensOf(listedSequence(b.min(waiting, b.sub(count, 1)))).length;
+    other = b.select(b.less(waiting, count), b.sub(other, b.div(other, 4)), b.i32(0));
+    Value leads = b.less(size(kLeastLead), b.sub(leader, other));
+    return Code::Values{b.equal(leads, b.equal(size(kTakesLeader), 1))};
+  };
+  return b.choose(b.bitAnd(b.equal(place, 0), b.less(b.i32(0), waiting)), b.getI1Type(), decide,
+                  [&] { return Code::Values{b.integer(1, b.getI1Type())}; })[0];
 }
 
 Sequence Frame::workItem(Value index) {

@@ -21,8 +21,8 @@ struct Sequence {
   mlir::Value span;
   /// The start and length of the whole sequence, where this is one span of it.
   mlir::Value wholeStart = start, wholeLength = length;
-  /// With a pool: the state slots of its initial and final state, and an i1 that is false if the
-  /// kernel is to skip it. Otherwise they are null.
+  /// With a pool, the state slots of its initial and final state; and an i1 that is false if the
+  /// kernel is to skip it. Each may be null.
   mlir::Value readSlot, writeSlot, isLive;
 };
 
@@ -68,6 +68,8 @@ public:
   [[nodiscard]] Count workItems() const;
   /// The work item with this number. If it is a sequence, `span` is its first span.
   Sequence workItem(mlir::Value index);
+  /// An i1: whether this launch takes the sequence at this place of kWorkList. See kLeastLead.
+  mlir::Value takesPlace(mlir::Value place);
   /// The picked token's number in its whole sequence. `current` counts from the start of the work
   /// item, and null stands for zero.
   mlir::Value pickToken(rec::Pick pick, const Sequence &sequence, mlir::Value current);

@@ -48,6 +48,7 @@ void addSchedulePasses(OpPassManager &passes) {
   passes.addPass(createChunkSplitDecays());
   passes.addPass(createPlanChooseSchedule());
   passes.addPass(createPlanChooseForm());
+  passes.addPass(createPlanAddCarefulMaps());
   passes.addPass(createPlanSeparatePreparation());
   passes.addPass(createPlanListWork());
   passes.addPass(createPlanFindResiduals());
@@ -57,6 +58,7 @@ void addSchedulePasses(OpPassManager &passes) {
 /// whom. Each pass leaves alone what a kernel already says. Barriers come after allocation, because
 /// buffers that share memory need them too.
 void addTilePasses(OpPassManager &passes) {
+  passes.addPass(createTileMergeRoles());
   passes.addPass(createTileAssignRoles());
   passes.addPass(createTileAssignLayouts());
   passes.addPass(createTileLowerConversions());

@@ -108,7 +108,7 @@ private:
     const plan::Work &work = graph.stages[stage].work;
     bool rerunsFeeder = graph.stages[owner].access == Access::Feeder &&
                         value.getDefiningOp<RunningOp>() && work.parallel && !work.reverse &&
-                        stage != graph.mapStage;
+                        work.span == graph.stages[owner].work.span;
     return !rerunsFeeder;
   }
 
@@ -244,6 +244,18 @@ StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
   return {total, "the sum of " + port.name};
 }
 
+/// Finding a phase takes three launches, and the angles are no larger than the keys. The two passes
+/// know nothing of each other but the size of their residuals. So there must be only one such
+/// buffer, in a function that is the caller's whole spec.
+void Graph::keepAngles() {
+  if (storedAngles.size() != 1 || !transfers.contains(storedAngles.front()) ||
+      func->hasAttr(plan::kSegmentsAttribute))
+    return;
+  for (auto buffer : func->getBlock()->getOps<plan::BufferOp>())
+    if (buffer.getName() == transfers[storedAngles.front()].name)
+      buffer.setResidual(true);
+}
+
 SmallVector<StageFunction> Graph::cut() {
   SmallVector<StageFunction> totals, functions;
   auto routeTensors = [&](bool hasTokens) {
@@ -278,6 +290,7 @@ SmallVector<StageFunction> Graph::cut() {
     functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
                          stage == matrixStage || stages[stage].work.rows});
   }
+  keepAngles();
   std::ranges::reverse(functions);
   for (StageFunction &function : functions)
     function.func->moveBefore(func);

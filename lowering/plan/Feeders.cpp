@@ -150,7 +150,7 @@ private:
       if (Value angle = storedAngleOf(rotation);
           !angle.getDefiningOp<InputOp>() && !graph.hasStage(angle))
         graph.pinToFeeder(angle);
-      graph.keepPrecise(storedAngleOf(rotation));
+      graph.storedAngles.insert(graph.keepPrecise(storedAngleOf(rotation)));
     } else if (isTokenVector && !staysWithMatrix && isa<RotateOp, ContractOp, ReduceOp>(op)) {
       graph.pinToFeeder(copy);
     }

@@ -9,13 +9,6 @@ namespace recurc {
 
 namespace {
 
-bool writesCallersTensor(plan::StageOp stage) {
-  auto check = [](rec::OutputOp output) {
-    return plan::isBufferName(output.getName()) ? WalkResult::advance() : WalkResult::interrupt();
-  };
-  return stage.walk(check).wasInterrupted();
-}
-
 /// Stages are taken from the last, so those that read a buffer are judged before its writer.
 void markStages(plan::ProgramOp program) {
   auto stages = llvm::to_vector(program.getOps<plan::StageOp>());
@@ -26,7 +19,7 @@ void markStages(plan::ProgramOp program) {
                return user == stage || cast<plan::StageOp>(user).getRecomputes();
              });
     };
-    stage.setRecomputes(!stage.getWrites().empty() && !writesCallersTensor(stage) &&
+    stage.setRecomputes(!stage.getWrites().empty() && !plan::writesCallersTensor(stage) &&
                         llvm::all_of(stage.getWrites(), isSpared));
   }
 }

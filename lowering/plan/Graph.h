@@ -31,6 +31,7 @@
 #include "lowering/support/BoundTensor.h"
 
 #include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/SetVector.h"
 
 #include <deque>
 #include <map>
@@ -164,6 +165,8 @@ public:
   bool mapDividesKeys = false;
   /// The chunked stage of a forward pass. Those of a backward pass are marked by `Work::rows`.
   std::optional<StageId> matrixStage;
+  /// The angles by which a chunked stage turns its keys, where a feeder stage computes them.
+  llvm::SetVector<mlir::Value> storedAngles;
   /// The first of the stages that take the ops that no other stage can.
   StageId tail = 0;
   /// A parallel stage for per-token ops whose results the reverse scans need. While it is set, it
@@ -201,6 +204,8 @@ private:
   /// The buffer that brings a value to later stages. The first call creates it, and adds it to the
   /// results of the value's stage.
   const Port &transfer(mlir::Value value);
+  /// Marks the buffer of the angles as a residual, if both passes of the call are sure to agree.
+  void keepAngles();
   /// The first stage for which `counts` holds and that needs the value, however indirectly. INT_MAX
   /// if there is none.
   StageId firstUser(mlir::Value value, llvm::function_ref<bool(StageId)> counts);

@@ -148,6 +148,8 @@ private:
     auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
     if (function && target != nullptr) {
       auto used = function->getAttrOfType<IntegerAttr>(tile::kSharedBytesAttribute);
+      if (auto overflow = function->getAttrOfType<IntegerAttr>(tile::kOverflowBytesAttribute))
+        kernel.overflowBytes = overflow.getInt();
       kernel.threads = function.getKnownBlockSizeAttr()[0];
       kernel.sharedBytes = (used ? used.getValue().getSExtValue() : 0) + target->reservedBytes;
     }

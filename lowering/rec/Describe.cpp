@@ -28,6 +28,18 @@ TensorDecl declarationOf(TensorOp op) {
           .alternateDims = dimsOf(op.getAlternateDimsAttr())};
 }
 
+std::string findPhaseAxis(rec::ScanOp scan) {
+  DenseSet<Value> ofStates(llvm::from_range, scan.getStates());
+  for (Operation &op : *scan.getBody()) {
+    if (auto rotation = dyn_cast<rec::RotateOp>(op);
+        rotation && ofStates.contains(rotation.getAngle()))
+      return rotation.getAngleAxis().str();
+    if (llvm::any_of(op.getOperands(), [&](Value x) { return ofStates.contains(x); }))
+      ofStates.insert_range(op.getResults());
+  }
+  return "";
+}
+
 } // namespace
 
 Interface interfaceOf(rec::FuncOp func) {
@@ -35,9 +47,11 @@ Interface interfaceOf(rec::FuncOp func) {
                    .heads = {func.getHeadAxis().str(), func.getHeadSizeAttr().getInt()},
                    .fixedFeatures = func.getFixed()};
   auto conv = dyn_cast<rec::ConvOp>(rec::findRecurrence(func));
-  if (auto scan = dyn_cast<rec::ScanOp>(rec::findRecurrence(func)))
+  if (auto scan = dyn_cast<rec::ScanOp>(rec::findRecurrence(func))) {
     result.takesStrips = llvm::all_of(scan.getStateAxes().getAsRange<ArrayAttr>(),
                                       [](ArrayAttr axes) { return axes.size() <= 1; });
+    result.phaseAxis = findPhaseAxis(scan);
+  }
   for (auto [name, size] :
        llvm::zip(func.getFeatureAxes().getAsValueRange<StringAttr>(), func.getFeatureSizes()))
     result.features.push_back(

@@ -246,12 +246,8 @@ ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
     problem.operand = Float32Type::get(func.getContext());
     problem.hasTwoParts = false;
   }
-  if (!problem.hasTwoParts) {
-    problem.guardsTokens = !problem.work.rows && problem.hasTokenOutputs();
-    // A correction is a branch that each warp takes by itself, which needs warps with roles.
-    problem.correctsRounding =
-        supply == plan::Supply::Ring && problem.hasInverse && problem.operand.isBF16();
-  }
+  problem.guardsTokens = problem.hasTokenOutputs();
+  problem.correctsRounding = problem.hasInverse && problem.operand.isBF16() && !problem.hasTwoParts;
   return problem;
 }
 

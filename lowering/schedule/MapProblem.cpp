@@ -35,6 +35,8 @@ MapProblem::MapProblem(FuncOp func, const Target &target)
   chunk = work.span;
   operand = plan::precisionOf(func).getOperand();
   allowsTf32 = plan::precisionOf(func).getTf32();
+  isCareful = plan::precisionOf(func).getCareful();
+  hasRoles = target.has(kWarpRoles) && !isCareful;
   for (auto op : loop.getOps<chunk::DecayAdjointOp>())
     if (axes.of(op.ofFactor()).features() == AxisSet{key})
       decayAdjoint = op;
@@ -208,10 +210,16 @@ int MapProblem::productsIn(Value value) const {
   return static_cast<int>(llvm::count_if(reached, [&](Value x) { return isProduct(x); }));
 }
 
+/// Merged roles copy through their registers, which widens 16 bits for nothing.
+Type MapProblem::elementOf(Value input) const {
+  return !hasRoles && operand.isF32() ? operand
+                                      : BoundTensor(input.getDefiningOp()).binding.getDtype();
+}
+
 bool MapProblem::isStoredOperand(Value value) const {
   auto input = value.getDefiningOp<InputOp>();
-  return input && shapeOf(value) != MapShape::Invariant &&
-         input.getBindingAttr().getDtype() == operand && BoundTensor(input).token() == Pick();
+  return input && shapeOf(value) != MapShape::Invariant && elementOf(value) == operand &&
+         BoundTensor(input).token() == Pick();
 }
 
 bool MapProblem::dotsOperands(Value sum) const {

@@ -74,6 +74,8 @@ public:
   bool isProduct(mlir::Value value) const;
   /// How many products a tile along the rows takes for each panel, or a sum of such tiles.
   int productsIn(mlir::Value value) const;
+  /// What the buffer of an input holds.
+  [[nodiscard]] mlir::Type elementOf(mlir::Value input) const;
   /// Whether the value is an input that the tensor cores can take as it is stored.
   bool isStoredOperand(mlir::Value value) const;
   /// Whether the value is a dot product of two 16-bit tiles that lie in shared memory: inputs, or
@@ -114,7 +116,9 @@ public:
   int keys = 0, rows = 0, chunk = 0;
   /// What the products multiply.
   mlir::Type operand;
-  bool allowsTf32 = false;
+  bool allowsTf32 = false, isCareful = false;
+  /// Whether the roles have warps of their own. Otherwise `tile-merge-roles` joins them.
+  bool hasRoles = true;
 
 private:
   /// Chooses the sums along the rows that the keys take over from the pairs.

@@ -38,46 +38,84 @@ int chooseSlice(const MapProblem &problem, const MapSteps &steps) {
     return kDividedSlice;
   auto accumulators = std::max(static_cast<int>(steps.keySums.size()), 1);
   int widest = std::min(kMostAccumulatorColumns / accumulators, kWideSlice);
+  // Merged roles hold the matrices between tokens in the same registers.
+  if (!problem.hasRoles)
+    widest = std::min(widest, kNarrowSlice);
   auto allKeys = static_cast<int>(llvm::alignTo(problem.keys, problem.keys <= 16 ? 16 : 32));
   if (allKeys <= widest)
     return allKeys;
   return widest / kNarrowSlice * kNarrowSlice;
 }
 
-/// Whether the two warpgroups will run out of registers. They have enough only if they can take
-/// some from the three single warps, and if their products are `wgmma`, which reads both operands
-/// from shared memory. Even then there is room for only a few matrices between tokens: each one
-/// that the sweep accumulates takes 32 registers of every thread.
+/// Whether the map will spill so many registers that four scans take less time. Its two warpgroups
+/// have enough only if they can take some from the three single warps, and if their products are
+/// `wgmma`, which reads both operands from shared memory. Even then there is room for only a few
+/// matrices between tokens: each one that the sweep accumulates takes 32 registers of every thread.
+/// Elsewhere a delta rule's two matrices spill, and the map is then as fast as four scans. Merged
+/// roles hold both warpgroups' accumulators.
 ///
 /// A map that divides its keys has accumulators of half the width, one for each reader and writer.
 /// With as many as a delta rule has, it spills some 400 bytes on other targets, and still takes
 /// less time than the two scans and the tail that it replaces.
 bool spills(const MapProblem &problem, const MapSteps &steps, const Target &target) {
-  bool hasRoom =
-      target.has(kRegisterTrading) &&
-      target.instructionFor(problem.operand, problem.allowsTf32)->atom == tile::Atom::Warpgroup;
+  if (problem.operand.isF32())
+    return true;
+  bool hasRoom = target.has(kRegisterTrading) &&
+                 target.instructionFor(problem.operand)->atom == tile::Atom::Warpgroup;
   constexpr int kMostDecayedTiles = 4, kMostDecayedTilesElsewhere = 3;
   if (problem.dividesKeys())
-    return problem.operand.isF32() ||
-           problem.decayedTiles() > (hasRoom ? kMostDecayedTiles : kMostDecayedTilesElsewhere);
-  if (!hasRoom)
+    return problem.decayedTiles() > (hasRoom ? kMostDecayedTiles : kMostDecayedTilesElsewhere);
+  if (!problem.hasRoles)
     return true;
-  constexpr int kMostSweptMatrices = 4;
+  constexpr int kMostSweptMatrices = 4, kMostSweptMatricesElsewhere = 2;
   auto isSweptMatrix = [&](const MapStep &step) {
     return step.kind == MapStep::Kind::Accumulate &&
            problem.shapeOf(step.value) == MapShape::Matrix;
   };
-  return llvm::count_if(steps.sweep, isSweptMatrix) > kMostSweptMatrices;
+  return llvm::count_if(steps.sweep, isSweptMatrix) >
+         (hasRoom ? kMostSweptMatrices : kMostSweptMatricesElsewhere);
+}
+
+int widestPanel(const MapProblem &problem) {
+  return std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), kNarrowestPanel,
+                    kWidestPanel);
+}
+
+/// Merged roles have no rings, and what does not fit in shared memory overflows. A panel's buffers
+/// are slow there, since each panel writes them again, so they are narrow enough for 48 KB.
+MapSchedule scheduleWithoutRoles(const MapProblem &problem, int slice) {
+  constexpr int kWidestPanelWithoutRoles = 32;
+  return {std::min(widestPanel(problem), kWidestPanelWithoutRoles), slice, /*panelSlots=*/1,
+          /*keySlots=*/1};
+}
+
+/// Whether a Vulkan device might cut the kernel short. In f32, a product is a loop along one of its
+/// axes. lavapipe, which multiplies only f32, ends a kernel's loops after 65,535 iterations in all,
+/// and its blocks take two heads.
+bool loopsTooLong(const MapProblem &problem, const MapSchedule &schedule, const Target &target) {
+  constexpr int kMostIterationsOfHead = 30000;
+  if (!target.vulkan || target.multiplies(BFloat16Type::get(problem.func.getContext())))
+    return false;
+  int64_t panels = llvm::divideCeilSigned(problem.rows, schedule.panel), iterations = 0;
+  int64_t longestAxis = std::max(schedule.paddedKeys(problem), problem.chunk);
+  for (Operation &op : problem.loop.getBody()->without_terminator()) {
+    Value value = op.getResult(0);
+    if (!isa<chunk::PairOp, chunk::ComposeOp>(op) && !problem.isProduct(value))
+      continue;
+    if (problem.sumsRows(value))
+      iterations += panels * schedule.panel;
+    else
+      iterations += (problem.shapeOf(value) == MapShape::ByRow ? panels : 1) * longestAxis;
+  }
+  return iterations > kMostIterationsOfHead;
 }
 
 /// The schedules to try, best first. Two slots of panels let a load overlap the products, which
 /// matters most. Next, wide panels share the fixed costs of a step. The last has one slot, which is
 /// all that 512 keys leave room for.
 SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, const Target &target) {
-  int widest =
-      std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), kNarrowestPanel, kWidestPanel);
   SmallVector<MapSchedule> schedules;
-  for (int panel = widest; panel >= kNarrowestPanel; panel /= 2)
+  for (int panel = widestPanel(problem); panel >= kNarrowestPanel; panel /= 2)
     for (int keySlots = kMostKeySlots; keySlots >= 1; --keySlots)
       for (int panelSlots = kMostPanelSlots; panelSlots >= 2; --panelSlots)
         schedules.push_back({panel, slice, panelSlots, keySlots, target.has(kTma)});
@@ -87,10 +125,16 @@ SmallVector<MapSchedule> listSchedules(const MapProblem &problem, int slice, con
 
 SmallVector<std::string> describe(const MapProblem &problem, const MapSchedule &schedule,
                                   const Target &target) {
+  StringRef instruction = problem.isCareful
+                              ? "multiply-adds, in which 0 · NaN is 0"
+                              : target.instructionFor(problem.operand, problem.allowsTf32)->name;
+  if (!problem.hasRoles)
+    return {llvm::formatv("4 warps take a chunk of {0} tokens and {1} keys, in panels of {2} rows",
+                          problem.chunk, schedule.slice, schedule.panel),
+            llvm::formatv("they multiply {0} by {1}", problem.operand, instruction)};
   return {
       llvm::formatv("each SM takes chunks of {0} tokens in turn, and multiplies {1} by {2}",
-                    problem.chunk, problem.operand,
-                    target.instructionFor(problem.operand, problem.allowsTf32)->name),
+                    problem.chunk, problem.operand, instruction),
       llvm::formatv(problem.dividesKeys()
                         ? "4 warps take {0} keys across blocks of 16 tokens, and 4 within them"
                         : "4 warps take the pairs of tokens, 4 take {0} keys, and 2 take the gates",
@@ -166,9 +210,10 @@ int MapSchedule::slotsOfOperand(Value value, const MapProblem &problem) {
 BufferType MapSchedule::stagingOf(OutputOp output, const MapProblem &problem) const {
   BoundTensor tensor(output);
   AxisSet has = problem.axes.of(tensor.dims);
-  // In f32, the four lanes that share a row of a fragment already fill a sector of 32 bytes.
+  // In f32, the four lanes that share a row of a fragment already fill a sector of 32 bytes. Merged
+  // roles have no shared memory to spare.
   if (!has.has(kTime) || !(has.has(problem.key) || has.has(problem.row)) ||
-      bytesOf(tensor.binding.getDtype()) != 2)
+      bytesOf(tensor.binding.getDtype()) != 2 || !problem.hasRoles)
     return {};
   Type element = tensor.binding.getDtype();
   if (has.has(problem.row))
@@ -187,9 +232,8 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
   // Buffers are placed from the largest alignment down, which wastes nothing.
   int bytes = kGateSlots * kBytesForSlot + steps.sumsAcrossWarps * kBytesForSumAcrossWarps;
   for (Value input : steps.inputs) {
-    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
     int slots = slotsOf(problem.periodOf(input), problem, steps);
-    bytes += slots * (bufferOf(input, element, problem).bytes() + kBytesForSlot);
+    bytes += slots * (bufferOf(input, problem.elementOf(input), problem).bytes() + kBytesForSlot);
   }
   if (problem.dividesKeys())
     bytes += problem.decayedMatrices() * kBandsOfMatrix * bandBuffer(problem).bytes() +
@@ -219,8 +263,6 @@ std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &t
   Location location = findRecurrence(func)->getLoc();
   if (!plan::precisionOf(func) || !target.multiplies(plan::precisionOf(func).getOperand()))
     return Obstacle{location, "this map has no precision that the target multiplies"};
-  if (!target.has(kWarpRoles))
-    return Obstacle{location, "a map over chunks needs warps with roles"};
   MapProblem problem(func, target);
   MapSteps steps(problem);
   if (steps.obstacle)
@@ -228,6 +270,12 @@ std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &t
   int slice = chooseSlice(problem, steps);
   if (slice == 0)
     return Obstacle{location, "a map over chunks has too many results along its keys"};
+  if (!problem.hasRoles) {
+    MapSchedule schedule = scheduleWithoutRoles(problem, slice);
+    if (loopsTooLong(problem, schedule, target))
+      return Obstacle{location, "a map over chunks would run too long for one Vulkan workgroup"};
+    return MapChoice{schedule, spills(problem, steps, target)};
+  }
 
   int bytes = 0;
   for (const MapSchedule &schedule : listSchedules(problem, slice, target)) {

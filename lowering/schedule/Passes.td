@@ -65,6 +65,15 @@ def PlanChooseSchedule : StagePass<"plan-choose-schedule", CountsSharedMemory> {
   }];
 }
 
+def PlanAddCarefulMaps : StagePass<"plan-add-careful-maps", CountsSharedMemory> {
+  let summary = "Follow each map with one that repeats, with care, the heads that have a NaN";
+  let description = [{
+    A map's matrices have zeros where one token cannot reach another, but 0 · NaN is NaN. So each scan
+    before it gets a buffer of marks, which say whose final state is not finite. A copy of the map's
+    stage, with a `careful` precision, takes the marked heads again.
+  }];
+}
+
 def PlanSeparatePreparation : StagePass<"plan-separate-preparation", CountsSharedMemory> {
   let summary = "Prepare chunks in a stage of their own, where warps have no roles";
   let description = [{

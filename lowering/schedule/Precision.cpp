@@ -64,9 +64,11 @@ LogicalResult assignPrecision(FuncOp func) {
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
   bool hasTwoParts = operand.isBF16() && (plan::Work::of(func).cancels || isChain);
+  // Such a map's products are multiply-adds anyway, so it needs no second kernel to take care.
+  bool isCareful = plan::isChunkMap(func) && operand.isF32() && !target->has(kWarpRoles);
   func->setAttr(plan::kPrecisionAttribute,
                 plan::PrecisionAttr::get(func.getContext(), operand, hasTwoParts,
-                                         plan::optionsOf(func).getTf32()));
+                                         plan::optionsOf(func).getTf32(), isCareful));
   return success();
 }
 

@@ -33,6 +33,14 @@ struct Allocation {
 
   [[nodiscard]] int64_t bytes() const { return slots * slotBytes; }
   [[nodiscard]] int64_t end() const { return offset + bytes(); }
+
+  /// Takes the first gap that is large enough. `taken` is in order of offset.
+  void placeFrom(int64_t first, ArrayRef<const Allocation *> taken) {
+    offset = llvm::alignTo(first, alignment);
+    for (const Allocation *other : taken)
+      if (other->offset < end() && offset < other->end())
+        offset = llvm::alignTo(other->end(), alignment);
+  }
 };
 
 /// The rings of mbarriers that an op names.
@@ -89,6 +97,9 @@ public:
       allocation.lifetime = lifetimeOf(allocation.buffers[0].first);
       total = place(start);
     }
+    if (total > target.sharedBytes && kernel->hasAttr(kOverflowArgumentAttribute) &&
+        rings.empty() && reductions.empty())
+      total = placeWithOverflow(start);
     if (total > target.sharedBytes)
       return refuse(total);
     writeOffsets();
@@ -199,19 +210,30 @@ private:
     return lifetime;
   }
 
-  /// Gives each allocation the lowest offset that is free throughout its lifetime. Returns the end.
-  int64_t place(int64_t start) {
-    int64_t end = start;
+  /// Offsets run on past the shared memory, so that later passes see one range of bytes. Small
+  /// buffers get the shared memory, since a thread waits for each of their few loads. Returns its
+  /// end.
+  int64_t placeWithOverflow(int64_t start) {
+    int64_t boundary = llvm::alignDown(target.sharedBytes, allocations.front().alignment);
+    sortDescending(allocations, [](const Allocation &x) { return -x.bytes(); });
+    int64_t overflow = llvm::alignTo(place(start, boundary) - boundary, kTmaAlignment);
+    kernel->setAttr(kOverflowBytesAttribute, Builder(kernel).getI64IntegerAttr(overflow));
+    return boundary;
+  }
+
+  /// Gives each allocation the lowest offset that is free throughout its lifetime, and at which it
+  /// does not cross the boundary. Returns the end.
+  int64_t place(int64_t start, int64_t boundary = 0) {
+    int64_t end = std::max(start, boundary);
     for (auto [index, allocation] : llvm::enumerate(allocations)) {
       SmallVector<const Allocation *> taken;
       for (const Allocation &other : ArrayRef(allocations).take_front(index))
         if (other.lifetime.overlaps(allocation.lifetime))
           taken.push_back(&other);
       std::ranges::sort(taken, {}, &Allocation::offset);
-      allocation.offset = llvm::alignTo(start, allocation.alignment);
-      for (const Allocation *other : taken)
-        if (other->offset < allocation.end() && allocation.offset < other->end())
-          allocation.offset = llvm::alignTo(other->end(), allocation.alignment);
+      allocation.placeFrom(start, taken);
+      if (allocation.offset < boundary && boundary < allocation.end())
+        allocation.placeFrom(boundary, taken);
       end = std::max(end, allocation.end());
     }
     if (scratchBytes != 0) {

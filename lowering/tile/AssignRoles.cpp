@@ -36,7 +36,7 @@ void spreadRoles(ArrayRef<Operation *> ops) {
   }
 }
 
-LogicalResult checkControlFlow(Operation *op) {
+LogicalResult checkControlFlow(gpu::GPUFuncOp kernel, Operation *op) {
   if (roleOf(op))
     return op->emitOpError("is shared by all roles; give the role to the ops inside");
   // The bounds and the step of a loop, or the condition of a branch.
@@ -46,7 +46,7 @@ LogicalResult checkControlFlow(Operation *op) {
   else if (isa<scf::IfOp>(op))
     controls = op->getOperands();
   for (Value control : controls)
-    if (StringAttr role = roleOf(control))
+    if (StringAttr role = roleOf(control); role && rolesOf(kernel).size() > 1)
       return op->emitOpError("is shared by all roles, but depends on a value of ") << role;
   for (Value result : op->getResults()) {
     StringAttr role = roleOf(result);
@@ -61,7 +61,7 @@ LogicalResult checkControlFlow(Operation *op) {
 
 LogicalResult checkRole(gpu::GPUFuncOp kernel, Operation *op) {
   if (isControlFlow(op))
-    return checkControlFlow(op);
+    return checkControlFlow(kernel, op);
   if (op->getNumRegions() != 0)
     return op->emitOpError("cannot be in a kernel in program order; use scf.for and scf.if");
   if (isa<ViewOp, RequestOp, ReceiveOp, InitOp, ArriveOp, AwaitOp, BarrierOp, gpu::BarrierOp>(op))
@@ -106,12 +106,10 @@ LogicalResult checkDeviceMemory(ArrayRef<Operation *> ops) {
   return success();
 }
 
-LogicalResult assignRoles(gpu::GPUFuncOp kernel, const Target &target) {
+LogicalResult assignRoles(gpu::GPUFuncOp kernel, const Target &) {
   SmallVector<RoleAttr> roles = rolesOf(kernel);
   if (roles.empty())
     return success();
-  if (!target.has(kWarpRoles))
-    return kernel.emitOpError("needs warp roles, which ") << target.chip << " lacks";
   SmallVector<Operation *> ops(llvm::drop_begin(opsWithin(kernel)));
   if (roles.size() == 1)
     for (Operation *op : ops)

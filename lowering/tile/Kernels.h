@@ -34,6 +34,11 @@ inline bool isInProgramOrder(mlir::gpu::GPUFuncOp kernel) {
   return kernel->hasAttr(kRolesAttribute);
 }
 
+/// Whether the roles of a kernel in program order keep warps of their own.
+inline bool keepsRoles(mlir::gpu::GPUFuncOp kernel, const Target &target) {
+  return target.has(kWarpRoles) && !kernel->hasAttr(kCarefulAttribute);
+}
+
 /// Empty unless the kernel is in program order.
 llvm::SmallVector<RoleAttr> rolesOf(mlir::gpu::GPUFuncOp kernel);
 /// Null if the kernel lists no role of this name.

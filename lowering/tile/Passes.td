@@ -10,6 +10,17 @@ class TilePass<string name> : Pass<name, "::mlir::ModuleOp"> {
                            "::recurc::tile::TileDialect"];
 }
 
+def TileMergeRoles : TilePass<"tile-merge-roles"> {
+  let summary = "Give all roles to the same warps, on a target whose warps cannot run apart";
+  let description = [{
+    A kernel in program order means what it would if its ops ran one after another, so one role can
+    run them all. That has the warps of the largest role, and each holds a copy of a smaller role's
+    tiles. Rings become plain buffers, and each `tile.fetch` a read and a store.
+
+    A `tile.careful` kernel seldom runs, so its roles are merged on every target.
+  }];
+}
+
 def TileAssignRoles : TilePass<"tile-assign-roles"> {
   let summary = "Give each op of a kernel in program order the role of its operands";
   let description = [{
@@ -18,7 +29,7 @@ def TileAssignRoles : TilePass<"tile-assign-roles"> {
     that are computed from those alone, keep no role: each role that uses them computes them.
 
     The pass refuses a kernel whose program order the later passes could not keep: one that passes a
-    value between roles in registers, branches on one role's value, or reads and writes device memory
+    value between roles in registers, branches on one of several roles' values, or reads and writes device memory
     through the same pointer.
   }];
 }
@@ -67,6 +78,9 @@ def TileAllocate : TilePass<"tile-allocate"> {
     warps share one piece of scratch memory. The total becomes the kernel's attribute
     `tile.shared_bytes`. A kernel that also has offsets of its own says, in that attribute, where they
     end.
+
+    If the kernel names a `tile.overflow_argument` and still does not fit, its smallest buffers fill
+    the shared memory, and the rest lie in `tile.overflow_bytes` of device memory for each block.
   }];
 }
 
@@ -89,7 +103,8 @@ def TileSplitRoles : TilePass<"tile-split-roles"> {
   let description = [{
     Each region of the new `tile.roles` has one role's ops, with the loops and scalars that they need.
     Where registers are short, the roles that hold no tiles give theirs to those that do, and
-    most to a warpgroup that alone runs `wgmma`. The pass sets the kernel's `known_block_size`.
+    most to a warpgroup that alone runs `wgmma`. The pass sets the kernel's `known_block_size`. Merged
+    roles become a kernel without roles.
   }];
 }
 

@@ -213,6 +213,24 @@ void favourAccumulators(SmallVector<Group> &groups) {
                    hasAccumulators(role) ? kMostRegisters : rest});
 }
 
+/// The one role that `tile-merge-roles` has left is the whole block.
+LogicalResult removeOnlyRole(gpu::GPUFuncOp kernel) {
+  SmallVector<RoleAttr> roles = rolesOf(kernel);
+  if (roles.size() > 1)
+    return kernel.emitOpError("cannot keep several roles; run tile-merge-roles first");
+  OpBuilder b(kernel.getContext());
+  for (Operation *op : opsWithin(kernel))
+    op->removeAttr(kRoleAttribute);
+  for (auto barrier : opsWithin<BarrierOp>(kernel)) {
+    b.setInsertionPoint(barrier);
+    gpu::BarrierOp::create(b, barrier.getLoc());
+    barrier.erase();
+  }
+  kernel->removeAttr(kRolesAttribute);
+  kernel.setKnownBlockSizeAttr(b.getDenseI32ArrayAttr({roles[0].getWarps() * kWarpSize, 1, 1}));
+  return success();
+}
+
 LogicalResult splitRoles(gpu::GPUFuncOp kernel, const Target &target) {
   if (!isInProgramOrder(kernel))
     return success();
@@ -225,6 +243,8 @@ LogicalResult splitRoles(gpu::GPUFuncOp kernel, const Target &target) {
     if (auto alloc = dyn_cast<AllocOp>(op); alloc && !alloc.getOffset())
       return op->emitOpError("has no offset; run tile-allocate first");
   }
+  if (!keepsRoles(kernel, target))
+    return removeOnlyRole(kernel);
   Block &body = kernel.getBody().front();
   Operation *end = body.getTerminator();
   if (end->getNumOperands() != 0)

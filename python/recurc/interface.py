@@ -28,6 +28,8 @@ class Interface:
         self.name: str = described["name"]
         self.heads: str = described["heads"]["name"]
         self.features: dict[str, Declaration] = {x["name"]: x for x in described["features"]}
+        #: The axis of the angles by which the step turns its vectors, if those depend on a state.
+        self.phase_axis: str = described["phase_axis"]
         self.options: dict[str, Declaration] = {x["name"]: x for x in described["options"]}
         self.inputs: dict[str, Declaration] = {x["name"]: x for x in described["inputs"]}
         self.outputs: dict[str, Declaration] = {x["name"]: x for x in described["outputs"]}

@@ -1,9 +1,9 @@
 """How much room a forward pass gets for its *residuals*, which spare its backward pass some work.
 
-They are the summaries of a sequence's segments. Their exact size is known only once a plan is
-bound, but a tracer must know a tensor's size from shapes alone, which may be symbolic. So the
-tensor has room for as many segments as the call could take, and a launch fills its start, or none
-of it.
+They are the summaries of a sequence's segments, or without segments the angles by which its keys
+turn. Their exact size is known only once a plan is bound, but a tracer must know a tensor's size
+from shapes alone, which may be symbolic. So the tensor has room for whatever the call could keep,
+and a launch fills its start, or none of it.
 """
 
 import math
@@ -18,35 +18,49 @@ from recurc.settings import Settings
 RESIDUALS = "#residuals"
 #: By default, no call takes fewer segments than this, unless it takes none.
 LEAST_SEGMENTS = 4
-#: The runtime starts each state and each transition at a multiple of so many elements.
+#: The runtime starts each residual at a multiple of so many elements.
 ALIGNMENT = 64
+
+Sizes = dict[str, int]
+
+
+def most_segments(interface: Interface, sizes: Sizes, chosen: int, device: torch.device) -> int:
+    """Of all heads and sequences together. It is 0 if the call takes no segments."""
+    blocks = sizes["#"] * sizes.get(interface.heads, 1)
+    if chosen > 1:
+        return blocks * chosen
+    if chosen == 1 or device.type != "cuda":
+        return 0
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return processors if guard_or_false(blocks * LEAST_SEGMENTS <= processors) else 0
+
+
+def room_for_summaries(interface: Interface, sizes: Sizes, options: Options, segments: int) -> int:
+    room = 0
+    for name in interface.outputs.keys() - interface.with_tokens:
+        # A state's transition is at most a square matrix along its longest axis.
+        axes = interface.axes(name, options)
+        features = [sizes[axis] for axis in axes if axis in interface.features] or [1]
+        room += segments * (math.prod(features) + max(features) ** 2) + 2 * ALIGNMENT
+    return room
 
 
 def residual_room(interface: Interface, tensors: Tensors, options: Options, settings: str) -> int:
     """The f32 elements to allocate. It is 0 where they would take more memory than the outputs."""
     chosen, device = Settings.parse(settings), next(iter(tensors.values())).device
-    takes_segments = chosen.segments > 1 or (chosen.segments == 0 and device.type == "cuda")
-    if not takes_segments or chosen.backend == "vulkan":
+    if chosen.backend == "vulkan" or (device.type != "cuda" and chosen.segments <= 1):
         return 0
     sizes = {axis: math.prod(n) for axis, n in interface.sizes(tensors, options).items()}
-    blocks = sizes["#"] * sizes.get(interface.heads, 1)
-    if chosen.segments == 0:
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        if not guard_or_false(blocks * LEAST_SEGMENTS <= processors):
-            return 0
-        blocks = processors
+    if segments := most_segments(interface, sizes, chosen.segments, device):
+        room = room_for_summaries(interface, sizes, options, segments)
+    elif interface.phase_axis in sizes:
+        angles = math.prod(sizes.get(x, 1) for x in ("B", "T", interface.heads))
+        room = (angles * sizes[interface.phase_axis] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
     else:
-        blocks *= chosen.segments
+        return 0
 
-    room = output_bytes = 0
-    for name in interface.outputs:
-        axes = interface.axes(name, options)
-        if name in interface.with_tokens:
-            elements = math.prod(sizes[axis] for axis in axes)
-            output_bytes += elements * interface.dtype_of(name, tensors).itemsize
-        else:
-            # A state's transition is at most a square matrix along its longest axis.
-            features = [sizes[axis] for axis in axes if axis in interface.features] or [1]
-            longest = max(features)
-            room += blocks * (math.prod(features) + longest**2) + 2 * ALIGNMENT
+    output_bytes = 0
+    for name in interface.outputs.keys() & interface.with_tokens:
+        elements = math.prod(sizes[axis] for axis in interface.axes(name, options))
+        output_bytes += elements * interface.dtype_of(name, tensors).itemsize
     return room if guard_or_false(room * torch.float32.itemsize <= output_bytes) else 0

@@ -163,6 +163,7 @@ json toJson(const Interface &interface) {
           {"heads", toJson(interface.heads)},
           {"features", listOf(interface.features)},
           {"fixed_features", interface.fixedFeatures},
+          {"phase_axis", interface.phaseAxis},
           {"options", listOf(interface.options)},
           {"inputs", listOf(interface.inputs)},
           {"outputs", listOf(interface.outputs)}};

@@ -65,6 +65,8 @@ public:
   const Plan plan;
   /// The SMs, or CPU threads, that share the blocks of a launch.
   const int processors;
+  /// The most heads that one block of a map over chunks may take.
+  int64_t longestStrip = INT32_MAX;
   /// The device's address of its kErrorFlags.
   uint64_t errorFlags = 0;
 };

@@ -89,9 +89,13 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
     }
   }
   if (call.settings.isBackward)
-    chooseStrips(call, program.processors);
+    chooseStrips(call, program);
   Workspace layout(plan, first, end, call);
   residuals = layout.residualCount();
+  // Whole sequences and segments have different residuals. Each takes a multiple of 64 elements, so
+  // one more tells the two apart.
+  if (residuals != 0 && first == plan.firstSplitStep)
+    ++residuals;
   if (call.residuals)
     bindResiduals(*call.residuals);
   layout.addViews(call);

@@ -2,6 +2,7 @@
 
 #include "runtime/launch/Stagger.h"
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
 
 #include <cmath>
@@ -20,11 +21,12 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
 }
 
 /// The value of one argument in a dispatch that is not staggered, which has one slab and saves no
-/// states, and that has no work list. splitIntoWaves and addWorkList change those values
+/// states, and that has no work list. bindStage and addWorkList change those values
 /// afterwards, and Vulkan sets kSlab by a push constant.
 Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int64_t blocks) {
   if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved ||
-      argument.tensor == kWorkList)
+      argument.tensor == kWorkList || argument.axis == kFirstWaiting ||
+      argument.axis == kLeastLead || argument.axis == kTakesLeader)
     return {.number = 0};
   if (argument.axis == kInPlace)
     return {.position = call.inPlacePosition()};
@@ -87,7 +89,9 @@ Choice chooseVariant(const Program &program, size_t stage, const Call &call, boo
     double cost = variants[i].waveCost * waves;
     if (cost < least) {
       least = cost;
-      best = {i, slabs, slabs > 1 ? blocks * variants[i].kernel.savedBytes : 0};
+      const Kernel &kernel = variants[i].kernel;
+      int64_t overflow = std::min<int64_t>(blocks, kOverflowBlocks) * kernel.overflowBytes;
+      best = {i, slabs, slabs > 1 ? blocks * kernel.savedBytes : overflow};
     }
   }
   return best;
@@ -107,9 +111,11 @@ void bindStage(const Program &program, size_t stage, Choice choice, const Call &
     return;
   for (int64_t slice = 0; slice < call.batchSlices(); ++slice) {
     dispatches.push_back(bindKernel(program, kernel, call, slice));
+    for (auto [argument, operand] : llvm::zip(kernel.arguments, dispatches.back().operands))
+      if (argument.tensor == kSaved && choice.savedBytes != 0)
+        operand = {static_cast<int64_t>(savedOffset), call.workspacePosition()};
     if (choice.slabs > 1)
-      splitIntoWaves(dispatches, choice.slabs, blocksInWave(variant, program.processors),
-                     {static_cast<int64_t>(savedOffset), call.workspacePosition()});
+      splitIntoWaves(dispatches, choice.slabs, blocksInWave(variant, program.processors));
   }
 }
 

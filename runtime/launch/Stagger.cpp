@@ -35,8 +35,7 @@ Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, in
   return best;
 }
 
-void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wave,
-                    const Operand &saved) {
+void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wave) {
   const Dispatch whole = std::move(dispatches.back());
   dispatches.pop_back();
   for (int64_t first = 0; first < slabs * whole.blocks; first += wave) {
@@ -48,9 +47,7 @@ void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wa
     part.isStaggered = true;
     for (size_t i = 0; i < part.operands.size(); ++i) {
       const Argument &argument = part.kernel->arguments[i];
-      if (argument.tensor == kSaved)
-        part.operands[i] = saved;
-      else if (argument.axis == kFirstTask)
+      if (argument.axis == kFirstTask)
         part.operands[i].number = first;
       else if (argument.axis == kSlabCount)
         part.operands[i].number = slabs;

@@ -24,8 +24,7 @@ int64_t blocksInWave(const Variant &variant, int processors);
 Stagger chooseStagger(const Variant &variant, int64_t blocks, int64_t tokens, int processors);
 
 /// Replaces the last dispatch by a series of them, each of at most `wave` tasks, as kFirstTask
-/// describes. `saved` is the address at which the blocks keep their states between slabs.
-void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wave,
-                    const Operand &saved);
+/// describes.
+void splitIntoWaves(std::vector<Dispatch> &dispatches, int64_t slabs, int64_t wave);
 
 } // namespace recurc::runtime

@@ -25,12 +25,12 @@ int64_t longestStrip(const Call &call) {
 } // namespace
 
 /// Longer strips move fewer bytes, and shorter ones fill the GPU when there are few tokens.
-void chooseStrips(Call &call, int processors) {
+void chooseStrips(Call &call, const Program &program) {
   int64_t heads = call.size(call.settings.interface.heads.name), longest = longestStrip(call);
-  int64_t chunks = call.count({kSpanCount, kMapTokens}), blocks = std::max(processors, 1);
+  int64_t chunks = call.count({kSpanCount, kMapTokens}), blocks = std::max(program.processors, 1);
   int64_t strips = heads;
   double least = INFINITY;
-  for (int64_t length = longest; length >= 1; --length) {
+  for (int64_t length = std::min(longest, program.longestStrip); length >= 1; --length) {
     if (longest % length != 0)
       continue;
     int64_t items = heads / length * chunks;

@@ -10,7 +10,8 @@
 namespace recurc::runtime {
 
 /// If the list would make these dispatches faster, puts the kernel that writes it before them, and
-/// gives them its address. That is `offset` bytes into the workspace. Returns its size, or 0.
+/// gives them its address. That is `offset` bytes into the workspace. It also adds dispatches for a
+/// sequence that leads; see kLeastLead. Returns the list's size, or 0.
 size_t addWorkList(const Program &program, const Call &call, size_t offset,
                    std::vector<Dispatch> &dispatches);
 

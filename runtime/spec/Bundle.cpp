@@ -49,8 +49,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorDecl, name, dims, alternateOption, alte
                                    dtype, like, enabledBy, distribution)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SizeDecl, name, example, historyOf)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OptionDecl, name, isBoolean, defaultValue)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interface, name, heads, features, fixedFeatures, takesStrips,
-                                   options, inputs, outputs)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Interface, name, heads, features, fixedFeatures,
+                                                takesStrips, phaseAxis, options, inputs, outputs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorBinding, dtype, droppedAxes, unitAxis, alignment, mappable,
                                    isUngrouped)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Signature, features, options, tensors, indices, strip)

@@ -17,11 +17,15 @@ constexpr size_t kCommandsInSubmission = 32;
 /// kernel's loops after 65,535 iterations in total, and the two loops around the innermost count
 /// too.
 constexpr int64_t kMostSoftwareTerms = 20000;
+/// The most heads of a map's block, within a driver's time limit, and within lavapipe's iterations.
+/// The compiler keeps one head to less than half of those.
+constexpr int64_t kLongestStrip = 16, kLongestSoftwareStrip = 2;
 
 } // namespace
 
 VulkanProgram::VulkanProgram(const Binary &binary, Context &context)
     : Program(binary.plan, 1), context(context) {
+  longestStrip = context.adapter.isSoftware() ? kLongestSoftwareStrip : kLongestStrip;
   for (const Variant *variant : plan.variants()) {
     const Kernel &kernel = variant->kernel;
     // The address of Context::zeros comes before the kernel's own arguments.
@@ -41,7 +45,7 @@ void VulkanProgram::checkLimits(const Kernel &kernel, const Call &call) const {
   double terms = 0, results = 1;
   for (const Argument &argument : kernel.arguments) {
     if (argument.kind != Argument::Kind::Pointer || call.indices.contains(argument.tensor) ||
-        argument.tensor == kErrorFlags)
+        argument.tensor == kErrorFlags || argument.tensor == kSaved)
       continue;
     const Tensor &tensor = call.view(argument.tensor).tensor;
     // `reach` counts the elements from the tensor's lowest address to its highest.
@@ -95,6 +99,9 @@ void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer 
     uint32_t offset, blocks;
     VkPipeline pipeline;
     PushConstants place;
+    /// Each kernel and each slab waits for the one before. Further ranges of one grid need not,
+    /// unless they take the same memory for their overflow.
+    bool waits;
   };
   std::vector<Piece> pieces;
   for (const Bound &bound : kernels) {
@@ -107,13 +114,17 @@ void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer 
     values.insert(values.end(), bound.arguments.begin(), bound.arguments.end());
     values.resize(llvm::alignTo(values.size(), kArgumentAlignment));
     int64_t most = bound.kernel->slabTokens != 0 ? kMostSlabBlocks : kMostBlocks;
+    bool overflows = bound.kernel->overflowBytes != 0;
+    if (overflows)
+      most = kOverflowBlocks;
     for (uint32_t slab = 0; slab < bound.slabs; ++slab)
       for (int64_t first = 0; first < bound.blocks; first += most)
         pieces.push_back({updates.size() - 1,
                           offset,
                           static_cast<uint32_t>(std::min(most, bound.blocks - first)),
                           pipelines.at(bound.kernel->name).get(),
-                          {static_cast<uint32_t>(first), slab}});
+                          {static_cast<uint32_t>(first), slab},
+                          first == 0 || overflows});
   }
 
   auto record = [&](VkCommandBuffer into, size_t from, size_t to) {
@@ -125,8 +136,7 @@ void VulkanProgram::dispatch(const std::vector<Bound> &kernels, VkCommandBuffer 
                              updates[piece.update].size() * sizeof(int64_t),
                              updates[piece.update].data());
       }
-      // Each kernel and each slab waits for the one before. Further ranges of one grid need not.
-      if (i == from || piece.place.firstBlock == 0)
+      if (i == from || piece.waits)
         context.recordBarrier(into);
       vk.vkCmdBindPipeline(into, VK_PIPELINE_BIND_POINT_COMPUTE, piece.pipeline);
       vk.vkCmdBindDescriptorSets(into, VK_PIPELINE_BIND_POINT_COMPUTE, context.pipelineLayout, 0, 1,

@@ -1,4 +1,4 @@
-"""A call in segments saves residuals, by every route, and its gradients are the same."""
+"""A call in segments or with a phase saves residuals by every route, for the same gradients."""
 
 import contextlib
 
@@ -63,3 +63,35 @@ def test_no_residuals_are_saved_where_they_do_not_pay(device, segments, tokens):
     inputs = [x.to(device).requires_grad_() for x in delta_inputs(tokens=tokens)]
     with recurc.configure(segments=segments):
         assert len(step(*inputs)[0].grad_fn.saved_tensors) == len(inputs)
+
+
+@pytest.mark.parametrize("route", ["eager", "compile"])
+def test_the_angles_of_a_phase_are_saved(device, route):
+    """They take as much memory as the output. Only CUDA keeps them, where they save launches."""
+    batch, tokens, heads = 2, 200, 20
+
+    def draw(*shape, dtype=torch.bfloat16):
+        return torch.randn(*shape, device=device).to(dtype)
+
+    scalars = [draw(batch, tokens, heads, dtype=torch.float32).sigmoid() for _ in range(3)]
+    inputs = [
+        draw(batch, tokens, 1, 32),
+        draw(batch, tokens, 1, 32),
+        draw(batch, tokens, heads, 16),
+    ]
+    inputs += [-scalars[0], *scalars[1:], draw(heads, 32), draw(heads, 32)]
+    inputs += [draw(batch, tokens, heads, 8)]
+    leaves = [x.requires_grad_() for x in inputs]
+
+    def output(*x):
+        return ops.mamba3_siso(*x)[0]
+
+    with recurc.configure(form="serial"):
+        want = torch.autograd.grad(output(*leaves).sum(), leaves)
+    if route == "compile":
+        output = torch.compile(output, backend="aot_eager", fullgraph=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        out = output(*leaves)
+    assert any(x.dim() == 1 and x.nbytes == out.nbytes for x in saved) == (device == "cuda")
+    assert_close(torch.autograd.grad(out.sum(), leaves), want, 2e-2)

@@ -7,7 +7,8 @@
 // diagonal. But 0 · NaN is NaN, so a NaN in x[m] would reach every token of the chunk, where a loop
 // over tokens takes it only to i ≥ m. The *guard* replaces such entries of x by zero, and starts
 // the sums of the later tokens from NaN. For x = (1, 2, NaN, 4), the product takes (1, 2, 0, 4) and
-// adds to (0, 0, NaN, NaN). The state needs no guard, since it comes after every token.
+// adds to (0, 0, NaN, NaN). The state needs no guard, since it comes after every token. A scan
+// that runs backwards does the same with the tokens counted from the last.
 //
 // LARGE INVERSES. Where keys are nearly parallel and β is near 2, the entries of a delta rule's
 // inverse W have alternating signs and a size near 2. The updates W R then cancel in each of their
@@ -21,7 +22,10 @@
 // Neither changes the bits of a token before the first that needs it.
 #include "lowering/emit/chunked/PrepareRole.h"
 #include "lowering/emit/chunked/ScanRole.h"
+#include "lowering/schedule/Marks.h"
 #include "lowering/support/Triangles.h"
+
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -44,11 +48,16 @@ Value asPosition(Code &b, Value index) {
 
 } // namespace
 
-Role::Finite Role::takeFinite(Value tokens, int block) {
+Value Role::placesInOrder(LayoutAttr layout, bool isTransposed) {
+  Value order = orderAlong(kTime, layout);
+  return isTransposed ? b.bitXor(order, splat(b.i32(problem.chunk - 1), layout)) : order;
+}
+
+Role::Finite Role::takeFinite(Value tokens, int block, bool isTransposed) {
   LayoutAttr layout = tile::layoutOf(tokens);
   Value isFinite = isLess(b, b.make<math::AbsFOp>(tokens), splat(INFINITY, layout));
   // The first token that each one reaches.
-  Value reach = indexAlong(kTime, layout);
+  Value reach = placesInOrder(layout, isTransposed);
   if (block > 0)
     reach = b.add(b.bitOr(reach, splat(b.i32(block - 1), layout)), splat(b.i32(1), layout));
   Value reached = b.select(isFinite, splat(INFINITY, layout), asPosition(b, reach));
@@ -56,9 +65,9 @@ Role::Finite Role::takeFinite(Value tokens, int block) {
           reduce(tile::Combiner::Min, reached, kTime)};
 }
 
-Value Role::spoilFrom(Value first, Value tokens) {
+Value Role::spoilFrom(Value first, Value tokens, bool isTransposed) {
   LayoutAttr layout = tile::layoutOf(tokens);
-  Value index = asPosition(b, indexAlong(kTime, layout));
+  Value index = asPosition(b, placesInOrder(layout, isTransposed));
   return b.select(isLess(b, index, broadcast(first, layout)), tokens, splat(NAN, layout));
 }
 
@@ -111,7 +120,7 @@ void PrepareRole::storeAlarm() {
 Value ScanRole::fuseProduct(Value value, LayoutAttr layout) {
   Operation *op = value.getDefiningOp();
   if (!isa<arith::AddFOp, arith::SubFOp>(op) || !axes.of(value).has(kTime) ||
-      schedule.supply != Supply::Ring || !(problem.guardsTokens || problem.correctsRounding))
+      !kernel.target.hasWholeWarps() || !(problem.guardsTokens || problem.correctsRounding))
     return {};
   auto isProduct = [&](unsigned side) {
     Value term = op->getOperand(side);
@@ -165,8 +174,9 @@ void ScanRole::testOperands(MutableArrayRef<Ready> batch, MutableArrayRef<Value>
   llvm::SetVector<Value> early;
   for (Ready &x : batch) {
     const Product &product = x.multiplication.product;
-    // Without roles, all warps have to take the same branches, so every chunk is guarded.
-    if (guards(product) && schedule.supply != Supply::Ring) {
+    // Where all warps have to take the same branches, every chunk is guarded. Such a target
+    // multiplies only f32, which needs no correction.
+    if (guards(product) && !kernel.target.hasWholeWarps()) {
       Value &sum = sums[x.accumulator];
       sum = guard(product, x.tile, sum ? sum : splat(0, byToken));
       continue;
@@ -181,18 +191,18 @@ void ScanRole::testOperands(MutableArrayRef<Ready> batch, MutableArrayRef<Value>
   test(early.getArrayRef());
 }
 
-void ScanRole::finishTests() {
+/// It is loaded ahead of the products, whose operands keep shared memory busy.
+void ScanRole::loadAlarm() {
   if (buffers.alarm.type)
     untested.push_back(load(buffers.alarm, {}, project(byToken, {})));
-  test(std::exchange(untested, {}));
 }
 
 Value ScanRole::guard(const Product &product, Value &tile, Value sum) {
   bool isPacked = !getElementTypeOrSelf(tile).isF32();
   Value x = isPacked ? b.make<tile::UnpackOp>(byToken.tileOf(b.getF32Type()), tile) : tile;
-  auto [finite, first] = takeFinite(x, blockOfZeros(product.right));
+  auto [finite, first] = takeFinite(x, blockOfZeros(product.right), product.isOverRows);
   tile = isPacked ? asOperand(finite) : finite;
-  return spoilFrom(first, sum);
+  return spoilFrom(first, sum, product.isOverRows);
 }
 
 Value ScanRole::multiplyInWarp(const Multiplication &x, Value left, Value buffer, Value sum) {
@@ -261,7 +271,11 @@ Value ScanRole::multiplyWithCare(const Multiplication &x) {
     left = leftOperand(tile, kTime);
   }
   sum = rescale(sum, product, left, &RangeScales::narrow);
-  sum = multiplyInWarp(x, left.parts.front(), rightOperand(x).front(), sum);
+  // As in issueParts, the remainder of the left operand meets only the high part of the right one.
+  Code::Values rights = rightOperand(x);
+  for (auto [number, part] : llvm::enumerate(left.parts))
+    for (Value right : ArrayRef(rights).take_front(2 - number))
+      sum = multiplyInWarp(x, part, right, sum);
   sum = rescale(sum, product, left, &RangeScales::restore);
   return corrects(product) ? correct(x, tile, sum) : sum;
 }
@@ -296,6 +310,7 @@ Code::Values ScanRole::withCare(function_ref<Code::Values()> emitResults) {
   };
   auto careful = [&] {
     auto outside = scopes.back().tiles;
+    llvm::SaveAndRestore ownOrigins(origins());
     for (const auto &entry : outside)
       if (isFoundAgain(std::get<Value>(entry.first)))
         scopes.back().tiles.erase(entry.first);
@@ -304,6 +319,27 @@ Code::Values ScanRole::withCare(function_ref<Code::Values()> emitResults) {
     return results;
   };
   return b.choose(rarely(needsCare), ValueRange(plain).getTypes(), careful, [&] { return plain; });
+}
+
+void ScanRole::markHead(ValueRange finalStates) {
+  for (plan::BufferOp marks : kernel.findBuffers(kMarksPrefix)) {
+    // `tile.any_not_finite` would take many large entries for an infinity, and zero times them not.
+    Code::Values zeros =
+        llvm::map_to_vector(finalStates, [&](Value x) { return b.mulf(x, splat(0, byKey)); });
+    Value isMarked = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), zeros);
+    Value head = b.add(b.mul(b.widen(kernel.sequence.index), b.widen(kernel.frame.headCount())),
+                       b.widen(origins()[kHead]));
+    Value warp = b.mul(b.div(origins()[row], kRowsPerWarp), schedule.keyParts);
+    if (schedule.keyParts > 1)
+      warp = b.add(warp, b.div(origins()[key], problem.keysOfWarp()));
+    // The last block may have warps past the end of the rows.
+    int warps = schedule::marksOfHead(problem);
+    Value window =
+        kernel.wordWindow(kernel.addressOf(marks), b.add(b.mul(head, warps), b.widen(warp)),
+                          b.select(b.less(warp, warps), b.i32(1), b.i32(0)), /*width=*/1);
+    tile::WriteOp::create(b, splat(b.select(isMarked, b.f32(1), b.f32(0)), project(byKey, {})),
+                          window);
+  }
 }
 
 } // namespace recurc::emit

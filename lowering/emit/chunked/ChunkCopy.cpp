@@ -34,24 +34,10 @@ public:
   }
 
 private:
-  /// A layout for coalesced copies: each thread takes vectors of 16 bytes, neighbouring threads lie
-  /// `across` a row, and the rest lie `down` the rows.
   LayoutAttr spreadOver(BufferType type) {
-    int width = kWidestAccessBytes / type.elementBytes(),
-        threads = schedule.scanWarps() * kWarpSize;
-    int across = std::gcd(type.getColumns() / width, threads),
-        down = std::min(threads / across, type.getRows());
-    SmallVector<tile::Digit> bits;
-    for (int stride = 1; stride < across; stride *= 2)
-      bits.push_back({type.getColumnAxis(), 2, stride * width});
-    for (int stride = 1; stride < threads / across; stride *= 2)
-      bits.push_back(stride < down ? tile::Digit{type.getRowAxis(), 2, stride} : tile::Digit());
-    return LayoutAttr::of(
-        b.getContext(),
-        {{type.getColumnAxis(), width, 1},
-         {type.getColumnAxis(), type.getColumns() / width / across, width * across},
-         {type.getRowAxis(), type.getRows() / down, down}},
-        bits);
+    return LayoutAttr::coalesced({type.getRowAxis(), type.getRows()},
+                                 {type.getColumnAxis(), type.getColumns()},
+                                 kWidestAccessBytes / type.elementBytes(), schedule.scanWarps());
   }
 
   LayoutAttr layoutFor(AxisSet) override { return {}; }

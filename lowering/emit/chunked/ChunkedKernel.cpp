@@ -26,6 +26,10 @@ void locateScanBlock(ChunkedKernel &chunked) {
   chunked.rank = b.rem(part, chunked.schedule.blocksInCluster());
   chunked.origins[kHead] = b.mul(kernel.takeBlockIndex(b.div(frame.headCount(), heads)), heads);
   kernel.sequence = frame.workItem(kernel.lastBlockIndex());
+  if (kernel.mayTakeLeader()) {
+    Value isTaken = frame.takesPlace(kernel.lastBlockIndex()), &isLive = kernel.sequence.isLive;
+    isLive = isLive ? b.bitAnd(isLive, isTaken) : isTaken;
+  }
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunked.problem.chunk);
   if (!kernel.slab)
     return;
@@ -117,30 +121,21 @@ void emitRingKernel(ChunkedKernel &chunked, int blocksPerSm) {
 
 //===--- Two kernels, with images between them ---===//
 
-/// The stage's buffer of images, or null.
-plan::BufferOp findImages(plan::VariantOp variant) {
-  for (Value operand : variant->getParentOp()->getOperands())
-    if (auto buffer = operand.getDefiningOp<plan::BufferOp>();
-        buffer.getName().starts_with(schedule::kImagesPrefix))
-      return buffer;
-  return {};
-}
-
 /// Points the kernel at the images of its sequence and its head.
-void locateImages(ChunkedKernel &chunked, StringRef images) {
+void locateImages(ChunkedKernel &chunked) {
   KernelBuilder &kernel = chunked.kernel;
   Code &b = kernel.b;
   int chunk = chunked.problem.chunk;
   Value heads = b.widen(kernel.frame.headCount());
   Value first = b.mul(b.widen(kernel.frame.firstSpan(kernel.sequence.index, chunk)), heads);
-  Value start = kernel.frame.argument({Argument::Kind::Pointer, images.str()});
+  Value start = kernel.addressOf(kernel.findBuffers(schedule::kImagesPrefix).front());
   Value index = b.add(first, b.widen(chunked.origins[kHead]));
   chunked.images = b.element(start, b.getI8Type(), b.mul(index, chunked.imageBytes));
   chunked.chunks = chunked.allChunks = b.ceilDiv(kernel.sequence.length, chunk);
 }
 
 /// Each warp prepares one chunk of one head, and a block takes neighbouring heads.
-void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
+void emitPrepareKernel(ChunkedKernel &chunked) {
   KernelBuilder &kernel = chunked.kernel;
   Frame &frame = kernel.frame;
   Code &b = kernel.b;
@@ -152,17 +147,17 @@ void emitPrepareKernel(ChunkedKernel &chunked, StringRef images) {
   chunked.origins[kHead] = b.min(head, b.sub(heads, 1));
   kernel.sequence = frame.sequenceOfSpan(kernel.lastBlockIndex(), tokens);
   Value chunk = b.sub(kernel.lastBlockIndex(), frame.firstSpan(kernel.sequence.index, tokens));
-  locateImages(chunked, images);
+  locateImages(chunked);
   b.when(b.inRange(chunk, chunked.chunks), [&] { emitPreparation(chunked, chunk, warp); });
 }
 
-void emitScanKernel(ChunkedKernel &chunked, StringRef images) {
+void emitScanKernel(ChunkedKernel &chunked) {
   KernelBuilder &kernel = chunked.kernel;
   Code &b = kernel.b;
   if (int bytes = chunked.buffers.copiedImageBytes(chunked.schedule); bytes != 0)
     chunked.copiedImage = kernel.allocate(schedule::wordsType(b.getContext(), bytes));
   locateScanBlock(chunked);
-  locateImages(chunked, images);
+  locateImages(chunked);
   emitScanRole(chunked, b.div(kernel.threadIndex(), kWarpSize));
 }
 
@@ -196,9 +191,8 @@ LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
   schedule.keyParts = problem.keyParts();
   if (variant.getTakesNextStage() && !problem.findEpilogue())
     return variant.emitOpError("takes the next stage, but its loop has no epilogue");
-  plan::BufferOp images = findImages(variant);
   bool hasRing = schedule.supply == Supply::Ring;
-  if (!canRun(problem, schedule, target) || (!hasRing && !images))
+  if (!canRun(problem, schedule, target))
     return variant.emitOpError("has a schedule that does not suit its loop and the target");
 
   std::string kind = "chunked_" + std::to_string(schedule.rows);
@@ -215,13 +209,15 @@ LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attribute,
   if (schedule.heads > 1 && buffers.sharedGroups.empty())
     return variant.emitOpError("takes several heads in a block, but they have no keys to share");
   KernelBuilder kernel(variant, kernelName(variant, kind), threads, target);
+  if (!hasRing && kernel.findBuffers(schedule::kImagesPrefix).empty())
+    return variant.emitOpError("has no buffer of images; run plan-separate-preparation first");
   ChunkedKernel chunked{kernel, problem, schedule, buffers, problem.instructionOn(target)};
   if (hasRing)
     emitRingKernel(chunked, static_cast<int>(variant.getBlocksPerSm()));
   else if (schedule.prepares)
-    emitPrepareKernel(chunked, images.getName());
+    emitPrepareKernel(chunked);
   else
-    emitScanKernel(chunked, images.getName());
+    emitScanKernel(chunked);
   return kernel.finish();
 }
 

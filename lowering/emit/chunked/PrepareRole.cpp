@@ -317,11 +317,21 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     });
   }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
-  if (problem.work.mirrored)
+  if (problem.work.mirrored) {
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);
+  } else if (problem.work.reverse) {
+    // This scan multiplies by Wᵀ. Substitution takes a NaN on to all the rows that it solves later,
+    // so it has to run in the scan's direction, on Lᵀ.
+    BufferType type = scratch.type;
+    auto transposed =
+        BufferType::get(b.getContext(), type.getElementType(), type.getColumnAxis(), type.getRows(),
+                        type.getRowAxis(), type.getColumns(), type.getPitch());
+    buffer = b.make<tile::AliasOp>(transposed, buffer);
+    matrix = fillPadding(matrix, kTime, 0);
+  }
   tile::StoreOp::create(b, matrix, buffer, b.i32(0));
-  tile::InvertOp::create(b, buffer, /*upper=*/problem.work.mirrored);
-  return load(scratch, {}, bySource);
+  tile::InvertOp::create(b, buffer, /*upper=*/problem.work.reverse);
+  return b.make<tile::LoadOp>(matrix.getType(), buffer, b.i32(0));
 }
 
 /// A `chunk.matmul` whose tokens lack the row axis.

@@ -131,9 +131,12 @@ protected:
   struct Finite {
     Value tile, first;
   };
-  Finite takeFinite(Value tokens, int block);
+  Finite takeFinite(Value tokens, int block, bool isTransposed = false);
+  /// Each token's place in the order in which a product with a matrix, or with its transpose, takes
+  /// values from one token to another.
+  Value placesInOrder(LayoutAttr layout, bool isTransposed);
   /// The tile with NaN from that token on.
-  Value spoilFrom(Value first, Value tokens);
+  Value spoilFrom(Value first, Value tokens, bool isTransposed = false);
 
   Value paddedFactor(Value factor, LayoutAttr layout) override;
 

@@ -119,12 +119,12 @@ bool ScanRole::decaysFirst() const {
                        [&](const Multiplication &x) { return x.product.axis == key; });
 }
 
+/// The decayed states are what the last batch adds to. Its other addends are computed here too.
 void ScanRole::decayWhileWaiting() {
   Code::Values decayed;
   for (const Multiplication &x : batches.productsOf(batches.count()))
-    if (x.product.axis == kTime && x.addend &&
-        batches.knownAfter(x.addend) < (decaysFirst() ? 1 : batches.count() - 1))
-      decayed.push_back(emit(x.addend, byKey));
+    if (x.addend && batches.knownAfter(x.addend) < (decaysFirst() ? 1 : batches.count() - 1))
+      decayed.push_back(emit(x.addend, resultLayout(x)));
   if (!decayed.empty())
     pin(decayed);
 }
@@ -175,7 +175,7 @@ void ScanRole::issueParts(ArrayRef<Ready> batch, ArrayRef<size_t> parts,
   }
   int number = batch.front().multiplication.batch;
   if (number == batches.count())
-    finishTests();
+    test(std::exchange(untested, {}));
   if (!chunked.instruction.isAsynchronous)
     return;
   if (worksWhileWaiting() && number < batches.count())

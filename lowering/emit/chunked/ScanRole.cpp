@@ -65,6 +65,7 @@ void ScanRole::run() {
   }
   for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
     remember(result, tile);
+  markHead(ArrayRef(finals).take_front(loop.getInits().size()));
   for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
     writeOnce(output, reduce(tile::Combiner::Sum, tile, kTime));
   for (auto output : kernel.frame.func.getOps<OutputOp>())
@@ -87,6 +88,7 @@ Code::Values ScanRole::step(Value chunk, ValueRange current) {
     saveSpanStates(current);
   if (schedule.supply == Supply::Ring)
     tile::AwaitOp::create(b, chunked.prepared, chunk);
+  loadAlarm();
   issueBatches();
   SmallVector<OutputOp> written;
   for (auto [value, result] : llvm::zip(loop.getYieldedOutputs(), loop.getOutputs()))

@@ -84,10 +84,10 @@ private:
   bool guards(const Product &product);
   bool corrects(const Product &product);
   bool isTestedLater(Value result);
-  /// These three find `needsCare`: for any tiles, before a batch, and after the last has started.
+  /// These find `needsCare`. What they leave `untested` is tested once the last batch has started.
   void test(mlir::ValueRange tiles);
   void testOperands(llvm::MutableArrayRef<Ready> batch, llvm::MutableArrayRef<Value> sums);
-  void finishTests();
+  void loadAlarm();
   /// Returns the new sum, and takes the entries that are not finite out of the tile.
   Value guard(const Product &product, Value &tile, Value sum);
   Value multiplyInWarp(const Multiplication &x, Value left, Value buffer, Value sum);
@@ -97,6 +97,8 @@ private:
   Value correctWrite(const Multiplication &x);
   Value multiplyWithCare(const Multiplication &x);
   llvm::DenseSet<Value> findChanged();
+  /// Writes the warp's mark, if the stage has such a buffer. See schedule/Marks.h.
+  void markHead(mlir::ValueRange finalStates);
   /// The tiles of `emitResults`, which it emits once for the plain products and once with care.
   Code::Values withCare(llvm::function_ref<Code::Values()> emitResults);
 

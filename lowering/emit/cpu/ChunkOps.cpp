@@ -181,16 +181,21 @@ void Evaluator::inverse(chunk::InverseOp op) {
     Value row = fold(i, 1, unit, [&](Value m, Value sum) {
       Value weight = at(op.getMatrix(), Point().with(kTime, i).with(kSource, m));
       weight = arrays.broadcast(b.make<vector::ExtractOp>(weight, int64_t{0}), point);
-      return b.subf(sum, b.mulf(weight, arrays.load(result, point.with(kTime, m))));
+      Value next = b.subf(sum, b.mulf(weight, arrays.load(result, point.with(kTime, m))));
+      // Row m has zeros in its later columns, which must not take a NaN from its weight.
+      return b.select(b.atLeast(arrays.broadcast(b.narrow(m), point), columns), next, sum);
     });
     arrays.store(row, result, point);
   });
 }
 
 void Evaluator::composeTransposed(chunk::ComposeOp op, const Array &result) {
+  // The zeros on the diagonal of an early decay are left out, since 0 · NaN is NaN.
+  auto decay = op.getRhs().getDefiningOp<chunk::BetweenOp>();
+  int diagonal = decay && decay.getEarly() ? 0 : 1;
   arrays.forEach({kTime}, kNoAxis, [&](const Point &row) {
     b.loop(b.i64(0), b.add(row.index[kTime], 1), 1, [&](Value j) {
-      Value total = fold(b.add(j, 1), 1, arrays.splat(0, row), [&](Value m, Value sum) {
+      Value total = fold(b.add(j, diagonal), 1, arrays.splat(0, row), [&](Value m, Value sum) {
         Point left = row.with(kSource, m);
         return multiplyAdd(at(op.getLhs(), left), at(op.getRhs(), left.with(kTime, j)), sum);
       });

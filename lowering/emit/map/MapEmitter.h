@@ -41,6 +41,9 @@ private:
   void enter(MapRole role) { currentRole = static_cast<int>(role); }
   [[nodiscard]] MapRole role() const { return static_cast<MapRole>(currentRole); }
 
+  /// `count`, or zero if the stage reads marks, and these heads have none. They are numbered
+  /// through all sequences, as i64. See schedule/Marks.h.
+  Value ifMarked(Value firstHead, Value heads, Value count);
   void emitStrip(Value firstHead, Value heads);
   /// Takes and returns the accumulator of each of the steps' `keySums`.
   Code::Values emitHead(Code::Values keySums);

@@ -43,25 +43,72 @@ void MapEmitter::run() {
     roles.push_back(tile::RoleAttr::get(b.getContext(), b.getStringAttr(name), warps));
   kernel.function->setAttr(tile::kRolesAttribute, b.getArrayAttr(roles));
   Frame &frame = kernel.frame;
-  frame.kernel.grid = {{kProcessorCount}};
-
-  // Neighbouring blocks take one chunk at a time, so what they share of it is read from L2.
   int slices = schedule.slices(problem);
   Value strips = frame.size(kStripCount), heads = b.div(frame.headCount(), strips);
-  Value spans = frame.firstSpan(frame.size(kSequenceCount), problem.chunk);
-  Value items = b.mul(b.mul(spans, strips), slices);
-  b.loop(kernel.lastBlockIndex(), items, frame.size(kProcessorCount), [&](Value item) {
+  Value allHeads = b.widen(frame.headCount());
+  // Neighbouring blocks take one chunk at a time, so what they share of it is read from L2.
+  auto takeItem = [&](Value item) {
     firstKey = b.mul(b.rem(item, slices), schedule.slice);
     Value strip = b.div(item, slices), firstHead = b.mul(b.rem(strip, strips), heads);
     kernel.sequence = frame.workItem(b.div(strip, strips));
+    Value headInCall = b.add(b.mul(b.widen(kernel.sequence.index), allHeads), b.widen(firstHead));
+    Value count = ifMarked(headInCall, b.widen(heads), b.min(kernel.sequence.length, 1));
     // An empty span has no states. A ring cannot be in a branch, so this is a loop of up to one
     // step.
-    scopedLoop(b.i32(0), b.min(kernel.sequence.length, 1), 1, {}, [&](Value, ValueRange) {
+    scopedLoop(b.i32(0), count, 1, {}, [&](Value, ValueRange) {
       emitStrip(firstHead, heads);
       return Code::Values();
     });
     b.when(b.equal(kernel.sequence.length, 0), [&] { writeEmptySums(firstHead, heads); });
-  });
+  };
+  if (!problem.hasRoles) {
+    auto overflow = cast<BlockArgument>(frame.argument({Argument::Kind::Pointer, kSaved}));
+    kernel.function->setAttr(tile::kOverflowArgumentAttribute,
+                             b.getI64IntegerAttr(overflow.getArgNumber()));
+  }
+  if (problem.isCareful) {
+    kernel.function->setAttr(tile::kCarefulAttribute, b.getUnitAttr());
+    frame.kernel.waitsAtStart = true;
+  }
+  if (!kernel.target.has(kWarpRoles)) {
+    frame.kernel.grid = {{kStripCount}, frame.workItems()};
+    frame.kernel.gridMultiplier = slices;
+    return takeItem(kernel.lastBlockIndex());
+  }
+  // A block that stays on its SM keeps its rings full from one item to the next.
+  frame.kernel.grid = {{kProcessorCount}};
+  Value spans = frame.firstSpan(frame.size(kSequenceCount), problem.chunk);
+  Value items = b.mul(b.mul(spans, strips), slices);
+  items = ifMarked(b.i64(0), b.mul(b.widen(frame.size(kSequenceCount)), allHeads), items);
+  b.loop(kernel.lastBlockIndex(), items, frame.size(kProcessorCount), takeItem);
+}
+
+Value MapEmitter::ifMarked(Value firstHead, Value heads, Value count) {
+  SmallVector<plan::BufferOp> buffers = kernel.findBuffers(kMarksPrefix);
+  if (buffers.empty())
+    return count;
+  // Each step waits for its loads, so it takes all the marks of a usual call.
+  constexpr int kMarksInStep = 2048;
+  enter(MapRole::Gates);
+  StringAttr word = b.getStringAttr("word");
+  auto layout = LayoutAttr::cyclic(b.getContext(), {{word, kMarksInStep}}, /*warps=*/1);
+  Value sum = splat(0, layout.without(word));
+  for (plan::BufferOp marks : buffers) {
+    int64_t warps = cast<plan::CountAttr>(marks.getShape().getValue().back()).getDivisor();
+    Value end = b.mul(b.add(firstHead, heads), warps);
+    auto addMarks = [&](Value first, ValueRange sofar) {
+      Value size = b.narrow(b.min(b.sub(end, first), kMarksInStep));
+      Value window = kernel.wordWindow(kernel.addressOf(marks), first, size, /*width=*/1);
+      Value tile = b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()), window);
+      Value total = b.make<tile::ReduceOp>(sum.getType(), tile::Combiner::Sum, tile,
+                                           word.getValue(), /*scratch=*/nullptr);
+      return Code::Values{b.addf(sofar.front(), total)};
+    };
+    sum = b.loop(b.mul(firstHead, warps), end, kMarksInStep, sum, addMarks).front();
+  }
+  Value marked = b.make<tile::ScalarOp>(b.getF32Type(), sum);
+  return b.select(b.make<arith::CmpFOp>(arith::CmpFPredicate::OGT, marked, b.f32(0)), count,
+                  b.i32(0));
 }
 
 void MapEmitter::emitStrip(Value firstHead, Value heads) {
@@ -248,9 +295,8 @@ void MapEmitter::fetch(StringRef ring, MapPeriod period) {
       llvm::filter_to_vector(steps.inputs, [&](Value x) { return problem.periodOf(x) == period; });
   int slots = schedule.slotsOf(period, problem, steps);
   for (Value input : wanted) {
-    Type element = BoundTensor(input.getDefiningOp()).binding.getDtype();
-    inputs[input] =
-        tile::AllocOp::create(b, schedule.bufferOf(input, element, problem), ring, slots);
+    BufferType type = schedule.bufferOf(input, problem.elementOf(input), problem);
+    inputs[input] = tile::AllocOp::create(b, type, ring, slots);
   }
   // Every buffer has all the angles, and all the keys unless the map divides them.
   Origins corner;
@@ -302,12 +348,14 @@ LogicalResult emitMap(plan::VariantOp variant, plan::MapAttr attribute, const Ta
   schedule::MapSteps steps(problem);
   if (steps.obstacle)
     return emitError(steps.obstacle->location, steps.obstacle->reason);
-  if (problem.chunk != kMapTokens || (attribute.getTma() && !target.has(kTma)) ||
+  if (problem.chunk != kMapTokens ||
+      (attribute.getTma() && !(target.has(kTma) && problem.hasRoles)) ||
       (problem.dividesKeys() && attribute.getSlice() != schedule::kDividedSlice))
     return variant.emitOpError("has a schedule that does not suit its map and the target");
   schedule::MapSchedule schedule = schedule::MapSchedule::of(attribute);
   // `tile-split-roles` sets the size of the block.
-  KernelBuilder kernel(variant, kernelName(variant, "map"), kWarpSize, target);
+  KernelBuilder kernel(variant, kernelName(variant, problem.isCareful ? "careful" : "map"),
+                       kWarpSize, target);
   MapEmitter(kernel, problem, steps, schedule).run();
   return kernel.finish();
 }

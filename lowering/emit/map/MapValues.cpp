@@ -1,6 +1,7 @@
 // How each role of a map gets a value into its registers.
 #include "lowering/emit/map/MapEmitter.h"
 #include "lowering/support/Rotations.h"
+#include "lowering/support/Triangles.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -260,7 +261,14 @@ Value MapEmitter::produceMatrix(Operation *op, LayoutAttr layout) {
         return axes.of(input).has(kTime) ? loadVector(vectors.lookup(input), layout)
                                          : emit(input, layout);
       })
-      .Default([&](Operation *) { return TileEmitter::produce(op->getResult(0), layout); });
+      .Default([&](Operation *) {
+        Value matrix = op->getResult(0), tile = TileEmitter::produce(matrix, layout);
+        // A factor's zeros would not clear the other's NaN.
+        if (problem.isCareful && isa<arith::MulFOp>(op) && layout == bySource &&
+            problem.isZeroAbove(matrix))
+          return keepTriangle(tile, /*isStrict=*/blockOfZeros(matrix) > 0);
+        return tile;
+      });
 }
 
 } // namespace recurc::emit

@@ -24,6 +24,8 @@ void PtxThread::copyAsync(Value to, Value from, int bytes, Value present) {
 void PtxThread::lower(tile::FetchOp op) {
   auto window = op.getWindow().getDefiningOp<tile::WindowOp>();
   BufferType type = op.getBuffer().getType();
+  if (window.getType().getElementType() != type.getElementType() && !std::exchange(isBroken, true))
+    op.emitOpError("on CUDA needs a window and a buffer of one element type");
   bool isVector = window.getVectorAxisAttr() == type.getColumnAxis() && !window.getRagged();
   int width = isVector ? static_cast<int>(window.getWidth()) : 1;
   int bytes = width * type.elementBytes(), runsInRow = type.getColumns() / width;

@@ -87,10 +87,11 @@ void allowOverlap(llvm::Function &function, bool waitsAtStart, bool precedesInde
 bool gainsFromFrequencies(gpu::GPUFuncOp kernel, const Plan &plan) {
   if (kernel.walk([](NVVM::SetMaxRegisterOp) { return WalkResult::interrupt(); }).wasInterrupted())
     return false;
+  auto isMarks = [](const Argument &x) { return x.tensor.starts_with(kMarksPrefix); };
   for (const Step &step : ArrayRef(plan.steps).take_front(plan.firstSplitStep))
     for (const Variant &variant : step.variants)
       if (variant.kernel.name == kernel.getName())
-        return !variant.kernel.written.empty();
+        return !variant.kernel.written.empty() && llvm::any_of(variant.kernel.arguments, isMarks);
   return false;
 }
 
@@ -178,7 +179,8 @@ FailureOr<std::string> emitPtx(ModuleOp module, const Target &target, const Plan
       return emitError(module.getLoc(), "the plan does not match the kernel '")
              << kernel.name << "'; start again from the spec";
     applyLaunchRules(*function, kernel, variant->blocksPerProcessor);
-    if (kernel.waitsAtStart || (plan.steps.size() > 1 && !kernel.written.empty()))
+    bool hasNeighbours = plan.steps.size() > 1 || !plan.workList.variants.empty();
+    if (kernel.waitsAtStart || (hasNeighbours && !kernel.written.empty()))
       allowOverlap(*function, kernel.waitsAtStart, !plan.indexCheck.variants.empty());
   }
   llvm::Expected<std::string> ptx = generateCode(

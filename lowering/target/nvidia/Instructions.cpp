@@ -144,8 +144,10 @@ void PtxThread::lower(tile::AnyNotFiniteOp op) {
     values.append(fromWords(word, b.getBF16Type(), 2));
   }
   Value all = fold(values, [&](Value x, Value y, Value z) { return b.make<math::FmaOp>(x, y, z); });
-  Value isNotFinite =
-      b.make<arith::CmpFOp>(arith::CmpFPredicate::UEQ, b.make<math::AbsFOp>(all), b.f32(INFINITY));
+  // LLVM would turn a comparison with infinity into two integer instructions.
+  constexpr double kNearlyInfinite = 0x1p127;
+  Value isNotFinite = b.make<arith::CmpFOp>(arith::CmpFPredicate::UGT, b.make<math::AbsFOp>(all),
+                                            b.f32(kNearlyInfinite));
   op.replaceAllUsesWith(
       b.make<NVVM::VoteSyncOp>(b.getI1Type(), b.i32(-1), isNotFinite, NVVM::VoteSyncKind::any));
 }
@@ -259,7 +261,7 @@ void PtxThread::storeBlock(Value buffer, int row, int column, ArrayRef<Value> va
 Registers PtxThread::lower(tile::LoadOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getType());
-  if (!movesAsMatrices(type, layout))
+  if (!swizzles() || !movesAsMatrices(type, layout))
     return Thread::lower(op);
   bool isRightOperand = llvm::all_of(op->getUses(), [](OpOperand &use) {
     auto product = dyn_cast<tile::MmaOp>(use.getOwner());
@@ -278,7 +280,7 @@ Registers PtxThread::lower(tile::LoadOp op) {
 void PtxThread::lower(tile::StoreOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getTile());
-  if (!movesAsMatrices(type, layout) || !target.has(kMatrixStore))
+  if (!swizzles() || !movesAsMatrices(type, layout) || !target.has(kMatrixStore))
     return Thread::lower(op);
   Registers values = valuesOf(op.getTile());
   bool isTransposed = layout.rowAxis() != type.getRowAxis();

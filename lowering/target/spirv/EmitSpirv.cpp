@@ -150,6 +150,11 @@ private:
   spirv::MemoryAccessAttr access(spirv::MemoryAccess how) {
     return spirv::MemoryAccessAttr::get(b.getContext(), how);
   }
+  /// Threads pass values to one another through a kernel's overflow.
+  spirv::MemoryAccessAttr deviceAccess() {
+    using enum spirv::MemoryAccess;
+    return access(kernel.overflowBytes != 0 ? Aligned | NonPrivatePointer : Aligned);
+  }
   Value devicePointer(Value address, Type type) {
     return b.make<spirv::ConvertUToPtrOp>(
         spirv::PointerType::get(type, StorageClass::PhysicalStorageBuffer), address);
@@ -170,14 +175,24 @@ private:
         words[0] = b.bitAnd(b.shiftRight(words[0], b.mul(b.bitAnd(address, 2), 8)), 0xffff);
       return words;
     }
-    Value loaded = b.make<spirv::LoadOp>(devicePointer(address, count > 1 ? vector : element),
-                                         access(spirv::MemoryAccess::Aligned),
-                                         b.getI32IntegerAttr(count * bytesOf(element)));
+    Value loaded =
+        b.make<spirv::LoadOp>(devicePointer(address, count > 1 ? vector : element), deviceAccess(),
+                              b.getI32IntegerAttr(count * bytesOf(element)));
     if (count == 1)
       return {element.isInteger(16) ? b.make<spirv::UConvertOp>(b.getI32Type(), loaded) : loaded};
     for (int i = 0; i < count; ++i)
       words.push_back(b.make<spirv::CompositeExtractOp>(loaded, ArrayRef(i)));
     return words;
+  }
+
+  /// Shared memory has only whole words, and another thread may store the word's other half.
+  void storeHalfWord(Value address, Value bits) {
+    constexpr int kHalf = 0xffff;
+    Value shift = b.mul(b.bitAnd(address, 2), 8), word = sharedWord(address);
+    spirv::AtomicAndOp::create(b, word, spirv::Scope::Workgroup, spirv::MemorySemantics::None,
+                               b.bitXor(b.shiftLeft(b.i32(kHalf), shift), -1));
+    spirv::AtomicOrOp::create(b, word, spirv::Scope::Workgroup, spirv::MemorySemantics::None,
+                              b.shiftLeft(b.bitAnd(bits, kHalf), shift));
   }
 
   void store(LLVM::StoreOp op) {
@@ -188,10 +203,9 @@ private:
     bool isNarrow = isa<arith::TruncIOp>(maker);
     ValueRange words = maker->getOperands();
     if (isShared(address)) {
-      // Shared memory has only whole words. The op is left in place, so that the conversion fails.
       if (isNarrow)
-        return;
-      for (int i = 0; i < std::ssize(words); ++i)
+        storeHalfWord(address, words[0]);
+      for (int i = 0; i < std::ssize(words) && !isNarrow; ++i)
         spirv::StoreOp::create(b, sharedWord(address, i), words[i],
                                access(spirv::MemoryAccess::NonPrivatePointer), nullptr);
     } else {
@@ -203,7 +217,7 @@ private:
       else
         stored = b.make<spirv::CompositeConstructOp>(op.getValue().getType(), words);
       spirv::StoreOp::create(
-          b, devicePointer(address, stored.getType()), stored, access(spirv::MemoryAccess::Aligned),
+          b, devicePointer(address, stored.getType()), stored, deviceAccess(),
           b.getI32IntegerAttr(isNarrow ? 2 : 4 * static_cast<int>(words.size())));
     }
     op.erase();
@@ -221,7 +235,7 @@ private:
         .Case([&](gpu::LaneIdOp) { replaceUsers(op, lane); })
         .Case([&](gpu::BlockIdOp) { replaceUsers(op, block); })
         .Case([&](gpu::BarrierOp) {
-          distribute::createBarrier(b, spirv::Scope::Workgroup);
+          distribute::createBarrier(b, spirv::Scope::Workgroup, kernel.overflowBytes != 0);
           op->erase();
         })
         .Case([&](gpu::ReturnOp) {
@@ -232,13 +246,17 @@ private:
           replace(symbol.getType().getAddressSpace() == kSharedSpace ? b.i32(0)
                                                                      : member(arguments, 0));
         })
-        .Case<LLVM::IntToPtrOp, LLVM::PtrToIntOp>([&](auto) { replace(op->getOperand(0)); })
+        .Case<LLVM::IntToPtrOp, LLVM::PtrToIntOp, LLVM::ExpectOp>(
+            [&](auto) { replace(op->getOperand(0)); })
         .Case([&](LLVM::GEPOp element) {
           replace(
               b.add(op->getOperand(0), b.mul(op->getOperand(1), bytesOf(element.getElemType()))));
         })
         .Case([&](arith::SelectOp) { op->getResult(0).setType(op->getOperand(1).getType()); })
-        .Case([&](UnrealizedConversionCastOp) { replace(sharedWord(op->getOperand(0))); })
+        .Case([&](UnrealizedConversionCastOp) {
+          Value address = op->getOperand(0);
+          replace(isShared(address) ? sharedWord(address) : devicePointer(address, b.getI32Type()));
+        })
         .Case([&](LLVM::CountLeadingZerosOp) {
           replace(b.make<math::CountLeadingZerosOp>(op->getOperand(0)));
         })

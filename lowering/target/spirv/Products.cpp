@@ -1,6 +1,4 @@
-// Matrix products: cooperative matrices for 16-bit operands, and multiply-adds for f32. In a
-// fragment, four neighbouring lanes share two rows of each block, and each has every fourth pair of
-// columns.
+// Matrix products of 16-bit operands, by cooperative matrices.
 #include "lowering/support/Types.h"
 #include "lowering/target/spirv/SpirvThread.h"
 
@@ -9,30 +7,14 @@ using namespace mlir;
 namespace recurc::distribute {
 namespace {
 
-constexpr int kBlock = 16, kBlockValues = 8, kQuad = 4;
-
-/// A thread's registers of a fragment, by its own rows and its own columns.
-struct Grid {
-  explicit Grid(Value tile) : Grid(tile::layoutOf(tile)) {}
-  explicit Grid(LayoutAttr layout)
-      : rows(layout.extent(layout.rowAxis()) / 8),
-        columns(layout.extent(layout.columnAxis()) / kQuad) {}
-
-  [[nodiscard]] int at(int row, int column) const {
-    return row / 2 * 2 * columns + column / 2 * 4 + row % 2 * 2 + column % 2;
-  }
-
-  int rows, columns;
-};
-
-/// Which of its own columns the lane that has this column calls it.
-Value ownIndex(Code &b, Value column) {
-  return b.add(b.mul(b.div(column, 8), 2), b.rem(column, 2));
-}
-Value ownerOf(Code &b, Value column) { return b.rem(b.div(column, 2), kQuad); }
+constexpr int kBlock = 16, kBlockValues = 8;
 
 Type matrixOf(Type element, spirv::CooperativeMatrixUseKHR use) {
   return spirv::CooperativeMatrixType::get(element, kBlock, kBlock, spirv::Scope::Subgroup, use);
+}
+
+bool isShared(Value pointer) {
+  return cast<LLVM::LLVMPointerType>(pointer.getType()).getAddressSpace() == kSharedSpace;
 }
 
 spirv::MemoryAccessAttr amongThreads(Code &b) {
@@ -40,8 +22,11 @@ spirv::MemoryAccessAttr amongThreads(Code &b) {
 }
 
 Value asWordPointer(Code &b, Value pointer) {
+  using enum spirv::StorageClass;
   return b.make<UnrealizedConversionCastOp>(
-      spirv::PointerType::get(b.getI32Type(), spirv::StorageClass::Workgroup), pointer);
+      spirv::PointerType::get(b.getI32Type(),
+                              isShared(pointer) ? Workgroup : PhysicalStorageBuffer),
+      pointer);
 }
 
 /// A driver's conversion may truncate. Half a unit is added as a float, which keeps a NaN.
@@ -56,68 +41,36 @@ int registerOf(int order, int element) { return order >> (3 * element) & 7; }
 
 } // namespace
 
-Registers SpirvThread::ownColumns(Value buffer, Value row, int columns) {
-  Value first = addressIn(buffer, row, b.mul(b.rem(thread, kQuad), 2));
-  Registers values;
-  for (int pair = 0; pair < columns / 2; ++pair)
-    values.append(loadRun(displaced(buffer, first, 0, 8 * pair), 2,
-                          cast<BufferType>(buffer.getType()).getElementType()));
-  return values;
-}
-
-/// Each turn adds one column of the left operand times one row of the buffer.
-Registers SpirvThread::multiplyByRows(tile::MmaOp op, const Registers &addend) {
-  Grid left(op.getLeft()), result(op.getResult());
-  Registers operand = registers[op.getLeft()];
-  return b.loop(b.i32(0), kQuad * left.columns, 1, addend, [&](Value k, ValueRange current) {
-    Registers offered, sums(current), right = ownColumns(op.getRight(), k, result.columns);
-    for (int row = 0; row < left.rows; ++row) {
-      Value &chosen = offered.emplace_back(operand[left.at(row, 0)]);
-      for (int column = 1; column < left.columns; ++column)
-        chosen = b.select(b.equal(ownIndex(b, k), column), operand[left.at(row, column)], chosen);
-    }
-    Registers weights =
-        shuffle(offered, b.bitOr(b.bitAnd(lane(), -kQuad), ownerOf(b, k)), kQuad - 1);
-    for (int row = 0; row < result.rows; ++row)
-      for (int column = 0; column < result.columns; ++column)
-        sums[result.at(row, column)] =
-            b.make<math::FmaOp>(weights[row], right[column], sums[result.at(row, column)]);
-    return sums;
-  });
-}
-
-/// Each turn finds one column of the result, from one row of the buffer.
-Registers SpirvThread::multiplyByColumns(tile::MmaOp op, const Registers &addend) {
-  Grid left(op.getLeft()), result(op.getResult());
-  Registers operand = registers[op.getLeft()];
-  return b.loop(b.i32(0), kQuad * result.columns, 1, addend, [&](Value n, ValueRange current) {
-    Registers totals, sums(current), right = ownColumns(op.getRight(), n, left.columns);
-    for (int row = 0; row < left.rows; ++row) {
-      Value &total = totals.emplace_back(b.mulf(operand[left.at(row, 0)], right[0]));
-      for (int column = 1; column < left.columns; ++column)
-        total = b.make<math::FmaOp>(operand[left.at(row, column)], right[column], total);
-    }
-    for (int lanes = 1; lanes < kQuad; lanes *= 2)
-      for (auto [total, other] : llvm::zip(totals, shuffleXor(totals, lanes)))
-        total = b.addf(total, other);
-    Value index = b.select(b.equal(ownerOf(b, n), b.rem(thread, kQuad)), ownIndex(b, n), b.i32(-1));
-    for (int row = 0; row < result.rows; ++row) {
-      for (int column = 0; column < result.columns; ++column) {
-        Value &sum = sums[result.at(row, column)];
-        sum = b.select(b.equal(index, column), b.addf(sum, totals[row]), sum);
-      }
-    }
-    return sums;
-  });
-}
-
 Value SpirvThread::loadMatrix(Value pointer, int pitchBytes, Type element, Use use,
                               bool isColumnMajor) {
   using Order = spirv::CooperativeMatrixLayoutKHR;
+  spirv::MemoryAccessAttr access = amongThreads(b);
+  IntegerAttr alignment;
+  // Every access through a device address must state its alignment.
+  if (!isShared(pointer)) {
+    access = spirv::MemoryAccessAttr::get(b.getContext(),
+                                          access.getValue() | spirv::MemoryAccess::Aligned);
+    alignment = b.getI32IntegerAttr(kWidestAccessBytes);
+  }
   pointer = asWordPointer(b, pointer);
   return b.make<spirv::KHRCooperativeMatrixLoadOp>(
       matrixOf(element, use), pointer, isColumnMajor ? Order::ColumnMajor : Order::RowMajor,
-      b.i32(pitchBytes / 4), amongThreads(b), nullptr);
+      b.i32(pitchBytes / 4), access, alignment);
+}
+
+Value SpirvThread::loadBlock(const Stored &operand, Value kept, int summed, Use use) {
+  auto type = cast<BufferType>(operand.buffer.getType());
+  Value pointer;
+  if (operand.isOverRows) {
+    Value top = addressIn(operand.buffer, b.i32(0), b.add(operand.column, kept));
+    pointer = displaced(operand.buffer, top, summed, 0);
+  } else {
+    pointer = displaced(operand.buffer, addressIn(operand.buffer, kept, operand.column), 0, summed);
+  }
+  int pitch = type.isSwizzled() ? kPlainPanelColumns : type.getPitch();
+  // A product sums over the columns of a left matrix, and over the rows of a right one.
+  return loadMatrix(pointer, pitch * type.elementBytes(), type.getElementType(), use,
+                    /*isColumnMajor=*/operand.isOverRows == (use == Use::MatrixA));
 }
 
 Value SpirvThread::passage(int pair, Type element) {
@@ -188,20 +141,23 @@ Registers SpirvThread::multiplyCooperatively(tile::MmaOp op, Registers sums) {
     return MutableArrayRef<Value>(tile).slice(static_cast<size_t>(index) * kBlockValues,
                                               kBlockValues);
   };
+  std::optional<Stored> storedLeft = findStored(op, op.getLeft());
+  std::optional<Stored> storedRight = findStored(op, op.getRight());
+  auto leftBlock = [&](int row, int k) {
+    if (!storedLeft)
+      return toMatrix(blockOf(registers[op.getLeft()], row * depth + k), element, Use::MatrixA);
+    int warps = tile::layoutOf(op.getLeft()).warps();
+    Value block = b.add(b.rem(b.div(thread, kWarpSize), warps), row * warps);
+    return loadBlock(*storedLeft, b.mul(block, kBlock), k * kBlock, Use::MatrixA);
+  };
   auto rightBlock = [&](int column, int k) {
-    auto buffer = dyn_cast<BufferType>(op.getRight().getType());
-    if (!buffer)
+    if (!storedRight)
       return toMatrix(blockOf(registers[op.getRight()], column * depth + k), element, Use::MatrixB);
-    if (op.getOverRows())
-      std::swap(column, k);
-    Value corner = addressIn(op.getRight(), b.i32(0), b.i32(0));
-    return loadMatrix(displaced(op.getRight(), corner, column * kBlock, k * kBlock),
-                      buffer.getPitch() * buffer.elementBytes(), element, Use::MatrixB,
-                      !op.getOverRows());
+    return loadBlock(*storedRight, b.i32(int64_t{column} * kBlock), k * kBlock, Use::MatrixB);
   };
   Registers lefts;
   for (int index = 0; index < rows * depth; ++index)
-    lefts.push_back(toMatrix(blockOf(registers[op.getLeft()], index), element, Use::MatrixA));
+    lefts.push_back(leftBlock(index / depth, index % depth));
   for (int column = 0; column < columns; ++column) {
     Registers totals;
     for (int row = 0; row < rows; ++row)
@@ -220,23 +176,24 @@ Registers SpirvThread::multiplyCooperatively(tile::MmaOp op, Registers sums) {
 }
 
 Registers SpirvThread::lower(tile::MmaOp op) {
-  if (tile::layoutOf(op.getType()).warps() > 1) {
-    op.emitOpError("on Vulkan takes the fragments of one warp");
-    isBroken = true;
-    return {};
-  }
-  Registers sums = op.getAddend()
-                       ? registers[op.getAddend()]
-                       : Registers(tile::layoutOf(op.getType()).registerCount(), b.f32(0));
-  auto buffer = dyn_cast<BufferType>(op.getRight().getType());
-  Type element = op.operandType();
-  if (element.isF32() && buffer)
-    return op.getOverRows() ? multiplyByRows(op, sums) : multiplyByColumns(op, sums);
-  if (op.getAtom() == tile::Atom::Warp && target.multiplies(element) &&
-      !(buffer && buffer.isSwizzled()))
-    return multiplyCooperatively(op, sums);
+  if (op.operandType().isF32())
+    return multiplyInLoops(op);
+  if (op.getAtom() == tile::Atom::Warp && target.multiplies(op.operandType()))
+    return multiplyCooperatively(op, addendOf(op));
   if (!std::exchange(isBroken, true))
     op.emitOpError("has operands that this Vulkan target cannot multiply");
+  return addendOf(op);
+}
+
+Registers SpirvThread::lower(tile::DotOp dot) {
+  Grid grid(dot.getLeft());
+  Registers left = valuesOf(dot.getLeft()), right = valuesOf(dot.getRight());
+  Registers sums(grid.rows, b.f32(0));
+  for (int row = 0; row < grid.rows; ++row)
+    for (int column = 0; column < grid.columns; ++column)
+      sums[row] =
+          b.make<math::FmaOp>(left[grid.at(row, column)], right[grid.at(row, column)], sums[row]);
+  addAcrossQuad(sums);
   return sums;
 }
 

@@ -1,15 +1,18 @@
 #include "lowering/target/spirv/SpirvThread.h"
 
+#include "lowering/support/Types.h"
+
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 
 namespace recurc::distribute {
 
-void createBarrier(ImplicitLocOpBuilder &b, spirv::Scope scope) {
+void createBarrier(ImplicitLocOpBuilder &b, spirv::Scope scope, bool overflows) {
   using enum spirv::MemorySemantics;
+  spirv::MemorySemantics memory = overflows ? WorkgroupMemory | UniformMemory : WorkgroupMemory;
   spirv::ControlBarrierOp::create(b, scope, scope,
-                                  AcquireRelease | WorkgroupMemory | MakeAvailable | MakeVisible);
+                                  AcquireRelease | memory | MakeAvailable | MakeVisible);
 }
 
 SpirvThread::SpirvThread(gpu::GPUFuncOp kernel, const Target &target) : Thread(kernel, target) {
@@ -17,7 +20,34 @@ SpirvThread::SpirvThread(gpu::GPUFuncOp kernel, const Target &target) : Thread(k
 }
 
 void SpirvThread::syncWarp() {
-  createBarrier(b, target.hasWholeWarps() ? spirv::Scope::Subgroup : spirv::Scope::Workgroup);
+  createBarrier(b, target.hasWholeWarps() ? spirv::Scope::Subgroup : spirv::Scope::Workgroup,
+                overflows());
+}
+
+FailureOr<Operation *> SpirvThread::lowerOwn(Operation *op) {
+  if (auto dot = dyn_cast<tile::DotOp>(op)) {
+    Registers sums = lower(dot);
+    registers[dot] = sums;
+  } else if (auto test = dyn_cast<tile::AnyNotFiniteOp>(op)) {
+    lower(test);
+  } else {
+    return failure();
+  }
+  return nullptr;
+}
+
+/// A sum is not finite if any of its terms is not.
+void SpirvThread::lower(tile::AnyNotFiniteOp op) {
+  Value sum;
+  for (Value tile : op.getTiles())
+    for (Value x : registers[tile])
+      sum = combine(tile::Combiner::Sum, sum, x);
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2)
+    sum = b.addf(sum, shuffleXor(sum, lanes)[0]);
+  // A driver may assume that no comparison meets a NaN, so this looks at the exponent's bits.
+  constexpr int32_t kExponentField = 0x7f800000;
+  op.replaceAllUsesWith(
+      b.equal(b.bitAnd(b.bitcast(sum, b.getI32Type()), kExponentField), kExponentField));
 }
 
 /// Rounds to nearest, with ties to even. Only a device with f16 matrices is known to do so by
@@ -68,6 +98,16 @@ void SpirvThread::storeGlobal(Value address, Value isInside, ArrayRef<Value> wor
             : b.make<vector::FromElementsOp>(VectorType::get(bytes / 4, b.getI32Type()), words);
     LLVM::StoreOp::create(b, stored, address, bytes);
   });
+}
+
+/// No other thread writes these elements, so the sum needs no atomic instruction.
+void SpirvThread::addGlobal(tile::WriteOp, Value address, Value isInside, ArrayRef<Value> words) {
+  Type f32 = b.getF32Type();
+  int bytes = static_cast<int>(words.size()) * kF32Bytes;
+  Registers sums = fromWords(loadGlobal(address, isInside, bytes), f32, words.size());
+  for (auto [sum, word] : llvm::zip(sums, words))
+    sum = b.addf(sum, b.bitcast(word, f32));
+  storeGlobal(address, isInside, toWords(sums, f32), bytes);
 }
 
 Registers SpirvThread::shuffle(ArrayRef<Value> values, Value source, int reach) {

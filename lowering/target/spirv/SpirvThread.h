@@ -11,7 +11,8 @@ namespace recurc::distribute {
 /// Sixteen zero bytes in device memory, which a load takes in place of what is out of bounds.
 inline constexpr llvm::StringLiteral kZerosSymbol = "zeros";
 
-void createBarrier(mlir::ImplicitLocOpBuilder &b, mlir::spirv::Scope scope);
+/// It orders the accesses to shared memory, and with `overflows` those to device memory too.
+void createBarrier(mlir::ImplicitLocOpBuilder &b, mlir::spirv::Scope scope, bool overflows);
 
 class SpirvThread : public Thread {
 public:
@@ -20,8 +21,11 @@ public:
 
   // SpirvThread.cpp
   void syncWarp() override;
+  mlir::FailureOr<mlir::Operation *> lowerOwn(mlir::Operation *op) override;
+  void lower(tile::AnyNotFiniteOp op);
   // Products.cpp
   Registers lower(tile::MmaOp op) override;
+  Registers lower(tile::DotOp dot);
   /// The body of compileMatrixProbe's kernel.
   void probeMatrices(mlir::Type element, Value output);
 
@@ -40,17 +44,18 @@ private:
   }
   Registers loadGlobal(Value address, Value isInside, int bytes) override;
   void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words, int bytes) override;
+  void addGlobal(tile::WriteOp op, Value address, Value isInside,
+                 llvm::ArrayRef<Value> words) override;
   Registers shuffle(llvm::ArrayRef<Value> values, Value source, int reach) override;
   Registers shuffleXor(llvm::ArrayRef<Value> values, int lanes) override;
   /// An address in the shared memory that the target reserves.
   Value reservedAddress(Value offset) { return sharedAddress(b.sub(offset, target.reservedBytes)); }
 
   // Products.cpp
-  Registers multiplyByRows(tile::MmaOp op, const Registers &addend);
-  Registers multiplyByColumns(tile::MmaOp op, const Registers &addend);
+  /// The block of 16 by 16 whose corner is at `kept` along the axis that the product keeps, and at
+  /// `summed` along the other.
+  Value loadBlock(const Stored &operand, Value kept, int summed, Use use);
   Registers multiplyCooperatively(tile::MmaOp op, Registers sums);
-  /// The buffer's entries of one row, in the columns that this thread has in a fragment.
-  Registers ownColumns(Value buffer, Value row, int columns);
   Value loadMatrix(Value pointer, int pitchBytes, mlir::Type element, Use use, bool isColumnMajor);
   /// Between a fragment's block of eight registers and a cooperative matrix.
   Value toMatrix(llvm::ArrayRef<Value> block, mlir::Type element, Use use);

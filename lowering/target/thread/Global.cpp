@@ -92,11 +92,6 @@ Registers Thread::lower(tile::ReadOp op) {
   return values;
 }
 
-void Thread::addGlobal(tile::WriteOp op, Value, Value, ArrayRef<Value>) {
-  if (!std::exchange(isBroken, true))
-    op.emitOpError("adds to device memory, which ") << target.chip << " cannot";
-}
-
 void Thread::lower(tile::WriteOp op) {
   tile::WindowOp window = windowOf(op.getWindow());
   LayoutAttr layout = tile::layoutOf(op.getTile());

@@ -1,5 +1,7 @@
 // Buffers. One in shared memory becomes its 32-bit address. In a panel, the element at byte offset
 // o is kept at o ^ ((o >> 3) & (row bytes − 16)), which spreads a column of pieces over all banks.
+// One in device memory becomes an offset and a pointer.
+#include "dialect/contract/Plan.h"
 #include "lowering/support/Types.h"
 #include "lowering/target/thread/Thread.h"
 
@@ -69,7 +71,19 @@ Registers Thread::lower(tile::AllocOp op) {
     op.emitOpError("has no offset; run tile-allocate first");
     isBroken = true;
   }
-  return {sharedAddress(b.i32(static_cast<int64_t>(op.getOffset().value_or(0))))};
+  auto offset = static_cast<int64_t>(op.getOffset().value_or(0));
+  auto number = [&](StringRef name) {
+    auto attribute = kernel->getAttrOfType<IntegerAttr>(name);
+    return attribute ? attribute.getInt() : 0;
+  };
+  int64_t boundary = number(tile::kSharedBytesAttribute);
+  if (!overflows() || offset < boundary)
+    return {sharedAddress(b.i32(offset))};
+  Value block =
+      b.make<arith::IndexCastOp>(b.getI32Type(), b.make<gpu::BlockIdOp>(gpu::Dimension::x));
+  Value part = b.mul(b.widen(b.rem(block, kOverflowBlocks)), number(tile::kOverflowBytesAttribute));
+  Value parts = kernel.getArgument(number(tile::kOverflowArgumentAttribute));
+  return {b.i32(offset - boundary), b.element(parts, b.getI8Type(), part)};
 }
 
 Registers Thread::lower(tile::SlotOp op) {
@@ -81,7 +95,9 @@ Registers Thread::lower(tile::SlotOp op) {
 Registers Thread::lower(tile::ColumnsOp op) {
   BufferType type = op.getType();
   Value panel = b.div(op.getColumn(), type.panelColumns());
-  return {b.add(registers[op.getBuffer()][0], b.mul(panel, type.panelBytes()))};
+  Registers moved = registers[op.getBuffer()];
+  moved[0] = b.add(moved[0], b.mul(panel, type.panelBytes()));
+  return moved;
 }
 
 Registers Thread::lower(tile::ViewOp op) {
@@ -95,6 +111,12 @@ Value Thread::addressIn(Value buffer, Value row, Value column) {
   Value base = addressOf(buffer);
   if (!type.isSwizzled())
     return b.add(base, b.mul(b.add(b.mul(row, type.getPitch()), column), type.elementBytes()));
+  if (!swizzles()) {
+    Value within = b.rem(column, kPlainPanelColumns);
+    Value panel = b.mul(b.sub(column, within), type.getRows());
+    Value element = b.add(panel, b.add(b.mul(row, kPlainPanelColumns), within));
+    return b.add(base, b.mul(element, type.elementBytes()));
+  }
   Value inPanel = b.add(b.mul(row, type.panelRowBytes()),
                         b.mul(b.rem(column, type.panelColumns()), type.elementBytes()));
   Value swizzled = b.bitXor(inPanel, b.bitAnd(b.shiftRight(inPanel, 3), type.panelRowBytes() - 16));
@@ -106,12 +128,18 @@ Value Thread::addressIn(Value buffer, Value row, Value column) {
 Value Thread::displaced(Value buffer, Value address, int rows, int columns) {
   auto type = cast<BufferType>(buffer.getType());
   int distance = (rows * type.getPitch() + columns) * type.elementBytes();
+  bool hasPlainPanels = type.isSwizzled() && !swizzles();
+  if (hasPlainPanels) {
+    int within = columns % kPlainPanelColumns;
+    distance = ((columns - within) * type.getRows() + rows * kPlainPanelColumns + within) *
+               type.elementBytes();
+  }
   if (registers[buffer].size() > 1)
     return b.element(b.element(registers[buffer][1], b.getI8Type(), b.widen(address)),
                      b.getI8Type(), b.i64(distance));
   if (!type.isSwizzled() && buffer.getDefiningOp<tile::ViewOp>())
     return foldedPointer(address, distance);
-  if (!type.isSwizzled())
+  if (!type.isSwizzled() || hasPlainPanels)
     return sharedPointer(address, distance);
   int swizzledBits = type.panelRowBytes() - 16;
   int offset = rows * type.panelRowBytes() + columns % type.panelColumns() * type.elementBytes();

@@ -20,12 +20,30 @@ using Registers = Code::Values;
 
 inline constexpr llvm::StringLiteral kSharedMemorySymbol = "shared_memory";
 inline constexpr unsigned kSharedSpace = 3;
+/// The columns of a panel that is not swizzled. Each block of 16 by 16 is then contiguous.
+inline constexpr int kPlainPanelColumns = 16;
 
 /// Registers that are neighbours in memory, and so move in one access.
 struct Run {
   llvm::SmallVector<int> members;
 };
 llvm::SmallVector<Run> runsOf(LayoutAttr layout, StringAttr axis, int widest);
+
+/// The lanes that share a row of a fragment.
+inline constexpr int kQuad = 4;
+
+/// A thread's registers of a fragment, by its own rows and its own columns.
+struct Grid {
+  explicit Grid(Value tile) : Grid(tile::layoutOf(tile)) {}
+  explicit Grid(LayoutAttr layout)
+      : rows(layout.rowsPerWarp() / 8), columns(layout.extent(layout.columnAxis()) / kQuad) {}
+
+  [[nodiscard]] int at(int row, int column) const {
+    return row / 2 * 2 * columns + column / 2 * 4 + row % 2 * 2 + column % 2;
+  }
+
+  int rows, columns;
+};
 
 class Thread {
 public:
@@ -75,6 +93,11 @@ public:
   Registers lower(tile::ReadOp op);
   void lower(tile::WriteOp op);
 
+  // MultiplyAdds.cpp
+  /// See tile::kCarefulAttribute.
+  [[nodiscard]] bool isCareful() const { return kernel->hasAttr(tile::kCarefulAttribute); }
+  Registers multiplyInLoops(tile::MmaOp op);
+
   // The back end.
   virtual Registers lower(tile::MmaOp op) = 0;
   virtual void lower(tile::PrefetchOp) {}
@@ -100,7 +123,7 @@ protected:
   /// The words of a run of `bytes`, or zeros.
   virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;
   virtual void addGlobal(tile::WriteOp op, Value address, Value isInside,
-                         llvm::ArrayRef<Value> words);
+                         llvm::ArrayRef<Value> words) = 0;
   virtual void storeGlobal(Value address, Value isInside, llvm::ArrayRef<Value> words,
                            int bytes) = 0;
   /// Each value as the warp's lane `source` has it. The two lanes differ only in the bits of
@@ -117,6 +140,13 @@ protected:
   Value combine(tile::Combiner kind, Value x, Value y);
   void combineWarps(tile::ReduceOp op, llvm::MutableArrayRef<Value> values);
 
+  /// Whether the panels of a matrix without a pitch are swizzled. Otherwise they are plain, as they
+  /// must be where they may overflow.
+  [[nodiscard]] bool swizzles() const {
+    return !target.vulkan && !kernel->hasAttr(tile::kOverflowArgumentAttribute);
+  }
+  /// Whether some of the kernel's buffers lie in device memory.
+  [[nodiscard]] bool overflows() const { return kernel->hasAttr(tile::kOverflowBytesAttribute); }
   Value sharedAddress(Value offset);
   Value sharedPointer(Value address, int displacement = 0);
   /// `sharedPointer`, with the address's own constants moved into the displacement in a kernel that
@@ -130,6 +160,24 @@ protected:
   void invertDiagonalBlocks(tile::InvertOp op, int side);
   Registers loadRun(Value pointer, int count, mlir::Type type);
   void storeRun(Value pointer, llvm::ArrayRef<Value> values, mlir::Type type);
+
+  Value multiplyAdd(Value x, Value y, Value addend);
+  Registers addendOf(tile::MmaOp op);
+  /// An operand that a product reads from a buffer, from this column on.
+  struct Stored {
+    Value buffer, column;
+    /// Whether the product sums over the buffer's rows.
+    bool isOverRows = false;
+  };
+  /// Empty for a tile, unless that has just been loaded.
+  std::optional<Stored> findStored(tile::MmaOp op, Value operand);
+  Registers multiplyBuffers(tile::MmaOp op, const Stored &left, const Stored &right);
+  Registers multiplyByRows(tile::MmaOp op, const Stored &stored, const Registers &addend);
+  Registers multiplyByColumns(tile::MmaOp op, const Stored &stored, const Registers &addend);
+  /// The buffer's entries of one row, in the columns that this thread has in a fragment.
+  Registers ownColumns(const Stored &operand, Value row, int columns);
+  /// Gives each of the four lanes that share a row the total of their sums.
+  void addAcrossQuad(llvm::MutableArrayRef<Value> sums);
 
   /// Calls `access` with the address and predicate of each run.
   void forEachRun(tile::WindowOp window, LayoutAttr layout, int width,

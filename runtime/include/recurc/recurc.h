@@ -94,9 +94,9 @@ recurc_status recurc_spec_load(const char *name_or_path, recurc_spec **spec);
 recurc_status recurc_spec_parse(const char *name, const char *text, size_t size,
                                 recurc_spec **spec);
 void recurc_spec_free(recurc_spec *spec);
-/* {"name", "heads": SIZE, "features": [SIZE], "fixed_features", "options": [{"name", "boolean",
- * "default"}], "inputs": [TENSOR], "outputs": [TENSOR]}, where SIZE is {"name", "example",
- * "history_of"}, TENSOR is {"name", "dims": [DIM], "alternate_option", "alternate_dims",
+/* {"name", "heads": SIZE, "features": [SIZE], "fixed_features", "phase_axis", "options": [{"name",
+ * "boolean", "default"}], "inputs": [TENSOR], "outputs": [TENSOR]}, where SIZE is {"name",
+ * "example", "history_of"}, TENSOR is {"name", "dims": [DIM], "alternate_option", "alternate_dims",
  * "optional", "dtype", "like", "enabled_by", "distribution"} and DIM is {"axis", "group",
  * "optional", "variadic"}. An absent name is "", and an absent dtype or default is null.
  * The whole is null for IR below the chunk level, which only recurc_emit accepts. */
@@ -209,7 +209,8 @@ recurc_status recurc_kernel_variant(const recurc_kernel *kernel, const recurc_te
                                     size_t count, size_t *variant);
 /* The bytes of device memory that a launch on these tensors needs as its workspace, which must
  * be aligned to 16 bytes. Nothing in it has to last between launches. Part of it may serve only
- * to keep every SM busy. A launch that is given a workspace without that part is merely slower. */
+ * to keep every SM busy. A launch that is given a workspace without that part is slower, and may
+ * round one packed sequence differently. */
 recurc_status recurc_kernel_workspace(const recurc_kernel *kernel, const recurc_tensor *tensors,
                                       size_t count, size_t *bytes);
 /* Runs on tensors like those given to recurc_prepare, with any batch, length and head count,

@@ -1,15 +1,16 @@
 // DEFINE: %{check} = recurc-opt --plan-differentiate --plan-assign-precision --plan-check-maps
 
 // RUN: %{check} %s | FileCheck %s --check-prefix FITS
+// RUN: sed s/sm_90a/sm_80/ %s | %{check} | FileCheck %s --check-prefix FITS
 // FITS:      plan.form chunked {
 // FITS:        plan.stage "the gradients within each chunk"
 
 // RUN: sed s/bf16/f32/ %s | %{check} | FileCheck %s --check-prefix SPILLS
-// RUN: sed s/sm_90a/sm_80/ %s | %{check} | FileCheck %s --check-prefix SPILLS
+// RUN: sed s/sm_90a/vulkan/ %s | %{check} | FileCheck %s --check-prefix SPILLS
 // SPILLS:    plan.form chunked attributes {spills} {
 
-// RUN: sed s/sm_90a/vulkan/ %s | %{check} | FileCheck %s --check-prefix VULKAN
-// VULKAN:     plan.form chunked blocked "a map over chunks needs warps with roles"
+// RUN: sed 's/sm_90a/vulkan/; s/V = 16/V = 4096/; s/K = 16/K = 256/' %s | %{check} | FileCheck %s --check-prefix VULKAN
+// VULKAN:     plan.form chunked blocked "a map over chunks would run too long for one Vulkan workgroup"
 // VULKAN-NOT: plan.stage
 
 // RUN: sed 's/K = 16/K = 1024/' %s | %{check} | FileCheck %s --check-prefix WIDE

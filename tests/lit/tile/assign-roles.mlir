@@ -72,9 +72,9 @@ gpu.func @unknown_role(%i: i32) kernel attributes {tile.roles = [#tile.role<"a",
 !B = !tile.buffer<f32, "" 1, "T" 64>
 module attributes {recurc.target = "sm_90a"} { gpu.module @kernels {
 gpu.func @branches_on_a_role(%i: i32, %limit: f32) kernel
-    attributes {tile.roles = [#tile.role<"a", warps = 1>]} {
+    attributes {tile.roles = [#tile.role<"a", warps = 1>, #tile.role<"b", warps = 1>]} {
   %buffer = tile.alloc : !B
-  %one = tile.load %buffer[%i] : !B to !One
+  %one = tile.load %buffer[%i] {tile.role = "a"} : !B to !One
   %x = tile.scalar %one : !One
   %is_large = arith.cmpf ogt, %x, %limit : f32
   // expected-error @+1 {{is shared by all roles, but depends on a value of "a"}}
@@ -103,13 +103,5 @@ gpu.func @has_a_view(%i: i32) kernel attributes {tile.roles = [#tile.role<"a", w
   %whole = tile.alloc : !tile.buffer<f32, "" 1, "T" 64>
   // expected-error @+1 {{whose offsets and barriers come from passes}}
   %part = tile.view %whole[%i] : !tile.buffer<f32, "" 1, "T" 64> to !tile.buffer<f32, "" 1, "T" 16>
-  gpu.return
-}}}
-
-// -----
-
-module attributes {recurc.target = "vulkan"} { gpu.module @kernels {
-// expected-error @+1 {{needs warp roles, which vulkan lacks}}
-gpu.func @on_vulkan() kernel attributes {tile.roles = [#tile.role<"a", warps = 1>]} {
   gpu.return
 }}}

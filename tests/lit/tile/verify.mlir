@@ -290,7 +290,7 @@ func.func @f(%w: !tile.window<f32>) {
 // -----
 
 func.func @f(%w: !tile.window<f32>, %a: !tile.buffer<bf16, "T" 16, "K" 16>) {
-  // expected-error @+1 {{needs a window and a buffer of one element type}}
+  // expected-error @+1 {{needs a buffer of f32, or of the window's type}}
   tile.fetch %w, %a : !tile.window<f32> to !tile.buffer<bf16, "T" 16, "K" 16>
   return
 }
