@@ -210,7 +210,8 @@ int MapProblem::productsIn(Value value) const {
   return static_cast<int>(llvm::count_if(reached, [&](Value x) { return isProduct(x); }));
 }
 
-/// Merged roles copy through their registers, which widens 16 bits for nothing.
+/// Merged roles copy an input through registers, so they can convert it to f32 on the way. Products
+/// of f32 then read that buffer directly, and need no second one.
 Type MapProblem::elementOf(Value input) const {
   return !hasRoles && operand.isF32() ? operand
                                       : BoundTensor(input.getDefiningOp()).binding.getDtype();

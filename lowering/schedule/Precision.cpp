@@ -64,7 +64,8 @@ LogicalResult assignPrecision(FuncOp func) {
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
   bool hasTwoParts = operand.isBF16() && (plan::Work::of(func).cancels || isChain);
-  // Such a map's products are multiply-adds anyway, so it needs no second kernel to take care.
+  // On Vulkan, products of f32 are multiply-adds anyway. Such a map is therefore careful itself
+  // (0 · NaN = 0), and needs no second kernel for the heads that have a NaN.
   bool isCareful = plan::isChunkMap(func) && operand.isF32() && !target->has(kWarpRoles);
   func->setAttr(plan::kPrecisionAttribute,
                 plan::PrecisionAttr::get(func.getContext(), operand, hasTwoParts,

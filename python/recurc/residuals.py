@@ -25,7 +25,7 @@ Sizes = dict[str, int]
 
 
 def most_segments(interface: Interface, sizes: Sizes, chosen: int, device: torch.device) -> int:
-    """Of all heads and sequences together. It is 0 if the call takes no segments."""
+    """The most segments that the call could take, over all its heads and sequences, or 0."""
     blocks = sizes["#"] * sizes.get(interface.heads, 1)
     if chosen > 1:
         return blocks * chosen

@@ -191,7 +191,8 @@ void ScanRole::testOperands(MutableArrayRef<Ready> batch, MutableArrayRef<Value>
   test(early.getArrayRef());
 }
 
-/// It is loaded ahead of the products, whose operands keep shared memory busy.
+/// The alarm is the prepare role's signal that this chunk needs care. It is loaded before the
+/// products start, since a load would then wait behind their operands in shared memory.
 void ScanRole::loadAlarm() {
   if (buffers.alarm.type)
     untested.push_back(load(buffers.alarm, {}, project(byToken, {})));
@@ -323,7 +324,8 @@ Code::Values ScanRole::withCare(function_ref<Code::Values()> emitResults) {
 
 void ScanRole::markHead(ValueRange finalStates) {
   for (plan::BufferOp marks : kernel.findBuffers(kMarksPrefix)) {
-    // `tile.any_not_finite` would take many large entries for an infinity, and zero times them not.
+    // `tile.any_not_finite` may multiply its entries together, so large finite ones could mark the
+    // head. It is therefore given 0 · x, which is NaN where x is not finite, and zero elsewhere.
     Code::Values zeros =
         llvm::map_to_vector(finalStates, [&](Value x) { return b.mulf(x, splat(0, byKey)); });
     Value isMarked = b.make<tile::AnyNotFiniteOp>(b.getI1Type(), zeros);

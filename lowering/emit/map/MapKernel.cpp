@@ -87,7 +87,8 @@ Value MapEmitter::ifMarked(Value firstHead, Value heads, Value count) {
   SmallVector<plan::BufferOp> buffers = kernel.findBuffers(kMarksPrefix);
   if (buffers.empty())
     return count;
-  // Each step waits for its loads, so it takes all the marks of a usual call.
+  // Each iteration of the loop below costs a round trip to memory. This many marks cover a usual
+  // call in one iteration.
   constexpr int kMarksInStep = 2048;
   enter(MapRole::Gates);
   StringAttr word = b.getStringAttr("word");

@@ -263,7 +263,8 @@ Value MapEmitter::produceMatrix(Operation *op, LayoutAttr layout) {
       })
       .Default([&](Operation *) {
         Value matrix = op->getResult(0), tile = TileEmitter::produce(matrix, layout);
-        // A factor's zeros would not clear the other's NaN.
+        // In an elementwise product of two matrices, one may have zeros above the diagonal where
+        // the other has a NaN. 0 · NaN is NaN, so those entries are set to zero again.
         if (problem.isCareful && isa<arith::MulFOp>(op) && layout == bySource &&
             problem.isZeroAbove(matrix))
           return keepTriangle(tile, /*isStrict=*/blockOfZeros(matrix) > 0);

@@ -202,10 +202,10 @@ private:
     Operation *maker = op.getValue().getDefiningOp();
     bool isNarrow = isa<arith::TruncIOp>(maker);
     ValueRange words = maker->getOperands();
-    if (isShared(address)) {
-      if (isNarrow)
-        storeHalfWord(address, words[0]);
-      for (int i = 0; i < std::ssize(words) && !isNarrow; ++i)
+    if (isShared(address) && isNarrow) {
+      storeHalfWord(address, words[0]);
+    } else if (isShared(address)) {
+      for (int i = 0; i < std::ssize(words); ++i)
         spirv::StoreOp::create(b, sharedWord(address, i), words[i],
                                access(spirv::MemoryAccess::NonPrivatePointer), nullptr);
     } else {
