@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from compare import collect
+from cases import collect
 from recurc import nn
 from timing import milliseconds
 from torch import Tensor

@@ -12,7 +12,7 @@ from multiprocessing import get_context
 from unittest import mock
 
 import torch
-from compare import Case, draw_direction, train
+from cases import Case, draw_direction, train
 
 
 def first_call(name: str, sizes: dict[str, int], device: str) -> float:

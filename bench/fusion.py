@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import recurc
 import torch
-from compare import Case, relative_error, train
+from cases import Case, relative_error, train
 from peers import Tensors
 from recurc import ops
 from timing import milliseconds

@@ -12,7 +12,7 @@ from unittest import mock
 import recurc
 import torch
 import torch.distributed as dist
-from compare import Case, draw_direction, train
+from cases import Case, draw_direction, train
 from timing import milliseconds
 from torch import Tensor
 

@@ -10,7 +10,8 @@ import recurc
 import torch
 import tuning
 import workloads
-from compare import Trial, collect, draw_direction, peak_megabytes, relative_error, train
+from cases import collect, draw_direction, peak_megabytes, relative_error, train
+from compare import Trial
 from peers import JLA, OURS, RIVALS, Peer, Tensors
 from timing import eager_microseconds, milliseconds
 from torch import Tensor

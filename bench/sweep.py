@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from compare import Case, collect, train
+from cases import Case, collect, train
 from peers import Tensors
 from timing import milliseconds
 from torch import Tensor

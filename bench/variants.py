@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import recurc
 import torch
-from compare import Case, train
+from cases import Case, train
 from peers import Tensors
 from timing import milliseconds
 from torch import Tensor

@@ -23,7 +23,7 @@ import recurc
 import steps as zoo
 import timing
 import torch
-from compare import Case, collect, draw_direction, peak_megabytes, train
+from cases import Case, collect, draw_direction, peak_megabytes, train
 from first_call import first_calls
 from peers import Tensors
 from recurc import _native
