@@ -27,6 +27,10 @@ def Plan_Dialect : Dialect {
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
     | `plan.transposed` | a `rec.input` | `plan-split-time` | Its last two axes are swapped in memory. |
     | `plan.added` | a map's `rec.output` | `plan-differentiate` | Each head of a strip adds to it in memory. |
+    | `plan.watched` | a function | `plan-keep-f16-precision` | Its products take f16 without scaling it, and its kernel records the magnitudes of operands and results. |
+    | `plan.sampled` | a watched function | `plan-keep-f16-precision` | An overflow is sure to reach a result, so a sample of each operand is enough. |
+    | `plan.result` | a watched function's `rec.output` | `plan-keep-f16-precision` | It is a gradient or a part of one, and no later watched stage computes with it. |
+    | `plan.repeated` | a function | `plan-keep-f16-precision` | It takes only the sequences whose word in the buffer of this name is not zero. |
     | `plan.precision` | a function | `plan-assign-precision` | What its matrix products multiply. |
     | `plan.chunking` | a function | `plan-choose-chunk` | The length of its chunks, and the axis that warps divide. |
   }];
@@ -134,7 +138,7 @@ def Plan_WorkAttr : Plan_Attr<"Work", "work", "A stage's work list, and the orde
 def Plan_PrecisionAttr : Plan_Attr<"Precision", "precision", "What a stage's products multiply"> {
   let description = [{
     `operand` is bf16, f16 or f32, and sums are always f32. With `twoParts`, each computed operand is
-    the sum of two bf16 numbers, which keeps 16 bits of its mantissa. With `tf32`, f32 operands may be
+    the sum of two numbers of that type, which keeps 16 bits of its mantissa. With `tf32`, f32 operands may be
     rounded to tf32. With `careful`, which is only for a map in f32, zero times a NaN or an infinity
     is zero.
   }];

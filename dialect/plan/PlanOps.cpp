@@ -92,6 +92,20 @@ bool writesCallersTensor(Operation *op) {
   return op->walk(check).wasInterrupted();
 }
 
+SmallVector<BufferOp> findBuffers(Operation *op, StringRef prefix) {
+  SmallVector<BufferOp> found;
+  if (auto stage = op->getParentOfType<StageOp>())
+    for (Value operand : stage->getOperands())
+      if (auto buffer = operand.getDefiningOp<BufferOp>(); buffer.getName().starts_with(prefix))
+        found.push_back(buffer);
+  return found;
+}
+
+bool scalesOperands(rec::FuncOp func) {
+  PrecisionAttr precision = precisionOf(func);
+  return precision && precision.getOperand().isF16() && !func->hasAttr(kWatchedAttribute);
+}
+
 OptionsAttr optionsOf(Operation *op) {
   Operation *module = isa<ModuleOp>(op) ? op : op->getParentOfType<ModuleOp>();
   if (auto given = module->getAttrOfType<OptionsAttr>(kOptionsAttribute))

@@ -27,6 +27,10 @@ inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
                                      kWorkAttribute = rec::kWorkAttribute,
                                      kTransposedAttribute = "plan.transposed",
                                      kAddedAttribute = "plan.added",
+                                     kWatchedAttribute = "plan.watched",
+                                     kSampledAttribute = "plan.sampled",
+                                     kResultAttribute = "plan.result",
+                                     kRepeatedAttribute = "plan.repeated",
                                      kPrecisionAttribute = "plan.precision",
                                      kChunkingAttribute = "plan.chunking";
 
@@ -34,6 +38,9 @@ inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
 inline bool isBufferName(llvm::StringRef tensor) { return tensor.contains('~'); }
 /// Whether a `rec.output` within the op is one of the caller's tensors.
 bool writesCallersTensor(mlir::Operation *op);
+
+/// The buffers whose names start with `prefix`, of the stage that contains `op`.
+llvm::SmallVector<BufferOp> findBuffers(mlir::Operation *op, llvm::StringRef prefix);
 
 /// Those of the module that is or contains `op`, or the defaults.
 OptionsAttr optionsOf(mlir::Operation *op);
@@ -45,6 +52,9 @@ inline PrecisionAttr precisionOf(rec::FuncOp func) {
 inline ChunkingAttr chunkingOf(rec::FuncOp func) {
   return func->getAttrOfType<ChunkingAttr>(kChunkingAttribute);
 }
+
+/// Whether the function's products take f16 operands that are first scaled into that type's range.
+bool scalesOperands(rec::FuncOp func);
 
 /// The fields of a `#plan.work`. A function without one has these defaults.
 struct Work {

@@ -1,6 +1,7 @@
 // The rules of a plan. A printed plan can be edited and compiled on, so these also keep numbers
 // that the passes divide by, shift by or index with inside their ranges.
 #include "dialect/chunk/ChunkOps.h"
+#include "dialect/contract/Plan.h"
 #include "dialect/contract/Signature.h"
 #include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Extension.h"
@@ -65,6 +66,9 @@ BufferOp findBuffer(ValueRange buffers, StringRef name) {
 /// Each tensor of the function is bound, and each that lies in the workspace is one of the stage's
 /// buffers. `next` is null, or the stage whose work the function does too.
 LogicalResult verifyTensors(rec::FuncOp func, StageOp stage, StageOp next, bool writesOutputs) {
+  if (auto repeats = func->getAttrOfType<StringAttr>(kRepeatedAttribute);
+      repeats && !findBuffer(stage.getReads(), repeats))
+    return emitError(func.getLoc()) << "the stage does not read its buffer of repeats, " << repeats;
   for (Operation &op : *func.getBody()) {
     if (!isa<rec::InputOp, rec::OutputOp>(op))
       continue;
@@ -105,18 +109,20 @@ LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribut
   if (name == kIndicesAttribute)
     return success(isa<DictionaryAttr>(value) && holdsIndexTypes(cast<DictionaryAttr>(value)));
   if (name == kDecodeAttribute || name == kNarrowAttribute || name == kSegmentsAttribute ||
-      name == kListedAttribute)
+      name == kListedAttribute || name == kWatchedAttribute || name == kSampledAttribute)
     return success(isa<UnitAttr>(value));
-  return success((name == kWorkAttribute && isa<WorkAttr>(value)) ||
+  return success((name == kRepeatedAttribute && isa<StringAttr>(value)) ||
+                 (name == kWorkAttribute && isa<WorkAttr>(value)) ||
                  (name == kPrecisionAttribute && isa<PrecisionAttr>(value)) ||
                  (name == kChunkingAttribute && isa<ChunkingAttr>(value)));
 }
 
 /// Outside the index check and the work list, a total has one output. Each part has entries along B
-/// and the heads to add up.
+/// and the heads to add up. The stages that clear and judge magnitudes have no tensors at all.
 LogicalResult verifyTotal(rec::FuncOp func) {
   ProgramKind kind = func->getParentOfType<ProgramOp>().getKind();
-  if (kind == ProgramKind::IndexCheck || kind == ProgramKind::WorkList)
+  if (kind == ProgramKind::IndexCheck || kind == ProgramKind::WorkList ||
+      !findBuffers(func, kMagnitudesPrefix).empty())
     return success();
   auto outputs = func.getOps<rec::OutputOp>();
   if (!llvm::hasSingleElement(outputs))
@@ -164,6 +170,10 @@ LogicalResult verifyBody(rec::FuncOp func, const Work &work) {
 /// The attributes of a stage's function agree with its body.
 LogicalResult verifyStageFunction(rec::FuncOp func) {
   Work work = Work::of(func);
+  if (func->hasAttr(kWatchedAttribute) && findBuffers(func, kMagnitudesPrefix).empty())
+    return emitError(func.getLoc(), "a watched stage needs a buffer of magnitudes");
+  if (scalesOperands(func) && precisionOf(func).getTwoParts())
+    return emitError(func.getLoc(), "f16 operands come in two parts only in a watched stage");
   if (work.rows && failed(requireFeature(func, work.rows)))
     return failure();
   ChunkingAttr chunking = chunkingOf(func);
@@ -215,7 +225,7 @@ LogicalResult PlanDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   else if (auto input = dyn_cast<rec::InputOp>(op))
     isValid = name == kTransposedAttribute && input.getDims().size() >= 2;
   else if (isa<rec::OutputOp>(op))
-    isValid = name == kAddedAttribute;
+    isValid = name == kAddedAttribute || name == kResultAttribute;
   if (!isValid)
     return op->emitOpError("cannot have the attribute ") << name << " = " << value;
   return success();
@@ -254,8 +264,8 @@ LogicalResult WorkAttr::verify(Emit error, bool, int span, bool parallel, int ov
 LogicalResult PrecisionAttr::verify(Emit error, Type operand, bool twoParts, bool, bool careful) {
   if (!operand.isBF16() && !operand.isF16() && !operand.isF32())
     return error() << "products multiply bf16, f16 or f32";
-  if (twoParts && !operand.isBF16())
-    return error() << "only bf16 operands come in two parts";
+  if (twoParts && operand.isF32())
+    return error() << "only 16-bit operands come in two parts";
   if (careful && !operand.isF32())
     return error() << "only products of f32 can be careful";
   return success();
@@ -387,8 +397,10 @@ LogicalResult BufferOp::verify() {
     return emitOpError("needs a name with a '~'");
   if (getShape().empty() || getAxes().size() != getShape().size())
     return emitOpError("needs at least one axis, and a count for each");
-  if (!isa<BFloat16Type, Float32Type, Float64Type>(getElementType()))
-    return emitOpError("holds bf16, f32 or f64");
+  if (getName().starts_with(kMagnitudesPrefix) && getShape().size() != kMagnitudesRank)
+    return emitOpError("holds magnitudes, so it needs the axes sequence, site, copy and level");
+  if (!isa<BFloat16Type, Float16Type, Float32Type, Float64Type>(getElementType()))
+    return emitOpError("holds bf16, f16, f32 or f64");
   return success();
 }
 

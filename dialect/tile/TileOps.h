@@ -20,6 +20,9 @@ inline constexpr int kMbarrierBytes = 8;
 /// The hardware has 16 barriers for a block, and `__syncthreads()` takes barrier 0.
 inline constexpr int kLastBarrierId = 15;
 
+/// The levels of magnitude that `tile.watch` tells apart.
+inline constexpr int kWatchLevels = 16;
+
 /// On a kernel in program order: its roles, as an array of RoleAttr.
 inline constexpr llvm::StringLiteral kRolesAttribute = "tile.roles";
 /// On an op of such a kernel: the name of the role that runs it.

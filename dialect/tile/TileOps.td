@@ -426,6 +426,33 @@ def Tile_WriteOp : Tile_Op<"write", "Writes a tile to device memory"> {
   let assemblyFormat = "$tile `,` $window attr-dict `:` type($tile) `to` qualified(type($window))";
 }
 
+def Tile_WatchOp : Tile_Op<"watch", "Records how large a tile's elements are"> {
+  let description = [{
+    Each thread rounds its elements to f16, and finds the *level* of the largest magnitude: the upper
+    four bits of its exponent. It then stores `tag` to `pointer[level]`, an f32. Threads that meet at
+    a word store the same number, so their order does not matter.
+
+    | Level | Magnitude |
+    |---|---|
+    | 0 | below 2^−13, or zero |
+    | n, from 1 to 14 | from 2^(2n − 15) to four times that |
+    | 15 | from 2^15, or a NaN |
+
+    Elements outside `window` count as zero. With `first`, a thread takes only so many of its own.
+
+    ```mlir
+    tile.watch %gradient in %window : !tile.window<f16>, %levels tag 2 : !TV, !llvm.ptr
+    ```
+  }];
+  let arguments = (ins Tile_Any:$tile, Optional<Tile_WindowType>:$window,
+                       Tile_Written<LLVM_AnyPointer>:$pointer, I32Attr:$tag,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$first);
+  let assemblyFormat = [{
+    $tile (`in` $window^ `:` qualified(type($window)))? `,` $pointer `tag` $tag attr-dict `:`
+    type($tile) `,` type($pointer)
+  }];
+}
+
 def Tile_PrefetchOp : Tile_Op<"prefetch", "Hints that a tile will soon be read"> {
   let description = [{ `prefetch.global.L2` of what each thread would read under `layout`. }];
   let arguments = (ins Tile_WindowType:$window, Tile_LayoutAttr:$layout);

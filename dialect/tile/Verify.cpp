@@ -493,6 +493,15 @@ LogicalResult WriteOp::verify() {
   return verifyWindowed(*this, getWindow(), getTile().getType());
 }
 
+LogicalResult WatchOp::verify() {
+  Type element = elementOf(getTile().getType());
+  if (!element.isF32() && !element.isF16())
+    return emitOpError("needs a tile of f32 or f16");
+  if (getWindow() && getFirst())
+    return emitOpError("takes either the elements in a window or its first ones");
+  return getWindow() ? verifyWindowed(*this, getWindow(), getTile().getType()) : success();
+}
+
 LogicalResult PrefetchOp::verify() { return verifyWindowed(*this, getWindow()); }
 
 LogicalResult RequestOp::verify() {

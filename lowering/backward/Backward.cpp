@@ -28,10 +28,7 @@ constexpr int kReplaySpan = 32, kReplaySpanWithStrips = 16;
 /// buffer. The results must have only that precision themselves, and the whole step must be affine
 /// in its states. The error then stays relative to the state, as where a chunked form rounds it for
 /// its products. Any other op, such as a comparison or a cosine, could magnify it.
-bool toleratesBf16States(FuncOp func, ScanOp scan) {
-  for (Operation &op : *func.getBody())
-    if (isa<InputOp, OutputOp>(op) && BoundTensor(&op).binding.getDtype().isF16())
-      return false;
+bool toleratesBf16States(ScanOp scan) {
   return llvm::all_of(scan.getStates(), [&](Value state) {
     StateAnalysis analysis(state);
     return llvm::all_of(scan.getBody()->without_terminator(),
@@ -185,7 +182,7 @@ LogicalResult Backward::replay() {
   int span = graph.func.stripHeads() > 1 ? kReplaySpanWithStrips : kReplaySpan;
   auto count = static_cast<int>(scan.getInits().size());
   // Only strips save their states often enough for that buffer to be larger than the tensors.
-  bool mayRound = graph.func.stripHeads() > 1 && toleratesBf16States(graph.func, scan);
+  bool mayRound = graph.func.stripHeads() > 1 && toleratesBf16States(scan);
   StageId saving = graph.addStage({.span = span}, "the state at each span's start");
   StageId reversing =
       graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");

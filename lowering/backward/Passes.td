@@ -18,4 +18,16 @@ def PlanDifferentiate : StagePass<"plan-differentiate"> {
   }];
 }
 
+def PlanKeepF16Precision : StagePass<"plan-keep-f16-precision"> {
+  let summary = "Take bf16 out of the backward pass of f16 tensors, unless their range needs it";
+  let description = [{
+    `plan-differentiate` gives bf16 buffers and operands to any call in 16 bits. For tensors of f16:
+
+    | Form | Becomes |
+    |---|---|
+    | chunked, on a target that multiplies f16 | An attempt in f16, a stage that judges the magnitudes that it has met, and the same stages in bf16 for the sequences that need them. `lowering/support/Magnitudes.h` has the rules. |
+    | any other | The same stages, with buffers of f32. |
+  }];
+}
+
 #endif

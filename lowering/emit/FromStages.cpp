@@ -1,3 +1,4 @@
+#include "dialect/contract/Plan.h"
 #include "lowering/emit/Kernels.h"
 #include "lowering/emit/Passes.h"
 #include "lowering/support/Forms.h"
@@ -37,6 +38,9 @@ LogicalResult emitKernel(FuncOp func) {
     return emit::emitWorkList(variant, *target);
   if (kind == plan::ProgramKind::IndexCheck)
     return emit::emitIndexCheck(variant, *target);
+  if (!plan::findBuffers(func, kMagnitudesPrefix).empty())
+    return plan::findBuffers(func, kRepeatsPrefix).empty() ? emit::emitClear(variant, *target)
+                                                           : emit::emitJudge(variant, *target);
   return emit::emitTotal(variant, *target);
 }
 

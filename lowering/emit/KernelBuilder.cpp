@@ -142,14 +142,6 @@ Value KernelBuilder::wordWindow(Value pointer, Value offset, Value size, int wid
                                 width, /*ragged=*/false);
 }
 
-SmallVector<plan::BufferOp> KernelBuilder::findBuffers(StringRef prefix) {
-  SmallVector<plan::BufferOp> found;
-  for (Value operand : variant->getParentOp()->getOperands())
-    if (auto buffer = operand.getDefiningOp<plan::BufferOp>(); buffer.getName().starts_with(prefix))
-      found.push_back(buffer);
-  return found;
-}
-
 tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots) {
   OpBuilder::InsertionGuard guard(b);
   Block &entry = function.getBody().front();

@@ -55,10 +55,16 @@ public:
                    int width = kWidestAccessBytes / kF32Bytes);
 
   /// The stage's buffers whose names start with this.
-  llvm::SmallVector<plan::BufferOp> findBuffers(llvm::StringRef prefix);
+  llvm::SmallVector<plan::BufferOp> findBuffers(llvm::StringRef prefix) {
+    return plan::findBuffers(variant, prefix);
+  }
   Value addressOf(plan::BufferOp buffer) {
     return frame.argument({Argument::Kind::Pointer, buffer.getName().str()});
   }
+
+  /// In a watched kernel: where this head of the sequence records the levels of a value. The first
+  /// call for a value gives it a site. See support/Magnitudes.h.
+  Value levelsOf(Value value, int tag, Value head);
 
   /// A buffer in shared memory that lasts for the whole kernel. `tile-allocate` places it.
   tile::AllocOp allocate(BufferType type, llvm::StringRef ring = {}, int slots = 1);
@@ -96,6 +102,8 @@ private:
 
   plan::VariantOp variant;
   bool hasFailed = false;
+  /// The site of each watched value, as an operand or as a result.
+  llvm::DenseMap<std::pair<Value, int>, int64_t> sites;
   /// What is left to decode of the block's number, and all of it.
   Value block, wholeBlock;
 };

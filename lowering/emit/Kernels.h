@@ -17,6 +17,8 @@ mlir::LogicalResult emitChain(plan::VariantOp variant, plan::ChainAttr attribute
 mlir::LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,
                                   const Target &target);
 mlir::LogicalResult emitTotal(plan::VariantOp variant, const Target &target);
+mlir::LogicalResult emitClear(plan::VariantOp variant, const Target &target);
+mlir::LogicalResult emitJudge(plan::VariantOp variant, const Target &target);
 mlir::LogicalResult emitWorkList(plan::VariantOp variant, const Target &target);
 mlir::LogicalResult emitIndexCheck(plan::VariantOp variant, const Target &target);
 

@@ -202,7 +202,9 @@ Value TileEmitter::emit(Value value, LayoutAttr layout) {
 }
 
 void TileEmitter::write(rec::OutputOp output, Value tile) {
-  tile::WriteOp::create(b, tile, kernel.window(BoundTensor(output), origins()));
+  Value window = kernel.window(BoundTensor(output), origins());
+  tile::WriteOp::create(b, tile, window);
+  watchOutput(output, tile, window);
 }
 
 } // namespace recurc::emit

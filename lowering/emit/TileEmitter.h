@@ -88,6 +88,19 @@ protected:
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
   void write(rec::OutputOp output, Value tile);
 
+  // Watch.cpp. These do nothing unless the stage is watched.
+  [[nodiscard]] bool isWatched() const {
+    return kernel.frame.func->hasAttr(plan::kWatchedAttribute);
+  }
+  [[nodiscard]] bool isSampled() const {
+    return kernel.frame.func->hasAttr(plan::kSampledAttribute);
+  }
+  /// A tile of a value that is being rounded to f16. Its padding is zero, or like its other
+  /// entries.
+  void watchOperand(Value value, Value tile);
+  /// A tile that goes to an output. Without a window, its padding is zero.
+  void watchOutput(rec::OutputOp output, Value tile, Value window = {});
+
   // Rotations.cpp
   Value negateEvenEntries(Value tile, Axis axis);
   /// In any layout in which a warp holds all the angles.

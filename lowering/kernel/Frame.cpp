@@ -122,7 +122,17 @@ Sequence Frame::sequence(Value index) {
   Sequence found = wholeSequence(index);
   if (indexType(kCheckpointSlots))
     narrowToCheckpoints(found, rowOf(index));
+  if (func->hasAttr(plan::kRepeatedAttribute))
+    found.isLive = isRepeated(index);
   return found;
+}
+
+Value Frame::isRepeated(Value index) {
+  Value flags = argument(
+      {Argument::Kind::Pointer, func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute).str()});
+  Type i32 = b.getI32Type();
+  // The bits of a positive f32 are a positive integer.
+  return b.less(b.i32(0), b.make<LLVM::LoadOp>(i32, b.element(flags, i32, b.widen(index))));
 }
 
 Value Frame::firstSpan(Value index, int tokens) {

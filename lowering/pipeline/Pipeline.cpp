@@ -33,6 +33,7 @@ void addStagePasses(OpPassManager &passes) {
   passes.addPass(createPlanChooseStrips());
   passes.addPass(createPlanPartition());
   passes.addPass(createPlanDifferentiate());
+  passes.addPass(createPlanKeepF16Precision());
 
   passes.addPass(createChunkDerive());
   passes.addPass(createPlanAssignPrecision());

@@ -424,10 +424,8 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
     SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? work.span : 0)};
     for (Axis axis : ((wanted | AxisSet{kHead}) - AxisSet{kBatch}).list())
       dims.push_back(dim(axis, axis == kHead && !wanted.has(kHead) && strip > 1 ? strip : 0));
-    // A strip's partial sums are few, so an f16 tensor keeps its precision by having them in f32.
-    Type stored = port.binding.getDtype();
-    bool mayRound = wanted.has(kTime) && !wanted.features().empty() &&
-                    (stored.isBF16() || (stored.isF16() && strip == 1));
+    bool mayRound =
+        wanted.has(kTime) && !wanted.features().empty() && port.binding.getDtype().isBF16();
     parts.push_back(makeBuffer(dims, mayRound ? vectorType : preciseType));
     results[stage].push_back({value, parts.back()});
   }

@@ -67,6 +67,21 @@ plan::StageOp createStage(const StageFunction &function) {
   return stage;
 }
 
+plan::StageOp createBareStage(OpBuilder &b, rec::FuncOp like, StringRef purpose, ValueRange reads,
+                              ValueRange writes) {
+  auto stage = plan::StageOp::create(b, like.getLoc(), purpose, /*chunked=*/false, reads, writes);
+  OpBuilder::InsertionGuard guard(b);
+  b.createBlock(&stage.getRegion());
+  rec::FuncOp func = b.cloneWithoutRegions(like);
+  for (StringRef decision :
+       {plan::kWorkAttribute, plan::kChunkingAttribute, plan::kPrecisionAttribute,
+        plan::kWatchedAttribute, plan::kSampledAttribute, plan::kRepeatedAttribute})
+    func->removeAttr(decision);
+  b.createBlock(&func.getRegion());
+  rec::TotalOp::create(b, like.getLoc(), b.getF32Type(), ValueRange());
+  return stage;
+}
+
 LogicalResult createStages(plan::FormOp form, ArrayRef<StageFunction> functions) {
   for (const StageFunction &function : functions) {
     if (failed(normalize(function.func)))

@@ -24,6 +24,10 @@ struct StageFunction {
 
 /// Puts a stage around the function, where it stands, with the buffers that the function names.
 plan::StageOp createStage(const StageFunction &function);
+/// A stage that computes nothing of the spec's. Its function has the sequences of `like`, no
+/// tensors, and a `rec.total` of no parts.
+plan::StageOp createBareStage(mlir::OpBuilder &b, rec::FuncOp like, llvm::StringRef purpose,
+                              mlir::ValueRange reads, mlir::ValueRange writes);
 /// Normalizes the functions of a form, makes each a stage, and erases the buffers that none uses.
 mlir::LogicalResult createStages(plan::FormOp form, llvm::ArrayRef<StageFunction> functions);
 

@@ -43,6 +43,9 @@ LogicalResult addCarefulMap(FuncOp func) {
   if (!variant || !isa_and_present<plan::MapAttr>(variant.getScheduleAttr()) ||
       !plan::precisionOf(func) || plan::precisionOf(func).getCareful())
     return success();
+  // An attempt that meets a NaN is repeated anyway.
+  if (func->hasAttr(plan::kWatchedAttribute))
+    return success();
   FailureOr<Target> target = Target::of(func);
   if (failed(target))
     return failure();

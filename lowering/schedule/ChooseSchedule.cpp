@@ -31,9 +31,9 @@ std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target
     return schedule::addSerialVariant(stage, target);
   if (isa<ConvOp>(recurrence))
     return schedule::addStreamingVariant(stage);
-  // A total and the index check have nothing to choose.
+  // A total has nothing to choose, nor has a stage that computes nothing of the spec's.
   schedule::VariantFields fields;
-  if (stage->getParentOfType<plan::ProgramOp>().getKind() != plan::ProgramKind::IndexCheck)
+  if (recurrence->getNumOperands() != 0)
     fields.notes = {"each thread adds its parts in order"};
   schedule::addVariant(stage, func, fields);
   return std::nullopt;

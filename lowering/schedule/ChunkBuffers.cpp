@@ -403,7 +403,7 @@ private:
     for (Value value : wantedVectors)
       buffers.vectors[value] = place(vectorType(axes.of(value)), Area::Slot);
     for (auto [operand, axis] : llvm::make_first_range(buffers.operands)) {
-      if (problem.operand.isF16() && axis == kSource) {
+      if (problem.scalesOperands && axis == kSource) {
         ChunkBuffer narrow = place(alongTokens, Area::Slot);
         buffers.matrixScales[operand] = {narrow, place(alongTokens, Area::Slot)};
       }

@@ -144,7 +144,7 @@ const MatrixInstruction &ChunkProblem::instructionOn(const Target &target) const
 
 bool ChunkProblem::hasEqualSequences() const {
   return !func->hasAttr(plan::kIndicesAttribute) && !func->hasAttr(plan::kSegmentsAttribute) &&
-         work.overSpans == 0;
+         work.overSpans == 0 && !func->hasAttr(plan::kRepeatedAttribute);
 }
 
 bool ChunkProblem::isInvariant(Value value, AxisAnalysis &axes) const {
@@ -173,6 +173,7 @@ ChunkProblem::ChunkProblem(FuncOp func, Axis row)
   operand = precision.getOperand();
   hasTwoParts = precision.getTwoParts();
   allowsTf32 = precision.getTf32();
+  scalesOperands = plan::scalesOperands(func);
   for (Operation &op : loop.getBody()->without_terminator()) {
     AxisSet has = axes.of(op.getResult(0));
     pairs += isa<chunk::PairOp>(op) ? 1 : 0;
@@ -244,9 +245,9 @@ ChunkProblem ChunkProblem::of(FuncOp func, plan::Supply supply) {
   problem.chunk = chunking.getTokens();
   if (supply == plan::Supply::Direct) {
     problem.operand = Float32Type::get(func.getContext());
-    problem.hasTwoParts = false;
+    problem.hasTwoParts = problem.scalesOperands = false;
   }
-  problem.guardsTokens = problem.hasTokenOutputs();
+  problem.guardsTokens = problem.hasTokenOutputs() && !func->hasAttr(plan::kWatchedAttribute);
   problem.correctsRounding = problem.hasInverse && problem.operand.isBF16() && !problem.hasTwoParts;
   return problem;
 }

@@ -68,6 +68,8 @@ struct ChunkProblem {
   /// The fields of `#plan.precision`.
   mlir::Type operand;
   bool hasTwoParts = false, allowsTf32 = false;
+  /// Whether computed operands are scaled into the range of f16.
+  bool scalesOperands = false;
 
   /// The number of `chunk.pair` ops, whether there is a `chunk.inverse`, and whether a decay varies
   /// along the rows or along the keys.
@@ -81,6 +83,8 @@ struct ChunkProblem {
   bool guardsTokens = false, correctsRounding = false;
   Epilogue epilogue;
 
+  /// Whether operands have 16 bits, and take nothing but their rounding.
+  [[nodiscard]] bool onlyRoundsOperands() const { return !operand.isF32() && !scalesOperands; }
   [[nodiscard]] bool hasEpilogue() const { return !epilogue.values.empty(); }
   [[nodiscard]] bool hasTokenOutputs() const { return !loop.getOutputs().empty(); }
   /// Whether the scan has the registers for other work between issuing a batch of `wgmma` and
@@ -90,12 +94,13 @@ struct ChunkProblem {
   [[nodiscard]] size_t partCount() const { return hasTwoParts ? 2 : 1; }
   /// The instruction of the scan's products.
   [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const;
-  /// Whether all sequences are known to have T tokens, so that all blocks take equally long.
+  /// Whether the kernel is known to take T tokens of every sequence, so that all blocks take
+  /// equally long.
   [[nodiscard]] bool hasEqualSequences() const;
   /// A warp's 16 rows of the state take keys / 2 registers in each thread. With more than 64 of
   /// those, threads need so many registers that a block has room for only two warpgroups.
   [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
-  /// Whether the f32 state and its two bf16 parts leave few registers for anything else.
+  /// Whether the f32 state and its two 16-bit parts leave few registers for anything else.
   [[nodiscard]] bool isCrowded() const { return hasTwoParts && paddedKeys() > 64; }
   /// Whether a chunk takes little preparation, so that longer chunks are worth their larger pairs.
   [[nodiscard]] bool isLight() const {

@@ -119,7 +119,7 @@ bool suitsCluster(const ChunkProblem &problem, int rows, const Target &target) {
 /// cluster, the prepare warps keep up with long chunks, which halve the count of those waits.
 bool suitsLongChunksInCluster(const ChunkProblem &problem, int rows, const Target &target) {
   return suitsCluster(problem, rows, target) && plan::optionsOf(problem.func).getChunk() == 0 &&
-         problem.operand.isBF16() && problem.hasInverse && problem.pairs <= 2 &&
+         problem.onlyRoundsOperands() && problem.hasInverse && problem.pairs <= 2 &&
          !problem.hasWideWork && !problem.decaysRows;
 }
 
@@ -230,7 +230,7 @@ private:
       return problem.hasInverse ? kWideInverting : kWide;
     // The other budgets are too tight for more than one read and one write, for the scales of f16,
     // or for many inputs.
-    if (!problem.operand.isBF16() || problem.hasTwoParts || problem.pairs > 2 ||
+    if (!problem.onlyRoundsOperands() || problem.hasTwoParts || problem.pairs > 2 ||
         problem.decaysRows || problem.hasEpilogue() || scanHasManyInputs())
       return std::nullopt;
     if (hasTwoWarpgroups() && problem.hasInverse && problem.chunk > kShortChunk)

@@ -99,8 +99,7 @@ void scaleOperandsForF16(const ChunkProblem &problem) {
 }
 
 LogicalResult scaleForF16(FuncOp func) {
-  plan::PrecisionAttr precision = plan::precisionOf(func);
-  if (!precision || !precision.getOperand().isF16() || !isa<chunk::LoopOp>(findRecurrence(func)))
+  if (!plan::scalesOperands(func) || !isa<chunk::LoopOp>(findRecurrence(func)))
     return success();
   FailureOr<Target> target = Target::of(func);
   if (failed(target))

@@ -104,12 +104,12 @@ LogicalResult rewriteEach(FuncOp func, Value (*rewrite)(Op, Axis, Algebra &)) {
 }
 
 LogicalResult foldScales(FuncOp func) {
-  // In f16, a scale might take a matrix's entries out of range. Kernels of f32 are limited by their
-  // products instead.
+  // In f16, a scale might take a matrix's entries out of range, unless that is watched. Kernels of
+  // f32 are limited by their products instead.
   plan::PrecisionAttr precision = plan::precisionOf(func);
   plan::ChunkingAttr chunking = plan::chunkingOf(func);
-  if (!chunking || !chunking.getRows() || !precision || !precision.getOperand().isBF16() ||
-      !isa<chunk::LoopOp>(findRecurrence(func)))
+  if (!chunking || !chunking.getRows() || !precision || precision.getOperand().isF32() ||
+      plan::scalesOperands(func) || !isa<chunk::LoopOp>(findRecurrence(func)))
     return success();
   if (failed(rewriteEach(func, foldIntoMatrix)))
     return failure();

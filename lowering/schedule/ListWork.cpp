@@ -1,3 +1,4 @@
+#include "lowering/plan/Stages.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/schedule/Variants.h"
 #include "lowering/support/Forms.h"
@@ -25,22 +26,14 @@ bool walksSequences(FuncOp func) {
          func->getParentOfType<plan::ProgramOp>().getKind() == plan::ProgramKind::Whole;
 }
 
-/// Its function has no tensors but the index tensors that `like` has.
 void addWorkListProgram(ModuleOp module, FuncOp like) {
-  Location location = like.getLoc();
   OpBuilder b = OpBuilder::atBlockEnd(module.getBody());
-  OwningOpRef<FuncOp> func = like.cloneWithoutRegions();
-  for (StringRef decision :
-       {plan::kWorkAttribute, plan::kChunkingAttribute, plan::kPrecisionAttribute})
-    func.get()->removeAttr(decision);
-  auto program = plan::ProgramOp::create(b, location, plan::ProgramKind::WorkList, nullptr);
+  auto program = plan::ProgramOp::create(b, like.getLoc(), plan::ProgramKind::WorkList, nullptr);
   b.createBlock(&program.getRegion());
-  auto stage = plan::StageOp::create(b, location, "lists the sequences, longest first",
-                                     /*chunked=*/false, ValueRange(), ValueRange());
-  stage.getRegion().emplaceBlock();
-  b.createBlock(&func->getRegion());
-  TotalOp::create(b, location, b.getF32Type(), ValueRange());
-  schedule::addVariant(stage, *func, {});
+  plan::StageOp stage = createBareStage(b, like, "lists the sequences, longest first", {}, {});
+  FuncOp func = stage.getFunction();
+  schedule::addVariant(stage, func, {});
+  func.erase();
 }
 
 struct PlanListWork : impl::PlanListWorkBase<PlanListWork> {

@@ -21,10 +21,13 @@ namespace {
 Type narrowestOperand(FuncOp func) {
   Builder b(func.getContext());
   bool isDeclaredNarrow = func->hasAttr(plan::kNarrowAttribute);
-  // A scan of the backward pass, or over segments, takes bf16 even for tensors of f16, since its
-  // operands may have any size.
-  if (plan::Work work = plan::Work::of(func); work.rows || work.overSegments)
-    return isDeclaredNarrow ? b.getBF16Type() : b.getF32Type();
+  // A scan of the backward pass, or over segments, has no scales for its operands. So it takes bf16
+  // even for tensors of f16, unless their magnitudes are watched.
+  if (plan::Work work = plan::Work::of(func); work.rows || work.overSegments) {
+    if (!isDeclaredNarrow)
+      return b.getF32Type();
+    return func->hasAttr(plan::kWatchedAttribute) ? b.getF16Type() : b.getBF16Type();
+  }
 
   AxisAnalysis axes(func);
   // Null for a tensor that lacks tokens or features, such as a state or a gate.
@@ -63,7 +66,7 @@ LogicalResult assignPrecision(FuncOp func) {
   if (!target->multiplies(operand))
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
-  bool hasTwoParts = operand.isBF16() && (plan::Work::of(func).cancels || isChain);
+  bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).cancels || isChain);
   // On Vulkan, products of f32 are multiply-adds anyway. Such a map is therefore careful itself
   // (0 · NaN = 0), and needs no second kernel for the heads that have a NaN.
   bool isCareful = plan::isChunkMap(func) && operand.isF32() && !target->has(kWarpRoles);

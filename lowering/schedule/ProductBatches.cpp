@@ -90,9 +90,9 @@ int ProductBatches::absorbAddition(Operation *addition, int batch, const ChunkPr
   Multiplication *sum = productWithoutAddend(late);
   if (sum == nullptr || axes.of(late) != has || (has.has(kTime) && problem.decaysRows))
     return batch;
-  // In f16, each product scales its accumulator differently, so two cannot share one.
+  // Each product of scaled operands scales its accumulator differently, so two cannot share one.
   bool isChained = findProduct(early) != nullptr && isWhole(*findProduct(early)) &&
-                   early.hasOneUse() && axes.of(early) == has && !problem.operand.isF16();
+                   early.hasOneUse() && axes.of(early) == has && !problem.scalesOperands;
   batch = std::max(sum->batch, knownAfter(early) + (isChained ? 0 : 1));
   Multiplication absorbed{sum->product, result, early, batch, isChained};
   // Products are issued in the order of the list, and this one must follow its addend's.

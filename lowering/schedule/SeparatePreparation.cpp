@@ -35,6 +35,8 @@ LogicalResult separatePreparation(FuncOp func) {
       {{kSpanCount, problem.chunk}, {func.getHeadAxis().str()}, {"", imageBytes / kF32Bytes}});
   auto prepare = plan::StageOp::create(b, scan.getLoc(), "the chunks of the next kernel",
                                        /*chunked=*/true, scan.getReads(), images);
+  for (plan::BufferOp magnitudes : plan::findBuffers(func, kMagnitudesPrefix))
+    prepare.getWritesMutable().append(magnitudes.getResult());
   prepare.getRegion().emplaceBlock();
   schedule.prepares = true;
   addVariant(prepare, func,

@@ -293,6 +293,17 @@ Action decodeScalar(const Instruction &instruction) {
         instruction, [pick = extreme<float>(instruction)](uint16_t x, uint16_t y) {
           return narrow(pick(widen(x, false), widen(y, false)), false);
         });
+  if (instruction.name == "abs" && instruction.types().back() == "f16x2")
+    return lanewise<uint32_t>(instruction, [](uint32_t x) { return x & 0x7fff7fffU; });
+  if (instruction.name == "max" && instruction.types().back() == "f16x2")
+    return lanewise<uint32_t, uint32_t>(
+        instruction, [pick = extreme<float>(instruction)](uint32_t x, uint32_t y) {
+          auto half = [&](int shift) {
+            float larger = pick(widen(x >> shift, false), widen(y >> shift, false));
+            return uint32_t{narrow(larger, false)} << shift;
+          };
+          return half(0) | half(16);
+        });
   return withType(instruction.types().back(), [&]<class T>(T) {
     if (instruction.name == "setp")
       return compare<T>(instruction);

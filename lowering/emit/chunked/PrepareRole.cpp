@@ -157,6 +157,10 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
       else
         tile::StoreOp::create(b, part, view(buffer), b.i32(0));
     }
+    if (inSweep)
+      roundedInPanel.emplace_back(value, tile);
+    else
+      watchOperand(value, tile);
   }
   for (auto [value, buffer] : buffers.vectors) {
     if (sweeps.depths.lookup(value) != depth || axes.of(value).has(key) != inSweep)
@@ -169,6 +173,20 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
   // An operand may share its buffer with an input, so the stores follow all reads of this panel.
   for (auto [tile, buffer] : stores)
     tile::StoreOp::create(b, tile, view(buffer), origins()[key]);
+}
+
+/// The operands of pairs need no watch of their own. The scan takes the same readers and writers,
+/// and an overflow shows in the pair.
+void PrepareRole::watchPanel() {
+  auto watchAll = [&] {
+    for (auto [value, tile] : roundedInPanel)
+      watchOperand(value, tile);
+  };
+  if (!isSampled())
+    watchAll();
+  else if (!roundedInPanel.empty())
+    b.when(b.equal(origins()[key], 0), watchAll);
+  roundedInPanel.clear();
 }
 
 /// The keys of the panels in which some rotation has angles.
@@ -221,6 +239,7 @@ void PrepareRole::sweep(int depth) {
       next.push_back(combine(b, kindOf(op), total, part));
     }
     storeForScan(depth, /*inSweep=*/true);
+    watchPanel();
     scaledPanels.clear();
     storedPanels.clear();
     return next;
@@ -347,8 +366,9 @@ Value PrepareRole::multiplyTokens(chunk::MatmulOp op) {
   return guarded(op.getMatrix(), summand(op.getTokens(), byPanel, kTime), [&](Value tokens) {
     Value buffer = view(find(buffers.scratch, op.getOperation()));
     tile::StoreOp::create(b, tokens, buffer, b.i32(0));
-    RangeScales scales = problem.operand.isF16() ? rangeScales(matrix, kSource) : RangeScales();
+    RangeScales scales = problem.scalesOperands ? rangeScales(matrix, kSource) : RangeScales();
     Value product = multiply(asOperand(scaleRows(matrix, scales.narrow)), buffer, {}, byPanel);
+    roundedInPanel.append({{op.getTokens(), tokens}, {op.getMatrix(), matrix}});
     return scaleRows(product, scales.restore);
   });
 }

@@ -22,6 +22,7 @@ private:
   void receiveChunk(Value chunk);
   void storeInvariants();
   void prepareChunk();
+  void watchPanel();
   int turnedKeys();
   void sweep(int depth);
   void storeForScan(int depth, bool inSweep);
@@ -85,6 +86,8 @@ private:
   llvm::DenseMap<std::tuple<Value, Value, chunk::Span, int>, Value> scaledPanels;
   /// The current panel of each input that pairs take as it is stored.
   llvm::DenseMap<Value, Value> storedPanels;
+  /// The operands that the current panel has computed and rounded, and their tiles.
+  llvm::SmallVector<std::pair<Value, Value>> roundedInPanel;
 };
 
 } // namespace recurc::emit

@@ -120,7 +120,7 @@ protected:
   /// from vectors that hold zeros there.
   bool isFiniteOnPadding(Value value, Axis axis) override;
   /// The f32 tiles that stand for this one as an operand: itself, or with `twoParts` a high part
-  /// that bf16 holds exactly and the remainder. The product of two remainders is left out. If both
+  /// with the 8 bits of bf16 and the remainder. The product of two remainders is left out. If both
   /// high parts were truncated, that term would always have the sign of the whole product, and bias
   /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);

@@ -9,7 +9,7 @@ namespace recurc::emit {
 //===--- Operands ---===//
 
 Value ScanRole::leftTile(const Product &product, Axis along) {
-  if (along == key && problem.operand.isBF16() && !problem.hasTwoParts)
+  if (along == key && problem.onlyRoundsOperands() && !problem.hasTwoParts)
     return asOperand(summand(product.left, byKey, key));
   if (along == key || problem.operand.isF32() || !isStoredOperand(product.left, row))
     return summand(product.left, along == key ? byKey : byToken, along);
@@ -20,18 +20,18 @@ Value ScanRole::leftTile(const Product &product, Axis along) {
 ScanRole::Left ScanRole::leftOperand(Value tile, Axis along) {
   if (!getElementTypeOrSelf(tile).isF32())
     return {{tile}};
-  if (!problem.operand.isF16())
+  if (!problem.scalesOperands)
     return {partsOf(tile, /*isRounded=*/false)};
   RangeScales scales = rangeScales(tile, along);
   return {{scaleRows(tile, scales.narrow)}, scales};
 }
 
-/// In f16 a product's operands are scaled, so its accumulator is too. With `narrow`, this
+/// Where a product's operands are scaled, its accumulator is too. With `narrow`, this
 /// multiplies an addend by the operands' scales. With `restore`, it takes them out of the result.
 Value ScanRole::rescale(Value tile, const Product &product, const Left &left,
                         Value RangeScales::*which) {
   tile = scaleRows(tile, left.scales.*which);
-  if (!problem.operand.isF16() || product.axis != kSource)
+  if (!problem.scalesOperands || product.axis != kSource)
     return tile;
   MatrixScales scales = find(buffers.matrixScales, product.right);
   ChunkBuffer buffer = which == &RangeScales::narrow ? scales.narrow : scales.restore;
@@ -173,6 +173,12 @@ void ScanRole::issueParts(ArrayRef<Ready> batch, ArrayRef<size_t> parts,
     if (!chunked.instruction.isAsynchronous && batches.startsChain(x))
       remember(x.result, sum);
   }
+  // An operand is watched once its products have started, so that they do not wait for that.
+  DenseSet<Value> watched;
+  for (const Ready &x : batch)
+    if (Value left = x.multiplication.product.left;
+        parts.front() == 0 && !isStoredOperand(left, row) && watched.insert(left).second)
+      watchOperand(left, packed.lookup(x.left.parts.front()));
   int number = batch.front().multiplication.batch;
   if (number == batches.count())
     test(std::exchange(untested, {}));

@@ -65,6 +65,8 @@ void ScanRole::run() {
   }
   for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
     remember(result, tile);
+  // A short sequence's state may be zero wherever else it is watched, which would count as small.
+  watchStates(finals);
   markHead(ArrayRef(finals).take_front(loop.getInits().size()));
   for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
     writeOnce(output, reduce(tile::Combiner::Sum, tile, kTime));
@@ -110,8 +112,8 @@ Code::Values ScanRole::step(Value chunk, ValueRange current) {
     runLaggingEpilogue(chunk);
   for (auto [output, tile] : outputs) {
     if (buffers.stored.contains(output))
-      continue;
-    if (llvm::is_contained(deferred, output))
+      watchStored(output, tile);
+    else if (llvm::is_contained(deferred, output))
       next.push_back(tile);
     else if (tile::layoutOf(tile) == byToken)
       writeTokens(output, tile);
@@ -121,6 +123,21 @@ Code::Values ScanRole::step(Value chunk, ValueRange current) {
   if (problem.work.mirrored)
     saveSpanStates(next);
   return next;
+}
+
+void ScanRole::watchStates(ValueRange tiles) {
+  for (auto [state, tile] : llvm::zip(loop.getStates(), tiles))
+    watchOperand(state, tile);
+}
+
+/// The store warp sends this output by TMA, and so never holds it in registers.
+void ScanRole::watchStored(OutputOp output, Value tile) {
+  if (!isWatched())
+    return;
+  for (Axis axis : {kTime, row})
+    if (!vanishesOnPadding(yieldedFor(output), axis))
+      tile = fillPadding(tile, axis, 0);
+  watchOutput(output, tile);
 }
 
 Value ScanRole::yieldedFor(OutputOp output) {
@@ -212,6 +229,8 @@ void ScanRole::saveSpanStates(ValueRange states) {
           sendState(output, tile);
         else
           writeOnce(output, tile);
+        if (BoundTensor(output).binding.getDtype().isF16())
+          watchStates(states);
       });
     });
   }

@@ -29,6 +29,8 @@ private:
   bool canDefer(Value value);
   Code::Values resultsOfChunk(llvm::ArrayRef<rec::OutputOp> outputs, mlir::ValueRange current);
   Value yieldedFor(rec::OutputOp output);
+  void watchStates(mlir::ValueRange tiles);
+  void watchStored(rec::OutputOp output, Value tile);
   void runLaggingEpilogue(Value chunk);
   Value outputTile(Value value, AxisSet has);
   Value twist(rec::TwistOp op);
@@ -46,7 +48,7 @@ private:
 
   //===--- ScanProducts.cpp ---===//
 
-  /// A product's left operand: one tile or its two parts, and in f16 the scales of its rows.
+  /// A product's left operand: one tile or its two parts, and any scales of its rows.
   struct Left {
     Code::Values parts;
     RangeScales scales;

@@ -41,6 +41,11 @@ void MapEmitter::takeBlocks(ArrayRef<Value> keySums) {
   auto store = [&](ArrayRef<Value> tiles, BufferType type) {
     return handOver(tiles, type, problem.roleOfKeyOutputs, ring);
   };
+  // These are terms of the results, which are watched themselves. They may well be zero, so they
+  // share one site with the readers and writers, and only an overflow shows there.
+  if (!isSampled())
+    for (Value tile : llvm::concat<Value>(adjoints.readers, adjoints.writers))
+      watchOperand(problem.decayAdjoint.ofFactor(), tile);
   buffers.readers = store(adjoints.readers, MapSchedule::adjointBuffer(problem));
   buffers.writers = store(adjoints.writers, MapSchedule::adjointBuffer(problem));
   buffers.factor = store(adjoints.factor, MapSchedule::totalsBuffer(problem)).front();
@@ -89,6 +94,7 @@ SmallVector<ReverseButterfly::Matrix, 0> MapEmitter::storeBands() {
     if (Algebra::isZero(value))
       continue;
     Value whole = summand(value, bySource, kTime);
+    watchOperand(value, whole);
     ownBands.push_back(ownBand(whole));
     // No later block reads the last one.
     Code::Values bands;
@@ -155,6 +161,10 @@ ReverseButterfly::Tiles MapEmitter::takeAcrossBlocks(ReverseButterfly &butterfly
                                                    axes.name(kTime), block * kBlockTokens));
       // The first block reads no other, and none reads the last.
       ReverseButterfly::Tiles operands = operandsOfBlock(block > 0, block + 1 < kBlocksInChunk);
+      // The scans have the same readers and writers, and have seen whether they are small.
+      if (!isSampled())
+        for (Value tile : llvm::concat<Value>(operands.readers, operands.writers))
+          watchOperand(op.ofFactor(), tile);
       Code::Values ofReaders = weightsOf(op.getReaderWeights());
       butterfly.addBlock(operands, ofReaders, weightsOf(op.getWriterWeights()));
     });

@@ -44,6 +44,8 @@ private:
   /// `count`, or zero if the stage reads marks, and these heads have none. They are numbered
   /// through all sequences, as i64. See schedule/Marks.h.
   Value ifMarked(Value firstHead, Value heads, Value count);
+  /// In a map that repeats an attempt in f16: `count`, or zero if no sequence needs that.
+  Value ifAnyRepeated(Value count);
   void emitStrip(Value firstHead, Value heads);
   /// Takes and returns the accumulator of each of the steps' `keySums`.
   Code::Values emitHead(Code::Values keySums);

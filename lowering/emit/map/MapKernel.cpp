@@ -52,7 +52,13 @@ void MapEmitter::run() {
     Value strip = b.div(item, slices), firstHead = b.mul(b.rem(strip, strips), heads);
     kernel.sequence = frame.workItem(b.div(strip, strips));
     Value headInCall = b.add(b.mul(b.widen(kernel.sequence.index), allHeads), b.widen(firstHead));
-    Value count = ifMarked(headInCall, b.widen(heads), b.min(kernel.sequence.length, 1));
+    Value count = b.min(kernel.sequence.length, 1), markedHeads = b.widen(heads);
+    // The sequences that are not repeated have no marks.
+    if (Value isLive = std::exchange(kernel.sequence.isLive, {})) {
+      count = b.select(isLive, count, b.i32(0));
+      markedHeads = b.select(isLive, markedHeads, b.i64(0));
+    }
+    count = ifMarked(headInCall, markedHeads, count);
     // An empty span has no states. A ring cannot be in a branch, so this is a loop of up to one
     // step.
     scopedLoop(b.i32(0), count, 1, {}, [&](Value, ValueRange) {
@@ -79,8 +85,19 @@ void MapEmitter::run() {
   frame.kernel.grid = {{kProcessorCount}};
   Value spans = frame.firstSpan(frame.size(kSequenceCount), problem.chunk);
   Value items = b.mul(b.mul(spans, strips), slices);
-  items = ifMarked(b.i64(0), b.mul(b.widen(frame.size(kSequenceCount)), allHeads), items);
+  if (frame.func->hasAttr(plan::kRepeatedAttribute))
+    items = ifAnyRepeated(items);
+  else
+    items = ifMarked(b.i64(0), b.mul(b.widen(frame.size(kSequenceCount)), allHeads), items);
   b.loop(kernel.lastBlockIndex(), items, frame.size(kProcessorCount), takeItem);
+}
+
+Value MapEmitter::ifAnyRepeated(Value count) {
+  Frame &frame = kernel.frame;
+  auto addSequence = [&](Value index, ValueRange sofar) {
+    return Code::Values{b.select(frame.isRepeated(index), count, sofar.front())};
+  };
+  return b.loop(b.i32(0), frame.size(kSequenceCount), 1, b.i32(0), addSequence).front();
 }
 
 Value MapEmitter::ifMarked(Value firstHead, Value heads, Value count) {

@@ -61,6 +61,7 @@ void MapEmitter::addToStrip(OutputOp output, Value tile) {
     llvm::SaveAndRestore bounds(kernel.inside, inside);
     Value window = kernel.window(BoundTensor(output), origins());
     tile::WriteOp::create(b, tile, window, /*adds=*/true);
+    watchOutput(output, tile, window);
   };
   AxisSet whole = isPadded(key) ? AxisSet{kTime, kHead} : AxisSet{kTime, kHead, key};
   b.when(b.equal(kernel.sequence.length, problem.chunk), [&] { add(whole); }, [&] { add({}); });

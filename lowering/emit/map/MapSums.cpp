@@ -48,9 +48,13 @@ void MapEmitter::storeKeyOperands(ArrayRef<Value> values) {
   std::string ring = newRing();
   Code::Values buffers =
       llvm::map_to_vector(values, [&](Value x) { return allocateOperand(x, ring); });
-  forEachPiece(b.i32(0), schedule.paddedKeys(problem), [&](int) {
-    for (auto [value, buffer] : llvm::zip(values, buffers))
-      tile::StoreOp::create(b, clean(value, byPiece), buffer, origins()[key]);
+  forEachPiece(b.i32(0), schedule.paddedKeys(problem), [&](int distance) {
+    for (auto [value, buffer] : llvm::zip(values, buffers)) {
+      Value tile = clean(value, byPiece);
+      tile::StoreOp::create(b, tile, buffer, origins()[key]);
+      if (distance == 0 || !isSampled())
+        watchOperand(value, tile);
+    }
   });
   for (auto [value, buffer] : llvm::zip(values, buffers))
     operands[value] = buffer;
@@ -68,6 +72,7 @@ void MapEmitter::storeOperand(Value value) {
     tile = isForComposition ? emit(value, bySource) : triangle(value);
   Value buffer = allocateOperand(value, newRing());
   tile::StoreOp::create(b, tile, buffer, b.i32(0));
+  watchOperand(value, tile);
   operands[value] = buffer;
 }
 
@@ -122,6 +127,8 @@ Value MapEmitter::addTerm(Value sum, Value term, LayoutAttr layout) {
       return multiply({state, /*isOverRows=*/true}, {operandOf(tokens)}, sum, layout);
     bool isInRegisters = !problem.isStoredOperand(tokens) && problem.productsIn(tokens) == 0;
     Value left = isInRegisters ? clean(tokens, byPanel) : operandOf(tokens);
+    if (isInRegisters)
+      watchOperand(tokens, left);
     return multiply({left}, {columnsOf(state, layout, origins()[key]), /*isOverRows=*/true}, sum,
                     layout);
   }

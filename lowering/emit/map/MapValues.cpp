@@ -254,6 +254,7 @@ Value MapEmitter::produceMatrix(Operation *op, LayoutAttr layout) {
       .Case([&](chunk::ComposeOp product) {
         // The right operand is zero above its diagonal, which confines the sum to m ≤ j.
         Value left = summand(product.getLhs(), bySource, kTime);
+        watchOperand(product.getLhs(), left);
         return multiply({left}, {operandOf(product.getRhs())}, {}, bySource);
       })
       .Case([&](chunk::SourceOp source) {

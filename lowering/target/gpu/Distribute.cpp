@@ -153,7 +153,7 @@ private:
               thread.isCareful() ? thread.multiplyInLoops(product) : thread.lower(product);
           thread.registers[product] = result;
         })
-        .Case<StoreOp, InvertOp, WriteOp, PrefetchOp, SyncOp>(
+        .Case<StoreOp, InvertOp, WriteOp, WatchOp, PrefetchOp, SyncOp>(
             [&](auto tileOp) { thread.lower(tileOp); })
         .Case([](WindowOp) {})
         .Case([&](ScalarOp x) { x.replaceAllUsesWith(thread.registers[x.getTile()].front()); })

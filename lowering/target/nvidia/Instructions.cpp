@@ -124,6 +124,14 @@ Value PtxThread::multiplyPairs(Value x, Value y) {
   return fusePairs(x, y, b.i32(static_cast<int32_t>(kTwoNegativeZeros)));
 }
 
+/// ptxas makes one instruction of the three.
+Value PtxThread::largerMagnitudes(Value x, Value y) {
+  Registers magnitudes;
+  for (Value word : {x, y})
+    magnitudes.append(ptx("abs.f16x2 $0, $1;", b.getI32Type(), word, Effect::None));
+  return ptx("max.NaN.f16x2 $0, $1, $2;", b.getI32Type(), magnitudes, Effect::None)[0];
+}
+
 /// x y + z is finite only if all three are, so each instruction takes two numbers off the list, or
 /// two words of bf16.
 void PtxThread::lower(tile::AnyNotFiniteOp op) {

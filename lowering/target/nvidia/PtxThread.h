@@ -41,6 +41,7 @@ private:
   Value fusePairs(Value x, Value y, Value addend);
   void lower(tile::AnyNotFiniteOp op);
   Value multiplyPairs(Value x, Value y) override;
+  Value largerMagnitudes(Value x, Value y) override;
   Value widenF16(Value word, int half) override;
   Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) override {
     return toWords(values, type);

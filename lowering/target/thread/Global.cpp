@@ -117,4 +117,44 @@ void Thread::lower(tile::WriteOp op) {
     write(width);
 }
 
+/// Without their signs, the bits of f16 numbers are in the order of their magnitudes.
+Value Thread::largerMagnitudes(Value x, Value y) {
+  auto largerWithin = [&](int32_t mask) { return b.max(b.bitAnd(x, mask), b.bitAnd(y, mask)); };
+  Value low = largerWithin(0x7fff);
+  return b.bitOr(low, largerWithin(0x7fff0000));
+}
+
+/// The tile is usually being rounded to f16 anyway, and the conversions here are then the same
+/// ones.
+void Thread::lower(tile::WatchOp op) {
+  Registers values = valuesOf(op.getTile());
+  auto largestOf = [&](ArrayRef<Value> words) {
+    Value largest = words.front();
+    for (Value word : words.drop_front())
+      largest = largerMagnitudes(largest, word);
+    return largest;
+  };
+  Registers words;
+  if (op.getWindow()) {
+    tile::WindowOp window = windowOf(op.getWindow());
+    int width = window.getRagged() ? 1 : static_cast<int>(window.getWidth());
+    forEachRun(window, tile::layoutOf(op.getTile()), width,
+               [&](const Run &run, Value, Value isInside) {
+                 auto members = llvm::map_to_vector(run.members, [&](int i) { return values[i]; });
+                 Value largest = largestOf(toWords(members, b.getF16Type()));
+                 words.push_back(b.select(isInside, largest, b.i32(0)));
+               });
+  } else {
+    words =
+        toWords(ArrayRef(values).take_front(op.getFirst().value_or(values.size())), b.getF16Type());
+  }
+  // The upper half gets the larger of the two. Its sign is then zero, and its level follows that.
+  constexpr int kBitsBelowLevel = 27;
+  Value largest = largestOf(words);
+  Value level = b.shiftRight(largerMagnitudes(largest, b.shiftLeft(largest, 16)), kBitsBelowLevel);
+  storeGlobal(b.element(op.getPointer(), b.getF32Type(), b.widen(level)),
+              b.integer(1, b.getI1Type()), toWords({b.f32(op.getTag())}, b.getF32Type()),
+              kF32Bytes);
+}
+
 } // namespace recurc::distribute

@@ -92,6 +92,7 @@ public:
   // Global.cpp
   Registers lower(tile::ReadOp op);
   void lower(tile::WriteOp op);
+  void lower(tile::WatchOp op);
 
   // MultiplyAdds.cpp
   /// See tile::kCarefulAttribute.
@@ -113,6 +114,8 @@ protected:
   virtual Value packPair(Value low, Value high, mlir::Type type) = 0;
   /// The rounded products of two words of bf16, half by half. Null without such an instruction.
   virtual Value multiplyPairs(Value, Value) { return {}; }
+  /// The larger magnitudes of two words of f16, half by half. A NaN is larger than any number.
+  virtual Value largerMagnitudes(Value x, Value y);
   virtual Value widenF16(Value word, int half) = 0;
   /// The registers of a 16-bit tile.
   virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
