@@ -439,6 +439,7 @@ def Tile_WatchOp : Tile_Op<"watch", "Records how large a tile's elements are"> {
     | 15 | from 2^15, or a NaN |
 
     Elements outside `window` count as zero. With `first`, a thread takes only so many of its own.
+    With `wide`, for a tile that stays in f32, a finite magnitude has at most level 14.
 
     ```mlir
     tile.watch %gradient in %window : !tile.window<f16>, %levels tag 2 : !TV, !llvm.ptr
@@ -446,7 +447,7 @@ def Tile_WatchOp : Tile_Op<"watch", "Records how large a tile's elements are"> {
   }];
   let arguments = (ins Tile_Any:$tile, Optional<Tile_WindowType>:$window,
                        Tile_Written<LLVM_AnyPointer>:$pointer, I32Attr:$tag,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$first);
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$first, UnitAttr:$wide);
   let assemblyFormat = [{
     $tile (`in` $window^ `:` qualified(type($window)))? `,` $pointer `tag` $tag attr-dict `:`
     type($tile) `,` type($pointer)

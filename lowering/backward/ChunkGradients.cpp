@@ -112,13 +112,15 @@ private:
     StageId forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
     StageId backwards =
         addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
-    // These need only the scans. After the map, they would keep the tail from running beside the
-    // map's totals.
-    if (phase)
-      phase->addStages(graph);
     graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
     graph.mapDividesKeys = decayAdjoints.has_value();
+    if (phase)
+      graph.span = Phase::kRestartSpan;
     graph.tail = graph.addParallelStage("the remaining gradients");
+    // These need only the scans. But the map leaves no room for another kernel, while here they run
+    // beside its totals and the tail.
+    if (phase)
+      phase->addStages(graph);
     state = &graph.addChunkCarry(forwards);
     adjoint = &graph.addChunkCarry(backwards);
   }

@@ -4,6 +4,7 @@
 #include "dialect/rec/Extension.h"
 #include "lowering/backward/Passes.h"
 #include "lowering/plan/Stages.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Magnitudes.h"
 #include "lowering/support/Types.h"
@@ -73,6 +74,26 @@ bool mayHideOverflow(OpOperand &use) {
          isa<arith::CmpFOp, arith::MaximumFOp, arith::MinimumFOp, ReduceOp>(op);
 }
 
+/// Whether two outputs of a loop store the same values in the same way.
+bool holdsSameTiles(OutputOp x, OutputOp y) {
+  auto yieldedFor = [](OutputOp output) {
+    auto result = cast<OpResult>(output.getValue());
+    if (!isLoop(result.getOwner()))
+      return Value(result);
+    return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
+  };
+  BindingAttr first = x.getBindingAttr(), second = y.getBindingAttr();
+  return BoundTensor(x).dim(kTimeAxis) && x.getDims() == y.getDims() &&
+         yieldedFor(x) == yieldedFor(y) && first.getDtype() == second.getDtype() &&
+         first.getUnitAxis() == second.getUnitAxis();
+}
+
+void removeFrom(MutableOperandRange buffers, Value buffer) {
+  OperandRange values = buffers;
+  if (auto found = llvm::find(values, buffer); found != values.end())
+    buffers.erase(found - values.begin());
+}
+
 /// Rewrites one chunked form.
 class Attempt {
 public:
@@ -88,9 +109,7 @@ public:
     }
   }
 
-  void run(const Target &target) {
-    if (stages.empty())
-      return;
+  LogicalResult run(const Target &target) {
     FuncOp like = stages.front().getFunction();
     b.setInsertionPoint(stages.front());
     std::string suffix = std::to_string(countMagnitudes());
@@ -114,6 +133,10 @@ public:
     for (StageOp stage : stages)
       watch(stage, magnitudes, isSampled);
     replaceBf16(stages, b.getF16Type());
+    for (StageOp stage : stages)
+      if (failed(readResultsInPlace(stage)))
+        return failure();
+    return success();
   }
 
 private:
@@ -200,6 +223,35 @@ private:
     stage.getWritesMutable().append(magnitudes);
   }
 
+  /// A scan may write one value both to a gradient and to a buffer, as with dR and the gradient of
+  /// v. Now that the two have one type, the later stages read the gradient, as they do in bf16.
+  LogicalResult readResultsInPlace(StageOp stage) {
+    auto outputs = llvm::to_vector(stage.getFunction().getOps<OutputOp>());
+    for (OutputOp result : outputs) {
+      const auto *twin = llvm::find_if(outputs, [&](OutputOp x) {
+        return !x->hasAttr(plan::kResultAttribute) && holdsSameTiles(x, result);
+      });
+      if (twin == outputs.end() || plan::isBufferName(result.getName()))
+        continue;
+      std::string name = BoundTensor(*twin).name;
+      Value buffer = bufferOf(stage, name);
+      (*twin)->erase();
+      for (StageOp user : stages) {
+        forEachTensor(user, [&](Operation *op, const BoundTensor &tensor) {
+          if (tensor.name != name)
+            return;
+          op->setAttr("name", result.getNameAttr());
+          op->setAttr("binding", result.getBindingAttr());
+        });
+        removeFrom(user.getReadsMutable(), buffer);
+        removeFrom(user.getWritesMutable(), buffer);
+      }
+      buffer.getDefiningOp()->erase();
+      return normalize(stage.getFunction());
+    }
+    return success();
+  }
+
   plan::FormOp form;
   OpBuilder b;
   int nextBuffer;
@@ -220,10 +272,8 @@ LogicalResult keepPrecision(plan::FormOp form) {
     FailureOr<Target> target = Target::of(form);
     if (failed(target))
       return failure();
-    if (target->multiplies(f16)) {
-      Attempt(form).run(*target);
-      return success();
-    }
+    if (target->multiplies(f16))
+      return Attempt(form).run(*target);
   }
   replaceBf16(stages, Float32Type::get(form.getContext()));
   for (StageOp stage : stages)

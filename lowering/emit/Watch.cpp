@@ -59,7 +59,7 @@ void TileEmitter::watchOutput(rec::OutputOp output, Value tile, Value window) {
   int tag = isResult ? kResultTag : kOperandTag;
   tile::WatchOp::create(b, tile, window,
                         kernel.levelsOf(output.getValue(), tag, origins()[rec::kHead]), tag,
-                        /*first=*/nullptr);
+                        /*first=*/nullptr, /*wide=*/!tensor.binding.getDtype().isF16());
 }
 
 } // namespace recurc::emit

@@ -13,6 +13,11 @@ constexpr size_t kTemporaryAlignment = 256;
 /// Far more than any device has, and small enough that a sum of sizes does not overflow.
 constexpr uint64_t kMostTemporaryBytes = uint64_t{1} << 56;
 
+/// A kernel that writes a dead temporary's memory cannot run beside that one's last readers. For a
+/// small temporary, the wait costs more than the memory is worth, so it is live from the first
+/// stage. It is small if the largest is this many times its size.
+constexpr size_t kSmallShare = 32;
+
 /// A plan gives only the size of a temporary's elements. The runtime needs no more than that, so
 /// any type of that size will do.
 DType anyTypeOfSize(int bytes) {
@@ -21,20 +26,29 @@ DType anyTypeOfSize(int bytes) {
   return bytes == 4 ? DType::F32 : DType::F64;
 }
 
+size_t bytesOf(const Temporary &temporary, const Call &call) {
+  uint64_t size = temporary.elementBytes;
+  for (const Count &count : temporary.shape)
+    size = llvm::SaturatingMultiply<uint64_t>(size, call.count(count));
+  if (size > kMostTemporaryBytes)
+    throw Error(Error::Kind::Unsupported, "the call needs too large a workspace; split its batch");
+  return llvm::alignTo(size, kTemporaryAlignment);
+}
+
 } // namespace
 
 Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
-  for (const Temporary &temporary : plan.temporaries) {
-    if (temporary.firstStep < first || temporary.firstStep >= end)
-      continue;
-    Place place{&temporary, {}, 0, 0};
-    uint64_t size = temporary.elementBytes;
+  auto used = llvm::make_filter_range(plan.temporaries, [&](const Temporary &x) {
+    return x.firstStep >= first && x.firstStep < end;
+  });
+  size_t largest = 0;
+  for (const Temporary &temporary : used)
+    largest = std::max(largest, bytesOf(temporary, call));
+  for (const Temporary &temporary : used) {
+    size_t size = bytesOf(temporary, call);
+    Place place{&temporary, {}, size <= largest / kSmallShare ? first : temporary.firstStep, 0, 0};
     for (const Count &count : temporary.shape)
-      size = llvm::SaturatingMultiply<uint64_t>(size, place.shape.emplace_back(call.count(count)));
-    if (size > kMostTemporaryBytes)
-      throw Error(Error::Kind::Unsupported,
-                  "the call needs too large a workspace; split its batch");
-    size = llvm::alignTo(size, kTemporaryAlignment);
+      place.shape.push_back(call.count(count));
     if (temporary.isResidual) {
       place.offset = call.residuals ? residualBytes : 0;
       residualBytes += size;
@@ -45,8 +59,8 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
     }
     // First fit: `places` is sorted by offset, so move past each live temporary that is in the way.
     for (const Place &other : places) {
-      bool areLiveTogether = other.temporary->firstStep <= temporary.lastStep &&
-                             temporary.firstStep <= other.temporary->lastStep;
+      bool areLiveTogether =
+          other.firstStep <= temporary.lastStep && place.firstStep <= other.temporary->lastStep;
       if (areLiveTogether && other.offset < place.offset + size)
         place.offset = std::max(place.offset, other.end);
     }
@@ -57,7 +71,8 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
 }
 
 void Workspace::addViews(Call &call) const {
-  for (const auto &[temporary, shape, offset, end] : llvm::concat<const Place>(places, residuals)) {
+  for (const auto &[temporary, shape, firstStep, offset, end] :
+       llvm::concat<const Place>(places, residuals)) {
     bool isKept = temporary->isResidual && call.residuals;
     View &view = call.views[temporary->name];
     view.tensor = {.name = temporary->name,

@@ -23,6 +23,8 @@ private:
   struct Place {
     const Temporary *temporary;
     Shape shape;
+    /// The stage from which no other temporary may have its memory.
+    int firstStep;
     size_t offset, end;
   };
 

@@ -124,37 +124,50 @@ Value Thread::largerMagnitudes(Value x, Value y) {
   return b.bitOr(low, largerWithin(0x7fff0000));
 }
 
-/// The tile is usually being rounded to f16 anyway, and the conversions here are then the same
-/// ones.
+/// Unless it is wide, the tile is usually being rounded to f16 anyway, and the conversions here are
+/// then the same ones.
 void Thread::lower(tile::WatchOp op) {
-  Registers values = valuesOf(op.getTile());
-  auto largestOf = [&](ArrayRef<Value> words) {
-    Value largest = words.front();
-    for (Value word : words.drop_front())
-      largest = largerMagnitudes(largest, word);
+  // A *size* is an f32 if the tile is wide, and otherwise a word of two f16 numbers.
+  bool isWide = op.getWide();
+  auto sizesOf = [&](ArrayRef<Value> values) {
+    if (!isWide)
+      return toWords(values, b.getF16Type());
+    return llvm::map_to_vector(values, [&](Value x) { return b.make<math::AbsFOp>(x); });
+  };
+  auto largestOf = [&](ArrayRef<Value> sizes) {
+    Value largest = sizes.front();
+    for (Value size : sizes.drop_front())
+      largest = isWide ? b.make<arith::MaximumFOp>(largest, size) : largerMagnitudes(largest, size);
     return largest;
   };
-  Registers words;
+
+  Registers values = valuesOf(op.getTile()), sizes;
   if (op.getWindow()) {
     tile::WindowOp window = windowOf(op.getWindow());
     int width = window.getRagged() ? 1 : static_cast<int>(window.getWidth());
-    forEachRun(window, tile::layoutOf(op.getTile()), width,
-               [&](const Run &run, Value, Value isInside) {
-                 auto members = llvm::map_to_vector(run.members, [&](int i) { return values[i]; });
-                 Value largest = largestOf(toWords(members, b.getF16Type()));
-                 words.push_back(b.select(isInside, largest, b.i32(0)));
-               });
+    auto addRun = [&](const Run &run, Value, Value isInside) {
+      auto members = llvm::map_to_vector(run.members, [&](int i) { return values[i]; });
+      Value largest = largestOf(sizesOf(members));
+      sizes.push_back(b.select(isInside, largest, isWide ? b.f32(0) : b.i32(0)));
+    };
+    forEachRun(window, tile::layoutOf(op.getTile()), width, addRun);
   } else {
-    words =
-        toWords(ArrayRef(values).take_front(op.getFirst().value_or(values.size())), b.getF16Type());
+    sizes = sizesOf(ArrayRef(values).take_front(op.getFirst().value_or(values.size())));
   }
-  // The upper half gets the larger of the two. Its sign is then zero, and its level follows that.
+
+  // The level is in the upper half of this word, right after a sign of zero.
+  Value largest = largestOf(sizes), word;
+  if (isWide) {
+    Value isFinite = b.make<arith::CmpFOp>(arith::CmpFPredicate::OLT, largest, b.f32(INFINITY));
+    Value limited = b.make<arith::MinimumFOp>(largest, b.f32(0x1p14));
+    word = toWords({b.select(isFinite, limited, b.f32(INFINITY))}, b.getF16Type()).front();
+  } else {
+    word = largerMagnitudes(largest, b.shiftLeft(largest, 16));
+  }
   constexpr int kBitsBelowLevel = 27;
-  Value largest = largestOf(words);
-  Value level = b.shiftRight(largerMagnitudes(largest, b.shiftLeft(largest, 16)), kBitsBelowLevel);
-  storeGlobal(b.element(op.getPointer(), b.getF32Type(), b.widen(level)),
-              b.integer(1, b.getI1Type()), toWords({b.f32(op.getTag())}, b.getF32Type()),
-              kF32Bytes);
+  Value level = b.widen(b.shiftRight(word, kBitsBelowLevel));
+  storeGlobal(b.element(op.getPointer(), b.getF32Type(), level), b.integer(1, b.getI1Type()),
+              toWords({b.f32(op.getTag())}, b.getF32Type()), kF32Bytes);
 }
 
 } // namespace recurc::distribute
