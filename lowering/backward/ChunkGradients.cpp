@@ -64,6 +64,8 @@ public:
     addStages();
     if (decayAdjoints)
       leaveWritesToScan();
+    for (Write &write : writes)
+      separateRate(write);
     state->init = scan.getInits()[0];
     state->next = advance(state->current);
     isReadingOutputs = true;
@@ -172,6 +174,39 @@ private:
     }
   }
 
+  /// Gives a stand-in to the *rate* β of a write (β k) Uᵀ, so that `adjointOfRate` gets its
+  /// adjoint.
+  void separateRate(Write &write) {
+    Value rate = product(write.movedFactors);
+    if (!rate || !axes.of(rate).has(kTime) || !adjoints.isActive(rate))
+      return;
+    Factors scalars, vectors, rest = write.keyFactors;
+    for (const Factor *factor : write.movedFactors)
+      rest.erase(llvm::find(rest, factor));
+    for (const Factor *factor : rest)
+      (factor->axes.features().empty() ? scalars : vectors).push_back(factor);
+    Value standIn = b.make<DetachOp>(rate);
+    adjoints.activate(standIn);
+    writesOfRates[standIn] = &write;
+    write.key = b.mul(b.mul(standIn, product(scalars)), product(vectors));
+  }
+
+  /// The chain rule gives dβ = k · (dS U), as `byKeys`. Where keys are nearly parallel, the writes
+  /// erase dS along them and leave it large elsewhere, so that sum is mostly the rounding of dS.
+  /// But only the product of β and U matters, so dβ = (U · dU) / β too, and dU is the dR that the
+  /// reverse scan has found with its feedback. A small β erases little, and takes the first form.
+  Value adjointOfRate(Value rate, const Write &write, Value byKeys) {
+    constexpr double kLeastRate = 1.0 / 32;
+    Value ofUpdate = adjointsOfUpdates.lookup(&write);
+    if (!ofUpdate)
+      return byKeys;
+    Algebra &g = graph.b;
+    Value isLarge = arith::CmpFOp::create(g, arith::CmpFPredicate::OGE, g.make<math::AbsFOp>(rate),
+                                          g.number(kLeastRate));
+    Value byUpdates = g.div(g.contract(ofUpdate, write.update, row), rate);
+    return g.make<arith::SelectOp>(isLarge, byUpdates, byKeys);
+  }
+
   LogicalResult sweep(Operation *end) {
     auto isTakenOver = [&](Operation *op) {
       return intercept(op->getResult(0)) || (decayAdjoints && decayAdjoints->gather(op));
@@ -244,6 +279,12 @@ private:
     Value ofValue = adjoints.of(value);
     if (!ofValue)
       return false;
+    if (const Write *write = writesOfRates.lookup(value)) {
+      Value rate = value.getDefiningOp()->getOperand(0);
+      Value ofRate = adjointOfRate(rate, *write, adjoints.take(value));
+      adjoints.add(rate, ofRate, axes.of(ofRate));
+      return true;
+    }
     if (llvm::is_contained(llvm::make_second_range(reads), value))
       placeReadAdjoint(ofValue);
     const auto *found = llvm::find(rightSides, value);
@@ -268,6 +309,7 @@ private:
 
   void propagateSolve(const Unknown &unknown, Value ofRightSide) {
     graph.pinForMap(ofRightSide, adjoint->stage);
+    adjointsOfUpdates[unknown.write] = ofRightSide;
     adjoints.add(unknown.rightSide, ofRightSide, axes.of(unknown.rightSide));
     // A decay's adjoint never reads the diagonal, so for that it need not be cleared.
     chunk::Triangle triangle = decayAdjoints ? chunk::Triangle::Lower : chunk::Triangle::Strict;
@@ -290,6 +332,9 @@ private:
   std::optional<Phase> phase;
   /// The stand-ins of `leaveAdjointTo`, and their scans.
   DenseMap<Value, StageId> scansOfAdjoints;
+  /// The stand-ins of `separateRate`, and each solved write's dR.
+  DenseMap<Value, const Write *> writesOfRates;
+  DenseMap<const Write *, Value> adjointsOfUpdates;
   bool isReadingOutputs = false;
   llvm::MapVector<std::pair<Value, Moment>, Value> reads;
   /// As they were before `solve` detached them, and the detached right sides.

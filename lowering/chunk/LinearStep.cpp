@@ -109,6 +109,7 @@ void LinearStep::moveScalarsToKey(Write &write) {
     for (Term &term : terms)
       term.factors.erase(llvm::find(term.factors, factor));
     write.keyFactors = merge(write.keyFactors, {factor});
+    write.movedFactors = merge(write.movedFactors, {factor});
   }
 }
 

@@ -43,6 +43,8 @@ protected:
   /// axis.
   struct Write {
     Factors keyFactors;
+    /// Those of them that `movesScalarsToKeys` has taken from the update.
+    Factors movedFactors;
     /// The terms of u that do not depend on the state, and those that read it.
     Terms inputTerms, feedbackTerms;
     mlir::Value key, update;
