@@ -229,7 +229,7 @@ private:
                                : matrixType(problem.operand, key, problem.paddedKeys());
     SmallVector<ChunkBuffer, 2> &parts = buffers.operands[{product.right, product.axis}];
     // placeMatrices gives a matrix its memory, once it is known which inputs it can overwrite.
-    while (parts.size() < problem.partCount())
+    while (parts.size() < problem.partCount(isMatrix))
       parts.push_back(isMatrix ? ChunkBuffer{type} : place(type, Area::Slot));
   }
 

@@ -91,7 +91,13 @@ struct ChunkProblem {
   /// waiting for it. Kernels with elementwise work on [T, key] tiles, and those of a backward pass,
   /// do not.
   [[nodiscard]] bool worksWhileWaiting() const { return !hasWideWork && !work.rows; }
-  [[nodiscard]] size_t partCount() const { return hasTwoParts ? 2 : 1; }
+  /// The parts of a computed right operand. A decay for each key makes both operands of a pair be
+  /// rounded, and a third rounding would give this gradient the largest error of a step without an
+  /// inverse. So there a matrix between tokens has two parts, which costs one small product.
+  [[nodiscard]] size_t partCount(bool isMatrix) const {
+    bool isSplit = isMatrix && work.rows && decaysKeys && !hasInverse && operand.isBF16();
+    return hasTwoParts || isSplit ? 2 : 1;
+  }
   /// The instruction of the scan's products.
   [[nodiscard]] const MatrixInstruction &instructionOn(const Target &target) const;
   /// Whether the kernel is known to take T tokens of every sequence, so that all blocks take

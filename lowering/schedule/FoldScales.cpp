@@ -30,10 +30,11 @@ bool isScale(Value value, Algebra &b) {
   return b.axes.of(value).has(kTime) && b.axes.of(value).features().empty();
 }
 
-/// The scales that are a factor of every term of the value. A product of scales counts as one too.
+/// The scales that are a factor of every term of the value. A product of scales counts as one too,
+/// and so does a number that is the same for all tokens.
 SmallVector<Value> findCommonScales(Value value, Algebra &b, int depth = 0) {
   SmallVector<Value> scales;
-  if (isScale(value, b))
+  if (b.axes.of(value).features().empty())
     scales.push_back(value);
   Operation *op = depth < kMostDepth ? value.getDefiningOp() : nullptr;
   auto ofOperand = [&](unsigned i) { return findCommonScales(op->getOperand(i), b, depth + 1); };
@@ -71,7 +72,13 @@ Value foldIntoMatrix(chunk::MatmulOp op, Axis row, Algebra &b) {
   SmallVector<Value> scales = findCommonScales(op.getTokens(), b);
   if (op.getFactor() || !b.axes.of(op.getTokens()).has(row) || scales.empty())
     return {};
-  Value scale = scales.front(), tokens = without(op.getTokens(), scale, b);
+  const Value *varying = llvm::find_if(scales, [&](Value x) { return isScale(x, b); });
+  Value scale = varying != scales.end() ? *varying : scales.front();
+  Value tokens = without(op.getTokens(), scale, b);
+  // A constant costs the scan no load. It is worth moving only if an input is left, which then goes
+  // to the tensor cores as it is stored, without a rounding.
+  if (varying == scales.end() && !(tokens && tokens.getDefiningOp<InputOp>()))
+    return {};
   if (op.getTransposed())
     return b.transposedMatmul(b.mul(scale, op.getMatrix()), tokens);
   return b.matmul(b.mul(b.make<chunk::SourceOp>(scale), op.getMatrix()), tokens);

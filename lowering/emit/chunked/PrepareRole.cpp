@@ -151,7 +151,9 @@ void PrepareRole::storeForScan(int depth, bool inSweep) {
       tile::StoreOp::create(b, scales.narrow, view(vectors.narrow), b.i32(0));
       tile::StoreOp::create(b, scales.restore, view(vectors.restore), b.i32(0));
     }
-    for (auto [part, buffer] : llvm::zip(partsOf(tile, /*isRounded=*/true), parts)) {
+    Code::Values tiles =
+        parts.size() == 2 ? splitInTwo(tile, /*isRounded=*/true) : Code::Values{tile};
+    for (auto [part, buffer] : llvm::zip(tiles, parts)) {
       if (inSweep)
         stores.emplace_back(part, buffer);
       else

@@ -178,8 +178,10 @@ Value Role::scaleRows(Value tile, Value scales) {
 }
 
 Code::Values Role::partsOf(Value tile, bool isRounded) {
-  if (!problem.hasTwoParts)
-    return {tile};
+  return problem.hasTwoParts ? splitInTwo(tile, isRounded) : Code::Values{tile};
+}
+
+Code::Values Role::splitInTwo(Value tile, bool isRounded) {
   LayoutAttr layout = tile::layoutOf(tile);
   Value bits = b.bitcast(tile, layout.tileOf(b.getI32Type()));
   if (isRounded)

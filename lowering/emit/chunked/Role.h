@@ -124,6 +124,7 @@ protected:
   /// high parts were truncated, that term would always have the sign of the whole product, and bias
   /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);
+  Code::Values splitInTwo(Value tile, bool isRounded);
 
   // Care.cpp
   /// A tile with zeros for its entries that are not finite, and for each of its columns the first
