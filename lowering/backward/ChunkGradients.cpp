@@ -116,13 +116,13 @@ private:
         addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
     graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
     graph.mapDividesKeys = decayAdjoints.has_value();
-    if (phase)
-      graph.span = Phase::kRestartSpan;
-    graph.tail = graph.addParallelStage("the remaining gradients");
     // These need only the scans. But the map leaves no room for another kernel, while here they run
-    // beside its totals and the tail.
+    // beside its totals.
     if (phase)
       phase->addStages(graph);
+    // A tail that runs in reverse can take the phase's running sum too.
+    graph.tail = graph.addParallelStage("the remaining gradients", Access::Open,
+                                        /*isReverse=*/phase.has_value());
     state = &graph.addChunkCarry(forwards);
     adjoint = &graph.addChunkCarry(backwards);
   }

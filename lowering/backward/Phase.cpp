@@ -98,6 +98,9 @@ std::optional<Phase> Phase::find(ScanOp scan, Sides sides, AxisAnalysis &axes) {
 }
 
 void Phase::addStages(Graph &graph) {
+  // Each restart reads two states, and a longer span lets more rounding error build up.
+  constexpr int kRestartSpan = 512;
+  graph.span = kRestartSpan;
   ofKeys = graph.addParallelStage("the twists of the states at each span's end", Access::Closed);
   ofAngles = graph.addParallelStage("the phase's gradient at each span's end", Access::Closed);
 }

@@ -18,15 +18,12 @@
 namespace recurc {
 
 struct Phase {
-  /// Each restart reads two states, and a longer span lets more rounding error build up.
-  static constexpr int kRestartSpan = 512;
-
   /// Empty unless every rotation of the step turns by one phase, and no output but the final state
   /// would change if that phase were larger by a constant.
   static std::optional<Phase> find(rec::ScanOp scan, Sides sides, rec::AxisAnalysis &axes);
 
   /// One stage sums along the rows, and a second goes from keys to angles. A single kernel would
-  /// have to spread its threads over all three axes. The graph's span is kRestartSpan.
+  /// have to spread its threads over all three axes. This also sets the span of all later stages.
   void addStages(Graph &graph);
   /// The sums above. The carries are those of the state and of its adjoint.
   [[nodiscard]] Adjoints::KnownSums sums(Graph &graph, const Carry &state,

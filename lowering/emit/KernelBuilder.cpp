@@ -152,6 +152,7 @@ tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots
 bool KernelBuilder::mayTakeLeader() const {
   return frame.func->hasAttr(plan::kListedAttribute) && target.has(kEarlyStart) &&
          !frame.func->hasAttr(plan::kDecodeAttribute) &&
+         !frame.func->hasAttr(plan::kRepeatedAttribute) &&
          !llvm::hasSingleElement(variant->getBlock()->getOps<plan::VariantOp>());
 }
 
@@ -176,6 +177,8 @@ LogicalResult KernelBuilder::finish() {
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart |= frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame);
+  // A repeat usually has nothing to do, so the latency of its launch is all that it costs.
+  made.waitsAtStart |= frame.func->hasAttr(plan::kRepeatedAttribute);
   made.waitsAtStart &= mayStartEarly;
   // A chunked kernel lists nothing, and so is never overlapped. Its long-running blocks would pile
   // up on the SMs that happen to come free first, instead of spreading evenly. There are three

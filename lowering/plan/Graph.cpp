@@ -134,10 +134,10 @@ RunningOp Graph::addRunning(Value init, Value factor, Value term, AxisSet featur
 
 Value Graph::addRestartedSum(Value atSpanEnd, Value term, AxisSet features) {
   // Placing the operands may add stages, which have to come before this one.
-  firstUse(ValueRange{atSpanEnd, keepPrecise(term)});
-  Carry &sum = addCarry(
-      addParallelStage("a running sum, and what needs it", Access::Open, /*isReverse=*/true),
-      features);
+  StageId stage = tail;
+  if (firstUse(ValueRange{atSpanEnd, keepPrecise(term)}) > tail || !stages[tail].work.reverse)
+    stage = addParallelStage("a running sum, and what needs it", Access::Open, /*isReverse=*/true);
+  Carry &sum = addCarry(stage, features);
   sum.init = atSpanEnd;
   sum.next = pin(b.add(keepPrecise(sum.current), term), sum.stage);
   return sum.current;

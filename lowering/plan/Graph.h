@@ -101,7 +101,8 @@ public:
   rec::RunningOp addRunning(mlir::Value init, mlir::Value factor, mlir::Value term,
                             rec::AxisSet features, bool isReverse, mlir::FloatAttr period = {});
   /// The same for a reverse sum, s ← s + term, whose value at each span's end is known. That takes
-  /// only the last of the three stages. Returns the sum before each token.
+  /// only the last of the three stages, and `tail` serves as that if it can. Returns the sum before
+  /// each token.
   mlir::Value addRestartedSum(mlir::Value atSpanEnd, mlir::Value term, rec::AxisSet features);
 
   /// A graph may also hold the ops of a chunk. They all belong to the *map*, a stage that takes its

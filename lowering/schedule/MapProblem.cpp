@@ -236,7 +236,7 @@ bool MapProblem::dotsOperands(Value sum) const {
 
 chunk::PairOp MapProblem::pairWithDiagonal(Value sum) const {
   auto dot = sum.getDefiningOp<ContractOp>();
-  if (!dot || !dividesKeys())
+  if (!dot || !sumsRows(sum) || roleOfVector(sum) != MapRole::Pairs)
     return {};
   for (auto pair : loop.getOps<chunk::PairOp>())
     if (pair.getAxis() == dot.getAxis() && multiplySameTiles(dot, pair))

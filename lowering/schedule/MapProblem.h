@@ -81,8 +81,8 @@ public:
   /// Whether the value is a dot product of two 16-bit tiles that lie in shared memory: inputs, or
   /// the two operands of a pair along the keys, whose diagonal it then equals.
   bool dotsOperands(mlir::Value sum) const;
-  /// Where the map divides its keys: the pair of which this sum along the rows is the diagonal, or
-  /// null. The sweep then need not compute the sum apart.
+  /// The pair of which this sum along the rows is the diagonal, or null. The sweep then need not
+  /// compute the sum apart.
   chunk::PairOp pairWithDiagonal(mlir::Value sum) const;
   /// Whether a matrix is known to be zero above its diagonal. Elsewhere those entries are finite,
   /// but mean nothing.
