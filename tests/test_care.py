@@ -114,13 +114,25 @@ def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
 @pytest.mark.for_gpus
 def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
-    """These are ill-conditioned. They are held to the figures that the manual gives for them."""
+    """Identical keys, and four scans, are held to the figures that the manual gives for them."""
     tensors, plan = with_gradients(spec, parallel_keys(spec, spread, beta, tokens=1024)), {}
     got = run(spec, tensors, target, backward=True, plan=plan)
     want = exact_gradients(spec, tensors)
     has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
-    assert_close({"grad_beta": got.pop("grad_beta")}, want, 7e-2 if has_map else 0.13)
-    assert_close(got, want, 2.5e-2 if has_map else 6e-2)
+    if has_map:
+        assert_close(got, want, 2e-2 if spread > 0 else 3e-2)
+    else:
+        assert_close({"grad_beta": got.pop("grad_beta")}, want, 0.13)
+        assert_close(got, want, 6e-2)
+
+
+@pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
+def test_the_gradient_of_a_rate_that_is_zero_small_or_negative(target, spec):
+    """A large rate's gradient is a quotient by that rate, and a small one's must not be."""
+    inputs = make_inputs(spec, "bf16", **HEAD, T=70, K=32, V=32)
+    inputs["beta"][0, :, 0] = np.resize([0, 1e-30, 0.03, 0.035, -0.5, 1, -1e-3], 70)
+    tensors = with_gradients(spec, inputs)
+    assert_close(run(spec, tensors, target, backward=True), exact_gradients(spec, tensors), 1e-2)
 
 
 def test_a_large_inverse_changes_no_earlier_token(target):

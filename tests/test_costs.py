@@ -18,9 +18,9 @@ BUDGETS = {
     "ssd": ((358, 52, 0), (2237, 92, 0)),
     "mamba3_siso": ((565, 32, 0), (2094, 116, 0)),
     "gated_delta_rule": ((820, 171, 0), (5269, 480, 0)),
-    "kda": ((815, 92, 0), (4073, 332, 0)),
+    "kda": ((815, 92, 0), (4078, 332, 0)),
     "gdn2": ((542, 92, 0), (2622, 364, 0)),
-    "gla": ((407, 74, 0), (1884, 128, 0)),
+    "gla": ((407, 74, 0), (1884, 134, 0)),
 }
 #: What CUDA's driver reserves for each thread's stack. More would take device memory at a launch.
 RESERVED_STACK_BYTES = 1024
@@ -95,3 +95,12 @@ def test_benchmarks_keep_to_their_budgets(recurc, assemble, tmp_path, name, is_b
     budget = BUDGETS[name][is_backward]
     assert all(cost <= most for cost, most in zip(costs, budget, strict=True)), costs
     assert costs[0] > 0.9 * budget[0], costs
+
+
+@pytest.mark.parametrize("name", ["gated_delta_rule", pytest.param("kda", marks=pytest.mark.long)])
+def test_watching_f16_neither_serializes_nor_spills_much(assemble, name):
+    flags = [x.replace("bf16", "f16") for x in backward_flags(name)]
+    ptx, report = assemble("sm_90a", *flags)
+    assert "max.NaN.f16x2" in ptx and "serialized" not in report, report
+    frames = re.findall(r"for (\w+)\n.* (\d+) bytes spill stores", report)
+    assert max(int(spilled) for kernel, spilled in frames if "careful" not in kernel) <= 64, frames

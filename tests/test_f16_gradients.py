@@ -26,7 +26,8 @@ def in_f32(tensors):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.core] * (x in ("kda", "mamba1"))) for x in OPERATORS]
+    "name",
+    [pytest.param(x, marks=[pytest.mark.core] * (x in ("kda", "mamba1"))) for x in OPERATORS],
 )
 def test_operators(target, name):
     check(*problem(name, "f16", T=150), target, PRECISE)
@@ -74,7 +75,7 @@ def test_a_loss_on_one_token_keeps_the_precision(target, name):
 @pytest.mark.for_gpus
 @pytest.mark.parametrize("name", [pytest.param("gdn", marks=pytest.mark.core), "ssd", "gla", "kda"])
 def test_each_sequence_has_its_own_range(target, name):
-    """The gradients of one sequence are tiny, of one huge and of one NaN. The others are ordinary."""
+    """One sequence has tiny gradients, one huge ones and one NaN. The others are ordinary."""
     lengths = [70, 33, 70, 20, 66]
     spec, tensors, options = problem(name, "f16", lengths=lengths)
     settings = {"options": options, "backward": True, **in_f32(tensors)}
@@ -129,3 +130,11 @@ def test_a_function_of_a_read_does_not_hide_an_overflow(target):
     scale(inputs, "q", 0.02)
     inputs["q"][..., 40], inputs["state"][:, :, 40] = 2.0**-18, 2.0**17
     check(spec, with_gradients(spec, inputs), {}, target, TOLERANCES["f16"], **in_f32(inputs))
+
+
+@pytest.mark.for_gpus
+def test_an_unused_input_does_not_count_as_a_small_result(target):
+    spec, _, sizes, _ = OPERATORS["kda"]
+    tensors = with_gradients(spec, make_inputs(spec, "f16", B=1, T=70, **sizes))
+    assert "a_log" in tensors
+    check(spec, tensors, {}, target, PRECISE)

@@ -150,10 +150,7 @@ def test_f16_keeps_a_large_state_and_a_small_gradient(target, name):
 @pytest.mark.parametrize("name", ["gdn", "gdn2"])
 @pytest.mark.parametrize("beta", [0.95, 1.9])
 def test_nearly_parallel_keys_without_decay(target, name, beta):
-    """Vulkan does not correct a large inverse's rounding. The manual gives the figures."""
-    uncorrected = 3e-2 if beta < 1 else 0.2
-    in_bf16 = uncorrected if target.startswith("vulkan") else 1e-2
-    for dtype, tolerance in (("f32", 1e-4), ("bf16", in_bf16)):
+    for dtype, tolerance in (("f32", 1e-4), ("bf16", 1e-2)):
         spec, inputs, options = inputs_of(name, dtype, B=1, T=1024, K=64, V=32)
         keys = inputs["k"][:, :1].astype(np.float32) + 0.05 * inputs["k"].astype(np.float32)
         inputs["k"][:], inputs["g"][:] = keys / np.linalg.norm(keys, axis=-1, keepdims=True), 0

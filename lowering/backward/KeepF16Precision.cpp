@@ -74,14 +74,16 @@ bool mayHideOverflow(OpOperand &use) {
          isa<arith::CmpFOp, arith::MaximumFOp, arith::MinimumFOp, ReduceOp>(op);
 }
 
-/// Whether two outputs of a loop store the same values in the same way.
+/// The value that an output stores, inside the loop if it comes from one.
+Value yieldedFor(OutputOp output) {
+  auto result = cast<OpResult>(output.getValue());
+  if (!isLoop(result.getOwner()))
+    return result;
+  return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
+}
+
+/// Whether two outputs store the same values for each token, in the same way.
 bool holdsSameTiles(OutputOp x, OutputOp y) {
-  auto yieldedFor = [](OutputOp output) {
-    auto result = cast<OpResult>(output.getValue());
-    if (!isLoop(result.getOwner()))
-      return Value(result);
-    return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
-  };
   BindingAttr first = x.getBindingAttr(), second = y.getBindingAttr();
   return BoundTensor(x).dim(kTimeAxis) && x.getDims() == y.getDims() &&
          yieldedFor(x) == yieldedFor(y) && first.getDtype() == second.getDtype() &&
@@ -217,9 +219,12 @@ private:
     func->setAttr(plan::kWatchedAttribute, b.getUnitAttr());
     if (isSampled)
       func->setAttr(plan::kSampledAttribute, b.getUnitAttr());
-    for (auto output : func.getOps<OutputOp>())
-      if (Value buffer = bufferOf(stage, output.getName()); !buffer || !isIntermediate(buffer))
+    for (auto output : func.getOps<OutputOp>()) {
+      Value buffer = bufferOf(stage, output.getName());
+      // The gradient of an unused input is a constant zero, which must not count as small.
+      if ((!buffer || !isIntermediate(buffer)) && !yieldedFor(output).getDefiningOp<ConstantOp>())
         output->setAttr(plan::kResultAttribute, b.getUnitAttr());
+    }
     stage.getWritesMutable().append(magnitudes);
   }
 
@@ -229,7 +234,7 @@ private:
     auto outputs = llvm::to_vector(stage.getFunction().getOps<OutputOp>());
     for (OutputOp result : outputs) {
       const auto *twin = llvm::find_if(outputs, [&](OutputOp x) {
-        return !x->hasAttr(plan::kResultAttribute) && holdsSameTiles(x, result);
+        return plan::isBufferName(x.getName()) && holdsSameTiles(x, result);
       });
       if (twin == outputs.end() || plan::isBufferName(result.getName()))
         continue;

@@ -10,9 +10,12 @@ using namespace recurc::magnitudes;
 namespace recurc::emit {
 namespace {
 
-constexpr int kThreads = 256, kWordsInAccess = kWidestAccessBytes / kF32Bytes;
-/// The sites that a block judges at once. Each has a thread for every two of its copies.
-constexpr int kThreadsOfSite = kCopies / 2, kSitesInStep = kThreads / kThreadsOfSite;
+constexpr int kWordsInAccess = kWidestAccessBytes / kF32Bytes;
+/// A site is judged by one thread for every two of its copies.
+constexpr int kThreadsOfSite = kCopies / 2;
+
+/// With this many, the sites of a usual plan take two round trips to memory.
+int threadsOn(const Target &target) { return std::min(256, target.mostThreads); }
 
 /// A block's part of the buffer of magnitudes.
 struct Record {
@@ -35,11 +38,12 @@ class Judge {
 public:
   explicit Judge(KernelBuilder &kernel)
       : kernel(kernel), b(kernel.b), record(kernel), site(b.getStringAttr("site")),
-        copy(b.getStringAttr("copy")), level(b.getStringAttr("level")) {
+        copy(b.getStringAttr("copy")), level(b.getStringAttr("level")),
+        sitesInStep(threadsOn(kernel.target) / kThreadsOfSite) {
     SmallVector<tile::Digit> threads;
     for (int stride = 1; stride < kThreadsOfSite; stride *= 2)
       threads.push_back({copy, 2, stride});
-    for (int stride = 1; stride < kSitesInStep; stride *= 2)
+    for (int stride = 1; stride < sitesInStep; stride *= 2)
       threads.push_back({site, 2, stride});
     byWord = LayoutAttr::of(b.getContext(),
                             {{level, tile::kWatchLevels, 1}, {copy, 2, kThreadsOfSite}}, threads);
@@ -52,7 +56,7 @@ public:
     Value sites = b.div(record.words, kWordsOfSite);
     Code::Values none{splat(kNoLevel, bySite), splat(kLastLevel, bySite)};
     Code::Values extremes =
-        b.loop(b.i32(0), sites, kSitesInStep, none, [&](Value firstSite, ValueRange sofar) {
+        b.loop(b.i32(0), sites, sitesInStep, none, [&](Value firstSite, ValueRange sofar) {
           return addSites(read(firstSite, sites), sofar[0], sofar[1]);
         });
     Value highestOperand = reduce(tile::Combiner::Max, extremes[0], site);
@@ -120,22 +124,23 @@ private:
   Code &b;
   Record record;
   StringAttr site, copy, level;
+  int sitesInStep;
   LayoutAttr byWord, bySite;
 };
 
 } // namespace
 
 LogicalResult emitClear(plan::VariantOp variant, const Target &target) {
-  KernelBuilder kernel(variant, kernelName(variant, "clear"), kThreads, target);
+  KernelBuilder kernel(variant, kernelName(variant, "clear"), threadsOn(target), target);
   Code &b = kernel.b;
   Record record(kernel);
   StringAttr word = b.getStringAttr("word");
   SmallVector<tile::Digit> threads;
-  for (int stride = 1; stride < kThreads; stride *= 2)
+  for (int stride = 1; stride < threadsOn(target); stride *= 2)
     threads.push_back({word, 2, stride * kWordsInAccess});
   auto layout = LayoutAttr::of(b.getContext(), {{word, kWordsInAccess, 1}}, threads);
   Value zeros = b.make<tile::SplatOp>(layout.tileOf(b.getF32Type()), b.f32(0));
-  b.loop(b.i32(0), record.words, kThreads * kWordsInAccess, [&](Value done) {
+  b.loop(b.i32(0), record.words, threadsOn(target) * kWordsInAccess, [&](Value done) {
     Value first = b.add(record.first, b.widen(done));
     tile::WriteOp::create(b, zeros,
                           kernel.wordWindow(record.pointer, first, b.sub(record.words, done)));
@@ -144,7 +149,7 @@ LogicalResult emitClear(plan::VariantOp variant, const Target &target) {
 }
 
 LogicalResult emitJudge(plan::VariantOp variant, const Target &target) {
-  KernelBuilder kernel(variant, kernelName(variant, "judge"), kThreads, target);
+  KernelBuilder kernel(variant, kernelName(variant, "judge"), threadsOn(target), target);
   Judge(kernel).run();
   return kernel.finish();
 }

@@ -54,7 +54,9 @@ void TileEmitter::watchOutput(rec::OutputOp output, Value tile, Value window) {
   bool isResult = output->hasAttr(plan::kResultAttribute);
   BoundTensor tensor(output);
   // A buffer of f32 has no range to leave. The states of spans are watched by ScanRole.
-  if (!isResult && (!tensor.binding.getDtype().isF16() || tensor.isPerSpan()))
+  bool isOperand =
+      plan::isBufferName(tensor.name) && tensor.binding.getDtype().isF16() && !tensor.isPerSpan();
+  if (!isResult && !isOperand)
     return;
   int tag = isResult ? kResultTag : kOperandTag;
   tile::WatchOp::create(b, tile, window,

@@ -223,8 +223,49 @@ module attributes {plan.precision = #plan.precision<operand = f32>} {}
 
 // -----
 
-// expected-error @+1 {{only bf16 operands come in two parts}}
-#bad = #plan.precision<operand = f16, twoParts = true>
+// expected-error @+1 {{only 16-bit operands come in two parts}}
+#bad = #plan.precision<operand = f32, twoParts = true>
+
+// -----
+
+plan.program whole {
+  plan.stage "s" {
+    // expected-error @+1 {{f16 operands come in two parts only in a watched stage}}
+    rec.func @f heads(H = 2) fixed features(K = 8)
+        attributes {plan.precision = #plan.precision<operand = f16, twoParts = true>} {
+      rec.scan () { rec.yield }
+    }
+  }
+}
+
+// -----
+
+plan.program whole {
+  plan.stage "s" {
+    // expected-error @+1 {{a watched stage needs a buffer of magnitudes}}
+    rec.func @f heads(H = 2) fixed features(K = 8) attributes {plan.watched} {
+      rec.scan () { rec.yield }
+    }
+  }
+}
+
+// -----
+
+plan.program whole {
+  plan.stage "s" {
+    // expected-error @+1 {{the stage does not read its buffer of repeats, "~repeats0"}}
+    rec.func @f heads(H = 2) fixed features(K = 8) attributes {plan.repeated = "~repeats0"} {
+      rec.scan () { rec.yield }
+    }
+  }
+}
+
+// -----
+
+plan.program whole {
+  // expected-error @+1 {{holds magnitudes, so it needs the axes sequence, site, copy and level}}
+  %levels = plan.buffer "~magnitudes0" f32 ["sequence"] of ["#sequences"]
+}
 
 // -----
 

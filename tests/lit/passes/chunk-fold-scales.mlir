@@ -40,3 +40,25 @@ rec.func @scaled heads(H = 2) features(K = 16, V = 16)
   }
   rec.output "out" [B, T, H, V] = %out
 }
+
+// A constant moves too, where that leaves an input which needs no rounding.
+// CHECK-LABEL: rec.func @constant
+// CHECK:         %[[STORED:.*]] = rec.input "v"
+// CHECK:         chunk.matmul %{{.*}}, %[[STORED]]
+rec.func @constant heads(H = 2) features(K = 16, V = 16)
+    attributes {plan.chunking = #plan.chunking<tokens = 16, rows = "V">,
+                plan.precision = #plan.precision<operand = bf16>} {
+  %k = rec.input "k" [B, T, H, K]
+  %v = rec.input "v" [B, T, H, V]
+  %zero = rec.constant 0.0
+  %scale = rec.constant 0.1
+  %final, %out = chunk.loop (%S : [K, V] = %zero) {
+    %scaled = arith.mulf %scale, %v : f32
+    %pairs = chunk.pair lower %k, %k over K
+    %update = chunk.matmul %pairs, %scaled
+    %writes = rec.contract %k, %update over T
+    %next = arith.addf %S, %writes : f32
+    rec.yield %next, %update
+  }
+  rec.output "out" [B, T, H, V] = %out
+}

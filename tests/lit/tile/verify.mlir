@@ -176,6 +176,24 @@ func.func @f(%x: tensor<32xi32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, 
 
 // -----
 
+func.func @f(%x: tensor<32xi32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>, %levels: !llvm.ptr) {
+  // expected-error @+1 {{needs a tile of f32 or f16}}
+  tile.watch %x, %levels tag 1 : tensor<32xi32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>, !llvm.ptr
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<32xf32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>,
+             %window: !tile.window<f16>, %levels: !llvm.ptr) {
+  // expected-error @+1 {{takes either the elements in a window or its first ones}}
+  tile.watch %x in %window : !tile.window<f16>, %levels tag 1 {first = 8 : i32}
+      : tensor<32xf32, #tile.layout<[], [T 2 by 1, T 2 by 2, T 2 by 4, T 2 by 8, T 2 by 16]>>, !llvm.ptr
+  return
+}
+
+// -----
+
 func.func @f() {
   // expected-error @+1 {{has slots, so it needs the name of a ring}}
   %a = tile.alloc {slots = 2} : !tile.buffer<bf16, "T" 16, "K" 16>
