@@ -114,12 +114,10 @@ private:
     StageId forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
     StageId backwards =
         addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
-    graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
-    graph.mapDividesKeys = decayAdjoints.has_value();
-    // These need only the scans. But the map leaves no room for another kernel, while here they run
-    // beside its totals.
     if (phase)
       phase->addStages(graph);
+    graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
+    graph.mapDividesKeys = decayAdjoints.has_value();
     // A tail that runs in reverse can take the phase's running sum too.
     graph.tail = graph.addParallelStage("the remaining gradients", Access::Open,
                                         /*isReverse=*/phase.has_value());

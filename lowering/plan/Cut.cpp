@@ -276,22 +276,30 @@ SmallVector<StageFunction> Graph::cut() {
     if (!hasStage(sum))
       joinScan(sum);
   routeTensors(/*hasTokens=*/false);
+  // A total runs right after the last stage that writes one of its parts, if a later stage could
+  // reuse those buffers' memory for vectors of tokens. Otherwise it runs at the end, beside the
+  // last stage. The lists are built backwards.
+  SmallVector<StageFunction> lastTotals;
+  bool isMemoryWanted = false;
   for (StageId stage = static_cast<StageId>(stages.size()) - 1; stage >= 0; --stage) {
     if (results[stage].empty())
       continue;
-    // A total runs right after the last stage that writes one of its parts, so that later stages
-    // can reuse those buffers' memory. The list is built backwards, so the total is pushed first.
     for (StageFunction &total : totals) {
       if (total.func && llvm::any_of(results[stage], [&](const Result &x) {
             return llvm::is_contained(tensorsOf(total.func), x.port.name);
           }))
-        functions.push_back(std::exchange(total, {}));
+        (isMemoryWanted ? functions : lastTotals).push_back(std::exchange(total, {}));
     }
+    isMemoryWanted |= llvm::any_of(results[stage], [&](const Result &x) {
+      AxisSet has = axes.of(x.port.dims);
+      return plan::isBufferName(x.port.name) && has.has(kTime) && !has.features().empty();
+    });
     functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
                          stage == matrixStage || stages[stage].work.rows});
   }
   keepAngles();
   std::ranges::reverse(functions);
+  llvm::append_range(functions, llvm::reverse(lastTotals));
   for (StageFunction &function : functions)
     function.func->moveBefore(func);
   return functions;

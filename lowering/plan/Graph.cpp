@@ -295,6 +295,31 @@ Port Graph::alongSpans(Port port) {
   return port;
 }
 
+/// Between −π and π, f16 is off by 4e-4 on average, which is a third of what bf16 takes from the
+/// turned keys anyway. Every chunked kernel reads the angles for each head, so that is worth
+/// having.
+Value Graph::centeredAngle(Value value) {
+  constexpr double kLongestPeriod = 6.3;
+  auto isF16 = [](InputOp x) {
+    return x.getBindingAttr() && x.getBindingAttr().getDtype().isF16();
+  };
+  if (!storedAngles.contains(value) || !hasBf16Buffers() ||
+      llvm::any_of(func.getOps<InputOp>(), isF16))
+    return {};
+  FloatAttr period;
+  for (Operation *user : value.getUsers()) {
+    auto wrap = dyn_cast<WrapOp>(user);
+    if (!wrap || (period && wrap.getPeriodAttr() != period) ||
+        !llvm::all_of(wrap->getUsers(), llvm::IsaPred<RotateOp>))
+      return {};
+    period = wrap.getPeriodAttr();
+  }
+  if (!period || period.getValueAsDouble() > kLongestPeriod)
+    return {};
+  Value half = b.number(period.getValueAsDouble() / 2);
+  return b.sub(b.make<WrapOp>(b.add(value, half), period), half);
+}
+
 const Port &Graph::transfer(Value value) {
   if (auto found = transfers.find(value); found != transfers.end())
     return found->second;
@@ -320,8 +345,12 @@ const Port &Graph::transfer(Value value) {
     std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
   bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value);
   mayRound |= isChunkState || (edgeOf != carries.end() && edgeOf->mayRoundEdge);
-  Port port = makeBuffer(dims, mayRound ? vectorType : preciseType);
-  if (Value term = spanSums.lookup(value)) {
+  Type element = mayRound ? vectorType : preciseType;
+  Value centered = centeredAngle(value);
+  Port port = makeBuffer(dims, centered ? b.getF16Type() : element);
+  if (centered) {
+    results[stage].push_back({centered, port});
+  } else if (Value term = spanSums.lookup(value)) {
     // An output without T sums its value over the span. If the stage that computes the terms has
     // the same spans, it writes that sum itself, and the first stage of `addRunning` need not run.
     StageId producer = stageOf(term);
