@@ -31,7 +31,7 @@ void forEachTensor(Operation *within, function_ref<void(Operation *, const Bound
   });
 }
 
-/// Whether some of the caller's vectors for each token are f16, and none is bf16.
+/// Whether some of the caller's tensors with tokens are f16, and none is bf16.
 bool hasF16Tensors(plan::FormOp form) {
   bool hasF16 = false, hasBf16 = false;
   forEachTensor(form, [&](Operation *, const BoundTensor &tensor) {
