@@ -63,7 +63,7 @@ def test_uninitialised_padding_in_any_chunk(target, chunk):
     "name",
     [
         pytest.param("gdn", marks=pytest.mark.core),
-        *["gdn_fused", "ssd", "kda", "gdn2", "gla", "retention", "wy_by_hand"],
+        *["gdn_fused", "ssd", "kda", "gdn2", "gla", "retention", "wy_by_hand", "mamba3"],
     ],
 )
 def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
@@ -72,6 +72,8 @@ def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
     tokens, bad = 70, 21
     inputs = make_inputs(spec, "bf16", **(sizes | options | {"B": 2, "T": tokens}))
     tensors, plan = with_gradients(spec, inputs, options), {}
+    # As in training. With this gradient, Mamba-3 would take four scans everywhere.
+    tensors.pop("grad_final_state.k", None)
     clean = run(spec, tensors, target, options=options, backward=True, plan=plan)
     has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
     for tensor in token_inputs(tensors, tokens):
@@ -82,7 +84,7 @@ def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
         assert not all(np.isfinite(x.astype(np.float32)).all() for x in got.values()), tensor
         for gradient in token_inputs(got, tokens):
             is_checked = np.isfinite(want[gradient])
-            if not has_map and gradient in ("grad_g", "grad_dt"):
+            if not has_map and gradient in ("grad_g", "grad_dt", "grad_log_decay"):
                 is_checked[0, bad:] = False
             finite = [{gradient: x[gradient][is_checked]} for x in (got, want)]
             assert_close(*finite, 2e-2)

@@ -222,10 +222,13 @@ void Evaluator::compose(chunk::ComposeOp op) {
 }
 
 void Evaluator::matmulTransposed(chunk::MatmulOp op, const Array &result) {
+  // The zeros on the diagonal of a strict matrix are left out, since 0 · NaN is NaN.
+  int skipped = blockOfZeros(op.getMatrix()) == 0 ? 0 : 1;
   arrays.forEach(result.axes, arrays.last(result.axes.features()), [&](const Point &point) {
-    Value j = point.index[kTime], readers = b.sub(arrays.count(kTime), j);
+    Value j = point.index[kTime], first = b.add(j, skipped);
+    Value readers = b.sub(arrays.count(kTime), first);
     Value total = fold(readers, 1, arrays.splat(0, point), [&](Value ahead, Value sum) {
-      Point reader = point.with(kTime, b.add(j, ahead));
+      Point reader = point.with(kTime, b.add(first, ahead));
       return multiplyAdd(at(op.getMatrix(), reader.with(kSource, j)), at(op.getTokens(), reader),
                          sum);
     });
