@@ -6,8 +6,10 @@ A GPU attempts them in f16, and repeats in bf16 the sequences that have left its
 import numpy as np
 import pytest
 from harness import assert_close, make_inputs, relative_error, run
+from test_chunk_gradients import FEATURE_DECAYS
 from test_f16_range import scale
 from test_gradients import OPERATORS, TOLERANCES, exact_gradients, problem, with_gradients
+from test_steps import spec_of
 
 #: A few roundings to f16. With bf16 operands or buffers, some gradient of each case misses it.
 PRECISE = 2e-3
@@ -138,3 +140,14 @@ def test_an_unused_input_does_not_count_as_a_small_result(target):
     tensors = with_gradients(spec, make_inputs(spec, "f16", B=1, T=70, **sizes))
     assert "a_log" in tensors
     check(spec, tensors, {}, target, PRECISE)
+
+
+@pytest.mark.for_gpus
+@pytest.mark.parametrize("step", FEATURE_DECAYS)
+def test_a_decay_for_each_key_or_row_in_and_out_of_range(target, step):
+    spec = spec_of(FEATURE_DECAYS[step])
+    tensors = with_gradients(spec, make_inputs(spec, "f16", B=1, T=100))
+    check(spec, tensors, {}, target, PRECISE, **in_f32(tensors))
+    for given in [x for x in tensors if x.startswith("grad_")]:
+        scale(tensors, given, 2.0**-21)
+    check(spec, tensors, {}, target, TOLERANCES["f16"], **in_f32(tensors))
