@@ -92,6 +92,13 @@ bool writesCallersTensor(Operation *op) {
   return op->walk(check).wasInterrupted();
 }
 
+BufferOp findBuffer(ValueRange buffers, StringRef name) {
+  for (Value value : buffers)
+    if (auto buffer = value.getDefiningOp<BufferOp>(); buffer && buffer.getName() == name)
+      return buffer;
+  return {};
+}
+
 SmallVector<BufferOp> findBuffers(Operation *op, StringRef prefix) {
   SmallVector<BufferOp> found;
   if (auto stage = op->getParentOfType<StageOp>())

@@ -39,6 +39,8 @@ inline bool isBufferName(llvm::StringRef tensor) { return tensor.contains('~'); 
 /// Whether a `rec.output` within the op is one of the caller's tensors.
 bool writesCallersTensor(mlir::Operation *op);
 
+/// Null if none of the buffers has this name, as for a tensor of the caller's.
+BufferOp findBuffer(mlir::ValueRange buffers, llvm::StringRef name);
 /// The buffers whose names start with `prefix`, of the stage that contains `op`.
 llvm::SmallVector<BufferOp> findBuffers(mlir::Operation *op, llvm::StringRef prefix);
 

@@ -56,13 +56,6 @@ LogicalResult requireFeature(rec::FuncOp func, StringAttr name) {
   return success();
 }
 
-BufferOp findBuffer(ValueRange buffers, StringRef name) {
-  for (Value value : buffers)
-    if (auto buffer = value.getDefiningOp<BufferOp>(); buffer && buffer.getName() == name)
-      return buffer;
-  return {};
-}
-
 /// Each tensor of the function is bound, and each that lies in the workspace is one of the stage's
 /// buffers. `next` is null, or the stage whose work the function does too.
 LogicalResult verifyTensors(rec::FuncOp func, StageOp stage, StageOp next, bool writesOutputs) {

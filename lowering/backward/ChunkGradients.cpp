@@ -172,8 +172,8 @@ private:
     }
   }
 
-  /// Gives a stand-in to the *rate* β of a write (β k) Uᵀ, so that `adjointOfRate` gets its
-  /// adjoint.
+  /// A delta rule writes (β k) Uᵀ, where the scalar β is its *rate*. This rebuilds the key β k on a
+  /// stand-in for β. The sweep stops at that, and `adjointOfRate` then replaces what it has found.
   void separateRate(Write &write) {
     Value rate = product(write.movedFactors);
     if (!rate || !axes.of(rate).has(kTime) || !adjoints.isActive(rate))

@@ -74,14 +74,6 @@ bool mayHideOverflow(OpOperand &use) {
          isa<arith::CmpFOp, arith::MaximumFOp, arith::MinimumFOp, ReduceOp>(op);
 }
 
-/// The value that an output stores, inside the loop if it comes from one.
-Value yieldedFor(OutputOp output) {
-  auto result = cast<OpResult>(output.getValue());
-  if (!isLoop(result.getOwner()))
-    return result;
-  return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
-}
-
 /// Whether two outputs store the same values for each token, in the same way.
 bool holdsSameTiles(OutputOp x, OutputOp y) {
   BindingAttr first = x.getBindingAttr(), second = y.getBindingAttr();
@@ -156,10 +148,8 @@ private:
 
   /// The buffer of one of a stage's tensors, or null if it is the caller's.
   static Value bufferOf(StageOp stage, StringRef tensor) {
-    for (Value buffer : stage->getOperands())
-      if (buffer.getDefiningOp<BufferOp>().getName() == tensor)
-        return buffer;
-    return {};
+    BufferOp buffer = plan::findBuffer(stage->getOperands(), tensor);
+    return buffer ? buffer.getResult() : Value();
   }
 
   int countMagnitudes() {

@@ -1,6 +1,5 @@
 // How the kernels of an attempt in f16 record magnitudes. support/Magnitudes.h has the plan.
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/plan/Stages.h"
 #include "lowering/support/Magnitudes.h"
 
 using namespace mlir;
@@ -33,12 +32,14 @@ Value KernelBuilder::levelsOf(Value value, int tag, Value head) {
   return b.element(firstSite, b.getF32Type(), b.i64(entry->second * kWordsOfSite));
 }
 
-/// A sample can only understate a level. That may cause a needless repeat, but hides no small site.
-/// It has every token, since a loss may have only one: it is a fragment's first 16 features.
+/// Where the stage samples, a tile with features along its columns is watched only in the first 16
+/// of them. The largest entry of a sample is at most that of the tile, so an operand that is too
+/// small is still found, and at worst a sequence is repeated without need. Tokens are never left
+/// out, since the gradient of the output may be zero at all tokens but one.
 void TileEmitter::watchOperand(Value value, Value tile) {
   if (!isWatched())
     return;
-  constexpr int kElementsInBlock = 8;
+  constexpr int kElementsInBlock = 8; // a thread's share of 16 rows by 16 columns
   LayoutAttr layout = tile::layoutOf(tile);
   bool takesSample = isSampled() && layout.isFragment() &&
                      axes.axis(layout.columnAxis()) >= rec::kFirstFeature &&

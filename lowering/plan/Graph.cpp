@@ -299,7 +299,7 @@ Port Graph::alongSpans(Port port) {
 /// turned keys anyway. Every chunked kernel reads the angles for each head, so that is worth
 /// having.
 Value Graph::centeredAngle(Value value) {
-  constexpr double kLongestPeriod = 6.3;
+  constexpr double kLongestPeriod = 6.3; // just above 2π; longer ones would round more coarsely
   auto isF16 = [](InputOp x) {
     return x.getBindingAttr() && x.getBindingAttr().getDtype().isF16();
   };

@@ -205,8 +205,9 @@ private:
   /// The buffer that brings a value to later stages. The first call creates it, and adds it to the
   /// results of the value's stage.
   const Port &transfer(mlir::Value value);
-  /// For angles that only wraps and then rotations use: the same modulo their period, around zero,
-  /// to be stored in f16. Null for any other value, and unless the results are only those of bf16.
+  /// An angle x that is used only as rotate(…, wrap(x)) matters only modulo the wrap's period p.
+  /// This returns wrap(x + p/2) − p/2, which is small enough to be stored in f16. It is null for
+  /// any other value, and unless the call's 16-bit tensors are bf16.
   mlir::Value centeredAngle(mlir::Value value);
   /// Marks the buffer of the angles as a residual, if both passes of the call are sure to agree.
   void keepAngles();

@@ -189,9 +189,7 @@ std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
   const AxisSet sides{key, row}, cube{kTime, key, row};
   auto check = [&](Operation *op) -> std::optional<Obstacle> {
     auto output = dyn_cast<OutputOp>(op);
-    Value made = output ? Value(output.getValue()) : op->getResult(0);
-    if (output && made.getDefiningOp() == loop)
-      made = loop.getBody()->back().getOperand(cast<OpResult>(made).getResultNumber());
+    Value made = output ? yieldedFor(output) : op->getResult(0);
     if (auto rotation = dyn_cast<RotateOp>(op); rotation && !turnsKeys(rotation, key, axes))
       return refusal(op, "rotates only along " + axes.name(key) + ", by angles that it reads");
     if (!output && isOnlyAnAngle(made))

@@ -83,7 +83,7 @@ struct ChunkProblem {
   bool guardsTokens = false, correctsRounding = false;
   Epilogue epilogue;
 
-  /// Whether operands have 16 bits, and take nothing but their rounding.
+  /// Whether computed operands are rounded to 16 bits as they are, without scales.
   [[nodiscard]] bool onlyRoundsOperands() const { return !operand.isF32() && !scalesOperands; }
   [[nodiscard]] bool hasEpilogue() const { return !epilogue.values.empty(); }
   [[nodiscard]] bool hasTokenOutputs() const { return !loop.getOutputs().empty(); }
@@ -91,9 +91,10 @@ struct ChunkProblem {
   /// waiting for it. Kernels with elementwise work on [T, key] tiles, and those of a backward pass,
   /// do not.
   [[nodiscard]] bool worksWhileWaiting() const { return !hasWideWork && !work.rows; }
-  /// The parts of a computed right operand. A decay for each key makes both operands of a pair be
-  /// rounded, and a third rounding would give this gradient the largest error of a step without an
-  /// inverse. So there a matrix between tokens has two parts, which costs one small product.
+  /// A computed right operand is the sum of so many 16-bit parts. With a decay for each key,
+  /// P[i, j] = Σ (q_i ⊙ decay)(k_j ⊙ decay) already has both factors rounded. Rounding P as well
+  /// would make dV = Pᵀ dY the least accurate gradient, unless the step has an inverse, whose error
+  /// is larger. So such a backward scan keeps P in two parts, which costs one more small product.
   [[nodiscard]] size_t partCount(bool isMatrix) const {
     bool isSplit = isMatrix && work.rows && decaysKeys && !hasInverse && operand.isBF16();
     return hasTwoParts || isSplit ? 2 : 1;

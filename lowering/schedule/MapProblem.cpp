@@ -281,13 +281,6 @@ Padding MapProblem::paddingOf(Value value, Axis axis) const {
   return paddings[{value, axis}] = found;
 }
 
-Value MapProblem::valueOf(OutputOp output) const {
-  auto result = cast<OpResult>(output.getValue());
-  if (result.getOwner() != loop)
-    return result;
-  return loop.getBody()->back().getOperand(result.getResultNumber());
-}
-
 bool MapProblem::sumsStrip(OutputOp output) {
   return !BoundTensor(output).group.empty() && !addsHeads(output);
 }

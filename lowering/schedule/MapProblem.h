@@ -89,8 +89,6 @@ public:
   bool isZeroAbove(mlir::Value matrix) const;
   /// What the value holds past the end of an axis.
   Padding paddingOf(mlir::Value value, rec::Axis axis) const;
-  /// What the loop yields for an output.
-  mlir::Value valueOf(rec::OutputOp output) const;
   /// Whether the output has an entry for each strip of heads, whose values are summed in an
   /// accumulator; and whether each head adds to that entry in memory instead.
   static bool sumsStrip(rec::OutputOp output);

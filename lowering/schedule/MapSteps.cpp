@@ -78,7 +78,7 @@ private:
   /// turned back in its own registers.
   void sortAroundRotations(MutableArrayRef<OutputOp> outputs) const {
     std::ranges::sort(outputs, {}, [&](OutputOp x) {
-      Value value = problem.valueOf(x);
+      Value value = yieldedFor(x);
       return std::tuple(problem.shapeOf(value) != MapShape::ByAngle, llvm::find(values, value),
                         x.getName());
     });
@@ -116,7 +116,7 @@ private:
     llvm::MapVector<Value, unsigned> stripOutputs;
     for (auto output : problem.func.getOps<OutputOp>())
       if (MapProblem::sumsStrip(output))
-        ++stripOutputs[problem.valueOf(output)];
+        ++stripOutputs[yieldedFor(output)];
     for (auto [value, count] : stripOutputs) {
       if (problem.shapeOf(value) != MapShape::ByKey || problem.dividesKeys())
         refuse(value, "sums over heads only tiles along its keys, and without a decay for each");
@@ -180,7 +180,7 @@ private:
   }
 
   void addOutput(OutputOp output, SmallVector<MapStep> &list) {
-    Value value = problem.valueOf(output);
+    Value value = yieldedFor(output);
     AxisSet wanted = axes.of(output.getDims());
     if (!axes.of(value).has(kTime) || axes.of(value).features() != wanted.features())
       return refuse(value, "writes only values that have tokens, and all of a tensor's features");

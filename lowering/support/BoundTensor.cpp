@@ -2,6 +2,7 @@
 
 #include "dialect/contract/Interface.h"
 #include "dialect/plan/PlanOps.h"
+#include "dialect/rec/Extension.h"
 
 using namespace mlir;
 
@@ -46,6 +47,13 @@ rec::OutputOp Port::createOutput(OpBuilder &b, Value value) const {
   if (isAddedTo)
     output->setAttr(plan::kAddedAttribute, b.getUnitAttr());
   return output;
+}
+
+Value yieldedFor(rec::OutputOp output) {
+  auto result = cast<OpResult>(output.getValue());
+  if (!rec::isLoop(result.getOwner()))
+    return result;
+  return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
 }
 
 std::string gradientName(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }

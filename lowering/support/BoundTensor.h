@@ -42,6 +42,9 @@ struct Port {
   bool isAddedTo = false;
 };
 
+/// The value that an output stores. If that is a loop's result, it is what the loop yields for it.
+mlir::Value yieldedFor(rec::OutputOp output);
+
 /// The name of a tensor's gradient.
 std::string gradientName(llvm::StringRef tensor);
 

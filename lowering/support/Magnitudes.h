@@ -1,5 +1,5 @@
 // f16 has three more bits than bf16, but holds only magnitudes from 6e-5 to 65,504 with all of
-// them. A forward pass scales each operand into that range, which nearly doubles its time. A
+// them. A forward pass scales each operand into that range, which can double its time. A
 // backward pass makes an *attempt* without any scales instead, and *watches* whether that was safe:
 //
 //     stage                   does
@@ -38,8 +38,9 @@ inline constexpr int kSiteAxis = 1;
 /// Rule 2: the levels up to this one lie below 2^-11. The typical entry beside a maximum of that
 /// size is a quarter of it, which is still a normal f16 number.
 inline constexpr int kLastSmallLevel = 1;
-/// Rule 3: the most levels by which an operand may exceed a result, which is a factor of 2^14. An
-/// error of 2^-25 then becomes 2^-11 of the result, as its own rounding is.
+/// Rule 3: the most levels by which an operand may exceed a result. Six levels apart, the operand
+/// is less than 2^14 times the result. It then magnifies an error of 2^-25 to at most 2^-11 of the
+/// result, which is no more than rounding that to f16 takes.
 inline constexpr int kWidestGap = 6;
 
 } // namespace recurc::magnitudes

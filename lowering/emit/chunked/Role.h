@@ -124,6 +124,7 @@ protected:
   /// high parts were truncated, that term would always have the sign of the whole product, and bias
   /// the sum. So one side of each product sets `isRounded`, which rounds its high part to nearest.
   Code::Values partsOf(Value tile, bool isRounded);
+  /// The high part and the remainder, even where the stage's other operands have one part.
   Code::Values splitInTwo(Value tile, bool isRounded);
 
   // Care.cpp

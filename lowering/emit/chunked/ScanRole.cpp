@@ -65,7 +65,8 @@ void ScanRole::run() {
   }
   for (auto [result, tile] : llvm::zip(loop.getFinalStates(), finals))
     remember(result, tile);
-  // A short sequence's state may be zero wherever else it is watched, which would count as small.
+  // Inside the loop, a sequence of one chunk shows only its initial state, which may be zero. That
+  // would count as too small, so the final state is watched too.
   watchStates(finals);
   markHead(ArrayRef(finals).take_front(loop.getInits().size()));
   for (auto [output, tile] : llvm::zip(summed, ArrayRef(finals).take_back(summed.size())))
@@ -138,10 +139,6 @@ void ScanRole::watchStored(OutputOp output, Value tile) {
     if (!vanishesOnPadding(yieldedFor(output), axis))
       tile = fillPadding(tile, axis, 0);
   watchOutput(output, tile);
-}
-
-Value ScanRole::yieldedFor(OutputOp output) {
-  return loop.getBody()->back().getOperand(cast<OpResult>(output.getValue()).getResultNumber());
 }
 
 /// The next states, the sums over tokens so far, these outputs, and what the epilogue needs.

@@ -28,7 +28,6 @@ private:
   }
   bool canDefer(Value value);
   Code::Values resultsOfChunk(llvm::ArrayRef<rec::OutputOp> outputs, mlir::ValueRange current);
-  Value yieldedFor(rec::OutputOp output);
   void watchStates(mlir::ValueRange tiles);
   void watchStored(rec::OutputOp output, Value tile);
   void runLaggingEpilogue(Value chunk);

@@ -41,8 +41,9 @@ void MapEmitter::takeBlocks(ArrayRef<Value> keySums) {
   auto store = [&](ArrayRef<Value> tiles, BufferType type) {
     return handOver(tiles, type, problem.roleOfKeyOutputs, ring);
   };
-  // These are terms of the results, which are watched themselves. They may well be zero, so they
-  // share one site with the readers and writers, and only an overflow shows there.
+  // These adjoints are rounded as they are handed over, so they may overflow. They may also rightly
+  // be zero, in a short sequence. So that this does not count as too small, they are recorded at
+  // the same site as the readers and writers, under the factor's adjoint.
   if (!isSampled())
     for (Value tile : llvm::concat<Value>(adjoints.readers, adjoints.writers))
       watchOperand(problem.decayAdjoint.ofFactor(), tile);

@@ -114,7 +114,7 @@ void MapEmitter::writeStripSums(ArrayRef<Value> keySums) {
     if (!schedule::MapProblem::sumsStrip(output))
       continue;
     const auto *sum =
-        std::ranges::find(steps.keySums, problem.valueOf(output), &schedule::KeySum::value);
+        std::ranges::find(steps.keySums, yieldedFor(output), &schedule::KeySum::value);
     // A gradient has two outputs, and the launch decides which has an entry for each strip.
     Value groups = kernel.frame.size(BoundTensor(output).group);
     Value slice = keySums[sum - steps.keySums.begin()];

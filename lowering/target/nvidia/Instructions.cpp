@@ -124,7 +124,7 @@ Value PtxThread::multiplyPairs(Value x, Value y) {
   return fusePairs(x, y, b.i32(static_cast<int32_t>(kTwoNegativeZeros)));
 }
 
-/// ptxas makes one instruction of the three.
+/// PTX for sm_80 has no `max` of magnitudes, so they are taken first.
 Value PtxThread::largerMagnitudes(Value x, Value y) {
   Registers magnitudes;
   for (Value word : {x, y})
