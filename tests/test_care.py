@@ -67,15 +67,13 @@ def test_uninitialised_padding_in_any_chunk(target, chunk):
     ],
 )
 def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
-    """Four scans sum the decay's gradient forwards, so they may also spoil that of later tokens."""
     spec, _, sizes, options = OPERATORS[name]
     tokens, bad = 70, 21
     inputs = make_inputs(spec, "bf16", **(sizes | options | {"B": 2, "T": tokens}))
-    tensors, plan = with_gradients(spec, inputs, options), {}
+    tensors = with_gradients(spec, inputs, options)
     # As in training. With this gradient, Mamba-3 would take four scans everywhere.
     tensors.pop("grad_final_state.k", None)
-    clean = run(spec, tensors, target, options=options, backward=True, plan=plan)
-    has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
+    clean = run(spec, tensors, target, options=options, backward=True)
     for tensor in token_inputs(tensors, tokens):
         spoiled = tensors | {tensor: tensors[tensor].copy()}
         spoiled[tensor][0, bad] = np.nan
@@ -84,11 +82,43 @@ def test_a_nan_reaches_only_the_gradients_that_a_loop_takes_it_to(target, name):
         assert not all(np.isfinite(x.astype(np.float32)).all() for x in got.values()), tensor
         for gradient in token_inputs(got, tokens):
             is_checked = np.isfinite(want[gradient])
-            if not has_map and gradient in ("grad_g", "grad_dt", "grad_log_decay"):
-                is_checked[0, bad:] = False
             finite = [{gradient: x[gradient][is_checked]} for x in (got, want)]
             assert_close(*finite, 2e-2)
             assert np.array_equal(got[gradient][1], clean[gradient][1]), (tensor, gradient)
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        pytest.param("gdn", "f32", marks=pytest.mark.core),
+        *[(x, "f32") for x in ("gdn_fused", "ssd", "kda", "gla", "rwkv7", "delta_product")],
+        *[("mamba3", dtype) for dtype in ("bf16", "f16")],
+    ],
+)
+@pytest.mark.parametrize("lengths", [None, (30, 0, 570)])
+def test_four_scans_keep_the_gradients_between_two_nans(target, name, dtype, lengths):
+    """The first spoils the adjoint of all tokens before it, and the second the state after it."""
+    spec, _, sizes, options = OPERATORS[name]
+    tokens = 600
+    inputs = make_inputs(spec, dtype, **(sizes | options | {"B": 1, "T": tokens}), lengths=lengths)
+    tensors, plan = with_gradients(spec, inputs, options), {}
+    run(spec, tensors, target, options=options, backward=True, plan=plan)
+    if not any("behind a NaN" in step["purpose"] for step in plan["steps"]):
+        pytest.skip("takes a map over chunks here")
+    reader = "c" if name == "ssd" else "r" if "r" in tensors else "q"
+    values = next(x for x in ("x", "v", "v1") if x in tensors)
+    for first, token in (("grad_out", 51), (reader, 51), (reader, 511), ("grad_out", 550)):
+        spoiled = tensors | {x: tensors[x].copy() for x in (first, values)}
+        spoiled[first][(0, token, *[0] * (tensors[first].ndim - 2))] = np.nan
+        spoiled[values][0, token + 30] = np.nan
+        got = run(spec, spoiled, target, options=options, backward=True)
+        want = exact_gradients(spec, spoiled, options)
+        for gradient in token_inputs(got, tokens):
+            is_finite = np.isfinite(want[gradient])
+            finite = [{gradient: x[gradient][is_finite]} for x in (got, want)]
+            assert_close(*finite, 1e-3 if dtype == "f32" else 2e-2)
+            is_spoiled = ~np.isfinite(got[gradient].astype(np.float32))
+            assert is_spoiled[~is_finite].all(), (first, token, gradient)
 
 
 def parallel_keys(spec, spread, beta, tokens):

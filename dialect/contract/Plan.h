@@ -104,7 +104,7 @@ inline constexpr const char *kMarksPrefix = "~marks";
 
 /// The starts of the names of two buffers in a backward pass that is attempted in f16. The first is
 /// [sequence, site, copy, level], and says which magnitudes the attempt has met. The second has a
-/// word for each sequence, which is not zero where the attempt has to be repeated in bf16.
+/// word for each sequence, which is infinite where the attempt has to be repeated in bf16.
 inline constexpr const char *kMagnitudesPrefix = "~magnitudes", *kRepeatsPrefix = "~repeats";
 inline constexpr size_t kMagnitudesRank = 4;
 

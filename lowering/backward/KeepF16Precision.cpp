@@ -47,6 +47,15 @@ bool holdsBf16(Value buffer) { return buffer.getDefiningOp<BufferOp>().getElemen
 
 bool isTotal(StageOp stage) { return isa<TotalOp>(findRecurrence(stage.getFunction())); }
 
+/// Whether the stage runs only for sequences that have a NaN; see Restart.h. Such a sequence is
+/// always repeated, so the stage's repeat needs no other condition.
+bool followsNan(StageOp stage) { return stage.getFunction()->hasAttr(plan::kRepeatedAttribute); }
+
+/// Whether a later stage reads what this one writes.
+bool feedsLaterStage(StageOp stage) {
+  return llvm::any_of(stage.getWrites(), [](Value buffer) { return !buffer.hasOneUse(); });
+}
+
 /// Gives each bf16 buffer of these stages another type.
 void replaceBf16(ArrayRef<StageOp> stages, Type type) {
   for (StageOp stage : stages) {
@@ -96,6 +105,8 @@ public:
         nextBuffer(nextBufferNumber(form->getParentOfType<ModuleOp>())) {
     for (auto stage : form.getOps<StageOp>()) {
       bool readsRounded = llvm::any_of(stage.getReads(), [&](Value x) { return isWritten(x); });
+      if (isTotal(stage) && feedsLaterStage(stage))
+        continue;
       if (readsRounded && isTotal(stage))
         totals.push_back(stage);
       else if (readsRounded || stage.getChunked() || llvm::any_of(stage.getWrites(), holdsBf16))
@@ -171,9 +182,11 @@ private:
     }
     auto copy = cast<StageOp>(b.clone(*stage, twins));
     copy.setPurpose((stage.getPurpose() + ", again in bf16 for those sequences").str());
-    copy.getReadsMutable().append(repeats);
-    copy.getFunction()->setAttr(plan::kRepeatedAttribute,
-                                repeats.getDefiningOp<BufferOp>().getNameAttr());
+    if (!followsNan(stage)) {
+      copy.getReadsMutable().append(repeats);
+      copy.getFunction()->setAttr(plan::kRepeatedAttribute,
+                                  repeats.getDefiningOp<BufferOp>().getNameAttr());
+    }
     forEachTensor(copy, [&](Operation *op, const BoundTensor &tensor) {
       if (Value buffer = bufferOf(stage, tensor.name); buffer && twins.contains(buffer))
         op->setAttr("name", twins.lookup(buffer).getDefiningOp<BufferOp>().getNameAttr());
@@ -184,13 +197,15 @@ private:
   /// or what an earlier stage has written.
   bool overflowsReachResults() {
     llvm::SetVector<Value> reached;
-    for (StageOp stage : stages) {
+    DenseSet<Value> written;
+    for (StageOp stage : llvm::make_filter_range(stages, std::not_fn(followsNan))) {
+      written.insert_range(stage.getWrites());
       stage.walk([&](Operation *op) {
         auto input = dyn_cast<InputOp>(op);
         if (isLoop(op))
           reached.insert_range(op->getRegion(0).getArguments());
         if (isLoop(op) || isa<chunk::PairOp, chunk::MatmulOp>(op) ||
-            (input && isWritten(bufferOf(stage, input.getName()))))
+            (input && written.contains(bufferOf(stage, input.getName()))))
           reached.insert_range(op->getResults());
       });
     }

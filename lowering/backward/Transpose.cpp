@@ -33,7 +33,10 @@
 // its own write adds the same amount to k ⊙ dk and to r ⊙ dr (8, at the first token above), and is
 // left out of both. With 16-bit operands, scans 3 and 4 split each computed one into two bf16
 // parts. And each span restarts the sum from S and Λ at its edge, which are kept in f32.
+//
+// Restart.h keeps that sum from taking a NaN to later tokens.
 #include "lowering/backward/Backward.h"
+#include "lowering/backward/Restart.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -131,6 +134,7 @@ private:
     stateByRows = scanOver(key, false, "the gradients of the readers");
     adjointByRows = scanOver(key, true, "the gradients of the keys");
     edgeStage = graph.addParallelStage("the decay's gradient at each span's start");
+    restart.emplace(graph, Sides{key, row});
     graph.tail = graph.addParallelStage("the remaining gradients");
   }
 
@@ -240,6 +244,17 @@ private:
     }
   }
 
+  Restart::Step describeStep() {
+    Restart::Step step{.decay = decay, .initialState = state->init, .ofFinalState = adjoint->init};
+    for (const Read &entry : reads)
+      if (entry.adjoint)
+        (entry.moment == Moment::Previous ? step.earlyReads : step.lateReads)
+            .push_back({entry.reader, entry.adjoint});
+    for (const Write &write : writes)
+      step.writes.push_back({write.key, write.update});
+    return step;
+  }
+
   /// Finishes the step of Λ in scans 2 and 4, and builds the running sum G.
   void propagateDecay() {
     for (Carry *carry : {adjoint, adjointByRows}) {
@@ -269,11 +284,14 @@ private:
     // in its registers, so only S passes through a buffer.
     running.init = graph.pinAtEdges(b.contract(stateByRows->edge, adjointByRows->edge, row),
                                     graph.rowsInPart != 0 ? adjointByRows->stage : edgeStage);
+    Value ofAllKeys = graph.pin(b.contract(running.init, {}, key), edgeStage);
     if (!has.has(key))
-      running.init = graph.pin(b.contract(running.init, {}, key), edgeStage);
-    Value ofLogarithm = early ? b.sub(running.current, term(early)) : running.current;
+      running.init = ofAllKeys;
+    restart->find(describeStep(), ofAllKeys);
+    Value ofLogarithm =
+        restart->gradient(early ? b.sub(running.current, term(early)) : running.current);
     Value change = b.orZero(late ? b.sub(term(keyTerms), term(late)) : term(keyTerms));
-    running.next = b.add(ofLogarithm, graph.keepPrecise(change));
+    running.next = restart->next(b.add(ofLogarithm, graph.keepPrecise(change)));
     if (Operation *op = adjoints.addLogarithmic(decay, ofLogarithm, has))
       obstacle =
           Obstacle{op->getLoc(),
@@ -285,6 +303,7 @@ private:
   Adjoints &adjoints;
   Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
   StageId readsStage = 0, edgeStage = 0;
+  std::optional<Restart> restart;
   Value decayed, decayedByRows, afterWrites;
   /// Σ k ⊙ dk over the writes, without the part of dk that comes from the token's own reads.
   Value keyTerms;

@@ -64,9 +64,10 @@ public:
     LayoutAttr scalar = tile::layoutOf(gap);
     // An empty sequence has rounded nothing, and its gradients of zero are right.
     Value hasTokens = b.less(b.i32(0), kernel.frame.wholeSequence(kernel.lastBlockIndex()).length);
-    Value one = b.make<tile::SplatOp>(gap.getType(), b.select(hasTokens, b.f32(1), b.f32(0)));
+    Value raised =
+        b.make<tile::SplatOp>(gap.getType(), b.select(hasTokens, b.f32(INFINITY), b.f32(0)));
     Value flag =
-        b.select(compare(arith::CmpFPredicate::OGT, gap, kWidestGap), one, splat(0, scalar));
+        b.select(compare(arith::CmpFPredicate::OGT, gap, kWidestGap), raised, splat(0, scalar));
     Value flags = kernel.addressOf(kernel.findBuffers(kRepeatsPrefix).front());
     tile::WriteOp::create(
         b, flag, kernel.wordWindow(flags, b.widen(kernel.lastBlockIndex()), b.i32(1), /*width=*/1));

@@ -130,9 +130,11 @@ Sequence Frame::sequence(Value index) {
 Value Frame::isRepeated(Value index) {
   Value flags = argument(
       {Argument::Kind::Pointer, func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute).str()});
-  Type i32 = b.getI32Type();
-  // The bits of a positive f32 are a positive integer.
-  return b.less(b.i32(0), b.make<LLVM::LoadOp>(i32, b.element(flags, i32, b.widen(index))));
+  // The reference's buffers hold f64, and any other's f32.
+  Type type = plan::optionsOf(func).getF64() ? b.getF64Type() : b.getF32Type();
+  Value flag = b.make<LLVM::LoadOp>(type, b.element(flags, type, b.widen(index)));
+  Value infinity = b.make<arith::ConstantOp>(b.getFloatAttr(type, INFINITY));
+  return b.make<arith::CmpFOp>(arith::CmpFPredicate::UGE, b.make<math::AbsFOp>(flag), infinity);
 }
 
 Value Frame::firstSpan(Value index, int tokens) {

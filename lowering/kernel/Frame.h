@@ -55,12 +55,12 @@ public:
   /// Whether a sequence may start at any token, and end before its tensors do.
   [[nodiscard]] bool isRagged();
   /// The sequence with this number. With checkpoints, only the tokens between the two that this run
-  /// of the plan lies between; see kLeg. A stage that repeats an attempt in f16 skips the sequences
+  /// of the plan lies between; see kLeg. A stage with plan::kRepeatedAttribute skips the sequences
   /// that do not need it.
   Sequence sequence(mlir::Value index);
   /// The same, without narrowing it to the tokens between two checkpoints.
   Sequence wholeSequence(mlir::Value index);
-  /// In a stage that repeats an attempt in f16, an i1: whether this sequence needs that.
+  /// In a stage with plan::kRepeatedAttribute, an i1: whether this sequence needs the stage.
   mlir::Value isRepeated(mlir::Value index);
   /// Spans of `tokens` are numbered as kSpanCount says. This finds a span's sequence.
   Sequence sequenceOfSpan(mlir::Value span, int tokens);

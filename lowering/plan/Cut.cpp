@@ -280,8 +280,11 @@ SmallVector<StageFunction> Graph::cut() {
   // reuse those buffers' memory for vectors of tokens. Otherwise it runs at the end, beside the
   // last stage. The lists are built backwards.
   SmallVector<StageFunction> lastTotals;
-  bool isMemoryWanted = false;
+  bool isMemoryWanted = false, hasRareStage = false;
   for (StageId stage = static_cast<StageId>(stages.size()) - 1; stage >= 0; --stage) {
+    if (hasRareStage && stage == stageOf(rare->ofSpan))
+      functions.push_back(
+          {makeTotal(rare->sums, transfer(rare->ofSpan)).func, "the sequences that have a NaN"});
     if (results[stage].empty())
       continue;
     for (StageFunction &total : totals) {
@@ -296,6 +299,10 @@ SmallVector<StageFunction> Graph::cut() {
     });
     functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
                          stage == matrixStage || stages[stage].work.rows});
+    if (rare && llvm::is_contained(rare->stages, stage)) {
+      functions.back().func->setAttr(plan::kRepeatedAttribute, b.getStringAttr(rare->sums.name));
+      hasRareStage = true;
+    }
   }
   keepAngles();
   std::ranges::reverse(functions);

@@ -143,6 +143,13 @@ Value Graph::addRestartedSum(Value atSpanEnd, Value term, AxisSet features) {
   return sum.current;
 }
 
+Value Graph::runOnlyIfNotFinite(Value ofSpan, ArrayRef<StageId> rareStages) {
+  // Some spans of packed sequences are empty, and their values may never have been written.
+  Value unlessEmpty = pinAtEdges(b.at({Anchor::Span, 0}, ofSpan, {}), stageOf(ofSpan));
+  rare = Rare{unlessEmpty, llvm::to_vector(rareStages), makeBuffer({dim(kBatch)}, preciseType)};
+  return b.isNotFinite(read(rare->sums));
+}
+
 Value Graph::keepPrecise(Value value) {
   precise.insert(value);
   return value;

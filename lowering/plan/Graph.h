@@ -105,6 +105,11 @@ public:
   /// each token.
   mlir::Value addRestartedSum(mlir::Value atSpanEnd, mlir::Value term, rec::AxisSet features);
 
+  /// Has these stages skip each sequence in which a value is finite for all spans and heads. The
+  /// value is one number for each of those, from a parallel stage before them. Returns the
+  /// condition that they have run. A graph can have only one such set of stages.
+  mlir::Value runOnlyIfNotFinite(mlir::Value ofSpan, llvm::ArrayRef<StageId> rareStages);
+
   /// A graph may also hold the ops of a chunk. They all belong to the *map*, a stage that takes its
   /// chunks in parallel. MapStage.cpp has the rules. Each chunk stage before it repeats those ops
   /// that its own carry and results need.
@@ -183,6 +188,12 @@ private:
     Port port;
     llvm::SmallVector<mlir::Value> values;
   };
+  /// What `runOnlyIfNotFinite` was given, and the buffer of that value's sum for each sequence.
+  struct Rare {
+    mlir::Value ofSpan;
+    llvm::SmallVector<StageId> stages;
+    Port sums;
+  };
   class Extractor;
 
   rec::DimAttr dim(rec::Axis axis, int block = 0);
@@ -259,6 +270,7 @@ private:
   std::array<llvm::DenseMap<mlir::Value, StageId>, 2> firstUses;
   /// The values that were given to `keepPrecise`, `pinAlone` and `pinAtEdges`.
   llvm::DenseSet<mlir::Value> precise, alone, atEdges;
+  std::optional<Rare> rare;
   std::optional<StageId> mapStage;
   /// The axes of the map's states.
   rec::Axis mapKey = 0, mapRow = 0;

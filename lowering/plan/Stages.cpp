@@ -60,8 +60,11 @@ int nextBufferNumber(ModuleOp module) {
 plan::StageOp createStage(const StageFunction &function) {
   rec::FuncOp func = function.func;
   OpBuilder b(func);
-  auto stage = plan::StageOp::create(b, func.getLoc(), function.purpose, function.isChunked,
-                                     buffersOf<rec::InputOp>(func), buffersOf<rec::OutputOp>(func));
+  SmallVector<Value> reads = buffersOf<rec::InputOp>(func);
+  if (auto repeats = func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute))
+    reads.push_back(findBuffer(func, repeats));
+  auto stage = plan::StageOp::create(b, func.getLoc(), function.purpose, function.isChunked, reads,
+                                     buffersOf<rec::OutputOp>(func));
   Block *body = &stage.getRegion().emplaceBlock();
   func->moveBefore(body, body->end());
   return stage;

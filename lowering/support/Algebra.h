@@ -33,6 +33,11 @@ public:
     return make<mlir::arith::UIToFPOp>(mlir::arith::CmpFOp::create(*this, how, x, y).getResult());
   }
   Value isEqual(Value x, Value y) { return indicator(mlir::arith::CmpFPredicate::OEQ, x, y); }
+  /// A condition, as a select takes it.
+  Value isNotFinite(Value x) {
+    return mlir::arith::CmpFOp::create(*this, mlir::arith::CmpFPredicate::UGE,
+                                       make<mlir::math::AbsFOp>(x), number(INFINITY));
+  }
   Value div(Value x, Value y) { return make<mlir::arith::DivFOp>(x, y); }
   Value product(llvm::ArrayRef<Value> factors) {
     Value result;
