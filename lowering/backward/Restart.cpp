@@ -9,11 +9,11 @@ Restart::Restart(Graph &graph, Sides sides)
     : graph(graph), b(graph.b), sides(sides),
       readersStage(graph.addParallelStage("the readers that have a NaN", Access::Closed)),
       scanStage(
-          graph.addStage({.reverse = true}, "the decay's gradient behind a NaN", Access::Closed)),
+          graph.addStage({.reverse = true, .span = graph.span}, "the decay's gradient behind a NaN", Access::Closed)),
       sumStage(graph.addParallelStage("that gradient's sum over the keys", Access::Closed)) {}
 
-Value Restart::isPositive(Value x) {
-  return arith::CmpFOp::create(b, arith::CmpFPredicate::OGT, x, b.number(0));
+Value Restart::exceeds(Value x, double bound) {
+  return arith::CmpFOp::create(b, arith::CmpFPredicate::OGT, x, b.number(bound));
 }
 
 Value Restart::countInReaders(ArrayRef<Outer> reads) {
@@ -33,7 +33,7 @@ Value Restart::countInAdjoints(ArrayRef<Outer> reads) {
 Value Restart::addUnspoiled(Value adjoint, ArrayRef<Outer> reads, Value count) {
   for (const Outer &read : reads) {
     Value term = b.mul(read.alongKeys, read.alongRows);
-    adjoint = b.add(adjoint, b.make<arith::SelectOp>(isPositive(count), b.number(0), term));
+    adjoint = b.add(adjoint, b.make<arith::SelectOp>(exceeds(count, 0), b.number(0), term));
   }
   return adjoint;
 }
@@ -71,30 +71,32 @@ void Restart::find(const Step &step, Value atSpanStart) {
   for (const Outer &write : step.writes) {
     Value term = b.mul(write.alongKeys, b.contract(write.alongRows, adjoint.current, sides.row));
     written.next =
-        b.add(written.next, b.make<arith::SelectOp>(isPositive(atDecay), term, b.number(0)));
+        b.add(written.next, b.make<arith::SelectOp>(exceeds(atDecay, 0), term, b.number(0)));
   }
   restart = b.add(written.final, b.contract(step.initialState, adjoint.final, sides.row));
-  // Counts could overflow a buffer of f16, so those that the running sum reads stop at 1.
-  Value spoiled = b.make<arith::MinimumFOp>(atDecay, b.number(1));
-  Value spoiledBefore =
-      step.earlyReads.empty() ? spoiled : b.make<arith::MinimumFOp>(count.next, b.number(1));
+  Carry &halves = graph.addCarry(scanStage, decayAxes);
+  halves.init = b.number(0);
+  auto oneIfPositive = [&](Value x) { return b.make<arith::MinimumFOp>(x, b.number(1)); };
+  halves.next = b.add(halves.current, b.add(oneIfPositive(atDecay), oneIfPositive(count.next)));
   pinAfter(last, scanStage);
   if (!hasDecayForEachKey)
     restart = graph.pin(b.contract(restart, {}, sides.key), sumStage);
 
   // For any other sequence, those stages leave their buffers unwritten.
   Value hasRun = graph.runOnlyIfNotFinite(atSpanStart, {readersStage, scanStage, sumStage});
-  auto holds = [&](Value x) { return isPositive(b.make<arith::SelectOp>(hasRun, x, b.number(0))); };
-  isSpoiled = holds(spoiled);
-  followsSpoiled = step.earlyReads.empty() ? Value() : holds(spoiledBefore);
+  Carry &left = graph.addCarry(graph.tail, decayAxes);
+  left.init = b.make<arith::SelectOp>(hasRun, halves.edge, b.number(0));
+  left.next = b.sub(left.current, b.number(2));
+  halvesLeft = left.current;
 }
 
 Value Restart::gradient(Value sum) {
-  if (followsSpoiled)
-    sum = b.make<arith::SelectOp>(followsSpoiled, restart, sum);
-  return b.make<arith::SelectOp>(isSpoiled, b.number(NAN), sum);
+  sum = b.make<arith::SelectOp>(exceeds(halvesLeft, 0), restart, sum);
+  return b.make<arith::SelectOp>(exceeds(halvesLeft, 1), b.number(NAN), sum);
 }
 
-Value Restart::next(Value sum) { return b.make<arith::SelectOp>(isSpoiled, restart, sum); }
+Value Restart::next(Value sum) {
+  return b.make<arith::SelectOp>(exceeds(halvesLeft, 1), restart, sum);
+}
 
 } // namespace recurc

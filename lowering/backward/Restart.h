@@ -52,7 +52,7 @@ private:
   mlir::Value countInAdjoints(llvm::ArrayRef<Outer> reads);
   /// `adjoint`, plus the terms of these reads wherever `count` is zero.
   mlir::Value addUnspoiled(mlir::Value adjoint, llvm::ArrayRef<Outer> reads, mlir::Value count);
-  mlir::Value isPositive(mlir::Value x);
+  mlir::Value exceeds(mlir::Value x, double bound);
   /// Pins to the stage every op that has been added to the graph after `last`.
   void pinAfter(mlir::Operation *last, StageId stage);
 
@@ -65,9 +65,10 @@ private:
   bool hasDecayForEachKey = false;
   /// The G from which the sum restarts.
   mlir::Value restart;
-  /// Conditions: whether the token's G is spoiled, and whether that of the token before it is. Only
-  /// an early read can put the restart between those two, so without one the second is null.
-  mlir::Value isSpoiled, followsSpoiled;
+  /// Each token has two *halves*: its early reads, and the rest. This counts the spoiled halves from
+  /// the current token on, and is negative behind them. So the running sum needs only one number
+  /// for each span from the scan, and none for each token.
+  mlir::Value halvesLeft;
 };
 
 } // namespace recurc

@@ -55,6 +55,7 @@ public:
       : LinearStep(backward.graph.func, sides), backward(backward), graph(backward.graph),
         adjoints(backward.adjoints) {
     b.setInsertionPointToEnd(graph.func.getBody());
+    movesScalarsToKeys = true;
   }
 
   LogicalResult run() {
@@ -164,17 +165,33 @@ private:
         .result;
   }
 
+  /// Scan 1 takes a delta rule's write as (β k) wᵀ, and stores w = x − Sᵀa. The other scans take it
+  /// as k uᵀ with u = β w, so the chain rule gives dβ = du · w. Summing du · x and du · Sᵀa apart
+  /// would cancel where keys are nearly parallel.
+  void moveRateToUpdate(Write &write) {
+    if (write.movedFactors.empty())
+      return;
+    for (const Factor *factor : write.movedFactors)
+      write.keyFactors.erase(llvm::find(write.keyFactors, factor));
+    write.key = b.orOne(product(write.keyFactors));
+    write.update = b.mul(product(write.movedFactors), write.update);
+  }
+
   /// Writes the step into scan 1, with one op for the decay, one for all the writes and one for
   /// each read. The sweep recognizes those ops, and applies the equations above instead of the
   /// chain rule.
   SmallVector<Value> writeStep() {
     decayed = inFirstScan(b.mul(b.orOne(decay), state->current));
+    // The read is added, with its sign in the eraser, so that its ρ is the gradient of x itself.
     for (Write &write : writes)
       if (write.eraser)
-        write.update = b.sub(write.update, read(write.eraser, write.eraserMoment));
+        write.update = graph.pinAlone(
+            b.add(write.update, read(b.sub({}, write.eraser), write.eraserMoment)), state->stage);
     Value written;
-    for (const Write &write : writes)
+    for (Write &write : writes) {
       written = addProduct(written, write.key, write.update, state->stage);
+      moveRateToUpdate(write);
+    }
     state->next = inFirstScan(b.add(decayed, b.orZero(written)));
     return lowerOutputs();
   }

@@ -117,8 +117,12 @@ bool LinearStep::analyze() {
   if (!classifyTerms())
     return false;
   for (Write &write : writes) {
-    if (movesScalarsToKeys)
-      moveScalarsToKey(write);
+    // An output that equals the update costs no read of its own.
+    Write moved = write;
+    moveScalarsToKey(moved);
+    auto isItsUpdate = [&](Value output) { return isUpdate(output, moved); };
+    if (movesScalarsToKeys || llvm::any_of(scan.getYieldedOutputs(), isItsUpdate))
+      write = moved;
     write.key = b.orOne(product(write.keyFactors));
     write.update = sumOfProducts(write.inputTerms);
     if (write.feedbackTerms.empty())
@@ -242,25 +246,27 @@ Value LinearStep::lower(Value value) {
 /// Reading the state again would cost more products, and would round differently from the update
 /// that the state has received. A later scan that adds up such updates has no feedback, so its
 /// state would then drift from this one.
-void LinearStep::reuseUpdates() {
+bool LinearStep::isUpdate(Value output, const Write &write) {
+  auto isOuterProduct = [&](Operation *user) {
+    return isa<arith::MulFOp>(user) && axes.of(user->getResult(0)).has(key);
+  };
+  if (!forms.dependsOnState(output) || llvm::none_of(output.getUsers(), isOuterProduct))
+    return false;
   auto areEqual = [](const Term &x, const Term &y) {
     return std::tie(x.isNegative, x.factors, x.base, x.isRead, x.reader) ==
            std::tie(y.isNegative, y.factors, y.base, y.isRead, y.reader);
   };
-  for (Value output : scan.getYieldedOutputs()) {
-    auto isOuterProduct = [&](Operation *user) {
-      return isa<arith::MulFOp>(user) && axes.of(user->getResult(0)).has(key);
-    };
-    if (!forms.dependsOnState(output) || llvm::none_of(output.getUsers(), isOuterProduct))
-      continue;
-    std::optional<Terms> terms = forms.expand(output);
-    for (const Write &write : writes) {
-      Terms own = write.inputTerms;
-      llvm::append_range(own, write.feedbackTerms);
-      if (terms && std::ranges::is_permutation(*terms, own, areEqual))
+  std::optional<Terms> terms = forms.expand(output);
+  Terms own = write.inputTerms;
+  llvm::append_range(own, write.feedbackTerms);
+  return terms && std::ranges::is_permutation(*terms, own, areEqual);
+}
+
+void LinearStep::reuseUpdates() {
+  for (Value output : scan.getYieldedOutputs())
+    for (const Write &write : writes)
+      if (isUpdate(output, write))
         lowered.map(output, write.update);
-    }
-  }
 }
 
 SmallVector<Value> LinearStep::lowerOutputs() {

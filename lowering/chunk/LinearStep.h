@@ -43,7 +43,7 @@ protected:
   /// axis.
   struct Write {
     Factors keyFactors;
-    /// Those of them that `movesScalarsToKeys` has taken from the update.
+    /// Those of them that `moveScalarsToKey` has taken from the update.
     Factors movedFactors;
     /// The terms of u that do not depend on the state, and those that read it.
     Terms inputTerms, feedbackTerms;
@@ -88,6 +88,7 @@ private:
   bool classifyTerms();
   static void moveScalarsToKey(Write &write);
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
+  bool isUpdate(mlir::Value output, const Write &write);
   /// Lowers each output that is a write's update to that update itself.
   void reuseUpdates();
   /// Clones the value's op where `b` inserts, on lowered operands.

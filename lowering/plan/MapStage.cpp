@@ -157,9 +157,11 @@ Port Graph::sumStrips(Value value, const Contributions &contributions) {
 }
 
 bool Graph::servesAsBuffer(const Port &port, Value value) {
-  return forMap.contains(value) && !precise.contains(value) &&
-         port.binding.getDtype() == vectorType && axes.of(port.dims) == axes.of(value) &&
-         port.binding.getUnitAxis() == axes.name(mapRow);
+  // A scan writes its tiles along its rows, and the later stages load them so.
+  StringAttr rows = hasStage(value) ? stages[stageOf(value)].work.rows : nullptr;
+  return rows && (!mapStage || forMap.contains(value)) && axes.of(value).has(kTime) &&
+         !precise.contains(value) && port.binding.getDtype() == vectorType &&
+         axes.of(port.dims) == axes.of(value) && port.binding.getUnitAxis() == rows;
 }
 
 } // namespace recurc

@@ -108,10 +108,15 @@ void SerialEmitter::atGroup(Value index, bool isWhole, function_ref<void()> body
 Code::Values SerialEmitter::runGroup(ValueRange current) {
   Value first = origins()[kTime];
   Value count = b.min(b.sub(kernel.sequence.length, first), schedule.group);
-  for (auto output : kernel.frame.func.getOps<OutputOp>())
-    if (isSavedAtEdges(output))
-      b.when(b.equal(b.rem(first, work.span), 0),
-             [&] { write(output, current[cast<OpResult>(output.getValue()).getResultNumber()]); });
+  // A span's edge lies before its first token, which a reverse loop takes last.
+  auto saveAtEdge = [&](ValueRange states) {
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (isSavedAtEdges(output))
+        b.when(b.equal(b.rem(first, work.span), 0),
+               [&] { write(output, states[cast<OpResult>(output.getValue()).getResultNumber()]); });
+  };
+  if (!work.reverse)
+    saveAtEdge(current);
   Code::Values saved;
   for (int i = 0; i < work.replayed; ++i)
     saved.push_back(broadcast(readAhead(scan.getInits()[i], layoutFor(axes.of(scan.getInits()[i]))),
@@ -141,6 +146,8 @@ Code::Values SerialEmitter::runGroup(ValueRange current) {
       count = b.select(b.less(kernel.threadIndex(), kWarpSize), count, b.i32(0));
     next = work.replayed != 0 ? replay(count, saved, next) : advance(count, next);
   }
+  if (work.reverse)
+    saveAtEdge(next);
   inGroupLayout(count, [&] { finishGroup(current.take_back(groupSums), next); });
   return next;
 }
