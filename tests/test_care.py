@@ -121,9 +121,9 @@ def test_four_scans_keep_the_gradients_between_two_nans(target, name, dtype, len
             assert is_spoiled[~is_finite].all(), (first, token, gradient)
 
 
-def parallel_keys(spec, spread, beta, tokens):
+def parallel_keys(spec, spread, beta, tokens, values=32):
     """No decay, and unit keys within about `spread` radians of one another."""
-    inputs = make_inputs(spec, "bf16", **HEAD, T=tokens, K=128, V=32)
+    inputs = make_inputs(spec, "bf16", **HEAD, T=tokens, K=128, V=values)
     random = np.random.default_rng(0)
     keys = random.normal(size=128) + spread * random.normal(size=inputs["k"].shape)
     inputs["k"][...] = keys / np.linalg.norm(keys, axis=-1, keepdims=True)
@@ -142,6 +142,14 @@ def test_nearly_parallel_keys_keep_the_bound(target, spec, spread, beta):
     assert_close(run(spec, inputs, target), reference(spec, inputs), TOLERANCES[2])
 
 
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("spec", [pytest.param("gated_delta_rule", marks=pytest.mark.core), "kda"])
+def test_both_blocks_of_a_cluster_correct_a_large_inverse(gpu, spec):
+    inputs, plan = parallel_keys(spec, 0.03, 1.9, tokens=500, values=128), {}
+    assert_close(run(spec, inputs, gpu, plan=plan), reference(spec, inputs), TOLERANCES[2])
+    assert "cluster" in str(plan["steps"][0]["variants"][plan["variant"]]["notes"])
+
+
 @pytest.mark.parametrize("spread, beta", [(0, 1.9), (0.03, 1.9), (0.03, 0.95)])
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])
 @pytest.mark.for_gpus
@@ -151,11 +159,7 @@ def test_gradients_of_nearly_parallel_keys(target, spec, spread, beta):
     got = run(spec, tensors, target, backward=True, plan=plan)
     want = exact_gradients(spec, tensors)
     has_map = any("within each chunk" in step["purpose"] for step in plan["steps"])
-    if has_map:
-        assert_close(got, want, 2e-2 if spread > 0 else 3e-2)
-    else:
-        assert_close({"grad_beta": got.pop("grad_beta")}, want, 0.13)
-        assert_close(got, want, 6e-2)
+    assert_close(got, want, 2e-2 if has_map and spread > 0 else 3e-2)
 
 
 @pytest.mark.parametrize("spec", ["gated_delta_rule", "kda"])

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
 TOKENS = 1003
 
 
-def assert_slabs_keep_the_bits(gpu, index, heads, values):
-    inputs = make_inputs("gdn2", "bf16", B=1, T=TOKENS, H=heads, K=128, V=values)
+def assert_slabs_keep_the_bits(gpu, index, heads, values, tokens=TOKENS):
+    inputs = make_inputs("gdn2", "bf16", B=1, T=tokens, H=heads, K=128, V=values)
     results = []
     for lends_workspace in (True, False):
         state = inputs["state"].copy()
@@ -35,8 +35,10 @@ def test_slabs_give_the_bits_of_a_launch_without_a_workspace(gpu, crowded):
 
 @pytest.mark.long
 def test_slabs_keep_a_cluster_in_one_launch(gpu):
+    """With fewer tokens, one wave of blocks that have all the rows would be quicker."""
     heads = device_of("cuda")["processors"] // 2 + 1
-    assert any("cluster" in note for note in assert_slabs_keep_the_bits(gpu, 0, heads, values=128))
+    notes = assert_slabs_keep_the_bits(gpu, 0, heads, values=128, tokens=4003)
+    assert any("cluster" in note for note in notes)
 
 
 @pytest.mark.parametrize("spec", ["ssd", "gated_delta_rule", "kda", "gla"])

@@ -529,20 +529,21 @@ def Tile_FetchMappedOp : Tile_Op<"fetch_mapped", "One warp fills a buffer from d
   }];
 }
 
-def Tile_ShareOp : Tile_Op<"share", "Copies a buffer to the other block of a cluster",
+def Tile_ShareOp : Tile_Op<"share", "Copies buffers to the other block of a cluster",
                            [MemoryEffects<[MemWrite]>]> {
   let description = [{
-    One warp starts a bulk copy to the same place in that block's shared memory. The ring's step there
-    waits for the data, whose size one of its arrivals `expects`. Until that step is complete, the
-    buffer must not be written here.
+    One warp starts bulk copies to the same places in that block's shared memory. Buffers that lie end
+    to end take one copy. The ring's step there waits for the data, whose size one of its arrivals
+    `expects`. Until that step is complete, the buffers must not be written here.
 
     ```mlir
     tile.share %keys for #prepared[%chunk] : !sharedTK
     ```
   }];
-  let arguments = (ins Tile_Read<Tile_BufferType>:$buffer, Tile_RingAttr:$ring, I32:$step);
+  let arguments = (ins Arg<Variadic<Tile_BufferType>, "", [MemRead]>:$buffers, Tile_RingAttr:$ring,
+                       I32:$step);
   let assemblyFormat = [{
-    $buffer `for` qualified($ring) `[` $step `]` attr-dict `:` qualified(type($buffer))
+    $buffers `for` qualified($ring) `[` $step `]` attr-dict `:` qualified(type($buffers))
   }];
   let extraClassDeclaration = [{
     /// What it copies of a buffer of this type. Bulk copies move multiples of 16 bytes.

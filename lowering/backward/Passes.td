@@ -9,7 +9,7 @@ def PlanDifferentiate : StagePass<"plan-differentiate"> {
     | Form | Stages |
     |---|---|
     | chunked | The adjoint of the step's chunk form, cut into two scans and a map over chunks. `ChunkGradients.cpp` has the equations. |
-    | chunked, `byScans` | Four linear scans, each marked `chunked`, and parallel stages around them. `Transpose.cpp` has the equations. |
+    | chunked, `byScans` | Four linear scans, each marked `chunked`, and parallel stages around them. `Transpose.cpp` has the equations, and `Restart.h` those of the stages that run only after a NaN. |
     | serial | One scan saves a state for each span. A second replays each span, and runs its adjoint. |
     | streaming | One parallel stage. |
 

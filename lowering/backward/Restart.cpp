@@ -8,8 +8,8 @@ namespace recurc {
 Restart::Restart(Graph &graph, Sides sides)
     : graph(graph), b(graph.b), sides(sides),
       readersStage(graph.addParallelStage("the readers that have a NaN", Access::Closed)),
-      scanStage(
-          graph.addStage({.reverse = true, .span = graph.span}, "the decay's gradient behind a NaN", Access::Closed)),
+      scanStage(graph.addStage({.reverse = true, .span = graph.span},
+                               "the decay's gradient behind a NaN", Access::Closed)),
       sumStage(graph.addParallelStage("that gradient's sum over the keys", Access::Closed)) {}
 
 Value Restart::exceeds(Value x, double bound) {

@@ -65,9 +65,9 @@ private:
   bool hasDecayForEachKey = false;
   /// The G from which the sum restarts.
   mlir::Value restart;
-  /// Each token has two *halves*: its early reads, and the rest. This counts the spoiled halves from
-  /// the current token on, and is negative behind them. So the running sum needs only one number
-  /// for each span from the scan, and none for each token.
+  /// Each token has two *halves*: its early reads, and the rest. This counts the spoiled halves
+  /// from the current token on, and is negative behind them. So the running sum needs only one
+  /// number for each span from the scan, and none for each token.
   mlir::Value halvesLeft;
 };
 

@@ -22,7 +22,11 @@ public:
       : buffers(buffers), problem(problem), schedule(schedule), axes(problem.func),
         context(problem.func.getContext()), f32(Float32Type::get(context)), key(problem.key),
         row(problem.row), hasRing(schedule.supply == Supply::Ring),
-        scanArea(hasRing ? Area::Slot : Area::Block), prepareArea(buffers.prepareArea) {}
+        scanArea(hasRing ? Area::Slot : Area::Block),
+        prepareArea(hasRing ? Area::Slot : Area::Warp),
+        vectorArea(hasRing ? Area::Vectors : Area::Slot) {
+    buffers.spareArea = hasRing ? Area::Vectors : Area::Warp;
+  }
 
   void run() {
     if (auto reads = schedule.isStacked ? problem.findTwoReads() : std::nullopt)
@@ -310,7 +314,7 @@ private:
   void placeMatrices() {
     for (auto &[operand, parts] : buffers.operands)
       for (ChunkBuffer &part : parts)
-        if (operand.second == kSource)
+        if (operand.second == kSource && !mayLieInScratch(operand.first))
           part = placeMatrix(operand.first, part.type, Area::Slot);
     BufferType panel = matrixType(problem.operand, key, kPanelKeys);
     for (Value value : llvm::make_first_range(buffers.sweeps.depths)) {
@@ -325,27 +329,57 @@ private:
       else if (isa<chunk::PairOp>(op) && schedule.supply == Supply::Direct && !buffers.passage.type)
         buffers.passage = place(panel, prepareArea);
     }
+    for (auto &[operand, parts] : buffers.operands)
+      for (ChunkBuffer &part : parts)
+        if (operand.second == kSource && mayLieInScratch(operand.first))
+          part = placeInScratch(operand.first, part.type);
   }
 
-  bool isMadeFromInverse(Value matrix) {
+  /// Where no input is spent, a matrix may lie in the scratch of an inverse that it is made from.
+  /// The prepare warp has loaded all of that inverse by the time that it stores the matrix.
+  bool mayLieInScratch(Value matrix) {
+    return hasRing && !spent.type && findInverse(matrix) != nullptr &&
+           buffers.sweeps.depths.lookup(matrix) > lastSweep();
+  }
+
+  ChunkBuffer placeInScratch(Value matrix, BufferType type) {
+    ChunkBuffer &scratch = buffers.scratch[findInverse(matrix)];
+    int &used = usedOfScratch[scratch.number];
+    if (used + type.bytes() > scratch.type.bytes())
+      return place(type, Area::Slot);
+    scratch.storage = wordsType(context, scratch.type.bytes());
+    ChunkBuffer buffer = scratch;
+    buffer.type = type;
+    buffer.offset = std::exchange(used, used + type.bytes());
+    return buffer;
+  }
+
+  /// A `chunk.inverse` that the matrix is made from, or null.
+  Operation *findInverse(Value matrix) {
     llvm::SetVector<Value> reached;
     reached.insert(matrix);
     for (size_t i = 0; i < reached.size(); ++i)
       for (Value operand : reached[i].getDefiningOp()->getOperands())
         if (axes.of(operand).has(kSource))
           reached.insert(operand);
-    return llvm::any_of(reached, [](Value x) { return x.getDefiningOp<chunk::InverseOp>(); });
+    const auto *found =
+        llvm::find_if(reached, [](Value x) { return x.getDefiningOp<chunk::InverseOp>(); });
+    return found != reached.end() ? found->getDefiningOp() : nullptr;
   }
 
   void placeCorrections() {
-    for (const auto &[operand, parts] : buffers.operands)
-      if (problem.correctsRounding && operand.second == kSource && isMadeFromInverse(operand.first))
-        buffers.remainders[operand.first] =
-            placeMatrix(operand.first, parts.front().type, Area::Slot);
+    for (const auto &[operand, parts] : buffers.operands) {
+      auto [matrix, summed] = operand;
+      if (!problem.correctsRounding || summed != kSource || findInverse(matrix) == nullptr)
+        continue;
+      BufferType type = parts.front().type;
+      buffers.remainders[matrix] = mayLieInScratch(matrix) ? placeInScratch(matrix, type)
+                                                           : placeMatrix(matrix, type, Area::Slot);
+    }
     if (buffers.remainders.empty())
       return;
-    buffers.alarm = place(vectorType({}), Area::Slot);
-    buffers.firstLarge = place(vectorType({}), Area::Slot);
+    buffers.alarm = place(vectorType({}), vectorArea);
+    buffers.firstLarge = place(vectorType({}), vectorArea);
   }
 
   /// Whether the prepare role computes it with a token in each lane.
@@ -401,15 +435,15 @@ private:
   void placeVectors() {
     BufferType alongTokens = vectorType({kTime});
     for (Value value : wantedVectors)
-      buffers.vectors[value] = place(vectorType(axes.of(value)), Area::Slot);
+      buffers.vectors[value] = place(vectorType(axes.of(value)), vectorArea);
     for (auto [operand, axis] : llvm::make_first_range(buffers.operands)) {
       if (problem.scalesOperands && axis == kSource) {
-        ChunkBuffer narrow = place(alongTokens, Area::Slot);
-        buffers.matrixScales[operand] = {narrow, place(alongTokens, Area::Slot)};
+        ChunkBuffer narrow = place(alongTokens, vectorArea);
+        buffers.matrixScales[operand] = {narrow, place(alongTokens, vectorArea)};
       }
     }
     for (int left = countSpareVectors(); left > 0; --left)
-      place(alongTokens, prepareArea);
+      place(alongTokens, buffers.spareArea);
   }
 
   void placeInvariants() {
@@ -427,11 +461,14 @@ private:
   Type f32;
   Axis key, row;
   bool hasRing;
-  /// Where the scan's inputs lie, and what the prepare role keeps to itself.
-  Area scanArea, prepareArea;
+  /// Where the scan's inputs lie, the matrices that the prepare role keeps to itself, and the
+  /// vectors that it leaves for the scan.
+  Area scanArea, prepareArea, vectorArea;
   ChunkBuffer transposedByAll;
   /// An input that nothing reads after the last sweep. Its offset counts the bytes that are reused.
   ChunkBuffer spent;
+  /// The bytes of each scratch that are reused, by its number.
+  DenseMap<int, int> usedOfScratch;
   llvm::SetVector<Value> wantedVectors;
   DenseSet<Value> seenByScan, seenByEpilogue;
 };
@@ -450,8 +487,7 @@ SmallVector<ChunkBuffer> ChunkBuffers::prepared() const {
 }
 
 ChunkBuffers::ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule)
-    : prepareArea(schedule.supply == Supply::Ring ? Area::Slot : Area::Warp),
-      hasEpilogue(problem.hasEpilogue()) {
+    : hasEpilogue(problem.hasEpilogue()) {
   Finder(*this, problem, schedule).run();
 }
 
@@ -461,7 +497,8 @@ int ChunkBuffers::bytesOf(Area area) const {
 }
 
 int ChunkBuffers::slotBytes(const ChunkSchedule &schedule) const {
-  return bytesOf(Area::Group) + schedule.heads * bytesOf(Area::Slot);
+  int ofHead = bytesOf(Area::Slot) + usedBytes[static_cast<size_t>(Area::Vectors)];
+  return bytesOf(Area::Group) + schedule.heads * ofHead;
 }
 
 int ChunkBuffers::ringKernelBytes(const ChunkSchedule &schedule) const {

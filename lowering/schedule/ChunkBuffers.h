@@ -11,11 +11,12 @@
 namespace recurc::schedule {
 
 enum class Area {
-  Slot,  ///< one for each head and slot of the ring; without a ring, a chunk's image
-  Group, ///< one for each slot, which the block's heads share
-  Block, ///< one for each head of the scan's block
-  Scan,  ///< with a ring, one for each scan warp
-  Warp,  ///< one for each warp that prepares
+  Slot,    ///< one for each head and slot of the ring; without a ring, a chunk's image
+  Vectors, ///< as many, for a ring's vectors, which would round each slot up by a whole KiB
+  Group,   ///< one for each slot, which the block's heads share
+  Block,   ///< one for each head of the scan's block
+  Scan,    ///< with a ring, one for each scan warp
+  Warp,    ///< one for each warp that prepares
 };
 
 struct ChunkBuffer {
@@ -105,7 +106,7 @@ public:
   ChunkBuffer passage;
   /// Where the prepare role keeps the vectors that it allocates as it needs them. The area's size
   /// includes an upper bound on those.
-  Area prepareArea;
+  Area spareArea = Area::Slot;
   /// How many buffers are numbered above.
   int count = 0;
 
@@ -114,7 +115,7 @@ public:
 private:
   class Finder;
 
-  std::array<int, 5> usedBytes{};
+  std::array<int, 6> usedBytes{};
   bool hasEpilogue;
 };
 

@@ -245,9 +245,8 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
   }
   int vectorBytes = problem.chunk * kF32Bytes;
   bytes += static_cast<int>(steps.decays.size()) * kVectorsOfDecay * kGateSlots * vectorBytes;
-  bytes +=
-      static_cast<int>(steps.invariants.size() * llvm::alignTo(paddedKeys(problem), kWarpSize)) *
-      kGateSlots * kF32Bytes;
+  for (Value invariant : steps.invariants)
+    bytes += entriesOfInvariant(invariant, problem) * kGateSlots * kF32Bytes;
   for (Value vector : steps.vectors)
     bytes += problem.roleOfVector(vector) == MapRole::Gates
                  ? kGateSlots * vectorBytes

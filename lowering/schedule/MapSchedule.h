@@ -38,6 +38,14 @@ struct MapSchedule {
     return llvm::divideCeilSigned(problem.keys, slice);
   }
   [[nodiscard]] int paddedKeys(const MapProblem &problem) const { return slices(problem) * slice; }
+  /// What the gates store of an invariant: whole panels or slices, and an entry for each lane.
+  [[nodiscard]] int entriesOfInvariant(mlir::Value value, const MapProblem &problem) const {
+    rec::AxisSet has = problem.axes.of(value);
+    uint64_t entries = has.has(problem.key) ? paddedKeys(problem) : 1;
+    if (has.has(problem.row))
+      entries = llvm::alignTo(problem.rows, panel);
+    return static_cast<int>(llvm::alignTo(entries, kWarpSize));
+  }
   /// The keys in a block's buffers.
   [[nodiscard]] int heldKeys(const MapProblem &problem) const {
     return problem.dividesKeys() ? slice : paddedKeys(problem);

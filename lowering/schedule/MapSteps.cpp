@@ -208,6 +208,19 @@ private:
     return isElementwise(op) || isa<ConstantOp, IndexOp, HasTokenOp, WrapOp, PartnerOp>(op);
   }
 
+  /// Whether the gates, which run a head ahead, read an invariant for this role. From device
+  /// memory, a warpgroup would wait for it in every panel, or for each piece of the keys.
+  [[nodiscard]] bool passesThroughGates(Value value, MapRole role) const {
+    // The gates hold all of a vector in their few registers at once.
+    constexpr int kMostRows = 256;
+    if (role == MapRole::Gates || problem.dividesKeys())
+      return false;
+    AxisSet has = axes.of(value);
+    return has.has(problem.key) ||
+           (has.has(kHead) && role != MapRole::Sums && value.getType().isF32() &&
+            (!has.has(problem.row) || problem.rows <= kMostRows));
+  }
+
   /// Adds the steps after which the role can have the value in its registers.
   void need(Value value, MapRole role) {
     if (steps.obstacle || !seen.insert({value, role}).second)
@@ -219,9 +232,7 @@ private:
     case MapShape::Invariant:
       if (!isThreadLocal(op) && !isa<InputOp>(op))
         refuse(value, "sums nothing that is the same for every chunk");
-      // From device memory, each piece of the keys would wait for its own load.
-      if (role != MapRole::Gates && !problem.dividesKeys() && axes.of(value).has(problem.key) &&
-          steps.invariants.insert(value))
+      if (passesThroughGates(value, role) && steps.invariants.insert(value))
         steps.gates.push_back({Kind::Invariant, value});
       return needOperands(value, steps.invariants.contains(value) ? MapRole::Gates : role);
     case MapShape::Vector:

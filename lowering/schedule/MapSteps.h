@@ -10,7 +10,7 @@ namespace recurc::schedule {
 struct MapStep {
   enum class Kind {
     Vector,     ///< store a vector, for other roles
-    Invariant,  ///< store what a head has along the keys for all its chunks
+    Invariant,  ///< store a scalar or a vector that a head has for all its chunks
     Decay,      ///< store the vectors from which the decays between tokens of a factor are made
     Operand,    ///< store a tile for the tensor cores
     Accumulate, ///< add a panel's terms to a sum along the rows

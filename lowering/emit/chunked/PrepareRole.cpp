@@ -81,13 +81,17 @@ void PrepareRole::run(Value warp) {
                tile::AwaitOp::create(b, chunked.loaded, chunk);
                prepareChunk();
                if (schedule.isClustered)
-                 for (ChunkBuffer buffer : buffers.prepared())
-                   tile::ShareOp::create(b, view(buffer), chunked.prepared, chunk);
+                 sendChunk(chunk);
                arrive(chunked.prepared, chunk);
                if (schedule.isClustered)
                  receiveChunk(b.add(chunk, 1));
                return next;
              });
+}
+
+void PrepareRole::sendChunk(Value chunk) {
+  auto views = llvm::map_to_vector(buffers.prepared(), [&](ChunkBuffer x) { return view(x); });
+  tile::ShareOp::create(b, views, chunked.prepared, chunk);
 }
 
 /// A chunk that the other block of the cluster prepares is ready once this block has loaded what
@@ -297,7 +301,7 @@ ChunkBuffer PrepareRole::addVector(bool hasTokens) {
   auto type =
       BufferType::get(b.getContext(), b.getF32Type(), none, 1,
                       hasTokens ? kernel.nameOf(kTime) : none, hasTokens ? problem.chunk : 1, 0);
-  return {type, buffers.prepareArea, chunked.bufferCount++};
+  return {type, buffers.spareArea, chunked.bufferCount++};
 }
 
 /// Stores a tile along T in a vector of its own.

@@ -70,6 +70,8 @@ Value Role::allocate(ChunkBuffer buffer) {
     alloc = kernel.allocate(type, "chunk", schedule.slots * schedule.heads);
   else if (buffer.area == Area::Group)
     alloc = kernel.allocate(type, "group", schedule.slots);
+  else if (buffer.area == Area::Vectors)
+    alloc = kernel.allocate(type, "vectors", schedule.slots * schedule.heads);
   else if (buffer.area == Area::Scan)
     alloc = kernel.allocate(type, "scan", schedule.scanWarps());
   else if (buffer.area == Area::Warp)
@@ -84,6 +86,7 @@ Value Role::allocate(ChunkBuffer buffer) {
 Value Role::copyOf(Area area) {
   switch (area) {
   case Area::Slot:
+  case Area::Vectors:
     return b.add(b.mul(currentStep, schedule.heads), currentHead);
   case Area::Group:
     return currentStep;

@@ -46,6 +46,7 @@ private:
   Value ifMarked(Value firstHead, Value heads, Value count);
   /// In a map that repeats an attempt in f16: `count`, or zero if no sequence needs that.
   Value ifAnyRepeated(Value count);
+  chunk::PairOp findPairOfStrip();
   void emitStrip(Value firstHead, Value heads);
   /// Takes and returns the accumulator of each of the steps' `keySums`.
   Code::Values emitHead(Code::Values keySums);

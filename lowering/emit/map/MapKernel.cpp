@@ -129,10 +129,28 @@ Value MapEmitter::ifMarked(Value firstHead, Value heads, Value count) {
                   b.i32(0));
 }
 
+/// A pair of keys and readers that all heads of a strip share, as Mamba-2's, is computed once and
+/// kept in registers. A warpgroup that has borrowed registers has room for one such pair. With two,
+/// as in a delta rule, the map is slower than if each head computes them while it waits. Null
+/// unless there is exactly one.
+chunk::PairOp MapEmitter::findPairOfStrip() {
+  auto isShared = [&](Value x) {
+    return problem.isStoredOperand(x) && problem.periodOf(x) == MapPeriod::Strip;
+  };
+  auto pairs = llvm::filter_to_vector(problem.loop.getOps<chunk::PairOp>(), [&](chunk::PairOp x) {
+    return llvm::all_of(x->getOperands(), isShared);
+  });
+  return atom == tile::Atom::Warpgroup && pairs.size() == 1 ? pairs.front() : nullptr;
+}
+
 void MapEmitter::emitStrip(Value firstHead, Value heads) {
   origins()[kTime] = b.i32(0);
   origins()[kHead] = firstHead;
   fetch("strip", MapPeriod::Strip);
+  if (chunk::PairOp pair = findPairOfStrip()) {
+    enter(MapRole::Pairs);
+    emit(pair, bySource);
+  }
   enter(MapRole::Keys);
   clearStripSums();
   Code::Values sums;

@@ -47,9 +47,11 @@ Value MapEmitter::produce(Value value, LayoutAttr layout) {
     return produceVector(value, layout);
   if (shape == MapShape::Matrix)
     return produceMatrix(op, layout);
-  if (role() != MapRole::Gates && steps.invariants.contains(value))
+  if (role() != MapRole::Gates && steps.invariants.contains(value)) {
+    SmallVector<Axis> features = axes.of(value).features().list();
     return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), vectors.lookup(value),
-                                origins()[key]);
+                                features.empty() ? b.i32(0) : origins()[features.front()]);
+  }
   if (shape == MapShape::Invariant)
     return TileEmitter::produce(value, layout);
 
@@ -185,11 +187,13 @@ Value MapEmitter::loadVector(Value buffer, LayoutAttr layout) {
 
 void MapEmitter::storeInvariant(Value value) {
   enter(MapRole::Gates);
-  auto keys = static_cast<int>(llvm::alignTo(schedule.paddedKeys(problem), kWarpSize));
+  Axis along = axes.of(value).has(row) ? row : key;
+  auto layout = LayoutAttr::cyclic(
+      b.getContext(), {{kernel.nameOf(along), schedule.entriesOfInvariant(value, problem)}},
+      /*warps=*/1);
   scoped([&] {
-    origins()[key] = b.i32(0);
-    vectors[value] = storeVector(
-        emit(value, LayoutAttr::cyclic(b.getContext(), {{kernel.nameOf(key), keys}}, /*warps=*/1)));
+    origins()[along] = b.i32(0);
+    vectors[value] = storeVector(emit(value, project(layout, axes.of(value))));
   });
 }
 

@@ -2,6 +2,8 @@
 #include "lowering/support/Types.h"
 #include "lowering/target/nvidia/PtxThread.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
 using namespace mlir;
 
 namespace recurc::distribute {
@@ -82,20 +84,73 @@ void PtxThread::lower(tile::FetchMappedOp op) {
   });
 }
 
+namespace {
+
+/// Contiguous bytes of shared memory, from `skipped` bytes behind a buffer's start.
+struct Stretch {
+  Value buffer;
+  int skipped = 0, bytes = 0;
+  /// In a ring: its name, the step whose slot this lies in, and where it would start in slot 0.
+  StringAttr ring;
+  Value step;
+  int64_t start = 0;
+
+  [[nodiscard]] bool isFollowedBy(const Stretch &next) const {
+    return step && ring == next.ring && step == next.step && start + bytes == next.start;
+  }
+};
+
+Stretch stretchOf(Value buffer, int skipped, int bytes) {
+  Stretch stretch{buffer, skipped, bytes};
+  std::optional<int64_t> offset = 0;
+  if (auto view = buffer.getDefiningOp<tile::ViewOp>()) {
+    offset = getConstantIntValue(view.getOffset());
+    buffer = view.getBase();
+  }
+  auto slot = buffer.getDefiningOp<tile::SlotOp>();
+  if (!slot || !offset)
+    return stretch;
+  auto alloc = slot.getBuffer().getDefiningOp<tile::AllocOp>();
+  stretch.ring = alloc.getRingAttr();
+  stretch.step = slot.getStep();
+  stretch.start = static_cast<int64_t>(alloc.getOffset().value_or(0)) + *offset + skipped;
+  return stretch;
+}
+
+/// The other block's scan waits for the last of the copies, and each takes time to start. So they
+/// are as few as the buffers' places allow.
+SmallVector<Stretch> joinStretches(ValueRange buffers) {
+  SmallVector<Stretch> stretches, joined;
+  for (Value buffer : buffers) {
+    auto type = cast<BufferType>(buffer.getType());
+    // Some rows of a taller matrix are contiguous only within a panel.
+    int pieces = type.reachBytes() > type.bytes() ? type.getColumns() / type.panelColumns() : 1;
+    for (int piece = 0; piece < pieces; ++piece)
+      stretches.push_back(
+          stretchOf(buffer, piece * type.panelBytes(), tile::ShareOp::bytesOf(type) / pieces));
+  }
+  llvm::sort(stretches, [](const Stretch &x, const Stretch &y) { return x.start < y.start; });
+  for (const Stretch &stretch : stretches) {
+    if (!joined.empty() && joined.back().isFollowedBy(stretch))
+      joined.back().bytes += stretch.bytes;
+    else
+      joined.push_back(stretch);
+  }
+  return joined;
+}
+
+} // namespace
+
 void PtxThread::lower(tile::ShareOp op) {
   if (!require(target.has(kClusters), op, "clusters"))
     return;
-  BufferType type = op.getBuffer().getType();
-  // Some rows of a taller matrix are contiguous only within a panel.
-  int pieces = type.reachBytes() > type.bytes() ? type.getColumns() / type.panelColumns() : 1;
-  Value start = addressOf(op.getBuffer()), destination = inOtherBlock(start);
   Value barrier = inOtherBlock(barrierAddress(op.getRing(), op.getStep()));
   b.when(elect(), [&] {
-    for (int piece = 0; piece < pieces; ++piece) {
-      int offset = piece * type.panelBytes();
+    for (const Stretch &stretch : joinStretches(op.getBuffers())) {
+      Value start = b.add(addressOf(stretch.buffer), stretch.skipped);
       ptx("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$0], [$1], " +
-              Twine(tile::ShareOp::bytesOf(type) / pieces) + ", [$2];",
-          {}, {b.add(destination, offset), b.add(start, offset), barrier}, Effect::Memory);
+              Twine(stretch.bytes) + ", [$2];",
+          {}, {inOtherBlock(start), start, barrier}, Effect::Memory);
     }
   });
 }
