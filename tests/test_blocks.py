@@ -68,3 +68,24 @@ def test_gradients_of_512_keys_are_chunked(gpu, values):
     inputs = make_inputs("gated_delta_rule", "bf16", B=1, T=70, H=1, Hq=1, Hk=1, K=512, V=values)
     tensors = with_gradients("gated_delta_rule", inputs)
     check_gradients("gated_delta_rule", tensors, (), gpu, "bf16", expect="chunked")
+
+
+@pytest.mark.parametrize(
+    "chip, dtype, keys, values, size",
+    [
+        ("sm_89", "bf16", 256, 512, 1),
+        ("sm_89", "f16", 256, 512, 1),
+        ("sm_90a", "f32", 256, 512, 1),
+        ("sm_90a", "f16", 512, 1024, 2**-13),
+    ],
+)
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+def test_a_map_that_lacks_shared_memory_is_still_chunked(gpu, chip, dtype, keys, values, size):
+    """A small gradient makes f16 repeat its attempt, with a map that needs more memory."""
+    spec = "gated_delta_rule"
+    inputs = make_inputs(spec, dtype, lengths=[70, 3], H=2, Hq=1, Hk=1, K=keys, V=values)
+    tensors = with_gradients(spec, inputs)
+    for name in ("grad_out", "grad_final_state"):
+        tensors[name] *= size
+    plan = check_gradients(spec, tensors, (), chip, dtype, expect="chunked")
+    assert "without tensor cores" in str(plan["remarks"])

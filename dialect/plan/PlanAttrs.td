@@ -31,7 +31,7 @@ def Plan_Dialect : Dialect {
     | `plan.sampled` | a watched function | `plan-keep-f16-precision` | An overflow is sure to reach a result, so a sample of each operand is enough. |
     | `plan.result` | a watched function's `rec.output` | `plan-keep-f16-precision` | It is a gradient, or a partial sum of one. Any other output only passes values between watched stages. |
     | `plan.repeated` | a function | `plan-differentiate`, `plan-keep-f16-precision` | It takes only the sequences whose number in the buffer of this name is not finite. |
-    | `plan.precision` | a function | `plan-assign-precision` | What its matrix products multiply. |
+    | `plan.precision` | a function | `plan-assign-precision`, or for a careful map the pass that makes it | What its matrix products multiply. |
     | `plan.chunking` | a function | `plan-choose-chunk` | The length of its chunks, and the axis that warps divide. |
   }];
   let dependentDialects = ["::recurc::rec::RecDialect"];

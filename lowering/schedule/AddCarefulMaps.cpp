@@ -62,9 +62,7 @@ LogicalResult addCarefulMap(FuncOp func) {
                                      /*chunked=*/true, reads, map.getWrites());
   FuncOp copy = func.clone();
   stage.getRegion().emplaceBlock().push_back(copy);
-  copy->setAttr(plan::kPrecisionAttribute,
-                plan::PrecisionAttr::get(b.getContext(), b.getF32Type(), /*twoParts=*/false,
-                                         /*tf32=*/false, /*careful=*/true));
+  makeCareful(copy);
   if (std::optional<Obstacle> obstacle = addMapVariant(stage, *target))
     return emitError(obstacle->location, obstacle->reason);
   copy.erase();

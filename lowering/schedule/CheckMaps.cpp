@@ -19,9 +19,18 @@ LogicalResult checkMap(rec::FuncOp func) {
   if (failed(target))
     return failure();
   std::variant<schedule::MapChoice, Obstacle> choice = schedule::chooseMapSchedule(func, *target);
-  if (const auto *obstacle = std::get_if<Obstacle>(&choice))
+  const auto *obstacle = std::get_if<Obstacle>(&choice);
+  if (obstacle == nullptr) {
+    form.setSpills(std::get<schedule::MapChoice>(choice).spills);
+    return success();
+  }
+  // A careful map keeps in device memory what does not fit in shared memory. It is slow, but the
+  // serial form of so large a state is far slower.
+  schedule::makeCareful(func);
+  if (std::holds_alternative<Obstacle>(schedule::chooseMapSchedule(func, *target)))
     return blockForm(form, *obstacle);
-  form.setSpills(std::get<schedule::MapChoice>(choice).spills);
+  form.setSpills(true);
+  addRemark(form, obstacle->location, "takes gradients without tensor cores: " + obstacle->reason);
   return success();
 }
 

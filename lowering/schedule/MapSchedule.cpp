@@ -258,6 +258,13 @@ int MapSchedule::sharedBytes(const MapProblem &problem, const MapSteps &steps) c
   return bytes;
 }
 
+void makeCareful(FuncOp func) {
+  Builder b(func);
+  func->setAttr(plan::kPrecisionAttribute,
+                plan::PrecisionAttr::get(b.getContext(), b.getF32Type(), /*twoParts=*/false,
+                                         /*tf32=*/false, /*careful=*/true));
+}
+
 std::variant<MapChoice, Obstacle> chooseMapSchedule(FuncOp func, const Target &target) {
   Location location = findRecurrence(func)->getLoc();
   if (!plan::precisionOf(func) || !target.multiplies(plan::precisionOf(func).getOperand()))

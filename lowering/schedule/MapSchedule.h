@@ -79,6 +79,9 @@ struct MapChoice {
   bool spills = false;
 };
 
+/// Has a map multiply in f32 with 0 · NaN = 0, in merged roles.
+void makeCareful(rec::FuncOp func);
+
 /// The best schedule of a map on this target, or the reason why it has none.
 std::variant<MapChoice, Obstacle> chooseMapSchedule(rec::FuncOp func, const Target &target);
 

@@ -26,7 +26,8 @@ def PlanAssignPrecision : StagePass<"plan-assign-precision"> {
 def PlanCheckMaps : StagePass<"plan-check-maps", CountsSharedMemory> {
   let summary = "Rule out the maps over chunks that do not suit the target";
   let description = [{
-    A map that has no schedule blocks its form, and one that would run out of registers marks it `spills`.
+    A map that would run out of registers marks its form `spills`. So does one that lacks shared memory,
+    which becomes a careful map, with a remark. One that has no schedule even then blocks its form.
     This comes before the levels `rec` and `chunk` are printed, so they show the backward pass that runs.
   }];
 }

@@ -14,7 +14,8 @@
 // VULKAN-NOT: plan.stage
 
 // RUN: sed 's/K = 16/K = 1024/' %s | %{check} | FileCheck %s --check-prefix WIDE
-// WIDE:      plan.form chunked blocked "a map over chunks needs {{[0-9]+}} bytes of shared memory
+// WIDE:      plan.form chunked {{.*}}without tensor cores: a map over chunks needs {{[0-9]+}} bytes of shared memory{{.*}}spills
+// WIDE:        careful = true
 
 // With a decay for each key, a block holds only 64 of them, however many there are.
 // RUN: sed '/"f"/s/H] bound #T/H, K] bound #K/; s/grad_f = #T/grad_f = #K/; s/K = 16/K = 1024/' %s \
