@@ -92,7 +92,9 @@ void Restart::find(const Step &step, Value atSpanStart) {
 
 Value Restart::gradient(Value sum) {
   sum = b.make<arith::SelectOp>(exceeds(halvesLeft, 0), restart, sum);
-  return b.make<arith::SelectOp>(exceeds(halvesLeft, 1), b.number(NAN), sum);
+  // `rec` has no literal for a NaN.
+  Value zero = b.number(0), nan = b.div(zero, zero);
+  return b.make<arith::SelectOp>(exceeds(halvesLeft, 1), nan, sum);
 }
 
 Value Restart::next(Value sum) {

@@ -39,10 +39,10 @@ public:
   /// `atSpanStart` is G at the start of each span, summed over the keys, in a parallel stage.
   void find(const Step &step, mlir::Value atSpanStart);
 
-  /// Each takes the running sum as it would be without a restart, and returns what replaces it.
-  /// That is the sum once a token's early reads are taken off, which is its G,
+  /// Takes the running sum less a token's early reads, and returns that token's G.
   mlir::Value gradient(mlir::Value sum);
-  /// and the sum that passes to the next token.
+  /// Takes the sum that would pass to the next token without a restart, and returns the one that
+  /// does.
   mlir::Value next(mlir::Value sum);
 
 private:

@@ -162,13 +162,17 @@ private:
   void runSpan(Value span, Value length) {
     Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
     Value first = b.mul(span, work.span), end = b.min(b.add(first, work.span), length);
-    if (!work.mirrored)
+    // A scan saves its states before a span's first token, which in reverse it takes last. A replay
+    // reads them, and the adjoint of a chunk form saves those that it enters the span with.
+    bool isEdgeLast =
+        work.mirrored || (work.reverse && work.replayed == 0 && isa<ScanOp>(recurrence));
+    if (!isEdgeLast)
       run(atEdges);
     if (work.replayed != 0)
       replay(first, end);
     else
       runTokens(first, end);
-    if (work.mirrored)
+    if (isEdgeLast)
       run(atEdges);
     sequence.span = firstSpan;
   }
