@@ -21,7 +21,7 @@ public:
   ChainEmitter(KernelBuilder &kernel, const schedule::ChainProblem &problem, int columns)
       : TileEmitter(kernel), problem(problem),
         operand(plan::precisionOf(kernel.frame.func).getOperand()), rows(problem.rows),
-        columns(columns), depth(problem.depth()), byState(fragment(problem.column, columns)),
+        columns(columns), depth(problem.depth), byState(fragment(problem.column, columns)),
         byPiece(fragment(problem.summed, depth)) {
     b.setListener(this);
   }
@@ -136,23 +136,30 @@ private:
       buffers.push_back(b.make<tile::AllocOp>(partOfState(rows)));
       tile::StoreOp::create(b, part, buffers.back(), b.i32(0));
     }
-    auto addPiece = [&](Value first, ValueRange sofar) -> Code::Values {
+    // Each product of two parts has an accumulator of its own, so that none waits for another.
+    size_t products = operand.isF32() ? 1 : 3;
+    auto addPiece = [&](Value first, ValueRange sofar) {
       origins()[problem.summed] = first;
-      Code::Values lefts = partsOf(fetchPiece());
-      Value sum = sofar[0];
+      Code::Values lefts = partsOf(fetchPiece()), sums(sofar);
+      Value *sum = sums.begin();
       // The product of two remainders is too small to matter.
       for (auto [number, left] : llvm::enumerate(lefts)) {
         for (Value buffer : ArrayRef(buffers).take_front(2 - number)) {
           Value right = b.make<tile::ColumnsOp>(partOfState(depth), buffer, first);
-          sum = b.make<tile::MmaOp>(state.getType(),
-                                    operand.isF32() ? tile::Atom::SplitTf32 : tile::Atom::Warp,
-                                    left, right, sum, /*over_rows=*/false);
+          *sum = b.make<tile::MmaOp>(state.getType(),
+                                     operand.isF32() ? tile::Atom::SplitTf32 : tile::Atom::Warp,
+                                     left, right, *sum, /*over_rows=*/false);
+          ++sum;
         }
       }
-      return {sum};
+      return sums;
     };
-    remember(problem.applied,
-             scopedLoop(b.i32(0), columnsToMultiply(index), depth, splat(0, byState), addPiece)[0]);
+    Code::Values sums = scopedLoop(b.i32(0), columnsToMultiply(index), depth,
+                                   Code::Values(products, splat(0, byState)), addPiece);
+    Value total = sums.pop_back_val();
+    for (Value sum : llvm::reverse(sums))
+      total = b.addf(total, sum);
+    remember(problem.applied, total);
     for (auto [value, result] : llvm::zip(scan.getYieldedOutputs(), scan.getOutputs()))
       write(cast<OutputOp>(*result.user_begin()), emit(value, byState));
     return {emit(scan.getNextStates()[0], byState)};

@@ -21,8 +21,6 @@ struct ChainProblem {
   /// The narrowest accumulator gives the most blocks, and the shortest step.
   static constexpr int kColumns = 16;
 
-  /// The columns of the matrix in one piece.
-  [[nodiscard]] int depth() const;
   /// The pieces that fit beside a block's `columns` of the state.
   [[nodiscard]] int slots(int columns, const Target &target) const;
 
@@ -32,6 +30,8 @@ struct ChainProblem {
   rec::Axis row = 0, summed = 0, column = 0;
   /// The state's rows, padded to a power of two.
   int rows = 0;
+  /// The columns of the matrix in one piece.
+  int depth = 0;
 };
 
 /// Gives such a stage its variant. The stage's function is left for the caller to erase.
