@@ -9,6 +9,7 @@
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
+#include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
 
@@ -54,6 +55,20 @@ LogicalResult requireFeature(rec::FuncOp func, StringAttr name) {
   if (!axis || *axis < rec::kFirstFeature)
     return emitError(func.getLoc()) << name << " is not a feature axis of this stage";
   return success();
+}
+
+/// Whether one of a scan's first `replayed` states is computed from one of its others.
+bool replayNeedsOtherState(rec::FuncOp func, unsigned replayed) {
+  auto scan = dyn_cast<rec::ScanOp>(rec::findRecurrence(func));
+  if (!scan)
+    return false;
+  llvm::SetVector<Value> needed;
+  needed.insert_range(scan.getNextStates().take_front(replayed));
+  for (size_t i = 0; i < needed.size(); ++i)
+    if (Operation *op = needed[i].getDefiningOp())
+      needed.insert_range(op->getOperands());
+  return llvm::any_of(scan.getStates().drop_front(replayed),
+                      [&](Value state) { return needed.contains(state); });
 }
 
 /// Each tensor of the function is bound, and each that lies in the workspace is one of the stage's
@@ -177,6 +192,10 @@ LogicalResult verifyStageFunction(rec::FuncOp func) {
     return emitError(func.getLoc(), "this stage's chunking and its work name different rows");
   if (static_cast<unsigned>(work.replayed) > rec::findRecurrence(func)->getNumOperands())
     return emitError(func.getLoc(), "this stage replays more states than it has");
+  if (work.replayed != 0 && replayNeedsOtherState(func, work.replayed))
+    return emitError(func.getLoc(),
+                     "a replayed state runs forwards, so it cannot depend on a state "
+                     "that is not replayed");
   if (isChunkMap(func) &&
       (rec::findRecurrence(func)->getNumOperands() != 0 || !work.rows || !isChunkLength(work.span)))
     return emitError(func.getLoc(), "a map over chunks has no states, names its rows, and has "

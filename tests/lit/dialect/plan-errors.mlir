@@ -104,6 +104,25 @@ plan.program whole {
 #K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
 plan.program whole {
   plan.stage "s" {
+    // expected-error @+1 {{cannot depend on a state that is not replayed}}
+    rec.func @f heads(H = 2) fixed features(K = 8)
+        attributes {plan.work = #plan.work<reverse = true, span = 16, replayed = 1>} {
+      %x = rec.input "x" [B, T, H, K] bound #K
+      %zero = rec.constant 0.0
+      %finals:2, %out = rec.scan (%s : [K] = %zero, %adjoint : [K] = %zero) {
+        %next = arith.addf %s, %adjoint : f32
+        rec.yield %next, %x, %next
+      }
+      rec.output "out" [B, T, H, K] = %out bound #K
+    }
+  }
+}
+
+// -----
+
+#K = #rec.binding<dtype = f32, unitAxis = "K", alignment = 16, mappable = false>
+plan.program whole {
+  plan.stage "s" {
     // expected-error @+1 {{replays more states than it has}}
     rec.func @f heads(H = 2) fixed features(K = 8)
         attributes {plan.work = #plan.work<span = 16, replayed = 1>} {
