@@ -103,7 +103,7 @@ def test_four_scans_keep_the_gradients_between_two_nans(target, name, dtype, len
     inputs = make_inputs(spec, dtype, **(sizes | options | {"B": 1, "T": tokens}), lengths=lengths)
     tensors, plan = with_gradients(spec, inputs, options), {}
     run(spec, tensors, target, options=options, backward=True, plan=plan)
-    if not any("behind a NaN" in step["purpose"] for step in plan["steps"]):
+    if not any("after a NaN" in step["purpose"] for step in plan["steps"]):
         pytest.skip("takes a map over chunks here")
     reader = "c" if name == "ssd" else "r" if "r" in tensors else "q"
     values = next(x for x in ("x", "v", "v1") if x in tensors)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_close, make_inputs, run, seeds
-from library import VULKAN_TARGETS
+from library import VULKAN_TARGETS, device_of
 from test_gradients import (
     check_by_differences,
     check_gradients,
@@ -98,8 +98,9 @@ def test_a_decay_of_zero_has_its_gradient(target, write):
 def test_any_decay_for_each_feature(target, name):
     spec = spec_of(FEATURE_DECAYS[name])
     tensors = with_gradients(spec, make_inputs(spec, "bf16", lengths=[85, 0, 17]))
-    # A device that multiplies only f32 prefers four scans, which take an exponential.
-    if name == "keys_constant" and target.startswith("vulkan"):
+    # lavapipe and the portable target multiply only f32, so they take an exponential by four scans.
+    is_lavapipe = target == "vulkan" and device_of("vulkan")["software"]
+    if name == "keys_constant" and (is_lavapipe or target == "vulkan_portable"):
         check_gradients(spec, tensors, (), target, "bf16", expect="chunked")
     else:
         check_map(spec, tensors, (), target, "bf16")

@@ -140,9 +140,7 @@ Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
 /// zero, and as in PyTorch so is that of 0ʸ at y = 0.
 static Value slopeOfPower(Algebra &b, math::PowFOp power, unsigned operand) {
   Value x = power.getLhs(), y = power.getRhs(), zero = b.number(0);
-  auto compare = [&](Compare how, Value value) -> Value {
-    return arith::CmpFOp::create(b, how, value, zero);
-  };
+  auto compare = [&](Compare how, Value value) -> Value { return b.compare(how, value, zero); };
   Value slope, isFlat;
   if (operand == 0) {
     slope = b.mul(y, b.make<math::PowFOp>(x, b.sub(y, b.number(1))));

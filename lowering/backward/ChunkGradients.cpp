@@ -178,10 +178,8 @@ private:
     Value rate = product(write.movedFactors);
     if (!rate || !axes.of(rate).has(kTime) || !adjoints.isActive(rate))
       return;
-    Factors scalars, vectors, rest = write.keyFactors;
-    for (const Factor *factor : write.movedFactors)
-      rest.erase(llvm::find(rest, factor));
-    for (const Factor *factor : rest)
+    Factors scalars, vectors;
+    for (const Factor *factor : write.unmovedKeyFactors())
       (factor->axes.features().empty() ? scalars : vectors).push_back(factor);
     Value standIn = b.make<DetachOp>(rate);
     adjoints.activate(standIn);
@@ -199,8 +197,8 @@ private:
     if (!ofUpdate)
       return byKeys;
     Algebra &g = graph.b;
-    Value isLarge = arith::CmpFOp::create(g, arith::CmpFPredicate::OGE, g.make<math::AbsFOp>(rate),
-                                          g.number(kLeastRate));
+    Value isLarge =
+        g.compare(arith::CmpFPredicate::OGE, g.make<math::AbsFOp>(rate), g.number(kLeastRate));
     Value byUpdates = g.div(g.contract(ofUpdate, write.update, row), rate);
     return g.make<arith::SelectOp>(isLarge, byUpdates, byKeys);
   }

@@ -105,6 +105,8 @@ public:
         nextBuffer(nextBufferNumber(form->getParentOfType<ModuleOp>())) {
     for (auto stage : form.getOps<StageOp>()) {
       bool readsRounded = llvm::any_of(stage.getReads(), [&](Value x) { return isWritten(x); });
+      // The total that tells which sequences have a NaN stays where it is, and serves the repeat
+      // too.
       if (isTotal(stage) && feedsLaterStage(stage))
         continue;
       if (readsRounded && isTotal(stage))

@@ -9,11 +9,11 @@ Restart::Restart(Graph &graph, Sides sides)
     : graph(graph), b(graph.b), sides(sides),
       readersStage(graph.addParallelStage("the readers that have a NaN", Access::Closed)),
       scanStage(graph.addStage({.reverse = true, .span = graph.span},
-                               "the decay's gradient behind a NaN", Access::Closed)),
+                               "the decay's gradient after a NaN", Access::Closed)),
       sumStage(graph.addParallelStage("that gradient's sum over the keys", Access::Closed)) {}
 
 Value Restart::exceeds(Value x, double bound) {
-  return arith::CmpFOp::create(b, arith::CmpFPredicate::OGT, x, b.number(bound));
+  return b.compare(arith::CmpFPredicate::OGT, x, b.number(bound));
 }
 
 Value Restart::countInReaders(ArrayRef<Outer> reads) {
@@ -74,6 +74,7 @@ void Restart::find(const Step &step, Value atSpanStart) {
         b.add(written.next, b.make<arith::SelectOp>(exceeds(atDecay, 0), term, b.number(0)));
   }
   restart = b.add(written.final, b.contract(step.initialState, adjoint.final, sides.row));
+  // At a span's edge, this is the count of spoiled halves from that span's first token on.
   Carry &halves = graph.addCarry(scanStage, decayAxes);
   halves.init = b.number(0);
   auto oneIfPositive = [&](Value x) { return b.make<arith::MinimumFOp>(x, b.number(1)); };
@@ -82,7 +83,8 @@ void Restart::find(const Step &step, Value atSpanStart) {
   if (!hasDecayForEachKey)
     restart = graph.pin(b.contract(restart, {}, sides.key), sumStage);
 
-  // For any other sequence, those stages leave their buffers unwritten.
+  // A sequence without a NaN skips the three stages, which leaves their buffers unwritten. None of
+  // its halves is spoiled. Each token then takes its two halves off the count.
   Value hasRun = graph.runOnlyIfNotFinite(atSpanStart, {readersStage, scanStage, sumStage});
   Carry &left = graph.addCarry(graph.tail, decayAxes);
   left.init = b.make<arith::SelectOp>(hasRun, halves.edge, b.number(0));

@@ -3,8 +3,8 @@
 // its own token and at all earlier ones. But the sum would also carry it to the later tokens of the
 // span, where a loop over tokens never takes it.
 //
-// So the sum *restarts* behind the last such read. Let Λ′ be the adjoint that only the reads behind
-// that one give. G there pairs Λ′ with all that has been written to the state so far:
+// So the sum *restarts* after the last such read. Let Λ′ be the adjoint that only the later reads
+// and the final state give. G there pairs Λ′ with all that has been written to the state so far:
 //
 //     G = Σ_rows S₀ ⊙ Λ′₀ + Σ k ⊙ (Λ′ u), over the writes of the spoiled tokens,
 //
@@ -65,9 +65,14 @@ private:
   bool hasDecayForEachKey = false;
   /// The G from which the sum restarts.
   mlir::Value restart;
-  /// Each token has two *halves*: its early reads, and the rest. This counts the spoiled halves
-  /// from the current token on, and is negative behind them. So the running sum needs only one
-  /// number for each span from the scan, and none for each token.
+  /// The restart may fall inside a token, so tokens are counted in *halves*: first the early reads,
+  /// and then all the rest. This counts the spoiled halves from the current token on:
+  ///
+  ///     2 or more   the token's G is spoiled, and the sum passes `restart` on
+  ///     1           only its early reads are, so its G is `restart`
+  ///     0 or less   the sum runs as usual
+  ///
+  /// So the scan need store only one count for each span, and nothing for each token.
   mlir::Value halvesLeft;
 };
 

@@ -171,9 +171,7 @@ private:
   void moveRateToUpdate(Write &write) {
     if (write.movedFactors.empty())
       return;
-    for (const Factor *factor : write.movedFactors)
-      write.keyFactors.erase(llvm::find(write.keyFactors, factor));
-    write.key = b.orOne(product(write.keyFactors));
+    write.key = b.orOne(product(write.unmovedKeyFactors()));
     write.update = b.mul(product(write.movedFactors), write.update);
   }
 
@@ -182,7 +180,8 @@ private:
   /// chain rule.
   SmallVector<Value> writeStep() {
     decayed = inFirstScan(b.mul(b.orOne(decay), state->current));
-    // The read is added, with its sign in the eraser, so that its ρ is the gradient of x itself.
+    // The update x − Sᵀa is written as x + Sᵀ(−a). That read's adjoint ρ then equals the gradient
+    // of x, so the later scans can read it from the caller's tensor, and it needs no buffer.
     for (Write &write : writes)
       if (write.eraser)
         write.update = graph.pinAlone(

@@ -98,6 +98,13 @@ bool LinearStep::takeDecayFrom(Term &term) const {
   return true;
 }
 
+Factors LinearStep::Write::unmovedKeyFactors() const {
+  Factors rest = keyFactors;
+  for (const Factor *factor : movedFactors)
+    rest.erase(llvm::find(rest, factor));
+  return rest;
+}
+
 void LinearStep::moveScalarsToKey(Write &write) {
   if (write.inputTerms.empty() || write.feedbackTerms.empty())
     return;
@@ -117,7 +124,8 @@ bool LinearStep::analyze() {
   if (!classifyTerms())
     return false;
   for (Write &write : writes) {
-    // An output that equals the update costs no read of its own.
+    // An output that equals a write's update needs no read of its own. So scalars also move where
+    // that leaves an update which is an output, as x − Sᵀa is in the first of four scans.
     Write moved = write;
     moveScalarsToKey(moved);
     auto isItsUpdate = [&](Value output) { return isUpdate(output, moved); };

@@ -42,6 +42,9 @@ protected:
   /// One outer product k uᵀ: all terms of the next state that have the same factors along the key
   /// axis.
   struct Write {
+    /// The factors that the key had before any were moved to it.
+    [[nodiscard]] Factors unmovedKeyFactors() const;
+
     Factors keyFactors;
     /// Those of them that `moveScalarsToKey` has taken from the update.
     Factors movedFactors;

@@ -136,7 +136,8 @@ private:
       buffers.push_back(b.make<tile::AllocOp>(partOfState(rows)));
       tile::StoreOp::create(b, part, buffers.back(), b.i32(0));
     }
-    // Each product of two parts has an accumulator of its own, so that none waits for another.
+    // In two parts there are three products: high · high, high · remainder and remainder · high.
+    // Each has an accumulator of its own, so that none waits for another.
     size_t products = operand.isF32() ? 1 : 3;
     auto addPiece = [&](Value first, ValueRange sofar) {
       origins()[problem.summed] = first;

@@ -24,9 +24,7 @@ public:
         row(problem.row), hasRing(schedule.supply == Supply::Ring),
         scanArea(hasRing ? Area::Slot : Area::Block),
         prepareArea(hasRing ? Area::Slot : Area::Warp),
-        vectorArea(hasRing ? Area::Vectors : Area::Slot) {
-    buffers.spareArea = hasRing ? Area::Vectors : Area::Warp;
-  }
+        vectorArea(hasRing ? Area::Vectors : Area::Slot) {}
 
   void run() {
     if (auto reads = schedule.isStacked ? problem.findTwoReads() : std::nullopt)
@@ -487,7 +485,8 @@ SmallVector<ChunkBuffer> ChunkBuffers::prepared() const {
 }
 
 ChunkBuffers::ChunkBuffers(const ChunkProblem &problem, const ChunkSchedule &schedule)
-    : hasEpilogue(problem.hasEpilogue()) {
+    : spareArea(schedule.supply == Supply::Ring ? Area::Vectors : Area::Warp),
+      hasEpilogue(problem.hasEpilogue()) {
   Finder(*this, problem, schedule).run();
 }
 

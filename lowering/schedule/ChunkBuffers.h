@@ -12,7 +12,7 @@ namespace recurc::schedule {
 
 enum class Area {
   Slot,    ///< one for each head and slot of the ring; without a ring, a chunk's image
-  Vectors, ///< as many, for a ring's vectors, which would round each slot up by a whole KiB
+  Vectors, ///< like Slot, but not rounded up to 1 KiB; for the small f32 vectors of a ring
   Group,   ///< one for each slot, which the block's heads share
   Block,   ///< one for each head of the scan's block
   Scan,    ///< with a ring, one for each scan warp
@@ -106,7 +106,7 @@ public:
   ChunkBuffer passage;
   /// Where the prepare role keeps the vectors that it allocates as it needs them. The area's size
   /// includes an upper bound on those.
-  Area spareArea = Area::Slot;
+  Area spareArea;
   /// How many buffers are numbered above.
   int count = 0;
 

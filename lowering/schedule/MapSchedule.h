@@ -38,7 +38,8 @@ struct MapSchedule {
     return llvm::divideCeilSigned(problem.keys, slice);
   }
   [[nodiscard]] int paddedKeys(const MapProblem &problem) const { return slices(problem) * slice; }
-  /// What the gates store of an invariant: whole panels or slices, and an entry for each lane.
+  /// The length of the buffer in which the gates leave an invariant. It is padded to whole panels
+  /// of rows or slices of keys, and then to a multiple of the warp that stores it.
   [[nodiscard]] int entriesOfInvariant(mlir::Value value, const MapProblem &problem) const {
     rec::AxisSet has = problem.axes.of(value);
     uint64_t entries = has.has(problem.key) ? paddedKeys(problem) : 1;

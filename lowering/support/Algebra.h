@@ -28,16 +28,19 @@ public:
   Value sub(Value x, Value y) {
     return x ? make<mlir::arith::SubFOp>(x, y) : make<mlir::arith::NegFOp>(y);
   }
+  /// A condition, as a select takes it.
+  Value compare(mlir::arith::CmpFPredicate how, Value x, Value y) {
+    return mlir::arith::CmpFOp::create(*this, how, x, y);
+  }
+  Value isNotFinite(Value x) {
+    Value size = make<mlir::math::AbsFOp>(x);
+    return compare(mlir::arith::CmpFPredicate::UGE, size, number(INFINITY));
+  }
   /// 1 where the comparison holds, and 0 elsewhere.
   Value indicator(mlir::arith::CmpFPredicate how, Value x, Value y) {
-    return make<mlir::arith::UIToFPOp>(mlir::arith::CmpFOp::create(*this, how, x, y).getResult());
+    return make<mlir::arith::UIToFPOp>(compare(how, x, y));
   }
   Value isEqual(Value x, Value y) { return indicator(mlir::arith::CmpFPredicate::OEQ, x, y); }
-  /// A condition, as a select takes it.
-  Value isNotFinite(Value x) {
-    return mlir::arith::CmpFOp::create(*this, mlir::arith::CmpFPredicate::UGE,
-                                       make<mlir::math::AbsFOp>(x), number(INFINITY));
-  }
   Value div(Value x, Value y) { return make<mlir::arith::DivFOp>(x, y); }
   Value product(llvm::ArrayRef<Value> factors) {
     Value result;

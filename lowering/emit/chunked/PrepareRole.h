@@ -19,7 +19,7 @@ public:
 
 private:
   // PrepareRole.cpp
-  void sendChunk(mlir::Value chunk);
+  void sendChunk(Value chunk);
   void receiveChunk(Value chunk);
   void storeInvariants();
   void prepareChunk();

@@ -162,8 +162,9 @@ private:
   void runSpan(Value span, Value length) {
     Value firstSpan = std::exchange(sequence.span, b.add(sequence.span, b.narrow(span)));
     Value first = b.mul(span, work.span), end = b.min(b.add(first, work.span), length);
-    // A scan saves its states before a span's first token, which in reverse it takes last. A replay
-    // reads them, and the adjoint of a chunk form saves those that it enters the span with.
+    // A span's edge lies before its first token, so a reverse scan reaches it last. Two reverse
+    // loops differ. A replay loads its states as it enters the span. And the scan of a chunk form's
+    // adjoint, which is not mirrored, saves the adjoint that it enters with.
     bool isEdgeLast =
         work.mirrored || (work.reverse && work.replayed == 0 && isa<ScanOp>(recurrence));
     if (!isEdgeLast)

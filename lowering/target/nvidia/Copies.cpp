@@ -86,7 +86,7 @@ void PtxThread::lower(tile::FetchMappedOp op) {
 
 namespace {
 
-/// Contiguous bytes of shared memory, from `skipped` bytes behind a buffer's start.
+/// Contiguous bytes of shared memory, which begin `skipped` bytes after a buffer's start.
 struct Stretch {
   Value buffer;
   int skipped = 0, bytes = 0;
