@@ -21,10 +21,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, g
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Step, purpose, variants, recomputes)
-// Bundles of version 1 lack `leastSegments`, `workList` and `indexCheck`.
+// Bundles of version 1 lack `leastSegments`, `blocksForHead`, `workList` and `indexCheck`.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Plan, form, chunk, steps, firstSplitStep,
-                                                leastSegments, temporaries, workList, indexCheck,
-                                                remarks)
+                                                leastSegments, blocksForHead, temporaries, workList,
+                                                indexCheck, remarks)
 
 namespace {
 

@@ -231,6 +231,9 @@ struct Plan {
   /// By default, a launch cuts sequences into segments only if it can use at least this many. With
   /// fewer, whole sequences are faster.
   int leastSegments = 1;
+  /// Unless it is zero, whole sequences take this many blocks for each head, and no strips. The GPU
+  /// then needs fewer heads to be full.
+  int blocksForHead = 0;
   std::vector<Temporary> temporaries;
   /// The stage that writes kWorkList. A launch may run it first, or leave it out. It has no variant
   /// unless some kernel takes that list.

@@ -26,6 +26,7 @@ def Plan_Dialect : Dialect {
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
     | `plan.transposed` | a `rec.input` | `plan-split-time` | Its last two axes are swapped in memory. |
+    | `plan.passed` | a `rec.input` | `plan-split-states` | Its gradient goes to the buffer of this name, with an entry for each sequence and head, for an earlier part to add its own to. |
     | `plan.added` | a map's `rec.output` | `plan-differentiate` | Each head of a strip adds to it in memory. |
     | `plan.watched` | a function | `plan-keep-f16-precision` | Its products take f16 without scaling it, and its kernel records the magnitudes of operands and results. |
     | `plan.sampled` | a watched function | `plan-keep-f16-precision` | An overflow is sure to reach a result, so a sample of each operand is enough. |
@@ -210,6 +211,15 @@ def Plan_SerialAttr : Plan_Attr<"Serial", "serial", "The schedule of a serial ke
                         OptionalParameter<"::mlir::StringAttr">:$divided, Plan_Int<"1">:$dividedRun,
                         "int":$group, Plan_Flag:$grouped, Plan_Flag:$timeMajor,
                         Plan_Int<"1">:$innerLanes);
+  let genVerifyDecl = 1;
+}
+
+def Plan_DiagonalAttr : Plan_Attr<"Diagonal", "diagonal", "The schedule of a diagonal kernel"> {
+  let description = [{
+    A block has so many `threads`. The lowest `lanes` of them lie along the channels, and the others
+    along time, where each takes a `run` of consecutive tokens.
+  }];
+  let parameters = (ins "int":$threads, "int":$lanes, "int":$run);
   let genVerifyDecl = 1;
 }
 

@@ -41,12 +41,13 @@ def Plan_RecurrenceOp : Plan_RegionOp<"recurrence", "A function whose form is st
     It holds a `rec.func`, and later a `plan.form` for each way to compute that, best first. With
     `gradients`, it stands for the function's backward pass: each output is then the gradient that is
     given of it, and the dictionary binds the gradients that are wanted. `purpose` replaces that of
-    each of its stages. With `serial`, it takes that form whatever the caller has asked for.
+    each of its stages. One that is `minor` only serves another, and has no matrix state, so it need
+    not be chunked where the caller has asked for that.
   }];
   let arguments = (ins OptionalAttr<StrAttr>:$purpose, OptionalAttr<DictionaryAttr>:$gradients,
-                       UnitAttr:$serial);
+                       UnitAttr:$minor);
   let assemblyFormat = [{
-    ($purpose^)? (`serial` $serial^)? (`gradients` $gradients^)? attr-dict-with-keyword
+    ($purpose^)? (`minor` $minor^)? (`gradients` $gradients^)? attr-dict-with-keyword
     custom<Body>($region)
   }];
 }
@@ -129,7 +130,7 @@ def Plan_VariantOp : Plan_RegionOp<"variant", "One kernel that can run a stage",
   }];
   let arguments = (ins
       OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_MapAttr, Plan_SerialAttr, Plan_ChainAttr,
-                              Plan_StreamingAttr]>>:$schedule,
+                              Plan_DiagonalAttr, Plan_StreamingAttr]>>:$schedule,
       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<32>]>, "1">:$blocksPerSm,
       DefaultValuedOptionalAttr<F64Attr, "1.0">:$waveCost, UnitAttr:$takesNextStage,
       OptionalAttr<StrArrayAttr>:$notes);

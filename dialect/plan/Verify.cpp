@@ -215,8 +215,8 @@ LogicalResult verifySchedule(VariantOp variant, rec::FuncOp func) {
     return variant.emitOpError("has a map's schedule exactly if it is a parallel chunk.loop");
   if (isa_and_present<StreamingAttr>(schedule) && !isa<rec::ConvOp>(recurrence))
     return variant.emitOpError("has a streaming schedule, which needs a rec.conv");
-  if (isa_and_present<SerialAttr>(schedule) && !isa<rec::ScanOp>(recurrence))
-    return variant.emitOpError("has a serial schedule, which needs a rec.scan");
+  if (isa_and_present<SerialAttr, DiagonalAttr>(schedule) && !isa<rec::ScanOp>(recurrence))
+    return variant.emitOpError("has a serial or diagonal schedule, which needs a rec.scan");
   return success();
 }
 
@@ -235,7 +235,8 @@ LogicalResult PlanDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   else if (auto func = dyn_cast<rec::FuncOp>(op))
     isValid = succeeded(verifyFunctionAttribute(func, name, value));
   else if (auto input = dyn_cast<rec::InputOp>(op))
-    isValid = name == kTransposedAttribute && input.getDims().size() >= 2;
+    isValid = (name == kTransposedAttribute && input.getDims().size() >= 2) ||
+              (name == kPassedAttribute && isa<StringAttr>(value));
   else if (isa<rec::OutputOp>(op))
     isValid = name == kAddedAttribute || name == kResultAttribute;
   if (!isValid)
@@ -345,6 +346,13 @@ LogicalResult SerialAttr::verify(Emit error, int threads, ArrayAttr axes, ArrayA
   if (!isPowerOfTwoIn(threads, kWarpSize, kMostThreads) || !isPowerOfTwoIn(dividedRun, 1, 16) ||
       !isPowerOfTwoIn(group, 4, kMostThreads) || !isPowerOfTwoIn(innerLanes, 1, kWarpSize))
     return error() << "threads, runs, groups and lanes are powers of two that a block can have";
+  return success();
+}
+
+LogicalResult DiagonalAttr::verify(Emit error, int threads, int lanes, int run) {
+  if (!isPowerOfTwoIn(threads, kWarpSize, kMostThreads) || !isPowerOfTwoIn(lanes, 1, threads) ||
+      !isPowerOfTwoIn(run, 1, 64))
+    return error() << "threads, lanes and runs are powers of two that a block can have";
   return success();
 }
 

@@ -22,6 +22,23 @@ Axis AxisAnalysis::axis(StringRef name) const {
   return static_cast<Axis>(llvm::find(names, name) - names.begin());
 }
 
+AxisSet AxisAnalysis::namedBy(Operation *op) const {
+  AxisSet named;
+  for (StringRef key : {"axis", "along", "angleAxis"})
+    if (auto name = op->getAttrOfType<StringAttr>(key))
+      named = named | AxisSet{axis(name)};
+  return named;
+}
+
+AxisSet AxisAnalysis::touchedBy(Operation *op) {
+  AxisSet touched;
+  for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    touched = touched | of(value);
+  if (auto output = dyn_cast<OutputOp>(op))
+    touched = touched | of(output.getDims());
+  return touched;
+}
+
 AxisSet AxisAnalysis::summedBy(Operation *op) const {
   return isa<ContractOp, ReduceOp>(op) ? AxisSet{axis(op->getAttrOfType<StringAttr>("axis"))}
                                        : AxisSet();
@@ -89,6 +106,7 @@ AxisSet AxisAnalysis::infer(Value value) {
       .Case([&](RotateOp rotate) {
         return (all - AxisSet{axis(rotate.getAngleAxis())}) | AxisSet{axis(rotate.getAlong())};
       })
+      .Case([&](GatherOp gather) { return all - AxisSet{axis(gather.getAlong())}; })
       .Case([&](TwistOp twist) {
         return (all - AxisSet{axis(twist.getAlong())}) | AxisSet{axis(twist.getAngleAxis())};
       })

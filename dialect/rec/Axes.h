@@ -60,6 +60,10 @@ public:
 
   /// The axis that a contraction or a reduction removes. Other ops have none.
   [[nodiscard]] AxisSet summedBy(mlir::Operation *op) const;
+  /// The axes that the op names. It sums, counts or moves data along those.
+  [[nodiscard]] AxisSet namedBy(mlir::Operation *op) const;
+  /// The axes of an op's operands and results together, and those of the tensor that it writes.
+  AxisSet touchedBy(mlir::Operation *op);
 
   [[nodiscard]] std::optional<Axis> find(llvm::StringRef name) const;
   /// For a name that the verifier has accepted.

@@ -375,6 +375,21 @@ def Rec_TwistOp : Rec_Op<"twist", [Pure]> {
   }];
 }
 
+def Rec_GatherOp : Rec_Op<"gather", [Pure]> {
+  let summary = "In a stage only: y[i] = x[position[i]], or 0 where x has no such entry";
+  let description = [{
+    The input is a vector along the named axis. The positions are whole numbers along another, and are
+    computed from `rec.index` and constants alone.
+
+    ```mlir
+    %second_half = rec.gather %x along K at %shifted_index
+    ```
+  }];
+  let arguments = (ins F32:$input, StrAttr:$along, F32:$position);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input `along` custom<Axis>($along) `at` $position attr-dict";
+}
+
 class Rec_TokenOp<string mnemonic> : Rec_Op<mnemonic, [Pure]> {
   let results = (outs F32:$result);
   let extraClassDeclaration = [{

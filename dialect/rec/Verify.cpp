@@ -273,6 +273,15 @@ private:
           return success(succeeded(verifyPairs(op, twist.getAlong())) &&
                          succeeded(feature(op, twist.getAngleAxis())));
         })
+        .Case([&](GatherOp gather) -> LogicalResult {
+          if (failed(feature(op, gather.getAlong())))
+            return failure();
+          AxisSet from{axes.axis(gather.getAlong())}, to = axes.of(gather.getPosition());
+          if (axes.of(gather.getInput()).features() != from || to.size() != 1 ||
+              to.features() != to || to == from)
+            return error(op) << "rec.gather takes a vector, and positions along another axis";
+          return success();
+        })
         .Case([&](ApplyOp apply) -> LogicalResult {
           if (failed(feature(op, apply.getAlong())) || failed(feature(op, apply.getAxis())))
             return failure();
@@ -299,7 +308,7 @@ private:
       return verifyLoop(op);
     if (const LanguageExtension *extension = LanguageExtension::of(op))
       return extension->verify(op, *this);
-    if (isStage && isa<TwistOp, ApplyOp, TotalOp, ConvAdjointOp, HasTokenOp>(op))
+    if (isStage && isa<TwistOp, GatherOp, ApplyOp, TotalOp, ConvAdjointOp, HasTokenOp>(op))
       return verifyStageOp(op);
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](InputOp input) { return verifyInput(input); })

@@ -41,6 +41,10 @@ inline constexpr llvm::StringLiteral kCarefulAttribute = "tile.careful";
 /// On a kernel that is short of registers: addresses and coordinates are computed where they are
 /// used. LLVM would otherwise hoist them out of loops, and ptxas would spill them.
 inline constexpr llvm::StringLiteral kSaveRegistersAttribute = "tile.save_registers";
+/// On a kernel whose threads each access many rows of a tensor in a loop: each row's address is the
+/// last one plus the stride. LLVM would otherwise keep a multiple of the stride for every row and
+/// tensor in registers.
+inline constexpr llvm::StringLiteral kStepAddressesAttribute = "tile.step_addresses";
 /// On a kernel with many unrolled accesses to views of shared memory: the constants in their
 /// offsets become immediates, so that accesses which differ only by constants share one register.
 /// LLVM would instead turn many of those sums into bitwise ors, which each take a register.

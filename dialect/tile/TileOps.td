@@ -354,6 +354,18 @@ def Tile_LoadOp : Tile_Op<"load", "Reads a tile from a buffer"> {
   }];
 }
 
+def Tile_GatherOp : Tile_Op<"gather", "Reads chosen columns of a buffer"> {
+  let description = [{
+    `result[i, j] = buffer[i, columns[i, j]]`. The buffer holds f32 and is not swizzled, and every
+    column is inside it.
+  }];
+  let arguments = (ins Tile_Read<Tile_BufferType>:$buffer, Tile_LaidOut:$columns);
+  let results = (outs Tile_LaidOutF32:$result);
+  let assemblyFormat = [{
+    $buffer `[` $columns `]` attr-dict `:` qualified(type($buffer)) `,` type($columns) `to` type($result)
+  }];
+}
+
 def Tile_StoreOp : Tile_Op<"store", "Writes a tile to a buffer"> {
   let description = [{
     `buffer[i, column + j] = tile[i, j]`, where `column` is a multiple of the tile's width. The tile

@@ -174,7 +174,7 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     if (!bytes || !bytes.getType().isSignlessInteger(64) || !llvm::isUInt<31>(bytes.getInt()))
       return op->emitOpError("needs a number of bytes, as an i64, in ") << name;
   } else if (name != kSaveRegistersAttribute && name != kFoldOffsetsAttribute &&
-             name != kCarefulAttribute) {
+             name != kCarefulAttribute && name != kStepAddressesAttribute) {
     return op->emitOpError("has the unknown attribute ") << name;
   }
   return success();
@@ -463,6 +463,17 @@ LogicalResult ViewOp::verify() {
 
 LogicalResult LoadOp::verify() {
   return verifyAccess(*this, getType(), getBuffer().getType(), getColumn());
+}
+
+LogicalResult GatherOp::verify() {
+  BufferType buffer = getBuffer().getType();
+  LayoutAttr layout = layoutOf(getType());
+  if (!buffer.getElementType().isF32() || buffer.isSwizzled() ||
+      getColumns().getType() != layout.tileOf(IntegerType::get(getContext(), 32)) ||
+      layout.extent(buffer.getRowAxis()) != buffer.getRows())
+    return emitOpError("needs a plain buffer of f32 with the result's rows, and columns of i32 in "
+                       "the result's layout");
+  return success();
 }
 
 LogicalResult StoreOp::verify() {

@@ -1,5 +1,7 @@
 #include "lowering/analysis/LinearForm.h"
 
+#include "lowering/support/Algebra.h"
+
 #include "llvm/ADT/StableHashing.h"
 
 using namespace mlir;
@@ -90,7 +92,7 @@ std::optional<Terms> LinearForms::multiply(Operation *op, const Terms &x, const 
   if (x.size() > 1 && y.size() > 1 && !hasState(x) && !hasState(y))
     return block(op, "this multiplies two sums, which would lose precision if multiplied out");
   if (!state.isAffine(op))
-    return block(op, "this multiplies the state by itself");
+    return block(op, whyNotAffine(op));
   Terms product;
   for (const Term &left : x) {
     for (const Term &right : y) {
@@ -126,6 +128,38 @@ std::optional<Terms> LinearForms::sumOverKeys(Operation *op, Terms terms) {
   return terms;
 }
 
+/// c ? x : y is [c] x + [not c] y. A term that both sides have needs no mask, so a write that is
+/// skipped leaves the decay alone.
+std::optional<Terms> LinearForms::expandSelect(arith::SelectOp select) {
+  std::array<Terms, 2> sides;
+  for (auto [terms, value] : llvm::zip(sides, select->getOperands().drop_front())) {
+    std::optional<Terms> found = Algebra::isZero(value) ? Terms() : expand(value);
+    if (!found)
+      return std::nullopt;
+    terms = *found;
+  }
+  Terms result;
+  auto addMasked = [&](Term term, Factor::Kind kind) {
+    term.factors =
+        merge(term.factors, leaf({.kind = kind, .value = select.getCondition()}).factors);
+    term.origin = term.isRead ? term.origin : select;
+    result.push_back(term);
+  };
+  for (const Term &term : sides[0]) {
+    if (auto twin = llvm::find(sides[1], term); twin != sides[1].end()) {
+      result.push_back(term);
+      sides[1].erase(twin);
+    } else {
+      addMasked(term, Factor::Kind::Holds);
+    }
+  }
+  for (const Term &term : sides[1])
+    addMasked(term, Factor::Kind::Fails);
+  if (result.size() > kMaxTerms)
+    return block(select, "the step multiplies out into too many terms");
+  return result;
+}
+
 std::optional<Terms> LinearForms::expandOp(Operation *op) {
   Value result = op->getResult(0);
   // A sum that does not depend on the state stays one factor, unless it adds matrices: k₁v₁ᵀ +
@@ -135,15 +169,18 @@ std::optional<Terms> LinearForms::expandOp(Operation *op) {
   auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
   bool isExpandedSum = isa<arith::AddFOp, arith::SubFOp>(op) &&
                        (dependsOnState(result) || llvm::any_of(op->getOperands(), isMatrix));
+  if (auto select = dyn_cast<arith::SelectOp>(op);
+      select && state.isAffine(op) && (dependsOnState(result) || isMatrix(result)))
+    return expandSelect(select);
   auto contraction = dyn_cast<rec::ContractOp>(op);
   bool isRead = contraction && dependsOnState(result);
   if (isRead && axes.axis(contraction.getAxis()) != key)
     return block(op, "the state is summed along both of its axes");
   if (isa<arith::DivFOp>(op) && !state.isAffine(op))
-    return block(op, "this divides by the state");
+    return block(op, whyNotAffine(op));
   if (!isRead && !isExpandedSum && !isa<arith::MulFOp, arith::NegFOp, arith::DivFOp>(op)) {
     if (dependsOnState(result))
-      return block(op, "'" + op->getName().getStringRef() + "' is not linear in the state");
+      return block(op, whyNotAffine(op));
     auto constant = dyn_cast<rec::ConstantOp>(op);
     Term term =
         constant && constant.getValue().isExactlyValue(1) ? Term{} : leaf({.value = result});

@@ -29,9 +29,10 @@ namespace recurc {
 
 /// A factor that does not depend on the state.
 struct Factor {
-  enum class Kind { Value, Reciprocal, Dot };
+  enum class Kind { Value, Reciprocal, Dot, Holds, Fails };
   Kind kind = Kind::Value;
-  /// The factor is this value, or its reciprocal. Null for a Dot.
+  /// The factor is this value, or its reciprocal. For Holds and Fails, it is a *mask*: 1 where this
+  /// condition holds or fails, and 0 elsewhere. Null for a Dot.
   mlir::Value value;
   /// A Dot is the product of these factors, summed along the key axis, as in Σ_K q k.
   std::vector<const Factor *> summed;
@@ -57,6 +58,12 @@ struct Term {
   Factors reader;
   /// The last op that changed the term. A remark about the term points at this op.
   mlir::Operation *origin = nullptr;
+
+  /// Whether the two are the same product, wherever they come from.
+  bool operator==(const Term &other) const {
+    return std::tie(isNegative, factors, base, isRead, reader) ==
+           std::tie(other.isNegative, other.factors, other.base, other.isRead, other.reader);
+  }
 };
 using Terms = std::vector<Term>;
 
@@ -81,6 +88,7 @@ public:
 
 private:
   std::optional<Terms> expandOp(mlir::Operation *op);
+  std::optional<Terms> expandSelect(mlir::arith::SelectOp select);
   std::optional<Terms> multiply(mlir::Operation *op, const Terms &x, const Terms &y);
   std::optional<Terms> sumOverKeys(mlir::Operation *op, Terms terms);
   std::nullopt_t block(mlir::Operation *op, const llvm::Twine &reason);

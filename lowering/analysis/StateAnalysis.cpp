@@ -1,12 +1,20 @@
 #include "lowering/analysis/StateAnalysis.h"
 
+#include "llvm/ADT/BitVector.h"
+
 using namespace mlir;
 
 namespace recurc {
 
 StateAnalysis::StateAnalysis(Value state)
-    : step(state.getParentBlock()),
-      next(step->back().getOperand(cast<BlockArgument>(state).getArgNumber())), dependent{state} {
+    : StateAnalysis(cast<rec::ScanOp>(state.getParentBlock()->getParentOp()),
+                    {cast<BlockArgument>(state).getArgNumber()}) {}
+
+StateAnalysis::StateAnalysis(rec::ScanOp scan, const StateGroup &group) : step(scan.getBody()) {
+  for (unsigned index : group) {
+    dependent.insert(scan.getStates()[index]);
+    nexts.push_back(scan.getNextStates()[index]);
+  }
   for (Operation &op : *step)
     if (llvm::any_of(op.getOperands(), [&](Value x) { return reaches(x); }))
       dependent.insert_range(op.getResults());
@@ -16,7 +24,8 @@ bool StateAnalysis::isAffine(Operation *op) const {
   if (llvm::none_of(op->getOperands(), [&](Value x) { return reaches(x); }))
     return true;
   return TypeSwitch<Operation *, bool>(op)
-      .Case<arith::AddFOp, arith::SubFOp, arith::NegFOp, rec::PartnerOp>([](auto) { return true; })
+      .Case<arith::AddFOp, arith::SubFOp, arith::NegFOp, rec::PartnerOp, rec::GatherOp>(
+          [](auto) { return true; })
       .Case<arith::MulFOp, rec::ContractOp>(
           [&](auto) { return !(reachesOperand(op, 0) && reachesOperand(op, 1)); })
       .Case([&](arith::DivFOp division) { return !reaches(division.getRhs()); })
@@ -32,7 +41,7 @@ bool StateAnalysis::onlyAdds(Operation *op) const {
 }
 
 SmallVector<Operation *> StateAnalysis::pathToNext() const {
-  DenseSet<Value> needed = neededBy(next, *step);
+  DenseSet<Value> needed = neededBy(nexts, *step);
   SmallVector<Operation *> path;
   for (Operation &op : step->without_terminator())
     if (reaches(op.getResult(0)) && needed.contains(op.getResult(0)))
@@ -43,7 +52,7 @@ SmallVector<Operation *> StateAnalysis::pathToNext() const {
 Operation *StateAnalysis::findNonAffineOp() const {
   bool isRunningSum = true;
   for (Operation *op : pathToNext()) {
-    bool wrapsRunningSum = isRunningSum && isa<rec::WrapOp>(op) && op->getResult(0) == next;
+    bool wrapsRunningSum = isRunningSum && period() && op->getResult(0) == nexts.front();
     if (!wrapsRunningSum && !isAffine(op))
       return op;
     isRunningSum &= onlyAdds(op);
@@ -52,8 +61,18 @@ Operation *StateAnalysis::findNonAffineOp() const {
 }
 
 FloatAttr StateAnalysis::period() const {
-  auto wrap = next.getDefiningOp<rec::WrapOp>();
-  return wrap && reaches(next) ? wrap.getPeriodAttr() : FloatAttr();
+  auto wrap = nexts.front().getDefiningOp<rec::WrapOp>();
+  return nexts.size() == 1 && wrap && reaches(wrap) ? wrap.getPeriodAttr() : FloatAttr();
+}
+
+std::string whyNotAffine(Operation *op) {
+  if (isa<arith::MulFOp, rec::ContractOp>(op))
+    return "this multiplies the state by itself";
+  if (isa<arith::DivFOp>(op))
+    return "this divides by the state";
+  if (isa<arith::CmpFOp, arith::SelectOp>(op))
+    return "this condition depends on the state";
+  return ("'" + op->getName().getStringRef() + "' is not linear in the state").str();
 }
 
 DenseSet<Value> neededBy(ValueRange roots, Block &step) {
@@ -64,22 +83,38 @@ DenseSet<Value> neededBy(ValueRange roots, Block &step) {
   return needed;
 }
 
-SmallVector<unsigned> orderStates(rec::ScanOp scan) {
-  auto waiting = llvm::to_vector(llvm::seq<unsigned>(scan.getInits().size()));
-  auto readsNoWaitingState = [&](unsigned index) {
-    DenseSet<Value> needed = neededBy(scan.getNextStates()[index], *scan.getBody());
-    return llvm::none_of(waiting, [&](unsigned other) {
-      return other != index && needed.contains(scan.getStates()[other]);
-    });
-  };
-  SmallVector<unsigned> order;
-  while (true) {
-    auto *ready = llvm::find_if(waiting, readsNoWaitingState);
-    if (ready == waiting.end())
-      return order;
-    order.push_back(*ready);
-    waiting.erase(ready);
+SmallVector<StateGroup> groupStates(rec::ScanOp scan, ArrayRef<SmallVector<Value>> alsoNeeded) {
+  auto count = static_cast<unsigned>(scan.getInits().size());
+  // reads[i][j] says whether state i depends on state j, through any number of tokens.
+  SmallVector<llvm::BitVector> reads(count, llvm::BitVector(count));
+  for (unsigned i = 0; i < count; ++i) {
+    SmallVector<Value> roots{scan.getNextStates()[i]};
+    if (!alsoNeeded.empty())
+      llvm::append_range(roots, alsoNeeded[i]);
+    DenseSet<Value> needed = neededBy(roots, *scan.getBody());
+    for (unsigned j = 0; j < count; ++j)
+      reads[i][j] = i == j || needed.contains(scan.getStates()[j]);
   }
+  for (unsigned through = 0; through < count; ++through)
+    for (llvm::BitVector &row : reads)
+      if (row[through])
+        row |= reads[through];
+
+  auto waiting = llvm::to_vector(llvm::seq(count));
+  std::ranges::sort(waiting, {}, [&](unsigned index) {
+    return std::pair(cast<ArrayAttr>(scan.getStateAxes()[index]).size(), index);
+  });
+  auto isReady = [&](unsigned i) {
+    return llvm::all_of(waiting, [&](unsigned j) { return !reads[i][j] || reads[j][i]; });
+  };
+  SmallVector<StateGroup> groups;
+  while (!waiting.empty()) {
+    unsigned first = *llvm::find_if(waiting, isReady);
+    auto isMember = [&](unsigned other) { return reads[first][other]; };
+    llvm::sort(groups.emplace_back(llvm::filter_to_vector(waiting, isMember)));
+    llvm::erase_if(waiting, isMember);
+  }
+  return groups;
 }
 
 } // namespace recurc

@@ -11,11 +11,15 @@
 
 namespace recurc {
 
-/// How the values of a `rec.scan`'s step depend on one of its states. The other states count as
-/// inputs.
+/// The numbers of some of a scan's states.
+using StateGroup = llvm::SmallVector<unsigned>;
+
+/// How the values of a `rec.scan`'s step depend on one of its states, or on a group of them taken
+/// together. The other states count as inputs.
 class StateAnalysis {
 public:
   explicit StateAnalysis(mlir::Value state);
+  StateAnalysis(rec::ScanOp scan, const StateGroup &group);
 
   /// Whether the value is the state, or is computed from it within the step.
   [[nodiscard]] bool reaches(mlir::Value value) const { return dependent.contains(value); }
@@ -29,24 +33,31 @@ public:
   [[nodiscard]] mlir::Operation *findNonAffineOp() const;
   /// The period of that `rec.wrap`, or null.
   [[nodiscard]] mlir::FloatAttr period() const;
+  /// Whether the op is x + t or x − t, where only x depends on the state.
+  [[nodiscard]] bool onlyAdds(mlir::Operation *op) const;
 
 private:
   [[nodiscard]] bool reachesOperand(mlir::Operation *op, unsigned index) const {
     return reaches(op->getOperand(index));
   }
-  /// Whether the op is x + t or x − t, where only x depends on the state.
-  [[nodiscard]] bool onlyAdds(mlir::Operation *op) const;
 
   mlir::Block *step;
-  mlir::Value next;
+  llvm::SmallVector<mlir::Value> nexts;
   llvm::DenseSet<mlir::Value> dependent;
 };
+
+/// Tells the user why `isAffine` refuses this op.
+std::string whyNotAffine(mlir::Operation *op);
 
 /// The values of a step that `roots` are computed from, and the roots themselves.
 llvm::DenseSet<mlir::Value> neededBy(mlir::ValueRange roots, mlir::Block &step);
 
-/// The states' numbers, each after the others that its next value reads. It leaves out the states
-/// that read each other, and all that read those.
-llvm::SmallVector<unsigned> orderStates(rec::ScanOp scan);
+/// Divides the states into groups that read one another, however indirectly. These are the strongly
+/// connected components of "the next value of this state reads that one". Each group comes after
+/// all the others that it reads. Where that leaves a choice, states with fewer axes come first.
+///
+/// `alsoNeeded` may list more values for each state, which it is taken to read.
+llvm::SmallVector<StateGroup>
+groupStates(rec::ScanOp scan, llvm::ArrayRef<llvm::SmallVector<mlir::Value>> alsoNeeded = {});
 
 } // namespace recurc

@@ -1,5 +1,7 @@
 #include "lowering/backward/Adjoints.h"
 
+#include "lowering/rec/Positions.h"
+
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -288,6 +290,8 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
       Value twist = graph.keepPrecise(b.make<TwistOp>(result, adjoint, entries, angles));
       add(turn.getAngle(), turn.getBack() ? b.sub({}, twist) : twist, b.axes.of(twist));
     }
+  } else if (auto gather = dyn_cast<GatherOp>(op)) {
+    add(gather.getInput(), transposeGather(gather, adjoint, b), b.axes.of(gather.getInput()));
   } else if (auto partner = dyn_cast<PartnerOp>(op)) {
     add(partner.getInput(), b.make<PartnerOp>(adjoint, partner.getAlong()), from);
   } else if (isa<arith::MulFOp>(op)) {

@@ -1,11 +1,11 @@
 #include "lowering/backward/Backward.h"
 
-#include "lowering/analysis/StateAnalysis.h"
+#include "lowering/analysis/Diagonal.h"
 #include "lowering/chunk/Rewrites.h"
 #include "lowering/plan/Feeders.h"
 #include "lowering/plan/Stateless.h"
+#include "lowering/target/Target.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -70,7 +70,7 @@ Backward::Backward(FuncOp func, DictionaryAttr gradients)
     : graph(func), scan(dyn_cast<ScanOp>(findRecurrence(func))), gradients(gradients),
       adjoints(graph) {
   for (auto input : func.getOps<InputOp>())
-    if (gradients.contains(gradientName(input.getName())))
+    if (gradients.contains(nameOfGradient(input)))
       wanted.push_back(input);
   adjoints.activate(wanted);
 }
@@ -133,8 +133,11 @@ void Backward::seedLoop(ValueRange outputs, ValueRange ofInitialStates) {
 void Backward::contributeGradients() {
   for (Value value : wanted) {
     auto input = value.getDefiningOp<InputOp>();
-    std::string name = gradientName(input.getName());
+    std::string name = nameOfGradient(input);
     Port port{name, input.getDims(), gradients.getAs<BindingAttr>(name)};
+    if (input->hasAttr(plan::kPassedAttribute))
+      port.dims =
+          graph.b.getArrayAttr(llvm::to_vector_of<Attribute>(bufferDimsOf(input, graph.axes)));
     Value perToken = adjoints.of(value), once = adjoints.onceOf(value);
     if (perToken)
       graph.contribute(perToken, port);
@@ -179,34 +182,47 @@ LogicalResult Backward::differentiateStateless() {
 }
 
 LogicalResult Backward::replay() {
-  int span = graph.func.stripHeads() > 1 ? kReplaySpanWithStrips : kReplaySpan;
-  auto count = static_cast<int>(scan.getInits().size());
+  bool hasStrips = graph.func.stripHeads() > 1;
   // Only strips save their states often enough for that buffer to be larger than the tensors.
-  bool mayRound = graph.func.stripHeads() > 1 && toleratesBf16States(scan);
-  StageId saving = graph.addStage({.span = span}, "the state at each span's start");
-  StageId reversing =
-      graph.addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
-  graph.tail = reversing;
+  return replaySpans(hasStrips ? kReplaySpanWithStrips : kReplaySpan,
+                     /*mayRound=*/hasStrips && toleratesBf16States(scan), std::nullopt);
+}
 
-  // Copies the step into a stage, with a new carry for each state. Returns the step's outputs.
-  auto copyStep = [&](StageId stage, SmallVector<Carry *> &carries) {
-    IRMapping copies;
-    for (Value state : scan.getStates()) {
-      carries.push_back(&graph.addCarry(stage, graph.axes.of(state).features()));
-      copies.map(state, carries.back()->current);
-    }
-    SmallVector<Value> yielded = graph.copyStep(scan, copies);
-    for (auto [carry, next] : llvm::zip(carries, scan.getNextStates()))
-      carry->next = copies.lookupOrDefault(next);
-    return yielded;
+LogicalResult Backward::stream() {
+  std::variant<DiagonalStep, Obstacle> found = DiagonalStep::analyze(graph.func);
+  if (auto *reason = std::get_if<Obstacle>(&found)) {
+    ownObstacle = *reason;
+    return failure();
+  }
+  // The gradient of an input that lacks an axis is a sum along it.
+  auto &step = std::get<DiagonalStep>(found);
+  bool hasSums = !step.divided || llvm::any_of(wanted, [&](Value x) {
+    return !graph.axes.of(x).has(*step.divided);
+  });
+  std::optional<Axis> dividedBySums;
+  if (hasSums)
+    step.divided = dividedBySums = isForCpu(graph.func) ? std::nullopt : step.dividedBySums;
+  return replaySpans(std::max(step.tileTokens(graph.axes, /*isReplay=*/true), 1),
+                     /*mayRound=*/false, dividedBySums);
+}
+
+LogicalResult Backward::replaySpans(int span, bool mayRound, std::optional<Axis> dividedBySums) {
+  auto count = static_cast<int>(scan.getInits().size());
+  auto addStage = [&](plan::Work work, const char *purpose) {
+    return dividedBySums ? graph.addDividedStage(work, *dividedBySums, purpose)
+                         : graph.addStage(work, purpose);
   };
+  StageId saving = addStage({.span = span}, "the state at each span's start");
+  StageId reversing = addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
+  graph.tail = dividedBySums ? graph.addParallelStage("the remaining gradients") : reversing;
+
   auto each = [](ArrayRef<Carry *> carries, Value Carry::*field) {
     return llvm::map_to_vector(carries, [&](Carry *carry) { return carry->*field; });
   };
   // Each state has three carries: in the first stage, replayed in the second, and its adjoint.
   SmallVector<Carry *> saved, replayed, ofStates;
-  copyStep(saving, saved);
-  SmallVector<Value> outputs = copyStep(reversing, replayed);
+  graph.copyStep(scan, saving, saved);
+  SmallVector<Value> outputs = graph.copyStep(scan, reversing, replayed);
   FailureOr<SmallVector<Value>> seeds = seedFinalStates(each(saved, &Carry::final));
   if (failed(seeds))
     return failure();

@@ -10,7 +10,7 @@ namespace recurc {
 /// matrix product, so the tensor is used as it is stored.
 bool isScaledTensor(mlir::Value value, rec::AxisAnalysis &axes);
 
-/// Builds the graph of a backward pass. Call one of the five methods below, and then `graph.cut()`.
+/// Builds the graph of a backward pass. Call one of the six methods below, and then `graph.cut()`.
 /// A method that fails leaves an `obstacle`.
 class Backward {
 public:
@@ -23,6 +23,8 @@ public:
   /// takes the spans from the last, recomputes each one's states, and runs the step's derivative
   /// backwards over them.
   mlir::LogicalResult replay();
+  /// For a diagonal step: the same two stages, with a span for each tile of their kernels.
+  mlir::LogicalResult stream();
   /// For a linear step: the adjoint of its chunk form, as two scans and a map over chunks. See
   /// ChunkGradients.cpp.
   mlir::LogicalResult differentiateChunks();
@@ -45,6 +47,9 @@ private:
   friend class ChunkGradients;
   friend class Transposition;
 
+  /// What `replay` does, with spans of this many tokens. With `mayRound`, the saved states may be
+  /// bf16. DiagonalStep explains `dividedBySums`.
+  mlir::LogicalResult replaySpans(int span, bool mayRound, std::optional<rec::Axis> dividedBySums);
   /// Takes the feeders out of the scan, which leaves it one matrix state. Returns that state's
   /// axes, or sets an obstacle.
   std::optional<Sides> isolateMatrix();

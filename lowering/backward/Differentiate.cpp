@@ -1,5 +1,6 @@
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/Passes.h"
+#include "lowering/plan/Stateless.h"
 #include "lowering/support/Forms.h"
 #include "lowering/target/Target.h"
 
@@ -19,7 +20,7 @@ LogicalResult buildGraph(Backward &backward, plan::FormOp form) {
   case plan::FormKind::Chunked:
     return form.getByScans() ? backward.transpose() : backward.differentiateChunks();
   case plan::FormKind::Streaming:
-    return backward.differentiateStateless();
+    return isStateless(backward.graph.func) ? backward.differentiateStateless() : backward.stream();
   case plan::FormKind::Serial:
     break;
   }

@@ -191,14 +191,22 @@ Value LinearStep::product(Factors factors) {
   std::ranges::sort(factors, {},
                     [](const Factor *x) { return std::pair(x->axes.size(), x->hash); });
   Value result;
-  for (const Factor *factor : factors) {
-    Value value = factor->kind == Factor::Kind::Dot
-                      ? b.contract(product(factor->summed), Value(), key)
-                      : copy(factor->value);
-    result =
-        b.mul(result, factor->kind == Factor::Kind::Reciprocal ? b.div(b.number(1), value) : value);
-  }
+  for (const Factor *factor : factors)
+    result = b.mul(result, valueOf(*factor));
   return result;
+}
+
+Value LinearStep::valueOf(const Factor &factor) {
+  if (factor.kind == Factor::Kind::Dot)
+    return b.contract(product(factor.summed), Value(), key);
+  Value value = copy(factor.value);
+  if (factor.kind == Factor::Kind::Value)
+    return value;
+  Value one = b.number(1);
+  if (factor.kind == Factor::Kind::Reciprocal)
+    return b.div(one, value);
+  Value mask = b.make<arith::UIToFPOp>(value);
+  return factor.kind == Factor::Kind::Holds ? mask : b.sub(one, mask);
 }
 
 Value LinearStep::copy(Value value) {
@@ -260,14 +268,10 @@ bool LinearStep::isUpdate(Value output, const Write &write) {
   };
   if (!forms.dependsOnState(output) || llvm::none_of(output.getUsers(), isOuterProduct))
     return false;
-  auto areEqual = [](const Term &x, const Term &y) {
-    return std::tie(x.isNegative, x.factors, x.base, x.isRead, x.reader) ==
-           std::tie(y.isNegative, y.factors, y.base, y.isRead, y.reader);
-  };
   std::optional<Terms> terms = forms.expand(output);
   Terms own = write.inputTerms;
   llvm::append_range(own, write.feedbackTerms);
-  return terms && std::ranges::is_permutation(*terms, own, areEqual);
+  return terms && std::ranges::is_permutation(*terms, own);
 }
 
 void LinearStep::reuseUpdates() {

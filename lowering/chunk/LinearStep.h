@@ -90,6 +90,7 @@ private:
   /// Assigns each term of the next state to the decay or to a write.
   bool classifyTerms();
   static void moveScalarsToKey(Write &write);
+  mlir::Value valueOf(const Factor &factor);
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
   bool isUpdate(mlir::Value output, const Write &write);
   /// Lowers each output that is a write's update to that update itself.

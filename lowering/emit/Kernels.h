@@ -12,6 +12,8 @@ mlir::LogicalResult emitChunked(plan::VariantOp variant, plan::ChunkedAttr attri
 mlir::LogicalResult emitMap(plan::VariantOp variant, plan::MapAttr attribute, const Target &target);
 mlir::LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribute,
                                const Target &target);
+mlir::LogicalResult emitDiagonal(plan::VariantOp variant, plan::DiagonalAttr attribute,
+                                 const Target &target);
 mlir::LogicalResult emitChain(plan::VariantOp variant, plan::ChainAttr attribute,
                               const Target &target);
 mlir::LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,

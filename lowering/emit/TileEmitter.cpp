@@ -1,6 +1,7 @@
 #include "lowering/emit/TileEmitter.h"
 
 #include "lowering/rec/Rewrites.h"
+#include "lowering/schedule/Gathers.h"
 
 using namespace mlir;
 
@@ -155,6 +156,26 @@ Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
   return reduce(isMax ? tile::Combiner::Max : tile::Combiner::Min, tile, axis);
 }
 
+Value TileEmitter::gather(rec::GatherOp op, LayoutAttr layout) {
+  Axis from = axes.axis(op.getAlong());
+  Value input = emit(op.getInput(), layoutFor(axes.of(op.getInput())));
+  Value &buffer = gatheredBuffers[input];
+  if (!buffer) {
+    LayoutAttr whole = tile::layoutOf(input);
+    int rows = whole.extent(kernel.nameOf(rec::kTime)), columns = whole.extent(op.getAlongAttr());
+    buffer = kernel.allocate(BufferType::get(b.getContext(), b.getF32Type(),
+                                             kernel.nameOf(rec::kTime), rows, op.getAlongAttr(),
+                                             columns, schedule::gatherPitch(columns)));
+    tile::StoreOp::create(b, input, buffer, b.i32(0));
+  }
+  Value source = buffer, position = emit(op.getPosition(), layout);
+  Value column = b.make<arith::FPToSIOp>(layout.tileOf(b.getI32Type()), position);
+  Value exists = b.inRange(column, splat(b.i32(kernel.sizeOf(from)), layout));
+  Value found = b.make<tile::GatherOp>(layout.tileOf(b.getF32Type()), source,
+                                       b.select(exists, column, splat(b.i32(0), layout)));
+  return b.select(exists, found, splat(0, layout));
+}
+
 Value TileEmitter::produce(Value value, LayoutAttr layout) {
   Operation *op = value.getDefiningOp();
   if (auto constant = dyn_cast<rec::ConstantOp>(op))
@@ -185,6 +206,8 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
   }
   if (auto rotation = dyn_cast<rec::RotateOp>(op))
     return rotate(rotation, layout);
+  if (auto moved = dyn_cast<rec::GatherOp>(op))
+    return gather(moved, layout);
   if (auto partner = dyn_cast<rec::PartnerOp>(op))
     return b.make<tile::ExchangeOp>(emit(partner.getInput(), layout), partner.getAlong(), 1);
   if (isa<rec::ContractOp, rec::ReduceOp>(op))
@@ -205,6 +228,32 @@ void TileEmitter::write(rec::OutputOp output, Value tile) {
   Value window = kernel.window(BoundTensor(output), origins());
   tile::WriteOp::create(b, tile, window);
   watchOutput(output, tile, window);
+}
+
+void TileEmitter::locateBlock(std::optional<Axis> divided, int extent) {
+  Frame &frame = kernel.frame;
+  int strip = frame.func.stripHeads();
+  if (divided) {
+    frame.kernel.gridMultiplier = llvm::divideCeil(kernel.sizeOf(*divided), extent);
+    origins()[*divided] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)), extent);
+  }
+  origins()[rec::kHead] = b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), strip)), strip);
+  kernel.sequence = frame.workItem(kernel.lastBlockIndex());
+  frame.kernel.grid = {{frame.func.getHeadAxis().str(), strip}, frame.workItems()};
+}
+
+bool TileEmitter::isSavedAtEdges(rec::OutputOp output) {
+  return !kernel.frame.work.parallel && BoundTensor(output).isPerSpan();
+}
+
+void TileEmitter::writeAfterLoop(SmallVector<std::pair<rec::OutputOp, Value>> written) {
+  for (auto output : kernel.frame.func.getOps<rec::OutputOp>())
+    if (!axes.of(output.getValue()).has(rec::kTime) && !isSavedAtEdges(output))
+      written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
+  // A final state may overwrite the initial one, which other threads may still have to read.
+  gpu::BarrierOp::create(b);
+  for (auto [output, tile] : written)
+    write(output, tile);
 }
 
 } // namespace recurc::emit

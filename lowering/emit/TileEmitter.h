@@ -88,6 +88,14 @@ protected:
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
   void write(rec::OutputOp output, Value tile);
 
+  /// For a kernel whose block takes a work item, a strip of heads, and `extent` entries of the
+  /// divided axis if there is one. Sets the grid, and the origins of this block.
+  void locateBlock(std::optional<Axis> divided, int extent);
+  /// Whether the output takes a state at the edge of each span.
+  bool isSavedAtEdges(rec::OutputOp output);
+  /// Writes these sums over tokens, and the outputs that follow from the final states.
+  void writeAfterLoop(llvm::SmallVector<std::pair<rec::OutputOp, Value>> written);
+
   // Watch.cpp. These do nothing unless the stage is watched.
   [[nodiscard]] bool isWatched() const {
     return kernel.frame.func->hasAttr(plan::kWatchedAttribute);
@@ -100,6 +108,9 @@ protected:
   void watchOperand(Value value, Value tile);
   /// A tile that goes to an output. Without a window, its padding is zero.
   void watchOutput(rec::OutputOp output, Value tile, Value window = {});
+
+  /// Sends the input through shared memory. All of the block's threads must run this together.
+  Value gather(rec::GatherOp op, LayoutAttr layout);
 
   // Rotations.cpp
   Value negateEvenEntries(Value tile, Axis axis);
@@ -131,6 +142,8 @@ protected:
     llvm::DenseMap<std::tuple<Value, mlir::Attribute, int, int>, Value> tiles;
   };
   std::vector<Scope> scopes;
+  /// The buffer that holds each tile that has been gathered from.
+  llvm::DenseMap<Value, Value> gatheredBuffers;
 };
 
 } // namespace recurc::emit

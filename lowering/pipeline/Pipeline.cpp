@@ -25,6 +25,8 @@ void addStagePasses(OpPassManager &passes) {
   passes.addPass(createRecNormalize());
   passes.addPass(createPlanCreate());
   passes.addPass(createPlanSplitTime());
+  passes.addPass(createRecFindGathers());
+  passes.addPass(createPlanSplitStates());
   passes.addPass(createPlanListForms());
 
   passes.addPass(createChunkSerialize());

@@ -267,9 +267,10 @@ SmallVector<StageFunction> Graph::cut() {
         totals.push_back(makeTotal(tensor.port, parts));
     }
   };
-  for (ContractOp sum : func.getOps<ContractOp>())
-    if (!hasStage(sum) && axes.of(sum).has(kTime))
-      pinBeforeScans(sum);
+  for (Operation &op : *func.getBody())
+    if (isa<ContractOp, GatherOp>(op) && !hasStage(op.getResult(0)) &&
+        axes.of(op.getResult(0)).has(kTime))
+      pinBeforeScans(&op);
   // The tensors with the axis T decide which scans run, and `joinScan` has to know that.
   routeTensors(/*hasTokens=*/true);
   for (ContractOp sum : llvm::to_vector(func.getOps<ContractOp>()))
@@ -297,8 +298,8 @@ SmallVector<StageFunction> Graph::cut() {
       AxisSet has = axes.of(x.port.dims);
       return plan::isBufferName(x.port.name) && has.has(kTime) && !has.features().empty();
     });
-    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose,
-                         stage == matrixStage || stages[stage].work.rows});
+    bool isChunked = stage == matrixStage || (stages[stage].work.rows && !stages[stage].isDiagonal);
+    functions.push_back({Extractor(*this, stage).run(), stages[stage].purpose, isChunked});
     if (rare && llvm::is_contained(rare->stages, stage)) {
       functions.back().func->setAttr(plan::kRepeatedAttribute, b.getStringAttr(rare->sums.name));
       hasRareStage = true;

@@ -22,14 +22,14 @@ AxisSet findKeys(ScanOp scan, Value matrix, AxisAnalysis &axes) {
 }
 
 /// The step's sums along an axis other than the key axis, as in a norm of the values or of the
-/// output. A chunked kernel's warps divide that axis, so these need a stage of their own. Returns
-/// none if such a sum depends on the matrix and is then used in an op on a matrix, since it can
-/// then run neither before the matrix's stage nor after it.
+/// output, and its gathers. A chunked kernel's warps divide that axis, so these need a stage of
+/// their own. Returns none if such a sum depends on the matrix and is then used in an op on a
+/// matrix, since it can then run neither before the matrix's stage nor after it.
 SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &axes) {
   AxisSet matrixAxes = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
   SmallVector<Operation *> sums;
   for (Operation &op : *scan.getBody())
-    if (keys.size() == 1 && !axes.summedBy(&op).within(keys))
+    if (keys.size() == 1 && (!axes.summedBy(&op).within(keys) || isa<GatherOp>(op)))
       sums.push_back(&op);
   StateAnalysis ofMatrix(matrix);
   DenseSet<Value> afterCrossSum;
@@ -153,8 +153,19 @@ private:
       graph.storedAngles.insert(graph.keepPrecise(storedAngleOf(rotation)));
     } else if (isTokenVector && !staysWithMatrix && isa<RotateOp, ContractOp, ReduceOp>(op)) {
       graph.pinToFeeder(copy);
+    } else if (isTokenVector && (isa<GatherOp>(op) || joinsGathered(copy))) {
+      gathered.insert(graph.pinToFeeder(copy));
     }
     return copy;
+  }
+
+  /// Whether all that the value takes of its token are gathered vectors, as where a key is joined
+  /// from pieces. Only the whole of it then has to pass through memory.
+  bool joinsGathered(Value value) {
+    auto ofToken = llvm::filter_to_vector(value.getDefiningOp()->getOperands(),
+                                          [&](Value x) { return graph.axes.of(x).has(kTime); });
+    return value.getType().isF32() && !ofToken.empty() &&
+           llvm::all_of(ofToken, [&](Value x) { return gathered.contains(x); });
   }
 
   /// Whether the value is computed without any feeder or rotation.
@@ -162,7 +173,7 @@ private:
     llvm::SetVector<Value> reached;
     reached.insert(value);
     for (size_t i = 0; i < reached.size(); ++i) {
-      if (isa<RunningOp, AtOp, RotateOp>(reached[i].getDefiningOp()))
+      if (isa<RunningOp, AtOp, RotateOp, GatherOp>(reached[i].getDefiningOp()))
         return false;
       reached.insert_range(reached[i].getDefiningOp()->getOperands());
     }
@@ -245,7 +256,7 @@ private:
   AxisSet keys;
   IRMapping copies;
   SmallVector<Value> finals{scan.getInits().size(), Value()};
-  DenseSet<Value> started;
+  DenseSet<Value> started, gathered;
   int visits = 0;
   /// Set once a feeder turns out not to be elementwise affine in itself, or two need each other.
   /// The values that are built from then on are meaningless, and the scan is left as it was.

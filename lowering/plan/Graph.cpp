@@ -1,7 +1,7 @@
 // Decides which stage computes each value, and which buffers bring it to the others.
 #include "lowering/plan/Graph.h"
 
-#include "lowering/support/Types.h"
+#include "lowering/analysis/Diagonal.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -11,10 +11,14 @@ using namespace recurc::rec;
 namespace recurc {
 
 bool allowsBf16Intermediates(FuncOp func) {
+  // The type of a buffer does not say how accurate the caller's results are.
+  auto isPassedOn = [](Operation *op) {
+    return isa<OutputOp>(op) && plan::isBufferName(BoundTensor(op).name);
+  };
   auto elementBits = [&](auto ops) {
     SmallVector<unsigned> found;
     for (Operation *op : ops)
-      if (BoundTensor(op).dim(kTimeAxis))
+      if (BoundTensor(op).dim(kTimeAxis) && !isPassedOn(op))
         found.push_back(BoundTensor(op).binding.getDtype().getIntOrFloatBitWidth());
     return found;
   };
@@ -41,6 +45,14 @@ StageId Graph::addStage(plan::Work work, std::string purpose, Access access) {
 StageId Graph::addParallelStage(std::string purpose, Access access, bool isReverse) {
   return addStage({.reverse = isReverse, .span = span, .parallel = true}, std::move(purpose),
                   access);
+}
+
+StageId Graph::addDividedStage(plan::Work work, Axis divided, std::string purpose) {
+  rowsInPart = kDividedExtent;
+  work.rows = b.getStringAttr(axes.name(divided));
+  StageId stage = addStage(work, std::move(purpose));
+  stages[stage].isDiagonal = true;
+  return stage;
 }
 
 DimAttr Graph::dim(Axis axis, int block) {
@@ -261,38 +273,20 @@ SmallVector<Value> Graph::copyStep(ScanOp scan, IRMapping &copies) {
                              [&](Value x) { return copies.lookupOrDefault(x); });
 }
 
-Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
-  bool hasTokens = llvm::any_of(dims, [](DimAttr x) { return x.getAxis() == kTimeAxis; });
-  std::vector<std::string> names;
-  std::vector<Count> shape;
-  for (DimAttr entry : dims) {
-    Axis axis = axes.axis(entry.getAxis());
-    int block = std::max(entry.getBlock(), 1);
-    names.push_back(entry.getAxis().str());
-    if (axis >= kFirstFeature)
-      shape.push_back({"", llvm::divideCeilSigned(axes.size(axis), block)});
-    else if (!entry.getGroup().empty())
-      shape.push_back({entry.getGroup().str()});
-    else if (axis != kBatch)
-      shape.push_back({names.back(), block});
-    else if (block > 1)
-      shape.push_back({kSpanCount, block});
-    else
-      shape.push_back({hasTokens ? kRowCount : kSequenceCount});
+SmallVector<Value> Graph::copyStep(ScanOp scan, StageId stage, SmallVectorImpl<Carry *> &added) {
+  IRMapping copies;
+  for (Value state : scan.getStates()) {
+    added.push_back(&addCarry(stage, axes.of(state).features()));
+    copies.map(state, added.back()->current);
   }
-  std::string name = "~" + std::to_string(nextBuffer++);
-  OpBuilder beforeStages(func);
-  createBuffer(beforeStages, func.getLoc(), name, type, names, shape);
+  SmallVector<Value> yielded = copyStep(scan, copies);
+  for (auto [carry, next] : llvm::zip(added, scan.getNextStates()))
+    carry->next = copies.lookupOrDefault(next);
+  return yielded;
+}
 
-  // If the last axis is a feature, every other stride is a multiple of its size, which is known
-  // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
-  bool endsInFeature = shape.back().size.empty();
-  int64_t alignment = bytesOf(type);
-  if (endsInFeature)
-    alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
-  return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
-          BindingAttr::get(b.getContext(), type, dims.back().getAxis(), static_cast<int>(alignment),
-                           /*mappable=*/endsInFeature)};
+Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
+  return declareBuffer(func, axes, "~" + std::to_string(nextBuffer++), dims, type);
 }
 
 Port Graph::alongSpans(Port port) {
@@ -336,20 +330,17 @@ const Port &Graph::transfer(Value value) {
   auto edgeOf = std::ranges::find(carries, value, &Carry::edge);
   bool isPerSpan =
       edgeOf != carries.end() || atEdges.contains(value) || (work.parallel && !has.has(kTime));
-  SmallVector<DimAttr> dims{dim(kBatch, isPerSpan ? std::max(work.span, work.overSpans) : 0)};
-  for (Axis axis : ((has | AxisSet{kHead}) - AxisSet{kBatch}).list())
-    dims.push_back(dim(axis));
+  SmallVector<DimAttr> dims = bufferDimsOf(value, axes);
+  dims.front() = dim(kBatch, isPerSpan ? std::max(work.span, work.overSpans) : 0);
   // A scan holds its state as [row, key], and stores it so for the map.
   bool isChunkState = edgeOf != carries.end() && stages[stage].takesChunks;
   if (isChunkState && mapKey < mapRow)
     std::swap(dims.back(), dims[dims.size() - 2]);
   std::optional<Axis> summed = partialAxis(value);
+  // The parts of a scalar come before its tokens, which are contiguous.
+  bool endsInTokens = dims.back().getAxis() == kTimeAxis;
   if (summed && rowsInPart != 0)
-    dims.push_back(dim(*summed, rowsInPart));
-  // Store per-token scalars as [B, H, T] instead of [B, T, H]. A block takes many tokens of one
-  // head, so its accesses are then contiguous.
-  if (has.has(kTime) && has.features().empty())
-    std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
+    dims.insert(endsInTokens ? dims.end() - 1 : dims.end(), dim(*summed, rowsInPart));
   bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value);
   mayRound |= isChunkState || (edgeOf != carries.end() && edgeOf->mayRoundEdge);
   Type element = mayRound ? vectorType : preciseType;
@@ -389,9 +380,14 @@ StageId Graph::firstUser(Value value, function_ref<bool(StageId)> counts) {
   return first;
 }
 
-void Graph::pinBeforeScans(ContractOp sum) {
-  StageId user = firstUser(
-      sum, [&](StageId x) { return x != mapStage && stages[x].work.rows == sum.getAxisAttr(); });
+void Graph::pinBeforeScans(Operation *op) {
+  Value sum = op->getResult(0);
+  StageId user = firstUser(sum, [&](StageId x) {
+    StringAttr rows = stages[x].work.rows;
+    if (isa<GatherOp>(op))
+      return rows && !stages[x].isDiagonal;
+    return x != mapStage && rows == cast<ContractOp>(op).getAxisAttr();
+  });
   for (StageId stage = firstUse(sum); user != INT_MAX && stage < user; ++stage) {
     const StagePlan &candidate = stages[stage];
     if (candidate.work.parallel && !candidate.work.reverse && candidate.access != Access::Closed) {

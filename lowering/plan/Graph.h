@@ -77,6 +77,8 @@ struct StagePlan {
   Access access = Access::Open;
   /// Whether its ops are those of a chunk, and so go into a `chunk.loop`.
   bool takesChunks = false;
+  /// Whether it is diagonal, so that its `rows` are divided among blocks and not among warps.
+  bool isDiagonal = false;
 };
 
 class Graph {
@@ -91,6 +93,9 @@ public:
   /// A stage in which each block takes one span of `span` tokens.
   StageId addParallelStage(std::string purpose, Access access = Access::Open,
                            bool isReverse = false);
+  /// A stage of a diagonal step whose blocks divide this axis, and each write their part of a sum
+  /// along it. A later stage adds the parts up.
+  StageId addDividedStage(plan::Work work, rec::Axis divided, std::string purpose);
   Carry &addCarry(StageId stage, rec::AxisSet features);
   /// Computes the running state s ← factor ⊙ s + term in parallel over time, in three new stages:
   /// 1. For all spans in parallel, the M and N such that the span takes s to M ⊙ s + N.
@@ -149,6 +154,9 @@ public:
   void contributeOutputs();
   /// Copies a scan's step into the graph, with `copies` for its states. Returns its outputs.
   llvm::SmallVector<mlir::Value> copyStep(rec::ScanOp scan, mlir::IRMapping &copies);
+  /// The same, with a new carry in this stage for each state, whose `init` is left to the caller.
+  llvm::SmallVector<mlir::Value> copyStep(rec::ScanOp scan, StageId stage,
+                                          llvm::SmallVectorImpl<Carry *> &added);
 
   /// Returns the functions of the stages that the contributions need, in order. They and their
   /// buffers are inserted into the form, before the function that holds the graph.
@@ -225,9 +233,9 @@ private:
   /// The first stage for which `counts` holds and that needs the value, however indirectly. INT_MAX
   /// if there is none.
   StageId firstUser(mlir::Value value, llvm::function_ref<bool(StageId)> counts);
-  /// A chunked stage cannot both compute and use a sum along its rows. If one needs this sum, pins
-  /// it to an earlier parallel stage.
-  void pinBeforeScans(rec::ContractOp sum);
+  /// A chunked stage cannot both compute and use a sum along its rows, and computes no gather. If
+  /// one needs this op's result, pins it to an earlier parallel stage.
+  void pinBeforeScans(mlir::Operation *op);
   /// Moves a product of two per-token vectors into a chunked stage that runs anyway and has their
   /// axis as its rows, which saves the tail from reading both. Returns the copy in that stage, or
   /// the value itself if no stage fits.

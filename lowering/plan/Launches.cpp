@@ -122,6 +122,11 @@ private:
                                               variant.blocksPerProcessor);
     if (isa_and_present<plan::MapAttr>(op.getScheduleAttr()))
       result.leastSegments = kLeastCostlySegments;
+    auto program = op->getParentOfType<plan::ProgramOp>();
+    if (isa_and_present<plan::DiagonalAttr>(op.getScheduleAttr()) &&
+        program.getKind() == plan::ProgramKind::Whole &&
+        program.getForm() == plan::FormKind::Streaming && variant.kernel.grid.front().divisor == 1)
+      result.blocksForHead = static_cast<int>(variant.kernel.gridMultiplier);
     // A cluster may take longer chunks than the stage's other variants.
     auto chunked = dyn_cast_if_present<plan::ChunkedAttr>(op.getScheduleAttr());
     if (launch.getChunk() != 0 && !(chunked && chunked.getClustered() && result.chunk != 0))

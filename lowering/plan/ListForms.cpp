@@ -1,5 +1,7 @@
+#include "lowering/analysis/Diagonal.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Stateless.h"
+#include "lowering/support/BoundTensor.h"
 #include "lowering/support/Forms.h"
 
 using namespace mlir;
@@ -19,6 +21,21 @@ bool streamsBackwards(rec::ConvOp conv) {
   rec::AxisAnalysis axes(cast<rec::FuncOp>(conv->getParentOp()));
   return axes.size(axes.axis(conv.getTapAxis())) > 1 &&
          llvm::all_of(conv.getFinalState().getUsers(), llvm::IsaPred<rec::OutputOp>);
+}
+
+bool hasMatrixState(Operation *loop) {
+  return llvm::any_of(loop->getAttrOfType<ArrayAttr>("stateAxes").getAsRange<ArrayAttr>(),
+                      [](ArrayAttr axes) { return axes.size() > 1; });
+}
+
+/// Whether a block should take a strip of heads together with all their features, as only a serial
+/// kernel does. That is so if one head has too few channels for its accesses to coalesce, or if the
+/// heads share the tokens' vectors, as Mamba-1's do.
+bool suitsStrips(rec::FuncOp func, const DiagonalStep &step) {
+  constexpr int kFewestChannels = 16;
+  rec::AxisAnalysis axes(func);
+  return plan::optionsOf(func).getStrip() > 1 && !step.channels.empty() &&
+         (step.width(axes) < kFewestChannels || sharesVectors(func, axes));
 }
 
 LogicalResult listForms(rec::FuncOp func) {
@@ -50,12 +67,21 @@ LogicalResult listForms(rec::FuncOp func) {
     refuseChunks("a convolution streams its tokens");
     bool streams = !recurrence.getGradients() || streamsBackwards(conv);
     addForm(streams ? FormKind::Streaming : FormKind::Serial);
-  } else if (recurrence.getSerial() || request == FormRequest::Serial ||
+  } else if (plan::Work::of(func).overSegments || request == FormRequest::Serial ||
              request == FormRequest::Decode) {
     addForm(FormKind::Serial);
   } else if (isStateless(func)) {
     refuseChunks("a step without states streams its tokens");
     addForm(FormKind::Streaming);
+  } else if (isa<rec::ScanOp>(loop) && !hasMatrixState(loop) && !requiresChunks(recurrence)) {
+    std::variant<DiagonalStep, Obstacle> step = DiagonalStep::analyze(func);
+    const auto *obstacle = std::get_if<Obstacle>(&step);
+    if (obstacle == nullptr && !suitsStrips(func, std::get<DiagonalStep>(step)))
+      addForm(FormKind::Streaming);
+    // The segments of a sequence run in parallel anyway.
+    else if (obstacle != nullptr && !func->hasAttr(plan::kSegmentsAttribute))
+      std::ignore = blockForm(addEmptyForm(FormKind::Streaming), *obstacle);
+    addForm(FormKind::Serial);
   } else {
     addForm(FormKind::Chunked);
     if (recurrence.getGradients())

@@ -1,6 +1,8 @@
 #include "lowering/plan/Stages.h"
 
+#include "dialect/contract/Interface.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/support/Types.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -42,6 +44,41 @@ plan::BufferOp createBuffer(OpBuilder &b, Location location, StringRef name, Typ
   return plan::BufferOp::create(b, location, b.getType<plan::BufferType>(), name, element,
                                 b.getStrArrayAttr(llvm::to_vector_of<StringRef>(axes)),
                                 countsAttribute(shape, b.getContext()));
+}
+
+Port declareBuffer(Operation *user, rec::AxisAnalysis &axes, const std::string &name,
+                   ArrayRef<rec::DimAttr> dims, Type type) {
+  bool hasTokens = llvm::any_of(dims, [](rec::DimAttr x) { return x.getAxis() == kTimeAxis; });
+  std::vector<std::string> names;
+  std::vector<Count> shape;
+  for (rec::DimAttr entry : dims) {
+    rec::Axis axis = axes.axis(entry.getAxis());
+    int block = std::max(entry.getBlock(), 1);
+    names.push_back(entry.getAxis().str());
+    if (axis >= rec::kFirstFeature)
+      shape.push_back({"", llvm::divideCeilSigned(axes.size(axis), block)});
+    else if (!entry.getGroup().empty())
+      shape.push_back({entry.getGroup().str()});
+    else if (axis != rec::kBatch)
+      shape.push_back({names.back(), block});
+    else if (block > 1)
+      shape.push_back({kSpanCount, block});
+    else
+      shape.push_back({hasTokens ? kRowCount : kSequenceCount});
+  }
+  OpBuilder b(user);
+  createBuffer(b, user->getLoc(), name, type, names, shape);
+
+  // If the last axis is a feature, every other stride is a multiple of its size, which is known
+  // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
+  bool endsInFeature = shape.back().size.empty();
+  int64_t alignment = bytesOf(type);
+  if (endsInFeature)
+    alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
+  return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
+          rec::BindingAttr::get(b.getContext(), type, dims.back().getAxis(),
+                                static_cast<int>(alignment),
+                                /*mappable=*/endsInFeature)};
 }
 
 int nextBufferNumber(ModuleOp module) {

@@ -3,12 +3,16 @@
 
 #include "dialect/contract/Plan.h"
 #include "dialect/plan/PlanOps.h"
+#include "lowering/support/BoundTensor.h"
 
 namespace recurc {
 
 plan::BufferOp createBuffer(mlir::OpBuilder &b, mlir::Location location, llvm::StringRef name,
                             mlir::Type element, llvm::ArrayRef<std::string> axes,
                             llvm::ArrayRef<Count> shape);
+/// Creates a contiguous buffer with these dimensions before `user`, and returns how to access it.
+Port declareBuffer(mlir::Operation *user, rec::AxisAnalysis &axes, const std::string &name,
+                   llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
 mlir::ArrayAttr countsAttribute(llvm::ArrayRef<Count> counts, mlir::MLIRContext *context);
 /// One more than the highest N among the module's buffers "~N", or 0 if there are none.
 int nextBufferNumber(mlir::ModuleOp module);

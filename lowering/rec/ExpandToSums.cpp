@@ -1,8 +1,8 @@
 // Writes the ops that move entries from one axis to another as masked sums, which every schedule
 // supports whatever its layout. It is the slow fallback: an op then costs the product of the two
 // axes' sizes.
+#include "lowering/rec/Positions.h"
 #include "lowering/rec/Rewrites.h"
-#include "lowering/support/Algebra.h"
 
 using namespace mlir;
 
@@ -45,6 +45,8 @@ Value expand(rec::ApplyOp op, Algebra &b) {
   return b.contract(op.getMatrix(), moved, b.axes.axis(op.getAxis()));
 }
 
+Value expand(rec::GatherOp op, Algebra &b) { return expandGather(op, b); }
+
 } // namespace
 
 Value differencesOfPairs(Algebra &b, Value x, StringRef entries, StringRef angles) {
@@ -55,11 +57,12 @@ LogicalResult expandToSums(rec::FuncOp func) {
   rec::AxisAnalysis axes(func);
   bool hasChanged = false;
   func.getBody()->walk([&](Operation *op) {
-    TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp, rec::ApplyOp>([&](auto mover) {
-      Algebra b(op, axes);
-      mover.replaceAllUsesWith(expand(mover, b));
-      hasChanged = true;
-    });
+    TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp, rec::GatherOp, rec::ApplyOp>(
+        [&](auto mover) {
+          Algebra b(op, axes);
+          mover.replaceAllUsesWith(expand(mover, b));
+          hasChanged = true;
+        });
   });
   return hasChanged ? normalize(func) : success();
 }

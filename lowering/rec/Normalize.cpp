@@ -1,5 +1,5 @@
-// The normal form, which Passes.td describes. Arithmetic on float constants is never folded here:
-// that would round to f32 what the f64 reference computes exactly.
+// The normal form, which Passes.td describes. Arithmetic on float constants is folded only where
+// it is exact: anything else would round to f32 what the f64 reference computes exactly.
 #include "lowering/rec/Passes.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
@@ -21,6 +21,46 @@ std::optional<bool> knownTruth(Value value) {
   return std::nullopt;
 }
 
+/// x + 1 where x is, or selects, an expm1, as in the feature map elu(y) + 1. Null for any other x.
+/// expm1(y) + 1 is exp(y), which is both cheaper and more accurate.
+Value plusOne(Value x, Algebra &b) {
+  if (auto power = x.getDefiningOp<math::ExpM1Op>())
+    return b.make<math::ExpOp>(power.getOperand());
+  auto select = x.getDefiningOp<arith::SelectOp>();
+  auto isPower = [](Value side) { return side.getDefiningOp<math::ExpM1Op>() != nullptr; };
+  if (!select || llvm::none_of(select->getOperands(), isPower))
+    return {};
+  auto raise = [&](Value side) {
+    return isPower(side) ? plusOne(side, b) : b.add(side, b.number(1));
+  };
+  Value first = raise(select.getTrueValue());
+  return b.make<arith::SelectOp>(select.getCondition(), first, raise(select.getFalseValue()));
+}
+
+/// Sums and products that are exact in any type: those of small whole numbers, as in the masks of
+/// an unrolled axis, and those with 0 or 1. Null for any other op.
+Value foldExactly(Operation *op, Algebra &b) {
+  constexpr double kLargestFactor = 4096; // whose square f32 still holds exactly
+  auto wholeNumber = [&](Value x) -> std::optional<double> {
+    auto constant = x.getDefiningOp<rec::ConstantOp>();
+    double number = constant ? constant.getValueAttr().getValueAsDouble() : NAN;
+    bool isWhole = number == std::floor(number) && std::abs(number) <= kLargestFactor;
+    return isWhole ? std::optional(number) : std::nullopt;
+  };
+  if (!isa<arith::AddFOp, arith::SubFOp, arith::MulFOp>(op))
+    return {};
+  std::optional<double> x = wholeNumber(op->getOperand(0)), y = wholeNumber(op->getOperand(1));
+  bool isProduct = isa<arith::MulFOp>(op), isDifference = isa<arith::SubFOp>(op);
+  if (x && y && isProduct)
+    return b.number(*x * *y);
+  if (x && y)
+    return b.number(isDifference ? *x - *y : *x + *y);
+  double identity = isProduct ? 1 : 0;
+  if (y == identity)
+    return op->getOperand(0);
+  return x == identity && !isDifference ? op->getOperand(1) : Value();
+}
+
 /// What stands for `op` in the normal form, or null if it stays.
 Value simplify(Operation *op, Algebra &b) {
   auto logisticDivisor = [&](Value x) {
@@ -31,14 +71,28 @@ Value simplify(Operation *op, Algebra &b) {
     return axis != kTimeAxis && !b.axes.of(value).has(b.axes.axis(axis));
   };
 
+  if (Value folded = foldExactly(op, b))
+    return folded;
   return TypeSwitch<Operation *, Value>(op)
+      .Case([&](rec::GatherOp gather) -> Value {
+        if (!lacks(gather.getInput(), gather.getAlong()))
+          return {};
+        // All entries are equal, so it only matters whether the position is one of them.
+        Value position = gather.getPosition();
+        Value exists = b.compare(arith::CmpFPredicate::OGE, position, b.number(0));
+        return b.make<arith::SelectOp>(exists, gather.getInput(), b.number(0));
+      })
       .Case([&](arith::ConstantOp constant) {
         auto number = dyn_cast<FloatAttr>(constant.getValue());
         return number ? b.number(number.getValueAsDouble()) : Value();
       })
       .Case([&](math::FmaOp fma) { return b.add(b.mul(fma.getA(), fma.getB()), fma.getC()); })
       .Case([&](rec::OuterOp outer) { return b.mul(outer.getLhs(), outer.getRhs()); })
-
+      .Case([&](arith::AddFOp sum) {
+        if (Algebra::isOne(sum.getRhs()))
+          return plusOne(sum.getLhs(), b);
+        return Algebra::isOne(sum.getLhs()) ? plusOne(sum.getRhs(), b) : Value();
+      })
       .Case([&](rec::PartnerOp partner) {
         return lacks(partner.getInput(), partner.getAlong()) ? partner.getInput() : Value();
       })

@@ -17,7 +17,7 @@ def RecNormalize : StagePass<"rec-normalize"> {
   let description = [{
     Expands shorthand such as `rec.sigmoid`, decides constant conditions, and removes repeated and unused
     ops. Every op with the axis T moves into the loop, and every op that is the same for all tokens moves
-    out. No float is folded, since that would round to f32 what the f64 reference computes exactly.
+    out. Only exact arithmetic is folded, since any other would round to f32 what the f64 reference computes exactly.
 
     The later passes take the normal form, and leave it.
   }];
@@ -28,6 +28,15 @@ def RecConvToScan : StagePass<"rec-conv-to-scan"> {
   let description = [{
     In a serial form, a `rec.conv` becomes a scan with one state for each column of its history. That
     serves the backward passes that `rec.conv_adjoint` cannot express.
+  }];
+}
+
+def RecFindGathers : StagePass<"rec-find-gathers"> {
+  let summary = "Turn the sums over masks that only move entries into gathers";
+  let description = [{
+    Slices, joins and reshapes of computed vectors are written as sums over masks of `rec.index`. Where such
+    a mask lets at most one term through to each result, the sum becomes a `rec.gather`. The f64 reference
+    keeps its sums, and so checks this pass.
   }];
 }
 

@@ -18,7 +18,14 @@ void unbind(rec::FuncOp func);
 /// depends on a final state.
 mlir::LogicalResult normalize(rec::FuncOp func);
 
-/// Writes `rec.rotate`, `rec.twist` and `rec.apply` as sums over masks, and normalizes.
+/// The longest axis that is unrolled. Each entry adds a write and a read, and a chunk has a matrix
+/// product for each pair of those, so the code grows with the square of this number.
+inline constexpr int64_t kMaxRank = 8;
+/// What the pass `rec-unroll-ranks` does, to a normalized function with a scan.
+void unrollRanks(rec::FuncOp func);
+
+/// Writes `rec.rotate`, `rec.twist`, `rec.gather` and `rec.apply` as sums over masks, and
+/// normalizes.
 mlir::LogicalResult expandToSums(rec::FuncOp func);
 /// x[2r + 1] − x[2r] for each angle r, as such a sum.
 mlir::Value differencesOfPairs(Algebra &b, mlir::Value x, llvm::StringRef entries,

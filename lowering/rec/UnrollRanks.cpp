@@ -14,32 +14,31 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-/// Each entry adds a write and a read, and a chunk has a matrix product for each pair of those, so
-/// the code grows with the square of this number.
-constexpr int64_t kMaxRank = 8;
+/// Each further axis multiplies the ops of the step, and so the time to compile it.
+constexpr size_t kMostUnrolledOps = 4096;
 
-/// The smallest axis that can be unrolled: some value of the step has it, the step's one matrix
-/// state does not, and it has at most kMaxRank entries.
+/// The smallest axis that can be unrolled: some value of the step has it, it has at most kMaxRank
+/// entries, and some state is a matrix without it. A state with three axes becomes several
+/// matrices.
 std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
   // Ops such as `rec.rotate` combine neighbouring entries, so their axes have to stay.
   AxisSet paired;
   func.walk([&](Operation *op) {
-    for (StringRef key : {"along", "angleAxis"}) {
-      auto name = op->getAttrOfType<StringAttr>(key);
-      if (name && !isa<IndexOp>(op))
-        paired = paired | AxisSet{axes.axis(name)};
-    }
+    if (!isa<IndexOp, ContractOp, ReduceOp>(op))
+      paired = paired | axes.namedBy(op);
+    if (isa<GatherOp>(op))
+      paired = paired | axes.of(op->getResult(0));
   });
   SmallVector<Axis> candidates = (axes.allFeatures() - paired).list();
   std::ranges::sort(candidates, {}, [&](Axis axis) { return std::pair(axes.size(axis), axis); });
   for (Axis rank : candidates) {
-    auto matrices = llvm::filter_to_vector(scan.getStates(), [&](Value state) {
+    auto staysMatrix = [&](Value state) {
       return (axes.of(state).features() - AxisSet{rank}).size() > 1;
-    });
+    };
     auto usesRank = [&](Operation &op) {
       return (axes.of(op.getResult(0)) | axes.summedBy(&op)).has(rank);
     };
-    if (axes.size(rank) <= kMaxRank && matrices.size() == 1 && !axes.of(matrices[0]).has(rank) &&
+    if (axes.size(rank) <= kMaxRank && llvm::any_of(scan.getStates(), staysMatrix) &&
         llvm::any_of(scan.getBody()->without_terminator(), usesRank))
       return rank;
   }
@@ -158,26 +157,33 @@ private:
 };
 
 LogicalResult visit(FuncOp func) {
-  auto scan = dyn_cast<ScanOp>(findRecurrence(func));
-  if (!scan || !isInForm(func, plan::FormKind::Chunked))
-    return success();
-  AxisAnalysis axes(func);
-  std::optional<Axis> rank = findRank(func, scan, axes);
-  if (!rank)
-    return success();
-  auto ops = llvm::to_vector(llvm::make_pointer_range(*func.getBody()));
-  Unroller unroller(scan, axes, *rank);
-  unroller.b.setInsertionPointToEnd(func.getBody());
-  for (Operation *op : ops)
-    unroller.unroll(op);
-  for (Operation *op : llvm::reverse(ops))
-    op->erase();
-  // The verifier lets only a stage pick entries of a tensor. This attribute marks it as one.
-  plan::Work::of(func).applyTo(func);
-  return normalize(func);
+  if (isa<ScanOp>(findRecurrence(func)) && isInForm(func, plan::FormKind::Chunked))
+    unrollRanks(func);
+  return success();
 }
 
 } // namespace
+
+void unrollRanks(FuncOp func) {
+  while (true) {
+    auto scan = cast<ScanOp>(findRecurrence(func));
+    AxisAnalysis axes(func);
+    std::optional<Axis> rank = findRank(func, scan, axes);
+    if (!rank || scan.getBody()->getOperations().size() * axes.size(*rank) > kMostUnrolledOps)
+      return;
+    auto ops = llvm::to_vector(llvm::make_pointer_range(*func.getBody()));
+    Unroller unroller(scan, axes, *rank);
+    unroller.b.setInsertionPointToEnd(func.getBody());
+    for (Operation *op : ops)
+      unroller.unroll(op);
+    for (Operation *op : llvm::reverse(ops))
+      op->erase();
+    // The verifier lets only a stage pick entries of a tensor. This attribute marks it as one.
+    plan::Work::of(func).applyTo(func);
+    // This cannot fail, since the outputs depend on what they did before.
+    std::ignore = normalize(func);
+  }
+}
 
 #define GEN_PASS_DEF_RECUNROLLRANKS
 #include "lowering/rec/Passes.h.inc"

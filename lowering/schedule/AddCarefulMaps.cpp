@@ -28,6 +28,9 @@ SmallVector<Value> addMarks(plan::StageOp map) {
     if (!schedule)
       continue;
     FuncOp scan = (*variants.begin()).getFunction();
+    // The scans of an earlier part of the step only give this one its inputs.
+    if (plan::Work::of(scan).span == 0 || !plan::findBuffers(scan, kMarksPrefix).empty())
+      continue;
     int warps = marksOfHead(ChunkProblem::of(scan, schedule.getSupply()));
     OpBuilder b(stage);
     marks.push_back(createBuffer(b, stage.getLoc(), (kMarksPrefix + Twine(number + 1)).str(),

@@ -1,5 +1,6 @@
 #include "lowering/schedule/ChainSchedule.h"
 #include "lowering/schedule/ChunkSchedule.h"
+#include "lowering/schedule/DiagonalSchedule.h"
 #include "lowering/schedule/MapSchedule.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/schedule/SerialSchedule.h"
@@ -26,6 +27,12 @@ std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target
   if (schedule::ChainProblem::of(func, target)) {
     schedule::addChainVariant(stage);
     return std::nullopt;
+  }
+  if (isa<ScanOp>(recurrence) && isInForm(func, plan::FormKind::Streaming) &&
+      !plan::Work::of(func).parallel) {
+    if (schedule::addDiagonalVariant(stage, target))
+      return std::nullopt;
+    return Obstacle{recurrence->getLoc(), "a tile of its tokens does not fit in a block"};
   }
   if (isa<ScanOp>(recurrence))
     return schedule::addSerialVariant(stage, target);

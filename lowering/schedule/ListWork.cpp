@@ -20,7 +20,8 @@ bool walksSequences(FuncOp func) {
   auto variant = dyn_cast<plan::VariantOp>(func->getParentOp());
   plan::Work work = plan::Work::of(func);
   return variant &&
-         isa_and_present<plan::ChunkedAttr, plan::SerialAttr>(variant.getScheduleAttr()) &&
+         isa_and_present<plan::ChunkedAttr, plan::SerialAttr, plan::DiagonalAttr>(
+             variant.getScheduleAttr()) &&
          func.getPacked() && !work.parallel && work.overSpans == 0 &&
          !func->hasAttr(plan::kDecodeAttribute) &&
          func->getParentOfType<plan::ProgramOp>().getKind() == plan::ProgramKind::Whole;

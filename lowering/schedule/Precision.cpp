@@ -38,6 +38,9 @@ Type narrowestOperand(FuncOp func) {
   };
   bool hasNarrowResults = isDeclaredNarrow;
   for (auto output : func.getOps<OutputOp>()) {
+    // The type of a buffer does not say how accurate the caller's results are.
+    if (isDeclaredNarrow && plan::isBufferName(output.getName()))
+      continue;
     if (Type type = typeOfTiles(output)) {
       if (bytesOf(type) != 2)
         return b.getF32Type();

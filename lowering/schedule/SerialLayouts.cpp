@@ -1,5 +1,6 @@
 // What follows from a serial schedule once it is chosen: the sizes of its buffers in shared memory,
 // and the layouts of its tiles. SerialSchedule.h introduces the terms.
+#include "lowering/schedule/Gathers.h"
 #include "lowering/schedule/SerialSchedule.h"
 
 using namespace mlir;
@@ -117,7 +118,8 @@ int SerialSchedule::sharedBytes(const Target &target) const {
   int bytes = words * static_cast<int>(sizeof(float));
   for (Value value : llvm::concat<const Value>(passedIn, passedOut))
     bytes += bufferBytes(value);
-  return bytes;
+  return bytes + gatherBytes(cast<FuncOp>(scan->getParentOp()), axes, isGrouped ? group : 1,
+                             [&](Axis axis) { return columns({axis}); });
 }
 
 //===--- Layouts ---===//

@@ -82,16 +82,11 @@ constexpr int64_t kUnrolledGroupOps = 2048;
 ///   | the rest                                             | 1      | 255       |
 constexpr int kBlocksAt64Registers = 8, kBlocksAt96Registers = 5, kBlocksAt128Registers = 4;
 
-/// The axes of an op's operands and results together.
+/// The axes of the tiles that an op takes and makes.
 AxisSet touchedBy(Operation *op, AxisAnalysis &axes) {
-  if (isa<RotateOp, ApplyOp>(op)) // no tile has both its axes
+  if (isa<RotateOp, GatherOp, ApplyOp>(op)) // no tile has both its axes
     return axes.of(op->getResult(0)) & axes.tiled();
-  AxisSet touched;
-  for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
-    touched = touched | axes.of(value);
-  if (auto output = dyn_cast<OutputOp>(op))
-    touched = touched | axes.of(output.getDims());
-  return touched & axes.tiled();
+  return axes.touchedBy(op) & axes.tiled();
 }
 
 } // namespace
@@ -102,9 +97,7 @@ SerialSchedule::Shapes SerialSchedule::findShapes(FuncOp func) const {
   std::set<AxisSet> shapes{{}};
   AxisSet used, free = axes.allFeatures();
   func.getBody()->walk([&](Operation *op) {
-    for (StringRef key : {"axis", "along", "angleAxis"})
-      if (auto name = op->getAttrOfType<StringAttr>(key))
-        free = free - AxisSet{axes.axis(name)};
+    free = free - axes.namedBy(op);
     if (auto output = dyn_cast<OutputOp>(op))
       free = free & axes.of(output.getDims());
     if (isa<ScanOp, YieldOp>(op) || (applied && op == applied.getMatrix().getDefiningOp()))
@@ -478,9 +471,12 @@ int SerialSchedule::mostSharedBytes(int blocksPerSm, const Target &target) {
   return std::min(target.sharedBytes, std::max(share, kUsualSharedBytes));
 }
 
-bool SerialSchedule::canRotate(Operation *op) const {
-  return isa<RotateOp>(op) && isGrouped && !isTimeMajor && axes.of(op->getResult(0)).has(kTime) &&
-         !stepwise.contains(op->getResult(0));
+bool SerialSchedule::canMove(Operation *op) const {
+  bool hasTokens = axes.of(op->getResult(0)).has(kTime);
+  bool isForGroup = isGrouped && hasTokens && !stepwise.contains(op->getResult(0));
+  if (isa<GatherOp>(op))
+    return strip == 1 && (isForGroup || !hasTokens);
+  return isa<RotateOp>(op) && isForGroup && !isTimeMajor;
 }
 
 std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &target) {
@@ -489,10 +485,10 @@ std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &targ
   foldExponentScales(func);
   std::ignore = normalize(func);
   SerialSchedule schedule = SerialSchedule::choose(func, target);
-  // A rotation that cannot be emitted as it is must be expanded into sums. That may move another
-  // into the steps, so either all are expanded or none.
+  // A rotation or a gather that cannot be emitted as it is must be expanded into sums. That may
+  // move another into the steps, so either all are expanded or none.
   WalkResult rotations = func.walk([&](Operation *op) {
-    bool needsExpansion = isa<RotateOp, TwistOp>(op) && !schedule.canRotate(op);
+    bool needsExpansion = isa<RotateOp, TwistOp, GatherOp>(op) && !schedule.canMove(op);
     return needsExpansion ? WalkResult::interrupt() : WalkResult::advance();
   });
   if (rotations.wasInterrupted()) {

@@ -84,9 +84,10 @@ struct SerialSchedule {
   /// along T.
   [[nodiscard]] tile::LayoutAttr rowLayout(rec::AxisSet has) const;
 
-  /// Whether the op is a rotation that can be emitted as it is. That needs a warp to hold all of a
-  /// token's angles, as it does in a group's layout unless that is time-major.
-  [[nodiscard]] bool canRotate(mlir::Operation *op) const;
+  /// Whether the op is a rotation or a gather that can be emitted as it is. A rotation needs a warp
+  /// to hold all of a token's angles, as it does in a group's layout unless that is time-major. A
+  /// gather needs all of the block's warps, which a step may not have.
+  [[nodiscard]] bool canMove(mlir::Operation *op) const;
 
   mutable rec::AxisAnalysis axes;
   mutable rec::ScanOp scan;

@@ -1,6 +1,8 @@
-#include "dialect/rec/Axes.h"
+#include "lowering/analysis/Diagonal.h"
 #include "lowering/schedule/Passes.h"
+#include "lowering/support/BoundTensor.h"
 #include "lowering/support/Forms.h"
+#include "lowering/target/Target.h"
 
 using namespace mlir;
 using namespace recurc::rec;
@@ -17,8 +19,11 @@ constexpr double kMostElements = 2048;
 
 LogicalResult chooseStrip(FuncOp func) {
   // A function with its own work list, such as a chain over segments, takes one head at a time.
-  if (!isInForm(func, plan::FormKind::Serial) || !isa<ScanOp>(findRecurrence(func)) ||
-      func->hasAttr(plan::kWorkAttribute))
+  auto scan = dyn_cast<ScanOp>(findRecurrence(func));
+  if (!scan || func->hasAttr(plan::kWorkAttribute))
+    return success();
+  bool isDiagonal = isInForm(func, plan::FormKind::Streaming) && !scan.getInits().empty();
+  if (!isDiagonal && !isInForm(func, plan::FormKind::Serial))
     return success();
   AxisAnalysis axes(func);
   double largest = 1;
@@ -31,6 +36,12 @@ LogicalResult chooseStrip(FuncOp func) {
     }
   });
   int strip = plan::optionsOf(func).getStrip();
+  // A diagonal kernel takes the heads as its channels only if the step has no other axis.
+  if (isDiagonal)
+    strip = largest > 1 ? 1 : std::min(strip, kDividedExtent);
+  // A warp that has a head's features along its lanes shares nothing with the next head's.
+  if (largest >= kWarpSize && !sharesVectors(func, axes))
+    strip = 1;
   while (strip > 1 && strip * largest > kMostElements)
     strip /= 2;
   func.setStrip(strip);

@@ -144,9 +144,9 @@ private:
         input.erase();
     // Do not try the chunked form for a chain, which has few steps, or for a function without a
     // matrix state, which has none.
-    bool isSerial = plan::Work::of(*own).overSegments || interfaceOf(*own).takesStrips;
+    bool isMinor = plan::Work::of(*own).overSegments || interfaceOf(*own).takesStrips;
     StringAttr text = purpose.empty() ? StringAttr() : atEnd.getStringAttr(purpose);
-    auto recurrence = plan::RecurrenceOp::create(atEnd, func.getLoc(), text, wanted, isSerial);
+    auto recurrence = plan::RecurrenceOp::create(atEnd, func.getLoc(), text, wanted, isMinor);
     recurrence.getRegion().emplaceBlock().push_back(own.release());
   }
 

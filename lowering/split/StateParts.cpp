@@ -151,13 +151,13 @@ std::variant<SmallVector<StatePart>, Obstacle> findAffineParts(FuncOp func) {
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
   SmallVector<StatePart> ordered;
-  for (unsigned index : orderStates(scan)) {
-    ordered.push_back(std::get<0>(found)[index]);
+  for (const StateGroup &group : groupStates(scan)) {
+    if (group.size() > 1)
+      return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
+    ordered.push_back(std::get<0>(found)[group.front()]);
     if (std::optional<Obstacle> obstacle = analyzeStep(ordered.back(), scan, axes))
       return *obstacle;
   }
-  if (ordered.size() != scan.getInits().size())
-    return Obstacle{scan.getLoc(), "two states each need the other; join them into one"};
   return ordered;
 }
 

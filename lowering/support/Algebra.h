@@ -59,6 +59,10 @@ public:
     auto constant = x ? x.getDefiningOp<rec::ConstantOp>() : nullptr;
     return !x || (constant && constant.getValue().isZero());
   }
+  static bool isOne(Value x) {
+    auto constant = x.getDefiningOp<rec::ConstantOp>();
+    return constant && constant.getValue().isExactlyValue(1);
+  }
 
   /// Σ x·y along an axis. Along a feature axis that neither has, the terms are all equal, so the
   /// sum is x·y times the axis's size.

@@ -56,6 +56,29 @@ Value yieldedFor(rec::OutputOp output) {
   return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
 }
 
+bool sharesVectors(rec::FuncOp func, rec::AxisAnalysis &axes) {
+  return llvm::any_of(func.getOps<rec::InputOp>(), [&](rec::InputOp input) {
+    rec::AxisSet has = axes.of(input);
+    return has.has(rec::kTime) && !has.features().empty() &&
+           (!has.has(rec::kHead) || !BoundTensor(input).group.empty());
+  });
+}
+
+SmallVector<rec::DimAttr> bufferDimsOf(Value value, rec::AxisAnalysis &axes) {
+  rec::AxisSet has = axes.of(value) | rec::AxisSet{rec::kBatch, rec::kHead};
+  auto dims = llvm::map_to_vector(has.list(), [&](rec::Axis axis) {
+    return rec::DimAttr::plain(value.getContext(), axes.name(axis));
+  });
+  if (has.has(rec::kTime) && has.features().empty())
+    std::swap(dims[1], dims[2]);
+  return dims;
+}
+
+std::string nameOfGradient(rec::InputOp input) {
+  auto buffer = input->getAttrOfType<StringAttr>(plan::kPassedAttribute);
+  return buffer ? buffer.str() : gradientName(input.getName());
+}
+
 std::string gradientName(StringRef tensor) { return std::string(kGradientPrefix) + tensor.str(); }
 
 } // namespace recurc

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dialect/rec/RecOps.h"
+#include "dialect/rec/Axes.h"
 
 namespace recurc {
 
@@ -45,7 +45,16 @@ struct Port {
 /// The value that an output stores. If that is a loop's result, it is what the loop yields for it.
 mlir::Value yieldedFor(rec::OutputOp output);
 
+/// Whether several heads read the same vector of some input at each token.
+bool sharesVectors(rec::FuncOp func, rec::AxisAnalysis &axes);
+
+/// The dimensions of a buffer for a value: B, the heads, and the value's other axes. A scalar for
+/// each token is stored as [B, H, T], since a block takes many tokens of one head.
+llvm::SmallVector<rec::DimAttr> bufferDimsOf(mlir::Value value, rec::AxisAnalysis &axes);
+
 /// The name of a tensor's gradient.
 std::string gradientName(llvm::StringRef tensor);
+/// The tensor that takes this input's gradient: that one, unless it is passed to a buffer.
+std::string nameOfGradient(rec::InputOp input);
 
 } // namespace recurc

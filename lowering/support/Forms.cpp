@@ -40,7 +40,7 @@ bool awaitsGradients(rec::FuncOp func) {
 
 bool requiresChunks(plan::RecurrenceOp recurrence) {
   plan::OptionsAttr options = plan::optionsOf(recurrence);
-  return !recurrence.getSerial() &&
+  return !recurrence.getMinor() &&
          (options.getForm() == plan::FormRequest::Chunked || options.getChunk() != 0);
 }
 

@@ -24,22 +24,25 @@ constexpr size_t kWorkspaceAlignment = 16;
 /// A scan has one block for each head of each sequence, so a few long sequences leave most SMs
 /// idle. Segments run in parallel, but their initial states must be found first. That makes about
 /// three passes over the tokens for each state tensor, so it takes at least four segments for each
-/// to gain, and at least the `least` of the plan.
+/// to gain, and at least as many as the plan says.
 int64_t usefulSegments(const Call &call, const Signature &signature, int processors,
-                       int64_t least) {
+                       const Plan &plan) {
   constexpr int64_t kLeastTokensInSegment = 512, kLeastSegmentsForEachState = 4;
   const Interface &interface = call.settings.interface;
   int64_t sequences = std::max<int64_t>(call.size(kSequenceCount), 1);
+  int64_t heads = std::max<int64_t>(call.size(interface.heads.name), 1);
   int64_t blocksForEachSequence =
-      llvm::divideCeilSigned(std::max<int64_t>(call.size(interface.heads.name), 1),
-                             interface.takesStrips ? signature.strip : 1);
+      plan.blocksForHead != 0
+          ? heads * plan.blocksForHead
+          : llvm::divideCeilSigned(heads, interface.takesStrips ? signature.strip : 1);
   int64_t count = std::min(processors / blocksForEachSequence / sequences,
                            call.size(kTimeAxis) / sequences / kLeastTokensInSegment);
   int64_t states = std::ranges::count_if(interface.inputs, [](const TensorDecl &x) {
     return !x.name.starts_with(kGradientPrefix) && hasAxis(x.dims, kBatchAxis) &&
            !hasAxis(x.dims, kTimeAxis);
   });
-  least = std::max(least, kLeastSegmentsForEachState * std::max<int64_t>(states, 1));
+  int64_t least = std::max<int64_t>(plan.leastSegments,
+                                    kLeastSegmentsForEachState * std::max<int64_t>(states, 1));
   return count >= least ? count : 1;
 }
 
@@ -48,8 +51,7 @@ int64_t usefulSegments(const Call &call, const Signature &signature, int process
 Split chooseSplit(const Call &call, const Signature &signature, int processors) {
   if (call.settings.segments != 0)
     return call.settings.segments > 1 ? Split::Always : Split::Never;
-  return usefulSegments(call, signature, processors, /*least=*/1) > 1 ? Split::Optional
-                                                                      : Split::Never;
+  return usefulSegments(call, signature, processors, Plan()) > 1 ? Split::Optional : Split::Never;
 }
 
 BoundCall::BoundCall(const Device &device, const Program &program, const Signature &signature,
@@ -75,7 +77,7 @@ BoundCall::BoundCall(const Device &device, const Program &program, const Signatu
   if (plan.firstSplitStep < end) {
     int64_t wanted = call.settings.segments != 0
                          ? call.settings.segments
-                         : usefulSegments(call, signature, program.processors, plan.leastSegments);
+                         : usefulSegments(call, signature, program.processors, plan);
     // More segments than this would be empty, or would overflow the kernels' count of sequences.
     int64_t most = std::min(llvm::divideCeilSigned(call.size(kTimeAxis), kSegmentAlignment),
                             kLargestSize / std::max<int64_t>(call.size(kSequenceCount), 1));

@@ -63,8 +63,6 @@ Code::Values SerialEmitter::runIteration(Value iteration, Value groups, bool are
     readAheadIteration = iteration;
   atGroup(groupOf(iteration), areWhole, [&] { next = runGroup(current); });
   readAheadIteration = {};
-  // Emitting the group has shown which tiles it reads. Now go back and insert their copies: for
-  // the first group before the loop, and for each next group at the top of the loop's body.
   OpBuilder::InsertionGuard guard(b);
   auto windowsFor = [&](Value later) {
     Code::Values windows;
@@ -78,13 +76,7 @@ Code::Values SerialEmitter::runIteration(Value iteration, Value groups, bool are
     b.when(b.less(later, groups),
            [&] { ahead.request(areWhole ? windows : windowsFor(later), later); });
   };
-  if (ahead.isUsed()) {
-    b.setInsertionPoint(scopes.back().loop);
-    request(b.i32(0));
-    b.setInsertionPointToStart(iteration.getParentBlock());
-    tile::CollectOp::create(b);
-    request(b.add(iteration, 1));
-  }
+  ahead.insertRequests(iteration, request);
   if (schedule.isGrouped && (work.parallel || schedule.isTimeMajor)) {
     b.setInsertionPointToStart(iteration.getParentBlock());
     atGroup(groupOf(b.add(iteration, 1)), /*isWhole=*/false, [&] { prefetch(); });

@@ -3,8 +3,8 @@
 // steps. The methods below are grouped by the file that defines and explains them.
 #pragma once
 
+#include "lowering/emit/ReadAhead.h"
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/emit/serial/ReadAhead.h"
 #include "lowering/schedule/SerialSchedule.h"
 #include "lowering/support/Types.h"
 
@@ -42,8 +42,6 @@ private:
   };
 
   // SerialKernel.cpp
-  void locateBlock();
-  bool isSavedAtEdges(rec::OutputOp output);
   Code::Values decode(Code::Values carried);
   Value produce(Value value, LayoutAttr layout) override;
   bool isWorthReloading(Value value, LayoutAttr layout);

@@ -27,7 +27,9 @@ SerialEmitter::SerialEmitter(KernelBuilder &kernel, const SerialSchedule &schedu
 }
 
 void SerialEmitter::run() {
-  locateBlock();
+  locateBlock(schedule.divided, schedule.dividedExtent());
+  if (schedule.hasWholeStrips)
+    kernel.inside = {kHead};
   chooseSwaps();
   // The loop carries the states that are not replayed, then the sums over tokens that the steps
   // add to, then those that each group adds to.
@@ -55,33 +57,7 @@ void SerialEmitter::run() {
         written.emplace_back(yield.output, isStepwise
                                                ? swapPairs(*next++)
                                                : reduce(tile::Combiner::Sum, *next++, kTime));
-  for (auto output : kernel.frame.func.getOps<OutputOp>())
-    if (!axes.of(output.getValue()).has(kTime) && !isSavedAtEdges(output))
-      written.emplace_back(output, emit(output.getValue(), layoutFor(axes.of(output.getDims()))));
-  // A final state may overwrite the initial one, which other threads may still have to read.
-  gpu::BarrierOp::create(b);
-  for (auto [output, tile] : written)
-    write(output, tile);
-}
-
-void SerialEmitter::locateBlock() {
-  Frame &frame = kernel.frame;
-  if (schedule.divided) {
-    frame.kernel.gridMultiplier =
-        llvm::divideCeil(kernel.sizeOf(*schedule.divided), schedule.extent(*schedule.divided));
-    origins()[*schedule.divided] = b.mul(kernel.takeBlockIndex(b.i32(frame.kernel.gridMultiplier)),
-                                         schedule.extent(*schedule.divided));
-  }
-  origins()[kHead] =
-      b.mul(kernel.takeBlockIndex(b.ceilDiv(frame.headCount(), schedule.strip)), schedule.strip);
-  if (schedule.hasWholeStrips)
-    kernel.inside = {kHead};
-  kernel.sequence = frame.workItem(kernel.lastBlockIndex());
-  frame.kernel.grid = {{frame.func.getHeadAxis().str(), schedule.strip}, frame.workItems()};
-}
-
-bool SerialEmitter::isSavedAtEdges(OutputOp output) {
-  return !work.parallel && BoundTensor(output).isPerSpan();
+  writeAfterLoop(written);
 }
 
 /// The first token is peeled off the loop, so that its loads are issued together with the

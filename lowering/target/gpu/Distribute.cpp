@@ -143,11 +143,11 @@ private:
     replaced.push_back(op);
     TypeSwitch<Operation *>(op)
         .Case<SplatOp, IndexOp, BroadcastOp, RenameOp, PackOp, UnpackOp, SpliceOp, ExchangeOp,
-              SpreadOp, ReduceOp, AllocOp, SlotOp, AliasOp, ColumnsOp, ViewOp, LoadOp, ReadOp>(
-            [&](auto tileOp) {
-              Registers result = thread.lower(tileOp);
-              thread.registers[op->getResult(0)] = result;
-            })
+              SpreadOp, ReduceOp, AllocOp, SlotOp, AliasOp, ColumnsOp, ViewOp, LoadOp, GatherOp,
+              ReadOp>([&](auto tileOp) {
+          Registers result = thread.lower(tileOp);
+          thread.registers[op->getResult(0)] = result;
+        })
         .Case([&](MmaOp product) {
           Registers result =
               thread.isCareful() ? thread.multiplyInLoops(product) : thread.lower(product);

@@ -24,16 +24,24 @@ void Thread::forEachRun(tile::WindowOp window, LayoutAttr layout, int width,
     offset = b.add(offset, b.mul(b.widen(firsts.back()), stride));
   }
   Value corner = b.element(window.getPointer(), element, offset);
+  bool stepsAddresses = kernel->hasAttr(tile::kStepAddressesAttribute) && !target.vulkan;
+  // The register whose element `corner` is the address of.
+  int atCorner = 0;
   for (const Run &run : runsOf(layout, window.getVectorAxisAttr(), width)) {
     Value distance = b.i64(0), isInside = b.integer(1, b.getI1Type());
     for (auto [axis, first, size, stride] :
          llvm::zip(axes, firsts, window.getSizes(), window.getStrides())) {
       int step = layout.coordinate(run.members[0], axis);
-      distance = b.add(distance, b.mul(stride, step));
+      distance = b.add(distance, b.mul(stride, step - layout.coordinate(atCorner, axis)));
       if (getConstantIntValue(size) != tile::kUnbounded)
         isInside = b.bitAnd(isInside, b.inRange(b.add(first, step), size));
     }
-    access(run, b.element(corner, element, distance), isInside);
+    Value address = b.element(corner, element, distance);
+    if (stepsAddresses) {
+      corner = address = opaque(address);
+      atCorner = run.members[0];
+    }
+    access(run, address, isInside);
   }
 }
 

@@ -188,6 +188,19 @@ Registers Thread::lower(tile::LoadOp op) {
   return isWidened ? values : asOperand(values, op.getType().getElementType());
 }
 
+Registers Thread::lower(tile::GatherOp op) {
+  LayoutAttr layout = tile::layoutOf(op.getType());
+  StringAttr rows = op.getBuffer().getType().getRowAxis();
+  Value firstRow = threadCoordinate(layout, rows);
+  Registers values;
+  for (auto [i, column] : llvm::enumerate(Registers(registers[op.getColumns()]))) {
+    Value pointer = displaced(op.getBuffer(), addressIn(op.getBuffer(), firstRow, column),
+                              layout.coordinate(static_cast<int>(i), rows), 0);
+    values.append(loadRun(pointer, 1, b.getF32Type()));
+  }
+  return values;
+}
+
 void Thread::lower(tile::StoreOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getTile());

@@ -86,6 +86,7 @@ public:
   Registers lower(tile::ColumnsOp op);
   Registers lower(tile::ViewOp op);
   virtual Registers lower(tile::LoadOp op);
+  Registers lower(tile::GatherOp op);
   virtual void lower(tile::StoreOp op);
   virtual void lower(tile::InvertOp op);
 
@@ -121,7 +122,7 @@ protected:
   virtual Registers asOperand(llvm::ArrayRef<Value> values, mlir::Type type) = 0;
   /// The inverse of `asOperand`: the f32 values in the registers of a 16-bit tile.
   virtual Registers fromOperand(llvm::ArrayRef<Value> operand, mlir::Type type) = 0;
-  /// The same i32, such that no arithmetic before or after it moves across this point.
+  /// The same i32 or pointer, such that no arithmetic before or after it moves across this point.
   virtual Value opaque(Value x) { return x; }
   /// The words of a run of `bytes`, or zeros.
   virtual Registers loadGlobal(Value address, Value isInside, int bytes) = 0;

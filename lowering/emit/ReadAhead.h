@@ -1,5 +1,5 @@
-// Double buffering for a serial kernel's inputs. While one group of tokens is computed, `cp.async`
-// copies the next group's to shared memory. Each thread copies exactly the elements that it will
+// Double buffering for a kernel's inputs. While one group or tile of tokens is computed, `cp.async`
+// copies the next one's to shared memory. Each thread copies exactly the elements that it will
 // read, so no barrier is needed, and the data takes no registers while it is in flight.
 #pragma once
 
@@ -21,7 +21,10 @@ public:
   Code::Values windowsAt(const Origins &origins);
   /// Starts this iteration's copies from those windows.
   void request(mlir::ValueRange windows, Value iteration);
-  [[nodiscard]] bool isUsed() const { return !copies.empty(); }
+  /// Emitting the loop's body has shown which tiles it receives. This goes back and has
+  /// `requestFor` insert their copies: for the first iteration before the loop, and for each next
+  /// one at the top of the body.
+  void insertRequests(Value iteration, llvm::function_ref<void(Value)> requestFor);
   [[nodiscard]] bool covers(Value input) const;
 
 private:

@@ -1,4 +1,4 @@
-#include "lowering/emit/serial/ReadAhead.h"
+#include "lowering/emit/ReadAhead.h"
 
 #include "lowering/support/Types.h"
 
@@ -40,6 +40,18 @@ Code::Values ReadAhead::windowsAt(const Origins &origins) {
 void ReadAhead::request(ValueRange windows, Value iteration) {
   for (auto [copy, window] : llvm::zip(copies, windows))
     tile::RequestOp::create(kernel.b, window, copy.first.second, slotOf(copy.second, iteration));
+}
+
+void ReadAhead::insertRequests(Value iteration, function_ref<void(Value)> requestFor) {
+  if (copies.empty())
+    return;
+  Code &b = kernel.b;
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPoint(iteration.getParentBlock()->getParentOp());
+  requestFor(b.i32(0));
+  b.setInsertionPointToStart(iteration.getParentBlock());
+  tile::CollectOp::create(b);
+  requestFor(b.add(iteration, 1));
 }
 
 bool ReadAhead::covers(Value input) const {

@@ -1,0 +1,131 @@
+#include "lowering/schedule/DiagonalSchedule.h"
+
+#include "lowering/schedule/Gathers.h"
+#include "lowering/schedule/Variants.h"
+#include "lowering/support/BoundTensor.h"
+#include "lowering/support/Types.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace recurc::rec;
+
+namespace recurc::schedule {
+namespace {
+
+/// An SM holds this many threads at 128 registers each. A block has half of them if it takes only a
+/// few channels, so that two blocks hide each other's barriers.
+constexpr int kThreadsOnSm = 512;
+/// Two 16-bit channels are the 4 bytes that `cp.async` copies at least. Eight are the widest load.
+constexpr int kLeastChannels = 2, kMostChannels = 8;
+/// Where tokens are contiguous, few lanes lie along the channels. The other eight runs of a warp
+/// then read whole cache lines.
+constexpr int kTimeMajorLanes = 4;
+/// The most elements of one value that a thread holds. More would be spilled.
+constexpr int kMostElements = 64;
+
+/// Whether some input with channels is contiguous along T.
+bool isTimeMajor(FuncOp func, AxisAnalysis &axes) {
+  return llvm::any_of(func.getOps<InputOp>(), [&](InputOp input) {
+    return !(axes.of(input) & axes.tiled()).empty() &&
+           BoundTensor(input).binding.getUnitAxis() == kTimeAxis;
+  });
+}
+
+plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const Target &target) {
+  AxisAnalysis axes(func);
+  plan::Work work = plan::Work::of(func);
+  int width = step.width(axes);
+  // A replay takes one span at a time.
+  int tokens = work.replayed != 0 ? work.span : step.tileTokens(axes, /*isReplay=*/false);
+  int threads = width > kDividedExtent ? kThreadsOnSm : kThreadsOnSm / 2;
+  threads = std::min(threads, static_cast<int>(llvm::bit_floor<unsigned>(target.mostThreads)));
+  int lanes = std::clamp(width / kLeastChannels, 1, kWarpSize);
+  if (isTimeMajor(func, axes))
+    lanes = std::min(lanes, kTimeMajorLanes);
+  lanes = std::min(std::max(lanes, width / kMostChannels), threads);
+  threads = std::max(std::min(threads, lanes * tokens), target.leastThreads);
+  lanes = std::max(lanes, threads / tokens);
+  // States are saved only between a tile's parts.
+  if (work.span != 0)
+    tokens = std::min(tokens, work.span * threads / std::max(lanes, kWarpSize));
+  return plan::DiagonalAttr::get(func.getContext(), threads, lanes,
+                                 std::min(tokens * lanes / threads, kMostElements));
+}
+
+} // namespace
+
+std::optional<DiagonalSchedule> DiagonalSchedule::of(FuncOp func, plan::DiagonalAttr attribute,
+                                                     const Target &target) {
+  std::variant<DiagonalStep, Obstacle> step = DiagonalStep::analyze(func);
+  if (std::holds_alternative<Obstacle>(step))
+    return std::nullopt;
+  DiagonalSchedule schedule{AxisAnalysis(func),     cast<ScanOp>(findRecurrence(func)),
+                            plan::Work::of(func),   std::get<DiagonalStep>(step),
+                            attribute.getThreads(), attribute.getLanes(),
+                            attribute.getRun()};
+  const plan::Work &work = schedule.work;
+  int elements = schedule.run * std::max(schedule.step.width(schedule.axes) / schedule.lanes, 1);
+  bool suitsSpans =
+      work.replayed != 0 ? work.span == schedule.tokens() : work.span % schedule.partTokens() == 0;
+  if (work.parallel || !suitsSpans || (work.reverse && work.span != 0 && work.replayed == 0) ||
+      elements > kMostElements || schedule.threads > target.mostThreads ||
+      schedule.sharedBytes() > target.sharedBytes ||
+      (target.vulkan && target.vulkan->slab % schedule.tokens() != 0))
+    return std::nullopt;
+  return schedule;
+}
+
+int DiagonalSchedule::sharedBytes() const {
+  int words = threads; // for a sum across warps
+  for (const DiagonalGroup &group : step.groups) {
+    auto count = static_cast<int>(group.states.size());
+    int entries = count + count * count * (group.mayDrop ? 2 : 1);
+    int channels = 1;
+    for (Axis axis : (axes.of(scan.getStates()[group.states.front()]) & axes.tiled()).list())
+      channels = extent(axis);
+    words += entries * static_cast<int>(llvm::alignTo(parts() * channels, kWarpSize));
+  }
+  return words * kF32Bytes + gatherBytes(cast<FuncOp>(scan->getParentOp()), axes, tokens(),
+                                         [&](Axis axis) { return extent(axis); });
+}
+
+tile::LayoutAttr DiagonalSchedule::layout(AxisSet has) const {
+  MLIRContext *context = scan.getContext();
+  SmallVector<tile::Digit> held, bits(llvm::Log2_32(threads));
+  for (Axis axis : (has & axes.tiled()).list()) {
+    StringAttr name = StringAttr::get(context, axes.name(axis));
+    int own = std::max(extent(axis) / lanes, 1);
+    held.push_back({name, own, 1});
+    for (int bit = 0; own << bit < extent(axis); ++bit)
+      bits[bit] = {name, 2, own << bit};
+  }
+  if (has.has(kTime)) {
+    StringAttr time = StringAttr::get(context, kTimeAxis);
+    held.push_back({time, run, 1});
+    for (int bit = 0; 1 << bit < runs(); ++bit)
+      bits[llvm::Log2_32(lanes) + bit] = {time, 2, run << bit};
+  }
+  return tile::LayoutAttr::of(context, held, bits);
+}
+
+bool addDiagonalVariant(plan::StageOp stage, const Target &target) {
+  FuncOp func = stage.getFunction();
+  std::variant<DiagonalStep, Obstacle> step = DiagonalStep::analyze(func);
+  if (std::holds_alternative<Obstacle>(step))
+    return false;
+  plan::DiagonalAttr attribute = chooseAttribute(func, std::get<DiagonalStep>(step), target);
+  std::optional<DiagonalSchedule> schedule = DiagonalSchedule::of(func, attribute, target);
+  if (!schedule)
+    return false;
+  addVariant(stage, func,
+             {.schedule = attribute,
+              .blocksPerSm = getenv("RC_ONE") && schedule->work.replayed
+                                 ? 1
+                                 : std::max(kThreadsOnSm / schedule->threads, 1),
+              .notes = {llvm::formatv("a block takes {0} channels, and {1} tokens at a time",
+                                      schedule->step.width(schedule->axes), schedule->tokens())}});
+  return true;
+}
+
+} // namespace recurc::schedule
