@@ -101,6 +101,9 @@ inline constexpr const char *kPartsPrefix = "#parts of ";
 /// The start of the name of a buffer [sequence, head, warp], in which a scan that saves states for
 /// a map says whose final state is not finite.
 inline constexpr const char *kMarksPrefix = "~marks";
+/// The start of the name of a buffer in which each block has memory of its own, for the values that
+/// neither its registers nor its shared memory hold. Its threads may pass values through it.
+inline constexpr const char *kScratchPrefix = "~scratch";
 
 /// The starts of the names of two buffers in a backward pass that is attempted in f16. The first is
 /// [sequence, site, copy, level], and says which magnitudes the attempt has met. The second has a

@@ -31,7 +31,7 @@ def Plan_Dialect : Dialect {
     | `plan.watched` | a function | `plan-keep-f16-precision` | Its products take f16 without scaling it, and its kernel records the magnitudes of operands and results. |
     | `plan.sampled` | a watched function | `plan-keep-f16-precision` | An overflow is sure to reach a result, so a sample of each operand is enough. |
     | `plan.result` | a watched function's `rec.output` | `plan-keep-f16-precision` | It is a gradient, or a partial sum of one. Any other output only passes values between watched stages. |
-    | `plan.repeated` | a function | `plan-differentiate`, `plan-keep-f16-precision` | It takes only the sequences whose number in the buffer of this name is not finite. |
+    | `plan.repeated` | a function | `plan-differentiate`, `plan-keep-f16-precision`, `plan-repeat-selects` | It takes only the sequences whose number in the buffer of this name is not finite. A buffer without axes has one number for all. |
     | `plan.precision` | a function | `plan-assign-precision`, or for a careful map the pass that makes it | What its matrix products multiply. |
     | `plan.chunking` | a function | `plan-choose-chunk` | The length of its chunks, and the axis that warps divide. |
   }];
@@ -221,6 +221,13 @@ def Plan_DiagonalAttr : Plan_Attr<"Diagonal", "diagonal", "The schedule of a dia
   }];
   let parameters = (ins "int":$threads, "int":$lanes, "int":$run);
   let genVerifyDecl = 1;
+}
+
+def Plan_PanelsAttr : Plan_Attr<"Panels", "panels", "The schedule of a panel kernel"> {
+  let description = [{
+    The values that it stores may take `sharedBytes` of shared memory, and the rest lie in device memory.
+  }];
+  let parameters = (ins "int":$sharedBytes);
 }
 
 def Plan_ChainAttr : Plan_Attr<"Chain", "chain", "The schedule of a scan that applies a matrix"> {

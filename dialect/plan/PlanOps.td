@@ -130,7 +130,8 @@ def Plan_VariantOp : Plan_RegionOp<"variant", "One kernel that can run a stage",
   }];
   let arguments = (ins
       OptionalAttr<AnyAttrOf<[Plan_ChunkedAttr, Plan_MapAttr, Plan_SerialAttr, Plan_ChainAttr,
-                              Plan_DiagonalAttr, Plan_StreamingAttr]>>:$schedule,
+                              Plan_DiagonalAttr, Plan_PanelsAttr,
+                              Plan_StreamingAttr]>>:$schedule,
       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive, IntMaxValue<32>]>, "1">:$blocksPerSm,
       DefaultValuedOptionalAttr<F64Attr, "1.0">:$waveCost, UnitAttr:$takesNextStage,
       OptionalAttr<StrArrayAttr>:$notes);

@@ -107,6 +107,8 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
   });
   if (obstacle)
     return *obstacle;
+  independent = independent & step.channels;
+  apartFromSums = apartFromSums & step.channels;
   if (StringAttr rows = plan::Work::of(func).rows)
     step.divided = axes.axis(rows);
   else if (!independent.empty())

@@ -31,6 +31,11 @@ public:
   /// Removes both, and returns their sum. This is for a value that has T, or that belongs to one
   /// chunk, so that no token shares it with another.
   mlir::Value take(mlir::Value value);
+  /// Drops the adjoint for each token, and adds their total to the one that counts once.
+  void replaceByTotal(mlir::Value value, mlir::Value total) {
+    perToken.erase(value);
+    once[value] = b.add(once.lookup(value), total);
+  }
   /// Marks values whose adjoints are wanted.
   void activate(mlir::ValueRange sources);
   /// Marks a state as that of a chunk. All of the chunk's tokens share it and what is computed from

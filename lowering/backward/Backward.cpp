@@ -24,6 +24,12 @@ constexpr int kConvSpan = 128;
 /// often enough that a span's values stay on the chip.
 constexpr int kReplaySpan = 32, kReplaySpanWithStrips = 16;
 
+/// The gradient of a weight with more elements than this would crowd a replay's registers.
+constexpr int64_t kMostElementsSummedInPlace = 4096;
+/// Every target's chunked kernels take this many keys, and have room for this many writes.
+constexpr int64_t kMostKeysOfWeight = 256;
+constexpr size_t kMostTermsOfWeight = 2;
+
 /// Whether a replay may start from states that were rounded to bf16, which halves its largest
 /// buffer. The results must have only that precision themselves, and the whole step must be affine
 /// in its states. The error then stays relative to the state, as where a chunked form rounds it for
@@ -181,6 +187,46 @@ LogicalResult Backward::differentiateStateless() {
   return success();
 }
 
+void Backward::deferOuterProducts(Value weight, StageId reversing) {
+  AxisAnalysis &axes = graph.axes;
+  SmallVector<Axis> sides = axes.of(weight).features().list();
+  if (sides.size() != 2 || axes.of(weight).has(kTime) || !adjoints.of(weight) ||
+      axes.size(sides[0]) * axes.size(sides[1]) <= kMostElementsSummedInPlace)
+    return;
+  SmallVector<Value> terms{adjoints.of(weight)};
+  for (size_t i = 0; i < terms.size(); ++i)
+    while (auto sum = terms[i].getDefiningOp<arith::AddFOp>()) {
+      terms[i] = sum.getLhs();
+      terms.push_back(sum.getRhs());
+    }
+  auto isTokenVector = [&](Value x) { return axes.of(x).has(kTime) && axes.of(x).features().size() == 1; };
+  if (!llvm::all_of(terms, [&](Value term) {
+        auto product = term.getDefiningOp<arith::MulFOp>();
+        return product && axes.of(term).features().size() == 2 &&
+               llvm::all_of(product->getOperands(), isTokenVector);
+      }))
+    return;
+
+  if (axes.size(sides[0]) > axes.size(sides[1]))
+    std::swap(sides[0], sides[1]);
+  plan::Work work;
+  if (axes.size(sides[0]) <= kMostKeysOfWeight && terms.size() <= kMostTermsOfWeight)
+    work.rows = graph.b.getStringAttr(axes.name(sides[1]));
+  StageId stage = graph.addStage(work, "the gradient of a weight");
+  Carry &sum = graph.addCarry(stage, {sides[0], sides[1]});
+  sum.init = graph.b.number(0);
+  sum.next = sum.current;
+  for (Value term : terms) {
+    SmallVector<Value> vectors(term.getDefiningOp()->getOperands());
+    for (Value vector : vectors)
+      if (!vector.getDefiningOp<InputOp>())
+        graph.pin(vector, reversing);
+    Value product = graph.pin(graph.b.product(vectors), stage);
+    sum.next = graph.pin(graph.b.add(sum.next, product), stage);
+  }
+  adjoints.replaceByTotal(weight, sum.final);
+}
+
 LogicalResult Backward::replay() {
   bool hasStrips = graph.func.stripHeads() > 1;
   // Only strips save their states often enough for that buffer to be larger than the tensors.
@@ -244,6 +290,9 @@ LogicalResult Backward::replaySpans(int span, bool mayRound, std::optional<Axis>
     return failure();
   for (int i = 0; i < count; ++i)
     ofStates[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));
+  if (!isForCpu(graph.func) && graph.func.stripHeads() == 1)
+    for (Value input : wanted)
+      deferOuterProducts(input, reversing);
   contributeGradients();
   return success();
 }

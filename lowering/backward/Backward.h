@@ -50,6 +50,9 @@ private:
   /// What `replay` does, with spans of this many tokens. With `mayRound`, the saved states may be
   /// bf16. DiagonalStep explains `dividedBySums`.
   mlir::LogicalResult replaySpans(int span, bool mayRound, std::optional<rec::Axis> dividedBySums);
+  /// The gradient of a matrix that all tokens share is a sum of outer products of their vectors. If
+  /// it is large, this leaves that sum to a later stage, which can take it by matrix products.
+  void deferOuterProducts(mlir::Value weight, StageId reversing);
   /// Takes the feeders out of the scan, which leaves it one matrix state. Returns that state's
   /// axes, or sets an obstacle.
   std::optional<Sides> isolateMatrix();

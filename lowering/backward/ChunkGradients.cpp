@@ -34,6 +34,7 @@
 #include "lowering/backward/Phase.h"
 #include "lowering/chunk/ChunkForm.h"
 #include "lowering/chunk/HoistScales.h"
+#include "lowering/plan/Selects.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -96,6 +97,8 @@ public:
       return failure();
     adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
     backward.contributeGradients();
+    if (hasSelectOnMatrix(scan, axes))
+      addFlag(graph, {state, adjoint}, /*isBackward=*/true);
     return success();
   }
 

@@ -37,6 +37,7 @@
 // Restart.h keeps that sum from taking a NaN to later tokens.
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/Restart.h"
+#include "lowering/plan/Selects.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -107,6 +108,8 @@ public:
     if (obstacle || failed(swept))
       return failure();
     backward.contributeGradients();
+    if (hasSelectOnMatrix(scan, axes))
+      addFlag(graph, {state, adjoint}, /*isBackward=*/true);
     return success();
   }
 

@@ -29,6 +29,8 @@ LogicalResult emitKernel(FuncOp func) {
     return emit::emitSerial(variant, serial, *target);
   if (auto diagonal = dyn_cast_if_present<plan::DiagonalAttr>(schedule))
     return emit::emitDiagonal(variant, diagonal, *target);
+  if (auto panels = dyn_cast_if_present<plan::PanelsAttr>(schedule))
+    return emit::emitPanels(variant, panels, *target);
   if (auto chain = dyn_cast_if_present<plan::ChainAttr>(schedule))
     return emit::emitChain(variant, chain, *target);
   if (auto streaming = dyn_cast_if_present<plan::StreamingAttr>(schedule))

@@ -1,6 +1,7 @@
 #include "lowering/emit/KernelBuilder.h"
 
 #include "dialect/chunk/ChunkOps.h"
+#include "lowering/plan/Stages.h"
 #include "lowering/support/Types.h"
 
 using namespace mlir;
@@ -149,6 +150,23 @@ tile::AllocOp KernelBuilder::allocate(BufferType type, StringRef ring, int slots
   return tile::AllocOp::create(b, type, ring, slots);
 }
 
+Value KernelBuilder::scratch(int64_t bytes) {
+  scratchBytes = static_cast<int64_t>(llvm::alignTo(bytes, kWidestAccessBytes));
+  Value all = frame.argument({Argument::Kind::Pointer, kScratchPrefix + frame.kernel.name});
+  return b.element(all, b.getI8Type(), b.mul(b.widen(wholeBlock), scratchBytes));
+}
+
+void KernelBuilder::reserveForBlocks(const std::string &name, ArrayRef<Count> counts) {
+  std::vector<Count> shape = frame.kernel.grid;
+  llvm::append_range(shape, counts);
+  shape.back().divisor *= frame.kernel.gridMultiplier;
+  auto stage = cast<plan::StageOp>(variant->getParentOp());
+  OpBuilder beforeStage(stage);
+  Value buffer = createBuffer(beforeStage, stage.getLoc(), name, b.getF32Type(),
+                              std::vector<std::string>(shape.size()), shape);
+  stage.getWritesMutable().append(buffer);
+}
+
 bool KernelBuilder::mayTakeLeader() const {
   return frame.func->hasAttr(plan::kListedAttribute) && target.has(kEarlyStart) &&
          !frame.func->hasAttr(plan::kDecodeAttribute) &&
@@ -192,6 +210,11 @@ LogicalResult KernelBuilder::finish() {
     if (mayStartEarly && !made.waitsAtStart && !isChunked)
       made.written.push_back(output.getName().str());
   reserveSavedWords();
+  if (scratchBytes != 0) {
+    reserveForBlocks(kScratchPrefix + made.name, {{"", scratchBytes / kF32Bytes}});
+    if (!made.written.empty())
+      made.written.push_back(kScratchPrefix + made.name);
+  }
   frame.skipUnlessLive(sequence);
   b.setInsertionPointToEnd(&function.getBody().front());
   gpu::ReturnOp::create(b);

@@ -79,6 +79,9 @@ public:
   /// saves before this tile, and it moves `run` words in one access.
   Value savedWindow(int firstWord, int run);
 
+  /// The address of this block's scratch memory, of so many bytes. See kScratchPrefix.
+  Value scratch(int64_t bytes);
+
   /// Reports that the schedule cannot be emitted. The caller may go on, and `finish` then fails.
   void fail(const llvm::Twine &reason);
   /// Ends the kernel, and replaces the variant's function by its launch.
@@ -99,9 +102,12 @@ public:
 
 private:
   void reserveSavedWords();
+  /// Adds a buffer to the stage, with these counts of words for each block.
+  void reserveForBlocks(const std::string &name, llvm::ArrayRef<Count> counts);
 
   plan::VariantOp variant;
   bool hasFailed = false;
+  int64_t scratchBytes = 0;
   /// The site of each watched value, as an operand or as a result.
   llvm::DenseMap<std::pair<Value, int>, int64_t> sites;
   /// What is left to decode of the block's number, and all of it.

@@ -14,6 +14,8 @@ mlir::LogicalResult emitSerial(plan::VariantOp variant, plan::SerialAttr attribu
                                const Target &target);
 mlir::LogicalResult emitDiagonal(plan::VariantOp variant, plan::DiagonalAttr attribute,
                                  const Target &target);
+mlir::LogicalResult emitPanels(plan::VariantOp variant, plan::PanelsAttr attribute,
+                               const Target &target);
 mlir::LogicalResult emitChain(plan::VariantOp variant, plan::ChainAttr attribute,
                               const Target &target);
 mlir::LogicalResult emitStreaming(plan::VariantOp variant, plan::StreamingAttr attribute,

@@ -2,20 +2,18 @@
 // is saved in the workspace between them. Vulkan uses slabs to bound the time of one dispatch. CUDA
 // uses them to stagger blocks, so that every wave is full; see Kernel::savedBytes.
 #include "lowering/emit/TileEmitter.h"
-#include "lowering/plan/Stages.h"
 
 using namespace mlir;
 
 namespace recurc::emit {
-namespace {
 
-/// The words that a thread saves in one access. Neighbouring threads save neighbouring runs, so the
-/// accesses coalesce.
-int runOf(Value tile) {
-  return std::gcd(tile::layoutOf(tile).registerCount(), kWidestAccessBytes / kF32Bytes);
+std::pair<LayoutAttr, int> TileEmitter::wordLayout(Value tile, int threads) {
+  StringAttr word = b.getStringAttr("word");
+  int count = tile::layoutOf(tile).registerCount();
+  int run = std::gcd(count, kWidestAccessBytes / kF32Bytes);
+  return {LayoutAttr::of(b.getContext(), {{word, run, 1}, {word, count / run, run * threads}}, {}),
+          run};
 }
-
-} // namespace
 
 void KernelBuilder::stagger(int threads) {
   Value task = b.add(frame.size(kFirstTask), block), blocks = frame.size(kBlocksInSlab);
@@ -37,14 +35,8 @@ void KernelBuilder::reserveSavedWords() {
   if (slab) {
     made.savedBytes = int64_t{kF32Bytes} * savingThreads * savedWords;
   } else if (savedWords != 0) {
-    std::vector<Count> shape = made.grid;
-    shape.push_back({kSlab, made.slabTokens});
-    shape.push_back({"", made.gridMultiplier * savingThreads * savedWords});
-    auto stage = cast<plan::StageOp>(variant->getParentOp());
-    OpBuilder beforeStage(stage);
-    Value saved = createBuffer(beforeStage, stage.getLoc(), "~" + made.name, b.getF32Type(),
-                               std::vector<std::string>(shape.size()), shape);
-    stage.getWritesMutable().append(saved);
+    reserveForBlocks("~" + made.name,
+                     {{kSlab, made.slabTokens}, {"", int64_t{savingThreads} * savedWords}});
   }
 }
 
@@ -59,8 +51,10 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
     // An earlier launch may still be writing the states that this one resumes from.
     b.when(b.less(b.i32(1), slabs), [&] { tile::FollowOp::create(b); });
   } else if (kernel.target.vulkan) {
-    int tokens = kernel.target.vulkan->slab;
-    kernel.frame.kernel.slabTokens = tokens;
+    // A kernel whose tokens each take long may have asked for shorter slabs.
+    int &tokens = kernel.frame.kernel.slabTokens;
+    if (tokens == 0)
+      tokens = kernel.target.vulkan->slab;
     first = b.mul(kernel.frame.size(kSlab), tokens / tokensInStep);
     end = b.min(b.add(first, tokens / tokensInStep), steps);
     isResumed = b.bitAnd(b.less(b.i32(0), first), b.less(first, steps));
@@ -76,20 +70,14 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
     starts.push_back(kernel.savedWords);
     kernel.savedWords += tile::layoutOf(tile).registerCount();
   }
-  auto flatType = [&](Value tile) {
-    StringAttr word = b.getStringAttr("word");
-    int run = runOf(tile), runs = tile::layoutOf(tile).registerCount() / run;
-    return LayoutAttr::of(b.getContext(),
-                          {{word, run, 1}, {word, runs, run * kernel.savingThreads}}, {})
-        .tileOf(b.getF32Type());
-  };
   // If the block resumes, replace the initial tiles by the saved ones. This is a loop of one
   // iteration or none, because a select would need both tiles in registers at once.
   Value iterations = b.make<arith::ExtUIOp>(b.getI32Type(), isResumed);
   Code::Values carried = b.loop(b.i32(0), iterations, 1, inits, [&](Value, ValueRange) {
     Code::Values saved;
     for (auto [init, start] : llvm::zip(inits, starts)) {
-      Value flat = b.make<tile::ReadOp>(flatType(init), kernel.savedWindow(start, runOf(init)));
+      auto [words, run] = wordLayout(init, kernel.savingThreads);
+      Value flat = b.make<tile::ReadOp>(words.tileOf(b.getF32Type()), kernel.savedWindow(start, run));
       saved.push_back(b.make<tile::RenameOp>(init.getType(), flat));
     }
     return saved;
@@ -97,8 +85,9 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
   carried = scopedLoop(first, end, 1, carried, body);
   b.when(goesOn, [&] {
     for (auto [tile, start] : llvm::zip(carried, starts)) {
-      Value flat = b.make<tile::RenameOp>(flatType(tile), tile);
-      tile::WriteOp::create(b, flat, kernel.savedWindow(start, runOf(tile)));
+      auto [words, run] = wordLayout(tile, kernel.savingThreads);
+      Value flat = renamed(tile, words.getRegisters(), {});
+      tile::WriteOp::create(b, flat, kernel.savedWindow(start, run));
     }
   });
   // Whatever the caller emits next, such as the final states, runs only in the last slab.

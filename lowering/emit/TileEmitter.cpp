@@ -157,7 +157,6 @@ Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
 }
 
 Value TileEmitter::gather(rec::GatherOp op, LayoutAttr layout) {
-  Axis from = axes.axis(op.getAlong());
   Value input = emit(op.getInput(), layoutFor(axes.of(op.getInput())));
   Value &buffer = gatheredBuffers[input];
   if (!buffer) {
@@ -168,10 +167,15 @@ Value TileEmitter::gather(rec::GatherOp op, LayoutAttr layout) {
                                              columns, schedule::gatherPitch(columns)));
     tile::StoreOp::create(b, input, buffer, b.i32(0));
   }
-  Value source = buffer, position = emit(op.getPosition(), layout);
+  return gatherFrom(buffer, op, layout);
+}
+
+Value TileEmitter::gatherFrom(Value buffer, rec::GatherOp op, LayoutAttr layout) {
+  Axis from = axes.axis(op.getAlong());
+  Value position = emit(op.getPosition(), layout);
   Value column = b.make<arith::FPToSIOp>(layout.tileOf(b.getI32Type()), position);
   Value exists = b.inRange(column, splat(b.i32(kernel.sizeOf(from)), layout));
-  Value found = b.make<tile::GatherOp>(layout.tileOf(b.getF32Type()), source,
+  Value found = b.make<tile::GatherOp>(layout.tileOf(b.getF32Type()), buffer,
                                        b.select(exists, column, splat(b.i32(0), layout)));
   return b.select(exists, found, splat(0, layout));
 }

@@ -46,6 +46,10 @@ protected:
   /// slab.
   Code::Values loopOverTokens(Value steps, int tokensInStep, mlir::ValueRange inits,
                               llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
+  /// The layout in which each of so many threads saves its registers of a tile as plain words, and
+  /// the words that it moves in one access. Neighbouring threads take neighbouring runs of those, so
+  /// the accesses coalesce.
+  std::pair<LayoutAttr, int> wordLayout(Value tile, int threads);
   /// Runs `body` in a new scope, in place.
   void scoped(llvm::function_ref<void()> body);
   /// Runs `body` in an enclosing scope, before the loop that leads from it to the current one.
@@ -111,6 +115,8 @@ protected:
 
   /// Sends the input through shared memory. All of the block's threads must run this together.
   Value gather(rec::GatherOp op, LayoutAttr layout);
+  /// The same, from a buffer that holds the input already.
+  Value gatherFrom(Value buffer, rec::GatherOp op, LayoutAttr layout);
 
   // Rotations.cpp
   Value negateEvenEntries(Value tile, Axis axis);

@@ -123,11 +123,18 @@ Sequence Frame::sequence(Value index) {
   if (indexType(kCheckpointSlots))
     narrowToCheckpoints(found, rowOf(index));
   if (func->hasAttr(plan::kRepeatedAttribute))
-    found.isLive = isRepeated(index);
+    found.isLive = found.isLive ? b.bitAnd(found.isLive, isRepeated(index)) : isRepeated(index);
   return found;
 }
 
+bool Frame::isRepeatedAsWhole() {
+  auto name = func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute);
+  return name && plan::findBuffer(func->getParentOfType<plan::StageOp>().getReads(), name).getShape().empty();
+}
+
 Value Frame::isRepeated(Value index) {
+  if (isRepeatedAsWhole())
+    index = b.i32(0);
   Value flags = argument(
       {Argument::Kind::Pointer, func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute).str()});
   // The reference's buffers hold f64, and any other's f32.

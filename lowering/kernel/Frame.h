@@ -60,6 +60,8 @@ public:
   Sequence sequence(mlir::Value index);
   /// The same, without narrowing it to the tokens between two checkpoints.
   Sequence wholeSequence(mlir::Value index);
+  /// Whether the stage has plan::kRepeatedAttribute, and its buffer one number for all sequences.
+  bool isRepeatedAsWhole();
   /// In a stage with plan::kRepeatedAttribute, an i1: whether this sequence needs the stage.
   mlir::Value isRepeated(mlir::Value index);
   /// Spans of `tokens` are numbered as kSpanCount says. This finds a span's sequence.

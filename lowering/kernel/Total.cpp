@@ -57,7 +57,10 @@ public:
     for (auto input : frame.func.getOps<InputOp>())
       if (BoundTensor part(input); part.group.starts_with(kPartsPrefix))
         kernel.grid.push_back({part.group, INT32_MAX});
-    b.when(b.less(index, total), [&] {
+    Value isDue = b.less(index, total);
+    if (frame.isRepeatedAsWhole())
+      isDue = b.bitAnd(isDue, frame.isRepeated(b.i32(0)));
+    b.when(isDue, [&] {
       for (auto [axis, count] : counts) {
         position[axis] = b.mul(b.rem(index, count), axis == last ? width : 1);
         index = b.div(index, count);

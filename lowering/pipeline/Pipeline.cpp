@@ -36,6 +36,7 @@ void addStagePasses(OpPassManager &passes) {
   passes.addPass(createPlanPartition());
   passes.addPass(createPlanDifferentiate());
   passes.addPass(createPlanKeepF16Precision());
+  passes.addPass(createPlanRepeatSelects());
 
   passes.addPass(createChunkDerive());
   passes.addPass(createPlanAssignPrecision());

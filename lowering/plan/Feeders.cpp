@@ -2,6 +2,7 @@
 
 #include "lowering/analysis/StateAnalysis.h"
 #include "lowering/chunk/Rewrites.h"
+#include "lowering/plan/Selects.h"
 #include "lowering/support/Rotations.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -270,7 +271,11 @@ bool hoistFeeders(Graph &graph) {
   return matrix && Hoister(graph, matrix).run();
 }
 
-bool hasWorkBesideMatrix(FuncOp func) { return static_cast<bool>(findFedState(func)); }
+bool hasWorkBesideMatrix(FuncOp func) {
+  auto scan = dyn_cast<ScanOp>(findRecurrence(func));
+  AxisAnalysis axes(func);
+  return findFedState(func) || (scan && hasSelectOnMatrix(scan, axes));
+}
 
 SmallVector<StageFunction> separateFeeders(FuncOp func) {
   Graph graph(func);
@@ -312,6 +317,8 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
   for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))
     result.replaceAllUsesWith(copies.lookupOrDefault(value));
   graph.contributeOutputs();
+  if (hasSelectOnMatrix(scan, graph.axes))
+    addFlag(graph, llvm::filter_to_vector(ArrayRef<const Carry *>(carries), [&](const Carry *x) { return x->stage == matrixStage; }), /*isBackward=*/false);
   return graph.cut();
 }
 

@@ -286,7 +286,7 @@ SmallVector<Value> Graph::copyStep(ScanOp scan, StageId stage, SmallVectorImpl<C
 }
 
 Port Graph::makeBuffer(ArrayRef<DimAttr> dims, Type type) {
-  return declareBuffer(func, axes, "~" + std::to_string(nextBuffer++), dims, type);
+  return declareBuffer(func, axes, freshName(), dims, type);
 }
 
 Port Graph::alongSpans(Port port) {

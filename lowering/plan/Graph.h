@@ -126,6 +126,8 @@ public:
   /// Like `pin`, but the ops that use the value follow it into the map.
   void pinForMap(mlir::Value value, StageId stage);
 
+  /// A name for a buffer, which no other has.
+  std::string freshName(llvm::StringRef prefix = "~") { return (prefix + llvm::Twine(nextBuffer++)).str(); }
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 

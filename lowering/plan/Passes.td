@@ -37,6 +37,14 @@ def PlanPartition : StagePass<"plan-partition"> {
   }];
 }
 
+def PlanRepeatSelects : StagePass<"plan-repeat-selects"> {
+  let summary = "Follow a chunked form that has multiplied by a select's mask with the serial form";
+  let description = [{
+    Zero times a NaN is not zero, so the chunked form has flagged whether its state has met one. The stages
+    that this pass adds run only then. `Selects.h` has the reasons.
+  }];
+}
+
 def PlanChooseForm : StagePass<"plan-choose-form"> {
   let summary = "Keep each recurrence's best form that has no obstacle";
   let description = [{

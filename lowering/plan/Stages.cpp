@@ -71,12 +71,12 @@ Port declareBuffer(Operation *user, rec::AxisAnalysis &axes, const std::string &
 
   // If the last axis is a feature, every other stride is a multiple of its size, which is known
   // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
-  bool endsInFeature = shape.back().size.empty();
+  bool endsInFeature = !shape.empty() && shape.back().size.empty();
   int64_t alignment = bytesOf(type);
   if (endsInFeature)
     alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
   return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
-          rec::BindingAttr::get(b.getContext(), type, dims.back().getAxis(),
+          rec::BindingAttr::get(b.getContext(), type, dims.empty() ? "" : dims.back().getAxis(),
                                 static_cast<int>(alignment),
                                 /*mappable=*/endsInFeature)};
 }
@@ -86,7 +86,8 @@ int nextBufferNumber(ModuleOp module) {
   module.walk<WalkOrder::PreOrder>([&](Operation *op) {
     auto buffer = dyn_cast<plan::BufferOp>(op);
     int number = 0;
-    bool isNumbered = buffer && llvm::to_integer(buffer.getName().drop_front(), number);
+    bool isNumbered =
+        buffer && llvm::to_integer(buffer.getName().drop_until(llvm::isDigit), number);
     if (isNumbered)
       next = std::max(next, number + 1);
     return isa<rec::FuncOp>(op) ? WalkResult::skip() : WalkResult::advance();

@@ -53,10 +53,12 @@ Value differencesOfPairs(Algebra &b, Value x, StringRef entries, StringRef angle
   return b.contract(signsOfPairs(b, entries, angles), x, b.axes.axis(entries));
 }
 
-LogicalResult expandToSums(rec::FuncOp func) {
+LogicalResult expandToSums(rec::FuncOp func, bool keepsGathers) {
   rec::AxisAnalysis axes(func);
   bool hasChanged = false;
   func.getBody()->walk([&](Operation *op) {
+    if (keepsGathers && isa<rec::GatherOp>(op))
+      return;
     TypeSwitch<Operation *>(op).Case<rec::RotateOp, rec::TwistOp, rec::GatherOp, rec::ApplyOp>(
         [&](auto mover) {
           Algebra b(op, axes);

@@ -26,7 +26,7 @@ void unrollRanks(rec::FuncOp func);
 
 /// Writes `rec.rotate`, `rec.twist`, `rec.gather` and `rec.apply` as sums over masks, and
 /// normalizes.
-mlir::LogicalResult expandToSums(rec::FuncOp func);
+mlir::LogicalResult expandToSums(rec::FuncOp func, bool keepsGathers = false);
 /// x[2r + 1] − x[2r] for each angle r, as such a sum.
 mlir::Value differencesOfPairs(Algebra &b, mlir::Value x, llvm::StringRef entries,
                                llvm::StringRef angles);

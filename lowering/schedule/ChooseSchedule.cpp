@@ -2,6 +2,7 @@
 #include "lowering/schedule/ChunkSchedule.h"
 #include "lowering/schedule/DiagonalSchedule.h"
 #include "lowering/schedule/MapSchedule.h"
+#include "lowering/schedule/PanelSchedule.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/schedule/SerialSchedule.h"
 #include "lowering/schedule/StreamSchedule.h"
@@ -17,6 +18,23 @@ namespace recurc {
 
 namespace {
 
+std::optional<Obstacle> addScanVariant(plan::StageOp stage, const Target &target) {
+  FuncOp func = stage.getFunction();
+  auto scan = cast<ScanOp>(findRecurrence(func));
+  if (isInForm(func, plan::FormKind::Streaming) && !plan::Work::of(func).parallel) {
+    if (schedule::addDiagonalVariant(stage, target))
+      return std::nullopt;
+    return Obstacle{scan.getLoc(), "a tile of its tokens does not fit in a block"};
+  }
+  // A serial kernel cannot gather what its steps compute.
+  if (plan::Work::of(func).parallel && (!scan.getOps<GatherOp>().empty() || getenv("RC_DIAG")) &&
+      schedule::addDiagonalVariant(stage, target))
+    return std::nullopt;
+  if (!schedule::hasProducts(func, target) && schedule::addSerialVariant(stage, target))
+    return std::nullopt;
+  return schedule::addPanelVariant(stage, target);
+}
+
 std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target) {
   FuncOp func = stage.getFunction();
   Operation *recurrence = findRecurrence(func);
@@ -28,14 +46,8 @@ std::optional<Obstacle> addGpuVariants(plan::StageOp stage, const Target &target
     schedule::addChainVariant(stage);
     return std::nullopt;
   }
-  if (isa<ScanOp>(recurrence) && isInForm(func, plan::FormKind::Streaming) &&
-      !plan::Work::of(func).parallel) {
-    if (schedule::addDiagonalVariant(stage, target))
-      return std::nullopt;
-    return Obstacle{recurrence->getLoc(), "a tile of its tokens does not fit in a block"};
-  }
   if (isa<ScanOp>(recurrence))
-    return schedule::addSerialVariant(stage, target);
+    return addScanVariant(stage, target);
   if (isa<ConvOp>(recurrence))
     return schedule::addStreamingVariant(stage);
   // A total has nothing to choose, nor has a stage that computes nothing of the spec's.

@@ -38,6 +38,8 @@ plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const 
   int width = step.width(axes);
   // A replay takes one span at a time.
   int tokens = work.replayed != 0 ? work.span : step.tileTokens(axes, /*isReplay=*/false);
+  if (work.parallel)
+    tokens = std::min(tokens, work.span);
   int threads = width > kDividedExtent ? kThreadsOnSm : kThreadsOnSm / 2;
   threads = std::min(threads, static_cast<int>(llvm::bit_floor<unsigned>(target.mostThreads)));
   int lanes = std::clamp(width / kLeastChannels, 1, kWarpSize);
@@ -47,7 +49,7 @@ plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const 
   threads = std::max(std::min(threads, lanes * tokens), target.leastThreads);
   lanes = std::max(lanes, threads / tokens);
   // States are saved only between a tile's parts.
-  if (work.span != 0)
+  if (work.span != 0 && !work.parallel)
     tokens = std::min(tokens, work.span * threads / std::max(lanes, kWarpSize));
   return plan::DiagonalAttr::get(func.getContext(), threads, lanes,
                                  std::min(tokens * lanes / threads, kMostElements));
@@ -66,9 +68,12 @@ std::optional<DiagonalSchedule> DiagonalSchedule::of(FuncOp func, plan::Diagonal
                             attribute.getRun()};
   const plan::Work &work = schedule.work;
   int elements = schedule.run * std::max(schedule.step.width(schedule.axes) / schedule.lanes, 1);
-  bool suitsSpans =
-      work.replayed != 0 ? work.span == schedule.tokens() : work.span % schedule.partTokens() == 0;
-  if (work.parallel || !suitsSpans || (work.reverse && work.span != 0 && work.replayed == 0) ||
+  bool suitsSpans = work.span == 0 || work.parallel;
+  if (work.replayed != 0)
+    suitsSpans = work.span == schedule.tokens();
+  else if (!work.reverse)
+    suitsSpans |= work.span % schedule.partTokens() == 0;
+  if (!suitsSpans ||
       elements > kMostElements || schedule.threads > target.mostThreads ||
       schedule.sharedBytes() > target.sharedBytes ||
       (target.vulkan && target.vulkan->slab % schedule.tokens() != 0))

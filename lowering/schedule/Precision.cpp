@@ -1,6 +1,7 @@
 #include "dialect/chunk/ChunkOps.h"
 #include "dialect/rec/Axes.h"
 #include "lowering/schedule/ChainSchedule.h"
+#include "lowering/schedule/PanelSchedule.h"
 #include "lowering/schedule/Passes.h"
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Forms.h"
@@ -63,10 +64,12 @@ LogicalResult assignPrecision(FuncOp func) {
   if (failed(target))
     return failure();
   bool isChain = schedule::ChainProblem::of(func, *target).has_value();
-  if (!isChain && !isa<chunk::LoopOp>(findRecurrence(func)))
+  bool isStep = !isChain && schedule::hasProducts(func, *target);
+  if (!isChain && !isStep && !isa<chunk::LoopOp>(findRecurrence(func)))
     return success();
   Type operand = narrowestOperand(func);
-  if (!target->multiplies(operand))
+  // The products within a step have no scales that would keep them in the range of f16.
+  if (!target->multiplies(operand) || (isStep && operand.isF16()))
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
   bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).cancels || isChain);

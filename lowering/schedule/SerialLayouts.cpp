@@ -107,7 +107,10 @@ int SerialSchedule::bufferBytes(Value value) const {
 }
 
 int SerialSchedule::scratchWords(const Target &target) const {
-  return peelsFirstToken(target) ? kDecodeScratchWords : 1;
+  // So does a step whose lanes all lie along one axis, since it sums the other across its warps.
+  bool sumsAcrossWarps = strip == 1 && order.size() > 1 && bits.at(order.front()) == kLaneBits &&
+                         !divided && !work.parallel;
+  return peelsFirstToken(target) || sumsAcrossWarps ? kDecodeScratchWords : 1;
 }
 
 int SerialSchedule::sharedBytes(const Target &target) const {

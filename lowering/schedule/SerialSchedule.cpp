@@ -15,8 +15,6 @@
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Types.h"
 
-#include "llvm/Support/FormatVariadic.h"
-
 using namespace mlir;
 using namespace recurc::rec;
 
@@ -43,11 +41,13 @@ constexpr int kMostDecodeThreads = 512;
 constexpr int kUsualRegisters = 32;
 /// A replay holds the forward states as well as their gradients.
 constexpr int kReplayRegisters = kUsualRegisters / 2;
+/// A block of 256 threads leaves each 255 registers, which hold two such tiles beside the vectors.
+constexpr int kLargeRegisters = 64, kFewWarpsBits = 8;
 /// Strips are for small states. Their steps are bound by latency, so they get many light threads.
 constexpr int kStripRegisters = 4;
 /// The limit for a tile in a group's layout, which is live beside the states.
 constexpr int kGroupRegisters = 16;
-/// Past this, nearly all of a tile would be spilled, and the stage is refused.
+/// Past this, nearly all of a tile would be spilled.
 constexpr int64_t kMostRegisters = 1024;
 
 //===--- Groups ---===//
@@ -140,6 +140,7 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
     threadBits += count;
   };
   Shapes shapes = findShapes(func);
+  bool hasLanesOnVectors = false;
   if (!shapes.independent.empty() && strip == 1)
     divided = shapes.independent.list().back();
   // The divided axis and the heads take the high bits. The others may be summed over, and in the
@@ -164,6 +165,11 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
     addBits(rows, static_cast<int>(llvm::Log2_64_Ceil(rowThreads)));
   } else if (isForDecode && strip == 1) {
     alignLanesWithState(func);
+  } else if (std::optional<Axis> summed = findAxisOfVectorSums(); summed && strip == 1) {
+    auto *place = llvm::find(order, *summed);
+    std::rotate(order.begin(), place, place + 1);
+    addBits(*summed, std::min<int>(llvm::Log2_64_Ceil(axes.size(*summed)), kLaneBits));
+    hasLanesOnVectors = true;
   }
 
   // Doubles the threads along the axis of which a thread holds most in the largest tile, until that
@@ -179,7 +185,11 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
   };
   if (strip > 1)
     shrinkTo(kStripRegisters, kStripThreadBits);
-  shrinkTo(work.replayed != 0 ? kReplayRegisters : kUsualRegisters, /*mostBits=*/INT_MAX);
+  // Each warp then repeats all the work on those vectors, so a block has few, with large tiles.
+  if (hasLanesOnVectors)
+    shrinkTo(kUsualRegisters, getenv("RC_BITS") ? atoi(getenv("RC_BITS")) : kFewWarpsBits);
+  int wanted = work.replayed != 0 ? kReplayRegisters : kUsualRegisters;
+  shrinkTo(hasLanesOnVectors ? kLargeRegisters : wanted, /*mostBits=*/INT_MAX);
   // Fill a block of the usual size with more of the divided axis.
   if (divided && !applied) {
     while (threadBits < kUsualThreadBits && extent(*divided) < axes.size(*divided))
@@ -191,6 +201,21 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
   int leastBits =
       work.parallel ? kUsualThreadBits : std::countr_zero<unsigned>(target.leastThreads);
   threadBits = std::max(threadBits, leastBits);
+}
+
+/// The axis along which a step with a matrix state most often sums a vector, as a norm of a read
+/// does. Each such sum waits for the last, so they should take shuffles and no barriers.
+std::optional<Axis> SerialSchedule::findAxisOfVectorSums() const {
+  if (llvm::none_of(scan.getStates(), [&](Value x) { return axes.of(x).features().size() > 1; }))
+    return std::nullopt;
+  std::map<Axis, int> counts;
+  for (Operation &op : scan.getBody()->without_terminator())
+    if (touchedBy(&op, axes).size() == 1 && (!isGrouped || stepwise.contains(op.getResult(0))))
+      for (Axis axis : axes.summedBy(&op).list())
+        ++counts[axis];
+  if (counts.empty())
+    return std::nullopt;
+  return llvm::max_element(counts, llvm::less_second())->first;
 }
 
 /// A decode's time is all in reading and writing its states. So the lowest lane bits follow the
@@ -307,7 +332,9 @@ bool SerialSchedule::fitGroup(const Target &target) {
     // With more threads than tokens, the rest lie along the inner axis.
     innerBits = std::max(wantedInnerBits, std::min(threadBits - tokenBits(), kLaneBits));
     groupElements = llvm::divideCeilSigned(int64_t{group} * widest, threads());
-    if (sharedBytes(target) <= std::min(target.sharedBytes, kUsualSharedBytes) &&
+    // A block with large tiles has an SM to itself.
+    int mostBytes = registers > kUsualRegisters ? target.sharedBytes : kUsualSharedBytes;
+    if (sharedBytes(target) <= std::min(target.sharedBytes, mostBytes) &&
         groupElements <= kGroupRegisters)
       return true;
     if (work.replayed != 0)
@@ -448,6 +475,11 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
   return result;
 }
 
+/// Replaying from the span's start takes span / (2 · run) steps for each token.
+bool SerialSchedule::storesWaypoints() const {
+  return work.replayed != 0 && !hasTransposedBuffers && unrolling() < kMostUnrolled;
+}
+
 bool SerialSchedule::peelsFirstToken(const Target &target) const {
   return isForDecode && !target.vulkan && work.span == 0 && !work.reverse && !applied &&
          threads() <= kMostDecodeThreads;
@@ -479,8 +511,25 @@ bool SerialSchedule::canMove(Operation *op) const {
   return isa<RotateOp>(op) && isForGroup && !isTimeMajor;
 }
 
-std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &target) {
-  FuncOp func = stage.getFunction();
+/// The states, the sums over tokens and the matrices that all tokens share stay in registers from
+/// the first token to the last. A step also has a few temporaries as large as its largest tile.
+bool SerialSchedule::spills(FuncOp func) const {
+  constexpr int kRegistersOfSm = 65536, kMostOfThread = 255;
+  int64_t held = 0;
+  for (Value state : scan.getStates())
+    held += registersFor(axes.of(state) & axes.tiled());
+  for (Operation &op : *func.getBody())
+    if (auto dims = op.getAttrOfType<ArrayAttr>("dims");
+        dims && !axes.of(dims).has(kTime) && touchedBy(&op, axes).size() > 1 &&
+        llvm::any_of(op.getUsers(), [&](Operation *user) { return scan->isProperAncestor(user); }))
+      held += registersFor(touchedBy(&op, axes));
+  int available = std::min(kRegistersOfSm / threads(), kMostOfThread);
+  return held >= available || registers > std::max(available / 2, kLargeRegisters);
+}
+
+bool addSerialVariant(plan::StageOp stage, const Target &target) {
+  OwningOpRef<FuncOp> copy = stage.getFunction().clone();
+  FuncOp func = *copy;
   // Neither rewrite can fail, since no output changes.
   foldExponentScales(func);
   std::ignore = normalize(func);
@@ -495,14 +544,11 @@ std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &targ
     std::ignore = expandToSums(func);
     schedule = SerialSchedule::choose(func, target);
   }
-  if (schedule.registers > kMostRegisters)
-    return Obstacle{schedule.scan.getLoc(), "one head's values are too large for a block's "
-                                            "registers; use smaller feature sizes, or the CPU"};
-  if (schedule.sharedBytes(target) > target.sharedBytes)
-    return Obstacle{schedule.scan.getLoc(),
-                    llvm::formatv("one head's values need {0} bytes of shared memory, and a block "
-                                  "has {1}; use smaller feature sizes, or the CPU",
-                                  schedule.sharedBytes(target), target.sharedBytes)};
+  // A strip has small values, and the operand of a `rec.apply` has a buffer of its own.
+  bool isRequired = schedule.strip > 1 || schedule.applied;
+  if (schedule.sharedBytes(target) > target.sharedBytes || schedule.registers > kMostRegisters ||
+      (!isRequired && schedule.spills(func)))
+    return false;
 
   VariantFields fields{.schedule = schedule.toAttribute(), .blocksPerSm = schedule.blocksPerSm()};
   fields.notes.push_back("one token at a time, for " + std::to_string(schedule.strip) + " of " +
@@ -511,7 +557,7 @@ std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &targ
     fields.notes.push_back("what no state needs is computed for " + std::to_string(schedule.group) +
                            " tokens at once");
   addVariant(stage, func, fields);
-  return std::nullopt;
+  return true;
 }
 
 } // namespace recurc::schedule

@@ -64,12 +64,16 @@ struct SerialSchedule {
   [[nodiscard]] int threads() const { return 1 << threadBits; }
   /// How many steps are unrolled into one *run*. It is a power of two.
   [[nodiscard]] int unrolling() const;
+  /// Whether a replay keeps the state at each run's start in memory; see emit/serial/Replay.cpp.
+  [[nodiscard]] bool storesWaypoints() const;
   /// Whether the first token is taken before the loop, with all its inputs loaded at once.
   [[nodiscard]] bool peelsFirstToken(const Target &target) const;
   /// How many values of each thread a sum across warps exchanges between two barriers.
   [[nodiscard]] int scratchWords(const Target &target) const;
   /// The most shared memory that the kernel needs, before it reads any input ahead.
   [[nodiscard]] int sharedBytes(const Target &target) const;
+  /// Whether the kernel would keep much of its tiles in local memory.
+  [[nodiscard]] bool spills(rec::FuncOp func) const;
   /// The occupancy to compile for. It becomes the kernel's launch bound, and so caps its registers.
   [[nodiscard]] int blocksPerSm() const;
   /// The shared memory that a block may then use, including its buffers for reading ahead.
@@ -145,6 +149,7 @@ private:
   [[nodiscard]] int64_t registersFor(rec::AxisSet shape) const;
   [[nodiscard]] rec::AxisSet largestTile(const Shapes &shapes) const;
   void spreadOverThreads(rec::FuncOp func, const Target &target);
+  [[nodiscard]] std::optional<rec::Axis> findAxisOfVectorSums() const;
   void alignLanesWithState(rec::FuncOp func);
   [[nodiscard]] int bufferBytes(mlir::Value value) const;
   [[nodiscard]] mlir::StringAttr nameOf(rec::Axis axis) const;
@@ -160,8 +165,8 @@ private:
 /// The f32 elements in the widest access to shared memory, of 16 bytes.
 inline constexpr int kVectorWords = 4;
 
-/// Gives a stage with a scan its variant, or says why there is none. The stage's function is left
-/// for the caller to erase.
-std::optional<Obstacle> addSerialVariant(plan::StageOp stage, const Target &target);
+/// Gives a stage with a scan a serial kernel. Returns false, and changes nothing, if its values do
+/// not fit in a block's registers and shared memory.
+bool addSerialVariant(plan::StageOp stage, const Target &target);
 
 } // namespace recurc::schedule

@@ -52,9 +52,9 @@ public:
     for (OutputOp output : summed)
       carried.push_back(splat(0, summingLayout(layoutOfTokens(output))));
     Value tiles = b.ceilDiv(kernel.sequence.length, schedule.tokens());
-    carried = loopOverTokens(tiles, schedule.tokens(), carried, [&](Value number, ValueRange now) {
-      return runIteration(number, tiles, now);
-    });
+    auto iterate = [&](Value number, ValueRange now) { return runIteration(number, tiles, now); };
+    carried = work.parallel ? scopedLoop(b.i32(0), tiles, 1, carried, iterate)
+                            : loopOverTokens(tiles, schedule.tokens(), carried, iterate);
 
     for (auto [result, tile] : llvm::zip(scan.getFinalStates().drop_front(work.replayed), carried))
       remember(result, tile);
@@ -206,7 +206,7 @@ private:
 
   /// Saves the group's states for a backward pass, if a span starts at this token of the tile.
   void saveAtEdge(const DiagonalGroup &group, ValueRange states, LayoutAttr ofState, int token) {
-    if (work.span == 0 || work.replayed != 0 || token % work.span != 0)
+    if (work.span == 0 || work.parallel || work.replayed != 0 || token % work.span != 0)
       return;
     Value first = b.add(origins()[kTime], token);
     Value isEdge =

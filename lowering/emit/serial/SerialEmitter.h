@@ -75,6 +75,10 @@ private:
   Code::Values replaySteps(Value from, Value to, int tokens, const Code::Values &states);
   Code::Values reverseRun(Value row, int tokens, const Code::Values &states,
                           mlir::ValueRange carried);
+  void forEachWaypointPart(Value number, const Code::Values &states,
+                           llvm::function_ref<void(size_t, Value, LayoutAttr)> access);
+  void storeWaypoints(Value count, int tokens, const Code::Values &saved);
+  Code::Values loadWaypoint(Value number, const Code::Values &saved);
   Code::Values replayWholeSpan(const Code::Values &saved, Code::Values carried);
 
   // Passing.cpp

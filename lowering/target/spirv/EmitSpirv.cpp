@@ -151,9 +151,15 @@ private:
     return spirv::MemoryAccessAttr::get(b.getContext(), how);
   }
   /// Threads pass values to one another through a kernel's overflow.
+  /// Whether a block's threads pass values to one another through device memory.
+  [[nodiscard]] bool sharesDeviceMemory() const {
+    return kernel.overflowBytes != 0 || llvm::any_of(kernel.arguments, [](const Argument &x) {
+             return x.tensor.starts_with(kScratchPrefix);
+           });
+  }
   spirv::MemoryAccessAttr deviceAccess() {
     using enum spirv::MemoryAccess;
-    return access(kernel.overflowBytes != 0 ? Aligned | NonPrivatePointer : Aligned);
+    return access(sharesDeviceMemory() ? Aligned | NonPrivatePointer : Aligned);
   }
   Value devicePointer(Value address, Type type) {
     return b.make<spirv::ConvertUToPtrOp>(
@@ -235,7 +241,7 @@ private:
         .Case([&](gpu::LaneIdOp) { replaceUsers(op, lane); })
         .Case([&](gpu::BlockIdOp) { replaceUsers(op, block); })
         .Case([&](gpu::BarrierOp) {
-          distribute::createBarrier(b, spirv::Scope::Workgroup, kernel.overflowBytes != 0);
+          distribute::createBarrier(b, spirv::Scope::Workgroup, sharesDeviceMemory());
           op->erase();
         })
         .Case([&](gpu::ReturnOp) {
