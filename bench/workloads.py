@@ -396,7 +396,7 @@ def eager_training(setup: Setup, factor: float) -> Figures:
 
 def compiled_decode(setup: Setup, factor: float) -> Figures:
     """One token of one sequence through `recurc.compile(step)`, beside the same built-in."""
-    compiled = feature(recurc, "compile")(zoo.gated_delta)
+    compiled = recurc.compile(zoo.gated_delta)
     case = setup.case("gdn", {"B": 1, "T": 1})
     state, _ = draw_pool(case, 1, 1)
     q, k, v, g, beta = setup.draw(case).values()

@@ -1,9 +1,9 @@
 """Write one token's step, and get chunked forward, backward and decode kernels for it.
 
-The entry points are `scan` (your own step, as a PyTorch function), `ops` (the built-in
-recurrences), `load` (a spec or a compiled bundle from a file), `nn` (whole layers) and `compat`
-(drop-ins for `fla`, `mamba_ssm` and `causal_conv1d`). A *spec* is a recurrence written in the `rec`
-MLIR dialect. `scan` makes one by tracing the step; see `recurc.trace`.
+The entry points are `scan` and `compile` (your own step, as a PyTorch function), `ops` (the
+built-in recurrences), `load` (a spec or a compiled bundle from a file), `nn` (whole layers) and
+`compat` (drop-ins for `fla`, `mamba_ssm` and `causal_conv1d`). A *spec* is a recurrence written in
+the `rec` MLIR dialect. `scan` makes one by tracing the step; see `recurc.trace`.
 
 A call reaches its kernels through these modules, from top to bottom:
 
@@ -17,6 +17,7 @@ A call reaches its kernels through these modules, from top to bottom:
 """
 
 from recurc import _native, compat, nn, ops
+from recurc.compiled import CompiledStep, compile
 from recurc.launch import SerialWarning
 from recurc.operator import Operator, load
 from recurc.parallel import ContextParallel
@@ -26,12 +27,14 @@ from recurc.slots import Slots, check_errors
 
 __version__ = _native.version()
 __all__ = [
+    "CompiledStep",
     "ContextParallel",
     "Operator",
     "SerialWarning",
     "Slots",
     "check_errors",
     "compat",
+    "compile",
     "configure",
     "devices",
     "explain",

@@ -5,17 +5,22 @@
   few long sequences the residuals that `recurc.residuals` describes.
 - NAME_inplace is the forward pass on a pool of state slots, which it mutates.
 
-Each op has a fake implementation too, so that `torch.compile` and `torch.export` can trace it.
+Each op has a fake implementation too, so that `torch.compile` and `torch.export` can trace it. The
+first two also work under `torch.func.grad`, and have a rule for `vmap` in `recurc.batching`.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
+from recurc.batching import run_batched
 from recurc.interface import Options, Tensors, is_state
 from recurc.launch import Launch, Request, Runner
 from recurc.observers import may_have_tangents
@@ -33,8 +38,13 @@ MAX_OP_ARGUMENTS = 64
 _library = torch.library.Library("recurc", "FRAGMENT")
 
 
-class _Node(torch.autograd.Function):
-    """One call of a custom op in the autograd graph."""
+class _Node(_SingleLevelFunction):
+    """One call of a custom op in the autograd graph.
+
+    `torch.func` dispatches an op once for each transform, and so runs its autograd kernel once for
+    each level of `grad`. The node must belong to that level alone, as those of PyTorch's own ops
+    do. An `autograd.Function` would start again from the innermost transform.
+    """
 
     @staticmethod
     def forward(
@@ -62,7 +72,7 @@ class _Node(torch.autograd.Function):
         )
 
 
-def node_class(op: OpOverload, base: type[torch.autograd.Function]) -> Any:
+def node_class(op: OpOverload, base: type[_SingleLevelFunction]) -> Any:
     """A subclass named after the op. Profiles and anomaly reports show a node by its class."""
     return type(op.name().replace("::", "_"), (base,), {})
 
@@ -97,13 +107,22 @@ def _register_autograd(
             *outputs, residuals = run(arguments)
             return outputs, residuals
 
+        def run_for_outer_levels() -> tuple[list[Tensor], Tensor | None]:
+            # The node has turned both kinds of gradient off. The transforms around this one need
+            # them on, to record the call or to refuse it. Residuals do not fit a mapped call.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                return run(inputs), None
+
         if may_have_tangents():
             _refuse_tangents(inputs)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
             return run(inputs)
         if differentiate is None:
             raise NotImplementedError(NO_GRADIENTS_IN_PLACE)
-        return list(node.apply(run_for_gradients, differentiate, *inputs))
+        if not torch._C._are_functorch_transforms_active():
+            return list(node.apply(run_for_gradients, differentiate, *inputs))
+        with enable_single_level_autograd_function():
+            return list(node.apply(run_for_outer_levels, differentiate, *inputs))
 
     _library.impl(op, kernel, "Autograd", with_keyset=True)
 
@@ -200,6 +219,8 @@ class CustomOps:
         _register_autograd(self.forward, self._autograd_formula, self._ask_for_residuals)
         _register_autograd(self.backward, self._refuse_second_derivative)
         _register_autograd(self.inplace, None)
+        torch.library.register_vmap(self.forward, self._mapped_forward, lib=_library)
+        torch.library.register_vmap(self.backward, self._mapped_backward, lib=_library)
 
     def arguments(self, tensors: Tensors, options: Options, settings: str) -> list[Any]:
         """The positional arguments that all three ops start with."""
@@ -341,6 +362,24 @@ class CustomOps:
             arguments, *[None] * len(self.interface.outputs), "", None
         )
         return [tensors[name].new_empty(tensors[name].shape) for name in wanted.split()]
+
+    def _mapped_forward(self, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+        _, options, _, (final_state, _) = self._unpack(arguments, True, 0)
+        given = list(itertools.zip_longest(arguments, dims, self.names[: len(arguments)]))
+        wanted = self.interface.wanted(options, final_state)
+        results = run_batched(self.forward, self.interface, options, info.batch_size, given, wanted)
+        return results, [0] * len(results)
+
+    def _mapped_backward(self, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+        outputs = self.interface.outputs
+        _, options, _, (*_, wanted, _) = self._unpack(arguments, *[None] * len(outputs), "", None)
+        names = [*self.names, *[None] * (self.common_count - len(self.names)), *outputs, None]
+        # This drops any residuals, which come last. They fit only the call that wrote them.
+        given = list(zip(arguments, dims, names, strict=False))
+        results = run_batched(
+            self.backward, self.interface, options, info.batch_size, given, wanted.split()
+        )
+        return results, [0] * len(results)
 
     def _autograd_formula(
         self,

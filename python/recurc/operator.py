@@ -1,7 +1,8 @@
 """`Operator`, a spec as a differentiable function of tensors, and `load`, which makes one.
 
 An operator checks its arguments and routes each call: to `recurc.eager` if PyTorch need not see it,
-through the custom ops if it does, or to `recurc.parallel` if the tokens span ranks.
+through the custom ops if it does, to `recurc.parallel` if the tokens span ranks, or to
+`recurc.sharding` if the tensors are DTensors.
 """
 
 import hashlib
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 
 #: The C API's numbers for two levels of IR: the chunked form, and the final code.
 CHUNK_LEVEL, CODE_LEVEL = 1, 4
+
+
+def _is_distributed(x: Tensor) -> bool:
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 class Operator:
@@ -167,6 +172,18 @@ class Operator:
         settings_text: str,
     ) -> Tensors:
         """Routes a call whose arguments are already split. `ops` and `scan` call this directly."""
+        if any(map(_is_distributed, tensors.values())):
+            if slots is not None or parallel is not None:
+                raise NotImplementedError(
+                    "'slots' and 'parallel' take no DTensors; pass each rank's to_local()"
+                )
+            # Not every build of PyTorch has DTensors, and importing them takes long.
+            from recurc.sharding import run_sharded
+
+            def run(local: Tensors) -> Tensors:
+                return self._apply(local, options, None, None, final_state, settings_text)
+
+            return run_sharded(run, self._interface, options, tensors)
         if slots is not None:
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values()):
                 raise NotImplementedError(NO_GRADIENTS_IN_PLACE)

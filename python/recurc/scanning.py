@@ -3,24 +3,47 @@
 `recurc.trace` turns the step into a spec, which then runs like any other `Operator`.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from recurc import settings
 from recurc.parallel import ContextParallel
+from recurc.reversal import token_reverser
+from recurc.settings import Form, Settings
 from recurc.slots import Slots
-from recurc.trace.arguments import Arguments
-from recurc.trace.tracing import trace
+from recurc.trace.arguments import Arguments, join_complex
+from recurc.trace.binding import tensors_for_spec
+from recurc.trace.tracing import Traced, trace
 
 State = TypeVar("State")
+Input = Tensor | complex | None
 
 
-def _leaves(state: Any) -> list[Tensor]:
-    return [state] if isinstance(state, Tensor) else pytree.tree_leaves(state)
+class Options(NamedTuple):
+    """The keywords of `scan`."""
+
+    #: `settings.current` at the call.
+    settings: str
+    form: Form
+    reverse: bool
+    cu_seqlens: Tensor | None
+    slots: Slots | None
+    parallel: ContextParallel | None
+
+    def check(self, state: Any, inputs: Sequence[Any]) -> Arguments:
+        """Checks the options, and the states and inputs that go with them."""
+        if not isinstance(self.reverse, bool):
+            raise TypeError(f"'reverse' is {type(self.reverse).__name__}; expected True or False")
+        if self.reverse and self.parallel is not None:
+            raise NotImplementedError(
+                "'parallel' passes states from earlier ranks to later ones, so it cannot run in "
+                "reverse; flip the tokens before they are dealt to the ranks"
+            )
+        has_state_per_sequence = self.slots is None and self.parallel is None
+        return Arguments(state, inputs, self.cu_seqlens, has_state_per_sequence)
 
 
 def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
@@ -34,38 +57,55 @@ def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
     return x.expand(*x.shape[:leading], *shape) if 0 in shape else x
 
 
-def _scan(
-    step: Callable[..., Any],
-    state: Any,
-    inputs: tuple[Tensor, ...],
-    form: settings.Form,
-    cu_seqlens: Tensor | None,
-    slots: Slots | None,
-    parallel: ContextParallel | None,
+def run(
+    traced: Traced, arguments: Arguments, closed_over: Sequence[Tensor], options: Options
 ) -> Any:
-    arguments = Arguments(_leaves(state), inputs, cu_seqlens, slots is None and parallel is None)
-    spec, recording, tensors = trace(step, state, arguments)
+    """Runs a traced step on real tensors, and arranges the results as the step does."""
+    spec, form, states = traced.spec, traced.form, arguments.states
+    flip = token_reverser(arguments.tokens, options.cu_seqlens) if options.reverse else None
+    if flip is not None:
+        pairs = zip(arguments.tensors, arguments.leading, strict=True)
+        arguments.tensors = [flip(x) if "T" in axes else x for x, axes in pairs]
+    tensors = tensors_for_spec(traced, arguments, closed_over)
     is_refused = spec.gradient_refusal and torch.is_grad_enabled()
     if is_refused and any(x.requires_grad for x in tensors.values()):
         raise NotImplementedError(spec.gradient_refusal)
-    if cu_seqlens is not None:
-        tensors["cu_seqlens"] = cu_seqlens
-    settings_text = settings.current if form == "auto" else settings.changed(form=form)
-    found = spec.operator._apply(tensors, {}, slots, parallel, True, settings_text)
+    if options.cu_seqlens is not None:
+        tensors["cu_seqlens"] = options.cu_seqlens
+    text = options.settings
+    if options.form != "auto":
+        text = Settings.parse(text).updated(form=options.form).text()
+    found = spec.operator._apply(tensors, {}, options.slots, options.parallel, True, text)
     results = [
-        _restore_dropped_axes(found[name], 2 if n < arguments.states else 3, stand_in.shape)
-        for n, (name, stand_in) in enumerate(
-            zip(spec.program.results, recording.results, strict=True)
-        )
+        _restore_dropped_axes(found[name], 2 if n < states else 3, shape)
+        for n, (name, shape) in enumerate(zip(spec.program.results, form.shapes, strict=True))
     ]
-    return recording.unflatten(results)
+    if flip is not None:
+        results[states:] = map(flip, results[states:])
+    if not form.has_complex:
+        return form.unflatten(results)
+    return join_complex(form.unflatten(results), lambda parts: torch.complex(*parts))
+
+
+def trace_and_run(
+    step: Callable[..., Any], state: Any, inputs: Sequence[Any], options: Options
+) -> Any:
+    arguments = options.check(state, inputs)
+    traced, recorder = trace(step, arguments)
+    return run(traced, arguments, recorder.outside.closed_over, options)
+
+
+def _own_step(step: Any) -> Callable[..., Any]:
+    """The step itself, if it is given as the result of `recurc.compile`."""
+    return step.step if hasattr(type(step), "_is_compiled_step") else step
 
 
 def scan(
     step: Callable[..., tuple[State, Any]],
     state: State,
-    *inputs: Tensor,
-    form: settings.Form = "auto",
+    *inputs: Input,
+    reverse: bool = False,
+    form: Form = "auto",
     cu_seqlens: Tensor | None = None,
     slots: Slots | None = None,
     parallel: ContextParallel | None = None,
@@ -82,7 +122,10 @@ def scan(
         state: The initial state, `[batch, heads, ...]`, or tuples, lists and dicts of such tensors.
         inputs: Each is `[batch, time, heads, ...]`. A batch or time of 1 is broadcast, so a
             parameter for each head is `[1, 1, heads, ...]`. An input may have fewer heads than the
-            state, if its count divides the state's; neighbouring heads then share an entry.
+            state, if its count divides the state's; neighbouring heads then share an entry. A
+            Python number or None reaches the step as it is.
+        reverse: Runs each sequence from its last token to its first. Each output stays at the
+            place of its token.
         form: "serial", "chunked" or "decode". With "auto", a step that cannot be chunked runs
             serially, with one `SerialWarning`.
         cu_seqlens: Packs sequences along time. The batch is then 1, with a state for each sequence.
@@ -94,15 +137,19 @@ def scan(
     Returns:
         The final state, and the outputs as `[batch, time, heads, ...]`.
     """
-    # The tracer uses modes and Python frames, so it has to run eagerly, outside the compiled graph.
-    run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
-    return run(step, state, inputs, form, cu_seqlens, slots, parallel)
+    options = Options(settings.current, form, reverse, cu_seqlens, slots, parallel)
+    if torch.compiler.is_dynamo_compiling():
+        # Importing this module imports Dynamo, which takes a second that eager programs are spared.
+        from recurc import dynamo
+
+        return dynamo.scan(_own_step(step), state, inputs, options)
+    return trace_and_run(_own_step(step), state, inputs, options)
 
 
 def explain(
     step: Callable[..., Any],
     state: Any,
-    *inputs: Tensor,
+    *inputs: Input,
     cu_seqlens: Tensor | None = None,
     target: str | None = None,
     backward: bool = False,
@@ -114,7 +161,9 @@ def explain(
             device.
         backward: Explains the backward pass instead.
     """
-    spec, _, tensors = trace(step, state, Arguments(_leaves(state), inputs, cu_seqlens, True))
+    arguments = Arguments(state, inputs, cu_seqlens, True)
+    traced, recorder = trace(_own_step(step), arguments)
+    spec, tensors = traced.spec, tensors_for_spec(traced, arguments, recorder.outside.closed_over)
     derived = spec.operator.explain(
         target=target, backward=backward, cu_seqlens=cu_seqlens, **tensors
     )

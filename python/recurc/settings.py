@@ -108,13 +108,7 @@ class _Module(types.ModuleType):
 
 
 current: str
-_this_module = sys.modules[__name__]
-_this_module.__class__ = _Module
-
-
-def changed(**changes: Any) -> str:
-    """The current settings as text, with the changes that are not None applied."""
-    return Settings.parse(_this_module.current).updated(**changes).text()
+sys.modules[__name__].__class__ = _Module
 
 
 @contextlib.contextmanager

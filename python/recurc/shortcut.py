@@ -62,6 +62,14 @@ class TrainingShortcut(NamedTuple):
         return pack((*call.run(arrange(tensors)), None))
 
 
+def _is_packable(result: Any) -> bool:
+    if isinstance(result, tuple):
+        return (type(result) is tuple or hasattr(result, "_make")) and all(
+            map(_is_packable, result)
+        )
+    return result is None or isinstance(result, Tensor)
+
+
 def _packer(result: Any, number: Callable[[Tensor], int]) -> Packer:
     """Returns a function that builds a value structured like `result`.
 
@@ -138,6 +146,22 @@ def _make_training_shortcut(
     return TrainingShortcut(logged.differentiated, arrange, pack)
 
 
+def run_and_learn(
+    function: Callable[[], R], tensors: tuple[Tensor, ...], is_differentiated: bool
+) -> tuple[R, Shortcut | TrainingShortcut | None]:
+    """Calls a function that works on `tensors`. Returns its result, and any shortcut for it."""
+    launches: list[Logged] = []
+    launch_log.launches = launches
+    try:
+        result = function()
+    finally:
+        launch_log.launches = None
+    if len(launches) != 1 or not _is_packable(result):
+        return result, None
+    make = _make_training_shortcut if is_differentiated else _make_shortcut
+    return result, make(tensors, launches[0], result)
+
+
 def with_shortcuts(function: Callable[P, R]) -> Callable[P, R]:
     """Decorates a function so that calls with a known fingerprint replay its launch directly.
 
@@ -161,20 +185,11 @@ def with_shortcuts(function: Callable[P, R]) -> Callable[P, R]:
             return shortcut.replay(tensors)
         if key in shortcuts:
             return function(*args, **kwargs)
-        launches: list[Logged] = []
-        launch_log.launches = launches
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            launch_log.launches = None
+        run = functools.partial(function, *args, **kwargs)
+        result, shortcut = run_and_learn(run, tensors, is_differentiated)
         if len(shortcuts) >= MAX_CACHED_LAUNCHES:
             shortcuts.clear()
-        if len(launches) != 1:
-            shortcuts[key] = None
-        elif is_differentiated:
-            shortcuts[key] = _make_training_shortcut(tensors, launches[0], result)
-        else:
-            shortcuts[key] = _make_shortcut(tensors, launches[0], result)
+        shortcuts[key] = shortcut
         return result
 
     return call

@@ -16,7 +16,7 @@ from library import ROOT
 
 ENTRIES = {x.name: x for x in gates.read_entries(ROOT / "bench" / "gates.toml")}
 #: What the workloads need that recurc may not have yet.
-FEATURES = ("recurc.Pool", "recurc.compile", "recurc.compat.patch", "invariant=True")
+FEATURES = ("recurc.Pool", "recurc.compat.patch", "invariant=True")
 #: The cases that recurc refuses, with a part of its message.
 REFUSED = {"step:lru": "state is complex"}
 #: Their backward passes take longest to compile, and run only with --long.
@@ -66,17 +66,13 @@ def test_a_case_runs_once_its_feature_exists(monkeypatch):
     monkeypatch.delattr(recurc, "Pool", raising=False)
     assert run("replay_decode")["status"] == gates.NOT_AVAILABLE
 
-    def compile_step(step):
-        return lambda *arguments: recurc.scan(step, *arguments)
-
     def configure(invariant=False, form=None):
         return contextlib.nullcontext() if invariant else real_configure(form=form)
 
     real_configure = recurc.configure
     monkeypatch.setattr(recurc, "configure", configure)
     monkeypatch.setattr(recurc, "Pool", lambda states: states, raising=False)
-    monkeypatch.setattr(recurc, "compile", compile_step, raising=False)
-    for name in ("replay_decode", "host:compiled_decode", "invariant:gdn_packed"):
+    for name in ("replay_decode", "invariant:gdn_packed"):
         assert run(name)["status"] in (gates.PASS, gates.FAIL)
 
 

@@ -152,16 +152,15 @@ def test_the_op_that_updates_a_pool_refuses_gradients():
 @pytest.mark.parametrize(
     "transform",
     [
-        torch.func.grad,
-        torch.func.jacrev,
         torch.func.jacfwd,
         torch.func.hessian,
-        lambda f: lambda x: torch.vmap(f)(torch.stack([x, 2 * x])),
+        lambda f: torch.func.grad(lambda x: torch.func.grad(f)(x).square().sum()),
+        lambda f: lambda x: torch.func.jvp(torch.func.grad(f), (x,), (x,))[1],
         lambda f: lambda x: torch.func.linearize(f, x)[1](x),
         lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
         lambda f: lambda x: torch.autograd.functional.hvp(f, x, x)[1],
     ],
-    ids=["grad", "jacrev", "jacfwd", "hessian", "vmap", "linearize", "vectorized", "hvp"],
+    ids=["jacfwd", "hessian", "grad_of_grad", "jvp_of_grad", "linearize", "vectorized", "hvp"],
 )
 def test_a_transform_is_right_or_raises(transform):
     x, *rest = conv_inputs()

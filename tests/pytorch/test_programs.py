@@ -36,6 +36,10 @@ def test_ranks_match_one_process():
         assert torchrun(ranks, Path(__file__).with_name("run_ranks.py")).count("agrees") == ranks
 
 
+def test_dtensors_match_one_process():
+    assert torchrun(4, Path(__file__).with_name("run_dtensors.py")).count("agrees") == 4
+
+
 def test_the_context_parallel_example():
     first, *_, last = map(
         float, re.findall(r"loss (\S+)", torchrun(2, EXAMPLES / "context_parallel.py", "--cpu"))

@@ -97,9 +97,9 @@ def traced(case, monkeypatch):
     """The case's spec as a function of one token. It is verified, but not compiled."""
     found = []
 
-    def verify_and_keep(step, state, recording, lowered, body, line):
+    def verify_and_keep(step, state, recording, lowered, body, *rest):
         found.extend([lowered, body])
-        assert verify(step, state, recording, lowered, body, line) is None
+        assert verify(step, state, recording, lowered, body, *rest) is None
 
     monkeypatch.setattr(tracing, "verify", verify_and_keep)
     monkeypatch.setattr(tracing, "_specs", {})

@@ -9,13 +9,18 @@ axes, which the spec declares as follows:
     ()               a closed-over tensor
 
 An input with fewer heads than the state has a grouped head axis, such as "H/G0", instead of "H".
+
+A spec holds only real numbers. So a complex state or input counts as two arguments, its real and
+its imaginary part, and an input that is a Python number or None counts as none.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from recurc.trace.algebra import Source
 from recurc.trace.axes import Axes
@@ -26,11 +31,39 @@ from recurc.trace.tape import share_memory, stand_in
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+class Complex(NamedTuple):
+    """Takes the place of a complex tensor in a state or a result."""
+
+    real: Tensor
+    imag: Tensor
+
+
+def parts_of(x: Tensor) -> Complex:
+    """Views of the two parts. Unlike `x.real` and `x.imag`, they share one gradient buffer."""
+    return Complex(*torch.view_as_real(x.resolve_conj()).unbind(-1))
+
+
+def split_complex(tree: Any, split: Callable[[Tensor], Complex]) -> Any:
+    return pytree.tree_map(lambda x: split(x) if x.is_complex() else x, tree)
+
+
+def join_complex(tree: Any, join: Callable[[Complex], Any]) -> Any:
+    def is_pair(x: Any) -> bool:
+        return isinstance(x, Complex)
+
+    return pytree.tree_map(lambda x: join(x) if is_pair(x) else x, tree, is_leaf=is_pair)
+
+
+def plain_number(x: Any) -> Any:
+    """Fixes a symbolic number to its present value. The graph that is being traced guards that."""
+    if isinstance(x, torch.SymInt):
+        return int(x)
+    return float(x) if isinstance(x, torch.SymFloat) else x
+
+
 def _check(label: str, x: Any, rank: int, form: str, device: torch.device | None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{label} is {type(x).__name__}; expected a tensor {form}")
-    if x.is_complex():
-        raise TypeError(f"{label} is complex; give its two parts as real tensors")
     if x.ndim < rank:
         raise ValueError(f"{label} has the shape {list(x.shape)}; expected {form}")
     if device is not None and x.device != device:
@@ -44,8 +77,8 @@ class Arguments:
 
     def __init__(
         self,
-        states: list[Tensor],
-        inputs: Sequence[Tensor],
+        state: Any,
+        inputs: Sequence[Any],
         cu_seqlens: Tensor | None,
         has_state_per_sequence: bool,
     ) -> None:
@@ -55,27 +88,39 @@ class Arguments:
             has_state_per_sequence: Whether the states' first axis is this call's batch. It is not
                 if they are a pool of state slots, or also cover the sequences of other ranks.
         """
-        if not states or not inputs:
-            raise ValueError("a scan needs a state, and at least one input")
+        states = [state] if isinstance(state, Tensor) else pytree.tree_leaves(state)
+        if not states or not any(isinstance(x, Tensor) for x in inputs):
+            raise ValueError("a scan needs a state, and at least one input that is a tensor")
         for index, x in enumerate(states):
             label = "state" if len(states) == 1 else f"state[{index}]"
             _check(label, x, 2, "[batch, heads, ...]", states[0].device if index else None)
-            if not x.is_floating_point():
-                raise TypeError(f"{label} is {x.dtype}; expected a floating type")
+            if not (x.is_floating_point() or x.is_complex()):
+                raise TypeError(f"{label} is {x.dtype}; expected a floating or complex type")
             if index and x.shape[:2] != states[0].shape[:2]:
                 raise ValueError(
                     f"{label} starts with {list(x.shape[:2])}, "
                     f"but state[0] with {list(states[0].shape[:2])}"
                 )
         self.device = states[0].device
+        has_complex_state = any(x.is_complex() for x in states)
+        #: The caller's state, with a `Complex` for each complex tensor.
+        self.state = split_complex(state, parts_of) if has_complex_state else state
+        if has_complex_state:
+            states = pytree.tree_leaves(self.state)
+        self.states, self.tensors = len(states), list(states)
+        #: For each of the caller's inputs, the class `Tensor` or `Complex`, or else its value.
+        self.inputs: list[Any] = []
+        # For each real tensor among the inputs, the number of the input that it came from.
+        origins = []
         for index, x in enumerate(inputs):
-            _check(f"inputs[{index}]", x, 3, "[batch, time, heads, ...]", self.device)
+            parts = self._add_input(f"inputs[{index}]", x)
+            origins += [index] * parts
+        self.has_complex = has_complex_state or any(x is Complex for x in self.inputs)
         if cu_seqlens is not None:
             _check("cu_seqlens", cu_seqlens, 1, "[sequences + 1]", None)
 
-        self.states, self.tensors = len(states), [*states, *inputs]
         self._cu_seqlens, self._is_packed = cu_seqlens, cu_seqlens is not None
-        shapes = [x.shape for x in inputs]
+        shapes = [x.shape for x in self.tensors[self.states :]]
         rows, self.heads = states[0].shape[:2]
         if cu_seqlens is not None:
             sequences = cu_seqlens.shape[0] - 1
@@ -84,7 +129,7 @@ class Arguments:
         self.batch = 1 if self._is_packed else sequences
         self.tokens = next((shape[1] for shape in shapes if shape[1] != 1), 1)
         self.leading: list[Axes] = [("B", "H")] * len(states)
-        for index, shape in enumerate(shapes):
+        for index, shape in zip(origins, shapes, strict=True):
             self.leading.append(self._leading_axes(index, shape, sequences))
         first = next((n for n, axes in enumerate(self.leading) if "T" in axes), None)
         if first is None:
@@ -95,6 +140,19 @@ class Arguments:
         is_double = torch.float64 in [x.dtype for x in self.tensors]
         #: The type that the kernel computes in.
         self.working_dtype = torch.float64 if is_double else torch.float32
+
+    def _add_input(self, label: str, x: Any) -> int:
+        """Checks and adds one of the caller's inputs. Returns how many tensors it has become."""
+        if not isinstance(x, Tensor):
+            x = plain_number(x)
+            if x is None or isinstance(x, numbers.Number):
+                self.inputs.append(x)
+                return 0
+        _check(label, x, 3, "[batch, time, heads, ...], a Python number or None", self.device)
+        parts = parts_of(x) if x.is_complex() else (x,)
+        self.inputs.append(Complex if x.is_complex() else Tensor)
+        self.tensors += parts
+        return len(parts)
 
     def _leading_axes(self, index: int, shape: torch.Size, sequences: int) -> Axes:
         """An input's leading axes in the spec. A batch or time of 1 is broadcast."""
@@ -178,25 +236,26 @@ class Arguments:
             return one.expand(*lead, *one.shape)
         return torch.vmap(compute)(flat).unflatten(0, lead)
 
-    def for_kernel(self, x: Tensor, source: Source, axes: Axes) -> Tensor:
-        """Converts an argument to the dtype and shape in which the spec declares it.
-
-        This applies the source's views, removes the leading axes that are not in `axes`, and
-        removes feature axes of size 0 or 1, which a traced spec leaves out.
-        """
+    def in_kernel_type(self, x: Tensor) -> Tensor:
+        """Converts an argument to a dtype that kernels read, and a CPU scalar to the device."""
         if x.dtype not in _KERNEL_DTYPES:
             x = x.float()
         elif x.dtype == torch.float64:
             x = x.to(self.working_dtype)
-        if not axes and x.device != self.device:
-            x = x.to(self.device)
-        for view in source.views:
-            x = view(x)
+        return x if x.ndim or x.device == self.device else x.to(self.device)
+
+    def in_kernel_shape(self, x: Tensor, source: Source, axes: Axes) -> Tensor:
+        """Gives an argument, or a view of one, the shape in which the spec declares it.
+
+        This removes the leading axes that are not in `axes`, and the feature axes of size 0 or 1,
+        which a traced spec leaves out.
+        """
         if "T" in axes:
             if x.shape[0] != self.batch:
                 x = x.expand(self.batch, *x.shape[1:])
         elif axes and not source.is_state:
-            x = x[:, 0] if "B" in axes else x[0, 0]
+            # The backward pass of `squeeze` is a view, where that of indexing fills and copies.
+            x = x.squeeze(1 if "B" in axes else (0, 1))
         own = x.shape[len(axes) :]
         if 0 in own:
             # A state with no elements is carried as zeros. Summing removes its empty axes.

@@ -92,7 +92,12 @@ def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
 
 
 def emit(
-    body: ScanBody, states: int, names: Sequence[str], leading: Sequence[Axes], line: Line
+    body: ScanBody,
+    states: int,
+    names: Sequence[str],
+    leading: Sequence[Axes],
+    complex_results: Sequence[int],
+    line: Line,
 ) -> Program:
     """Wraps the scan's body in a `rec.func` that declares its inputs and outputs.
 
@@ -100,6 +105,7 @@ def emit(
         states: The number of states.
         names: The step's own name for each argument after the states.
         leading: For each argument, the batch, time and head axes before those that the step sees.
+        complex_results: The numbers of the results that are parts of complex tensors.
         line: Where the step is defined.
     """
     suffixes = [""] if states == 1 else [f".{n}" for n in range(states)]
@@ -139,7 +145,9 @@ def emit(
     for n, (name, (_, axes, _)) in enumerate(zip(results, body.results, strict=True)):
         shape = _listed("B", "H", *axes) if n < states else _listed("B", "T", "H", *axes)
         model = name.removeprefix("final_") if n < states else like
-        text.append(f'rec.output "{name}" {shape} = %r{n} like "{model}"{_location(line)}')
+        # PyTorch has no complex bf16, so the parts of a complex output keep the working type.
+        dtype = "" if n >= states and n in complex_results else f' like "{model}"'
+        text.append(f'rec.output "{name}" {shape} = %r{n}{dtype}{_location(line)}')
     features = ", ".join(f"{name} = {size}" for name, size in body.sizes.items())
     indented = "".join(f"  {x}\n" for x in text)
     header = f"rec.func @step heads(H = 1) features({features})"

@@ -28,7 +28,7 @@ from recurc.trace.elementwise import clamp_ties, format_of, rounded
 from recurc.trace.integers import Argument, Operand, Recipe, is_integer
 from recurc.trace.isolation import DispatchMode, pushed
 from recurc.trace.outside import by_name, refuse_if_random
-from recurc.trace.recorder import NO_COMPLEX, run_on_stand_ins
+from recurc.trace.recorder import run_on_stand_ins
 from recurc.trace.rules import MOVES, RULES, full
 from recurc.trace.tape import Entry, Line, Tape, map_arguments, replay, tensors_in
 
@@ -234,7 +234,7 @@ class _Lowerer(DispatchMode):
         if refusal := _first_refusal([value.array for value in values]):
             return [_Value(refusal)] * len(made)
         if any(x.is_complex() for x in (*made, *operands)):
-            return [_Value(self._refusal(NO_COMPLEX))] * len(made)
+            return [_Value(self._refusal())] * len(made)
         tensors = [Operand(x.dtype, self.value_of(x).bound, x.numel()) for x in operands]
         numbers = _numbers_among(op, args, kwargs)
         try:

@@ -71,6 +71,8 @@ class Call(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
     result: Any
+    #: False if the step made the call under `no_grad`.
+    has_gradient: bool
 
 
 class Outside(DispatchMode):
@@ -86,6 +88,8 @@ class Outside(DispatchMode):
         self.calls: list[Call] = []
         #: The real tensors that traced calls use, in the order of their leaves on the tape.
         self.closed_over: list[Tensor] = []
+        #: If repeating `calls` on other values would not repeat the step's work, the reason.
+        self.obstacle: str | None = None
         #: By `id`, the tensors that the step has computed here.
         self._computed: dict[int, Tensor] = {}
         #: By `id`, each tensor that existed before the step, and its version in the working dtype.
@@ -111,12 +115,17 @@ class Outside(DispatchMode):
         for x in tensors_in(result):
             if id(x) not in self._existing:
                 self._computed[id(x)] = x
-        self.calls.append(Call(function, args, kwargs, result))
+        self.calls.append(Call(function, args, kwargs, result, torch.is_grad_enabled()))
+        if result is not None and not tensors_in(result):
+            self.obstacle = f"the value of a closed-over tensor, through {name}"
+        elif not torch._C._is_fwd_grad_enabled():
+            self.obstacle = "an autograd.Function of closed-over tensors alone"
         return result
 
     def call_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Runs an ATen op that bypassed function modes. Autograd has already seen it."""
         self._name = op.overloadpacket.__name__
+        self.obstacle = f"the result of {self._name}, which bypasses PyTorch's function modes"
         with self.caller.resumed(), torch._C._AutoDispatchBelowADInplaceOrView(), pushed(self):
             return op(*args, **kwargs)
 

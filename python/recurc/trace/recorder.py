@@ -22,6 +22,7 @@ from torch import _C, Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
+from recurc.trace.arguments import Complex, parts_of
 from recurc.trace.isolation import DispatchMode, pushed
 from recurc.trace.outside import CHANGES_OUTSIDE, Outside
 from recurc.trace.tape import (
@@ -39,7 +40,6 @@ from recurc.trace.tape import (
 
 _READS_DATA = "a step cannot branch on a tensor or read its value; use torch.where"
 _NO_AUTOGRAD = "a step cannot use autograd directly; use torch.func.grad, or detach()"
-NO_COMPLEX = "a step cannot hold a complex tensor; use its two parts"
 _NO_HOOKS = "a step cannot hold a hook; put it on a tensor before or after the scan"
 
 #: By name, the error for functions that would read a stand-in's meaningless data or autograd state,
@@ -93,6 +93,9 @@ class CallInfo(NamedTuple):
     requires_grad: Sequence[bool]
     #: Whether the step may change the state or input of this number in place.
     may_change: Callable[[int], bool]
+    #: `Arguments.inputs` and `Arguments.has_complex`.
+    inputs: Sequence[Any]
+    has_complex: bool
 
 
 def _refuse_if_it_reads(name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -130,6 +133,8 @@ class Recorder(TorchFunctionMode):
         self.tensors: list[Tensor] = []
         #: Whether the step has read `requires_grad` of a stand-in.
         self.was_asked_for_gradients = False
+        #: The numbers of the states and inputs that the step has changed in place.
+        self.changed_arguments: list[int] = []
         self._leaves: list[Leaf] = []
         self._entries: list[Entry] = []
         #: The value id of each stand-in, by its Python `id`.
@@ -158,6 +163,21 @@ class Recorder(TorchFunctionMode):
         self._leaves.append(Leaf(self.adopt(x), x.shape, x.dtype))
         return x
 
+    def join_leaves(self, parts: Complex, line: Line) -> Tensor:
+        """Records the complex tensor that the step sees in the place of two real leaves."""
+        # The tensor is reused, so it needs its gradient even if its first use is under no_grad.
+        with torch.enable_grad():
+            joined = self._record("complex", torch.complex, tuple(parts), {}, line)
+        # The result is a copy, so a change to it has to count as a change to the leaves.
+        for number, x in self._unchanged.items():
+            if x is parts.real:
+                self._unchanged[number] = joined
+        return joined
+
+    def split_result(self, x: Tensor, line: Line) -> Complex:
+        """Records the two real results that take the place of a complex one."""
+        return Complex(*self._record("view_as_real", parts_of, (x,), {}, line))
+
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the step with both recording modes active."""
         self._ops = _OpRecorder(self)
@@ -183,10 +203,12 @@ class Recorder(TorchFunctionMode):
 
     def _new_stand_in(self, x: Tensor) -> Tensor:
         if not self._is_transformed(x):
-            if x.is_complex():
-                raise user_line().refuse(NO_COMPLEX)
+            parts = self.outside.call("view_as_real", parts_of, (x,), {}) if x.is_complex() else [x]
             with _C._DisableFuncTorch():
-                return self.add_leaf(self.outside.add_closed_over(x))
+                leaves = [self.add_leaf(self.outside.add_closed_over(part)) for part in parts]
+                if not x.is_complex():
+                    return leaves[0]
+                return self.join_leaves(Complex(*leaves), user_line())
         # A transform in the step has wrapped x. If the tensor inside is closed over, replace it
         # with its stand-in, and wrap that in the same way.
         wrapped = _functorch.get_unwrapped(x)
@@ -356,6 +378,8 @@ class Recorder(TorchFunctionMode):
                     "this changes an argument in place that other tokens or arguments share; "
                     "clone it first, or carry it as a state"
                 )
+            else:
+                self.changed_arguments.append(number)
 
     def _without_cast(self, x: Any) -> Any:
         """Replaces the outputs' dtype, as an argument, with f32. See `CallInfo.dtype`."""

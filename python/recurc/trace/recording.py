@@ -7,9 +7,11 @@ in which the step takes its state and returns its results.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from recurc.trace.arguments import Complex, join_complex, split_complex
 from recurc.trace.recorder import Recorder
 from recurc.trace.tape import Line, Tape
 
@@ -17,19 +19,17 @@ from recurc.trace.tape import Line, Tape
 _TWO_TENSORS = pytree.tree_structure((0, 0))
 
 
-class Recording(NamedTuple):
-    """The outcome of one recorded call of a step."""
+class ResultForm(NamedTuple):
+    """How the step arranges its next states and its outputs."""
 
-    recorder: Recorder
-    tape: Tape
     #: The pytree structure of the `(state, out)` that the step returned.
     structure: pytree.TreeSpec
     #: For each of the tape's results, its position among the leaves of that structure.
     places: list[int]
-
-    @property
-    def results(self) -> list[Tensor]:
-        return [self.recorder.tensors[value_id] for value_id in self.tape.results]
+    #: The shape of each of the tape's results.
+    shapes: list[torch.Size]
+    #: Whether the structure holds a `Complex`.
+    has_complex: bool
 
     def unflatten(self, results: Sequence[Any]) -> Any:
         """Arranges the next states and the outputs as the step returned them."""
@@ -40,6 +40,24 @@ class Recording(NamedTuple):
             ordered[place] = x
         return pytree.tree_unflatten(ordered, self.structure)
 
+    def complex_results(self) -> list[int]:
+        """The numbers of the tape's results that are parts of complex tensors."""
+        numbers: list[Any] = []
+        join_complex(self.unflatten(range(len(self.places))), numbers.extend)
+        return numbers
+
+
+class Recording(NamedTuple):
+    """The outcome of one recorded call of a step."""
+
+    recorder: Recorder
+    tape: Tape
+    form: ResultForm
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [self.recorder.tensors[value_id] for value_id in self.tape.results]
+
 
 def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
     """For each leaf of the state `given`, the position of its next value among returned leaves.
@@ -49,6 +67,8 @@ def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
     """
     if isinstance(given, Tensor) or isinstance(returned, Tensor):
         return [first] if isinstance(given, Tensor) and isinstance(returned, Tensor) else None
+    if isinstance(given, Complex) != isinstance(returned, Complex):
+        return None
     if isinstance(given, dict) and isinstance(returned, dict):
         old, new = given, returned
     elif isinstance(given, (tuple, list)) and isinstance(returned, (tuple, list)):
@@ -75,6 +95,18 @@ def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
     return places
 
 
+def _inputs_of_step(inputs: Sequence[Any], tokens: Sequence[Tensor]) -> list[Any]:
+    """Puts stand-ins in the places of the tensors among the inputs. See `Arguments.inputs`."""
+    rest = iter(tokens)
+    given: list[Any] = []
+    for x in inputs:
+        if x is Complex:
+            given.append(Complex(next(rest), next(rest)))
+        else:
+            given.append(next(rest) if x is Tensor else x)
+    return given
+
+
 def record(
     recorder: Recorder,
     step: Callable[..., Any],
@@ -89,7 +121,7 @@ def record(
         state: The caller's state, which is used only for its structure. The step gets new
             containers of that structure, so it cannot change the caller's.
         states: The stand-ins for the leaves of `state`.
-        tokens: The stand-ins for one token of each input.
+        tokens: The stand-ins for one token of each real tensor among the inputs.
         line: Where the step is defined, for errors.
     """
     given = (
@@ -98,7 +130,10 @@ def record(
     for x in (*states, *tokens):
         recorder.add_leaf(x)
     old = [x.shape for x in states]
-    returned = recorder.run(step, given, *tokens)
+    inputs = _inputs_of_step(recorder.call_info.inputs, tokens)
+    if recorder.call_info.has_complex:
+        given, inputs = join_complex((given, inputs), lambda x: recorder.join_leaves(x, line))
+    returned = recorder.run(step, given, *inputs)
 
     if not isinstance(returned, (tuple, list)) or len(returned) != 2:
         raise TypeError(f"{line}: a step must return (state, out)")
@@ -108,6 +143,9 @@ def record(
         leaves, structure = pytree.tree_flatten(tuple(returned))
     if not all(isinstance(x, Tensor) for x in leaves):
         raise TypeError(f"{line}: a step's state and out must be tensors, or tuples of them")
+    if has_complex := any(x.is_complex() for x in leaves):
+        returned = split_complex(tuple(returned), lambda x: recorder.split_result(x, line))
+        leaves, structure = pytree.tree_flatten(returned)
     places = _match_leaves(state, returned[0], 0)
     if places is None:
         taken = pytree.tree_structure(state).unflatten(states)
@@ -120,5 +158,6 @@ def record(
             f"but returns {[*map(list, new)]}"
         )
     places += range(len(states), len(leaves))
-    tape = recorder.finish([leaves[place] for place in places])
-    return Recording(recorder, tape, structure, places)
+    results = [leaves[place] for place in places]
+    form = ResultForm(structure, places, [x.shape for x in results], has_complex)
+    return Recording(recorder, recorder.finish(results), form)

@@ -20,7 +20,7 @@ _HERE = os.path.dirname(__file__)
 _LIBRARY_PATHS = (
     os.path.dirname(torch.__file__) + os.sep,
     _HERE + os.sep,
-    os.path.join(os.path.dirname(_HERE), "scanning.py"),
+    *(os.path.join(os.path.dirname(_HERE), x) for x in ("scanning.py", "compiled.py", "dynamo.py")),
 )
 #: The most common types of argument. They are not containers, so `map_arguments` need not recurse.
 _ATOMIC_TYPES = {Tensor, torch.nn.Parameter, int, float}
@@ -156,6 +156,8 @@ def freeze(x: Any, value_ids: dict[int, int]) -> Any:
     if kind is slice:
         return slice, freeze((x.start, x.stop, x.step), value_ids)
     # A float is kept as text, because as numbers 0.0 equals -0.0, and NaN does not equal itself.
+    if kind is complex:
+        return complex, repr(x)
     return kind, x.hex() if kind is float else x
 
 
@@ -170,6 +172,8 @@ def thaw(frozen: Any, tensor_in: Callable[[int], Any]) -> Any:
         return {name: thaw(item, tensor_in) for name, item in x}
     if kind is slice:
         return slice(*thaw(x, tensor_in))
+    if kind is complex:
+        return complex(x)
     return float.fromhex(x) if kind is float else x
 
 

@@ -1,7 +1,7 @@
 """Drives the tracer for one call of `scan`.
 
-It records the step, looks its tape up in a cache of specs, writes and verifies a spec if the tape
-is new, and prepares the call's real tensors as that spec's inputs.
+It records the step, looks its tape up in a cache of specs, and writes and verifies a spec if the
+tape is new.
 """
 
 import functools
@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from recurc.interface import Tensors
 from recurc.operator import Operator, from_text
-from recurc.trace.arguments import Arguments
+from recurc.trace.arguments import Arguments, Complex
 from recurc.trace.axes import Axes, name_axes
 from recurc.trace.emit import Program, emit
+from recurc.trace.floats import with_float_arguments
 from recurc.trace.integers import Recipe
 from recurc.trace.isolation import Caller
 from recurc.trace.lower import lower
 from recurc.trace.outside import Outside
 from recurc.trace.recorder import CallInfo, Recorder
-from recurc.trace.recording import Recording, record
-from recurc.trace.tape import Line
+from recurc.trace.recording import Recording, ResultForm, record
+from recurc.trace.tape import Line, Tape
 from recurc.trace.verify import verify
 
 #: The cache of specs is cleared when it is this full. Their kernels stay compiled.
@@ -48,12 +48,14 @@ class Spec(NamedTuple):
 
 
 class Traced(NamedTuple):
-    """What `scan` needs in order to run one call."""
+    """What tracing has found out. It holds no tensors, so it can be kept for later calls."""
 
     spec: Spec
-    recording: Recording
-    #: The real tensors to pass, by their names in the spec.
-    tensors: Tensors
+    form: ResultForm
+    #: The values of the Python floats that are arguments of the spec. See `floats`.
+    numbers: list[float]
+    #: Where the step is defined.
+    line: Line
 
 
 _specs: dict[Any, Spec] = {}
@@ -69,8 +71,19 @@ def _code_of(step: Callable[..., Any]) -> Any:
     return None
 
 
-def _input_names(step: Callable[..., Any], count: int) -> list[str]:
-    """Names for the spec's inputs, from the step's parameters after the state."""
+def _input_names(step: Callable[..., Any], inputs: Sequence[Any]) -> list[str]:
+    """Names for the real tensors among `Arguments.inputs`."""
+    names = []
+    for name, x in zip(_parameter_names(step, len(inputs)), inputs, strict=True):
+        if x is Tensor:
+            names.append(name)
+        elif x is Complex:
+            names += [f"{name}_real", f"{name}_imag"]
+    return names
+
+
+def _parameter_names(step: Callable[..., Any], count: int) -> list[str]:
+    """The step's names for its first `count` arguments after the state."""
     try:
         signature = inspect.signature(getattr(step, "forward", step))
         # Bind dummy values, one for the state and one for each input, to see where each lands.
@@ -102,15 +115,22 @@ def _closed_over_names(step: Callable[..., Any], tensors: Sequence[Tensor]) -> l
 
 
 def _record(
-    step: Callable[..., Any], state: Any, arguments: Arguments, caller: Caller, line: Line
+    step: Callable[..., Any], arguments: Arguments, caller: Caller, line: Line
 ) -> Recording:
     """Records one call of the step, in which `requires_grad` answers as it would in a loop."""
 
     def run(requires_grad: list[bool]) -> Recording:
-        call_info = CallInfo(arguments.device, arguments.dtype, requires_grad, arguments.may_change)
+        call_info = CallInfo(
+            arguments.device,
+            arguments.dtype,
+            requires_grad,
+            arguments.may_change,
+            arguments.inputs,
+            arguments.has_complex,
+        )
         recorder = Recorder(call_info, Outside(caller, arguments.working_dtype))
         stand_ins, count = arguments.stand_ins(), arguments.states
-        return record(recorder, step, state, stand_ins[:count], stand_ins[count:], line)
+        return record(recorder, step, arguments.state, stand_ins[:count], stand_ins[count:], line)
 
     # In a loop, from the second token on, a state requires a gradient if anything that feeds it
     # does. Closed-over tensors count too, but are known only once the step has run. So a step that
@@ -126,25 +146,35 @@ def _record(
 
 
 def _write_spec(
-    step: Callable[..., Any], state: Any, arguments: Arguments, recording: Recording, line: Line
+    step: Callable[..., Any],
+    arguments: Arguments,
+    recording: Recording,
+    tape: Tape,
+    numbers: list[float],
+    line: Line,
 ) -> Spec:
-    """Lowers, emits and verifies the spec for a tape that has not been seen before."""
-    tape, states = recording.tape, arguments.states
+    """Lowers, emits and verifies the spec for a tape that has not been seen before.
+
+    Args:
+        tape: The recording's tape, with one more leaf for each of the `numbers`.
+    """
+    states = arguments.states
     for takes_views in (True, False):
         lowered = lower(tape, states, line, takes_views)
         body = name_axes(lowered.results, states)
         if len(body.inputs) <= MAX_INPUTS:
             break
     closed_over = recording.recorder.outside.closed_over
-    leading = arguments.leading + [()] * len(closed_over)
+    leading = arguments.leading + [()] * (len(closed_over) + len(numbers))
     leading += [arguments.leading_axes_of(recipe) for recipe in lowered.recipes]
-    names = _input_names(step, len(arguments.tensors) - states)
+    names = _input_names(step, arguments.inputs)
     names += _closed_over_names(step, closed_over)
+    names += [f"number{n}" for n in range(len(numbers))]
     names += [f"precomputed{n}" for n in range(len(lowered.recipes))]
-    program = emit(body, states, names, leading, line)
+    program = emit(body, states, names, leading, recording.form.complex_results(), line)
     operator = from_text(line.file, program.text)
     try:
-        wrong_gradient = verify(step, state, recording, lowered, body, line)
+        wrong_gradient = verify(step, arguments.state, recording, lowered, body, numbers, line)
     except NotImplementedError:
         # The step may have stored a stand-in in a Python variable. The next call would take it for
         # a real closed-over tensor, so fill it with NaN rather than leave plausible zeros.
@@ -157,42 +187,29 @@ def _write_spec(
     return Spec(operator, program, recipes, leading, lowered.gradient_refusal or wrong_gradient)
 
 
-def trace(step: Callable[..., Any], state: Any, arguments: Arguments) -> Traced:
-    """Finds or writes the spec for this step, and prepares the tensors to call it with."""
+def trace(step: Callable[..., Any], arguments: Arguments) -> tuple[Traced, Recorder]:
+    """Finds or writes the spec for this step. The recorder has the tensors that it closes over."""
     code = getattr(step, "__code__", None) or _code_of(step)
     line = Line(code.co_filename, code.co_firstlineno) if code else Line(type(step).__name__, 1)
     with Caller() as caller:
-        recording = _record(step, state, arguments, caller, line)
-        key = recording.tape, code, tuple(arguments.leading), torch.get_default_dtype()
+        recording = _record(step, arguments, caller, line)
+        tape, numbers = recording.tape, list[float]()
+        # An input that is a number or None has no leaf, but shifts the names of those that follow.
+        named = tuple([x if x is Tensor or x is Complex else None for x in arguments.inputs])
+        context = code, named, tuple(arguments.leading), torch.get_default_dtype()
         try:
-            spec = _specs.get(key)
+            spec = _specs.get((tape, context))
         except TypeError:
             raise _unhashable(recording, line) from None
         if spec is None:
-            spec = _write_spec(step, state, arguments, recording, line)
+            tape, numbers = with_float_arguments(tape, recording.recorder.tensors, context)
+            spec = _specs.get((tape, context))
+        if spec is None:
+            spec = _write_spec(step, arguments, recording, tape, numbers, line)
             if len(_specs) >= MAX_CACHED_SPECS:
                 _specs.clear()
-            _specs[key] = spec
-
-    closed_over = recording.recorder.outside.closed_over
-    for x in closed_over:
-        if x.ndim and x.device != arguments.device:
-            raise ValueError(
-                f"{line}: the step uses a tensor of shape {list(x.shape)} on {x.device}, but the "
-                f"state is on {arguments.device}; move them to one device"
-            )
-    sources = dict(enumerate([*arguments.tensors, *closed_over]))
-    for number, recipe in spec.recipes.items():
-        with torch._C._DisableAutocast():
-            sources[number] = arguments.precompute(recipe, closed_over)
-    tensors = {}
-    for name, source in spec.program.inputs.items():
-        if source is None:
-            tensors[name] = arguments.placeholder()
-        else:
-            number = source.argument
-            tensors[name] = arguments.for_kernel(sources[number], source, spec.leading[number])
-    return Traced(spec, recording, tensors)
+            _specs[tape, context] = spec
+    return Traced(spec, recording.form, numbers, line), recording.recorder
 
 
 def _unhashable(recording: Recording, line: Line) -> NotImplementedError:

@@ -148,7 +148,9 @@ class _Comparison:
         first: Recording,
         lowered: Lowered,
         body: ScanBody,
+        numbers: Sequence[float],
     ) -> None:
+        self._numbers = numbers
         self._step, self._first, self._lowered, self._body = step, first, lowered, body
         self._structure = pytree.tree_structure(state)
         self._states = self._structure.num_leaves
@@ -202,11 +204,11 @@ class _Comparison:
             recording = record(recorder, self._step, state, states, token, user_line())
             recordings.append(recording)
             made = recording.results
-            state = pytree.tree_map(Tensor.float, recording.unflatten(made)[0])
+            state = pytree.tree_map(Tensor.float, recording.form.unflatten(made)[0])
             # The step may return a dict in another order than it was given. `order` tracks where
             # each of the original states now is, so that results are listed as the spec lists them.
             results += [x.float().clone() for x in (*(made[n] for n in order), *made[len(order) :])]
-            order = [recording.places[n] for n in order]
+            order = [recording.form.places[n] for n in order]
         _refuse_if_varying(*(recording.tape for recording in recordings))
         return results
 
@@ -216,7 +218,7 @@ class _Comparison:
         """As `_run_loop`, but interprets the spec."""
         results: list[Tensor] = []
         for token in tokens:
-            arguments = [*states, *token, *closed]
+            arguments = [*states, *token, *closed, *map(states[0].new_tensor, self._numbers)]
             numbered, cpu = dict(enumerate(arguments)), torch.device("cpu")
             arguments += [recipe.compute(numbered, cpu) for recipe in self._lowered.recipes]
             made = evaluate(self._body, states, arguments)
@@ -345,14 +347,18 @@ def verify(
     first: Recording,
     lowered: Lowered,
     body: ScanBody,
+    numbers: Sequence[float],
     line: Line,
 ) -> str | None:
     """Raises `NotImplementedError` if the spec's values differ from those of a loop.
 
     If only the gradients differ, the spec still serves for inference. This then returns the message
     to raise when a call needs gradients. It returns None if everything agrees.
+
+    Args:
+        numbers: The values of the Python floats that have become arguments of the spec.
     """
-    comparison = _Comparison(step, state, first, lowered, body)
+    comparison = _Comparison(step, state, first, lowered, body, numbers)
     differing: set[str] = set()
     # Positive values are tried if the others leave the step's domain, as for a log or a root.
     for is_positive in (False, True):

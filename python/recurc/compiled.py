@@ -1,0 +1,226 @@
+"""`compile`: a step that is traced once, where `scan` runs it again in every call.
+
+A call takes the shortest of three routes:
+
+1. If nothing that the step can read has been replaced, and the arguments have a known fingerprint,
+   it replays a launch as a built-in does. See `recurc.shortcut`.
+2. Otherwise, if the step has been traced for such shapes, it repeats the work on closed-over
+   tensors, and calls the spec.
+3. Otherwise it traces the step, as `scan` does.
+"""
+
+import operator
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from recurc import settings
+from recurc.fingerprint import fingerprint
+from recurc.launch import MAX_CACHED_LAUNCHES, launch_log
+from recurc.launcher import picker
+from recurc.observers import is_observed, records_gradients
+from recurc.parallel import ContextParallel
+from recurc.scanning import Input, Options, run, scan
+from recurc.shortcut import run_and_learn
+from recurc.slots import Slots
+from recurc.trace.arguments import Arguments
+from recurc.trace.prelude import Prelude
+from recurc.trace.tracing import MAX_CACHED_SPECS, Traced, trace
+from recurc.trace.watch import Watch
+
+
+class _Trace(NamedTuple):
+    traced: Traced
+    prelude: Prelude
+    #: The numbers of the arguments that the step changes in place.
+    changed_arguments: list[int]
+
+
+class _Cache:
+    """All that has been learned about a step since something that it reads was last replaced."""
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self.watch = Watch(step)
+        #: By `_key_of`.
+        self.traces: dict[Any, _Trace] = {}
+        #: By fingerprint and settings: a function that picks the launch's tensors from those of the
+        #: fingerprint, and one that replays the launch. None means that there is no shortcut.
+        self.shortcuts: dict[Any, tuple[Callable[..., Any], Callable[..., Any]] | None] = {}
+
+
+def _key_of(arguments: Arguments, watched: Sequence[Tensor]) -> Any:
+    """All that a step can find out about its tensors. That leaves out the batch and the length."""
+    states = arguments.states
+    own_shapes = [x.shape[2 if n < states else 3 :] for n, x in enumerate(arguments.tensors)]
+    return (
+        None if isinstance(arguments.state, Tensor) else pytree.tree_structure(arguments.state),
+        # As text, because as numbers 1 equals 1.0 and True, and 0.0 equals -0.0.
+        repr(arguments.inputs),
+        torch.is_grad_enabled(),
+        *arguments.leading,
+        *own_shapes,
+        *[(x.dtype, x.device, x.requires_grad) for x in (*arguments.tensors, *watched)],
+        *[x.shape for x in watched],
+    )
+
+
+class CompiledStep(torch.nn.Module):
+    """A step that is traced once for each set of shapes. `recurc.compile` makes one.
+
+    Call it as `recurc.scan`, without the step. If the step is a module, it is the submodule `step`.
+    A copy or a pickle holds the step alone, and traces it again when it is first called.
+    """
+
+    #: Lets `scan` and `explain`, which this module imports, recognize the class.
+    _is_compiled_step = True
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        super().__init__()
+        if not callable(step):
+            raise TypeError(f"the step is {type(step).__name__}; expected a function or a module")
+        self.step = step
+        self._cache: _Cache | None = None
+        self._latest: Traced | None = None
+        self._has_warned = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_cache": None, "_latest": None}
+
+    def forward(
+        self,
+        state: Any,
+        *inputs: Input,
+        reverse: bool = False,
+        form: settings.Form = "auto",
+        cu_seqlens: Tensor | None = None,
+        slots: Slots | None = None,
+        parallel: ContextParallel | None = None,
+    ) -> tuple[Any, Any]:
+        """Returns the final state and the outputs. `recurc.scan` describes the arguments."""
+        # Tracers and transforms bring tensors of their own, which must not be kept.
+        if is_observed() or launch_log.launches is not None:
+            return scan(
+                self.step,
+                state,
+                *inputs,
+                reverse=reverse,
+                form=form,
+                cu_seqlens=cu_seqlens,
+                slots=slots,
+                parallel=parallel,
+            )
+        cache = self._cache
+        if cache is None or cache.watch.step is not self.step or not cache.watch.holds():
+            cache = self._cache = _Cache(self.step)
+        given = state, inputs, reverse, form, cu_seqlens, slots, parallel, cache.watch.tensors
+        described = fingerprint(given, _NO_KEYWORDS, records_gradients())
+        if described is not None:
+            digest, tensors, is_differentiated = described
+            key = digest, settings.current
+            if known := cache.shortcuts.get(key):
+                pick, replay = known
+                return replay(pick(tensors))
+
+        options = Options(settings.current, form, reverse, cu_seqlens, slots, parallel)
+        arguments = options.check(state, inputs)
+        found, closed_over, is_kept = self._find_or_trace(cache, arguments)
+        if described is None or not is_kept or key in cache.shortcuts:
+            return run(found.traced, arguments, closed_over, options)
+        first_watched = len(tensors) - len(cache.watch.tensors)
+        used = sorted(first_watched + n for n in found.prelude.used)
+        pick = picker([*range(first_watched), *used])
+        result, shortcut = run_and_learn(
+            lambda: run(found.traced, arguments, closed_over, options),
+            pick(tensors),
+            is_differentiated,
+        )
+        if len(cache.shortcuts) >= MAX_CACHED_LAUNCHES:
+            cache.shortcuts.clear()
+        cache.shortcuts[key] = None if shortcut is None else (pick, shortcut.replay)
+        return result
+
+    def _find_or_trace(
+        self, cache: _Cache, arguments: Arguments
+    ) -> tuple[_Trace, list[Tensor], bool]:
+        """Returns a trace, its closed-over inputs, and whether it serves later calls too."""
+        watched = cache.watch.tensors
+        key = _key_of(arguments, watched)
+        found = cache.traces.get(key)
+        if found is not None and all(map(arguments.may_change, found.changed_arguments)):
+            closed_over = found.prelude.run(watched)
+            if closed_over is not None:
+                return found, closed_over, True
+
+        traced, recorder = trace(self.step, arguments)
+        self._latest = traced
+        prelude = Prelude(recorder.outside, watched)
+        found = _Trace(traced, prelude, recorder.changed_arguments)
+        obstacle = cache.watch.obstacle or prelude.obstacle
+        if obstacle and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{traced.line}: this step is traced again in every call, since it can read "
+                f"{obstacle}, whose changes recurc cannot see; close over tensors and numbers instead",
+                stacklevel=1,
+            )
+        is_kept = not obstacle and self._survives_tracing(cache)
+        if is_kept:
+            if len(cache.traces) >= MAX_CACHED_SPECS:
+                cache.traces.clear()
+            cache.traces[key] = found
+        return found, recorder.outside.closed_over, is_kept
+
+    def _survives_tracing(self, cache: _Cache) -> bool:
+        """Accepts what the step itself has changed while it ran, such as a count of its calls.
+
+        `verify` has checked that this does not alter its results. Returns False if it has changed
+        which tensors it can reach, since the traces refer to those by position.
+        """
+        if cache.watch.holds():
+            return True
+        watch, before = Watch(self.step), cache.watch.tensors
+        is_same = len(watch.tensors) == len(before) and all(
+            map(operator.is_, watch.tensors, before)
+        )
+        if watch.obstacle or not is_same:
+            return False
+        cache.watch = watch
+        return True
+
+    def save(
+        self, path: str | os.PathLike[str], *arguments: Any, cu_seqlens: Tensor | None = None
+    ) -> None:
+        """Writes the step as a spec for `recurc.load`, whose inputs have the step's own names.
+
+        Args:
+            arguments: A state and inputs, of which only the shapes and types matter. Without them,
+                the spec is the one that was traced last.
+        """
+        traced = self._latest
+        if arguments:
+            traced, _ = trace(self.step, Arguments(arguments[0], arguments[1:], cu_seqlens, True))
+        if traced is None:
+            raise ValueError(
+                "the step has not been traced yet; call it first, or give `save` a state and inputs"
+            )
+        Path(path).write_text(traced.spec.program.text)
+
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+def compile(step: Callable[..., Any]) -> CompiledStep:
+    """Makes a scan of `step` that traces it once for each set of shapes, and not in every call.
+
+    `compile(step)(state, *inputs)` gives what `scan(step, state, *inputs)` does, and takes about as
+    long on the host as a built-in. Each call reads the present values of the tensors that the step
+    closes over. If a variable or an attribute that it can read has been replaced, it is traced
+    again.
+    """
+    return step if isinstance(step, CompiledStep) else CompiledStep(step)
