@@ -8,7 +8,7 @@ the `rec` MLIR dialect. `scan` makes one by tracing the step; see `recurc.trace`
 A call reaches its kernels through these modules, from top to bottom:
 
     shortcut   Replays a known launch directly, to keep the host time of a short call low.
-    operator   Checks the arguments, and chooses a plain, in-place or context-parallel call.
+    operator   Checks arguments, and chooses a plain, in-place, sharded or context-parallel call.
     eager      Runs a call and its backward pass without the dispatcher, if nothing observes them.
     library    The PyTorch custom ops, which take all other calls, and their fake implementations.
     launch     Compiles for the given tensors, and binds the kernels to their layouts.

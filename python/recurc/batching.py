@@ -1,9 +1,9 @@
 """The rule by which `torch.vmap` runs a spec's custom ops.
 
-Heads are independent, so N entries with H heads each are one call with N · H heads. Merging into the
-heads rather than the batch lets each entry have its own parameters, and its own gradients for them.
-It also suits packed sequences, whose batch must be 1. Grouped heads stay right: if a tensor has G
-heads, head n · H + h reads its entry (n · H + h) / (H / G), which is n · G + h / (H / G).
+Heads are independent, so N entries with H heads each are one call with N · H heads. Merging into
+the heads rather than the batch lets each entry have its own parameters, and its own gradients for
+them. It also suits packed sequences, whose batch must be 1. Grouped heads stay right: if a tensor
+has G heads, head n · H + h reads its entry (n · H + h) / (H / G), which is n · G + h / (H / G).
 
 A tensor without a head axis, such as `cu_seqlens` or one that a step closes over, cannot differ
 between the entries of one call. If it has to, or needs a gradient, there is a call for each entry.

@@ -85,12 +85,13 @@ class CompiledStep(torch.nn.Module):
         if not callable(step):
             raise TypeError(f"the step is {type(step).__name__}; expected a function or a module")
         self.step = step
-        self._cache: _Cache | None = None
-        self._latest: Traced | None = None
+        # The prefix keeps `capture` out of these, if a step can reach this module.
+        self._recurc_cache: _Cache | None = None
+        self._recurc_latest: Traced | None = None
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_cache": None, "_latest": None}
+        return super().__getstate__() | {"_recurc_cache": None, "_recurc_latest": None}
 
     def forward(
         self,
@@ -115,11 +116,11 @@ class CompiledStep(torch.nn.Module):
                 slots=slots,
                 parallel=parallel,
             )
-        cache = self._cache
+        cache = self._recurc_cache
         if cache is None or cache.watch.step is not self.step or not cache.watch.holds():
-            cache = self._cache = _Cache(self.step)
+            cache = self._recurc_cache = _Cache(self.step)
         given = state, inputs, reverse, form, cu_seqlens, slots, parallel, cache.watch.tensors
-        described = fingerprint(given, _NO_KEYWORDS, records_gradients())
+        described = fingerprint(given, {}, records_gradients())
         if described is not None:
             digest, tensors, is_differentiated = described
             key = digest, settings.current
@@ -158,15 +159,15 @@ class CompiledStep(torch.nn.Module):
                 return found, closed_over, True
 
         traced, recorder = trace(self.step, arguments)
-        self._latest = traced
+        self._recurc_latest = traced
         prelude = Prelude(recorder.outside, watched)
         found = _Trace(traced, prelude, recorder.changed_arguments)
         obstacle = cache.watch.obstacle or prelude.obstacle
         if obstacle and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{traced.line}: this step is traced again in every call, since it can read "
-                f"{obstacle}, whose changes recurc cannot see; close over tensors and numbers instead",
+                f"{traced.line}: this step is traced again in every call, since it depends on "
+                f"{obstacle}; compute that beforehand, and close over tensors and numbers",
                 stacklevel=1,
             )
         is_kept = not obstacle and self._survives_tracing(cache)
@@ -202,7 +203,7 @@ class CompiledStep(torch.nn.Module):
             arguments: A state and inputs, of which only the shapes and types matter. Without them,
                 the spec is the one that was traced last.
         """
-        traced = self._latest
+        traced = self._recurc_latest
         if arguments:
             traced, _ = trace(self.step, Arguments(arguments[0], arguments[1:], cu_seqlens, True))
         if traced is None:
@@ -210,9 +211,6 @@ class CompiledStep(torch.nn.Module):
                 "the step has not been traced yet; call it first, or give `save` a state and inputs"
             )
         Path(path).write_text(traced.spec.program.text)
-
-
-_NO_KEYWORDS: dict[str, Any] = {}
 
 
 def compile(step: Callable[..., Any]) -> CompiledStep:

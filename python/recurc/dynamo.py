@@ -11,6 +11,7 @@ function can take only tensors and constants, not a step. The step crosses over 
    tensors, and scans with the copy.
 """
 
+import builtins
 import functools
 import sys
 import types
@@ -22,13 +23,17 @@ import torch
 from torch import Tensor
 from torch._dynamo import variables as trackers
 from torch._dynamo.comptime import comptime
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch.utils import _pytree as pytree
 
 from recurc.scanning import Options, trace_and_run
 from recurc.trace.arguments import plain_number
 from recurc.trace.closure import Node, Variables, capture, run_by_dynamo
+from recurc.trace.isolation import allow_casts
 
+#: Earlier versions of Dynamo cannot trace `capture`, so there a scan breaks the graph.
+CAN_CAPTURE = torch.__version__ >= "2.16.0.dev0"
 #: The graph of Python values of each scan that has been compiled, by its key.
 _closures: dict[str, tuple[Node, ...]] = {}
 #: Under the same key, the pytree structure of that scan's results. They are attributes because
@@ -53,10 +58,11 @@ def _load_global(context: Any) -> None:
     if not isinstance(function, trackers.functions.BaseUserFunctionVariable):
         return
     variables, root = function.get_globals(), translator.output.root_tx
-    module = variables.get("__name__")
+    module = variables.get("__name__", "")
     if variables is root.f_globals and name in root.symbolic_globals:
         # The code that is being compiled has assigned it, so the real variable is out of date.
-        values = [translator.output.side_effects.load_global(root.symbolic_globals[name], name)]
+        effects = translator.output.side_effects
+        values = [effects.load_global(effects[root.symbolic_globals[name]], name)]
     elif variables is root.f_globals:
         build, source = trackers.VariableTracker.build, GlobalSource(name)
         values = [build(translator, variables[name], source)] if name in variables else []
@@ -67,13 +73,23 @@ def _load_global(context: Any) -> None:
         if translator.output.side_effects.has_pending_mutation_of_attr(home, name):
             values = [translator.output.side_effects.load_attr(home, name)]
         elif name in variables:
-            source = AttrSource(translator.import_source(module), name)
-            values = [trackers.VariableTracker.build(translator, variables[name], source)]
+            member = AttrSource(translator.import_source(module), name)
+            values = [trackers.VariableTracker.build(translator, variables[name], member)]
         else:
             values = []
     else:
         return
     translator.symbolic_locals["found"] = trackers.TupleVariable(values)
+
+
+def _load_class(context: Any) -> None:
+    """Runs inside Dynamo, and replaces the local `x` of `_VariablesInDynamo.plain_class`."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    x = translator.symbolic_locals["x"].realize()
+    if isinstance(x, trackers.AutogradFunctionVariable):
+        translator.symbolic_locals["x"] = trackers.UserDefinedClassVariable(
+            x.fn_cls, source=x.source
+        )
 
 
 class _VariablesInDynamo(Variables):
@@ -92,6 +108,11 @@ class _VariablesInDynamo(Variables):
         found = None
         comptime(_load_global)
         return super().in_globals(function, name) if found is None else found
+
+    def plain_class(self, x: type) -> type:
+        """Dynamo has a special model of an `autograd.Function`, which can only be applied."""
+        comptime(_load_class)
+        return x
 
 
 @run_by_dynamo
@@ -139,7 +160,8 @@ class _Builder:
             return self._build_object(number)
         parts = {name: self.build(n) for (_, name), n in edges}
         if kind == "sequence":
-            return getattr(constant, "_make", constant)(parts.values())
+            is_named = hasattr(constant, "_make")
+            return constant._make(parts.values()) if is_named else constant(parts.values())
         if kind == "dict":
             return constant(parts)
         if kind == "method":
@@ -152,7 +174,7 @@ class _Builder:
 
     def _build_object(self, number: int) -> Any:
         kind, constant, edges = self._nodes[number]
-        x = types.ModuleType(constant) if kind == "module" else constant.__new__(constant)
+        x: Any = types.ModuleType(constant) if kind == "module" else constant.__new__(constant)
         if isinstance(x, torch.nn.Module):
             torch.nn.Module.__init__(x)
         # The object is entered before its attributes are built, since they may refer back to it.
@@ -162,7 +184,7 @@ class _Builder:
 
     def _build_function(self, number: int) -> Any:
         _, (code, library), edges = self._nodes[number]
-        variables = vars(sys.modules[library]) if library else {}
+        variables = vars(sys.modules[library]) if library else {"__builtins__": builtins}
         cells = {name: types.CellType() for name in code.co_freevars}
         function = types.FunctionType(code, variables, closure=tuple(cells.values()))
         self._built[number] = function
@@ -178,6 +200,8 @@ class _Builder:
 
 @torch.compiler.allow_in_graph
 def _scan_in_graph(key: str, *leaves: Any) -> list[Tensor]:
+    for x in leaves:
+        allow_casts(x)
     step, state, inputs, options = _Builder(_closures[key], leaves).build(0)
     results = trace_and_run(step, state, inputs, Options(*options))
     tensors, structure = pytree.tree_flatten(results)
@@ -190,8 +214,13 @@ _scan_eagerly = torch.compiler.disable(trace_and_run)
 
 def scan(step: Callable[..., Any], state: Any, inputs: Sequence[Any], options: Options) -> Any:
     """What Dynamo traces in the place of `recurc.scan`."""
-    if options.parallel is not None:
-        obstacle: str | None = "the collective calls of 'parallel'"
+    if not torch.compiler.is_dynamo_compiling():
+        return _scan_eagerly(step, state, inputs, options)
+    obstacle: str | None
+    if not CAN_CAPTURE:
+        obstacle = "the step needs PyTorch 2.16; or save it as a spec, and load that"
+    elif options.parallel is not None:
+        obstacle = "'parallel' makes collective calls"
     else:
         nodes, values, obstacle = capture(
             (step, state, inputs, tuple(options)), _VariablesInDynamo()
@@ -199,13 +228,18 @@ def scan(step: Callable[..., Any], state: Any, inputs: Sequence[Any], options: O
         tensors = tuple([n for n, x in enumerate(values) if isinstance(x, Tensor)])
         if obstacle is None and _reaches_through_a_class(nodes, tensors):
             obstacle = "a tensor that a method reads from a global or from its class"
+        if obstacle is not None:
+            obstacle = f"the step depends on {obstacle}; close over tensors and numbers instead"
     if obstacle is not None:
-        torch._dynamo.graph_break(
-            f"recurc.scan cannot put {obstacle} in a graph; close over tensors and numbers instead"
-        )
+        torch._dynamo.graph_break(f"recurc.scan cannot be put in a graph, since {obstacle}")
         return _scan_eagerly(step, state, inputs, options)
     leaves = [x for x, node in zip(values, nodes, strict=True) if node[0] == "leaf"]
     key = _register(nodes)
     results = _scan_in_graph(key, *leaves)
     # Dynamo has just run that call on fake tensors, which has stored the structure.
     return pytree.tree_unflatten(results, getattr(_structures, key))
+
+
+# After a graph break, Dynamo would compile `scan` as a frame of its own, and then each function of
+# `capture` separately. This makes it run that frame as plain Python, which takes the first return.
+skip_code(scan.__code__)

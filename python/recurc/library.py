@@ -38,6 +38,25 @@ MAX_OP_ARGUMENTS = 64
 _library = torch.library.Library("recurc", "FRAGMENT")
 
 
+def _raise_for_second_derivative(x: Tensor, gradients: list[Tensor], name: str) -> NoReturn:
+    raise NotImplementedError(f"{name} has no second derivative; detach its gradients")
+
+
+def _raise_for_mapped_pool(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "'slots' updates a pool in place, which vmap cannot; pass plain states"
+    )
+
+
+# This op stands for the second derivative in x, and raises only when it runs. `torch.compile`
+# traces the backward pass of a `torch.func.grad` in advance, whether or not it is ever needed.
+_library.define("no_second_derivative(Tensor x, Tensor[] gradients, str name) -> Tensor")
+_library.impl("no_second_derivative", _raise_for_second_derivative, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "recurc::no_second_derivative", lambda x, *_: torch.empty_like(x), lib=_library
+)
+
+
 class _Node(_SingleLevelFunction):
     """One call of a custom op in the autograd graph.
 
@@ -221,6 +240,7 @@ class CustomOps:
         _register_autograd(self.inplace, None)
         torch.library.register_vmap(self.forward, self._mapped_forward, lib=_library)
         torch.library.register_vmap(self.backward, self._mapped_backward, lib=_library)
+        torch.library.register_vmap(self.inplace, _raise_for_mapped_pool, lib=_library)
 
     def arguments(self, tensors: Tensors, options: Options, settings: str) -> list[Any]:
         """The positional arguments that all three ops start with."""
@@ -417,7 +437,12 @@ class CustomOps:
         found = self.backward(*arguments, *gradients, " ".join(wanted), *residuals)
         return dict(zip(wanted, found, strict=True))
 
-    def _refuse_second_derivative(self, *_: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{self.interface.name} has no second derivative; detach its gradients"
-        )
+    def _refuse_second_derivative(
+        self, arguments: Sequence[Any], needs: Sequence[bool], gradients: Sequence[Any], _: Any
+    ) -> list[Tensor | None]:
+        given = [x for x in gradients if x is not None]
+        refuse = torch.ops.recurc.no_second_derivative
+        return [
+            refuse(x, given, self.interface.name) if is_needed and given else None
+            for x, is_needed in zip(arguments, needs, strict=True)
+        ]

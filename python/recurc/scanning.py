@@ -14,7 +14,7 @@ from recurc.parallel import ContextParallel
 from recurc.reversal import token_reverser
 from recurc.settings import Form, Settings
 from recurc.slots import Slots
-from recurc.trace.arguments import Arguments, join_complex
+from recurc.trace.arguments import Arguments, Complex, join_complex
 from recurc.trace.binding import tensors_for_spec
 from recurc.trace.tracing import Traced, trace
 
@@ -43,7 +43,10 @@ class Options(NamedTuple):
                 "reverse; flip the tokens before they are dealt to the ranks"
             )
         has_state_per_sequence = self.slots is None and self.parallel is None
-        return Arguments(state, inputs, self.cu_seqlens, has_state_per_sequence)
+        arguments = Arguments(state, inputs, self.cu_seqlens, has_state_per_sequence)
+        if self.slots is not None and any(x.is_conj() for x in arguments.whole_states):
+            raise ValueError("a pool cannot be a lazy conjugate; pass its resolve_conj()")
+        return arguments
 
 
 def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
@@ -55,6 +58,10 @@ def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
         return x
     x = x.view(*x.shape[:leading], *(max(size, 1) for size in shape))
     return x.expand(*x.shape[:leading], *shape) if 0 in shape else x
+
+
+def _joined(parts: Complex) -> Tensor:
+    return parts.real if parts.real.is_complex() else torch.complex(*parts)
 
 
 def run(
@@ -84,7 +91,10 @@ def run(
         results[states:] = map(flip, results[states:])
     if not form.has_complex:
         return form.unflatten(results)
-    return join_complex(form.unflatten(results), lambda parts: torch.complex(*parts))
+    if options.slots is not None:
+        # The kernel has updated each complex pool through views of its parts.
+        results[:states] = [x for x in arguments.whole_states for _ in range(1 + x.is_complex())]
+    return join_complex(form.unflatten(results), _joined)
 
 
 def trace_and_run(
@@ -97,7 +107,8 @@ def trace_and_run(
 
 def _own_step(step: Any) -> Callable[..., Any]:
     """The step itself, if it is given as the result of `recurc.compile`."""
-    return step.step if hasattr(type(step), "_is_compiled_step") else step
+    is_compiled = isinstance(step, torch.nn.Module) and hasattr(step, "_is_compiled_step")
+    return step.step if is_compiled else step
 
 
 def scan(

@@ -85,8 +85,8 @@ class _Split:
                 )
             if sizes[dim] % self._mesh.size(along):
                 raise ValueError(
-                    f"'{name}' has the shape {list(x.shape)}, whose dimension {dim} cannot be split "
-                    f"evenly over {self._mesh.size(along)} ranks; pad it, or shard another axis"
+                    f"'{name}' has the shape {list(x.shape)}, whose dimension {dim} cannot be "
+                    f"split evenly over {self._mesh.size(along)} ranks; pad it"
                 )
             sizes[dim] //= self._mesh.size(along)
             placements.append(Shard(dim))

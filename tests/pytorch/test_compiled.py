@@ -191,6 +191,21 @@ def test_closed_over_values_may_choose_entries_and_shapes():
         row.fill_(1), mask.fill_(True)
 
 
+def test_a_step_may_reach_its_own_compiled_step(traces):
+    class Reflective(Layer):
+        def __init__(self):
+            super().__init__()
+            del self.log
+
+        def step(self, h, x):
+            return decay(h, x, next(self.parameters()))
+
+    layer = Reflective()
+    for _ in range(3):
+        assert_close(layer.scan(*vectors()), loop(layer.step, *vectors()))
+    assert len(traces) == 1
+
+
 def test_a_step_may_count_its_calls():
     calls = []
 

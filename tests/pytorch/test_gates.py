@@ -17,8 +17,6 @@ from library import ROOT
 ENTRIES = {x.name: x for x in gates.read_entries(ROOT / "bench" / "gates.toml")}
 #: What the workloads need that recurc may not have yet.
 FEATURES = ("recurc.Pool", "recurc.compat.patch", "invariant=True")
-#: The cases that recurc refuses, with a part of its message.
-REFUSED = {"step:lru": "state is complex"}
 #: Their backward passes take longest to compile, and run only with --long.
 SLOW_BACKWARD = (
     "step:lstm",
@@ -56,9 +54,8 @@ def test_every_case_runs(name, request, monkeypatch):
     result = run(name)
     if result["status"] == gates.NOT_AVAILABLE:
         assert any(x in result["note"] for x in FEATURES)
-    elif result["status"] == gates.ERROR:
-        assert name in REFUSED and REFUSED[name] in result["note"], result["note"]
     else:
+        assert result["status"] != gates.ERROR, result["note"]
         assert result.get("forward_ms", 0) + result.get("training_ms", 0) > 0
 
 

@@ -240,11 +240,6 @@ def test_explain():
     assert "the gradients within each chunk" in backward
 
 
-class Straight(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.sign())
-    backward = staticmethod(lambda ctx, gradient: gradient)
-
-
 OUTSIDE = torch.zeros(4)
 
 
@@ -256,12 +251,11 @@ OUTSIDE = torch.zeros(4)
         (lambda h, x: (h + x.long(), x), "cannot hold this use of long"),
         (lambda h, x: (h + x if x.sum() > 0 else h, x), "cannot branch on a tensor"),
         (lambda h, x: (h + torch.randn(4), x), "randn is random"),
-        (lambda h, x: (h + Straight.apply(x), x), "autograd.Function"),
         (lambda h, x: (h + OUTSIDE.add_(x), x), "cannot change a tensor from outside"),
     ],
 )
 def test_what_is_unsupported_is_reported_at_its_line(step, message):
-    place = r"\d+" if "Function" in message else step.__code__.co_firstlineno
+    place = step.__code__.co_firstlineno
     with pytest.raises(NotImplementedError, match=f"test_scan.py:{place}: .*{message}"):
         recurc.scan(step, torch.zeros(1, 1, 4), torch.ones(1, 9, 1, 4))
 

@@ -365,11 +365,6 @@ NORM = torch.nn.BatchNorm1d(3)
 TABLE = torch.ones(2, 3)
 
 
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x)
-    backward = staticmethod(lambda ctx, gradient: -gradient)
-
-
 @pytest.mark.parametrize(
     ("step", "message"),
     [
@@ -385,7 +380,6 @@ class Reversed(torch.autograd.Function):
         (lambda h, x, n: (h, x * random.random()), "differs from one token to the next"),
         (lambda h, x, n: (h, x * torch.tensor(random.random())), "differs from one token"),
         (lambda h, x, n: (h, x * (TABLE + random.random())), "differs from one token"),
-        (lambda h, x, n: (h, Reversed.apply(x)), "autograd.Function"),
         (lambda h, x, n: (h, torch.autograd.grad(x.sum(), x)[0]), "use torch.func.grad"),
         (lambda h, x, n: (h, torch.tensor([x[0], x[1]])), "use torch.stack"),
         (lambda h, x, n: (h, x.new_full((3,), x[0])), "cannot hold this use of new_full"),
@@ -394,7 +388,7 @@ class Reversed(torch.autograd.Function):
         (lambda h, x, n: (h, F.pad(x[None], (1, 0), "circular")), "cannot hold this use of pad"),
         (lambda h, x, n: (h, x.view(torch.int32)), "cannot hold this use of view"),
         (lambda h, x, n: (h, x.div(2, rounding_mode="trunc")), "cannot hold this use of div"),
-        (lambda h, x, n: (h, torch.complex(x, x).abs()), "cannot hold"),
+        (lambda h, x, n: (h, torch.complex(x, x).tanh()), "cannot hold this use of tanh"),
         (lambda h, x, n: (h, torch.where(x > 0, n, 0) - n), "integer arithmetic"),
         (lambda h, x, n: (h, n.double() - x[0]), "integer arithmetic"),
         (lambda h, x, n: (h, (x > 0).byte() - 1), "integer arithmetic"),

@@ -111,7 +111,9 @@ def traced(case, monkeypatch):
     return lambda x, y: evaluate(body, [state], [state, x, y, *constants])[1:]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"line{case.__code__.co_firstlineno}")
+@pytest.mark.parametrize(
+    "case", CASES, ids=lambda case: f"line{inspect.unwrap(case).__code__.co_firstlineno}"
+)
 def test_specs_equal_pytorch_at_edges(case, monkeypatch):
     x, y = map(draw, (0, 1))
     inputs = [z.clone().requires_grad_() for z in (x, y)]

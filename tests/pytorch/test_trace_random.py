@@ -27,6 +27,10 @@ MATRICES = [
     lambda A, B, u, v: A.T.flatten().roll(2).view(SIZE, SIZE),
     lambda A, B, u, v: torch.where(u < A, B, v[:, None]),
     lambda A, B, u, v: torch.func.grad(lambda W: (W @ u - v).sin() @ (v @ W))(A),
+    lambda A, B, u, v: torch.cat([A, B.T * v, torch.ones(2, SIZE)]).sin()[SIZE + 2 :][:SIZE],
+    lambda A, B, u, v: torch.cat([A, B], 1) @ torch.cat([B, u.expand(SIZE, SIZE)]) / 3,
+    lambda A, B, u, v: torch.stack([A, B.T, torch.outer(u, v)], 1).tanh()[:, :, 1],
+    lambda A, B, u, v: (torch.cat([A, B, A.T]) @ u).view(SIZE, SIZE),
     lambda A, B, u, v: torch.vmap(torch.mul, (1, 0), 1)(A, B),
 ]
 VECTORS = [
@@ -36,6 +40,9 @@ VECTORS = [
     lambda A, B, u, v: (A * B).sum(0),
     lambda A, B, u, v: A.amax(1),
     lambda A, B, u, v: A[1] * B[:, 2],
+    lambda A, B, u, v: torch.cat([A, torch.ones(SIZE, SIZE)]).sum(1)[SIZE:] * u,
+    lambda A, B, u, v: torch.cat([u, A @ v]).exp()[::2].tanh(),
+    lambda A, B, u, v: v * torch.cat([u.new_ones(2), u])[:2].sum() + torch.cat([u, v]).mean(),
     lambda A, B, u, v: A.trace() * v,
     lambda A, B, u, v: u.cumsum(0).sigmoid(),
 ]

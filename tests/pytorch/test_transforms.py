@@ -8,9 +8,9 @@ import pytest
 import recurc
 import torch
 from common import assert_close, conv_inputs, delta_inputs, loss_of, ssd_inputs, with_gradients
-from recurc import ops
+from recurc import dynamo, ops
 from test_compiled import Cell, Layer, decay
-from test_trace import loop, vectors
+from test_trace import Pair, loop, vectors
 from torch import nn
 from torch.func import functional_call, grad, jacrev, vmap
 from torch.utils._pytree import tree_leaves, tree_map
@@ -26,6 +26,8 @@ def serial():
 
 
 def whole_graph(function, **options):
+    if not dynamo.CAN_CAPTURE:
+        pytest.skip("needs PyTorch 2.16")
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
 
 
@@ -44,7 +46,7 @@ class Model(nn.Module):
         rate = self.rate * x.mean()
 
         def local(state, x):
-            h, out = decay(state["h"], x * SCALE, rate.cos())
+            h, out = decay(state["h"], x * SCALE, rate.float().cos().to(x))
             return {"h": h}, (out, -out)
 
         for inner in (self.cell, self.method):
@@ -75,6 +77,8 @@ TRACERS = {
 
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_steps_in_one_graph(device, tracer):
+    if tracer == "strict" and not dynamo.CAN_CAPTURE:
+        pytest.skip("needs PyTorch 2.16")
     ours, theirs = twins(device)
     graph = TRACERS[tracer](ours, tuple(x.to(device) for x in vectors()))
     for _ in range(2):
@@ -92,10 +96,34 @@ def test_a_graph_follows_what_its_step_closes_over(monkeypatch):
         return decay(h, x, options.rate * SCALE)
 
     graph = whole_graph(lambda h, x: recurc.scan(step, h, x))
-    for scale, rate in ((0.5, 1), (0.25, 1), (0.5, torch.rand(3)), (0.5, torch.rand(3))):
+    for scale, rate in (
+        (0.5, 1),
+        (0.25, 1),
+        (0.75, 1),
+        (0.75, 2),
+        (0.5, torch.rand(3)),
+        (0.5, torch.rand(3)),
+    ):
         monkeypatch.setitem(globals(), "SCALE", scale)
         options.rate = rate
         assert_close(graph(h, x), loop(step, h, x))
+
+
+def test_a_graph_sees_variables_that_it_has_just_assigned(monkeypatch):
+    rate = 1
+
+    def step(state, x):
+        h, out = decay(state.first, x * SCALE, rate)
+        return Pair(h, state.second + out), out
+
+    def run(scan, h, x):
+        global SCALE
+        nonlocal rate
+        SCALE, rate = x.mean(), h.mean()
+        return scan(step, Pair(h, -h), x)
+
+    monkeypatch.setitem(globals(), "SCALE", 1)
+    assert_close(whole_graph(run)(recurc.scan, *vectors()), run(loop, *vectors()))
 
 
 def test_a_graph_takes_sixteen_bit_parameters_and_every_keyword(device):
@@ -117,9 +145,16 @@ def test_what_a_graph_cannot_hold_breaks_it():
     def run(h, x):
         return recurc.scan(lambda h, x: decay(h, x, 0.5 if rates else 0), h, x)
 
+    assert_close(torch.compile(run, backend="eager")(h, x), run(h, x))
+    torch._dynamo.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported, match="an object of type Generator"):
         whole_graph(run)(h, x)
-    assert_close(torch.compile(run, backend="eager")(h, x), run(h, x))
+
+
+def test_a_graph_tells_steps_apart():
+    graph, (h, x) = whole_graph(lambda step, h, x: recurc.scan(step, h, x)), vectors()
+    for step in (lambda h, x: decay(h, x, 0.5), lambda h, x: decay(h, x, 0.25), Cell(), Cell()):
+        assert_close(graph(step, h, x), loop(step, h, x))
 
 
 def test_gradients_for_each_sample(device):
@@ -204,4 +239,12 @@ def test_transforms_compose():
     want = stacked([gradient(x), gradient(-x)])
     assert_close(grad(lambda xs: vmap(function)(xs).sum())(xs), want)
     assert_close(vmap(vmap(gradient))(xs[None])[0], want)
-    assert_close(whole_graph(vmap(gradient))(xs), want)
+    with pytest.raises(NotImplementedError, match="pool in place, which vmap cannot"):
+        vmap(lambda x: ops.causal_conv1d(x, *rest, slots=recurc.Slots()))(xs)
+
+    # With a parameter that requires a gradient, the compiler also traces the second derivative.
+    rest[0].requires_grad_()
+    got = whole_graph(vmap(gradient))(xs)
+    assert_close(got, want)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        got.sum().backward()

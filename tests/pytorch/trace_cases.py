@@ -1,10 +1,12 @@
 """Uses of every op and keyword that a step may hold. x and y are f32 tensors of [2, 4]."""
 
+import functools
 import math
 
 import torch
 import torch.nn.functional as F
 from torch.func import grad, jacrev, vjp, vmap
+from torch.utils._pytree import tree_leaves
 
 
 def changed(x, change):
@@ -28,6 +30,70 @@ def without_gradient(x):
         return x.tanh()
 
 
+def on_complex(case):
+    """A case on two complex tensors, whose complex results are compared part by part."""
+
+    @functools.wraps(case)
+    def real_case(x, y):
+        results = tree_leaves(case(torch.complex(x, y), torch.complex(y.flip(0), -x)))
+        return [torch.view_as_real(z.resolve_conj()) if z.is_complex() else z for z in results]
+
+    return real_case
+
+
+class Spike(torch.autograd.Function):
+    """A step function with a surrogate gradient."""
+
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x)
+        ctx.slope = slope
+        return (x > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        [x] = ctx.saved_tensors
+        return gradient / (1 + ctx.slope * x.abs()) ** 2, None
+
+
+class Straight(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        gradient[ctx.saved_tensors[0].abs() > 1] = 0
+        return gradient
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class Mixed(torch.autograd.Function):
+    """Has several arguments and results, and a backward that mixes entries."""
+
+    @staticmethod
+    def forward(ctx, matrix, scale, vector):
+        ctx.save_for_backward(matrix, vector)
+        signs = matrix.sign()
+        ctx.mark_non_differentiable(signs)
+        return matrix * scale, signs, matrix @ vector
+
+    @staticmethod
+    def backward(ctx, first, _, last):
+        matrix, vector = ctx.saved_tensors
+        return first.flip(1) - torch.outer(last, vector), None, last @ matrix + first.mean()
+
+
 # fmt: off
 ARITHMETIC = [
     lambda x, y: (x + y, torch.add(x, y, alpha=3), x - y, torch.sub(x, y, alpha=-2), -x),
@@ -49,6 +115,9 @@ ARITHMETIC = [
     lambda x, y: (x.log(), x.log2(), x.log10(), x.log1p()),
     lambda x, y: (x.sqrt(), y.rsqrt()),
     lambda x, y: (x.sin(), x.cos(), x.tanh(), x.erf(), x.sigmoid()),
+    lambda x, y: (x.round(), (x + 0.5).round(), x.round(decimals=1), (x * 50).round(decimals=-2)),
+    lambda x, y: (x.atan2(y), (-x).atan2(-y), x.atan(), (1 / (x / 4).round()).detach()),
+    lambda x, y: (x / y).detach().atan2((1 / y).detach()),
     lambda x, y: (x.logit(), y.logit(0.25)),
     lambda x, y: (x.xlogy(y), x.sinc()),
     lambda x, y: (x.logaddexp(y), x.logaddexp2(y)),
@@ -94,6 +163,10 @@ REDUCTIONS = [
     lambda x, y: (x.amax(), x.amax(1), x.amax(0, keepdim=True), x.max(), y.min()),
     lambda x, y: (x.amin(), x.amin(1, keepdim=True), *y.detach().aminmax(dim=1, keepdim=True)),
     lambda x, y: (*x.max(1), *x.max(0, keepdim=True), *y.min(-1), *y.min(0, keepdim=True)),
+    lambda x, y: (x.argmax(), x.argmax(1), (x / y).argmax(0, keepdim=True), y.argmin(1, True)),
+    lambda x, y: (x.prod(), x.prod(1), x[:, 1:].prod(1, keepdim=True), x[:, :0].prod(1)),
+    lambda x, y: (x.cumprod(1), y.cumprod(0), x[0, 1:].cumprod(0), x[0, 0].cumprod(0)),
+    lambda x, y: ((1 / x.prod(1)).detach(), (1 / x.cumprod(1)).detach(), (x > 0).cumprod(1)),
     lambda x, y: (x.var(), x.var(1, correction=0, keepdim=True), x.var(0, unbiased=False)),
     lambda x, y: (x.std(), x.std(1, correction=0, keepdim=True), x.std(0)),
     lambda x, y: (*torch.var_mean(x), *torch.std_mean(y, 1, correction=0, keepdim=True)),
@@ -135,6 +208,11 @@ VIEWS = [
     lambda x, y: (x[:, :0], x[:, 4:].sum(1), torch.cat([x[:0], y]), x[:, :0] @ y[:, :0].T),
     lambda x, y: (x.flip(1), x.flip(0, 1), x.roll(1), x.roll((1, -1), (0, 1)), x.diff()),
     lambda x, y: (F.pad(x, (1, 0)), F.pad(x, (-1, 2, 1, 0), value=2), torch.block_diag(x, y[0])),
+    lambda x, y: (x.repeat(2, 3), x[:1].repeat(2, 3, 1), (x + y).tile(2), x[0, 0].repeat(2)),
+    lambda x, y: (*(x.T @ y).tanh().chunk(2), *(x[0] * y[1]).view(2, 2), (x.T @ y)[1:, ::2]),
+    lambda x, y: (torch.cat([x, y], 1).sin()[:, 5:7], torch.cat([x, y], 1)[1, 3:6]),
+    lambda x, y: (torch.cat([x[0, 1:], y[0, :1]]) @ y.T, torch.stack([x, y]).exp().sum((0, 2))),
+    lambda x, y: ((torch.eye(4) * x[0])[1:3], x.softmax(1)[:, 1], (x[:, :2] * 2).diagonal()[1:]),
     lambda x, y: (x.rot90(), x.rot90(3, (1, 0))),
     lambda x, y: (F.pixel_shuffle(x.T[..., None], 2), F.pixel_unshuffle(x[None], 2)),
     lambda x, y: F.channel_shuffle(x[..., None], 2),
@@ -149,6 +227,7 @@ CHANGES = [
     lambda x, y: (changed(x, lambda z: z.diagonal(1).mul_(3)), x.clone().fill_(y[0, 0])),
     lambda x, y: (changed(x, lambda z: z.__setitem__(0, 1.5)), changed(x, F.relu_)),
     lambda x, y: (changed(x, lambda z: z.view(8)[3:6].neg_()), x[:, 1:].clone().clamp_(0, 1)),
+    lambda x, y: changed(x, lambda z: z.__setitem__(y > 0, 2.0)),
     lambda x, y: changed(torch.empty(2, 4), lambda z: z.copy_(x, non_blocking=True)),
     lambda x, y: (torch.empty_like(x).copy_(y), x.new_empty(4).copy_(y[0])),
 ]
@@ -188,6 +267,27 @@ TRANSFORMS = [
     lambda x, y: vjp(lambda z, w: F.layer_norm(z, (4,), w, w, 0.1), x, y[0])[1](y),
     slope(lambda z: F.rms_norm(z, (4,), eps=0.1)),
 ]
+COMPLEX = list(map(on_complex, [
+    lambda z, w: (z + w, z - 2 * w, 1j - z, -z, z * w, z * w.real, z.add(w, alpha=1 + 2j)),
+    lambda z, w: (z / w, z.real / w),
+    lambda z, w: (z / 2, z / 2j, z**2, z**0, z.lerp(w, 0.3)),
+    lambda z, w: (z.abs(), z.angle(), z.sgn(), z.norm(dim=1)),
+    lambda z, w: ((z / 200).exp(), (w / 200).exp().abs(), torch.polar(z.real, w.imag)),
+    lambda z, w: (z.log(), z.reciprocal()),
+    lambda z, w: (z.conj(), z.conj().imag, z.conj() * w, z.mH @ w, torch.vdot(z[0], w[1])),
+    lambda z, w: (z @ w.T, z @ w[0], torch.outer(z[0], w[1]), torch.einsum("ik,jk->ij", z, w)),
+    lambda z, w: (z.sum(), z.mean(1), z.cumsum(1), z.T, z[1, 1:], torch.cat([z, w]), z.view(8)),
+    lambda z, w: (torch.where(z.real > 0, z, w), z.where(z == w, 0), z.masked_fill(z != w, 1)),
+    lambda z, w: torch.view_as_complex(torch.view_as_real(z * w).flip(-1)),
+    lambda z, w: (z.real.to(z.dtype) @ w.T, z * z.detach(), changed(z, lambda u: u[0].mul_(w[1]))),
+    lambda z, w: (z @ torch.eye(4, dtype=z.dtype), z + torch.ones_like(z), z.new_zeros(2)),
+    lambda z, w: (z * z.new_tensor([1, 2j, 3, 4j]), z * torch.exp(1j * torch.arange(4))),
+]))
+FUNCTIONS = [
+    lambda x, y: (Spike.apply(x, 2.0) * y, Straight.apply(x * y), Reversed.apply(x) * 3),
+    lambda x, y: Spike.apply(Reversed.apply(Straight.apply(x)), 0.5).mul_(y),
+    lambda x, y: Mixed.apply(x.tanh(), 3, y[0].tanh()),
+]
 # fmt: on
 
 #: The edges whose gradients depend most on how the compiler differentiates.
@@ -195,6 +295,7 @@ KINKS = [
     lambda x, y: (x.abs(), x.maximum(y), x.clamp(-1, 1), x.clamp(min=y), F.softplus(x)),
     lambda x, y: (x.amax(), x.max(1).values, x.norm(dim=1), x.std(1)),
     lambda x, y: x**y,
+    lambda x, y: (x.atan2(y), 1 / x.round().detach(), x.prod(1), 1 / x.prod(1).detach()),
     lambda x, y: (torch.where(x > 0, x.sqrt(), y), x + (x.bfloat16().float() - x).detach()),
 ]
 
@@ -210,4 +311,6 @@ CASES = [
     *CONSTANTS,
     *TYPES,
     *TRANSFORMS,
+    *COMPLEX,
+    *FUNCTIONS,
 ]

@@ -19,17 +19,22 @@ Take this step, called with a state of [B, H, 16, 32]:
    Work that depends only on closed-over tensors, such as `torch.exp(-A)` for a parameter A, is not
    recorded: `outside` runs it on the real tensors, and its result becomes one more leaf.
    `isolation` hides the recording from the caller's autocast, modes and transforms.
+   `functions` adds the backward of each `autograd.Function` to the tape.
 
-   This phase runs in every call. The tape is the key of a cache, so the remaining phases run only
-   the first time that a tape is seen.
+   This phase runs in every call of `scan`. The tape is the key of a cache, so the remaining phases
+   run only the first time that a tape is seen. If tapes keep differing in a Python float, `floats`
+   makes that a leaf too.
 
 2. **Lower.** `lower` replays the tape, and sees the ATen ops that each call turns into: `outer` is
    a view and a `mul`, and this `matmul` is an `mm` between an unsqueeze and a squeeze.
-   `decompositions` breaks up the more complex ops. `rules`, `elementwise`, `integers` and `sums`
-   give each remaining op its meaning in the index notation of `algebra`, where the views vanish:
+   `decompositions` breaks up the more complex ops. `rules`, `moves`, `elementwise`, `integers` and
+   `sums` give each remaining op its meaning in the index notation of `algebra`, where views vanish:
 
        next[i, j] = S[i, j] * exp(g) + k[i] * v[j]
        out[j]     = Σ_i q[i] * next[i, j]
+
+   `complexes` turns complex ops into real ones, `slicing` moves slices down to the inputs, and
+   `surrogate` gives a Function's result the gradient of its backward.
 
 3. **Name the axes.** PyTorch identifies axes by position, but `rec` broadcasts and reduces by name.
    `axes` names each index variable, so that i becomes K and j becomes V, and orders the ops.
@@ -58,6 +63,12 @@ Take this step, called with a state of [B, H, 16, 32]:
 5. **Verify.** `verify` runs the step itself for two tokens of random values, and compares its
    results and gradients with those of the spec, which `evaluate` interprets in PyTorch.
 
+`binding` then makes the spec's inputs from the real tensors of a call.
+
+`recurc.compile` skips even the recording. `closure` finds the Python values that the step can read,
+`watch` notices when one is replaced, and `prelude` repeats the work on closed-over tensors.
+
 Throughout, *arguments* are numbered in one order: the states, the inputs, the closed-over tensors,
-and last the tensors that PyTorch precomputes before the launch (see `integers`).
+the floats that keep changing, and last the tensors that PyTorch precomputes before the launch (see
+`integers`).
 """

@@ -24,6 +24,8 @@ from recurc.trace.tape import Line
 #: The ops whose result is a mask.
 MASK_OPS = ("arith.cmpf", "arith.andi", "arith.ori", "arith.xori", "same")
 REDUCTIONS = ("sum", "max", "min")
+#: The ops that stand for their first operand, and only hold notes for `slicing`.
+WRAPPERS = ("cat", "choice")
 
 
 class Unsupported(Exception):
@@ -57,6 +59,9 @@ class Node:
     - "sum", "max", "min": its operand, reduced along its one variable.
     - "rename": its operand, with the variables of `index` substituted for that operand's `free`
       ones.
+    - "cat": its operand, which joins the pieces that `value` lists.
+    - "choice": its first operand. A second one is another way to compute the same.
+    - "gradient": the entry at `index` of a placeholder. See `surrogate`.
     """
 
     def __init__(
@@ -79,6 +84,18 @@ class Node:
         self.reads_state: bool = (
             value.is_state if op == "tensor" else any(x.reads_state for x in operands)
         )
+        self.reads_gradient: bool = op == "gradient" or any(x.reads_gradient for x in operands)
+        self.has_cat: bool = op == "cat" or any(x.has_cat for x in operands)
+        #: For a "tensor", its shape. Unlike `index`, this includes the axes of size 1.
+        self.shape: Shape = ()
+        #: The slices that `slicing` has made of this node, and the node that this is a slice of.
+        self.cuts: dict[Any, tuple[Index, Node]] = {}
+        self.origin: Node | None = None
+
+    @property
+    def used_operands(self) -> tuple["Node", ...]:
+        """The operands that the spec computes."""
+        return self.operands[:1] if self.op == "choice" else self.operands
 
     def attach_line(self, line: Line | None) -> "Node":
         """Sets the source line of this node, and of the nodes below it that have none yet."""
@@ -116,7 +133,12 @@ def push_down_rename(x: Node) -> Node:
         mapping[inner.index[0]] = Variable(inner.index[0].size)
     operands = [rename(operand, mapping) for operand in inner.operands]
     index = [mapping[variable] for variable in inner.index]
-    return Node(inner.op, operands, index, inner.value).attach_line(inner.line)
+    if inner.op in WRAPPERS:
+        # Its notes refer to the old variables, so they are dropped.
+        return push_down_rename(operands[0])
+    pushed = Node(inner.op, operands, index, inner.value).attach_line(inner.line)
+    pushed.shape = inner.shape
+    return pushed
 
 
 class Slice(NamedTuple):
@@ -156,6 +178,9 @@ class Source(NamedTuple):
     argument: int
     is_state: bool
     views: tuple[Slice | Reshape, ...] = ()
+    #: Whether the host may take further views of it. It may not for a state, which the kernel
+    #: carries, or if the spec would have too many inputs.
+    takes_views: bool = False
 
 
 class Array:
@@ -182,9 +207,25 @@ class Array:
         return rename(self.body, {own: other for own, other in pairs if own and other})
 
 
+def array_of(x: Node, index: Index) -> Array:
+    """The array whose entry at `index` is x."""
+
+    def entry(i: Index) -> Node:
+        return rename(x, {old: new for old, new in zip(index, i, strict=True) if old and new})
+
+    return Array([variable.size if variable else 1 for variable in index], entry)
+
+
+def read(source: Source, shape: Shape, index: Index) -> Node:
+    """One entry of a source."""
+    entry = Node("tensor", (), [x for x in index if x], source)
+    entry.shape = shape
+    return entry
+
+
 def tensor(shape: Shape, source: Source) -> Array:
     """The array that reads a source."""
-    return Array(shape, lambda i: Node("tensor", (), [x for x in i if x], source), source)
+    return Array(shape, lambda i: read(source, shape, i), source)
 
 
 def pointwise(function: Callable[..., Scalar], shape: Shape, *args: Any, **kwargs: Any) -> Array:
@@ -258,6 +299,14 @@ def select(condition: Scalar, x: Scalar, y: Scalar) -> Node:
 def position(x: Variable | None) -> Node:
     """The value of an index variable, as a number."""
     return Node("index", index=[x]) if x else constant(0)
+
+
+def flat_position(index: Index) -> Node:
+    """The row-major offset of the entry at `index`."""
+    flat = position(index[0] if index else None)
+    for variable in filter(None, index[1:]):
+        flat = add(mul(flat, variable.size), position(variable))
+    return flat
 
 
 def same(x: Variable | None, y: Variable | None) -> Node:

@@ -105,6 +105,8 @@ class Arguments:
         has_complex_state = any(x.is_complex() for x in states)
         #: The caller's state, with a `Complex` for each complex tensor.
         self.state = split_complex(state, parts_of) if has_complex_state else state
+        #: The leaves of the caller's state, before complex ones are split.
+        self.whole_states = states
         if has_complex_state:
             states = pytree.tree_leaves(self.state)
         self.states, self.tensors = len(states), list(states)
@@ -121,7 +123,8 @@ class Arguments:
 
         self._cu_seqlens, self._is_packed = cu_seqlens, cu_seqlens is not None
         shapes = [x.shape for x in self.tensors[self.states :]]
-        rows, self.heads = states[0].shape[:2]
+        rows = states[0].shape[0]
+        self.heads: int = states[0].shape[1]
         if cu_seqlens is not None:
             sequences = cu_seqlens.shape[0] - 1
         else:

@@ -96,7 +96,7 @@ class _Writer:
                 pairs = zip(inner.free, x.index, strict=True)
                 waiting += [(inner, old) for old, new in pairs if new is along]
             elif x.op != "tensor":
-                waiting += [(operand, along) for operand in reversed(x.operands)]
+                waiting += [(operand, along) for operand in reversed(x.used_operands)]
             elif name := self.preferred.get((x.value, x.index.index(along))):
                 (of_states if x.value.is_state else of_inputs).append(name)
         return of_states + of_inputs
@@ -152,6 +152,8 @@ class _Writer:
 
     def _write(self, x: Node, names: Names) -> Generator[tuple[Node, Names], Any, str]:
         """Yields each operand that it needs, and is sent the name of that operand's value."""
+        if x.op in a.WRAPPERS:
+            return (yield x.operands[0], names)
         if x.op in a.REDUCTIONS:
             [body], [variable] = x.operands, x.index
             axis = self.choose(variable, body, [names[other] for other in x.free])

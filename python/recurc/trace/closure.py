@@ -49,8 +49,10 @@ _IMMUTABLE_TYPES = (
     *(type(None), type(...), str, bytes, range, frozenset, numbers.Number, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, types.MethodDescriptorType),
-    *(types.WrapperDescriptorType, type(Tensor.shape), type(dis.Positions.lineno)),
+    *(types.WrapperDescriptorType, type(Tensor.shape)),
 )
+#: The class of the fields of a named tuple, as members of its class.
+_FIELD = type(dis.Positions.lineno)
 #: Code that mentions one of these can reach attributes without naming them.
 _REFLECTIVE = (
     *("getattr", "attrgetter", "methodcaller", "vars", "__dict__", "asdict", "astuple"),
@@ -183,6 +185,10 @@ class Variables:
         """As `in_cell`, for one of the function's globals."""
         return [function.__globals__[name]] if name in function.__globals__ else []
 
+    def plain_class(self, x: type) -> type:
+        """The class itself."""
+        return x
+
 
 class _Walk:
     """One pass over all that is reachable through the attributes in `names`, which it adds to.
@@ -289,17 +295,19 @@ class _Walk:
         return [name for name in wanted if not name.startswith("__") and hasattr(module, name)]
 
     def _visit_builtin(self, x: Any) -> int:
-        if _is_library(x.__module__):
+        # Dynamo cannot give the `__module__` of an autograd.Function's `apply`, which is None.
+        module = None if x.__name__ == "apply" else x.__module__
+        if _is_library(module):
             return self._add(x, "constant", x)
-        # A method that is written in C, such as `weight.mul` or the `apply` of an autograd.Function.
-        if x.__module__ is None and x.__self__ is not None:
+        # A method that is written in C, such as that or `weight.mul`.
+        if module is None and x.__self__ is not None:
             self.names.add(x.__name__)
             return self._add(x, "builtin", x.__name__, [(("field", "__self__"), x.__self__)])
-        return self._give_up(x, f"the function {x.__module__}.{x.__name__}")
+        return self._give_up(x, f"the function {module}.{x.__name__}")
 
     def _visit_function(self, x: Any) -> int:
         # A library's local function, such as the result of `torch.func.grad`, may hold the user's.
-        if _is_library(x.__module__) and "<locals>" not in x.__qualname__:
+        if "<locals>" not in x.__qualname__ and _is_library(x.__module__):
             return self._add(x, "constant", x)
         if (number := self._find(x)) is not None:
             return number
@@ -330,6 +338,7 @@ class _Walk:
             is_called: Whether the step may call an instance, and so run its `forward`.
             is_constructed: Whether the step may make an instance.
         """
+        x = self._variables.plain_class(x)
         if _is_library(x.__module__):
             return self._add(x, "constant", x)
         if is_called:
@@ -353,7 +362,7 @@ class _Walk:
                 else:
                     is_used = name in wanted or name not in _LIFECYCLE
                     is_read = is_used and isinstance(member, types.FunctionType)
-                if is_read:
+                if is_read and type(member) is not _FIELD:
                     edges.append((("member", (depth, name)), member))
         return self._add(x, "class", x, edges)
 
@@ -371,6 +380,8 @@ class _Walk:
         takes_all = _has_unread_code(kind) or any(name in self.names for name in _REFLECTIVE)
         edges: list[tuple[Edge, Any]] = [(("type", "called" if is_called else "read"), kind)]
         for name, y in vars(x).items():
+            if name.startswith("_recurc_"):
+                continue  # What a compiled step has cached.
             if is_module and name in _MODULE_TABLES:
                 edges.append((("attribute" if takes_all else "table", name), y))
             elif is_module and name in _MODULE_INTERNALS:

@@ -18,9 +18,9 @@ from torch._decomp import decomposition_table
 
 #: The ops whose decompositions are taken from PyTorch's table.
 _FROM_PYTORCH = """
-    t transpose unbind split unsafe_split stack tril triu block_diag rot90
+    t transpose unbind split unsafe_split tril triu block_diag rot90
     pixel_shuffle pixel_unshuffle channel_shuffle renorm _weight_norm_interface
-    addmm addmv addr baddbmm addcmul addcdiv lerp masked_fill all aminmax nansum
+    addmm addmv addr baddbmm addcmul addcdiv masked_fill all aminmax nansum
     isinf isposinf isneginf nan_to_num heaviside deg2rad rad2deg logaddexp logaddexp2
     gelu glu mish leaky_relu threshold hardshrink softshrink _prelu_kernel native_layer_norm
     mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits
@@ -57,9 +57,41 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
     return product.sum(summed, dtype=product.dtype) if summed else product
 
 
+def _assign(x: Tensor, index: Any, value: Any) -> None:
+    """`x[index] = value`. With a mask and a number, PyTorch 2.11 does not call `masked_fill_`."""
+    if isinstance(index, Tensor) and index.dtype == torch.bool and not isinstance(value, Tensor):
+        x.masked_fill_(index.reshape(*index.shape, *[1] * (x.ndim - index.ndim)), value)
+    else:
+        x[index] = value
+
+
+def _gru_cell(
+    x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
+) -> Tensor:
+    """PyTorch's own cells change the chunks of their gates in place, below functionalization."""
+    reset_x, update_x, new_x = F.linear(x, w_x, b_x).chunk(3, -1)
+    reset_h, update_h, new_h = F.linear(h, w_h, b_h).chunk(3, -1)
+    new = torch.tanh(new_x + torch.sigmoid(reset_x + reset_h) * new_h)
+    return (h - new) * torch.sigmoid(update_x + update_h) + new
+
+
+def _lstm_cell(
+    x: Tensor, state: Sequence[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
+) -> tuple[Tensor, Tensor]:
+    h, c = state
+    write, keep, new, show = (F.linear(x, w_x, b_x) + F.linear(h, w_h, b_h)).chunk(4, -1)
+    c = keep.sigmoid() * c + write.sigmoid() * new.tanh()
+    return show.sigmoid() * c.tanh(), c
+
+
 #: Python functions that are replaced on the tape before it is replayed, and so before PyTorch can
 #: turn them into ATen ops.
-REWRITES: dict[Any, Callable[..., Tensor]] = {torch.einsum: _einsum}
+REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.einsum: _einsum,
+    Tensor.__setitem__: _assign,
+    torch.gru_cell: _gru_cell,
+    torch.lstm_cell: _lstm_cell,
+}
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
@@ -69,6 +101,14 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
         if shift % x.shape[dim]:
             x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
     return x
+
+
+def _lerp(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """Exact at weights of 0 and 1, like PyTorch's formula, but without its branch on the weight.
+
+    So it is plainly affine in `start`, which is usually a state.
+    """
+    return (1 - weight) * start + weight * end
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -144,6 +184,9 @@ def _elu_backward(
 #: By the name of the ATen op. The backward ops appear in steps that use `torch.func.grad`.
 _OWN: dict[str, Callable[..., Any]] = {
     "roll": _roll,
+    # PyTorch's own joins them along an existing axis and splits that, which hides the pieces.
+    "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
+    "lerp": _lerp,
     "trace": lambda x: x.diagonal().sum(),
     "log10": lambda x: x.log2() * math.log10(2),
     "_softmax": _softmax,

@@ -19,6 +19,8 @@ from recurc.trace.algebra import Node, Scalar
 _SOFTPLUS_IS_LINEAR = 17
 #: Integer powers up to this are written as products, which are faster and more accurate than powf.
 _MAX_FACTORS = 4
+#: The terms of the series of atan(t) that reach the precision of f64 for |t| ≤ tan(π/16).
+_ARCTANGENT_TERMS = 11
 
 
 class ClampTies(NamedTuple):
@@ -119,6 +121,61 @@ def floor(x: Scalar) -> Node:
     return a.apply("math.floor", a.detach(x))
 
 
+def _nearest_integer(size: Node) -> Node:
+    """Rounds a number that is not negative. A half goes to the even neighbour."""
+    below = floor(size)
+    excess, is_odd = a.sub(size, below), a.sub(below, a.mul(floor(a.mul(below, 0.5)), 2))
+    goes_up = a.either(a.compare("ogt", excess, 0.5), a.both(a.compare("oeq", excess, 0.5), is_odd))
+    return a.add(below, goes_up)
+
+
+def _round(x: Scalar, decimals: int = 0) -> Node:
+    value, scale = a.detach(x), 10.0 ** abs(decimals)
+    scaled = a.mul(value, scale) if decimals >= 0 else a.div(value, scale)
+    nearest = a.apply("math.copysign", _nearest_integer(absolute(scaled)), value)
+    return a.div(nearest, scale) if decimals > 0 else a.mul(nearest, scale)
+
+
+def _unit_with_sign_of(x: Scalar) -> Node:
+    return a.apply("math.copysign", 1, a.detach(x))
+
+
+def has_sign_bit(x: Scalar) -> Node:
+    """Whether x is negative or −0."""
+    return a.compare("olt", _unit_with_sign_of(x), 0)
+
+
+def _arctangent_up_to_one(t: Node) -> Node:
+    """atan(t) for t in [0, 1], for which a spec has no op.
+
+    atan(t) = 2 atan(t / (1 + √(1 + t²))) halves the angle twice, and a short series does the rest.
+    """
+    for _ in range(2):
+        t = a.div(t, a.add(1, a.apply("math.sqrt", a.add(1, a.mul(t, t)))))
+    square, series = a.mul(t, t), a.constant(1 / (2 * _ARCTANGENT_TERMS - 1))
+    for n in reversed(range(_ARCTANGENT_TERMS - 1)):
+        series = a.sub(1 / (2 * n + 1), a.mul(square, series))
+    return a.mul(4, t, series)
+
+
+def _atan2(y: Scalar, x: Scalar) -> Node:
+    """Folds the point into the first octant, and unfolds its angle.
+
+    The signs are taken off by multiplying, since `abs` would have no gradient on the axes.
+    """
+    height, width = (a.mul(z, _unit_with_sign_of(z)) for z in (y, x))
+    is_steep = a.compare("ogt", height, width)
+    smaller, larger = a.select(is_steep, width, height), a.select(is_steep, height, width)
+    # The ratio is 0 at the origin, and 1 if both are infinite. Neither has a gradient.
+    is_infinite = a.both(*(a.compare("oeq", z, math.inf) for z in (smaller, larger)))
+    is_special = a.either(a.both(is_zero(smaller), is_zero(larger)), is_infinite)
+    ratio = a.div(a.select(is_special, is_infinite, smaller), a.select(is_special, 1, larger))
+    angle = _arctangent_up_to_one(ratio)
+    angle = a.select(is_steep, a.sub(math.pi / 2, angle), angle)
+    angle = a.select(has_sign_bit(x), a.sub(math.pi, angle), angle)
+    return a.mul(angle, _unit_with_sign_of(y))
+
+
 def _remainder(x: Scalar, y: Scalar) -> Node:
     if not isinstance(y, Node) and 0 < y < math.inf:
         return Node("rec.wrap", [a.as_number(x)], value=float(y))
@@ -191,10 +248,7 @@ def rounded(x: Node, format: Format) -> Node:
     )
     per_step = 2.0**format.mantissa_bits
     steps = a.mul(size, a.apply("math.exp2", a.apply("arith.negf", exponent)), per_step)
-    below = floor(steps)
-    excess, is_odd = a.sub(steps, below), a.sub(below, a.mul(floor(a.mul(below, 0.5)), 2))
-    goes_up = a.either(a.compare("ogt", excess, 0.5), a.both(a.compare("oeq", excess, 0.5), is_odd))
-    nearest = a.mul(a.add(below, goes_up), 1 / per_step, a.apply("math.exp2", exponent))
+    nearest = a.mul(_nearest_integer(steps), 1 / per_step, a.apply("math.exp2", exponent))
     nearest = a.select(a.compare("ogt", nearest, format.largest), format.overflow, nearest)
     is_infinite = a.compare("oeq", size, math.inf)
     result = a.apply("math.copysign", a.select(is_infinite, format.infinity, nearest), value)
@@ -228,11 +282,15 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "remainder": _remainder,
     "pow": power,
     "neg": functools.partial(a.apply, "arith.negf"),
+    "_neg_view": functools.partial(a.apply, "arith.negf"),
     "abs": absolute,
     "sign": _sign,
     "sgn": _sign,
     "floor": floor,
     "ceil": lambda x: a.apply("math.ceil", a.detach(x)),
+    "round": _round,
+    "atan2": _atan2,
+    "atan": lambda x: _atan2(x, 1),
     "isnan": _is_nan,
     "maximum": functools.partial(a.apply, "arith.maximumf"),
     "minimum": functools.partial(a.apply, "arith.minimumf"),

@@ -8,9 +8,10 @@ This looks only at what reaches PyTorch. So it does not matter whether the float
 input, or computed from those in Python, as `1 - math.exp(-rate)` is.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,8 @@ Site = tuple[int, int | str]
 _histories: dict[Any, dict[Site, set[str]]] = {}
 
 
-class _WithFactor(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _WithFactor:
     """Calls `add`, `addcmul` or the like, with its factor multiplied into its second operand."""
 
     function: Callable[..., Tensor]
@@ -141,7 +143,7 @@ def with_float_arguments(
         else:
             warnings.warn(
                 f"{entry.line}: a float that is given to {entry.name} keeps changing, and each "
-                "value compiles a kernel; write this with arithmetic operators, which take any value",
+                "value compiles a kernel; write this with operators, which take any value",
                 stacklevel=1,
             )
     entries = _replaced(tape, value_ids)

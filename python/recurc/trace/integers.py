@@ -20,7 +20,7 @@ from torch import Tensor
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Node, Scalar
 from recurc.trace.elementwise import COMPARISONS, floor
-from recurc.trace.rules import MOVES, Rule
+from recurc.trace.moves import MOVES, Rule
 from recurc.trace.tape import map_arguments
 
 #: The largest integer that a spec computes with. f32 is exact up to 2^24, but `_quotient` needs a
@@ -118,7 +118,7 @@ class Operand(NamedTuple):
 _SELECTING = {
     *MOVES,
     *("_to_copy", "copy", "detach", "where", "constant_pad_nd", "abs", "neg", "sign", "sgn"),
-    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "amax", "amin", "relu"),
+    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "amax", "amin", "relu", "round"),
     *("full", "full_like", "new_full", "fill", "scalar_tensor"),
 }
 
@@ -135,7 +135,10 @@ def _arithmetic_bound(name: str, tensors: Sequence[Operand], numbers: Sequence[f
         return math.prod(bounds)
     if name in ("sum", "cumsum", "mm", "bmm", "mv", "dot"):
         return math.prod(x.bound for x in tensors) * tensors[0].size
-    if name in ("max", "min"):
+    if name in ("prod", "cumprod") and bounds[0] <= MAX_EXACT:
+        # This many factors of 2 already exceed the limit, and more could overflow a float.
+        return max(bounds[0], 1) ** min(tensors[0].size, MAX_EXACT.bit_length())
+    if name in ("max", "min", "argmax", "argmin"):
         return max(tensors[0].bound, tensors[0].size)
     if len(tensors) == len(numbers) == 1 and numbers[0] > 0:
         if name in INTEGER_RULES:
@@ -179,8 +182,8 @@ def bound_of_result(
             raise a.Unsupported(_INEXACT)
         return largest
 
-    # The integer result of `max` or `min` on floats is an index.
-    if name in ("max", "min") and tensors[0].dtype.is_floating_point:
+    # The integer result of these ops on floats is an index.
+    if name in ("max", "min", "argmax", "argmin") and tensors[0].dtype.is_floating_point:
         return tensors[0].size
     if any(x.is_floating_point for x in types) or any(x % 1 for x in numbers):
         raise a.Unsupported

@@ -10,12 +10,14 @@ pushed directly: entering a dispatch mode with `with` also sets flags that all t
 """
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import _C
 from torch._C import DispatchKey, DispatchKeySet, _autograd, _functorch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 #: The dispatch keys of a new thread: these two are on, and autocast is off.
@@ -57,6 +59,16 @@ class _without_gradients:
 
     def __exit__(self, *_: object) -> None:
         _C._set_grad_enabled(self._was_enabled)
+
+
+def allow_casts(x: Any) -> None:
+    """Lets a step cast x, if it is one of the tensors that `torch.compile` traces with.
+
+    Their `to`, which `float` and the like call, looks for the caller's dispatch mode before any
+    function mode sees the call. That mode is set aside, so this gives x the ordinary `to`.
+    """
+    if type(x) is FunctionalTensor:
+        vars(x)["to"] = types.MethodType(torch.Tensor.to, x)
 
 
 class _Stacks(NamedTuple):

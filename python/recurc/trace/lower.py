@@ -6,8 +6,9 @@ get the shape and dtype of its result, and attaches an `Array` to that result by
 that applies:
 
 1. The op has a decomposition, whose ops are lowered in turn.
-2. It has a rule, in `rules` or `integers`.
-3. It depends only on constants and integer or boolean arguments, so PyTorch can precompute it.
+2. It takes or gives a complex tensor, and `complexes` turns it into real ops.
+3. It has a rule, in `rules` or `integers`.
+4. It depends only on constants and integer or boolean arguments, so PyTorch can precompute it.
 
 Otherwise the result carries an error message, which is raised if a result of the step needs it.
 """
@@ -21,20 +22,26 @@ import torch
 from torch import Tensor
 
 from recurc.trace import algebra as a
-from recurc.trace import integers
+from recurc.trace import integers, surrogate
 from recurc.trace.algebra import Array, Source
+from recurc.trace.complexes import Pair, lower_complex
 from recurc.trace.decompositions import REWRITES, decomposition_of
 from recurc.trace.elementwise import clamp_ties, format_of, rounded
+from recurc.trace.functions import GRADIENT_OF, WITH_BACKWARD
 from recurc.trace.integers import Argument, Operand, Recipe, is_integer
 from recurc.trace.isolation import DispatchMode, pushed
+from recurc.trace.moves import MOVES, full
 from recurc.trace.outside import by_name, refuse_if_random
 from recurc.trace.recorder import run_on_stand_ins
-from recurc.trace.rules import MOVES, RULES, full
+from recurc.trace.rules import RULES
+from recurc.trace.slicing import undo_repeated_work
 from recurc.trace.tape import Entry, Line, Tape, map_arguments, replay, tensors_in
 
 #: Keywords that say how a result is stored, and are not passed to rules. Only the dtype matters,
 #: and that is read from the result itself.
 _STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
+#: These take many masked sums in a kernel, so PyTorch precomputes them where it can.
+_COSTLY = {"prod", "cumprod", "repeat"}
 
 
 class Lowered(NamedTuple):
@@ -61,6 +68,8 @@ class _Value(NamedTuple):
     has_gradient: bool = False
     #: If that gradient would differ from PyTorch's, the error that says why.
     gradient_refusal: str | None = None
+    #: For a complex tensor, the real tensors that hold its parts. It then has no array of its own.
+    parts: Pair | None = None
 
 
 def _first_refusal(reasons: Sequence[Any]) -> str | None:
@@ -87,12 +96,12 @@ def _memory_of(x: Tensor) -> int:
 class _Lowerer(DispatchMode):
     """Attaches a `_Value` to the result of every ATen op that runs under it."""
 
-    def __init__(self, leaves: int, line: Line) -> None:
+    def __init__(self, leaves: int, line: Line, takes_views: bool) -> None:
         #: The user's call that is being replayed, for errors and source locations.
         self.name, self.line = "this op", line
         self.recipes: list[Recipe] = []
         self.rounds = False
-        self._leaves = leaves
+        self._leaves, self._takes_views = leaves, takes_views
         #: By the tensor's `id`. The tensor is held too, so that Python cannot reuse that `id`.
         self._values: dict[int, tuple[Tensor, _Value]] = {}
         #: The same tensors, grouped by their storage.
@@ -109,12 +118,18 @@ class _Lowerer(DispatchMode):
         if id(x) not in self._values:
             # No op has produced this tensor, so PyTorch has made it from Python numbers.
             recipe = Recipe(torch.tensor, (x.tolist(),), {"dtype": x.dtype, "device": x.device})
-            if x.numel() == 1 and not x.is_complex():
+            if x.is_complex():
+                self.bind(x, self._complex_constant(x, recipe))
+            elif x.numel() == 1:
                 array = self._converted(full(x.shape, x.item()), x.dtype, False)
                 self.bind(x, _Value(array, self._bound_of_constant(x), recipe))
             else:
                 self.bind(x, self._precomputed(x, recipe))
         return self._values[id(x)][1]
+
+    def _complex_constant(self, x: Tensor, recipe: Recipe) -> _Value:
+        parts = [torch.tensor(part.tolist(), dtype=torch.float32) for part in (x.real, x.imag)]
+        return _Value(self._refusal(), recipe=recipe, parts=Pair(*parts))
 
     def _refusal(self, reason: str = "") -> str:
         return f"{self.line}: " + (
@@ -152,6 +167,15 @@ class _Lowerer(DispatchMode):
 
         if parts is not None:
             found = [self.value_of(x) for x in tensors_in(parts)]
+        elif op is GRADIENT_OF:
+            found = [_Value(surrogate.gradient_placeholder(tuple(result.shape)))]
+            recipe = None
+        elif op is WITH_BACKWARD:
+            found = [self._with_backward(*args)]
+        elif any(x.is_complex() for x in (*made, *operands)):
+            found = self._apply_complex_rule(op, args, kwargs, result)
+        elif recipe is not None and op.overloadpacket.__name__ in _COSTLY:
+            found = [_Value(self._refusal())]
         else:
             found = self._apply_rule(op, args, kwargs, result)
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
@@ -164,7 +188,7 @@ class _Lowerer(DispatchMode):
             if recipe is not None and not isinstance(result, Tensor):
                 own = Recipe(operator.getitem, (recipe, number), {})
             if x.numel() == 0:
-                value = _Value(full(x.shape, 0))
+                value = _Value(full(x.shape, 0), parts=value.parts)
             elif isinstance(value.array, str) and own is not None and not x.is_complex():
                 value = self._precomputed(x, own)
             self.bind(x, value._replace(recipe=own))
@@ -193,7 +217,7 @@ class _Lowerer(DispatchMode):
 
     def _precomputed(self, x: Tensor, recipe: Recipe) -> _Value:
         """Makes x a new input of the spec, which PyTorch computes by the recipe before launch."""
-        source = Source(self._leaves + len(self.recipes), False)
+        source = Source(self._leaves + len(self.recipes), False, (), self._takes_views)
         self.recipes.append(recipe)
         if not recipe.arguments:
             bound = self._bound_of_constant(x)
@@ -222,6 +246,59 @@ class _Lowerer(DispatchMode):
             return a.pointwise(rounded, x.shape, x, format_of(dtype))
         return x
 
+    def _apply_complex_rule(self, op: Any, args: Any, kwargs: Any, result: Any) -> list[_Value]:
+        """As `_apply_rule`, for an op that takes or gives a complex tensor."""
+        count = len(tensors_in(result))
+        values = [self.value_of(x) for x in tensors_in((args, *kwargs.values())) if x.is_complex()]
+        if refusal := _first_refusal([value.array for value in values if value.parts is None]):
+            return [_Value(refusal)] * count
+
+        def split(x: Any) -> Any:
+            return self.value_of(x).parts if isinstance(x, Tensor) and x.is_complex() else x
+
+        named = {key: x for key, x in kwargs.items() if key not in _STORAGE}
+        args, named = map_arguments(split, (args, named))
+        try:
+            with pushed(self):
+                found = lower_complex(op, args, named, result)
+        except a.Unsupported as error:
+            return [_Value(self._refusal(*error.args))] * count
+        return [
+            _Value(self._refusal(), parts=x) if isinstance(x, Pair) else self.value_of(x)
+            for x in found
+        ]
+
+    def _with_backward(
+        self, result: Tensor, placeholder: Tensor, inputs: list[Tensor], gradients: list[Tensor]
+    ) -> _Value:
+        """The result of an `autograd.Function`. If its backward fails, it serves for inference."""
+        value = self.value_of(result)
+        if any(x.is_complex() for x in (result, *inputs)):
+            return _Value(self._refusal(f"{self.name} is complex; apply it to the two parts"))
+        if isinstance(value.array, str):
+            return value
+        pairs = [
+            pair
+            for pair in zip(inputs, gradients, strict=True)
+            if self.value_of(pair[0]).has_gradient
+        ]
+        if not pairs:
+            return value
+        arrays = self._each_tensor(
+            lambda each: each.array, (placeholder, *zip(*pairs, strict=True))
+        )
+        refusal = _first_refusal([*arrays[1], *arrays[2]])
+        if refusal is None:
+            try:
+                value = value._replace(array=surrogate.with_backward(value.array, *arrays))
+                refusal = _first_refusal([self.value_of(x).gradient_refusal for x, _ in pairs])
+            except a.Unsupported as error:
+                refusal = self._refusal(
+                    f"the backward of {self.name} {error}, so a step cannot differentiate it; "
+                    "multiply the gradient by factors that do not depend on it"
+                )
+        return value._replace(has_gradient=True, gradient_refusal=refusal)
+
     def _apply_rule(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[_Value]:
         """The value of each of the op's results, which holds an error if no rule can lower it."""
         # An in-place op, which only PyTorch's own functions still use here, takes the pure rule.
@@ -233,8 +310,6 @@ class _Lowerer(DispatchMode):
         values = [self.value_of(x) for x in operands]
         if refusal := _first_refusal([value.array for value in values]):
             return [_Value(refusal)] * len(made)
-        if any(x.is_complex() for x in (*made, *operands)):
-            return [_Value(self._refusal())] * len(made)
         tensors = [Operand(x.dtype, self.value_of(x).bound, x.numel()) for x in operands]
         numbers = _numbers_among(op, args, kwargs)
         try:
@@ -264,7 +339,7 @@ class _Lowerer(DispatchMode):
         if op.namespace != "aten" or name not in rules or op is torch.ops.aten.view.dtype:
             raise a.Unsupported
         args, named = self._each_tensor(lambda value: value.array, (args, kwargs))
-        if kwargs.get("dtype") is not None and name in ("sum", "mean", "cumsum"):
+        if kwargs.get("dtype") is not None and name in ("sum", "mean", "cumsum", "prod", "cumprod"):
             # These convert their operand first.
             args = self._converted(args[0], kwargs["dtype"], True), *args[1:]
         named = {key: x for key, x in named.items() if key not in _STORAGE}
@@ -284,13 +359,11 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
             the whole input, which is slower but needs fewer arguments.
     """
     clamp_ties()
-    lowerer = _Lowerer(len(tape.leaves), line)
+    lowerer = _Lowerer(len(tape.leaves), line, takes_views)
     leaves = [torch.zeros(leaf.shape, dtype=leaf.dtype) for leaf in tape.leaves]
     for number, x in enumerate(leaves):
-        array = a.tensor(tuple(x.shape), Source(number, number < states))
-        if not takes_views:
-            # The same entries without a `source`, so that the rules cannot take views of it.
-            array = Array(array.shape, array.at)
+        is_state = number < states
+        array = a.tensor(tuple(x.shape), Source(number, is_state, (), takes_views and not is_state))
         recipe = None if x.is_floating_point() else Argument(number)
         bound = integers.bound_of_type(x.dtype)
         lowerer.bind(x, _Value(array, bound, recipe, x.is_floating_point()))
@@ -319,5 +392,6 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
         if isinstance(value.array, str):
             raise NotImplementedError(value.array)
         arrays.append(value.array)
+    undo_repeated_work(arrays)
     refusal = _first_refusal([value.gradient_refusal for value in values])
     return Lowered(arrays, lowerer.recipes, refusal, lowerer.rounds)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from recurc.trace.isolation import Caller, DispatchMode, pushed
+from recurc.trace.isolation import Caller, DispatchMode, allow_casts, pushed
 from recurc.trace.tape import Line, map_arguments, share_memory, stand_in, tensors_in, user_line
 
 CHANGES_OUTSIDE = "a step cannot change a tensor from outside; carry it as a state"
@@ -113,6 +113,7 @@ class Outside(DispatchMode):
                 if signature and not self._has_written and len(_pure_calls) < _MAX_PURE_CALLS:
                     _pure_calls.add(signature)
         for x in tensors_in(result):
+            allow_casts(x)
             if id(x) not in self._existing:
                 self._computed[id(x)] = x
         self.calls.append(Call(function, args, kwargs, result, torch.is_grad_enabled()))
@@ -125,7 +126,7 @@ class Outside(DispatchMode):
     def call_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Runs an ATen op that bypassed function modes. Autograd has already seen it."""
         self._name = op.overloadpacket.__name__
-        self.obstacle = f"the result of {self._name}, which bypasses PyTorch's function modes"
+        self.obstacle = self.obstacle or f"a call of {self._name} that bypasses function modes"
         with self.caller.resumed(), torch._C._AutoDispatchBelowADInplaceOrView(), pushed(self):
             return op(*args, **kwargs)
 
@@ -136,20 +137,33 @@ class Outside(DispatchMode):
         if not isinstance(x, Tensor) or id(x) in self._computed:
             return x
         if id(x) not in self._existing:
-            is_ready = x.dtype == self.dtype or not x.is_floating_point()
-            wide = x if is_ready else self._copy_in_working_type(x)
+            wanted = self._working_type_of(x)
+            wide = x if x.dtype == wanted else self._copy(x, wanted)
             self._existing[id(x)], self._existing[id(wide)] = (x, wide), (wide, wide)
         return self._existing[id(x)][1]
 
-    def _copy_in_working_type(self, x: Tensor) -> Tensor:
+    def _working_type_of(self, x: Tensor) -> torch.dtype:
+        if x.is_complex():
+            return self.dtype.to_complex()
+        return self.dtype if x.is_floating_point() else x.dtype
+
+    def _copy(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if torch.is_grad_enabled() or not self.caller.is_grad_enabled:
-            return x.to(self.dtype)
+            return x.to(dtype)
         # The copy is reused, so it needs its gradient even if its first use is under no_grad.
         with torch.enable_grad():
-            return x.to(self.dtype)
+            return x.to(dtype)
+
+    @property
+    def seen(self) -> list[Tensor]:
+        """Every real tensor that the step has used or computed."""
+        existing = [x for x, _ in self._existing.values()]
+        return [*self.closed_over, *existing, *self._computed.values()]
 
     def dtype_of(self, x: Tensor) -> torch.dtype:
         """The dtype that the step sees: f32 for floats, unless the step cast the tensor itself."""
+        if x.is_complex():
+            return torch.complex64
         is_cast = id(x) in self._computed and x.dtype != self.dtype
         return x.dtype if is_cast or not x.is_floating_point() else torch.float32
 

@@ -98,6 +98,11 @@ class CallInfo(NamedTuple):
     has_complex: bool
 
 
+def is_used_by_apply(function: Any) -> bool:
+    """Whether this gets or sets the attribute that `autograd.Function.apply` itself accesses."""
+    return getattr(function, "__self__", None) is Tensor._backward_hooks
+
+
 def _refuse_if_it_reads(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     """Raises if the call would expose the values of stand-ins, directly or through a shape."""
     if name in _REFUSED_ON_STAND_INS:
@@ -133,6 +138,10 @@ class Recorder(TorchFunctionMode):
         self.tensors: list[Tensor] = []
         #: Whether the step has read `requires_grad` of a stand-in.
         self.was_asked_for_gradients = False
+        #: Whether the step has applied an `autograd.Function` to stand-ins. See `functions`.
+        self.has_seen_function = False
+        #: False if the loop in `verify` could not find the step's gradients on random values.
+        self.has_checkable_gradients = True
         #: The numbers of the states and inputs that the step has changed in place.
         self.changed_arguments: list[int] = []
         self._leaves: list[Leaf] = []
@@ -156,6 +165,10 @@ class Recorder(TorchFunctionMode):
         if value_id == len(self.tensors):
             self.tensors.append(x)
         return value_id
+
+    def prepared(self, x: Tensor) -> Tensor:
+        """The tensor to use for a new stand-in of a leaf. `FunctionRecorder` overrides this."""
+        return x
 
     def add_leaf(self, x: Tensor) -> Tensor:
         if not x._version:
@@ -205,7 +218,8 @@ class Recorder(TorchFunctionMode):
         if not self._is_transformed(x):
             parts = self.outside.call("view_as_real", parts_of, (x,), {}) if x.is_complex() else [x]
             with _C._DisableFuncTorch():
-                leaves = [self.add_leaf(self.outside.add_closed_over(part)) for part in parts]
+                stand_ins = map(self.outside.add_closed_over, parts)
+                leaves = [self.add_leaf(self.prepared(part)) for part in stand_ins]
                 if not x.is_complex():
                     return leaves[0]
                 return self.join_leaves(Complex(*leaves), user_line())
@@ -266,7 +280,7 @@ class Recorder(TorchFunctionMode):
                 return self._describe(name, function, args, kwargs)
         elif name in _DESCRIBING_METHODS:
             return self._describe(name, function, args, kwargs)
-        elif name == "_set_grad_enabled":
+        elif name == "_set_grad_enabled" or (name == "__set__" and is_used_by_apply(function)):
             return function(*args, **kwargs)
 
         operands = tensors_in((args, *kwargs.values()) if kwargs else args)
@@ -438,9 +452,11 @@ class Recorder(TorchFunctionMode):
         line, value_ids = line or user_line(skipped=3), self._value_ids
         # Both of these turn forward-mode AD off, and nothing else does, which gives them away.
         if not _C._is_fwd_grad_enabled():
-            raise line.refuse(
-                "a step cannot hold an autograd.Function or inference_mode; use detach()"
-            )
+            if torch.is_inference_mode_enabled():
+                raise line.refuse("a step cannot enter inference_mode; use no_grad or detach()")
+            if self._dispatched_call:
+                raise line.refuse("a transform in a step cannot hold an autograd.Function")
+            self.has_seen_function = True
         # A fast path for `freeze`: most calls have only stand-ins as arguments.
         frozen_args: Any = tuple, tuple(map(value_ids.get, map(id, args)))
         if None in frozen_args[1]:

@@ -14,15 +14,17 @@ from torch import Tensor
 
 from recurc.operator import Operator, from_text
 from recurc.trace.arguments import Arguments, Complex
-from recurc.trace.axes import Axes, name_axes
+from recurc.trace.axes import Axes, ScanBody, name_axes
 from recurc.trace.emit import Program, emit
 from recurc.trace.floats import with_float_arguments
+from recurc.trace.functions import FunctionRecorder
 from recurc.trace.integers import Recipe
 from recurc.trace.isolation import Caller
-from recurc.trace.lower import lower
+from recurc.trace.lower import Lowered, lower
 from recurc.trace.outside import Outside
 from recurc.trace.recorder import CallInfo, Recorder
 from recurc.trace.recording import Recording, ResultForm, record
+from recurc.trace.slicing import undo_all
 from recurc.trace.tape import Line, Tape
 from recurc.trace.verify import verify
 
@@ -119,6 +121,10 @@ def _record(
 ) -> Recording:
     """Records one call of the step, in which `requires_grad` answers as it would in a loop."""
 
+    def run_once(recorder: Recorder) -> Recording:
+        stand_ins, count = [*map(recorder.prepared, arguments.stand_ins())], arguments.states
+        return record(recorder, step, arguments.state, stand_ins[:count], stand_ins[count:], line)
+
     def run(requires_grad: list[bool]) -> Recording:
         call_info = CallInfo(
             arguments.device,
@@ -128,9 +134,10 @@ def _record(
             arguments.inputs,
             arguments.has_complex,
         )
-        recorder = Recorder(call_info, Outside(caller, arguments.working_dtype))
-        stand_ins, count = arguments.stand_ins(), arguments.states
-        return record(recorder, step, arguments.state, stand_ins[:count], stand_ins[count:], line)
+        recording = run_once(Recorder(call_info, Outside(caller, arguments.working_dtype)))
+        if recording.recorder.has_seen_function:
+            return run_once(FunctionRecorder(call_info, Outside(caller, arguments.working_dtype)))
+        return recording
 
     # In a loop, from the second token on, a state requires a gradient if anything that feeds it
     # does. Closed-over tensors count too, but are known only once the step has run. So a step that
@@ -143,6 +150,19 @@ def _record(
     if may_have_answered_wrongly and any(x.requires_grad for x in recorder.outside.closed_over):
         return run([True] * arguments.states + of_inputs)
     return recording
+
+
+def _lower_with_few_inputs(tape: Tape, states: int, line: Line) -> tuple[Lowered, ScanBody]:
+    """Leaves slices to the host as far as `MAX_INPUTS` allows, and the rest to the kernel."""
+    lowered = lower(tape, states, line, takes_views=True)
+    body = name_axes(lowered.results, states)
+    if len(body.inputs) > MAX_INPUTS:
+        undo_all(lowered.results)
+        body = name_axes(lowered.results, states)
+    if len(body.inputs) > MAX_INPUTS:
+        lowered = lower(tape, states, line, takes_views=False)
+        body = name_axes(lowered.results, states)
+    return lowered, body
 
 
 def _write_spec(
@@ -159,11 +179,7 @@ def _write_spec(
         tape: The recording's tape, with one more leaf for each of the `numbers`.
     """
     states = arguments.states
-    for takes_views in (True, False):
-        lowered = lower(tape, states, line, takes_views)
-        body = name_axes(lowered.results, states)
-        if len(body.inputs) <= MAX_INPUTS:
-            break
+    lowered, body = _lower_with_few_inputs(tape, states, line)
     closed_over = recording.recorder.outside.closed_over
     leading = arguments.leading + [()] * (len(closed_over) + len(numbers))
     leading += [arguments.leading_axes_of(recipe) for recipe in lowered.recipes]

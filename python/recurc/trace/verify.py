@@ -237,6 +237,8 @@ class _Comparison:
         # The sum starts from a leaf, so that the loss requires a gradient even if no result does.
         loss = sum(((x * self._normal(x.shape, random)).sum() for x in values), sources[0].sum())
         outcome = {("values", n): x.detach() for n, x in enumerate(values)}
+        if not self._first.recorder.has_checkable_gradients:
+            return outcome
         # PyTorch may have no gradient to compare with, as when a saved tensor was changed in place.
         with contextlib.suppress(RuntimeError):
             gradients = torch.autograd.grad(loss, sources, materialize_grads=True)

@@ -51,8 +51,11 @@ class Watch:
         for (kind, _, edges), x in zip(closure.nodes, closure.values, strict=True):
             if isinstance(x, tuple) or kind in ("method", "partial", "slice", "builtin"):
                 continue  # These cannot change.
-            if kind in ("sequence", "dict", "instance"):
-                self._watch_length(vars(x) if kind == "instance" else x)
+            if kind in ("sequence", "dict"):
+                self._watch_length(x)
+            elif kind in ("instance", "class", "module"):
+                # A new attribute may hide an inherited one, or change what `hasattr` says.
+                self._watch_length(vars(x))
             elif kind == "function":
                 self._readers.append(_reader(x, ("field", "__code__")))
             self._readers += [_reader(x, edge) for edge, _ in edges]
