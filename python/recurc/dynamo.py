@@ -92,6 +92,17 @@ def _load_class(context: Any) -> None:
         )
 
 
+def _load_attributes(context: Any) -> None:
+    """Runs inside Dynamo, and sets the local `own` of `_VariablesInDynamo.has_any_attribute`."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    x = translator.symbolic_locals["x"].realize()
+    own = list(translator.output.side_effects.store_attr_mutations.get(x, ()))
+    if x.source is not None:
+        real = translator.output.resolve_source_value(x.source)
+        own += vars(real) if type(real) in (Tensor, torch.nn.Parameter) else ()
+    translator.symbolic_locals["own"] = trackers.VariableTracker.build(translator, tuple(own))
+
+
 class _VariablesInDynamo(Variables):
     """Reads variables as the function's own code would, if Dynamo traced it.
 
@@ -108,6 +119,11 @@ class _VariablesInDynamo(Variables):
         found = None
         comptime(_load_global)
         return super().in_globals(function, name) if found is None else found
+
+    def has_any_attribute(self, x: Tensor, names: set[str]) -> bool:
+        own: tuple[str, ...] = ()
+        comptime(_load_attributes)
+        return not names.isdisjoint(own)
 
     def plain_class(self, x: type) -> type:
         """Dynamo has a special model of an `autograd.Function`, which can only be applied."""

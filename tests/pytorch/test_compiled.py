@@ -168,14 +168,40 @@ def test_a_replaced_value_is_seen(holder, traces):
         assert len(traces) == count
 
 
-@pytest.mark.parametrize("kind", ["ndarray", "item"])
+@pytest.mark.parametrize("kind", ["ndarray", "item", "attribute", "grad"])
 def test_what_cannot_be_watched_is_traced_in_every_call(kind):
-    rate = np.array([0.5]) if kind == "ndarray" else torch.tensor([0.5])
-    scan, (h, x) = recurc.compile(lambda h, x: decay(h, x, rate.item())), vectors()
+    array, tensor = np.array([0.5]), torch.tensor(0.5)
+    tensor.rate = 0.5
+    read = {
+        "ndarray": lambda: array.item(),
+        "item": lambda: tensor.item(),
+        "attribute": lambda: tensor.rate,
+        "grad": lambda: 0.5 if tensor.grad is None else 0.25,
+    }[kind]
+    scan, (h, x) = recurc.compile(lambda h, x: decay(h, x, read())), vectors()
     with pytest.warns(UserWarning, match=f"test_compiled.py:.* traced again in every call.*{kind}"):
         scan(h, x)
-    rate[0] = 0.25
+    array[0], tensor.rate, tensor.grad = 0.25, 0.25, tensor.fill_(0.25).clone()
     assert_close(scan(h, x), loop(scan.step, h, x))
+
+
+@pytest.mark.parametrize("method", ["calls_self", "calls_this", "__call__"])
+def test_a_method_may_call_its_module(method):
+    class Decay(nn.Module):
+        def forward(self, h, x):
+            return decay(h, x, self.rate)
+
+        def calls_self(self, h, x):
+            return self(h, x)
+
+        def calls_this(this, h, x):
+            return this(h, x)
+
+    module = Decay()
+    scan = recurc.compile(getattr(module, method))
+    for rate in (0.5, 0.25):
+        module.rate = rate
+        assert_close(scan(*vectors()), loop(module, *vectors()))
 
 
 def test_closed_over_values_may_choose_entries_and_shapes():

@@ -151,6 +151,16 @@ def test_what_a_graph_cannot_hold_breaks_it():
         whole_graph(run)(h, x)
 
 
+def test_an_attribute_of_a_tensor_is_not_lost():
+    weight, (h, x) = torch.ones(3), vectors()
+    weight.rate = 0.5
+
+    def run(scan, h, x):
+        return scan(lambda h, x: decay(h, x, getattr(weight, "rate", 1)), h, x)
+
+    assert_close(torch.compile(run, backend="aot_eager")(recurc.scan, h, x), run(loop, h, x))
+
+
 def test_a_graph_tells_steps_apart():
     graph, (h, x) = whole_graph(lambda step, h, x: recurc.scan(step, h, x)), vectors()
     for step in (lambda h, x: decay(h, x, 0.5), lambda h, x: decay(h, x, 0.25), Cell(), Cell()):

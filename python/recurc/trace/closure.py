@@ -185,6 +185,10 @@ class Variables:
         """As `in_cell`, for one of the function's globals."""
         return [function.__globals__[name]] if name in function.__globals__ else []
 
+    def has_any_attribute(self, x: Tensor, names: set[str]) -> bool:
+        """Whether a program has set one of these attributes on a plain tensor or a parameter."""
+        return type(x) in (Tensor, torch.nn.Parameter) and not names.isdisjoint(vars(x))
+
     def plain_class(self, x: type) -> type:
         """The class itself."""
         return x
@@ -208,6 +212,8 @@ class _Walk:
 
     def visit(self, x: Any, is_self: bool = False) -> int:
         """Returns the number of x's node. `is_self` says that code knows x by the name `self`."""
+        if isinstance(x, Tensor) and self._variables.has_any_attribute(x, self.names):
+            return self._give_up(x, "a Python attribute of a tensor")
         if isinstance(x, Tensor) or type(x) in (int, float):
             return self._add(x, "leaf")
         if isinstance(x, _IMMUTABLE_TYPES):
@@ -230,6 +236,7 @@ class _Walk:
         if isinstance(x, types.BuiltinFunctionType):
             return self._visit_builtin(x)
         if isinstance(x, types.MethodType):
+            self._note_method(x.__func__)
             return self._add_fields(x, "method", ("__func__", "__self__"))
         if type(x) is functools.partial:
             return self._add_fields(x, "partial", ("func", "args", "keywords"))
@@ -263,10 +270,15 @@ class _Walk:
                 return self.visit(x.__func__)
             if isinstance(x, property):
                 x = x.fget
-            if isinstance(x, types.FunctionType) and x.__code__.co_varnames[:1] != ("self",):
-                # Such a method knows its object by another name, which `_read_code` does not track.
-                self.names.add("self")
+            if isinstance(x, types.FunctionType):
+                self._note_method(x)
         return self.visit(x, edge in (("cell", "self"), ("field", "__self__")))
+
+    def _note_method(self, function: Any) -> None:
+        """Assumes that a method calls its object, unless `_read_code` can tell that it does not."""
+        is_read = isinstance(function, types.FunctionType) and not _is_library(function.__module__)
+        if not is_read or function.__code__.co_varnames[:1] != ("self",):
+            self.names.add("self")
 
     def _add_fields(self, x: Any, kind: str, names: tuple[str, ...]) -> int:
         return self._add(x, kind, None, [(("field", name), getattr(x, name)) for name in names])
@@ -373,7 +385,7 @@ class _Walk:
         if not _is_transparent(kind):
             return self._give_up(x, f"an object of type {kind.__name__}")
         is_module = isinstance(x, torch.nn.Module)
-        is_called = not is_self or "self" in self.names
+        is_called = not is_self or "self" in self.names or "__call__" in self.names
         if (number := self._find(x)) is not None:
             self._visit_class(kind, is_called, False)
             return number

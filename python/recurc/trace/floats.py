@@ -126,9 +126,9 @@ def with_float_arguments(
     floats = _floats_of(tape)
     if not floats:
         return tape, []
-    if len(_histories) >= MAX_HISTORIES:
-        _histories.clear()
     key = tape._replace(entries=tuple(_replaced(tape, dict.fromkeys(floats)))), context
+    if len(_histories) >= MAX_HISTORIES and key not in _histories:
+        _histories.clear()
     history = _histories.setdefault(key, {site: set() for site in floats})
     value_ids: dict[Site, int] = {}
     functions = {}

@@ -77,6 +77,11 @@ _DESCRIBING_METHODS = {
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "__hash__", "get_device"),
     *("is_floating_point", "is_complex", "is_contiguous", "stride", "__repr__", "__format__"),
 }
+#: What a query may find changed about a tensor whose shape, type and device are the same.
+_CHANGING_FACTS = {
+    *("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version"),
+    *("stride", "is_contiguous", "__repr__", "__format__"),
+}
 _CPU = torch.device("cpu")
 _NO_KEYWORDS = freeze({}, {})
 _version_of = operator.attrgetter("_version")
@@ -352,6 +357,8 @@ class Recorder(TorchFunctionMode):
         if self._is_transformed(x):
             x = self.stand_in_for(x)
         elif id(x) not in self._value_ids:
+            if name in _CHANGING_FACTS:
+                self.outside.obstacle = f"the {name} of a closed-over tensor"
             return function(*args, **kwargs)
         elif name == "requires_grad":
             return self._requires_grad(x)

@@ -53,7 +53,7 @@ class Watch:
                 continue  # These cannot change.
             if kind in ("sequence", "dict"):
                 self._watch_length(x)
-            elif kind in ("instance", "class", "module"):
+            elif kind in ("instance", "class", "module") or isinstance(x, Tensor):
                 # A new attribute may hide an inherited one, or change what `hasattr` says.
                 self._watch_length(vars(x))
             elif kind == "function":
