@@ -16,9 +16,7 @@ from library import ROOT
 
 ENTRIES = {x.name: x for x in gates.read_entries(ROOT / "bench" / "gates.toml")}
 #: What the workloads need that recurc may not have yet.
-FEATURES = ("recurc.Pool", "recurc.compile", "recurc.compat.patch", "invariant=True")
-#: The cases that recurc refuses, with a part of its message.
-REFUSED = {"step:lru": "state is complex"}
+FEATURES = ("recurc.Pool", "recurc.compat.patch", "invariant=True")
 #: Their backward passes take longest to compile, and run only with --long.
 SLOW_BACKWARD = (
     "step:lstm",
@@ -56,9 +54,8 @@ def test_every_case_runs(name, request, monkeypatch):
     result = run(name)
     if result["status"] == gates.NOT_AVAILABLE:
         assert any(x in result["note"] for x in FEATURES)
-    elif result["status"] == gates.ERROR:
-        assert name in REFUSED and REFUSED[name] in result["note"], result["note"]
     else:
+        assert result["status"] != gates.ERROR, result["note"]
         assert result.get("forward_ms", 0) + result.get("training_ms", 0) > 0
 
 
@@ -66,17 +63,13 @@ def test_a_case_runs_once_its_feature_exists(monkeypatch):
     monkeypatch.delattr(recurc, "Pool", raising=False)
     assert run("replay_decode")["status"] == gates.NOT_AVAILABLE
 
-    def compile_step(step):
-        return lambda *arguments: recurc.scan(step, *arguments)
-
     def configure(invariant=False, form=None):
         return contextlib.nullcontext() if invariant else real_configure(form=form)
 
     real_configure = recurc.configure
     monkeypatch.setattr(recurc, "configure", configure)
     monkeypatch.setattr(recurc, "Pool", lambda states: states, raising=False)
-    monkeypatch.setattr(recurc, "compile", compile_step, raising=False)
-    for name in ("replay_decode", "host:compiled_decode", "invariant:gdn_packed"):
+    for name in ("replay_decode", "invariant:gdn_packed"):
         assert run(name)["status"] in (gates.PASS, gates.FAIL)
 
 

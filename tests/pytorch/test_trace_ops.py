@@ -97,9 +97,9 @@ def traced(case, monkeypatch):
     """The case's spec as a function of one token. It is verified, but not compiled."""
     found = []
 
-    def verify_and_keep(step, state, recording, lowered, body, line):
+    def verify_and_keep(step, state, recording, lowered, body, *rest):
         found.extend([lowered, body])
-        assert verify(step, state, recording, lowered, body, line) is None
+        assert verify(step, state, recording, lowered, body, *rest) is None
 
     monkeypatch.setattr(tracing, "verify", verify_and_keep)
     monkeypatch.setattr(tracing, "_specs", {})
@@ -111,7 +111,9 @@ def traced(case, monkeypatch):
     return lambda x, y: evaluate(body, [state], [state, x, y, *constants])[1:]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"line{case.__code__.co_firstlineno}")
+@pytest.mark.parametrize(
+    "case", CASES, ids=lambda case: f"line{inspect.unwrap(case).__code__.co_firstlineno}"
+)
 def test_specs_equal_pytorch_at_edges(case, monkeypatch):
     x, y = map(draw, (0, 1))
     inputs = [z.clone().requires_grad_() for z in (x, y)]

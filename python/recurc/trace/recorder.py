@@ -22,6 +22,7 @@ from torch import _C, Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
+from recurc.trace.arguments import Complex, parts_of
 from recurc.trace.isolation import DispatchMode, pushed
 from recurc.trace.outside import CHANGES_OUTSIDE, Outside
 from recurc.trace.tape import (
@@ -39,7 +40,6 @@ from recurc.trace.tape import (
 
 _READS_DATA = "a step cannot branch on a tensor or read its value; use torch.where"
 _NO_AUTOGRAD = "a step cannot use autograd directly; use torch.func.grad, or detach()"
-NO_COMPLEX = "a step cannot hold a complex tensor; use its two parts"
 _NO_HOOKS = "a step cannot hold a hook; put it on a tensor before or after the scan"
 
 #: By name, the error for functions that would read a stand-in's meaningless data or autograd state,
@@ -77,6 +77,11 @@ _DESCRIBING_METHODS = {
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "__hash__", "get_device"),
     *("is_floating_point", "is_complex", "is_contiguous", "stride", "__repr__", "__format__"),
 }
+#: What a query may find changed about a tensor whose shape, type and device are the same.
+_CHANGING_FACTS = {
+    *("grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version"),
+    *("stride", "is_contiguous", "__repr__", "__format__"),
+}
 _CPU = torch.device("cpu")
 _NO_KEYWORDS = freeze({}, {})
 _version_of = operator.attrgetter("_version")
@@ -93,6 +98,14 @@ class CallInfo(NamedTuple):
     requires_grad: Sequence[bool]
     #: Whether the step may change the state or input of this number in place.
     may_change: Callable[[int], bool]
+    #: `Arguments.inputs` and `Arguments.has_complex`.
+    inputs: Sequence[Any]
+    has_complex: bool
+
+
+def is_used_by_apply(function: Any) -> bool:
+    """Whether this gets or sets the attribute that `autograd.Function.apply` itself accesses."""
+    return getattr(function, "__self__", None) is Tensor._backward_hooks
 
 
 def _refuse_if_it_reads(name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -130,6 +143,12 @@ class Recorder(TorchFunctionMode):
         self.tensors: list[Tensor] = []
         #: Whether the step has read `requires_grad` of a stand-in.
         self.was_asked_for_gradients = False
+        #: Whether the step has applied an `autograd.Function` to stand-ins. See `functions`.
+        self.has_seen_function = False
+        #: False if the loop in `verify` could not find the step's gradients on random values.
+        self.has_checkable_gradients = True
+        #: The numbers of the states and inputs that the step has changed in place.
+        self.changed_arguments: list[int] = []
         self._leaves: list[Leaf] = []
         self._entries: list[Entry] = []
         #: The value id of each stand-in, by its Python `id`.
@@ -152,11 +171,30 @@ class Recorder(TorchFunctionMode):
             self.tensors.append(x)
         return value_id
 
+    def prepared(self, x: Tensor) -> Tensor:
+        """The tensor to use for a new stand-in of a leaf. `FunctionRecorder` overrides this."""
+        return x
+
     def add_leaf(self, x: Tensor) -> Tensor:
         if not x._version:
             self._unchanged[len(self._leaves)] = x
         self._leaves.append(Leaf(self.adopt(x), x.shape, x.dtype))
         return x
+
+    def join_leaves(self, parts: Complex, line: Line) -> Tensor:
+        """Records the complex tensor that the step sees in the place of two real leaves."""
+        # The tensor is reused, so it needs its gradient even if its first use is under no_grad.
+        with torch.enable_grad():
+            joined = self._record("complex", torch.complex, tuple(parts), {}, line)
+        # The result is a copy, so a change to it has to count as a change to the leaves.
+        for number, x in self._unchanged.items():
+            if x is parts.real:
+                self._unchanged[number] = joined
+        return joined
+
+    def split_result(self, x: Tensor, line: Line) -> Complex:
+        """Records the two real results that take the place of a complex one."""
+        return Complex(*self._record("view_as_real", parts_of, (x,), {}, line))
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the step with both recording modes active."""
@@ -183,10 +221,13 @@ class Recorder(TorchFunctionMode):
 
     def _new_stand_in(self, x: Tensor) -> Tensor:
         if not self._is_transformed(x):
-            if x.is_complex():
-                raise user_line().refuse(NO_COMPLEX)
+            parts = self.outside.call("view_as_real", parts_of, (x,), {}) if x.is_complex() else [x]
             with _C._DisableFuncTorch():
-                return self.add_leaf(self.outside.add_closed_over(x))
+                stand_ins = map(self.outside.add_closed_over, parts)
+                leaves = [self.add_leaf(self.prepared(part)) for part in stand_ins]
+                if not x.is_complex():
+                    return leaves[0]
+                return self.join_leaves(Complex(*leaves), user_line())
         # A transform in the step has wrapped x. If the tensor inside is closed over, replace it
         # with its stand-in, and wrap that in the same way.
         wrapped = _functorch.get_unwrapped(x)
@@ -244,7 +285,7 @@ class Recorder(TorchFunctionMode):
                 return self._describe(name, function, args, kwargs)
         elif name in _DESCRIBING_METHODS:
             return self._describe(name, function, args, kwargs)
-        elif name == "_set_grad_enabled":
+        elif name == "_set_grad_enabled" or (name == "__set__" and is_used_by_apply(function)):
             return function(*args, **kwargs)
 
         operands = tensors_in((args, *kwargs.values()) if kwargs else args)
@@ -316,6 +357,8 @@ class Recorder(TorchFunctionMode):
         if self._is_transformed(x):
             x = self.stand_in_for(x)
         elif id(x) not in self._value_ids:
+            if name in _CHANGING_FACTS:
+                self.outside.obstacle = f"the {name} of a closed-over tensor"
             return function(*args, **kwargs)
         elif name == "requires_grad":
             return self._requires_grad(x)
@@ -356,6 +399,8 @@ class Recorder(TorchFunctionMode):
                     "this changes an argument in place that other tokens or arguments share; "
                     "clone it first, or carry it as a state"
                 )
+            else:
+                self.changed_arguments.append(number)
 
     def _without_cast(self, x: Any) -> Any:
         """Replaces the outputs' dtype, as an argument, with f32. See `CallInfo.dtype`."""
@@ -414,9 +459,11 @@ class Recorder(TorchFunctionMode):
         line, value_ids = line or user_line(skipped=3), self._value_ids
         # Both of these turn forward-mode AD off, and nothing else does, which gives them away.
         if not _C._is_fwd_grad_enabled():
-            raise line.refuse(
-                "a step cannot hold an autograd.Function or inference_mode; use detach()"
-            )
+            if torch.is_inference_mode_enabled():
+                raise line.refuse("a step cannot enter inference_mode; use no_grad or detach()")
+            if self._dispatched_call:
+                raise line.refuse("a transform in a step cannot hold an autograd.Function")
+            self.has_seen_function = True
         # A fast path for `freeze`: most calls have only stand-ins as arguments.
         frozen_args: Any = tuple, tuple(map(value_ids.get, map(id, args)))
         if None in frozen_args[1]:
