@@ -415,8 +415,8 @@ LogicalResult FormOp::verifyRegions() {
 LogicalResult BufferOp::verify() {
   if (!isBufferName(getName()))
     return emitOpError("needs a name with a '~'");
-  if (getShape().empty() || getAxes().size() != getShape().size())
-    return emitOpError("needs at least one axis, and a count for each");
+  if (getAxes().size() != getShape().size())
+    return emitOpError("needs a count for each axis");
   if (getName().starts_with(kMagnitudesPrefix) && getShape().size() != kMagnitudesRank)
     return emitOpError("holds magnitudes, so it needs the axes sequence, site, copy and level");
   if (!isa<BFloat16Type, Float16Type, Float32Type, Float64Type>(getElementType()))
