@@ -12,7 +12,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Temporary, name, elementBytes, axes, shape,
-                                                firstStep, lastStep, isResidual)
+                                                firstStep, lastStep, isResidual, rowAlignment)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
@@ -63,8 +63,8 @@ bool isSound(const Plan &plan) {
       sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;
   }
   for (const Temporary &temporary : plan.temporaries)
-    sound &= !temporary.shape.empty() && temporary.shape.size() == temporary.axes.size() &&
-             isSmall(temporary.elementBytes) && std::ranges::all_of(temporary.shape, isCount);
+    sound &= temporary.shape.size() == temporary.axes.size() &&
+             isSmall(temporary.elementBytes) && isSmall(temporary.rowAlignment) && std::ranges::all_of(temporary.shape, isCount);
   return sound;
 }
 

@@ -138,7 +138,7 @@ struct Count {
   int64_t divisor = 1;
 };
 
-/// A contiguous tensor in the workspace. It is live from stage `firstStep` to stage `lastStep`,
+/// A tensor in the workspace. It is live from stage `firstStep` to stage `lastStep`,
 /// both included.
 struct Temporary {
   std::string name;
@@ -149,6 +149,8 @@ struct Temporary {
   int firstStep = 0, lastStep = 0;
   /// Whether it lies in kResiduals instead, if the call has that tensor.
   bool isResidual = false;
+  /// The distance between its rows is rounded up to a multiple of so many elements.
+  int rowAlignment = 1;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function

@@ -73,12 +73,12 @@ def Plan_FormOp : Plan_RegionOp<"form", "One way to compute a recurrence",
   }];
 }
 
-def Plan_BufferOp : Plan_Op<"buffer", "A contiguous tensor in the workspace", [
+def Plan_BufferOp : Plan_Op<"buffer", "A tensor in the workspace", [
     ParentOneOf<["ProgramOp", "FormOp"]>,
     DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>]> {
   let description = [{
     Its name has a `~`, as no name in a spec can. It takes memory from the first stage that uses it to
-    the last.
+    the last. It is contiguous, but that its rows start at multiples of `rowAlignment` elements.
 
     A `residual` has the same name and contents in both passes, so a caller may keep it from one for the
     other. The backward pass still has the stages that write it, for callers that keep nothing.
@@ -88,7 +88,8 @@ def Plan_BufferOp : Plan_Op<"buffer", "A contiguous tensor in the workspace", [
     ```
   }];
   let arguments = (ins StrAttr:$name, TypeAttr:$elementType, StrArrayAttr:$axes, Plan_Counts:$shape,
-                       UnitAttr:$residual);
+                       UnitAttr:$residual,
+                       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$rowAlignment);
   let results = (outs Plan_BufferType:$result);
   let assemblyFormat = [{
     (`residual` $residual^)? $name $elementType $axes `of` custom<Counts>($shape) attr-dict

@@ -22,7 +22,9 @@ constexpr int kConvSpan = 128;
 /// The tokens between two saved states of a serial backward pass. Shorter spans need more workspace
 /// and less recomputation. States that are small enough for strips are cheap to save, and are saved
 /// often enough that a span's values stay on the chip.
-constexpr int kReplaySpan = 32, kReplaySpanWithStrips = 16;
+constexpr int kReplaySpan = 32, kShortReplaySpan = 16;
+/// The vectors of a long span of wider matrices would not fit in shared memory either.
+constexpr int64_t kWidestStateOfLongSpan = 64;
 
 /// The gradient of a weight with more elements than this would crowd a replay's registers.
 constexpr int64_t kMostElementsSummedInPlace = 4096;
@@ -230,7 +232,12 @@ void Backward::deferOuterProducts(Value weight, StageId reversing) {
 LogicalResult Backward::replay() {
   bool hasStrips = graph.func.stripHeads() > 1;
   // Only strips save their states often enough for that buffer to be larger than the tensors.
-  return replaySpans(hasStrips ? kReplaySpanWithStrips : kReplaySpan,
+  auto isWide = [&](Value state) {
+    SmallVector<Axis> features = graph.axes.of(state).features().list();
+    return features.size() > 1 && graph.axes.size(features.back()) > kWidestStateOfLongSpan;
+  };
+  bool isShort = hasStrips || llvm::any_of(scan.getStates(), isWide);
+  return replaySpans(isShort ? kShortReplaySpan : kReplaySpan,
                      /*mayRound=*/hasStrips && toleratesBf16States(scan), std::nullopt);
 }
 

@@ -121,6 +121,7 @@ private:
       phase->addStages(graph);
     graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
     graph.mapDividesKeys = decayAdjoints.has_value();
+    graph.matrixTail = graph.addStage({}, "what follows from the initial state's gradient");
     // A tail that runs in reverse can take the phase's running sum too.
     graph.tail = graph.addParallelStage("the remaining gradients", Access::Open,
                                         /*isReverse=*/phase.has_value());

@@ -247,8 +247,20 @@ StageId Graph::stageOf(Value value) {
   if (auto found = owners.find(value); found != owners.end())
     return found->second;
   StageId stage = inferStage(value.getDefiningOp());
+  if (suitsMatrixTail(value.getDefiningOp(), stage))
+    return owners[pinAlone(value, *matrixTail)];
   owners[value] = stage;
   return stage;
+}
+
+bool Graph::suitsMatrixTail(Operation *op, StageId inferred) {
+  if (!matrixTail || op->getNumRegions() != 0)
+    return false;
+  AxisSet touched = axes.touchedBy(op);
+  auto isThere = [&](Value x) { return stageOf(x) == matrixTail; };
+  return !touched.has(kTime) && touched.features().size() > 1 &&
+         (inferred >= tail || (inferred == kNoStage && llvm::any_of(op->getOperands(), isThere))) &&
+         firstUse(op->getOperands()) <= *matrixTail;
 }
 
 void Graph::contribute(Value value, const Port &port) {

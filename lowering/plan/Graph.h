@@ -188,6 +188,9 @@ public:
   /// A parallel stage for per-token ops whose results the reverse scans need. While it is set, it
   /// takes the ops that would otherwise go to `tail`, if their operands are ready by then.
   std::optional<StageId> preScanStage;
+  /// A stage before the tail with one block for each head, for the ops on a matrix that has no
+  /// tokens, such as the initial state's gradient. The tail would repeat those for every span.
+  std::optional<StageId> matrixTail;
 
 private:
   struct Result {
@@ -210,6 +213,8 @@ private:
   mlir::Value placeholder(rec::AxisSet has, StageId stage);
   /// Chooses the stage of an op that is not pinned.
   StageId inferStage(mlir::Operation *op);
+  /// Whether an op for which `inferStage` has chosen this stage belongs in `matrixTail` instead.
+  bool suitsMatrixTail(mlir::Operation *op, StageId inferred);
   /// The first stage that can use the value. With `isShifted`, it is to be used at another token,
   /// which is possible only once the value is in memory.
   StageId firstUse(mlir::Value value, bool isShifted = false);

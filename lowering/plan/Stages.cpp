@@ -67,7 +67,7 @@ Port declareBuffer(Operation *user, rec::AxisAnalysis &axes, const std::string &
       shape.push_back({hasTokens ? kRowCount : kSequenceCount});
   }
   OpBuilder b(user);
-  createBuffer(b, user->getLoc(), name, type, names, shape);
+  plan::BufferOp buffer = createBuffer(b, user->getLoc(), name, type, names, shape);
 
   // If the last axis is a feature, every other stride is a multiple of its size, which is known
   // now. Otherwise the strides depend on the launch, and only an element's alignment is certain.
@@ -75,6 +75,12 @@ Port declareBuffer(Operation *user, rec::AxisAnalysis &axes, const std::string &
   int64_t alignment = bytesOf(type);
   if (endsInFeature)
     alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
+  // TMA needs aligned rows. Without it, rows of an odd length are copied an element at a time.
+  constexpr int64_t kShortestPaddedRow = 16;
+  if (endsInFeature && alignment < kWidestAccessBytes && shape.back().divisor > kShortestPaddedRow) {
+    alignment = kWidestAccessBytes;
+    buffer.setRowAlignment(kWidestAccessBytes / bytesOf(type));
+  }
   return {name, b.getArrayAttr(SmallVector<Attribute>(dims)),
           rec::BindingAttr::get(b.getContext(), type, dims.empty() ? "" : dims.back().getAxis(),
                                 static_cast<int>(alignment),

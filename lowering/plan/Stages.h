@@ -10,7 +10,7 @@ namespace recurc {
 plan::BufferOp createBuffer(mlir::OpBuilder &b, mlir::Location location, llvm::StringRef name,
                             mlir::Type element, llvm::ArrayRef<std::string> axes,
                             llvm::ArrayRef<Count> shape);
-/// Creates a contiguous buffer with these dimensions before `user`, and returns how to access it.
+/// Creates a buffer with these dimensions before `user`, and returns how to access it.
 Port declareBuffer(mlir::Operation *user, rec::AxisAnalysis &axes, const std::string &name,
                    llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
 mlir::ArrayAttr countsAttribute(llvm::ArrayRef<Count> counts, mlir::MLIRContext *context);

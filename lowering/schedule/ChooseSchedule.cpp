@@ -27,7 +27,7 @@ std::optional<Obstacle> addScanVariant(plan::StageOp stage, const Target &target
     return Obstacle{scan.getLoc(), "a tile of its tokens does not fit in a block"};
   }
   // A serial kernel cannot gather what its steps compute.
-  if (plan::Work::of(func).parallel && (!scan.getOps<GatherOp>().empty() || getenv("RC_DIAG")) &&
+  if (plan::Work::of(func).parallel && !scan.getOps<GatherOp>().empty() &&
       schedule::addDiagonalVariant(stage, target))
     return std::nullopt;
   if (!schedule::hasProducts(func, target) && schedule::addSerialVariant(stage, target))

@@ -123,11 +123,11 @@ bool addDiagonalVariant(plan::StageOp stage, const Target &target) {
   std::optional<DiagonalSchedule> schedule = DiagonalSchedule::of(func, attribute, target);
   if (!schedule)
     return false;
+  // A replay may need more than 128 registers, and spilling them costs more than a second block gains.
+  int blocks = schedule->work.replayed != 0 ? 1 : std::max(kThreadsOnSm / schedule->threads, 1);
   addVariant(stage, func,
              {.schedule = attribute,
-              .blocksPerSm = getenv("RC_ONE") && schedule->work.replayed
-                                 ? 1
-                                 : std::max(kThreadsOnSm / schedule->threads, 1),
+              .blocksPerSm = blocks,
               .notes = {llvm::formatv("a block takes {0} channels, and {1} tokens at a time",
                                       schedule->step.width(schedule->axes), schedule->tokens())}});
   return true;

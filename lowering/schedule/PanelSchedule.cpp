@@ -57,7 +57,7 @@ PanelSchedule::PanelSchedule(FuncOp func, int sharedBytes, const Target &target)
   // Whether a product is stored depends on whether its users are, so they come first.
   SmallVector<Value> values;
   func.getBody()->walk([&](Operation *op) {
-    if (op->getNumResults() == 1 && op != scan && !isa<InputOp>(op))
+    if (op->getNumResults() == 1 && op != scan)
       values.push_back(op->getResult(0));
   });
   for (Value value : llvm::reverse(values))
@@ -122,11 +122,13 @@ bool PanelSchedule::needsStorage(Value value) {
   Operation *op = value.getDefiningOp();
   if (isProduct(value))
     return !joinsItsUser(value);
-  if (isa<ContractOp, ReduceOp, PartnerOp>(op) || llvm::is_contained(scan.getNextStates(), value))
-    return true;
   if (llvm::any_of(value.getUsers(), [&](Operation *user) {
         return isa<GatherOp>(user) && user->getOperand(0) == value;
       }))
+    return true;
+  if (isa<InputOp>(op))
+    return false;
+  if (isa<ContractOp, ReduceOp, PartnerOp>(op) || llvm::is_contained(scan.getNextStates(), value))
     return true;
   // What has neither a token nor a head is a constant, an index or a mask.
   if (!value.getType().isF32() || axes.of(value).features() == axes.of(value) ||
@@ -159,7 +161,8 @@ Storage PanelSchedule::storageFor(AxisSet has, Type element) const {
 }
 
 /// Small values get the shared memory first, since a step waits for each of their few loads. Then
-/// come the weights, which are otherwise read from the caller's tensors.
+/// come copies of the weights and of the token's inputs, which are otherwise read from the caller's
+/// tensors wherever they are used.
 void PanelSchedule::place(FuncOp func, int sharedBytes, const Target &target) {
   auto values = llvm::to_vector(llvm::make_first_range(stored));
   // A next state may never use its own storage, so the states come before all others of their size.
@@ -178,20 +181,19 @@ void PanelSchedule::place(FuncOp func, int sharedBytes, const Target &target) {
     if (outlivesSlab || !takeShared(stored[value]))
       stored[value].offset = std::exchange(scratchBytes, scratchBytes + stored[value].bytes);
   }
-  for (auto input : func.getOps<InputOp>()) {
-    AxisSet has = axes.of(input);
-    auto isInLoop = [&](Operation *user) { return scan->isProperAncestor(user); };
-    bool isGathered = llvm::any_of(input->getUsers(), llvm::IsaPred<GatherOp>);
-    bool isWeight = !has.has(kTime) && has.features().size() > 1 && !func->hasAttr(plan::kDecodeAttribute) &&
-                    llvm::any_of(input->getUsers(), isInLoop);
-    if (!isGathered && !isWeight)
-      continue;
-    Type element = isGathered ? Float32Type::get(func.getContext()) : input.getBindingAttr().getDtype();
-    Storage storage = storageFor(has, element);
-    if (takeShared(storage) || isGathered)
-      stored[input] = storage;
-    if (isGathered && !storage.isShared)
-      stored[input].offset = std::exchange(scratchBytes, scratchBytes + storage.bytes);
+  auto inputs = llvm::to_vector(func.getOps<InputOp>());
+  auto isInLoop = [&](Operation *user) { return scan->isProperAncestor(user); };
+  for (bool hasTokens : {false, true}) {
+    for (InputOp input : inputs) {
+      AxisSet has = axes.of(input);
+      bool isCopied = hasTokens ? elementsOf(has) <= kMostSharedElements
+                                : has.features().size() > 1 && !func->hasAttr(plan::kDecodeAttribute);
+      if (has.has(kTime) != hasTokens || !isCopied || stored.contains(input) ||
+          llvm::none_of(input->getUsers(), isInLoop))
+        continue;
+      if (Storage storage = storageFor(has, input.getBindingAttr().getDtype()); takeShared(storage))
+        stored[input] = storage;
+    }
   }
 
   plan::Work work = plan::Work::of(func);

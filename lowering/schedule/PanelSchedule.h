@@ -64,8 +64,8 @@ public:
   /// Null if the step has no products.
   mlir::Type operand;
   bool allowsTf32 = false;
-  /// By value: the states, the ops that are stored, and the inputs that all tokens share and that
-  /// have a copy in shared memory. A sum over tokens is stored too, under the loop's result.
+  /// By value: the states, the ops that are stored, and the inputs that have a copy in shared
+  /// memory. A sum over tokens is stored too, under the loop's result.
   llvm::MapVector<mlir::Value, Storage> stored;
   /// In a backward pass, the bytes of one token's replayed states in scratch memory, and where the
   /// first token's start. The `offset` of each counts from there.

@@ -187,7 +187,7 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
     shrinkTo(kStripRegisters, kStripThreadBits);
   // Each warp then repeats all the work on those vectors, so a block has few, with large tiles.
   if (hasLanesOnVectors)
-    shrinkTo(kUsualRegisters, getenv("RC_BITS") ? atoi(getenv("RC_BITS")) : kFewWarpsBits);
+    shrinkTo(kUsualRegisters, kFewWarpsBits);
   int wanted = work.replayed != 0 ? kReplayRegisters : kUsualRegisters;
   shrinkTo(hasLanesOnVectors ? kLargeRegisters : wanted, /*mostBits=*/INT_MAX);
   // Fill a block of the usual size with more of the divided axis.

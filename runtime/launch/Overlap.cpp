@@ -31,7 +31,8 @@ std::vector<Use> usesOf(const Kernel &kernel, const Call &call) {
     Use use{tensor.position, 0, 1, std::ranges::count(kernel.written, argument.tensor) != 0};
     if (found->second.dims == nullptr) { // a temporary, which no spec declares
       use.first = tensor.offset;
-      use.end = use.first + tensor.shape[0] * tensor.strides[0] * bytesOf(tensor.dtype);
+      int64_t elements = tensor.shape.empty() ? 1 : tensor.shape[0] * tensor.strides[0];
+      use.end = use.first + elements * bytesOf(tensor.dtype);
     } else if (!call.settings.isBackward && !hasAxis(*found->second.dims, kTimeAxis)) {
       use.position = kAnyState;
     }

@@ -26,10 +26,24 @@ DType anyTypeOfSize(int bytes) {
   return bytes == 4 ? DType::F32 : DType::F64;
 }
 
+/// The shape, with the padding after each row.
+Shape padded(Shape shape, const Temporary &temporary) {
+  if (!shape.empty())
+    shape.back() = static_cast<int64_t>(llvm::alignTo(shape.back(), temporary.rowAlignment));
+  return shape;
+}
+
+Shape shapeOf(const Temporary &temporary, const Call &call) {
+  Shape shape;
+  for (const Count &count : temporary.shape)
+    shape.push_back(call.count(count));
+  return shape;
+}
+
 size_t bytesOf(const Temporary &temporary, const Call &call) {
   uint64_t size = temporary.elementBytes;
-  for (const Count &count : temporary.shape)
-    size = llvm::SaturatingMultiply<uint64_t>(size, call.count(count));
+  for (int64_t length : padded(shapeOf(temporary, call), temporary))
+    size = llvm::SaturatingMultiply<uint64_t>(size, length);
   if (size > kMostTemporaryBytes)
     throw Error(Error::Kind::Unsupported, "the call needs too large a workspace; split its batch");
   return llvm::alignTo(size, kTemporaryAlignment);
@@ -46,9 +60,7 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
     largest = std::max(largest, bytesOf(temporary, call));
   for (const Temporary &temporary : used) {
     size_t size = bytesOf(temporary, call);
-    Place place{&temporary, {}, size <= largest / kSmallShare ? first : temporary.firstStep, 0, 0};
-    for (const Count &count : temporary.shape)
-      place.shape.push_back(call.count(count));
+    Place place{&temporary, shapeOf(temporary, call), size <= largest / kSmallShare ? first : temporary.firstStep, 0, 0};
     if (temporary.isResidual) {
       place.offset = call.residuals ? residualBytes : 0;
       residualBytes += size;
@@ -78,7 +90,7 @@ void Workspace::addViews(Call &call) const {
     view.tensor = {.name = temporary->name,
                    .dtype = anyTypeOfSize(temporary->elementBytes),
                    .shape = shape,
-                   .strides = contiguousStrides(shape),
+                   .strides = contiguousStrides(padded(shape, *temporary)),
                    .position = isKept ? call.residuals->position : call.workspacePosition(),
                    .offset = static_cast<int64_t>(offset)};
     for (size_t i = 0; i < shape.size(); ++i)

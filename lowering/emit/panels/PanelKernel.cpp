@@ -16,7 +16,10 @@ using schedule::PanelSchedule;
 PanelEmitter::PanelEmitter(KernelBuilder &kernel, const PanelSchedule &schedule)
     : TileEmitter(kernel), schedule(schedule), scan(schedule.scan), work(kernel.frame.work) {
   scratchWords = schedule::kPanelScratchWords;
-  kernel.function->setAttr(tile::kSaveRegistersAttribute, b.getUnitAttr());
+  // Each stored value has a few addresses, which fit in registers only while the values are few.
+  constexpr size_t kMostValuesWithHoisting = 24;
+  if (schedule.stored.size() > kMostValuesWithHoisting)
+    kernel.function->setAttr(tile::kSaveRegistersAttribute, b.getUnitAttr());
 }
 
 void PanelEmitter::run() {

@@ -15,9 +15,11 @@ using schedule::kLongestPanel;
 using tile::Digit;
 
 /// The elements of one value that a thread holds in a panel. A few such tiles are live at once.
-constexpr int kPanelElements = 32;
+constexpr int kPanelElements = 64;
 /// Every warp holds the whole of a product's right operand, in at most this many elements a thread.
 constexpr int kRightElements = 64;
+/// The columns of an accumulator or a left operand, which then takes 32 elements a thread.
+constexpr int kWidestFragment = 64;
 
 } // namespace
 
@@ -86,7 +88,7 @@ LayoutAttr PanelEmitter::layoutOfProducts(AxisSet has) {
     std::swap(both[0], both[1]);
   int rows = std::min(schedule.padded(both[0]), schedule.threads / kWarpSize * kRowsPerWarp);
   return LayoutAttr::fragment(kernel.nameOf(both[0]), rows, kernel.nameOf(both[1]),
-                              std::min(schedule.padded(both[1]), 2 * kPanelElements),
+                              std::min(schedule.padded(both[1]), kWidestFragment),
                               rows / kRowsPerWarp);
 }
 
@@ -152,9 +154,13 @@ Value PanelEmitter::emitSum(Operation *op, LayoutAttr layout) {
     return reduction ? fillPadding(emit(reduction.getInput(), layout), axis, neutral)
                      : termsOf(cast<ContractOp>(op), layout);
   };
+  // A sum only goes to memory, so its lanes can each end up with different totals.
+  auto combine = [&](Value terms) {
+    return reduction ? reduce(kind, terms, axis) : scatteredSum(terms, axis);
+  };
   int extent = layout.extent(kernel.nameOf(axis));
   if (extent == schedule.padded(axis))
-    return reduce(kind, termsOfPanel(), axis);
+    return combine(termsOfPanel());
   auto addPanel = [&](Value origin, ValueRange sofar) -> Code::Values {
     origins()[axis] = origin;
     Value terms = termsOfPanel();
@@ -164,7 +170,7 @@ Value PanelEmitter::emitSum(Operation *op, LayoutAttr layout) {
                   : b.make<arith::MinimumFOp>(sofar[0], terms)};
   };
   Value first = splat(neutral, layout);
-  return reduce(kind, scopedLoop(b.i32(0), schedule.padded(axis), extent, first, addPanel)[0], axis);
+  return combine(scopedLoop(b.i32(0), schedule.padded(axis), extent, first, addPanel)[0]);
 }
 
 /// Both operands are computed as fragments, so neither needs a copy in the type of the product.
@@ -175,7 +181,7 @@ Value PanelEmitter::multiply(ContractOp product, LayoutAttr layout) {
   if (!axes.of(left).has(axes.axis(rows)))
     std::swap(left, right);
   int depth = std::min({schedule.padded(axis), kRightElements * kWarpSize / layout.extent(columns),
-                        2 * kPanelElements});
+                        kWidestFragment});
   auto operandOf = [&](Value value, StringAttr own, int warps) {
     Value tile = summand(
         value, LayoutAttr::fragment(own, layout.extent(own), kernel.nameOf(axis), depth, warps), axis);

@@ -269,7 +269,12 @@ void PtxThread::storeBlock(Value buffer, int row, int column, ArrayRef<Value> va
 Registers PtxThread::lower(tile::LoadOp op) {
   BufferType type = op.getBuffer().getType();
   LayoutAttr layout = tile::layoutOf(op.getType());
-  if (!swizzles() || !movesAsMatrices(type, layout))
+  // `ldmatrix` also takes a view of plain rows in shared memory, if each is aligned to 16 bytes.
+  auto view = op.getBuffer().getDefiningOp<tile::ViewOp>();
+  bool hasPlainRows = view && isa<BufferType>(view.getBase().getType()) && layout.isFragment() &&
+                      type.elementBytes() == 2 && type.getRows() >= kRowsPerWarp &&
+                      type.getColumns() >= kRowsPerWarp && type.getPitch() % 8 == 0;
+  if (!swizzles() || !(movesAsMatrices(type, layout) || hasPlainRows))
     return Thread::lower(op);
   bool isRightOperand = llvm::all_of(op->getUses(), [](OpOperand &use) {
     auto product = dyn_cast<tile::MmaOp>(use.getOwner());
