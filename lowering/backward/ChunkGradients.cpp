@@ -59,6 +59,12 @@ public:
     Operation *beforeChunk = &graph.func.getBody()->back();
     if (!analyze())
       return failure();
+    if (rowDecay && (keyDecay || llvm::any_of(writes, [](const Write &x) { return x.eraser; }))) {
+      obstacle = Obstacle{rowDecay.getLoc(),
+                          "a map over chunks takes a decay along " + axes.name(row).str() +
+                              " only without feedback, and without one along " + axes.name(key).str()};
+      return failure();
+    }
     if (decay && !axes.of(decay).features().empty())
       decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
     phase = Phase::find(scan, {key, row}, axes);

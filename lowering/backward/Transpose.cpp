@@ -15,8 +15,8 @@
 //     scan   carry           direction   sums along   gives
 //     1      state           forwards    keys         u and y, where the others need them
 //     2      adjoint         backwards   keys         du, and the initial state's gradient
-//     3      stateByRows     forwards    rows         dr, from the known u and ρ
-//     4      adjointByRows   backwards   rows         dk, from the known u and ρ
+//     3      byRows.state    forwards    rows         dr, from the known u and ρ
+//     4      byRows.adjoint  backwards   rows         dk, from the known u and ρ
 //
 // The adjoint of log f is G = Σ_rows Λ ⊙ S̄, which needs both states at once, and no scan has both.
 // But from one token to the next, G changes by k ⊙ dk − r ⊙ dr, so it is a running sum of vectors
@@ -35,6 +35,10 @@
 // parts. And each span restarts the sum from S and Λ at its edge, which are kept in f32.
 //
 // Restart.h keeps that sum from taking a NaN to later tokens.
+//
+// A decay along the rows has the same gradient with the axes swapped: Σ_keys Λ ⊙ S̄ changes by u ⊙ du
+// − y ⊙ ρ. Two more scans give y and du to the precision that this needs, from the known u and ρ. A
+// call in which those meet a NaN is repeated serially, as plan/Selects.h describes.
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/Restart.h"
 #include "lowering/plan/Selects.h"
@@ -62,10 +66,13 @@ public:
   LogicalResult run() {
     if (!analyze())
       return failure();
-    if (decay && axes.of(decay).has(row)) {
-      obstacle = Obstacle{decay.getLoc(),
-                          "four scans take no decay that varies along " + axes.name(row).str()};
-      return failure();
+    for (const Write &write : writes) {
+      if (write.eraser && write.eraserMoment == Moment::RowsDecayed) {
+        obstacle = Obstacle{write.feedbackTerms[0].origin->getLoc(),
+                            "this read is fed back from between two decays; read the state after "
+                            "both"};
+        return failure();
+      }
     }
     addStages();
     SmallVector<Value> outputs = writeStep();
@@ -76,15 +83,12 @@ public:
     FailureOr<SmallVector<Value>> seed = backward.seedFinalStates(state->final);
     if (failed(seed))
       return failure();
-    state->init = stateByRows->init = scan.getInits()[0];
-    adjoint->init = adjointByRows->init = seed->front();
+    state->init = scan.getInits()[0];
+    adjoint->init = seed->front();
     requireEarly(seed->front());
-
-    decayedByRows = graph.pin(b.mul(b.orOne(decay), stateByRows->current), stateByRows->stage);
-    stateByRows->next = decayedByRows;
-    for (const Write &write : writes)
-      stateByRows->next =
-          addProduct(stateByRows->next, write.key, write.update, stateByRows->stage);
+    repeatStep(byRows);
+    if (rowDecay)
+      repeatStep(byKeys);
 
     adjoints.activate(state->current);
     backward.seedLoop(outputs, adjoint->final);
@@ -108,7 +112,7 @@ public:
     if (obstacle || failed(swept))
       return failure();
     backward.contributeGradients();
-    if (hasSelectOnMatrix(scan, axes))
+    if (rowDecay || hasSelectOnMatrix(scan, axes))
       addFlag(graph, {state, adjoint}, /*isBackward=*/true);
     return success();
   }
@@ -121,25 +125,61 @@ private:
     Value adjoint, fromPast;
   };
 
+  /// A forward and a reverse scan without feedback, which sum along one axis.
+  struct KnownScans {
+    Axis summed = 0, kept = 0;
+    Carry *state = nullptr, *adjoint = nullptr;
+    /// S̄, in the forward scan.
+    Value decayed;
+  };
+
+  /// How the gradient of a decay's logarithm changes from token to token. Null stands for zero.
+  struct Changes {
+    /// The writes' terms, without the part that comes from the token's own reads.
+    Value writes;
+    /// The terms of the reads before the decay, which this token's gradient already lacks, and of
+    /// those after it, which only the next token's does.
+    Value early, late;
+  };
+
   void addStages() {
-    auto scanOver = [&](Axis rows, bool isReverse, const char *purpose) {
+    auto scanOver = [&](Axis rows, bool isReverse, const char *purpose, Value summedDecay = {}) {
       // Scans 3 and 4 sum along the state's rows, so for their kernels the key axis is the `rows`.
-      // Their results go into the decay's gradient, whose terms cancel.
+      // Their results go into the gradient of a decay, whose terms cancel.
       plan::Work work{.reverse = isReverse,
                       .span = graph.span,
                       .rows = b.getStringAttr(axes.name(rows)),
-                      .cancels = rows == key && decay};
+                      .cancels = static_cast<bool>(summedDecay)};
       return &graph.addCarry(graph.addStage(work, purpose), {key, row});
     };
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
     state = scanOver(row, false, "the updates and reads");
     readsStage = graph.addParallelStage("what each token makes of its reads");
     adjoint = scanOver(row, true, "the gradients of the updates");
-    stateByRows = scanOver(key, false, "the gradients of the readers");
-    adjointByRows = scanOver(key, true, "the gradients of the keys");
+    byRows = {row, key, scanOver(key, false, "the gradients of the readers", keyDecay),
+              scanOver(key, true, "the gradients of the keys", keyDecay)};
+    if (rowDecay)
+      byKeys = {key, row, scanOver(row, false, "the reads, for the decay's gradient", rowDecay),
+                scanOver(row, true, "the updates' gradients, for the decay's", rowDecay)};
     edgeStage = graph.addParallelStage("the decay's gradient at each span's start");
-    restart.emplace(graph, Sides{key, row});
+    if (!rowDecay)
+      restart.emplace(graph, Sides{key, row});
     graph.tail = graph.addParallelStage("the remaining gradients");
+  }
+
+  /// Starts both scans, and writes the step of the forward one.
+  void repeatStep(KnownScans &scans) {
+    Carry &carry = *scans.state;
+    carry.init = state->init;
+    scans.adjoint->init = adjoint->init;
+    carry.next = scans.decayed = graph.pin(b.mul(b.orOne(decay), carry.current), carry.stage);
+    for (const Write &write : writes)
+      carry.next = addProduct(carry.next, write.key, write.update, carry.stage);
+  }
+
+  /// The state that a read sees in the forward scan, without the token's own writes.
+  static Value pastOf(const Read &entry, const KnownScans &scans) {
+    return entry.moment == Moment::Previous ? scans.state->current : scans.decayed;
   }
 
   /// Sets `obstacle` if a value that scan 2 needs is computed only by a stage after it.
@@ -233,14 +273,12 @@ private:
       else
         graph.pinToFeeder(entry.adjoint);
     }
-    entry.fromPast =
-        dot(entry.adjoint, entry.moment == Moment::Previous ? stateByRows->current : decayedByRows,
-            stateByRows);
+    entry.fromPast = dot(entry.adjoint, pastOf(entry, byRows), byRows.state);
     Value gradient = entry.fromPast;
     for (const Write &write : writes)
       if (entry.moment == Moment::Next)
-        gradient = addProduct(gradient, dot(entry.adjoint, write.update, stateByRows), write.key,
-                              stateByRows->stage);
+        gradient = addProduct(gradient, dot(entry.adjoint, write.update, byRows.state), write.key,
+                              byRows.state->stage);
     adjoints.add(entry.reader, gradient, {key});
   }
 
@@ -249,15 +287,15 @@ private:
   void propagateWrites() {
     graph.preScanStage = std::nullopt;
     afterWrites = withReads(adjoint->current, Moment::Next, adjoint->stage);
-    StageId stage = adjointByRows->stage;
+    StageId stage = byRows.adjoint->stage;
     for (const Write &write : writes) {
       adjoints.add(write.update, graph.pin(b.contract(write.key, afterWrites, key), adjoint->stage),
                    {row});
-      Value gradient = dot(write.update, adjointByRows->current, adjointByRows);
+      Value gradient = dot(write.update, byRows.adjoint->current, byRows.adjoint);
       keyTerms = b.add(keyTerms, b.mul(write.key, gradient));
       for (const Read &entry : reads)
         if (entry.adjoint && entry.moment == Moment::Next)
-          gradient = addProduct(gradient, dot(entry.adjoint, write.update, adjointByRows),
+          gradient = addProduct(gradient, dot(entry.adjoint, write.update, byRows.adjoint),
                                 entry.reader, stage);
       adjoints.add(write.key, gradient, {key});
     }
@@ -274,44 +312,70 @@ private:
     return step;
   }
 
-  /// Finishes the step of Λ in scans 2 and 4, and builds the running sum G.
+  /// Finishes the step of Λ in the reverse scans, and builds the running sums.
   void propagateDecay() {
-    for (Carry *carry : {adjoint, adjointByRows}) {
+    for (Carry *carry : {adjoint, byRows.adjoint, byKeys.adjoint}) {
+      if (carry == nullptr)
+        continue;
       Value later =
           carry == adjoint ? afterWrites : withReads(carry->current, Moment::Next, carry->stage);
       later =
           graph.pin(b.mul(decay, withReads(later, Moment::Decayed, carry->stage)), carry->stage);
       carry->next = withReads(later, Moment::Previous, carry->stage);
     }
-    if (!decay)
+    if (keyDecay)
+      sumChanges(keyDecay, byRows,
+                 changesOf(keyTerms, [&](const Read &x) { return b.mul(x.reader, x.fromPast); }));
+    if (!rowDecay)
       return;
-
-    AxisSet has = axes.of(decay).features();
-    auto term = [&](Value value) {
-      return !value ? value : graph.keepPrecise(has.has(key) ? value : b.contract(value, {}, key));
+    auto readOf = [&](Value reader, Value matrix, const Carry *carry) {
+      return graph.keepPrecise(graph.pin(b.contract(reader, matrix, key), carry->stage));
     };
-    // Σ r ⊙ dr over the reads before the decay, which this token's G already lacks, and over those
-    // after it, which only the next token's does.
-    Value early, late;
+    Value updateTerms;
+    for (const Write &write : writes)
+      updateTerms = b.add(
+          updateTerms, b.mul(write.update, readOf(write.key, byKeys.adjoint->current, byKeys.adjoint)));
+    sumChanges(rowDecay, byKeys, changesOf(updateTerms, [&](const Read &x) {
+                 return b.mul(x.adjoint, readOf(x.reader, pastOf(x, byKeys), byKeys.state));
+               }));
+  }
+
+  Changes changesOf(Value ofWrites, function_ref<Value(const Read &)> termOf) {
+    Changes changes{ofWrites};
     for (const Read &entry : reads) {
-      Value &sum = entry.moment == Moment::Previous ? early : late;
+      Value &sum = entry.moment == Moment::Previous ? changes.early : changes.late;
       if (entry.adjoint)
-        sum = b.add(sum, b.mul(entry.reader, entry.fromPast));
+        sum = b.add(sum, termOf(entry));
     }
+    return changes;
+  }
+
+  /// Builds the running sum G, the gradient of the factor's logarithm.
+  void sumChanges(Value factor, const KnownScans &scans, const Changes &changes) {
+    AxisSet has = axes.of(factor).features();
+    auto term = [&](Value value) {
+      return !value ? value : graph.keepPrecise(has.empty() ? b.contract(value, {}, scans.kept) : value);
+    };
     Carry &running = graph.addCarry(graph.tail, has);
-    // Each span starts from Σ_rows S ⊙ Λ at its edge. On a GPU, scan 4 computes that while it has Λ
-    // in its registers, so only S passes through a buffer.
-    running.init = graph.pinAtEdges(b.contract(stateByRows->edge, adjointByRows->edge, row),
-                                    graph.rowsInPart != 0 ? adjointByRows->stage : edgeStage);
-    Value ofAllKeys = graph.pin(b.contract(running.init, {}, key), edgeStage);
-    if (!has.has(key))
-      running.init = ofAllKeys;
-    restart->find(describeStep(), ofAllKeys);
-    Value ofLogarithm =
-        restart->gradient(early ? b.sub(running.current, term(early)) : running.current);
-    Value change = b.orZero(late ? b.sub(term(keyTerms), term(late)) : term(keyTerms));
-    running.next = restart->next(b.add(ofLogarithm, graph.keepPrecise(change)));
-    if (Operation *op = adjoints.addLogarithmic(decay, ofLogarithm, has))
+    // Each span starts from the sum of S ⊙ Λ at its edge. On a GPU, the reverse scan computes that
+    // while it has Λ in its registers, so only S passes through a buffer.
+    running.init = graph.pinAtEdges(b.contract(scans.state->edge, scans.adjoint->edge, scans.summed),
+                                    graph.rowsInPart != 0 ? scans.adjoint->stage : edgeStage);
+    Value ofAll = graph.pin(b.contract(running.init, {}, scans.kept), edgeStage);
+    if (has.empty())
+      running.init = ofAll;
+    if (restart)
+      restart->find(describeStep(), ofAll);
+    Value ofLogarithm = changes.early ? b.sub(running.current, term(changes.early)) : running.current;
+    if (restart)
+      ofLogarithm = restart->gradient(ofLogarithm);
+    Value change = term(changes.writes);
+    if (changes.late)
+      change = b.sub(change, term(changes.late));
+    running.next = b.add(ofLogarithm, graph.keepPrecise(b.orZero(change)));
+    if (restart)
+      running.next = restart->next(running.next);
+    if (Operation *op = adjoints.addLogarithmic(factor, ofLogarithm, has))
       obstacle =
           Obstacle{op->getLoc(),
                    "four scans take only a decay that is a product of exponentials and sigmoids"};
@@ -320,10 +384,12 @@ private:
   Backward &backward;
   Graph &graph;
   Adjoints &adjoints;
-  Carry *state = nullptr, *adjoint = nullptr, *stateByRows = nullptr, *adjointByRows = nullptr;
+  Carry *state = nullptr, *adjoint = nullptr;
+  /// Scans 3 and 4, and the two more of a decay along the rows.
+  KnownScans byRows, byKeys;
   StageId readsStage = 0, edgeStage = 0;
   std::optional<Restart> restart;
-  Value decayed, decayedByRows, afterWrites;
+  Value decayed, afterWrites;
   /// Σ k ⊙ dk over the writes, without the part of dk that comes from the token's own reads.
   Value keyTerms;
   SmallVector<Read> reads;

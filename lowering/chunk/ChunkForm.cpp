@@ -6,11 +6,16 @@ using recurc::chunk::Triangle;
 
 namespace recurc {
 
-Value ChunkForm::decayOver(Span span) {
-  Value &product = decays[span];
-  if (decay && !product)
-    product = b.make<chunk::DecayOp>(span, decay, nullptr);
+Value ChunkForm::decayOver(Span span, Value factor) {
+  Value &product = decays[{span, factor}];
+  if (factor && !product)
+    product = b.make<chunk::DecayOp>(span, factor, nullptr);
   return product;
+}
+
+Value ChunkForm::apply(Value matrix, Value tokens, bool isEarly) {
+  return b.make<chunk::MatmulOp>(matrix, b.orOne(tokens), rowDecay, isEarly && decaysRows(),
+                                 /*transposed=*/false);
 }
 
 Value ChunkForm::pair(Moment moment, Value reader, Value writer) {
@@ -19,10 +24,9 @@ Value ChunkForm::pair(Moment moment, Value reader, Value writer) {
   Triangle triangle = Triangle::Strict;
   if (moment == Moment::Next)
     triangle = Triangle::Lower;
-  else if (moment == Moment::Previous && !decaysRows())
+  else if (moment < Moment::Decayed && (keyDecay || !decaysRows()))
     triangle = Triangle::Early;
-  return finishProduct(b.make<chunk::PairOp>(triangle, reader, writer, axes.name(key),
-                                             decaysRows() ? Value() : decay));
+  return finishProduct(b.make<chunk::PairOp>(triangle, reader, writer, axes.name(key), keyDecay));
 }
 
 SmallVector<ChunkForm::Unknown> ChunkForm::findUnknowns() {
@@ -52,7 +56,7 @@ void ChunkForm::solve(SmallVector<Unknown> unknowns) {
     inverses.push_back(b.make<chunk::InverseOp>(pivot.blocks[index]));
     for (Unknown &later : llvm::drop_begin(unknowns, index + 1)) {
       Value weight = compose(later.blocks[index], inverses[index]);
-      later.rightSide = b.sub(later.rightSide, b.matmul(weight, pivot.rightSide));
+      later.rightSide = b.sub(later.rightSide, apply(weight, pivot.rightSide));
       for (size_t j = index + 1; j < count; ++j)
         later.blocks[j] = b.sub(later.blocks[j], compose(weight, pivot.blocks[j]));
     }
@@ -61,24 +65,19 @@ void ChunkForm::solve(SmallVector<Unknown> unknowns) {
   for (size_t i = count; i-- > 0;) {
     Value rest = unknowns[i].rightSide;
     for (size_t j = i + 1; j < count; ++j)
-      rest = b.sub(rest, b.matmul(unknowns[i].blocks[j], unknowns[j].write->update));
-    unknowns[i].write->update = b.matmul(inverses[i], rest);
+      rest = b.sub(rest, apply(unknowns[i].blocks[j], unknowns[j].write->update));
+    unknowns[i].write->update = apply(inverses[i], rest);
   }
 }
 
 Value ChunkForm::read(Value reader, Moment moment) {
-  Value sinceStart = decayOver(moment == Moment::Previous ? Span::Before : Span::Prefix);
-  Value result = decaysRows() ? b.mul(sinceStart, finishProduct(b.contract(reader, state, key)))
-                              : finishProduct(b.contract(b.mul(reader, sinceStart), state, key));
-  Value rowDecay = decaysRows() ? decay : Value();
-  bool isEarly = decaysRows() && moment == Moment::Previous;
-  for (const Write &write : writes) {
-    if (!write.update)
-      continue;
-    Value weights = pair(moment, reader, write.key);
-    result = b.add(result, b.make<chunk::MatmulOp>(weights, write.update, rowDecay, isEarly,
-                                                   /*transposed=*/false));
-  }
+  bool isEarly = moment == Moment::Previous;
+  Value ofKeys = decayOver(moment < Moment::Decayed ? Span::Before : Span::Prefix, keyDecay);
+  Value ofRows = decayOver(isEarly ? Span::Before : Span::Prefix, rowDecay);
+  Value result = b.mul(ofRows, finishProduct(b.contract(b.mul(reader, ofKeys), state, key)));
+  for (const Write &write : writes)
+    if (write.update)
+      result = b.add(result, apply(pair(moment, reader, write.key), write.update, isEarly));
   return result;
 }
 
@@ -86,11 +85,13 @@ Value ChunkForm::read(Value reader, Moment moment) {
 Value ChunkForm::advance(Value start) {
   state = start;
   solve(findUnknowns());
-  Value next = b.mul(decayOver(Span::Total), state);
-  for (Write write : writes) {
-    Value &decayed = decaysRows() ? write.update : write.key;
-    decayed = b.mul(decayed, decayOver(Span::Suffix));
-    next = b.add(next, finishProduct(b.contract(write.key, write.update, rec::kTime)));
+  Value next = state;
+  for (Value factor : {keyDecay, rowDecay})
+    next = b.mul(decayOver(Span::Total, factor), next);
+  for (const Write &write : writes) {
+    Value keys = b.mul(write.key, decayOver(Span::Suffix, keyDecay));
+    Value updates = b.mul(write.update, decayOver(Span::Suffix, rowDecay));
+    next = b.add(next, finishProduct(b.contract(keys, updates, rec::kTime)));
   }
   return next;
 }

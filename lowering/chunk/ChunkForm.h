@@ -31,12 +31,12 @@
 //
 // With several writes, each adds its own term to O and to S. A decay that varies along the row axis
 // instead of the key axis cannot go inside the sum in `pair`, so it multiplies U and the reads'
-// results instead of k and the readers.
+// results instead of k and the readers. Row v then has L ⊙ D_v in place of L, where D_v[i, j] is its
+// decay from token j to token i. Such decays multiply along a path, so the inverse of I + L ⊙ D_v is
+// (I + L)⁻¹ ⊙ D_v, and one inverse serves all rows. A decay may have a factor of each kind.
 #pragma once
 
 #include "lowering/chunk/LinearStep.h"
-
-#include <map>
 
 namespace recurc {
 
@@ -66,17 +66,19 @@ protected:
   virtual void solve(llvm::SmallVector<Unknown> unknowns);
   /// Takes each pair and each product with the state as it is emitted. Returns what stands for it.
   virtual mlir::Value finishProduct(mlir::Value product) { return product; }
-  bool decaysRows() { return decay && axes.of(decay).has(row); }
+  [[nodiscard]] bool decaysRows() const { return static_cast<bool>(rowDecay); }
 
 private:
-  /// Null without a decay.
-  mlir::Value decayOver(chunk::Span span);
+  /// Null if the factor is.
+  mlir::Value decayOver(chunk::Span span, mlir::Value factor);
+  /// The matrix times the tokens, which decay along the rows on their way.
+  mlir::Value apply(mlir::Value matrix, mlir::Value tokens, bool isEarly = false);
   /// What a read at this moment of token i sees of the write of token j.
   mlir::Value pair(Moment moment, mlir::Value reader, mlir::Value writer);
   llvm::SmallVector<Unknown> findUnknowns();
 
   mlir::Value state;
-  std::map<chunk::Span, mlir::Value> decays;
+  llvm::DenseMap<std::pair<chunk::Span, mlir::Value>, mlir::Value> decays;
 };
 
 } // namespace recurc

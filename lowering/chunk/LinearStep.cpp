@@ -49,21 +49,14 @@ bool LinearStep::classifyTerms() {
     return false;
   }
   Terms decayTerms;
-  Factors allDecayFactors;
   for (Term term : *terms) {
     if (term.base != Term::Base::One && !term.isRead) {
-      allDecayFactors = merge(allDecayFactors, term.factors);
-      if (!hasOnly(allDecayFactors, key) && !hasOnly(allDecayFactors, row))
-        return block(term.origin, "the decay varies along both axes of the state");
       decayTerms.push_back(term);
       continue;
     }
     auto [keyFactors, others] = splitBy(term.factors, key);
     if (!hasOnly(keyFactors, key) || !hasOnly(others, row))
       return block(term.origin, "this write is not an outer product of two vectors");
-    if (term.isRead && !hasOnly(others, key))
-      return block(term.origin,
-                   "what this reads is fed back with a weight that varies along " + axes.name(row));
     auto write = std::ranges::find(writes, keyFactors, &Write::keyFactors);
     if (write == writes.end())
       write = writes.insert(write, {keyFactors});
@@ -75,19 +68,44 @@ bool LinearStep::classifyTerms() {
   }
   if (decayTerms.empty())
     return block(&scan.getBody()->back(), "the next state does not carry the last one over");
-  isDecayASum = decayTerms.size() > 1 || decayTerms[0].isNegative;
-  decayFactors = decayTerms[0].factors;
-  decay = isDecayASum
-              ? sum(decayTerms, [&](const Term &term) { return b.orOne(product(term.factors)); })
-              : product(decayFactors);
+  return splitDecay(decayTerms);
+}
+
+bool LinearStep::splitDecay(const Terms &terms) {
+  isDecayASum = terms.size() > 1 || terms[0].isNegative;
+  Factors all;
+  for (const Term &term : terms) {
+    all = merge(all, term.factors);
+    auto [ofRows, others] = splitBy(term.factors, row);
+    bool isOuterProduct = !isDecayASum && hasOnly(ofRows, row) && hasOnly(others, key);
+    if (!isOuterProduct && !hasOnly(all, key) && !hasOnly(all, row))
+      return block(term.origin,
+                   "the decay varies along both axes of the state, and is not a product of a "
+                   "vector along each");
+  }
+  decayFactors = terms[0].factors;
+  if (hasOnly(all, key) || hasOnly(all, row)) {
+    decay = isDecayASum
+                ? sum(terms, [&](const Term &term) { return b.orOne(product(term.factors)); })
+                : product(decayFactors);
+    (hasOnly(all, key) ? keyDecay : rowDecay) = decay;
+    if (rowDecay)
+      rowDecayFactors = decayFactors;
+    return true;
+  }
+  auto [ofRows, others] = splitBy(decayFactors, row);
+  rowDecayFactors = ofRows;
+  rowDecay = product(ofRows);
+  keyDecay = product(others);
+  decay = b.mul(keyDecay, rowDecay);
   return true;
 }
 
-bool LinearStep::takeDecayFrom(Term &term) const {
+bool LinearStep::take(const Factors &factors, Term &term) const {
   if (isDecayASum)
     return false;
   Term rest = term;
-  for (const Factor *factor : decayFactors) {
+  for (const Factor *factor : factors) {
     Factors &from = term.isRead && factor->axes.has(key) ? rest.reader : rest.factors;
     auto found = llvm::find(from, factor);
     if (found == from.end())
@@ -133,26 +151,40 @@ bool LinearStep::analyze() {
       write = moved;
     write.key = b.orOne(product(write.keyFactors));
     write.update = sumOfProducts(write.inputTerms);
-    if (write.feedbackTerms.empty())
-      continue;
-    if (decay && axes.of(decay).has(row))
-      return block(write.feedbackTerms[0].origin,
-                   "this read is fed back, and the decay varies along " + axes.name(row));
-    // The eraser reads S̄ if every one of its terms includes the decay, and otherwise S.
-    Terms reads = write.feedbackTerms;
-    bool readsDecayed = llvm::all_of(reads, [&](Term &term) { return takeDecayFrom(term); });
-    if (!readsDecayed) {
-      reads = write.feedbackTerms;
-      write.eraserMoment = Moment::Previous;
-    }
-    // The terms are added to u, but the eraser's read is subtracted.
-    for (Term &term : reads)
-      term.isNegative = !term.isNegative;
-    write.eraser = sum(reads, [&](const Term &term) {
-      Value reader = product(term.reader);
-      return b.orOne(b.mul(product(term.factors), reader));
-    });
+    if (!write.feedbackTerms.empty() && !findEraser(write))
+      return false;
   }
+  return true;
+}
+
+bool LinearStep::findEraser(Write &write) {
+  // The eraser reads S̄ if every one of its terms includes the decay, and otherwise S.
+  Terms reads;
+  auto allInclude = [&](const Factors &factors) {
+    reads = write.feedbackTerms;
+    return llvm::all_of(reads, [&](Term &term) { return take(factors, term); });
+  };
+  if (!allInclude(decayFactors)) {
+    write.eraserMoment = rowDecay ? Moment::RowsDecayed : Moment::Previous;
+    if (!rowDecay)
+      reads = write.feedbackTerms;
+    // Each row would have an inverse of its own.
+    else if (!allInclude(rowDecayFactors))
+      return block(write.feedbackTerms[0].origin,
+                   "this read is fed back from before a decay that varies along " + axes.name(row) +
+                       "; read the state after it has been multiplied by that decay");
+  }
+  for (Term &term : reads) {
+    if (!hasOnly(term.factors, key))
+      return block(term.origin,
+                   "what this reads is fed back with a weight that varies along " + axes.name(row));
+    // The terms are added to u, but the eraser's read is subtracted.
+    term.isNegative = !term.isNegative;
+  }
+  write.eraser = sum(reads, [&](const Term &term) {
+    Value reader = product(term.reader);
+    return b.orOne(b.mul(product(term.factors), reader));
+  });
   return true;
 }
 

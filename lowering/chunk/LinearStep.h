@@ -20,7 +20,8 @@
 namespace recurc {
 
 /// Which state a read sees: S before the token's decay, S̄ after it, or S after the token's writes.
-enum class Moment { Previous, Decayed, Next };
+/// Where the decay varies along both axes, an eraser may also see S after only the rows' factor.
+enum class Moment { Previous, RowsDecayed, Decayed, Next };
 
 /// The state's two axes: `key` is the one that reads sum over, and `row` is the other.
 struct Sides {
@@ -70,8 +71,9 @@ protected:
   rec::AxisAnalysis axes;
   Algebra b;
   rec::Axis key, row;
-  /// Null if there is none. It has the key axis or the row axis, or neither.
-  mlir::Value decay;
+  /// The decay is the product of a factor that lacks the row axis and one that has it. Each of the
+  /// three is null if there is none.
+  mlir::Value decay, keyDecay, rowDecay;
   std::vector<Write> writes;
   /// Set before `analyze`, this writes k (β (x − Sᵀa))ᵀ as (β k) (x − Sᵀa)ᵀ, for any scalars β that
   /// all terms of an update with an eraser share. It also writes α (Sᵀr) as Sᵀ(α r).
@@ -79,7 +81,7 @@ protected:
 
   /// If the term has every factor of the decay, removes those and returns true. A read of S with
   /// the factor f is thus recognized as a read of S̄.
-  bool takeDecayFrom(Term &term) const;
+  bool takeDecayFrom(Term &term) const { return take(decayFactors, term); }
   mlir::Value product(Factors factors);
   /// Emits a sum of terms, factoring out what they share along the row axis: β v + γ v becomes (β +
   /// γ) v, which takes one vector product instead of two.
@@ -89,6 +91,10 @@ private:
   bool block(mlir::Operation *op, const llvm::Twine &reason);
   /// Assigns each term of the next state to the decay or to a write.
   bool classifyTerms();
+  bool splitDecay(const Terms &terms);
+  /// Removes some of the decay's factors from the term, if it has them all.
+  bool take(const Factors &factors, Term &term) const;
+  bool findEraser(Write &write);
   static void moveScalarsToKey(Write &write);
   mlir::Value valueOf(const Factor &factor);
   mlir::Value sum(const Terms &terms, llvm::function_ref<mlir::Value(const Term &)> magnitude);
@@ -101,7 +107,7 @@ private:
   mlir::Value lower(mlir::Value value);
 
   LinearForms forms;
-  Factors decayFactors;
+  Factors decayFactors, rowDecayFactors;
   /// Whether the decay is not a plain product, as 1 − g in S − g ⊙ S. No term then contains it as
   /// factors.
   bool isDecayASum = false;
