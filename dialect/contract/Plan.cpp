@@ -63,8 +63,8 @@ bool isSound(const Plan &plan) {
       sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;
   }
   for (const Temporary &temporary : plan.temporaries)
-    sound &= temporary.shape.size() == temporary.axes.size() &&
-             isSmall(temporary.elementBytes) && isSmall(temporary.rowAlignment) && std::ranges::all_of(temporary.shape, isCount);
+    sound &= temporary.shape.size() == temporary.axes.size() && isSmall(temporary.elementBytes) &&
+             isSmall(temporary.rowAlignment) && std::ranges::all_of(temporary.shape, isCount);
   return sound;
 }
 

@@ -215,7 +215,8 @@ LogicalResult verifySchedule(VariantOp variant, rec::FuncOp func) {
     return variant.emitOpError("has a map's schedule exactly if it is a parallel chunk.loop");
   if (isa_and_present<StreamingAttr>(schedule) && !isa<rec::ConvOp>(recurrence))
     return variant.emitOpError("has a streaming schedule, which needs a rec.conv");
-  if (isa_and_present<SerialAttr, DiagonalAttr, PanelsAttr>(schedule) && !isa<rec::ScanOp>(recurrence))
+  if (isa_and_present<SerialAttr, DiagonalAttr, PanelsAttr>(schedule) &&
+      !isa<rec::ScanOp>(recurrence))
     return variant.emitOpError("has a serial, diagonal or panel schedule, which needs a rec.scan");
   return success();
 }

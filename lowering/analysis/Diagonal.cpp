@@ -88,7 +88,7 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
     independent = independent & axes.of(state);
   }
   AxisSet apartFromSums = independent;
-  StateAnalysis ofStates(scan, llvm::to_vector(llvm::seq<unsigned>(scan.getInits().size())));
+  StateAnalysis ofStates(scan, allStates(scan));
   auto isSummedOutput = [&](Value x) {
     return x.getDefiningOp<ContractOp>() && ofStates.reaches(x) &&
            llvm::all_of(x.getUsers(), llvm::IsaPred<YieldOp>) &&

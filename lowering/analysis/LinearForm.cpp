@@ -38,15 +38,18 @@ std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis) {
 }
 
 LinearForms::LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key)
-    : scan(scan), axes(axes), key(key), state(scan.getStates()[0]) {
-  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
+    : scan(scan), axes(axes), key(key), state(scan, allStates(scan)) {
+  stopAtNextStates({});
 }
 
-void LinearForms::stopAtNextState() {
+void LinearForms::stopAtNextStates(ArrayRef<unsigned> which) {
   expanded.clear();
-  expanded[scan.getStates()[0]] = {Term{.base = Term::Base::Previous, .origin = scan}};
-  if (dependsOnState(scan.getNextStates()[0]))
-    expanded[scan.getNextStates()[0]] = {Term{.base = Term::Base::Next, .origin = scan}};
+  for (unsigned index : allStates(scan))
+    expanded[scan.getStates()[index]] = {
+        Term{.base = Term::Base::Previous, .state = index, .origin = scan}};
+  for (unsigned index : which)
+    if (Value next = scan.getNextStates()[index]; dependsOnState(next) && !isa<BlockArgument>(next))
+      expanded[next] = {Term{.base = Term::Base::Next, .state = index, .origin = scan}};
 }
 
 std::nullopt_t LinearForms::block(Operation *op, const Twine &reason) {
@@ -121,6 +124,7 @@ std::optional<Terms> LinearForms::sumOverKeys(Operation *op, Terms terms) {
     term = {.isNegative = term.isNegative,
             .factors = others,
             .base = term.base,
+            .state = term.state,
             .isRead = true,
             .reader = summed,
             .origin = op};
@@ -220,7 +224,7 @@ std::optional<Terms> LinearForms::expand(Value value) {
     std::vector<uint64_t> hashes;
     for (const Factor *factor : merge(term.factors, term.reader))
       hashes.push_back(factor->hash);
-    return std::tuple(term.isNegative, term.base, hashes);
+    return std::tuple(term.isNegative, term.base, term.state, hashes);
   };
   std::ranges::sort(*terms, {}, order);
   return expanded[value] = *terms;

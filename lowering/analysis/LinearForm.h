@@ -52,6 +52,8 @@ struct Term {
   bool isNegative = false;
   Factors factors;
   Base base = Base::One;
+  /// Which of the scan's states the base is.
+  unsigned state = 0;
   /// Whether the base is summed along the key axis.
   bool isRead = false;
   /// The factors inside that sum, which are those that had the key axis when it was taken.
@@ -61,8 +63,9 @@ struct Term {
 
   /// Whether the two are the same product, wherever they come from.
   bool operator==(const Term &other) const {
-    return std::tie(isNegative, factors, base, isRead, reader) ==
-           std::tie(other.isNegative, other.factors, other.base, other.isRead, other.reader);
+    return std::tie(isNegative, factors, base, state, isRead, reader) ==
+           std::tie(other.isNegative, other.factors, other.base, other.state, other.isRead,
+                    other.reader);
   }
 };
 using Terms = std::vector<Term>;
@@ -74,15 +77,15 @@ std::pair<Factors, Factors> splitBy(const Factors &factors, rec::Axis axis);
 
 class LinearForms {
 public:
-  /// For a scan with one state, which reads sum along `key`.
+  /// For a scan whose states are matrices, which reads sum along `key`.
   LinearForms(rec::ScanOp scan, rec::AxisAnalysis &axes, rec::Axis key);
 
   [[nodiscard]] bool dependsOnState(mlir::Value value) const { return state.reaches(value); }
   /// Empty where the value is not linear; `obstacle` then says why.
   std::optional<Terms> expand(mlir::Value value);
-  /// Makes later calls of `expand` treat the next state as the base `Next`, instead of multiplying
-  /// it out. An output then shows as one read of the state after the token's writes.
-  void stopAtNextState();
+  /// Makes later calls of `expand` treat these next states as the base `Next`, instead of
+  /// multiplying them out. An output then shows as one read of the state after the token's writes.
+  void stopAtNextStates(llvm::ArrayRef<unsigned> which);
 
   std::optional<Obstacle> obstacle;
 

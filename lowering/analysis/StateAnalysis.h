@@ -14,6 +14,10 @@ namespace recurc {
 /// The numbers of some of a scan's states.
 using StateGroup = llvm::SmallVector<unsigned>;
 
+inline StateGroup allStates(rec::ScanOp scan) {
+  return llvm::to_vector(llvm::seq<unsigned>(scan.getInits().size()));
+}
+
 /// How the values of a `rec.scan`'s step depend on one of its states, or on a group of them taken
 /// together. The other states count as inputs.
 class StateAnalysis {

@@ -77,6 +77,7 @@ private:
   mlir::LogicalResult propagateInChunk(mlir::Operation *op, mlir::Value adjoint);
   void propagate(chunk::DecayOp op, mlir::Value adjoint);
   void propagate(chunk::BetweenOp op, mlir::Value adjoint);
+  void propagate(chunk::AccumulateOp op, mlir::Value adjoint);
   void propagate(chunk::PairOp op, mlir::Value adjoint);
   void propagate(chunk::MatmulOp op, mlir::Value adjoint);
   /// Whether the value is computed once for each chunk.

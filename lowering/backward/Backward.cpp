@@ -201,7 +201,9 @@ void Backward::deferOuterProducts(Value weight, StageId reversing) {
       terms[i] = sum.getLhs();
       terms.push_back(sum.getRhs());
     }
-  auto isTokenVector = [&](Value x) { return axes.of(x).has(kTime) && axes.of(x).features().size() == 1; };
+  auto isTokenVector = [&](Value x) {
+    return axes.of(x).has(kTime) && axes.of(x).features().size() == 1;
+  };
   if (!llvm::all_of(terms, [&](Value term) {
         auto product = term.getDefiningOp<arith::MulFOp>();
         return product && axes.of(term).features().size() == 2 &&
@@ -269,9 +271,6 @@ LogicalResult Backward::replaySpans(int span, bool mayRound, std::optional<Axis>
   StageId reversing = addStage({.reverse = true, .span = span, .replayed = count}, "the gradients");
   graph.tail = dividedBySums ? graph.addParallelStage("the remaining gradients") : reversing;
 
-  auto each = [](ArrayRef<Carry *> carries, Value Carry::*field) {
-    return llvm::map_to_vector(carries, [&](Carry *carry) { return carry->*field; });
-  };
   // Each state has three carries: in the first stage, replayed in the second, and its adjoint.
   SmallVector<Carry *> saved, replayed, ofStates;
   graph.copyStep(scan, saving, saved);

@@ -87,6 +87,13 @@ void Adjoints::propagate(chunk::BetweenOp op, Value adjoint) {
   add(op.getFactor(), b.transposedMatmul(b.mul(upToToken, op.getResult()), {}), {kTime});
 }
 
+/// The sum runs the other way for the terms. A factor lies on every path that passes its token.
+void Adjoints::propagate(chunk::AccumulateOp op, Value adjoint) {
+  Value ofTerms = b.make<chunk::AccumulateOp>(adjoint, op.getFactor(), !op.getReverse());
+  add(op.getTerms(), ofTerms, {kTime});
+  add(op.getFactor(), b.mul(ofTerms, op.getResult()), {kTime});
+}
+
 void Adjoints::propagate(chunk::PairOp op, Value adjoint) {
   Value reader = op.getReader(), writer = op.getWriter();
   if (op.getTriangle() != Triangle::Lower && !hasZeroDiagonal(adjoint, b.axes))
@@ -113,10 +120,11 @@ LogicalResult Adjoints::propagateInChunk(Operation *op, Value adjoint) {
     return success();
   }
   return TypeSwitch<Operation *, LogicalResult>(op)
-      .Case<chunk::DecayOp, chunk::BetweenOp, chunk::PairOp, chunk::MatmulOp>([&](auto known) {
-        propagate(known, adjoint);
-        return success();
-      })
+      .Case<chunk::DecayOp, chunk::BetweenOp, chunk::AccumulateOp, chunk::PairOp, chunk::MatmulOp>(
+          [&](auto known) {
+            propagate(known, adjoint);
+            return success();
+          })
       .Default([&](Operation *) {
         obstacle =
             Obstacle{op->getLoc(), "'" + op->getName().getStringRef().str() + "' has no adjoint"};

@@ -60,38 +60,46 @@ public:
     if (!analyze())
       return failure();
     if (rowDecay && (keyDecay || llvm::any_of(writes, [](const Write &x) { return x.eraser; }))) {
-      obstacle = Obstacle{rowDecay.getLoc(),
-                          "a map over chunks takes a decay along " + axes.name(row).str() +
-                              " only without feedback, and without one along " + axes.name(key).str()};
+      obstacle =
+          Obstacle{rowDecay.getLoc(),
+                   "a map over chunks takes a decay along " + axes.name(row).str() +
+                       " only without feedback, and without one along " + axes.name(key).str()};
       return failure();
     }
     if (decay && !axes.of(decay).features().empty())
       decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
-    phase = Phase::find(scan, {key, row}, axes);
+    if (!momentum)
+      phase = Phase::find(scan, {key, row}, axes);
     addStages();
     if (decayAdjoints)
       leaveWritesToScan();
     for (Write &write : writes)
       separateRate(write);
-    state->init = scan.getInits()[0];
-    state->next = advance(state->current);
+    SmallVector<Value> nexts = advance(each(states, &Carry::current));
+    for (auto [carry, init, next] : llvm::zip(states, scan.getInits(), nexts)) {
+      carry->init = init;
+      carry->next = next;
+    }
     isReadingOutputs = true;
     SmallVector<Value> outputs = lowerOutputs();
     if (obstacle)
       return failure();
     pinSums();
 
-    FailureOr<SmallVector<Value>> seed = backward.seedFinalStates(state->final);
-    if (failed(seed))
+    FailureOr<SmallVector<Value>> seeds = backward.seedFinalStates(each(states, &Carry::final));
+    if (failed(seeds))
       return failure();
-    adjoint->init = seed->front();
-    requireEarly(adjoint->init);
+    for (auto [carry, seed] : llvm::zip(ofStates, *seeds)) {
+      carry->init = seed;
+      requireEarly(seed);
+    }
     if (phase)
-      adjoints.knownSums[phase->running] = phase->sums(graph, *state, *adjoint);
-    adjoints.activateChunkState(state->current);
-    adjoints.activateChunkState(adjoint->current);
-    adjoints.add(state->next, adjoint->current, axes.of(state->current));
-    backward.seedLoop(outputs, adjoint->final);
+      adjoints.knownSums[phase->running] = phase->sums(graph, *states[0], *ofStates[0]);
+    for (const Carry *carry : llvm::concat<Carry *>(states, ofStates))
+      adjoints.activateChunkState(carry->current);
+    for (auto [state, adjoint] : llvm::zip(states, ofStates))
+      adjoints.add(state->next, adjoint->current, axes.of(state->current));
+    backward.seedLoop(outputs, each(ofStates, &Carry::final));
     // Until the sweep reaches the next state, any adjoint may become part of a dY. The reverse scan
     // needs those, so they cannot be left to the tail.
     graph.preScanStage = readsStage;
@@ -101,10 +109,12 @@ public:
       decayAdjoints->finish();
     if (failed(sweep(nullptr)) || (!phase && failed(checkTwists())))
       return failure();
-    adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
+    for (auto [state, adjoint] : llvm::zip(states, ofStates))
+      adjoint->next = graph.b.orZero(adjoints.onceOf(state->current));
     backward.contributeGradients();
     if (hasSelectOnMatrix(scan, axes))
-      addFlag(graph, {state, adjoint}, /*isBackward=*/true);
+      addFlag(graph, llvm::to_vector_of<const Carry *>(llvm::concat<Carry *>(states, ofStates)),
+              /*isBackward=*/true);
     return success();
   }
 
@@ -120,9 +130,8 @@ private:
     graph.addParallelStage("what each token computes by itself", Access::Feeder);
     readingScan = addScan(row, /*isReverse=*/false, decaysRows() ? "the reads" : kSavesStates);
     readsStage = graph.addParallelStage("what each token makes of its reads");
-    StageId forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
-    StageId backwards =
-        addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
+    forwards = decaysRows() ? addScan(key, /*isReverse=*/false, kSavesStates) : readingScan;
+    backwards = addScan(sides.row, /*isReverse=*/true, "the state's gradient at each chunk's end");
     if (phase)
       phase->addStages(graph);
     graph.addMapStage(sides.key, sides.row, "the gradients within each chunk");
@@ -131,8 +140,10 @@ private:
     // A tail that runs in reverse can take the phase's running sum too.
     graph.tail = graph.addParallelStage("the remaining gradients", Access::Open,
                                         /*isReverse=*/phase.has_value());
-    state = &graph.addChunkCarry(forwards);
-    adjoint = &graph.addChunkCarry(backwards);
+    for ([[maybe_unused]] Value init : scan.getInits()) {
+      states.push_back(&graph.addChunkCarry(forwards));
+      ofStates.push_back(&graph.addChunkCarry(backwards));
+    }
   }
 
   /// The scans' warps divide the rows, so they cannot sum along them. Every stage can compute a sum
@@ -178,7 +189,7 @@ private:
       // The adjoint of such an input is dR itself, which the scan writes anyway.
       bool isRightSide = write.eraser && side && side.getDefiningOp<InputOp>();
       if (!isRightSide)
-        side = leaveAdjointTo(adjoint->stage, side);
+        side = leaveAdjointTo(backwards, side);
     }
   }
 
@@ -222,7 +233,7 @@ private:
 
   /// Sets `obstacle` if a value that the reverse scan needs is computed only by a stage after it.
   void requireEarly(Value value) {
-    if (std::optional<Obstacle> late = backward.checkReadyBy(adjoint->stage, value))
+    if (std::optional<Obstacle> late = backward.checkReadyBy(backwards, value))
       obstacle = late;
   }
 
@@ -242,17 +253,58 @@ private:
     return decayAdjoints ? product : scales.hoist(product);
   }
 
+  Value read(Value reader, Moment moment) override { return readState(reader, moment, stateIndex); }
+  Value readMomentum(Value reader, Moment moment) override {
+    return readState(reader, moment, 1 - stateIndex);
+  }
+
   /// The outputs' reads are in the first scan, in case their adjoints depend on them.
-  Value read(Value reader, Moment moment) override {
+  Value readState(Value reader, Moment moment, unsigned index) {
+    auto derive = [&](Value x) {
+      return index == stateIndex ? ChunkForm::read(x, moment) : ChunkForm::readMomentum(x, moment);
+    };
     if (!isReadingOutputs)
-      return ChunkForm::read(reader, moment);
-    Value &result = reads[{reader, moment}];
-    if (result)
-      return result;
-    if (decaysRows())
-      reader = leaveAdjointTo(state->stage, reader);
-    result = graph.pin(ChunkForm::read(reader, moment), readingScan);
+      return derive(reader);
+    Value &result = reads[{reader, moment, index}];
+    if (!result)
+      result =
+          graph.pin(derive(decaysRows() ? leaveAdjointTo(forwards, reader) : reader), readingScan);
     return result;
+  }
+
+  /// The carried weights G of Momentum.cpp are a sum over paths, each of which stays in the
+  /// momentum from token j to some token, and in the state from there to token i. The derivative by
+  /// a factor of token m is the product of the path before m and the path after it:
+  ///
+  ///     factor   before m   after m
+  ///     f        G[m, j]    E_f[i, m]
+  ///     e        E_e[m, j]  G[i, m]
+  ///     μ        E_e[m, j]  E_f[i, m]
+  ///     λ        D_e[m, j]  E_f[i, m],   where D_e[m, j] = e_m E_e[m, j] but for its diagonal of
+  ///     ones.
+  void propagateCarried(Value ofWeights) {
+    if (!ofWeights)
+      return;
+    Algebra &g = graph.b;
+    Value afterInState = carriedWeights.getDefiningOp<chunk::ComposeOp>().getLhs();
+    auto sumOverSources = [&](Value before) {
+      return g.make<chunk::ComposeOp>(ofWeights, before, /*transposed=*/true);
+    };
+    auto sumOverReaders = [&](Value x, Value after) {
+      return g.transposedMatmul(g.mul(x, after), {});
+    };
+    auto add = [&](Value factor, function_ref<Value()> term) {
+      if (factor && adjoints.isActive(factor))
+        adjoints.add(factor, term(), {kTime});
+    };
+    Value e = momentum->decay;
+    Value fromMomentum = sumOverSources(g.make<chunk::BetweenOp>(e, /*early=*/true));
+    Value ofPrevious = sumOverReaders(fromMomentum, afterInState);
+    add(decay, [&] { return sumOverReaders(sumOverSources(carriedWeights), afterInState); });
+    add(e, [&] { return sumOverReaders(fromMomentum, carriedWeights); });
+    add(momentum->weightOfPrevious, [&] { return ofPrevious; });
+    add(momentum->weightOfNext,
+        [&] { return g.add(sumOverReaders(ofWeights, afterInState), g.mul(e, ofPrevious)); });
   }
 
   /// Solves with the blocks detached, so that the sweep takes dU back to dR and no further. Each
@@ -268,13 +320,17 @@ private:
     }
     ChunkForm::solve(given);
     for (Unknown &unknown : unknowns)
-      graph.pinForMap(unknown.write->update, state->stage);
+      graph.pinForMap(unknown.write->update, forwards);
   }
 
   /// Returns whether the sweep is to skip the value's op.
   bool intercept(Value value) {
-    if (value == state->next)
+    if (llvm::is_contained(each(states, &Carry::next), value))
       graph.preScanStage = std::nullopt;
+    if (value == carriedWeights && value.getDefiningOp<chunk::ComposeOp>()) {
+      propagateCarried(adjoints.take(value));
+      return true;
+    }
     if (auto found = scansOfAdjoints.find(value); found != scansOfAdjoints.end()) {
       // The adjoint may be one that the map needs too, so it is a copy that is pinned.
       if (Value ofValue = adjoints.take(value))
@@ -314,7 +370,7 @@ private:
   }
 
   void propagateSolve(const Unknown &unknown, Value ofRightSide) {
-    graph.pinForMap(ofRightSide, adjoint->stage);
+    graph.pinForMap(ofRightSide, backwards);
     adjointsOfUpdates[unknown.write] = ofRightSide;
     adjoints.add(unknown.rightSide, ofRightSide, axes.of(unknown.rightSide));
     // A decay's adjoint never reads the diagonal, so for that it need not be cleared.
@@ -330,7 +386,9 @@ private:
   Graph &graph;
   Adjoints &adjoints;
   ScaleHoister scales{b, key};
-  Carry *state = nullptr, *adjoint = nullptr;
+  /// The carries of the states and of their adjoints, and the two scans that hold them.
+  SmallVector<Carry *> states, ofStates;
+  StageId forwards = 0, backwards = 0;
   /// Only for a decay that has a feature axis.
   std::optional<DecayAdjoints> decayAdjoints;
   /// The scan that computes the outputs' reads, and the parallel stage after it.
@@ -342,7 +400,7 @@ private:
   DenseMap<Value, const Write *> writesOfRates;
   DenseMap<const Write *, Value> adjointsOfUpdates;
   bool isReadingOutputs = false;
-  llvm::MapVector<std::pair<Value, Moment>, Value> reads;
+  llvm::MapVector<std::tuple<Value, Moment, unsigned>, Value> reads;
   /// As they were before `solve` detached them, and the detached right sides.
   SmallVector<Unknown> unknowns;
   SmallVector<Value> rightSides;

@@ -36,9 +36,9 @@
 //
 // Restart.h keeps that sum from taking a NaN to later tokens.
 //
-// A decay along the rows has the same gradient with the axes swapped: Σ_keys Λ ⊙ S̄ changes by u ⊙ du
-// − y ⊙ ρ. Two more scans give y and du to the precision that this needs, from the known u and ρ. A
-// call in which those meet a NaN is repeated serially, as plan/Selects.h describes.
+// A decay along the rows has the same gradient with the axes swapped: Σ_keys Λ ⊙ S̄ changes by u ⊙
+// du − y ⊙ ρ. Two more scans give y and du to the precision that this needs, from the known u and
+// ρ. A call in which those meet a NaN is repeated serially, as plan/Selects.h describes.
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/Restart.h"
 #include "lowering/plan/Selects.h"
@@ -66,6 +66,10 @@ public:
   LogicalResult run() {
     if (!analyze())
       return failure();
+    if (momentum) {
+      obstacle = Obstacle{scan.getLoc(), "four scans take no momentum"};
+      return failure();
+    }
     for (const Write &write : writes) {
       if (write.eraser && write.eraserMoment == Moment::RowsDecayed) {
         obstacle = Obstacle{write.feedbackTerms[0].origin->getLoc(),
@@ -333,8 +337,9 @@ private:
     };
     Value updateTerms;
     for (const Write &write : writes)
-      updateTerms = b.add(
-          updateTerms, b.mul(write.update, readOf(write.key, byKeys.adjoint->current, byKeys.adjoint)));
+      updateTerms =
+          b.add(updateTerms,
+                b.mul(write.update, readOf(write.key, byKeys.adjoint->current, byKeys.adjoint)));
     sumChanges(rowDecay, byKeys, changesOf(updateTerms, [&](const Read &x) {
                  return b.mul(x.adjoint, readOf(x.reader, pastOf(x, byKeys), byKeys.state));
                }));
@@ -354,19 +359,22 @@ private:
   void sumChanges(Value factor, const KnownScans &scans, const Changes &changes) {
     AxisSet has = axes.of(factor).features();
     auto term = [&](Value value) {
-      return !value ? value : graph.keepPrecise(has.empty() ? b.contract(value, {}, scans.kept) : value);
+      return !value ? value
+                    : graph.keepPrecise(has.empty() ? b.contract(value, {}, scans.kept) : value);
     };
     Carry &running = graph.addCarry(graph.tail, has);
     // Each span starts from the sum of S ⊙ Λ at its edge. On a GPU, the reverse scan computes that
     // while it has Λ in its registers, so only S passes through a buffer.
-    running.init = graph.pinAtEdges(b.contract(scans.state->edge, scans.adjoint->edge, scans.summed),
-                                    graph.rowsInPart != 0 ? scans.adjoint->stage : edgeStage);
+    running.init =
+        graph.pinAtEdges(b.contract(scans.state->edge, scans.adjoint->edge, scans.summed),
+                         graph.rowsInPart != 0 ? scans.adjoint->stage : edgeStage);
     Value ofAll = graph.pin(b.contract(running.init, {}, scans.kept), edgeStage);
     if (has.empty())
       running.init = ofAll;
     if (restart)
       restart->find(describeStep(), ofAll);
-    Value ofLogarithm = changes.early ? b.sub(running.current, term(changes.early)) : running.current;
+    Value ofLogarithm =
+        changes.early ? b.sub(running.current, term(changes.early)) : running.current;
     if (restart)
       ofLogarithm = restart->gradient(ofLogarithm);
     Value change = term(changes.writes);

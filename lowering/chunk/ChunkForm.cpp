@@ -18,7 +18,12 @@ Value ChunkForm::apply(Value matrix, Value tokens, bool isEarly) {
                                  /*transposed=*/false);
 }
 
-Value ChunkForm::pair(Moment moment, Value reader, Value writer) {
+Value ChunkForm::pair(Moment moment, Value reader, const Write &write) {
+  if (write.isForMomentum) {
+    Triangle seen = moment == Moment::Next ? Triangle::Lower : Triangle::Strict;
+    Value bare = b.make<chunk::PairOp>(seen, reader, write.key, axes.name(key), Value());
+    return b.mul(finishProduct(bare), weightsOfWrites(moment));
+  }
   // Only a read after the writes sees the token's own. One before the decay also lacks f_i, but a
   // decay along the rows is applied by the matmul in `read`, which then leaves f_i out.
   Triangle triangle = Triangle::Strict;
@@ -26,22 +31,42 @@ Value ChunkForm::pair(Moment moment, Value reader, Value writer) {
     triangle = Triangle::Lower;
   else if (moment < Moment::Decayed && (keyDecay || !decaysRows()))
     triangle = Triangle::Early;
-  return finishProduct(b.make<chunk::PairOp>(triangle, reader, writer, axes.name(key), keyDecay));
+  return finishProduct(
+      b.make<chunk::PairOp>(triangle, reader, write.key, axes.name(key), keyDecay));
 }
 
 SmallVector<ChunkForm::Unknown> ChunkForm::findUnknowns() {
   SmallVector<Unknown> unknowns;
   // Clearing a write's update makes `read` skip it until it is solved.
   for (Write &write : writes)
-    if (write.eraser)
+    if (write.eraser || write.momentumEraser)
       unknowns.push_back({&write, std::exchange(write.update, Value())});
   for (Unknown &unknown : unknowns) {
     const Write &write = *unknown.write;
-    unknown.rightSide = b.sub(unknown.rightSide, read(write.eraser, write.eraserMoment));
+    if (write.eraser)
+      unknown.rightSide = b.sub(unknown.rightSide, read(write.eraser, write.eraserMoment));
+    if (write.momentumEraser)
+      unknown.rightSide =
+          b.sub(unknown.rightSide, readMomentum(write.momentumEraser, Moment::Previous));
     for (const Unknown &source : unknowns)
-      unknown.blocks.push_back(pair(write.eraserMoment, write.eraser, source.write->key));
+      unknown.blocks.push_back(blockOf(write, *source.write));
   }
   return unknowns;
+}
+
+Value ChunkForm::blockOf(const Write &write, const Write &source) {
+  Value block = write.eraser ? pair(write.eraserMoment, write.eraser, source) : Value();
+  if (!write.momentumEraser)
+    return block;
+  // Nothing that is written to S reaches the momentum. But the elimination needs every block.
+  Value seen = pairOfMomentum(Moment::Previous, write.momentumEraser, source);
+  if (source.isForMomentum)
+    return b.add(block, seen);
+  return block ? block : b.mul(b.number(0), seen);
+}
+
+Value ChunkForm::readStart(Value reader, Value weight, Value matrix) {
+  return finishProduct(b.contract(b.mul(reader, weight), matrix, key));
 }
 
 /// Block Gaussian elimination. Every L is strictly lower triangular, so I + L always has an inverse
@@ -74,26 +99,39 @@ Value ChunkForm::read(Value reader, Moment moment) {
   bool isEarly = moment == Moment::Previous;
   Value ofKeys = decayOver(moment < Moment::Decayed ? Span::Before : Span::Prefix, keyDecay);
   Value ofRows = decayOver(isEarly ? Span::Before : Span::Prefix, rowDecay);
-  Value result = b.mul(ofRows, finishProduct(b.contract(b.mul(reader, ofKeys), state, key)));
+  Value result = b.mul(ofRows, readStart(reader, ofKeys, state));
+  if (Value weight = weightOfStart(moment))
+    result = b.add(result, readStart(reader, weight, momentumState));
   for (const Write &write : writes)
     if (write.update)
-      result = b.add(result, apply(pair(moment, reader, write.key), write.update, isEarly));
+      result = b.add(result, apply(pair(moment, reader, write), write.update, isEarly));
   return result;
 }
 
 /// total f ⊙ S + Σ_w (k_w ⊙ suffix f)ᵀ U_w
-Value ChunkForm::advance(Value start) {
-  state = start;
+SmallVector<Value> ChunkForm::advance(ValueRange starts) {
+  state = starts[stateIndex];
+  if (momentum) {
+    momentumState = starts[momentum->index];
+    prepareMomentum();
+  }
   solve(findUnknowns());
-  Value next = state;
+  SmallVector<Value> nexts(starts);
+  Value &next = nexts[stateIndex];
   for (Value factor : {keyDecay, rowDecay})
     next = b.mul(decayOver(Span::Total, factor), next);
+  if (momentum)
+    next = flowIntoState(next);
   for (const Write &write : writes) {
+    if (write.isForMomentum)
+      continue;
     Value keys = b.mul(write.key, decayOver(Span::Suffix, keyDecay));
     Value updates = b.mul(write.update, decayOver(Span::Suffix, rowDecay));
     next = b.add(next, finishProduct(b.contract(keys, updates, rec::kTime)));
   }
-  return next;
+  if (momentum)
+    nexts[momentum->index] = advanceMomentum();
+  return nexts;
 }
 
 } // namespace recurc

@@ -31,9 +31,11 @@
 //
 // With several writes, each adds its own term to O and to S. A decay that varies along the row axis
 // instead of the key axis cannot go inside the sum in `pair`, so it multiplies U and the reads'
-// results instead of k and the readers. Row v then has L ⊙ D_v in place of L, where D_v[i, j] is its
-// decay from token j to token i. Such decays multiply along a path, so the inverse of I + L ⊙ D_v is
-// (I + L)⁻¹ ⊙ D_v, and one inverse serves all rows. A decay may have a factor of each kind.
+// results instead of k and the readers. Row v then has L ⊙ D_v in place of L, where D_v[i, j] is
+// its decay from token j to token i. Such decays multiply along a path, so the inverse of I + L ⊙
+// D_v is (I + L)⁻¹ ⊙ D_v, and one inverse serves all rows. A decay may have a factor of each kind.
+//
+// Momentum.cpp has the equations of a step with a momentum.
 #pragma once
 
 #include "lowering/chunk/LinearStep.h"
@@ -57,16 +59,20 @@ protected:
     llvm::SmallVector<mlir::Value> blocks;
   };
 
-  /// Emits the updates of a chunk that starts from `start`, and returns the state after it. Call it
-  /// after `analyze`, and before `lowerOutputs`.
-  mlir::Value advance(mlir::Value start);
+  /// Emits the updates of a chunk that starts from these states, and returns the states after it.
+  /// Call it after `analyze`, and before `lowerOutputs`.
+  llvm::SmallVector<mlir::Value> advance(mlir::ValueRange starts);
   /// (reader ⊙ prefix f) S + Σ_w pair(reader, k_w) U_w, over the writes whose updates are known.
   mlir::Value read(mlir::Value reader, Moment moment) override;
+  mlir::Value readMomentum(mlir::Value reader, Moment moment) override;
   /// Sets each write's update.
   virtual void solve(llvm::SmallVector<Unknown> unknowns);
   /// Takes each pair and each product with the state as it is emitted. Returns what stands for it.
   virtual mlir::Value finishProduct(mlir::Value product) { return product; }
   [[nodiscard]] bool decaysRows() const { return static_cast<bool>(rowDecay); }
+
+  /// With a momentum: the weight in S, before token i, of what the momentum holds after token j.
+  mlir::Value carriedWeights;
 
 private:
   /// Null if the factor is.
@@ -74,10 +80,25 @@ private:
   /// The matrix times the tokens, which decay along the rows on their way.
   mlir::Value apply(mlir::Value matrix, mlir::Value tokens, bool isEarly = false);
   /// What a read at this moment of token i sees of the write of token j.
-  mlir::Value pair(Moment moment, mlir::Value reader, mlir::Value writer);
+  mlir::Value pair(Moment moment, mlir::Value reader, const Write &write);
+  /// (reader ⊙ weight)ᵀ matrix, for a state at the chunk's start.
+  mlir::Value readStart(mlir::Value reader, mlir::Value weight, mlir::Value matrix);
+  /// What an unknown's erasers see of another's write.
+  mlir::Value blockOf(const Write &write, const Write &source);
   llvm::SmallVector<Unknown> findUnknowns();
 
-  mlir::Value state;
+  // Momentum.cpp
+  void prepareMomentum();
+  mlir::Value pairOfMomentum(Moment moment, mlir::Value reader, const Write &write);
+  mlir::Value weightOfStart(Moment moment);
+  mlir::Value weightsOfWrites(Moment moment);
+  mlir::Value flowIntoState(mlir::Value decayed);
+  mlir::Value advanceMomentum();
+
+  /// S and the momentum at the chunk's start.
+  mlir::Value state, momentumState;
+  /// n and N of Momentum.cpp, and what S has received of the first before each token.
+  mlir::Value inflowOfStart, inflowOfWrites, carriedStart;
   llvm::DenseMap<std::pair<chunk::Span, mlir::Value>, mlir::Value> decays;
 };
 

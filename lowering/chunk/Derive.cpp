@@ -17,7 +17,7 @@ public:
     auto loop = b.startLoop<chunk::LoopOp>(scan, scan.getNumResults());
     SmallVector<Value> yielded;
     if (analyze()) {
-      yielded.push_back(advance(loop.getStates()[0]));
+      yielded = advance(loop.getStates());
       yielded.append(lowerOutputs());
     }
     if (obstacle) {

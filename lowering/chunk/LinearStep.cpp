@@ -11,20 +11,43 @@ bool hasOnly(const Factors &factors, rec::Axis axis) {
   return llvm::all_of(factors, [&](const Factor *x) { return x->axes.features().within({axis}); });
 }
 
+/// What is wrong with the states, unless they are one or two matrices of one shape, and affine.
+std::optional<Obstacle> checkStates(rec::ScanOp scan, rec::AxisAnalysis &axes) {
+  auto sidesOf = [&](Value state) { return axes.of(state).features(); };
+  auto isMatrix = [&](Value state) { return sidesOf(state).size() > 1; };
+  if (llvm::none_of(scan.getStates(), isMatrix))
+    return Obstacle{scan.getLoc(), "the state is not a matrix, so there are no matrix products"};
+  // Whatever else stands in the way, no rewrite helps a step that is not linear.
+  SmallVector<StateGroup> groups = groupStates(scan);
+  for (const StateGroup &group : llvm::reverse(groups))
+    if (Operation *op = StateAnalysis(scan, group).findNonAffineOp())
+      return Obstacle{op->getLoc(), whyNotAffine(op)};
+  for (auto [state, next] : llvm::zip(scan.getStates(), scan.getNextStates())) {
+    if (sidesOf(state).size() > 2)
+      return Obstacle{next.getLoc(), "this state has the axes " + axes.describe(sidesOf(state)) +
+                                         "; flatten it into a matrix"};
+    if (sidesOf(state) != sidesOf(scan.getStates()[0]))
+      return Obstacle{next.getLoc(),
+                      "this state and one of another shape read each other; join them into one "
+                      "matrix, as a bias is joined to its weights by a key entry of 1"};
+  }
+  if (scan.getInits().size() > 2)
+    return Obstacle{scan.getLoc(), "more than two matrix states read one another"};
+  return std::nullopt;
+}
+
 } // namespace
 
 std::variant<SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func) {
   auto scan = cast<rec::ScanOp>(rec::findRecurrence(func));
   rec::AxisAnalysis axes(func);
-  if (scan.getInits().size() != 1)
-    return Obstacle{scan.getLoc(), "only a step with one state is chunked"};
+  if (std::optional<Obstacle> obstacle = checkStates(scan, axes))
+    return *obstacle;
   SmallVector<rec::Axis> both = axes.of(scan.getStates()[0]).features().list();
-  if (both.size() != 2)
-    return Obstacle{scan.getLoc(), "the state is not a matrix, so there are no matrix products"};
   SmallVector<Sides> ways{{both[0], both[1]}, {both[1], both[0]}};
   if (StringAttr rows = plan::Work::of(func).rows)
     return SmallVector<Sides>{ways[axes.axis(rows) == both[1] ? 0 : 1]};
-  StateAnalysis state(scan.getStates()[0]);
+  StateAnalysis state(scan, allStates(scan));
   for (auto sum : scan.getOps<rec::ContractOp>())
     for (Sides way : ways)
       if (state.reaches(sum) && axes.axis(sum.getAxis()) == way.key)
@@ -42,33 +65,86 @@ bool LinearStep::block(Operation *op, const Twine &reason) {
   return false;
 }
 
-bool LinearStep::classifyTerms() {
-  std::optional<Terms> terms = forms.expand(scan.getNextStates()[0]);
+std::optional<Terms> LinearStep::findWrites(unsigned index, bool isForMomentum) {
+  std::optional<Terms> terms = forms.expand(scan.getNextStates()[index]);
   if (!terms) {
     obstacle = forms.obstacle;
-    return false;
+    return std::nullopt;
   }
-  Terms decayTerms;
+  Terms ofStates;
   for (Term term : *terms) {
     if (term.base != Term::Base::One && !term.isRead) {
-      decayTerms.push_back(term);
+      ofStates.push_back(term);
       continue;
     }
     auto [keyFactors, others] = splitBy(term.factors, key);
     if (!hasOnly(keyFactors, key) || !hasOnly(others, row))
-      return block(term.origin, "this write is not an outer product of two vectors");
-    auto write = std::ranges::find(writes, keyFactors, &Write::keyFactors);
+      block(term.origin, "this write is not an outer product of two vectors");
+    if (term.base == Term::Base::Next)
+      block(term.origin, "this read of the momentum is fed back after the token has changed it");
+    auto write = llvm::find_if(writes, [&](const Write &x) {
+      return x.keyFactors == keyFactors && x.isForMomentum == isForMomentum;
+    });
     if (write == writes.end())
-      write = writes.insert(write, {keyFactors});
+      write = writes.insert(write, {.keyFactors = keyFactors, .isForMomentum = isForMomentum});
     term.factors = others;
-    if (term.isRead)
-      write->feedbackTerms.push_back(term);
-    else
-      write->inputTerms.push_back(term);
+    (term.isRead ? write->feedbackTerms : write->inputTerms).push_back(term);
   }
-  if (decayTerms.empty())
-    return block(&scan.getBody()->back(), "the next state does not carry the last one over");
-  return splitDecay(decayTerms);
+  auto isOwn = [&](const Term &term) { return term.state == index; };
+  if (llvm::none_of(ofStates, isOwn))
+    block(&scan.getBody()->back(), "the next state does not carry the last one over");
+  return obstacle ? std::nullopt : std::optional(ofStates);
+}
+
+/// The momentum is the state into which the other does not flow.
+bool LinearStep::findMomentum() {
+  auto takesOther = [&](unsigned index) {
+    return llvm::any_of(
+        forms.expand(scan.getNextStates()[index]).value_or(Terms()),
+        [&](const Term &x) { return x.base != Term::Base::One && !x.isRead && x.state != index; });
+  };
+  stateIndex = takesOther(0) ? 0 : 1;
+  unsigned index = 1 - stateIndex;
+  if (takesOther(index))
+    return block(scan.getNextStates()[index].getDefiningOp()
+                     ? scan.getNextStates()[index].getDefiningOp()
+                     : scan,
+                 "each of two matrix states flows into the other");
+  std::optional<Terms> kept = findWrites(index, /*isForMomentum=*/true);
+  if (!kept)
+    return false;
+  momentum = Momentum{index, scalarSum(*kept)};
+  forms.stopAtNextStates(index);
+  return !obstacle;
+}
+
+Value LinearStep::scalarSum(const Terms &terms) {
+  return sum(terms, [&](const Term &term) {
+    if (!llvm::all_of(term.factors, [](const Factor *x) { return x->axes.features().empty(); }))
+      block(term.origin, "with a momentum, each state is multiplied only by scalars");
+    return b.orOne(product(term.factors));
+  });
+}
+
+bool LinearStep::classifyTerms() {
+  if (scan.getInits().size() > 1 && !findMomentum())
+    return false;
+  std::optional<Terms> terms = findWrites(stateIndex, /*isForMomentum=*/false);
+  if (!terms)
+    return false;
+  if (!momentum)
+    return splitDecay(*terms);
+  auto weightOf = [&](unsigned index, Term::Base base) {
+    Terms chosen = *terms;
+    std::erase_if(chosen, [&](const Term &x) { return x.state != index || x.base != base; });
+    return scalarSum(chosen);
+  };
+  // What flows in between the decay and the writes leaves no S̄ for a read to see.
+  isDecayASum = true;
+  decay = keyDecay = weightOf(stateIndex, Term::Base::Previous);
+  momentum->weightOfNext = weightOf(momentum->index, Term::Base::Next);
+  momentum->weightOfPrevious = weightOf(momentum->index, Term::Base::Previous);
+  return !obstacle;
 }
 
 bool LinearStep::splitDecay(const Terms &terms) {
@@ -181,10 +257,17 @@ bool LinearStep::findEraser(Write &write) {
     // The terms are added to u, but the eraser's read is subtracted.
     term.isNegative = !term.isNegative;
   }
-  write.eraser = sum(reads, [&](const Term &term) {
-    Value reader = product(term.reader);
-    return b.orOne(b.mul(product(term.factors), reader));
-  });
+  auto eraserOf = [&](unsigned index) {
+    Terms own = reads;
+    std::erase_if(own, [&](const Term &term) { return term.state != index; });
+    return sum(own, [&](const Term &term) {
+      Value reader = product(term.reader);
+      return b.orOne(b.mul(product(term.factors), reader));
+    });
+  };
+  write.eraser = eraserOf(stateIndex);
+  if (momentum)
+    write.momentumEraser = eraserOf(momentum->index);
   return true;
 }
 
@@ -284,7 +367,8 @@ Value LinearStep::lower(Value value) {
       llvm::copy_if(term.factors, std::back_inserter(term.reader), isScalar);
       std::erase_if(term.factors, isScalar);
     }
-    Value found = read(b.orOne(product(term.reader)), moment);
+    Value reader = b.orOne(product(term.reader));
+    Value found = term.state == stateIndex ? read(reader, moment) : readMomentum(reader, moment);
     return b.mul(product(term.factors), found);
   });
   lowered.map(value, result);
@@ -316,7 +400,7 @@ void LinearStep::reuseUpdates() {
 SmallVector<Value> LinearStep::lowerOutputs() {
   if (!movesScalarsToKeys)
     reuseUpdates();
-  forms.stopAtNextState();
+  forms.stopAtNextStates(allStates(scan));
   return llvm::map_to_vector(scan.getYieldedOutputs(), [&](Value output) { return lower(output); });
 }
 

@@ -1,9 +1,15 @@
 // Finds the structure of a step that is linear in its one matrix state S[key, row]:
 //
-//     S̄ = f ⊙ S                 the decay
-//     S ← S̄ + Σ_w k_w u_wᵀ      the writes, each a key k times an update u
-//     u = x − Sᵀa               an update may subtract a read by an *eraser* a, as in the delta
-//     rule y = Sᵀr                   a read by a *reader* r; outputs are any function of reads
+//     S̄ = f ⊙ S               the decay
+//     S ← S̄ + Σ_w k_w u_wᵀ    the writes, each a key k times an update u
+//     u = x − Sᵀa             an update may subtract a read by an *eraser* a, as a delta rule does
+//     y = Sᵀr                 a read by a *reader* r; outputs are any function of reads
+//
+// A second matrix of the same kind, the *momentum* Z, may flow into it:
+//
+//     Z′ = e Z + its own writes,   S ← f S + λ Z′ + μ Z + its own writes,
+//
+// where e, f, λ and μ are scalars. Updates and outputs may then read both.
 //
 // Three subclasses then write the step again, each with its own way to compute a read: ChunkForm.h
 // for a chunk of tokens, Retime.cpp with some writes moved by a token, and backward/Transpose.cpp
@@ -28,7 +34,7 @@ struct Sides {
   rec::Axis key, row;
 };
 
-/// Which of the state's axes is the key axis, or why the step has no single matrix state. If
+/// Which of the state's axes is the key axis, or why the step has no such matrix state. If
 /// nothing in the step decides it, both choices are returned.
 std::variant<llvm::SmallVector<Sides>, Obstacle> findSides(rec::FuncOp func);
 
@@ -56,6 +62,16 @@ protected:
     mlir::Value eraser;
     /// Which state the eraser reads.
     Moment eraserMoment = Moment::Decayed;
+    /// Whether it goes to the momentum; and the eraser that reads the previous momentum, or null.
+    bool isForMomentum = false;
+    mlir::Value momentumEraser;
+  };
+
+  struct Momentum {
+    /// Its number among the scan's states.
+    unsigned index = 0;
+    /// e, which is never null, and λ and μ, for which null stands for zero.
+    mlir::Value decay, weightOfNext, weightOfPrevious;
   };
 
   /// Finds the decay and the writes, and emits their values where `b` inserts. Each `update` is
@@ -64,6 +80,8 @@ protected:
   bool analyze();
   /// Emits Sᵀ reader, for the state at that moment of each token.
   virtual mlir::Value read(mlir::Value reader, Moment moment) = 0;
+  /// The same for the momentum. Only a subclass that takes steps with one has to override it.
+  virtual mlir::Value readMomentum(mlir::Value, Moment) { return {}; }
   /// Emits the step's outputs, with `read` for each read. Call it once the updates are final.
   llvm::SmallVector<mlir::Value> lowerOutputs();
 
@@ -75,6 +93,9 @@ protected:
   /// three is null if there is none.
   mlir::Value decay, keyDecay, rowDecay;
   std::vector<Write> writes;
+  std::optional<Momentum> momentum;
+  /// The number of S among the scan's states.
+  unsigned stateIndex = 0;
   /// Set before `analyze`, this writes k (β (x − Sᵀa))ᵀ as (β k) (x − Sᵀa)ᵀ, for any scalars β that
   /// all terms of an update with an eraser share. It also writes α (Sᵀr) as Sᵀ(α r).
   bool movesScalarsToKeys = false;
@@ -89,8 +110,12 @@ protected:
 
 private:
   bool block(mlir::Operation *op, const llvm::Twine &reason);
-  /// Assigns each term of the next state to the decay or to a write.
+  /// Assigns each term of a next state to a write, or else to the list that it returns.
+  std::optional<Terms> findWrites(unsigned index, bool isForMomentum);
+  bool findMomentum();
   bool classifyTerms();
+  /// The sum of the terms' factors, which must be scalars. Null if there are no terms.
+  mlir::Value scalarSum(const Terms &terms);
   bool splitDecay(const Terms &terms);
   /// Removes some of the decay's factors from the term, if it has them all.
   bool take(const Factors &factors, Term &term) const;

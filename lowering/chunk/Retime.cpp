@@ -32,7 +32,7 @@ public:
   using LinearStep::LinearStep;
 
   void run() {
-    if (!analyze() || llvm::any_of(writes, [](const Write &x) { return x.eraser; }))
+    if (!analyze() || momentum || llvm::any_of(writes, [](const Write &x) { return x.eraser; }))
       return;
     Value init = scan.getInits()[0];
     for (Write &write : writes) {

@@ -77,7 +77,8 @@ Code::Values TileEmitter::loopOverTokens(Value steps, int tokensInStep, ValueRan
     Code::Values saved;
     for (auto [init, start] : llvm::zip(inits, starts)) {
       auto [words, run] = wordLayout(init, kernel.savingThreads);
-      Value flat = b.make<tile::ReadOp>(words.tileOf(b.getF32Type()), kernel.savedWindow(start, run));
+      Value flat =
+          b.make<tile::ReadOp>(words.tileOf(b.getF32Type()), kernel.savedWindow(start, run));
       saved.push_back(b.make<tile::RenameOp>(init.getType(), flat));
     }
     return saved;

@@ -47,8 +47,8 @@ protected:
   Code::Values loopOverTokens(Value steps, int tokensInStep, mlir::ValueRange inits,
                               llvm::function_ref<Code::Values(Value, mlir::ValueRange)> body);
   /// The layout in which each of so many threads saves its registers of a tile as plain words, and
-  /// the words that it moves in one access. Neighbouring threads take neighbouring runs of those, so
-  /// the accesses coalesce.
+  /// the words that it moves in one access. Neighbouring threads take neighbouring runs of those,
+  /// so the accesses coalesce.
   std::pair<LayoutAttr, int> wordLayout(Value tile, int threads);
   /// Runs `body` in a new scope, in place.
   void scoped(llvm::function_ref<void()> body);

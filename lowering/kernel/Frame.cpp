@@ -129,7 +129,9 @@ Sequence Frame::sequence(Value index) {
 
 bool Frame::isRepeatedAsWhole() {
   auto name = func->getAttrOfType<StringAttr>(plan::kRepeatedAttribute);
-  return name && plan::findBuffer(func->getParentOfType<plan::StageOp>().getReads(), name).getShape().empty();
+  return name && plan::findBuffer(func->getParentOfType<plan::StageOp>().getReads(), name)
+                     .getShape()
+                     .empty();
 }
 
 Value Frame::isRepeated(Value index) {

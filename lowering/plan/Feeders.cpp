@@ -26,13 +26,15 @@ AxisSet findKeys(ScanOp scan, Value matrix, AxisAnalysis &axes) {
 /// output, and its gathers. A chunked kernel's warps divide that axis, so these need a stage of
 /// their own. Returns none if such a sum depends on the matrix and is then used in an op on a
 /// matrix, since it can then run neither before the matrix's stage nor after it.
-SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &axes) {
+SmallVector<Operation *> findCrossSums(ScanOp scan, const StateGroup &matrices,
+                                       AxisAnalysis &axes) {
+  Value matrix = scan.getStates()[matrices.front()];
   AxisSet matrixAxes = axes.of(matrix).features(), keys = findKeys(scan, matrix, axes);
   SmallVector<Operation *> sums;
   for (Operation &op : *scan.getBody())
     if (keys.size() == 1 && (!axes.summedBy(&op).within(keys) || isa<GatherOp>(op)))
       sums.push_back(&op);
-  StateAnalysis ofMatrix(matrix);
+  StateAnalysis ofMatrix(scan, matrices);
   DenseSet<Value> afterCrossSum;
   for (Operation &op : scan.getBody()->without_terminator()) {
     AxisSet touched;
@@ -48,43 +50,49 @@ SmallVector<Operation *> findCrossSums(ScanOp scan, Value matrix, AxisAnalysis &
   return sums;
 }
 
-/// The step's one matrix state, if the work around it can and should be separated: there are
-/// feeders, rotations or cross sums, no other state reads the matrix, and some output does.
-/// Otherwise null.
-BlockArgument findFedState(FuncOp func) {
+StateGroup findMatrices(ScanOp scan, AxisAnalysis &axes) {
+  return llvm::filter_to_vector(allStates(scan), [&](unsigned index) {
+    return axes.of(scan.getStates()[index]).features().size() > 1;
+  });
+}
+
+/// The step's matrix state and any momentum, if the work around them can and should be separated:
+/// there are feeders, rotations or cross sums, no other state reads a matrix, and some output does.
+/// Otherwise empty.
+StateGroup findFedStates(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
   if (!scan)
     return {};
   AxisAnalysis axes(func);
-  auto matrices = llvm::filter_to_vector(
-      scan.getStates(), [&](Value state) { return axes.of(state).features().size() > 1; });
-  if (matrices.size() != 1 || (scan.getInits().size() == 1 && scan.getOps<RotateOp>().empty() &&
-                               findCrossSums(scan, matrices[0], axes).empty()))
+  StateGroup matrices = findMatrices(scan, axes);
+  if (matrices.empty() || matrices.size() > 2 ||
+      (scan.getInits().size() == matrices.size() && scan.getOps<RotateOp>().empty() &&
+       findCrossSums(scan, matrices, axes).empty()))
     return {};
-  auto matrix = cast<BlockArgument>(matrices[0]);
-  StateAnalysis ofMatrix(matrix);
+  StateAnalysis ofMatrix(scan, matrices);
   auto isRead = [&](Value value) { return ofMatrix.reaches(value); };
-  for (auto [state, next] : llvm::zip(scan.getStates(), scan.getNextStates()))
-    if (state != matrix && isRead(next))
+  for (auto [index, next] : llvm::enumerate(scan.getNextStates()))
+    if (!llvm::is_contained(matrices, index) && isRead(next))
       return {};
   bool isUsed = llvm::any_of(scan.getYieldedOutputs(), isRead) ||
-                !scan.getResult(matrix.getArgNumber()).use_empty();
-  return isUsed ? matrix : nullptr;
+                llvm::any_of(matrices, [&](unsigned x) { return !scan.getResult(x).use_empty(); });
+  return isUsed ? matrices : StateGroup();
 }
 
 /// Moves all that does not depend on the matrix out of the scan, and into the graph.
 class Hoister {
 public:
-  Hoister(Graph &graph, BlockArgument matrix)
-      : graph(graph), b(graph.b), scan(cast<ScanOp>(matrix.getOwner()->getParentOp())),
-        matrix(matrix), keys(findKeys(scan, matrix, graph.axes)) {}
+  Hoister(Graph &graph, StateGroup matrices)
+      : graph(graph), b(graph.b), scan(cast<ScanOp>(findRecurrence(graph.func))),
+        matrices(std::move(matrices)),
+        keys(findKeys(scan, scan.getStates()[this->matrices.front()], graph.axes)) {}
 
   bool run() {
     OpBuilder::InsertionGuard guard(b);
     b.setInsertionPoint(scan);
-    StateAnalysis ofMatrix(matrix);
+    StateAnalysis ofMatrix(scan, matrices);
     for (Value state : scan.getStates())
-      if (state != matrix)
+      if (!ofMatrix.reaches(state))
         hoist(state);
     for (Operation &op : scan.getBody()->without_terminator())
       if (!ofMatrix.reaches(op.getResult(0)))
@@ -92,21 +100,25 @@ public:
     if (hasFailed)
       return false;
 
-    unsigned index = matrix.getArgNumber();
-    auto loop = ScanOp::create(b, scan.getLoc(),
-                               SmallVector<Type>(1 + scan.getOutputs().size(), b.getF32Type()),
-                               scan.getInits()[index], b.getArrayAttr(scan.getStateAxes()[index]));
-    copies.map(
-        matrix,
-        b.createBlock(&loop.getRegion(), {}, matrix.getType(), matrix.getLoc())->getArgument(0));
+    auto ofMatrices = [&](auto all) {
+      return llvm::map_to_vector(matrices, [&](unsigned index) { return all[index]; });
+    };
+    SmallVector<Type> types(matrices.size() + scan.getOutputs().size(), b.getF32Type());
+    auto loop = ScanOp::create(b, scan.getLoc(), types, ofMatrices(scan.getInits()),
+                               b.getArrayAttr(ofMatrices(scan.getStateAxes())));
+    Block *body = b.createBlock(&loop.getRegion());
+    for (Value state : ofMatrices(scan.getStates()))
+      copies.map(state, body->addArgument(state.getType(), state.getLoc()));
     for (Operation &op : scan.getBody()->without_terminator())
       if (ofMatrix.reaches(op.getResult(0)))
         b.clone(op, copies);
-    SmallVector<Value> yielded{copies.lookupOrDefault(scan.getNextStates()[index])};
-    for (Value output : scan.getYieldedOutputs())
-      yielded.push_back(copies.lookupOrDefault(output));
+    SmallVector<Value> yielded = ofMatrices(scan.getNextStates());
+    llvm::append_range(yielded, scan.getYieldedOutputs());
+    for (Value &value : yielded)
+      value = copies.lookupOrDefault(value);
     YieldOp::create(b, scan.getBody()->back().getLoc(), yielded);
-    finals[index] = loop.getResult(0);
+    for (auto [index, final] : llvm::zip(matrices, loop.getResults()))
+      finals[index] = final;
     llvm::append_range(finals, loop.getOutputs());
     scan.replaceAllUsesWith(finals);
     // The old loop is not erased, since the graph keys its maps by the addresses of values, which
@@ -253,7 +265,7 @@ private:
   Graph &graph;
   Algebra &b;
   ScanOp scan;
-  BlockArgument matrix;
+  StateGroup matrices;
   AxisSet keys;
   IRMapping copies;
   SmallVector<Value> finals{scan.getInits().size(), Value()};
@@ -267,14 +279,14 @@ private:
 } // namespace
 
 bool hoistFeeders(Graph &graph) {
-  BlockArgument matrix = findFedState(graph.func);
-  return matrix && Hoister(graph, matrix).run();
+  StateGroup matrices = findFedStates(graph.func);
+  return !matrices.empty() && Hoister(graph, matrices).run();
 }
 
 bool hasWorkBesideMatrix(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
-  return findFedState(func) || (scan && hasSelectOnMatrix(scan, axes));
+  return !findFedStates(func).empty() || (scan && hasSelectOnMatrix(scan, axes));
 }
 
 SmallVector<StageFunction> separateFeeders(FuncOp func) {
@@ -298,7 +310,7 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
     bool isMatrix = has.size() > 1;
     if (isMatrix) {
       matrixAxes = has;
-      crossSums = findCrossSums(scan, state, graph.axes);
+      crossSums = findCrossSums(scan, findMatrices(scan, graph.axes), graph.axes);
     }
     carries.push_back(&graph.addCarry(isMatrix ? matrixStage : feeding, has));
     carries.back()->init = init;
@@ -318,7 +330,10 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
     result.replaceAllUsesWith(copies.lookupOrDefault(value));
   graph.contributeOutputs();
   if (hasSelectOnMatrix(scan, graph.axes))
-    addFlag(graph, llvm::filter_to_vector(ArrayRef<const Carry *>(carries), [&](const Carry *x) { return x->stage == matrixStage; }), /*isBackward=*/false);
+    addFlag(graph,
+            llvm::filter_to_vector(ArrayRef<const Carry *>(carries),
+                                   [&](const Carry *x) { return x->stage == matrixStage; }),
+            /*isBackward=*/false);
   return graph.cut();
 }
 

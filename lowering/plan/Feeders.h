@@ -15,7 +15,8 @@ namespace recurc {
 bool hoistFeeders(Graph &graph);
 
 /// Whether the step has one matrix state, and work beside it that the matrix's chunked kernel
-/// cannot take: feeders, rotations, sums along an axis other than the key axis, or the flag of Selects.h.
+/// cannot take: feeders, rotations, sums along an axis other than the key axis, or the flag of
+/// Selects.h.
 bool hasWorkBesideMatrix(rec::FuncOp func);
 
 /// Cuts such a forward pass into stages: its feeders, the matrix, and then those sums.

@@ -55,6 +55,12 @@ struct Carry {
   bool mayRoundEdge = false;
 };
 
+/// One field of each carry.
+inline llvm::SmallVector<mlir::Value> each(llvm::ArrayRef<Carry *> carries,
+                                           mlir::Value Carry::*field) {
+  return llvm::map_to_vector(carries, [&](const Carry *carry) { return carry->*field; });
+}
+
 /// Whether all outputs with the axis T, and at least one such input, are stored in 16 bits. The
 /// results are then only that accurate, so a token's vectors may pass between stages as bf16. Where
 /// there is no such output, the attribute `kNarrowAttribute` decides in their place.
@@ -127,7 +133,9 @@ public:
   void pinForMap(mlir::Value value, StageId stage);
 
   /// A name for a buffer, which no other has.
-  std::string freshName(llvm::StringRef prefix = "~") { return (prefix + llvm::Twine(nextBuffer++)).str(); }
+  std::string freshName(llvm::StringRef prefix = "~") {
+    return (prefix + llvm::Twine(nextBuffer++)).str();
+  }
   /// A new input of the graph.
   mlir::Value read(const Port &port);
 

@@ -173,7 +173,8 @@ private:
                                     .shape = countsOf(buffer.getShape()),
                                     .firstStep = *llvm::min_element(uses),
                                     .lastStep = *llvm::max_element(uses),
-                                    .isResidual = buffer.getResidual(), .rowAlignment = static_cast<int>(buffer.getRowAlignment())});
+                                    .isResidual = buffer.getResidual(),
+                                    .rowAlignment = static_cast<int>(buffer.getRowAlignment())});
   }
 
   ModuleOp module;

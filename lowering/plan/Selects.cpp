@@ -12,8 +12,8 @@ namespace {
 
 constexpr llvm::StringLiteral kFlagPrefix = "~flag";
 
-/// A call may write its final states over the initial ones, which the repeat still needs. So a first
-/// stage copies those that `func` reads, and `func` takes the copies.
+/// A call may write its final states over the initial ones, which the repeat still needs. So a
+/// first stage copies those that `func` reads, and `func` takes the copies.
 void copyInitialStates(plan::FormOp form, FuncOp func, int &nextBuffer) {
   AxisAnalysis axes(func);
   auto states = llvm::filter_to_vector(func.getOps<InputOp>(), [&](InputOp input) {
@@ -29,7 +29,8 @@ void copyInitialStates(plan::FormOp form, FuncOp func, int &nextBuffer) {
   FuncOp copier = b.cloneWithoutRegions(func);
   copier->removeAttr(plan::kRepeatedAttribute);
   b.createBlock(&copier.getRegion());
-  auto originals = llvm::map_to_vector(states, [&](InputOp x) { return b.clone(*x)->getResult(0); });
+  auto originals =
+      llvm::map_to_vector(states, [&](InputOp x) { return b.clone(*x)->getResult(0); });
   auto loop = ScanOp::create(b, func.getLoc(), TypeRange(), ValueRange(), b.getArrayAttr({}));
   b.createBlock(&loop.getRegion());
   YieldOp::create(b, func.getLoc(), ValueRange());
@@ -91,8 +92,8 @@ void addFlag(Graph &graph, ArrayRef<const Carry *> carries, bool isBackward) {
   if (!isBackward)
     dims.push_back(DimAttr::plain(b.getContext(), kBatchAxis));
   Type element = plan::optionsOf(graph.func).getF64() ? b.getF64Type() : b.getF32Type();
-  graph.contribute(sum, declareBuffer(graph.func, graph.axes,
-                                      graph.freshName(kFlagPrefix), dims, element));
+  graph.contribute(
+      sum, declareBuffer(graph.func, graph.axes, graph.freshName(kFlagPrefix), dims, element));
 }
 
 #define GEN_PASS_DEF_PLANREPEATSELECTS

@@ -1,10 +1,11 @@
-// A chunked form takes a select as a product with a mask: c ? 0 : S becomes (1 − [c]) S. The two differ
-// only where the side that is not chosen is not finite, since 0 · NaN is NaN. A reset would then
-// fail to clear a NaN, and a token that is skipped would put its own into the state.
+// A chunked form takes a select as a product with a mask: c ? 0 : S becomes (1 − [c]) S. The two
+// differ only where the side that is not chosen is not finite, since 0 · NaN is NaN. A reset would
+// then fail to clear a NaN, and a token that is skipped would put its own into the state.
 //
-// Such a NaN stays in the chunked state to the end. So two small stages add up the final state, and in
-// a backward pass the initial state's gradient too. Where that *flag* is not finite, the stages of
-// the serial form run afterwards and write every result again. On ordinary inputs they only read it.
+// Such a NaN stays in the chunked state to the end. So two small stages add up the final state, and
+// in a backward pass the initial state's gradient too. Where that *flag* is not finite, the stages
+// of the serial form run afterwards and write every result again. On ordinary inputs they only read
+// it.
 #pragma once
 
 #include "lowering/plan/Graph.h"

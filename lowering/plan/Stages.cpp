@@ -77,7 +77,8 @@ Port declareBuffer(Operation *user, rec::AxisAnalysis &axes, const std::string &
     alignment = std::gcd(kWidestAccessBytes, bytesOf(type) * shape.back().divisor);
   // TMA needs aligned rows. Without it, rows of an odd length are copied an element at a time.
   constexpr int64_t kShortestPaddedRow = 16;
-  if (endsInFeature && alignment < kWidestAccessBytes && shape.back().divisor > kShortestPaddedRow) {
+  if (endsInFeature && alignment < kWidestAccessBytes &&
+      shape.back().divisor > kShortestPaddedRow) {
     alignment = kWidestAccessBytes;
     buffer.setRowAlignment(kWidestAccessBytes / bytesOf(type));
   }

@@ -14,7 +14,8 @@ plan::BufferOp createBuffer(mlir::OpBuilder &b, mlir::Location location, llvm::S
 Port declareBuffer(mlir::Operation *user, rec::AxisAnalysis &axes, const std::string &name,
                    llvm::ArrayRef<rec::DimAttr> dims, mlir::Type type);
 mlir::ArrayAttr countsAttribute(llvm::ArrayRef<Count> counts, mlir::MLIRContext *context);
-/// One more than the highest number that ends the name of one of the module's buffers, or 0 if there are none.
+/// One more than the highest number that ends the name of one of the module's buffers, or 0 if
+/// there are none.
 int nextBufferNumber(mlir::ModuleOp module);
 
 /// A function that is about to become a stage.

@@ -131,7 +131,7 @@ LogicalResult findGathers(FuncOp func) {
   if (!scan || plan::optionsOf(func).getF64())
     return success();
   AxisAnalysis axes(func);
-  StateAnalysis ofStates(scan, llvm::to_vector(llvm::seq<unsigned>(scan.getInits().size())));
+  StateAnalysis ofStates(scan, allStates(scan));
   SmallVector<ContractOp> sums;
   func.walk([&](ContractOp sum) { sums.push_back(sum); });
   bool hasChanged = false;

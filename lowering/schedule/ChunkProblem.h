@@ -104,9 +104,9 @@ struct ChunkProblem {
   /// Whether the kernel is known to take T tokens of every sequence, so that all blocks take
   /// equally long.
   [[nodiscard]] bool hasEqualSequences() const;
-  /// A warp's 16 rows of the state take keys / 2 registers in each thread. With more than 64 of
+  /// A warp's 16 rows of each state take keys / 2 registers in each thread. With more than 64 of
   /// those, threads need so many registers that a block has room for only two warpgroups.
-  [[nodiscard]] bool hasManyKeys() const { return paddedKeys() > 128; }
+  [[nodiscard]] bool hasManyKeys() const { return paddedKeys() * loop.getInits().size() > 128; }
   /// Whether the f32 state and its two 16-bit parts leave few registers for anything else.
   [[nodiscard]] bool isCrowded() const { return hasTwoParts && paddedKeys() > 64; }
   /// Whether a chunk takes little preparation, so that longer chunks are worth their larger pairs.

@@ -73,8 +73,7 @@ std::optional<DiagonalSchedule> DiagonalSchedule::of(FuncOp func, plan::Diagonal
     suitsSpans = work.span == schedule.tokens();
   else if (!work.reverse)
     suitsSpans |= work.span % schedule.partTokens() == 0;
-  if (!suitsSpans ||
-      elements > kMostElements || schedule.threads > target.mostThreads ||
+  if (!suitsSpans || elements > kMostElements || schedule.threads > target.mostThreads ||
       schedule.sharedBytes() > target.sharedBytes ||
       (target.vulkan && target.vulkan->slab % schedule.tokens() != 0))
     return std::nullopt;
@@ -123,7 +122,8 @@ bool addDiagonalVariant(plan::StageOp stage, const Target &target) {
   std::optional<DiagonalSchedule> schedule = DiagonalSchedule::of(func, attribute, target);
   if (!schedule)
     return false;
-  // A replay may need more than 128 registers, and spilling them costs more than a second block gains.
+  // A replay may need more than 128 registers, and spilling them costs more than a second block
+  // gains.
   int blocks = schedule->work.replayed != 0 ? 1 : std::max(kThreadsOnSm / schedule->threads, 1);
   addVariant(stage, func,
              {.schedule = attribute,

@@ -308,7 +308,7 @@ private:
         needPairOperands(pair);
     } else if (auto decay = dyn_cast<chunk::BetweenOp>(op)) {
       needDecay(decay);
-    } else if (auto product = dyn_cast<chunk::ComposeOp>(op); product && product.getTransposed()) {
+    } else if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
       need(product.getLhs(), MapRole::Pairs);
       needInSharedMemory(product.getRhs(), MapRole::Pairs);
     } else if (isElementwise(op) || isa<chunk::SourceOp, chunk::BelowOp>(op)) {

@@ -27,7 +27,8 @@ bool multipliesMatrices(Operation *op, AxisAnalysis &axes) {
     return false;
   AxisSet left = axes.of(sum.getLhs()).features(), right = axes.of(sum.getRhs()).features();
   return left.size() == 2 && right.size() == 2 && (left & right) == axes.summedBy(op) &&
-         llvm::all_of((left | right).list(), [&](Axis x) { return axes.size(x) > kRowsPerWarp / 2; });
+         llvm::all_of((left | right).list(),
+                      [&](Axis x) { return axes.size(x) > kRowsPerWarp / 2; });
 }
 
 } // namespace
@@ -38,7 +39,8 @@ bool hasProducts(FuncOp func, const Target &target) {
   if (!scan || target.vulkan || func.stripHeads() > 1)
     return false;
   AxisAnalysis axes(func);
-  return llvm::any_of(*scan.getBody(), [&](Operation &op) { return multipliesMatrices(&op, axes); });
+  return llvm::any_of(*scan.getBody(),
+                      [&](Operation &op) { return multipliesMatrices(&op, axes); });
 }
 
 PanelSchedule::PanelSchedule(FuncOp func, int sharedBytes, const Target &target)
@@ -177,7 +179,8 @@ void PanelSchedule::place(FuncOp func, int sharedBytes, const Target &target) {
   };
   for (Value value : values) {
     // Vulkan takes a sequence in several dispatches, between which shared memory is lost.
-    bool outlivesSlab = target.vulkan && (isa<BlockArgument>(value) || value.getDefiningOp() == scan);
+    bool outlivesSlab =
+        target.vulkan && (isa<BlockArgument>(value) || value.getDefiningOp() == scan);
     if (outlivesSlab || !takeShared(stored[value]))
       stored[value].offset = std::exchange(scratchBytes, scratchBytes + stored[value].bytes);
   }
@@ -186,8 +189,9 @@ void PanelSchedule::place(FuncOp func, int sharedBytes, const Target &target) {
   for (bool hasTokens : {false, true}) {
     for (InputOp input : inputs) {
       AxisSet has = axes.of(input);
-      bool isCopied = hasTokens ? elementsOf(has) <= kMostSharedElements
-                                : has.features().size() > 1 && !func->hasAttr(plan::kDecodeAttribute);
+      bool isCopied = hasTokens
+                          ? elementsOf(has) <= kMostSharedElements
+                          : has.features().size() > 1 && !func->hasAttr(plan::kDecodeAttribute);
       if (has.has(kTime) != hasTokens || !isCopied || stored.contains(input) ||
           llvm::none_of(input->getUsers(), isInLoop))
         continue;
@@ -229,7 +233,8 @@ std::optional<Obstacle> addPanelVariant(plan::StageOp stage, const Target &targe
   VariantFields fields{.schedule = plan::PanelsAttr::get(func.getContext(), sharedBytes),
                        .notes = {"one token at a time, with each value in memory"}};
   if (schedule.operand)
-    fields.notes.push_back(llvm::formatv("matrices are multiplied in {0} by mma.sync", schedule.operand));
+    fields.notes.push_back(
+        llvm::formatv("matrices are multiplied in {0} by mma.sync", schedule.operand));
   if (schedule.scratchBytes != 0)
     fields.notes.push_back(llvm::formatv("each block keeps {0} KiB in device memory",
                                          llvm::divideCeil(schedule.scratchBytes, 1024)));

@@ -30,7 +30,8 @@ inline constexpr int kLongestPanel = 128;
 /// How many values of each thread a sum across warps exchanges between two barriers.
 inline constexpr int kPanelScratchWords = 4;
 
-/// Where a stored value lies. Its last axis is contiguous, and every axis is padded to whole panels.
+/// Where a stored value lies. Its last axis is contiguous, and every axis is padded to whole
+/// panels.
 struct Storage {
   llvm::SmallVector<rec::Axis> order;
   mlir::Type element;

@@ -60,7 +60,8 @@ Workspace::Workspace(const Plan &plan, int first, int end, const Call &call) {
     largest = std::max(largest, bytesOf(temporary, call));
   for (const Temporary &temporary : used) {
     size_t size = bytesOf(temporary, call);
-    Place place{&temporary, shapeOf(temporary, call), size <= largest / kSmallShare ? first : temporary.firstStep, 0, 0};
+    Place place{&temporary, shapeOf(temporary, call),
+                size <= largest / kSmallShare ? first : temporary.firstStep, 0, 0};
     if (temporary.isResidual) {
       place.offset = call.residuals ? residualBytes : 0;
       residualBytes += size;

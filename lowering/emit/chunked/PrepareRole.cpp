@@ -415,6 +415,8 @@ Value PrepareRole::produce(Value value, LayoutAttr layout) {
     if (Value scaled = continueScaling(op))
       return broadcast(scaled, layout);
   }
+  if (auto sum = dyn_cast<chunk::AccumulateOp>(op))
+    return produceAccumulation(sum, layout);
   if (auto decay = dyn_cast<chunk::DecayOp>(op))
     return produceDecay(decay, has.has(key) ? byPanel : byLane);
   return TileEmitter::produce(value, layout);

@@ -133,7 +133,8 @@ private:
       states.push_back(
           broadcast(readAhead(init, layoutFor(axes.of(init))), layoutFor(axes.of(final))));
     llvm::append_range(states, current.drop_back(summed.size()));
-    // No load can move above a barrier, so the latencies of those that were not copied would add up.
+    // No load can move above a barrier, so the latencies of those that were not copied would add
+    // up.
     for (auto input : kernel.frame.func.getOps<InputOp>())
       if (AxisSet has = axes.of(input); has.has(kTime) && (has & axes.tiled()).empty())
         emit(input, layoutFor(has));

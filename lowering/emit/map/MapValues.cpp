@@ -256,10 +256,14 @@ Value MapEmitter::produceMatrix(Operation *op, LayoutAttr layout) {
         return keepTriangle(emit(below.getMatrix(), bySource), /*isStrict=*/true);
       })
       .Case([&](chunk::ComposeOp product) {
-        // The right operand is zero above its diagonal, which confines the sum to m ≤ j.
-        Value left = summand(product.getLhs(), bySource, kTime);
+        // The right operand is zero above its diagonal, which confines the sum to m ≤ j, or
+        // to j ≤ m if it is not transposed. Only then do the left one's entries above its own
+        // matter.
+        Value left = product.getTransposed() ? summand(product.getLhs(), bySource, kTime)
+                                             : triangle(product.getLhs());
         watchOperand(product.getLhs(), left);
-        return multiply({left}, {operandOf(product.getRhs())}, {}, bySource);
+        return multiply({left}, {operandOf(product.getRhs()), !product.getTransposed()}, {},
+                        bySource);
       })
       .Case([&](chunk::SourceOp source) {
         Value input = source.getInput();

@@ -1,5 +1,5 @@
-// The outline of a panel kernel: which stored values it computes before its loop, for each token and
-// after the loop, and in which order.
+// The outline of a panel kernel: which stored values it computes before its loop, for each token
+// and after the loop, and in which order.
 #include "lowering/emit/Kernels.h"
 #include "lowering/emit/panels/PanelEmitter.h"
 #include "lowering/support/Types.h"
@@ -57,7 +57,8 @@ void PanelEmitter::locateStorage() {
   }
 }
 
-/// Computes what all tokens share, and gives the states and the sums over tokens their first values.
+/// Computes what all tokens share, and gives the states and the sums over tokens their first
+/// values.
 void PanelEmitter::initialize() {
   SmallVector<Task> shared, first;
   for (auto &[value, storage] : schedule.stored) {
@@ -71,7 +72,8 @@ void PanelEmitter::initialize() {
     first.push_back(copyOf(scan.getInits()[i], scan.getStates()[i]));
   for (Value result : scan.getOutputs())
     if (schedule.stored.contains(result))
-      first.push_back({Value(), axes.of(cast<OutputOp>(*result.user_begin()).getDims()), places[result]});
+      first.push_back(
+          {Value(), axes.of(cast<OutputOp>(*result.user_begin()).getDims()), places[result]});
   auto start = [&] { runTasks(first); };
   if (kernel.target.vulkan && !work.parallel)
     b.when(b.equal(kernel.frame.size(kSlab), 0), start);
@@ -138,13 +140,15 @@ void PanelEmitter::replaySpan(Value first, Value count) {
   ValueRange replayed = scan.getStates().take_front(work.replayed);
   auto pastOf = [&](size_t i, Value row) {
     const schedule::Storage &storage = schedule.history[i];
-    Value offset = b.add(b.mul(row, schedule.historyStride), schedule.historyStart + storage.offset);
+    Value offset =
+        b.add(b.mul(row, schedule.historyStride), schedule.historyStart + storage.offset);
     return Place{&storage, scratch, offset};
   };
   auto keep = [&](Value row) {
     SmallVector<Task> tasks;
     for (auto [i, state] : llvm::enumerate(replayed))
-      tasks.push_back({.value = state, .axes = axes.of(state), .place = pastOf(i, row), .copies = true});
+      tasks.push_back(
+          {.value = state, .axes = axes.of(state), .place = pastOf(i, row), .copies = true});
     runTasks(tasks);
   };
   SmallVector<Task> starts;
@@ -323,7 +327,8 @@ LogicalResult emitPanels(plan::VariantOp variant, plan::PanelsAttr attribute,
   WalkResult found = func.walk([](Operation *op) {
     return isa<RotateOp, TwistOp, ApplyOp>(op) ? WalkResult::interrupt() : WalkResult::advance();
   });
-  if (found.wasInterrupted() || takesOtherState(schedule.scan) || func.stripHeads() > 1 || schedule.scratchBytes >= INT32_MAX ||
+  if (found.wasInterrupted() || takesOtherState(schedule.scan) || func.stripHeads() > 1 ||
+      schedule.scratchBytes >= INT32_MAX ||
       (schedule.operand && !target.multiplies(schedule.operand)))
     return variant.emitOpError("has a schedule that does not suit its step and the target");
   KernelBuilder kernel(variant, kernelName(variant, "panels"), schedule.threads, target);

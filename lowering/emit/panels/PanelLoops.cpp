@@ -1,5 +1,5 @@
-// One task of a panel kernel: the layout of its panels, its loops over them, and its accesses to the
-// stored values.
+// One task of a panel kernel: the layout of its panels, its loops over them, and its accesses to
+// the stored values.
 #include "lowering/emit/panels/PanelEmitter.h"
 #include "lowering/support/Types.h"
 
@@ -43,7 +43,8 @@ LayoutAttr PanelEmitter::layoutOfTask(const Task &task, AxisSet all, AxisSet sum
     vector = kWidestAccessBytes / bytesOf(element);
   };
   auto considerTensor = [&](const BoundTensor &tensor) {
-    consider(axes.of(tensor.dims), axes.find(tensor.binding.getUnitAxis()), tensor.binding.getDtype());
+    consider(axes.of(tensor.dims), axes.find(tensor.binding.getUnitAxis()),
+             tensor.binding.getDtype());
   };
   if (task.output)
     considerTensor(BoundTensor(task.output));
@@ -94,7 +95,8 @@ LayoutAttr PanelEmitter::layoutOfProducts(AxisSet has) {
 
 //===--- Loops ---===//
 
-void PanelEmitter::forEachPanel(ArrayRef<Axis> along, LayoutAttr layout, function_ref<void()> body) {
+void PanelEmitter::forEachPanel(ArrayRef<Axis> along, LayoutAttr layout,
+                                function_ref<void()> body) {
   if (along.empty())
     return scoped(body);
   Axis axis = along.front();
@@ -184,7 +186,8 @@ Value PanelEmitter::multiply(ContractOp product, LayoutAttr layout) {
                         kWidestFragment});
   auto operandOf = [&](Value value, StringAttr own, int warps) {
     Value tile = summand(
-        value, LayoutAttr::fragment(own, layout.extent(own), kernel.nameOf(axis), depth, warps), axis);
+        value, LayoutAttr::fragment(own, layout.extent(own), kernel.nameOf(axis), depth, warps),
+        axis);
     if (schedule.operand.isF32())
       return tile;
     return b.make<tile::PackOp>(tile::layoutOf(tile).tileOf(schedule.operand), tile);
@@ -227,7 +230,8 @@ Value PanelEmitter::viewOf(const Place &place, LayoutAttr layout, bool takesWhol
     }
     stride *= isContiguous ? storage.pitch : schedule.padded(axis);
   }
-  auto type = BufferType::get(b.getContext(), storage.element, rowAxis, rows, columnAxis, columns, pitch);
+  auto type =
+      BufferType::get(b.getContext(), storage.element, rowAxis, rows, columnAxis, columns, pitch);
   return b.make<tile::ViewOp>(type, place.memory,
                               b.add(place.offset, b.mul(start, bytesOf(storage.element))));
 }

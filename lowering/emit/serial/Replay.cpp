@@ -3,8 +3,8 @@
 // The gradients run from the last token to the first, but need the forward states at each token.
 // Those are *replayed*: recomputed from the state that was saved at the span's start. A span of L
 // tokens is taken from its end, in runs of n. Each run replays its own n steps, keeps their states
-// in registers, and then takes their derivatives in reverse. It gets its first state in one of three
-// ways:
+// in registers, and then takes their derivatives in reverse. It gets its first state in one of
+// three ways:
 //
 //   - It replays the span up to there. That costs about L² / 2n more steps, and no memory. Tokens
 //     past the last whole run come first, one at a time.
@@ -44,7 +44,8 @@ Code::Values SerialEmitter::replay(Value count, const Code::Values &saved, Code:
   return carried;
 }
 
-/// Calls `access` with each state's part of a waypoint, as a window and a layout of a thread's words.
+/// Calls `access` with each state's part of a waypoint, as a window and a layout of a thread's
+/// words.
 void SerialEmitter::forEachWaypointPart(Value number, const Code::Values &states,
                                         function_ref<void(size_t, Value, LayoutAttr)> access) {
   int64_t words = 0;
