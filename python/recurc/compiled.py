@@ -63,6 +63,7 @@ def _key_of(arguments: Arguments, watched: Sequence[Tensor]) -> Any:
         # As text, because as numbers 1 equals 1.0 and True, and 0.0 equals -0.0.
         repr(arguments.inputs),
         torch.is_grad_enabled(),
+        arguments.may_view_states,
         *arguments.leading,
         *own_shapes,
         *[(x.dtype, x.device, x.requires_grad) for x in (*arguments.tensors, *watched)],

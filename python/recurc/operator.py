@@ -104,12 +104,14 @@ class Operator:
         Args:
             target: The target to compile for, such as "sm_90a". By default, that of the tensors'
                 device.
-            backward: Explains the backward pass instead, with a gradient for every input.
+            backward: Explains the backward pass instead, for the tensors that require a gradient,
+                or for all if none does.
         """
         tensors, options = self._split_arguments(arguments)
         outputs = self._interface.wanted(options, True)
         if backward:
             inputs = [name for name in tensors if name in self._interface.inputs]
+            inputs = [name for name in inputs if tensors[name].requires_grad] or inputs
             tensors |= {
                 f"grad_{x}": self._interface.empty_output(x, tensors, options) for x in outputs
             }

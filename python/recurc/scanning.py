@@ -14,8 +14,9 @@ from recurc.parallel import ContextParallel
 from recurc.reversal import token_reverser
 from recurc.settings import Form, Settings
 from recurc.slots import Slots
-from recurc.trace.arguments import Arguments, Complex, join_complex
+from recurc.trace.arguments import KERNEL_DTYPES, Arguments, Complex, join_complex
 from recurc.trace.binding import tensors_for_spec
+from recurc.trace.carried import join, shapes_of
 from recurc.trace.tracing import Traced, trace
 
 State = TypeVar("State")
@@ -46,13 +47,16 @@ class Options(NamedTuple):
         arguments = Arguments(state, inputs, self.cu_seqlens, has_state_per_sequence)
         if self.slots is not None and any(x.is_conj() for x in arguments.whole_states):
             raise ValueError("a pool cannot be a lazy conjugate; pass its resolve_conj()")
+        for pool in arguments.tensors[: arguments.states] if self.slots is not None else ():
+            if pool.dtype not in KERNEL_DTYPES:
+                raise TypeError(f"a pool is {pool.dtype}; expected float32, bfloat16 or float16")
         return arguments
 
 
-def _restore_dropped_axes(x: Tensor, leading: int, shape: torch.Size) -> Tensor:
+def _restore_axes(x: Tensor, leading: int, shape: Sequence[int]) -> Tensor:
     """Gives a result of the spec the shape that the step returned, after `leading` axes.
 
-    A traced spec leaves out the feature axes of size 0 or 1, so they are inserted again here.
+    A traced spec leaves out the feature axes of size 0 or 1, and may have merged others.
     """
     if x.ndim == leading + len(shape):
         return x
@@ -83,18 +87,17 @@ def run(
     if options.form != "auto":
         text = Settings.parse(text).updated(form=options.form).text()
     found = spec.operator._apply(tensors, {}, options.slots, options.parallel, True, text)
-    results = [
-        _restore_dropped_axes(found[name], 2 if n < states else 3, shape)
-        for n, (name, shape) in enumerate(zip(spec.program.results, form.shapes, strict=True))
-    ]
-    if flip is not None:
-        results[states:] = map(flip, results[states:])
-    if not form.has_complex:
-        return form.unflatten(results)
+    carried, made = spec.program.states, [found[name] for name in spec.program.results]
     if options.slots is not None:
-        # The kernel has updated each complex pool through views of its parts.
-        results[:states] = [x for x in arguments.whole_states for _ in range(1 + x.is_complex())]
-    return join_complex(form.unflatten(results), _joined)
+        # The kernel has updated each pool, if need be through views of its parts or pieces.
+        finals = [x for x in arguments.whole_states for _ in range(1 + x.is_complex())]
+    else:
+        pieces = zip(made[: len(carried)], shapes_of(carried, form.shapes), strict=True)
+        finals = join(carried, [_restore_axes(x, 2, shape) for x, shape in pieces])
+    pairs_of_outputs = zip(made[len(carried) :], form.shapes[states:], strict=True)
+    outputs = [_restore_axes(x, 3, shape) for x, shape in pairs_of_outputs]
+    results = form.unflatten([*finals, *(map(flip, outputs) if flip else outputs)])
+    return join_complex(results, _joined) if form.has_complex else results
 
 
 def trace_and_run(
@@ -170,11 +173,17 @@ def explain(
     Args:
         target: The target to compile for, such as "sm_90a". By default, that of the tensors'
             device.
-        backward: Explains the backward pass instead.
+        backward: Explains the backward pass instead, for the tensors that require a gradient, or
+            for all if none does.
     """
-    arguments = Arguments(state, inputs, cu_seqlens, True)
-    traced, recorder = trace(_own_step(step), arguments)
-    spec, tensors = traced.spec, tensors_for_spec(traced, arguments, recorder.outside.closed_over)
+    # Under `no_grad`, what is computed from a tensor would not show that it requires a gradient.
+    with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+        arguments = Arguments(state, inputs, cu_seqlens, True)
+        traced, recorder = trace(_own_step(step), arguments)
+        tensors = tensors_for_spec(traced, arguments, recorder.outside.closed_over)
+    spec = traced.spec
+    if backward and spec.gradient_refusal:
+        raise NotImplementedError(spec.gradient_refusal)
     derived = spec.operator.explain(
         target=target, backward=backward, cu_seqlens=cu_seqlens, **tensors
     )

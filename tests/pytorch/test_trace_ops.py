@@ -108,7 +108,7 @@ def traced(case, monkeypatch):
     lowered, body = found
     constants = [recipe.compute({}, torch.device("cpu")) for recipe in lowered.recipes]
     state = torch.zeros(())
-    return lambda x, y: evaluate(body, [state], [state, x, y, *constants])[1:]
+    return lambda x, y: evaluate(body, [state, x, y, *constants], state.dtype)[1:]
 
 
 @pytest.mark.parametrize(

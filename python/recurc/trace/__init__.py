@@ -36,6 +36,10 @@ Take this step, called with a state of [B, H, 16, 32]:
    `complexes` turns complex ops into real ones, `slicing` moves slices down to the inputs, and
    `surrogate` gives a Function's result the gradient of its backward.
 
+   Two rewrites then change what the spec carries, where that lets the compiler see a faster form.
+   `cutting` makes a state of each piece of one that the step slices and joins again, and `merging`
+   makes a matrix of a state with more axes. `masks` serves both, and `carried` converts back.
+
 3. **Name the axes.** PyTorch identifies axes by position, but `rec` broadcasts and reduces by name.
    `axes` names each index variable, so that i becomes K and j becomes V, and orders the ops.
 

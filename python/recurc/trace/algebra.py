@@ -84,6 +84,7 @@ class Node:
         self.reads_state: bool = (
             value.is_state if op == "tensor" else any(x.reads_state for x in operands)
         )
+        self.reads_tensor: bool = op == "tensor" or any(x.reads_tensor for x in operands)
         self.reads_gradient: bool = op == "gradient" or any(x.reads_gradient for x in operands)
         self.has_cat: bool = op == "cat" or any(x.has_cat for x in operands)
         #: For a "tensor", its shape. Unlike `index`, this includes the axes of size 1.
@@ -142,7 +143,7 @@ def push_down_rename(x: Node) -> Node:
 
 
 class Slice(NamedTuple):
-    """A slice of an input along one axis, which the host takes before the launch."""
+    """A slice of an argument along one axis, which the host takes before the launch."""
 
     #: Negative, so that it means the same axis for one token and for the whole input.
     axis: int
@@ -159,7 +160,7 @@ class Slice(NamedTuple):
 
 
 class Reshape(NamedTuple):
-    """A reshape of an input's last axes, which the host does before the launch."""
+    """A reshape of an argument's last axes, which the host does before the launch."""
 
     #: How many of the last axes it replaces.
     rank: int

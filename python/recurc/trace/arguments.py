@@ -14,6 +14,7 @@ A spec holds only real numbers. So a complex state or input counts as two argume
 its imaginary part, and an input that is a Python number or None counts as none.
 """
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from recurc.trace.integers import Recipe
 from recurc.trace.tape import share_memory, stand_in
 
 #: Kernels read these dtypes directly. A tensor of any other dtype is converted to f32 first.
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Complex(NamedTuple):
@@ -72,6 +73,17 @@ def _check(label: str, x: Any, rank: int, form: str, device: torch.device | None
         )
 
 
+def _merging_would_copy(states: Sequence[Tensor]) -> bool:
+    """Whether the states have feature axes to merge, and some cannot be flattened by a view."""
+    if all(len(x.shape[2:]) < 3 for x in states):
+        return False
+    for x in states:
+        axes = [(x.shape[n], x.stride(n)) for n in range(2, x.ndim) if x.shape[n] > 1]
+        if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
+            return True
+    return False
+
+
 class Arguments:
     """The states and inputs of one call, in that order, with their leading axes."""
 
@@ -110,6 +122,9 @@ class Arguments:
         if has_complex_state:
             states = pytree.tree_leaves(self.state)
         self.states, self.tensors = len(states), list(states)
+        #: Whether the spec may carry slices and reshapes of the states. A pool is written through
+        #: them, so a reshape of it must not be a copy.
+        self.may_view_states = has_state_per_sequence or not _merging_would_copy(states)
         #: For each of the caller's inputs, the class `Tensor` or `Complex`, or else its value.
         self.inputs: list[Any] = []
         # For each real tensor among the inputs, the number of the input that it came from.
@@ -139,7 +154,7 @@ class Arguments:
             raise ValueError("packed sequences need an input of [1, time, heads, ...]")
         #: The first input with tokens, which gives the outputs their type.
         self.first = self.tensors[first]
-        self.dtype = self.first.dtype if self.first.dtype in _KERNEL_DTYPES else torch.float32
+        self.dtype = self.first.dtype if self.first.dtype in KERNEL_DTYPES else torch.float32
         is_double = torch.float64 in [x.dtype for x in self.tensors]
         #: The type that the kernel computes in.
         self.working_dtype = torch.float64 if is_double else torch.float32
@@ -241,7 +256,7 @@ class Arguments:
 
     def in_kernel_type(self, x: Tensor) -> Tensor:
         """Converts an argument to a dtype that kernels read, and a CPU scalar to the device."""
-        if x.dtype not in _KERNEL_DTYPES:
+        if x.dtype not in KERNEL_DTYPES:
             x = x.float()
         elif x.dtype == torch.float64:
             x = x.to(self.working_dtype)

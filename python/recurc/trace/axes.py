@@ -48,6 +48,8 @@ class ScanBody(NamedTuple):
 
     #: The size of each named feature axis.
     sizes: dict[str, int]
+    #: What each state is a view of. See `carried`.
+    states: list[Source]
     #: By the name of the value. A tensor that is read under different axis names is listed again.
     inputs: dict[str, tuple[Source, Axes]]
     #: By the name of the value that each defines, in program order.
@@ -56,12 +58,26 @@ class ScanBody(NamedTuple):
     results: list[Result]
 
 
+class _Hints(NamedTuple):
+    """The preferred names of the axes that a variable indexes, from the most costly to rename."""
+
+    #: Those of states with several axes, and of states with one.
+    of_matrices: list[str]
+    of_vectors: list[str]
+    of_inputs: list[str]
+
+
 class _Writer:
     """One pass over the step, which chooses axis names and writes the ops."""
 
     def __init__(
-        self, preferred: dict[tuple[Source, int], str], sizes: dict[str, int], is_first_pass: bool
+        self,
+        carried: Sequence[Source],
+        preferred: dict[tuple[Source, int], str],
+        sizes: dict[str, int],
+        is_first_pass: bool,
     ) -> None:
+        self.carried = carried
         #: By tensor and axis position, the preferred name: the first that the axis was read under.
         self.preferred, self.sizes, self.is_first_pass = preferred, sizes, is_first_pass
         #: Names that were made up because nothing suggested one. They never become preferred, so
@@ -81,10 +97,8 @@ class _Writer:
         self.sizes[name] = size
         return name
 
-    def _hints(self, variable: Variable, body: Node) -> list[str]:
-        """The preferred names of the tensor axes that the variable indexes, with states' first."""
-        of_states: list[str] = []
-        of_inputs: list[str] = []
+    def _hints(self, variable: Variable, body: Node) -> _Hints:
+        hints = _Hints([], [], [])
         seen, waiting = set(), [(body, variable)]
         while waiting:
             x, along = waiting.pop()
@@ -98,8 +112,11 @@ class _Writer:
             elif x.op != "tensor":
                 waiting += [(operand, along) for operand in reversed(x.used_operands)]
             elif name := self.preferred.get((x.value, x.index.index(along))):
-                (of_states if x.value.is_state else of_inputs).append(name)
-        return of_states + of_inputs
+                if not x.value.is_state:
+                    hints.of_inputs.append(name)
+                else:
+                    (hints.of_matrices if len(x.index) > 1 else hints.of_vectors).append(name)
+        return hints
 
     def choose(self, variable: Variable, body: Node | None, taken: Sequence[str]) -> str:
         """Chooses a name for a variable of `body`, avoiding those in `taken`.
@@ -108,7 +125,7 @@ class _Writer:
         tensor's. In the second pass, any existing axis of the same size comes next. Otherwise a new
         axis is made.
         """
-        names = self._hints(variable, body) if body else []
+        names = [name for kind in self._hints(variable, body) for name in kind] if body else []
         if not self.is_first_pass:
             names += [name for name, size in self.sizes.items() if size == variable.size]
         if name := next((name for name in names if name not in taken), None):
@@ -154,6 +171,14 @@ class _Writer:
         """Yields each operand that it needs, and is sent the name of that operand's value."""
         if x.op in a.WRAPPERS:
             return (yield x.operands[0], names)
+        if x.op in a.REDUCTIONS and x.reads_state and len(x.free) == 1:
+            # A vector that is read from a matrix state may be wanted under another name, as the
+            # first product is in G @ (G @ p). Rename that vector, rather than transpose the matrix.
+            [free] = x.free
+            own = self._hints(free, x).of_matrices
+            if own and names[free] not in own:
+                vector = yield x, {free: own[0]}
+                return self._renamed(vector, own[0], names[free], x.line)
         if x.op in a.REDUCTIONS:
             [body], [variable] = x.operands, x.index
             axis = self.choose(variable, body, [names[other] for other in x.free])
@@ -199,11 +224,10 @@ class _Writer:
         if source.is_state:
             own = self.name_state(source, [self.sizes[name] for name in axes], None)
         if axes == own:
-            return f"%s{source.argument}"
+            return f"%s{self.carried.index(source)}"
         # These names cannot be declared: a state's names are fixed, and no tensor may have a name
         # twice, as reading its diagonal would need. So read the tensor with one axis under another
-        # name, and rename that with a masked sum: x[A] = Σ_B (A == B ? x[B] : 0). The recursion
-        # fixes any further axes.
+        # name, and rename that. The recursion fixes any further axes.
         wrong = [n for n, name in enumerate(axes) if (name != own[n] if own else name in axes[:n])]
         free = [n for n in wrong if own and own[n] not in axes]
         place = (free or wrong)[0]
@@ -216,9 +240,13 @@ class _Writer:
                 place = axes.index(own[place])
             other = self.choose(Variable(self.sizes[axes[place]]), None, [*axes, *(own or ())])
         inner = self._tensor(source, (*axes[:place], other, *axes[place + 1 :]), line)
-        mask, zero = self._same(axes[place], other, line), self.value(a.constant(0), {})
-        picked = self.op(line, "arith.select", mask, inner, zero)
-        return self.op(line, "rec.reduce sum", picked, attribute=other)
+        return self._renamed(inner, other, axes[place], line)
+
+    def _renamed(self, value: str, old: str, new: str, line: Line | None) -> str:
+        """Gives an axis of a value another name, by x[A] = Σ_B (A == B ? x[B] : 0)."""
+        mask, zero = self._same(new, old, line), self.value(a.constant(0), {})
+        picked = self.op(line, "arith.select", mask, value, zero)
+        return self.op(line, "rec.reduce sum", picked, attribute=old)
 
     def name_state(self, source: Source, sizes: Sequence[int], next_state: Array | None) -> Axes:
         """Fixes the axis names of a state on first use. `next_state`, if given, supplies hints."""
@@ -250,11 +278,11 @@ class _Writer:
         value = self.value(body, dict(zip(variables, names, strict=True)))
         return Result(value, tuple(names), x.shape)
 
-    def write_results(self, results: Sequence[Array], states: int) -> list[Result]:
+    def write_results(self, results: Sequence[Array]) -> list[Result]:
         """Writes all results. The state with the most axes is first, so the rest take its names."""
-        written = {}
+        written, states = {}, len(self.carried)
         for n in sorted(range(states), key=lambda n: -len(_sizes_above_one(results[n]))):
-            axes = self.name_state(Source(n, True), _sizes_above_one(results[n]), results[n])
+            axes = self.name_state(self.carried[n], _sizes_above_one(results[n]), results[n])
             written[n] = self.result(results[n], axes)
         return [written[n] if n < states else self.result(x) for n, x in enumerate(results)]
 
@@ -269,17 +297,18 @@ def _entry_of(x: Array, variables: Sequence[Variable]) -> Node:
     return x.at([next(rest) if size > 1 else None for size in x.shape])
 
 
-def name_axes(results: Sequence[Array], states: int) -> ScanBody:
-    """Builds the scan's body from the step's results, of which the first `states` are states."""
-    first_pass = _Writer({}, {}, True)
-    first_pass.write_results(results, states)
+def name_axes(results: Sequence[Array], states: Sequence[Source]) -> ScanBody:
+    """Builds the scan's body from the next values of the `states`, followed by the outputs."""
+    first_pass = _Writer(states, {}, {}, True)
+    first_pass.write_results(results)
     # Keep only the names that some tensor prefers, and reassign them from the first letter on.
     kept = [name for name in first_pass.sizes if name in first_pass.preferred.values()]
     renamed = dict(zip(kept, _LETTERS, strict=False))
     preferred = {
         key: renamed[name] for key, name in first_pass.preferred.items() if name in renamed
     }
-    writer = _Writer(preferred, {new: first_pass.sizes[old] for old, new in renamed.items()}, False)
-    written = writer.write_results(results, states)
+    sizes = {new: first_pass.sizes[old] for old, new in renamed.items()}
+    writer = _Writer(states, preferred, sizes, False)
+    written = writer.write_results(results)
     inputs = {value: key for key, value in writer.inputs.items()}
-    return ScanBody(writer.sizes, inputs, writer.ops, written)
+    return ScanBody(writer.sizes, list(states), inputs, writer.ops, written)

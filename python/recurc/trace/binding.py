@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recurc.interface import Tensors
+from recurc.launch import MAX_DECODE_TOKENS
 from recurc.trace.algebra import Reshape, Slice
 from recurc.trace.arguments import Arguments
 from recurc.trace.tracing import Traced
@@ -55,6 +56,13 @@ def _take_views(x: Tensor, wanted: Sequence[Views]) -> dict[Views, Tensor]:
     return found
 
 
+def _may_chunk(arguments: Arguments) -> bool:
+    """Whether a call has a matrix state, and is too long to be a decode."""
+    # Comparing a symbolic length would add a guard to the graph that is being traced.
+    is_short = isinstance(arguments.tokens, int) and arguments.tokens <= MAX_DECODE_TOKENS
+    return not is_short and any(x.ndim > 3 for x in arguments.tensors[: arguments.states])
+
+
 def tensors_for_spec(
     traced: Traced, arguments: Arguments, closed_over: Sequence[Tensor]
 ) -> Tensors:
@@ -83,5 +91,9 @@ def tensors_for_spec(
             tensors[name] = arguments.placeholder()
         else:
             x, axes = views[declared.argument][declared.views], spec.leading[declared.argument]
+            if "T" in axes and x.ndim > len(axes) and x.stride(-1) == 2 and _may_chunk(arguments):
+                # The parts of a complex input, and slices such as x[0::2], take every other number.
+                # A chunked kernel can load its tiles in bulk only if their rows are contiguous.
+                x = x.contiguous()
             tensors[name] = arguments.in_kernel_shape(x, declared, axes)
     return tensors

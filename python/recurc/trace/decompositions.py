@@ -57,6 +57,13 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
     return product.sum(summed, dtype=product.dtype) if summed else product
 
 
+def _matmul(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`. As in `einsum`, PyTorch would merge the leading axes of x to multiply a vector."""
+    if x.ndim > 2 and y.ndim == 1 and x.dtype == y.dtype == torch.float32:
+        return (x * y).sum(-1)
+    return x @ y
+
+
 def _assign(x: Tensor, index: Any, value: Any) -> None:
     """`x[index] = value`. With a mask and a number, PyTorch 2.11 does not call `masked_fill_`."""
     if isinstance(index, Tensor) and index.dtype == torch.bool and not isinstance(value, Tensor):
@@ -88,6 +95,8 @@ def _lstm_cell(
 #: turn them into ATen ops.
 REWRITES: dict[Any, Callable[..., Any]] = {
     torch.einsum: _einsum,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
     Tensor.__setitem__: _assign,
     torch.gru_cell: _gru_cell,
     torch.lstm_cell: _lstm_cell,

@@ -28,6 +28,8 @@ class Program(NamedTuple):
     text: str
     #: The source of each input, by its name in the spec. None marks `Arguments.placeholder`.
     inputs: dict[str, Source | None]
+    #: What each of the spec's states is a view of. See `carried`.
+    states: list[Source]
     #: The names of the final states, and then of the outputs.
     results: list[str]
 
@@ -93,7 +95,6 @@ def _legal_names(wanted: Sequence[str], taken: set[str]) -> list[str]:
 
 def emit(
     body: ScanBody,
-    states: int,
     names: Sequence[str],
     leading: Sequence[Axes],
     complex_results: Sequence[int],
@@ -102,22 +103,26 @@ def emit(
     """Wraps the scan's body in a `rec.func` that declares its inputs and outputs.
 
     Args:
-        states: The number of states.
         names: The step's own name for each argument after the states.
         leading: For each argument, the batch, time and head axes before those that the step sees.
-        complex_results: The numbers of the results that are parts of complex tensors.
+        complex_results: The numbers of the step's results that are parts of complex tensors.
         line: Where the step is defined.
     """
+    # The spec has more states than the step if it carries one in pieces.
+    states, states_of_step = len(body.states), body.states[-1].argument + 1
     suffixes = [""] if states == 1 else [f".{n}" for n in range(states)]
     outputs = [f"out{n}" for n in range(len(body.results) - states)]
     taken = {*_RESERVED, *outputs}
-    names = [""] * states + _legal_names(names, taken)
+    names = [""] * states_of_step + _legal_names(names, taken)
 
     inputs: dict[str, Source | None] = {}
     text = []
-    for n, suffix in enumerate(suffixes):
-        inputs[f"state{suffix}"] = Source(n, True)
-        text.append(f'%h{n} = rec.input "state{suffix}" {_listed("B", "H", *body.results[n].axes)}')
+    for n, (suffix, source) in enumerate(zip(suffixes, body.states, strict=True)):
+        inputs[f"state{suffix}"] = source
+        whole = "state" if states_of_step == 1 else f"state[{source.argument}]"
+        note = f"  // {whole}{''.join(map(str, source.views))}" if source.views else ""
+        shape = _listed("B", "H", *body.results[n].axes)
+        text.append(f'%h{n} = rec.input "state{suffix}" {shape}{note}')
     for value, (source, axes) in body.inputs.items():
         name, note = names[source.argument], ""
         if source.views or name in inputs:
@@ -146,9 +151,11 @@ def emit(
         shape = _listed("B", "H", *axes) if n < states else _listed("B", "T", "H", *axes)
         model = name.removeprefix("final_") if n < states else like
         # PyTorch has no complex bf16, so the parts of a complex output keep the working type.
-        dtype = "" if n >= states and n in complex_results else f' like "{model}"'
+        is_complex = n >= states and n - states + states_of_step in complex_results
+        dtype = "" if is_complex else f' like "{model}"'
         text.append(f'rec.output "{name}" {shape} = %r{n}{dtype}{_location(line)}')
     features = ", ".join(f"{name} = {size}" for name, size in body.sizes.items())
     indented = "".join(f"  {x}\n" for x in text)
     header = f"rec.func @step heads(H = 1) features({features})"
-    return Program(f"{header} {{\n{indented}}}{_location(line)}\n", inputs, results)
+    whole_text = f"{header} {{\n{indented}}}{_location(line)}\n"
+    return Program(whole_text, inputs, body.states, results)

@@ -89,20 +89,20 @@ def _compute(
     return function(*operands)
 
 
-def evaluate(body: ScanBody, states: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Returns the next states and then the outputs, computed in the dtype of the states.
+def evaluate(body: ScanBody, arguments: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Returns the next values of the spec's states and then the outputs, computed in `dtype`.
 
     Args:
         arguments: One token of each argument, indexed by `Source.argument`, so the states are
             first.
     """
-    dtype = states[0].dtype
-    values = {
-        f"%s{n}": _to_all_axes(x, body.results[n].axes, body.sizes)
-        for n, x in enumerate(states)
-        if x.numel()
+    states = {
+        f"%s{n}": (source, body.results[n].axes)
+        for n, source in enumerate(body.states)
+        if arguments[source.argument].numel()
     }
-    for name, (source, axes) in body.inputs.items():
+    values = {}
+    for name, (source, axes) in (states | body.inputs).items():
         x = arguments[source.argument]
         for view in source.views:
             x = view(x)

@@ -8,8 +8,8 @@ reduction. An LSTM's gates show the gain:
 
 A slice that falls within one piece of a `cat` becomes a slice of that piece. A sum along the axis
 of a `cat` becomes a sum for each piece: W @ cat([h, x]) is W[:, :V] @ h + W[:, V:] @ x. Splitting
-an axis in two, as `view(4, V)` does, is pushed down like a slice. None of this can pass a state,
-whose axes the host cannot slice.
+an axis in two, as `view(4, V)` does, is pushed down like a slice. None of this can pass a state:
+only `cutting`, which sees the whole step, can slice those.
 
 Whether a push pays is known only when the whole step is: if `W @ h` is also used whole, its slices
 would repeat its work. So each result is a "choice" node that holds both forms, and
@@ -243,7 +243,7 @@ def sum_along(variable: Variable | None, body: Node) -> Node:
     return _choice(functools.reduce(a.add, sums), whole)
 
 
-def _nodes_in(roots: Iterable[Node]) -> Iterator[Node]:
+def nodes_in(roots: Iterable[Node]) -> Iterator[Node]:
     """Each node that the spec would compute for these, once."""
     waiting = list(roots)
     seen = set(waiting)
@@ -264,7 +264,7 @@ def _undo(choice: Node) -> None:
 
 
 def _open_choices(results: Sequence[Array]) -> list[Node]:
-    nodes = _nodes_in(x.body for x in results)
+    nodes = nodes_in(x.body for x in results)
     return [x for x in nodes if x.op == "choice" and len(x.operands) == 2]
 
 
@@ -272,7 +272,7 @@ def undo_repeated_work(results: Sequence[Array]) -> None:
     """Reverts the pushes after which the copies of a reduction have more entries than it had."""
     while choices := _open_choices(results):
         work: dict[Node, int] = collections.Counter()
-        for x in _nodes_in(result.body for result in results):
+        for x in nodes_in(result.body for result in results):
             if x.op in a.REDUCTIONS:
                 work[x.origin or x] += _entries(x)
         repeated = {origin for origin, entries in work.items() if entries > _entries(origin)}

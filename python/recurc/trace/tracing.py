@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 
 from recurc.operator import Operator, from_text
+from recurc.trace.algebra import Array, Source
 from recurc.trace.arguments import Arguments, Complex
 from recurc.trace.axes import Axes, ScanBody, name_axes
+from recurc.trace.cutting import cut_states
 from recurc.trace.emit import Program, emit
 from recurc.trace.floats import with_float_arguments
 from recurc.trace.functions import FunctionRecorder
 from recurc.trace.integers import Recipe
 from recurc.trace.isolation import Caller
 from recurc.trace.lower import Lowered, lower
+from recurc.trace.merging import merge_axes
 from recurc.trace.outside import Outside
 from recurc.trace.recorder import CallInfo, Recorder
 from recurc.trace.recording import Recording, ResultForm, record
@@ -34,6 +37,8 @@ MAX_CACHED_SPECS = 256
 #: exceed the 64 arguments of a custom op. With more inputs than this, the step is lowered again
 #: with the slicing inside the kernel. The rest of the 64 are left for states and output gradients.
 MAX_INPUTS = 28
+#: Pieces of states may use some of that rest, since the alternative is the serial form.
+MAX_INPUTS_WITH_PIECES = 40
 
 
 class Spec(NamedTuple):
@@ -152,15 +157,32 @@ def _record(
     return recording
 
 
-def _lower_with_few_inputs(tape: Tape, states: int, line: Line) -> tuple[Lowered, ScanBody]:
+def _with_views_of_states(results: list[Array], whole: list[Source]) -> ScanBody | None:
+    """The body with states cut into pieces or with their axes merged, if that applies and fits."""
+    states, results = cut_states(results, len(whole)) or (whole, results)
+    states, results = merge_axes(results, states) or (states, results)
+    if states == whole:
+        return None
+    body = name_axes(results, states)
+    # A further state is an input, and in the backward pass an output gradient too.
+    fits = len(body.inputs) + 2 * (len(states) - len(whole)) <= MAX_INPUTS_WITH_PIECES
+    return body if fits else None
+
+
+def _lower_with_few_inputs(
+    tape: Tape, arguments: Arguments, line: Line
+) -> tuple[Lowered, ScanBody]:
     """Leaves slices to the host as far as `MAX_INPUTS` allows, and the rest to the kernel."""
-    lowered = lower(tape, states, line, takes_views=True)
+    states = [Source(n, True) for n in range(arguments.states)]
+    lowered = lower(tape, len(states), line, takes_views=True)
+    if arguments.may_view_states and (found := _with_views_of_states(lowered.results, states)):
+        return lowered, found
     body = name_axes(lowered.results, states)
     if len(body.inputs) > MAX_INPUTS:
         undo_all(lowered.results)
         body = name_axes(lowered.results, states)
     if len(body.inputs) > MAX_INPUTS:
-        lowered = lower(tape, states, line, takes_views=False)
+        lowered = lower(tape, len(states), line, takes_views=False)
         body = name_axes(lowered.results, states)
     return lowered, body
 
@@ -178,8 +200,7 @@ def _write_spec(
     Args:
         tape: The recording's tape, with one more leaf for each of the `numbers`.
     """
-    states = arguments.states
-    lowered, body = _lower_with_few_inputs(tape, states, line)
+    lowered, body = _lower_with_few_inputs(tape, arguments, line)
     closed_over = recording.recorder.outside.closed_over
     leading = arguments.leading + [()] * (len(closed_over) + len(numbers))
     leading += [arguments.leading_axes_of(recipe) for recipe in lowered.recipes]
@@ -187,7 +208,7 @@ def _write_spec(
     names += _closed_over_names(step, closed_over)
     names += [f"number{n}" for n in range(len(numbers))]
     names += [f"precomputed{n}" for n in range(len(lowered.recipes))]
-    program = emit(body, states, names, leading, recording.form.complex_results(), line)
+    program = emit(body, names, leading, recording.form.complex_results(), line)
     operator = from_text(line.file, program.text)
     try:
         wrong_gradient = verify(step, arguments.state, recording, lowered, body, numbers, line)
@@ -212,7 +233,8 @@ def trace(step: Callable[..., Any], arguments: Arguments) -> tuple[Traced, Recor
         tape, numbers = recording.tape, list[float]()
         # An input that is a number or None has no leaf, but shifts the names of those that follow.
         named = tuple([x if x is Tensor or x is Complex else None for x in arguments.inputs])
-        context = code, named, tuple(arguments.leading), torch.get_default_dtype()
+        layout = tuple(arguments.leading), arguments.may_view_states
+        context = code, named, layout, torch.get_default_dtype()
         try:
             spec = _specs.get((tape, context))
         except TypeError:

@@ -19,6 +19,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from recurc.trace.axes import ScanBody
+from recurc.trace.carried import join, shapes_of
 from recurc.trace.evaluate import evaluate
 from recurc.trace.lower import Lowered
 from recurc.trace.outside import Outside
@@ -221,8 +222,12 @@ class _Comparison:
             arguments = [*states, *token, *closed, *map(states[0].new_tensor, self._numbers)]
             numbered, cpu = dict(enumerate(arguments)), torch.device("cpu")
             arguments += [recipe.compute(numbered, cpu) for recipe in self._lowered.recipes]
-            made = evaluate(self._body, states, arguments)
-            states, results = made[: self._states], results + made
+            made = evaluate(self._body, arguments, states[0].dtype)
+            carried, shapes = self._body.states, self._first.form.shapes
+            wanted = [*shapes_of(carried, shapes), *shapes[self._states :]]
+            made = [x.reshape(shape) for x, shape in zip(made, wanted, strict=True)]
+            states = join(carried, made[: len(carried)])
+            results += [*states, *made[len(carried) :]]
         return results
 
     def _outcome(self, run: Callable[..., list[Tensor]], drawn: Sequence[Tensor]) -> _Outcome:
