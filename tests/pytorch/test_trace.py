@@ -486,7 +486,7 @@ def test_a_saved_spec_has_the_names_of_the_step(tmp_path):
     state, (q, k), v, beta = torch.randn(1, 2, 2, 2), vectors(2, 2)[1:], vectors()[1], rate[0]
     beta = beta.expand(1, 4, 2)
     text = spec_of(step, state, q, k, v, beta, beta * 3)
-    assert re.search(r'"v_0" \[B, T, H, \w\]  // v\[\.\.\., 1:3\]', text)
+    assert re.search(r'"v_0" \[B, T, H, \w\] loc\S+  // v\[\.\.\., 1:3\]', text)
     (tmp_path / "step.mlir").write_text(text)
     others = {"input_0": beta, "slots_0": beta * 3, "closed_over0": rate}
     with recurc.configure(form="serial"):

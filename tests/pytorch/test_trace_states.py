@@ -133,7 +133,7 @@ def with_window(width, **sizes):
 
 
 @pytest.mark.parametrize("step", [convolution, rolled_convolution])
-@pytest.mark.parametrize(("width", "ranks"), [(4, [2, 2]), (9, [2] + [1] * 9)])
+@pytest.mark.parametrize(("width", "ranks"), [(4, [2, 2]), (16, [2] + [1] * 16)])
 def test_a_delay_line_feeds_a_chunked_delta_rule(step, width, ranks):
     arguments = with_window(width, tokens=64)
     assert ranks_of_states(spec_of(step, *arguments)) == ranks

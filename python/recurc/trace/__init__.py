@@ -44,7 +44,7 @@ Take this step, called with a state of [B, H, 16, 32]:
    `axes` names each index variable, so that i becomes K and j becomes V, and orders the ops.
 
 4. **Emit.** `emit` prints the spec, with the batch, time and head axes that `arguments` found in
-   front of each tensor's own. Each op also gets the user's source line, which is left out here:
+   front of each tensor's own. Each line also gets the user's source line, which is left out here:
 
        rec.func @step heads(H = 1) features(K = 16, V = 32) {
          %h0 = rec.input "state" [B, H, K, V]

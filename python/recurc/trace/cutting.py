@@ -26,7 +26,7 @@ from typing import NamedTuple
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Slice, Source, Variable
 from recurc.trace.carried import can_join
-from recurc.trace.masks import Gather, as_gather, nodes_along, table_of
+from recurc.trace.masks import Gather, as_gather, below_renames, nodes_along, table_of
 from recurc.trace.slicing import MAX_DEPTH, nodes_in
 from recurc.trace.sums import gather, reduce
 
@@ -192,11 +192,7 @@ class _Cutter:
 
     def _at(self, x: Node, places: _Places, depth: int) -> Node:
         """x, with each of its variables replaced by its place."""
-        while x.op == "rename" or x.op in a.WRAPPERS:
-            if x.op == "rename":
-                pairs = zip(x.operands[0].free, x.index, strict=True)
-                places = {old: places[new] for old, new in pairs}
-            x = x.operands[0]
+        x, places = below_renames(x, places)
         if depth > MAX_DEPTH:
             raise _Blocked
         # Each node is rewritten once for each set of ranges, with variables of its own. So a value

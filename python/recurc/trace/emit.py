@@ -122,7 +122,7 @@ def emit(
         whole = "state" if states_of_step == 1 else f"state[{source.argument}]"
         note = f"  // {whole}{''.join(map(str, source.views))}" if source.views else ""
         shape = _listed("B", "H", *body.results[n].axes)
-        text.append(f'%h{n} = rec.input "state{suffix}" {shape}{note}')
+        text.append(f'%h{n} = rec.input "state{suffix}" {shape}{_location(line)}{note}')
     for value, (source, axes) in body.inputs.items():
         name, note = names[source.argument], ""
         if source.views or name in inputs:
@@ -130,14 +130,14 @@ def emit(
             name = _take_name(name, taken, False)
         inputs[name] = source
         shape = _listed(*leading[source.argument], *axes)
-        text.append(f'{value} = rec.input "{name}" {shape}{note}')
+        text.append(f'{value} = rec.input "{name}" {shape}{_location(line)}{note}')
     # The first input gives the outputs their type and length, even if the step does not read it.
     first = next(n for n, axes in enumerate(leading) if "T" in axes)
     like = next((name for name, x in inputs.items() if x and x.argument == first), None)
     if like is None:
         like = _take_name("tokens", taken, True)
         inputs[like] = None
-        text.append(f'%tokens = rec.input "{like}" {_listed(*leading[first])}')
+        text.append(f'%tokens = rec.input "{like}" {_listed(*leading[first])}{_location(line)}')
 
     carried = [f"%s{n} : {_listed(*body.results[n].axes)} = %h{n}" for n in range(states)]
     yielded = [f"%r{n}" for n in range(len(body.results))]

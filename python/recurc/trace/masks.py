@@ -8,7 +8,7 @@ on a state.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from recurc.trace import algebra as a
 from recurc.trace.algebra import Node, Variable
 from recurc.trace.axes import name_axes
 from recurc.trace.evaluate import evaluate
+
+Note = TypeVar("Note")
 
 #: A larger mask is not computed, since it would take more than about a tenth of a second. This
 #: allows a move along an axis of 4,096 entries.
@@ -36,6 +38,16 @@ def unwrapped(x: Node) -> Node:
     while x.op == "rename" or x.op in a.WRAPPERS:
         x = a.push_down_rename(x) if x.op == "rename" else x.operands[0]
     return x
+
+
+def below_renames(x: Node, notes: dict[Variable, Note]) -> tuple[Node, dict[Variable, Note]]:
+    """As `unwrapped`, but copies no node. Instead it renames the keys of notes on x's variables."""
+    while x.op == "rename" or x.op in a.WRAPPERS:
+        if x.op == "rename":
+            pairs = zip(x.operands[0].free, x.index, strict=True)
+            notes = {old: notes[new] for old, new in pairs}
+        x = x.operands[0]
+    return x, notes
 
 
 def as_gather(x: Node) -> Gather | None:

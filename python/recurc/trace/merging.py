@@ -19,7 +19,7 @@ import torch
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Reshape, Shape, Source, Variable
-from recurc.trace.masks import as_gather, nodes_along, table_of, unwrapped
+from recurc.trace.masks import as_gather, below_renames, nodes_along, table_of, unwrapped
 from recurc.trace.slicing import MAX_DEPTH, nodes_in
 from recurc.trace.sums import MAX_TERMS, reduce
 
@@ -78,7 +78,8 @@ class _Merger:
 
     def result(self, x: Array, groups: _Groups) -> Array:
         index = tuple(map(a.fresh, x.shape))
-        old, members = [y for y in index if y], {}
+        old = [y for y in index if y]
+        members: _Members = {}
         for sizes in groups:
             members |= _members(old[: len(sizes)])
             old = old[len(sizes) :]
@@ -106,7 +107,8 @@ class _Merger:
 
     def _factors(self, x: Node) -> list[Node]:
         """The factors of a product. Only those with a merged state are taken apart further."""
-        factors, waiting = [], [x]
+        factors: list[Node] = []
+        waiting = [x]
         while waiting:
             x = waiting.pop()
             if (
@@ -121,11 +123,7 @@ class _Merger:
 
     def _at(self, x: Node, members: _Members, depth: int) -> Node:
         """x, with each of its variables replaced by what it becomes."""
-        while x.op == "rename" or x.op in a.WRAPPERS:
-            if x.op == "rename":
-                pairs = zip(x.operands[0].free, x.index, strict=True)
-                members = {old: members[new] for old, new in pairs}
-            x = x.operands[0]
+        x, members = below_renames(x, members)
         if depth > MAX_DEPTH:
             raise _Blocked
         used = [members[old] for old in x.free]

@@ -37,8 +37,9 @@ MAX_CACHED_SPECS = 256
 #: exceed the 64 arguments of a custom op. With more inputs than this, the step is lowered again
 #: with the slicing inside the kernel. The rest of the 64 are left for states and output gradients.
 MAX_INPUTS = 28
-#: Pieces of states may use some of that rest, since the alternative is the serial form.
-MAX_INPUTS_WITH_PIECES = 40
+#: A spec with pieces of states may use up all of them, since the alternative is the serial form.
+#: This leaves 8 for the arguments that are not the spec's tensors.
+MAX_TENSORS = 56
 
 
 class Spec(NamedTuple):
@@ -164,9 +165,8 @@ def _with_views_of_states(results: list[Array], whole: list[Source]) -> ScanBody
     if states == whole:
         return None
     body = name_axes(results, states)
-    # A further state is an input, and in the backward pass an output gradient too.
-    fits = len(body.inputs) + 2 * (len(states) - len(whole)) <= MAX_INPUTS_WITH_PIECES
-    return body if fits else None
+    # The backward pass takes the inputs, the states, and a gradient for each result.
+    return body if len(body.inputs) + len(states) + len(results) <= MAX_TENSORS else None
 
 
 def _lower_with_few_inputs(
