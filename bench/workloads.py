@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import subprocess
+import sys
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +21,6 @@ from unittest import mock
 
 import authors
 import recurc
-import steps as zoo
 import timing
 import torch
 from cases import Case, collect, draw_direction, peak_megabytes, train
@@ -29,6 +29,11 @@ from peers import Tensors
 from recurc import _native
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+# The steps are those of the gallery, which is not installed with the package.
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import gallery  # noqa: E402
+from gallery.catalog import FULL_SIZES  # noqa: E402
 
 Figures = Iterator[tuple[str, Any]]
 Sizes = dict[str, int]
@@ -39,7 +44,6 @@ DOCUMENTS = [
     11020, 5300, 3712, 2600, 1931, 1500, 1210, 1024, 860, 733, 611,
     512, 420, 350, 290, 231, 170, 120, 83, 50, 31, 10,
 ]  # fmt: skip
-STEP_SIZES = {"B": 4, "T": 4096, "H": 16, "K": 128, "V": 128}
 #: The most of each size in a tiny run. Every other size is at most `TINY_WIDTH`.
 TINY_SIZES, TINY_WIDTH = {"B": 2, "T": 6, "H": 2, "Hq": 1, "Hk": 1, "R": 1}, 2
 #: The inputs of built-ins that are log decays. Mamba's are Δ times `a`.
@@ -215,11 +219,11 @@ def prepare_step(
     setup: Setup, name: str, sizes: Sizes, is_loop: bool = False
 ) -> tuple[Run, Tensors, Tensor]:
     """As `prepare`. The initial state is one of the inputs. A loop runs in f32, as `scan` does."""
-    step, make_inputs = zoo.ZOO[name]
+    step, make_inputs, _ = gallery.RECURRENCES[name]
     dtype = torch.float32 if is_loop else torch.bfloat16
-    draw = zoo.Draw(sizes, setup.device, dtype, setup.has_zero_decay)
+    draw = gallery.Draw(sizes, setup.device, dtype, setup.has_zero_decay)
     leaves, structure = pytree.tree_flatten(make_inputs(draw))
-    scan: Any = zoo.loop if is_loop else recurc.scan
+    scan: Any = gallery.loop if is_loop else recurc.scan
 
     def run(given: Tensors) -> Tensor:
         state, inputs = structure.unflatten([given.get(str(i), x) for i, x in enumerate(leaves)])
@@ -230,12 +234,16 @@ def prepare_step(
 
 
 def steps(setup: Setup, step: str, sizes: Sizes | None = None) -> Figures:
-    yield from setup.both_passes(*prepare_step(setup, step, setup.fit(STEP_SIZES | (sizes or {}))))
+    yield from setup.both_passes(*prepare_step(setup, step, setup.fit(FULL_SIZES | (sizes or {}))))
+
+
+def forms(setup: Setup, step: str) -> Figures:
+    yield "forms", gallery.RECURRENCES[step].derived_forms()
 
 
 def beside_loop(setup: Setup, step: str, sizes: Sizes | None = None) -> Figures:
     """The gates are the times of a CUDA graph of the step's loop, scaled up from a few tokens."""
-    full = setup.fit(STEP_SIZES | (sizes or {}))
+    full = setup.fit(FULL_SIZES | (sizes or {}))
     short = full | {"T": min(full["T"], LOOP_TOKENS)}
 
     def scaled(is_loop: bool) -> Figures:
@@ -396,7 +404,7 @@ def eager_training(setup: Setup, factor: float) -> Figures:
 
 def compiled_decode(setup: Setup, factor: float) -> Figures:
     """One token of one sequence through `recurc.compile(step)`, beside the same built-in."""
-    compiled = recurc.compile(zoo.gated_delta)
+    compiled = recurc.compile(gallery.delta.gated_delta)
     case = setup.case("gdn", {"B": 1, "T": 1})
     state, _ = draw_pool(case, 1, 1)
     q, k, v, g, beta = setup.draw(case).values()
@@ -419,7 +427,7 @@ def first_call(setup: Setup, cache: str) -> Figures:
 WORKLOADS: dict[str, Callable[..., Figures]] = {
     x.__name__: x
     for x in (
-        *(kernels, invariant, f32, chips, command, steps, beside_loop, layers),
+        *(kernels, invariant, f32, chips, command, steps, forms, beside_loop, layers),
         *(serving, decode, replay, eager_training, compiled_decode, first_call),
     )
 }

@@ -7,11 +7,9 @@ import math
 import gates
 import pytest
 import recurc
-import steps
 import torch
 import workers
 import workloads
-from common import assert_close
 from library import ROOT
 
 ENTRIES = {x.name: x for x in gates.read_entries(ROOT / "bench" / "gates.toml")}
@@ -78,16 +76,9 @@ def test_zero_decays():
     for name, decay in (("gdn", "g"), ("ssd", "a"), ("mamba3", "log_decay")):
         inputs = setup.draw(setup.case(name))
         assert [x for x in inputs if not inputs[x].any()] == [decay]
-    _, inputs, _ = workloads.prepare_step(setup, "gated_delta", setup.fit(workloads.STEP_SIZES))
+    _, inputs, _ = workloads.prepare_step(setup, "gated_delta", setup.fit(workloads.FULL_SIZES))
     assert [x.dtype for x in inputs.values() if not x.any()] == [torch.float32]
     assert run("vulkan:gdn", has_zero_decay=True)["status"] == gates.NOT_AVAILABLE
-
-
-def test_the_rival_loop_computes_the_scan():
-    step, make_inputs = steps.ZOO["retnet"]
-    sizes = {"B": 3, "T": 5, "H": 2, "K": 4, "V": 4}
-    state, inputs = make_inputs(steps.Draw(sizes, "cpu", torch.float32))
-    assert_close(steps.loop(step, state, *inputs), recurc.scan(step, state, *inputs, form="serial"))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Slices of computed values become views of the inputs, where that repeats no work."""
 
+import gallery
 import pytest
-import steps
 import torch
 from recurc.trace import tracing
 from recurc.trace.arguments import Arguments
@@ -24,7 +24,7 @@ def spec_of(step, state, *inputs):
 
 
 def lstm(h, x, W):
-    (h, _), out = steps.lstm((h, h), x, W)
+    (h, _), out = gallery.nonlinear.lstm((h, h), x, W)
     return h, out
 
 

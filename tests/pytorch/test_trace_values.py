@@ -3,9 +3,9 @@
 import functools
 import math
 
+import gallery
 import pytest
 import recurc
-import steps
 import torch
 import torch.nn.functional as F
 from common import assert_close, compare, with_gradients
@@ -188,8 +188,8 @@ def test_a_complex_matrix_state(device):
 
 
 def test_lru_with_sixteen_bit_parameters(device):
-    step, make_inputs = steps.ZOO["lru"]
-    draw = steps.Draw({"B": 1, "T": 6, "H": 2, "K": 4, "V": 4}, "cpu", torch.bfloat16)
+    step, make_inputs, _ = gallery.RECURRENCES["lru"]
+    draw = gallery.Draw({"B": 1, "T": 6, "H": 2, "K": 4, "V": 4}, "cpu", torch.bfloat16)
     state, inputs = make_inputs(draw)
 
     def run(scan, state, *inputs):
