@@ -36,11 +36,15 @@ Take this step, called with a state of [B, H, 16, 32]:
    `complexes` turns complex ops into real ones, `slicing` moves slices down to the inputs, and
    `surrogate` gives a Function's result the gradient of its backward.
 
+   Two rewrites then change what the spec carries, where that lets the compiler see a faster form.
+   `cutting` makes a state of each piece of one that the step slices and joins again, and `merging`
+   makes a matrix of a state with more axes. `masks` serves both, and `carried` converts back.
+
 3. **Name the axes.** PyTorch identifies axes by position, but `rec` broadcasts and reduces by name.
    `axes` names each index variable, so that i becomes K and j becomes V, and orders the ops.
 
 4. **Emit.** `emit` prints the spec, with the batch, time and head axes that `arguments` found in
-   front of each tensor's own. Each op also gets the user's source line, which is left out here:
+   front of each tensor's own. Each line also gets the user's source line, which is left out here:
 
        rec.func @step heads(H = 1) features(K = 16, V = 32) {
          %h0 = rec.input "state" [B, H, K, V]
