@@ -1,6 +1,7 @@
 """Random inputs, guarded memory, and comparison with the serial form in f64."""
 
 import contextlib
+import os
 
 import numpy as np
 import pytest
@@ -24,6 +25,14 @@ def seeds(quick, total, core=0):
     """The first `quick` seeds always run, and the first `core` of them on slow devices too."""
     marks = [pytest.mark.core] * core + [()] * (quick - core) + [pytest.mark.long] * (total - quick)
     return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
+
+
+def chosen_seeds(quick, total, core=0):
+    """As `seeds`, unless RECURC_SEEDS=FIRST:END names others."""
+    if chosen := os.environ.get("RECURC_SEEDS"):
+        first, end = map(int, chosen.split(":"))
+        return [pytest.param(x, marks=pytest.mark.core) for x in range(first, end)]
+    return seeds(quick, total, core)
 
 
 def draw(distribution, shape, random):

@@ -3,24 +3,14 @@
 RECURC_SEEDS=FIRST:END picks the seeds of a run of your own.
 """
 
-import os
-
 import pytest
 from generator import Step
-from harness import TOLERANCES, check, make_inputs, seeds
+from harness import TOLERANCES, check, chosen_seeds, make_inputs
 from library import RecurcError
 from test_gradients import check_by_differences, check_gradients, with_gradients
 
 
-def chosen_seeds():
-    if chosen := os.environ.get("RECURC_SEEDS"):
-        return [
-            pytest.param(x, marks=pytest.mark.core) for x in range(*map(int, chosen.split(":")))
-        ]
-    return seeds(quick=9, total=300, core=3)
-
-
-@pytest.mark.parametrize("seed", chosen_seeds())
+@pytest.mark.parametrize("seed", chosen_seeds(quick=9, total=300, core=3))
 def test_outputs_and_gradients(target, seed):
     step = Step(seed)
     spec, (dtype, sizes, settings) = step.spec(), step.call()

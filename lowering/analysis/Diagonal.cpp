@@ -102,7 +102,11 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
     AxisSet allowed = output ? axes.of(output.getDims()) : axes.allFeatures() - axes.namedBy(op);
     if (!isa<IndexOp>(op))
       independent = independent & allowed;
-    if (!isa<IndexOp>(op) && !isSummedOutput(output ? yieldedFor(output) : op->getResult(0)))
+    // The stage that adds up the parts can also write what needs no state.
+    bool isLeftToTotals =
+        output && axes.of(output.getValue()).has(kTime) && !ofStates.reaches(yieldedFor(output));
+    if (!isa<IndexOp>(op) && !isLeftToTotals &&
+        !isSummedOutput(output ? yieldedFor(output) : op->getResult(0)))
       apartFromSums = apartFromSums & allowed;
   });
   if (obstacle)

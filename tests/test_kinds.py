@@ -1,0 +1,102 @@
+"""Each kind of step gets its form, and agrees with the serial form in f64, on every backend.
+
+RECURC_SEEDS=FIRST:END picks the seeds of a run of your own.
+"""
+
+import numpy as np
+import pytest
+from harness import assert_close, check, chosen_seeds, make_inputs, reference, run
+from kinds import KINDS, Kind
+from library import RecurcError
+from test_gradients import check_by_differences, check_gradients, exact_gradients, with_gradients
+
+
+def assert_form(plan, step):
+    assert plan["form"] == step.form, plan["remarks"]
+    assert any("runs serially" in x for x in plan["remarks"]) == (step.form == "serial"), plan[
+        "remarks"
+    ]
+
+
+@pytest.mark.parametrize("seed", chosen_seeds(quick=2, total=24, core=1))
+@pytest.mark.parametrize("name", KINDS)
+def test_form_outputs_and_gradients(target, name, seed):
+    step = Kind(name, seed)
+    spec, (dtype, sizes, settings) = step.spec(), step.call()
+    inputs = make_inputs(spec, dtype, seed=seed, **sizes)
+    assert_form(check(spec, inputs, target, **settings), step)
+    tensors = with_gradients(spec, inputs)
+    assert_form(check_gradients(spec, tensors, (), target, dtype, **settings), step)
+    if target == "cpu" and "coin" not in inputs:
+        check_by_differences(spec, tensors, form="serial")
+
+
+@pytest.mark.parametrize("seed", chosen_seeds(quick=1, total=6))
+@pytest.mark.parametrize("name", [x for x, (_, form) in KINDS.items() if form != "serial"])
+def test_segments(target, name, seed):
+    step = Kind(name, seed)
+    spec = step.spec()
+    inputs = make_inputs(spec, seed=seed, lengths=[150, 0, 9], H=2)
+    try:
+        check(spec, inputs, target, segments=2)
+    except RecurcError as error:
+        assert "time cannot be split" in str(error)
+        return
+    check_gradients(spec, with_gradients(spec, inputs), (), target, "f32", segments=2)
+
+
+def resetting(axes):
+    """A state that a select clears, and that a second one keeps from some tokens."""
+    write = "arith.mulf %k, %v : f32" if "K" in axes else "arith.negf %v : f32"
+    read = "rec.contract %k, %next over K" if "K" in axes else "arith.negf %next : f32"
+    return f"""rec.func @resetting heads(H = 2) features(K = 16, V = 32) {{
+      %k = rec.input "k" [B, T, H, K] random unit
+      %v = rec.input "v" [B, T, H, V]
+      %mode = rec.input "mode" [B, T, H] as f32
+      %f = rec.input "f" [H] as f32 random gate
+      %state = rec.input "state" [B, H, {axes}] as f32
+      %final, %out = rec.scan (%S : [{axes}] = %state) {{
+        %zero = rec.constant 0.0
+        %resets = arith.cmpf ogt, %mode, %zero : f32
+        %skips = arith.cmpf olt, %mode, %zero : f32
+        %cleared = arith.select %resets, %zero, %S : f32
+        %kept = arith.mulf %f, %cleared : f32
+        %write = {write}
+        %taken = arith.select %skips, %zero, %write : f32
+        %next = arith.addf %kept, %taken : f32
+        %o = {read}
+        rec.yield %next, %o
+      }}
+      rec.output "out" [B, T, H, V] = %out like "v"
+      rec.output "final_state" [B, H, {axes}] = %final like "state"
+    }}"""
+
+
+def assert_same_nans(got, want, tolerance):
+    for name in got:
+        np.testing.assert_array_equal(np.isnan(got[name].astype(float)), np.isnan(want[name]), name)
+    got, want = ({k: np.nan_to_num(x.astype(float)) for k, x in y.items()} for y in (got, want))
+    assert_close(got, want, tolerance)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("f16", marks=pytest.mark.long)])
+@pytest.mark.parametrize(("axes", "form"), [("K, V", "chunked"), ("V", "streaming")])
+def test_a_select_keeps_a_nan_out(target, axes, form, dtype):
+    spec = resetting(axes)
+    inputs = make_inputs(spec, dtype, lengths=[40, 0, 21, 9])
+    mode = inputs["mode"]
+    mode[...] = 0
+    # A state that was never set, an episode that blows up, and a skipped token of garbage.
+    inputs["state"][0, 0], mode[0, 0, 0] = np.nan, 1
+    inputs["v"][0, 43, 1], mode[0, 50, 1] = np.nan, 1
+    inputs["v"][0, 20, 1], mode[0, 20, 1] = np.inf, -1
+    plan = {}
+    got = run(spec, inputs, target, plan=plan)
+    assert plan["form"] == form
+    assert np.isfinite(got["final_state"]).all()
+    assert_same_nans(got, reference(spec, inputs), 1e-2)
+    tensors = with_gradients(spec, inputs)
+    got = run(spec, tensors, target, backward=True)
+    assert np.isfinite(got["grad_v"].astype(float)).all()
+    assert_same_nans(got, exact_gradients(spec, tensors), 2e-2)
