@@ -89,19 +89,18 @@ def feeders_of_each_other(S, a, b, q, k, v, f, **_):
     return q @ state, {"S": state, "a": b * 0.5 + k, "b": a * 0.5}
 
 
-#: The form of each step's backward pass.
-STEPS = {
-    token_shift: "chunked",
-    delay_of_a_delay: "chunked",
-    trapezoid: "chunked",
-    trapezoid_read_early: "chunked",
-    normalizer: "chunked",
-    chained_averages: "chunked",
-    delayed_average: "chunked",
-    average_of_unit_keys: "chunked",
-    nonlinear_feeder: "serial",
-    feeders_of_each_other: "serial",
-}
+STEPS = [
+    token_shift,
+    delay_of_a_delay,
+    trapezoid,
+    trapezoid_read_early,
+    normalizer,
+    chained_averages,
+    delayed_average,
+    average_of_unit_keys,
+    nonlinear_feeder,
+    feeders_of_each_other,
+]
 LENGTHS = [0, 1, 530, 2, 37]
 
 
@@ -112,7 +111,7 @@ def test_feeders(target, step, dtype):
     sizes = {"lengths": LENGTHS} if dtype == "f32" else {"B": 2, "T": 530}
     inputs = make_inputs(spec, dtype, **sizes)
     check(spec, inputs, target, expect="chunked")
-    check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect=STEPS[step])
+    check_gradients(spec, with_gradients(spec, inputs), (), target, dtype, expect="chunked")
 
 
 @pytest.mark.parametrize("step", STEPS)

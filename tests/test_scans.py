@@ -88,15 +88,16 @@ def test_one_output(target, spec, unwanted):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize(
-    ("channels", "groups", "entries"), [(64, 1, 16), (70, 70, 16), (6, 2, 100)]
+    ("channels", "groups", "entries", "form"),
+    [(64, 1, 16, "serial"), (70, 70, 16, "streaming"), (6, 2, 100, "streaming")],
 )
-def test_selective_scan(target, dtype, channels_first, channels, groups, entries):
+def test_selective_scan(target, dtype, channels_first, channels, groups, entries, form):
     options = {"channels_first": channels_first, "dt_softplus": True}
     for size in ({"B": 2, "T": 103}, {"B": 1, "T": 0}, {"lengths": [0, 37, 1, 64]}):
         inputs = make_inputs(
             "selective_scan", dtype, D=channels, G=groups, N=entries, **size, **options
         )
-        check("selective_scan", inputs, target, options=options, expect="serial")
+        check("selective_scan", inputs, target, options=options, expect=form)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

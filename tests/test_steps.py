@@ -152,10 +152,9 @@ def test_random_linear_steps(target, seed):
     ("step", "reason"),
     [
         (reading(lambda S, k, v, **_: (S + k * v).math("tanh")), "not linear"),
-        (reading(lambda S, k, v, fk, fv, **_: fk * fv * S + k * v), "varies along both axes"),
+        (reading(lambda S, k, v, fk, fv, **_: (fk - fv - 1.0).math("exp") * S + k * v), "varies along both axes"),
         (reading(lambda S, k, v, fv, **_: S + k * (fv * (v - k @ S))), "weight that varies"),
         (lambda S, k, v, **_: (S + k * v, S.reduce("max")), "not linear"),
-        (reading(lambda S, k, v, **_: S + k * v - S.reduce("sum", "V") * 0.01), "both of its axes"),
     ],
 )
 @pytest.mark.parametrize("sizes", [{}, {"K": 128, "V": 100}])

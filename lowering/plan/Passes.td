@@ -19,7 +19,8 @@ def PlanListForms : StagePass<"plan-list-forms"> {
 
     | Recurrence | Forms |
     |---|---|
-    | a scan with states | chunked, then serial |
+    | a scan with a matrix state | chunked, then serial |
+    | a scan with other states | streaming if they are diagonal, then serial |
     | a scan without states | streaming |
     | a convolution | streaming; serial for a backward pass that cannot stream |
 

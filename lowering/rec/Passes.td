@@ -17,7 +17,8 @@ def RecNormalize : StagePass<"rec-normalize"> {
   let description = [{
     Expands shorthand such as `rec.sigmoid`, decides constant conditions, and removes repeated and unused
     ops. Every op with the axis T moves into the loop, and every op that is the same for all tokens moves
-    out. Only exact arithmetic is folded, since any other would round to f32 what the f64 reference computes exactly.
+    out. Only exact arithmetic is folded, since any other would round to f32 what the f64 reference
+    computes exactly.
 
     The later passes take the normal form, and leave it.
   }];

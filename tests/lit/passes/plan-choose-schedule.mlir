@@ -58,8 +58,10 @@ module attributes {recurc.target = "sm_90a"} {
 
 // -----
 
-// This step sums over both axes of its state, which therefore has to fit in one block.
-// CHECK: plan.form serial blocked "{{.*}}registers
+// This step sums over both axes of its state, which one block therefore has to take. That does not
+// fit in its registers.
+// CHECK:      plan.variant as #plan.panels<
+// CHECK-NEXT:   rec.func @huge
 #K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
 module attributes {recurc.target = "sm_90a"} {
   plan.program whole {
@@ -75,6 +77,32 @@ module attributes {recurc.target = "sm_90a"} {
               %all = rec.reduce max %rows over V
               %y = arith.mulf %all, %x : f32
               rec.yield %next, %y
+            }
+            rec.output "out" [B, T, H, K] = %out bound #K
+          }
+        }
+      }
+    }
+  }
+}
+
+// -----
+
+// A block takes 32 channels of a diagonal state, two for each of 16 lanes.
+// CHECK:      plan.variant as #plan.diagonal<threads = 256, lanes = 16,
+// CHECK-NEXT:   rec.func @diagonal
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+module attributes {recurc.target = "sm_90a"} {
+  plan.program whole {
+    plan.recurrence {
+      plan.form streaming {
+        plan.stage "the outputs" {
+          rec.func @diagonal heads(H = 2) fixed features(K = 256) {
+            %x = rec.input "x" [B, T, H, K] bound #K
+            %zero = rec.constant 0.0
+            %final, %out = rec.scan (%s : [K] = %zero) {
+              %next = arith.maximumf %s, %x : f32
+              rec.yield %next, %next
             }
             rec.output "out" [B, T, H, K] = %out bound #K
           }
