@@ -226,8 +226,21 @@ class Kind:
             return self.moved(x * cosine, "N", "K") + self.moved(x * sine, "N", "K", -half)
 
         old = self.matrix()
-        new = self.carry(old, old * self.g.math("exp") + key(self.kn) * self.v)
-        return self.dot(key(self.qn), new, "K")
+        kept, turned = old * self.g.math("exp"), key(self.kn) * 0.7
+        update = self.pick(lambda: self.v, lambda: self.v - self.dot(turned, kept, "K"))
+        new = self.carry(old, kept + turned * update)
+        return self.finished(self.dot(key(self.qn), new, "K"))
+
+    @kind("chunked")
+    def complex_decay(self):
+        real, imaginary = self.state("K, V"), self.state("K, V")
+        size = self.pick(lambda: self.gk, lambda: self.g).math("exp")
+        angle = self.pick(lambda: self.x, lambda: self.s, lambda: self.z)
+        cosine, sine = size * angle.math("cos"), angle.math("sin") * size
+        written = self.pick(lambda: imaginary * cosine, lambda: self.k * self.z + cosine * imaginary)
+        turned = self.carry(imaginary, sine * real + written)
+        new = self.carry(real, cosine * real - sine * imaginary + self.k * self.v)
+        return self.dot(self.q, self.pick(lambda: new, lambda: new - turned, lambda: real), "K")
 
     @kind("chunked")
     def three_axes(self):

@@ -5,7 +5,7 @@ RECURC_SEEDS=FIRST:END picks the seeds of a run of your own.
 
 import numpy as np
 import pytest
-from harness import assert_close, check, chosen_seeds, make_inputs, reference, run
+from harness import assert_close, check, chosen_seeds, make_inputs, reference, relative_error, run
 from kinds import KINDS, Kind
 from library import RecurcError
 from test_gradients import check_by_differences, check_gradients, exact_gradients, with_gradients
@@ -43,6 +43,22 @@ def test_segments(target, name, seed):
         assert "time cannot be split" in str(error)
         return
     check_gradients(spec, with_gradients(spec, inputs), (), target, "f32", segments=2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("segments", [1, 4])
+def test_a_running_angle_has_a_precise_gradient(target, segments):
+    """Its terms cancel over the whole sequence, so any rounding of them grows with the length.
+
+    The gradient of the first angle is stored in f32, and shows that long before it passes 2%.
+    """
+    step = Kind("joined_keys", 3)
+    spec = step.spec()
+    assert "math.cos" in spec
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", B=1, T=300, H=1))
+    got = run(spec, tensors, target, backward=True, segments=segments)
+    want = exact_gradients(spec, tensors)
+    assert relative_error(got["grad_state.0"], want["grad_state.0"]) < 2e-4
 
 
 def resetting(axes):

@@ -22,6 +22,7 @@ def Plan_Dialect : Dialect {
     | `plan.indices` | a function | `rec-specialize` | The types of the call's integer tensors. |
     | `plan.decode` | a function | `rec-specialize` | Each sequence has only a few tokens. |
     | `plan.listed` | a function | `plan-list-work` | Its blocks take their sequences in the order of the work list. |
+    | `plan.cancels` | a function | `plan-create` or `plan-split-states` | It belongs to a backward pass with a running angle, so it keeps vectors in f32 and operands in two parts. |
     | `plan.narrow` | a function | the pass that makes it | Its results need only the accuracy of 16 bits, whatever the types of its outputs. |
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |

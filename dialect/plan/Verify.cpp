@@ -116,8 +116,9 @@ LogicalResult verifyOrder(Block *body) {
 LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribute value) {
   if (name == kIndicesAttribute)
     return success(isa<DictionaryAttr>(value) && holdsIndexTypes(cast<DictionaryAttr>(value)));
-  if (name == kDecodeAttribute || name == kNarrowAttribute || name == kSegmentsAttribute ||
-      name == kListedAttribute || name == kWatchedAttribute || name == kSampledAttribute)
+  if (name == kDecodeAttribute || name == kNarrowAttribute || name == kCancelsAttribute ||
+      name == kSegmentsAttribute || name == kListedAttribute || name == kWatchedAttribute ||
+      name == kSampledAttribute)
     return success(isa<UnitAttr>(value));
   return success((name == kRepeatedAttribute && isa<StringAttr>(value)) ||
                  (name == kWorkAttribute && isa<WorkAttr>(value)) ||

@@ -66,6 +66,11 @@ public:
                        " only without feedback, and without one along " + axes.name(key).str()};
       return failure();
     }
+    if (graph.cancels && graph.hasBf16Buffers()) {
+      obstacle = Obstacle{scan.getLoc(), "in 16 bits, a map over chunks would round the terms of a "
+                                         "running angle's gradient, which cancel"};
+      return failure();
+    }
     if (decay && !axes.of(decay).features().empty())
       decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
     if (!momentum)

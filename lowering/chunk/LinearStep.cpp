@@ -157,7 +157,7 @@ bool LinearStep::splitDecay(const Terms &terms) {
     if (!isOuterProduct && !hasOnly(all, key) && !hasOnly(all, row))
       return block(term.origin,
                    "the decay varies along both axes of the state, and is not a product of a "
-                   "vector along each");
+                   "vector along each; write exp(a + b), for instance, as exp(a) exp(b)");
   }
   decayFactors = terms[0].factors;
   if (hasOnly(all, key) || hasOnly(all, row)) {

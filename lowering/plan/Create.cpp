@@ -1,3 +1,4 @@
+#include "lowering/analysis/RunningAngles.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Stages.h"
 #include "lowering/support/BoundTensor.h"
@@ -72,6 +73,8 @@ struct PlanCreate : impl::PlanCreateBase<PlanCreate> {
     DictionaryAttr gradients =
         plan::optionsOf(module).getBackward() ? wantedGradients(func) : nullptr;
     module->removeAttr(plan::kSignatureAttribute);
+    if (gradients)
+      markRunningAngle(func, gradients);
 
     OpBuilder b = startProgram(module, plan::ProgramKind::Whole, func.getLoc());
     auto recurrence = plan::RecurrenceOp::create(b, func.getLoc(), /*purpose=*/nullptr, gradients);

@@ -67,8 +67,8 @@ LogicalResult listForms(rec::FuncOp func) {
     refuseChunks("a convolution streams its tokens");
     bool streams = !recurrence.getGradients() || streamsBackwards(conv);
     addForm(streams ? FormKind::Streaming : FormKind::Serial);
-  } else if (plan::Work::of(func).overSegments || request == FormRequest::Serial ||
-             request == FormRequest::Decode) {
+  } else if (plan::Work::of(func).overSegments || loop->getNumResults() == 0 ||
+             request == FormRequest::Serial || request == FormRequest::Decode) {
     addForm(FormKind::Serial);
   } else if (isStateless(func)) {
     refuseChunks("a step without states streams its tokens");

@@ -56,6 +56,15 @@ Type narrowestOperand(FuncOp func) {
   return narrow && hasNarrowResults ? narrow : b.getF32Type();
 }
 
+/// Whether a pair sums along an axis that its decay has. Its operands then have only one part.
+bool hasDecayInsidePair(FuncOp func) {
+  AxisAnalysis axes(func);
+  return llvm::any_of(findRecurrence(func)->getRegion(0).getOps<chunk::PairOp>(),
+                      [&](chunk::PairOp pair) {
+                        return pair.getFactor() && !axes.of(pair.getFactor()).features().empty();
+                      });
+}
+
 LogicalResult assignPrecision(FuncOp func) {
   // The CPU multiplies in the type that it computes in.
   if (isForCpu(func))
@@ -68,11 +77,15 @@ LogicalResult assignPrecision(FuncOp func) {
   if (!isChain && !isStep && !isa<chunk::LoopOp>(findRecurrence(func)))
     return success();
   Type operand = narrowestOperand(func);
-  // The products within a step have no scales that would keep them in the range of f16.
-  if (!target->multiplies(operand) || (isStep && operand.isF16()))
+  bool cancels = func->hasAttr(plan::kCancelsAttribute);
+  // The products within a step have no scales that would keep them in the range of f16, and those
+  // of a forward pass cannot have both scales and two parts.
+  bool lacksScales = isStep || (cancels && !plan::Work::of(func).rows);
+  if (!target->multiplies(operand) || (lacksScales && operand.isF16()) ||
+      (cancels && hasDecayInsidePair(func)))
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
-  bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).cancels || isChain);
+  bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).cancels || cancels || isChain);
   // On Vulkan, products of f32 are multiply-adds anyway. Such a map is therefore careful itself
   // (0 · NaN = 0), and needs no second kernel for the heads that have a NaN.
   bool isCareful = plan::isChunkMap(func) && operand.isF32() && !target->has(kWarpRoles);

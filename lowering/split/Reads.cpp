@@ -2,6 +2,7 @@
 
 #include "lowering/analysis/StateAnalysis.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/split/StateParts.h"
 #include "lowering/support/Algebra.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -114,31 +115,18 @@ findOtherReads(ScanOp scan, Value state, const DenseSet<Value> &matrices, AxisAn
 ScanOp addCopy(ScanOp scan, BlockArgument state, const DenseSet<Value> &matrices,
                ArrayRef<ContractOp> reads) {
   unsigned index = state.getArgNumber(), count = scan.getInits().size();
+  scan = appendState(scan, scan.getInits()[index], scan.getStateAxes()[index]);
   Block *body = scan.getBody();
   IRMapping copies;
-  copies.map(state, body->addArgument(state.getType(), state.getLoc()));
+  copies.map(state, scan.getStates()[count]);
   for (Operation &op : llvm::make_early_inc_range(body->without_terminator()))
     if (matrices.contains(op.getResult(0)))
       OpBuilder(&op).clone(op, copies);
   for (ContractOp read : reads)
     for (OpOperand &operand : read->getOpOperands())
       operand.set(copies.lookupOrDefault(operand.get()));
-  body->back().insertOperands(count, copies.lookupOrDefault(scan.getNextStates()[index]));
-
-  OpBuilder b(scan);
-  SmallVector<Value> inits(scan.getInits());
-  SmallVector<Attribute> stateAxes(scan.getStateAxes().getValue());
-  inits.push_back(scan.getInits()[index]);
-  stateAxes.push_back(scan.getStateAxes()[index]);
-  auto longer =
-      ScanOp::create(b, scan.getLoc(), SmallVector<Type>(scan.getNumResults() + 1, b.getF32Type()),
-                     inits, b.getArrayAttr(stateAxes));
-  longer.getRegion().takeBody(scan.getRegion());
-  for (OpResult result : scan->getResults()) {
-    unsigned number = result.getResultNumber();
-    result.replaceAllUsesWith(longer.getResult(number < count ? number : number + 1));
-  }
-  return longer;
+  body->back().setOperand(count, copies.lookupOrDefault(scan.getNextStates()[index]));
+  return scan;
 }
 
 } // namespace
@@ -170,8 +158,7 @@ void copyStatesForReads(FuncOp func) {
     // The last copy gives the final state, since a call may write that over the initial one.
     unsigned holderOfFinal = group.front();
     for (auto &[way, reads] : findOtherReads(scan, state, matrices, axes)) {
-      ScanOp old = std::exchange(scan, addCopy(scan, state, matrices, reads));
-      old.erase();
+      scan = addCopy(scan, state, matrices, reads);
       unsigned copy = scan.getInits().size() - 1;
       scan.getResult(std::exchange(holderOfFinal, copy)).replaceAllUsesWith(scan.getResult(copy));
     }

@@ -107,6 +107,9 @@ private:
     port.createOutput(b, value);
   }
 
+  /// A backward pass with a running angle needs more precise states than the forward pass finds.
+  bool sharesResiduals() { return !func->hasAttr(plan::kCancelsAttribute); }
+
   static Value addInput(FuncOp own, const Port &port) {
     OpBuilder b = OpBuilder::atBlockBegin(own.getBody());
     return port.createInput(b, own.getLoc());
@@ -161,7 +164,7 @@ private:
     const StatePart &part = parts.back();
     Names names(part);
     // The starts and M are all that a backward pass needs of these stages.
-    declare(names.start, part.axes).setResidual(true);
+    declare(names.start, part.axes).setResidual(sharesResiduals());
     declare(names.end, part.axes);
     OwningOpRef<FuncOp> offset = copyForSegments(parts.drop_back(), false);
     Operation *scan = findRecurrence(*offset);
@@ -176,7 +179,7 @@ private:
     std::string old = (part.mixed + kOldSuffix).str();
     declare(names.transition,
             part.mixed.empty() ? part.factorAxes : SmallVector<StringRef>{old, part.mixed})
-        .setResidual(true);
+        .setResidual(sharesResiduals());
     OwningOpRef<FuncOp> transition = copyForSegments(parts.drop_back(), false);
     OutputOp matrix = makeTransition(*transition, part, names.transition);
     matrix.setBindingAttr(bindings.at(names.transition));

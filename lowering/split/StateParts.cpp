@@ -253,6 +253,27 @@ OutputOp makeTransition(FuncOp func, const StatePart &part, StringRef name) {
   return output;
 }
 
+ScanOp appendState(ScanOp scan, Value init, Attribute stateAxes) {
+  OpBuilder b(scan);
+  unsigned count = scan.getInits().size();
+  Block *body = scan.getBody();
+  body->back().insertOperands(count, {body->addArgument(b.getF32Type(), scan.getLoc())});
+  SmallVector<Value> inits(scan.getInits());
+  SmallVector<Attribute> allAxes(scan.getStateAxes().getValue());
+  inits.push_back(init);
+  allAxes.push_back(stateAxes);
+  auto longer =
+      ScanOp::create(b, scan.getLoc(), SmallVector<Type>(scan.getNumResults() + 1, b.getF32Type()),
+                     inits, b.getArrayAttr(allAxes));
+  longer.getRegion().takeBody(scan.getRegion());
+  for (OpResult result : scan->getResults()) {
+    unsigned number = result.getResultNumber();
+    result.replaceAllUsesWith(longer.getResult(number < count ? number : number + 1));
+  }
+  scan.erase();
+  return longer;
+}
+
 void dropUnusedStates(FuncOp func) {
   // Neither call can fail, since no output has changed since the last.
   std::ignore = normalize(func);

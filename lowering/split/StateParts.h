@@ -40,6 +40,10 @@ std::optional<Obstacle> findUnpooledState(rec::FuncOp func);
 /// Replaces the outputs of a copy of the function by one, which is M.
 rec::OutputOp makeTransition(rec::FuncOp func, const StatePart &part, llvm::StringRef name);
 
+/// Replaces the scan by one with a further, last state, and the same block. The state yields
+/// itself.
+rec::ScanOp appendState(rec::ScanOp scan, mlir::Value init, mlir::Attribute stateAxes);
+
 /// Removes the states that no output needs, and normalizes.
 void dropUnusedStates(rec::FuncOp func);
 

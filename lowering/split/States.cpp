@@ -13,8 +13,10 @@
 // of its outputs. Both parts have a term of f's gradient. So the second *passes* its term to a
 // buffer, and the first gets one more output, f itself, whose gradient is that buffer. Its own
 // backward pass then adds the two.
+#include "lowering/analysis/RunningAngles.h"
 #include "lowering/plan/Graph.h"
 #include "lowering/rec/Rewrites.h"
+#include "lowering/split/ComplexDecays.h"
 #include "lowering/split/Parts.h"
 #include "lowering/split/Passes.h"
 #include "lowering/split/Reads.h"
@@ -42,8 +44,7 @@ public:
   /// Returns false, and changes nothing, if the parts cannot run apart.
   bool run() {
     findOwners();
-    if (!assignOutputs())
-      return false;
+    assignOutputs();
     for (int part : llvm::reverse(llvm::seq(count())))
       findCrossings(part);
     if (overwritesInitialState())
@@ -83,17 +84,23 @@ private:
       inherit(*op);
   }
 
-  /// False if an output combines the final states of different parts, which never cross.
-  bool assignOutputs() {
+  /// The outputs that combine the final states of different parts get a last part, with no states.
+  void assignOutputs() {
+    SmallVector<OutputOp> combined;
     for (auto output : func.getOps<OutputOp>()) {
       int owner = ownerOf(output.getValue());
-      outputs[owner == kNoPart ? count() - 1 : owner].push_back(output);
       DenseSet<Value> needed = neededAfterLoop(output);
-      for (Value final : scan.getFinalStates())
-        if (needed.contains(final) && ownerOf(final) != owner)
-          return false;
+      if (llvm::any_of(scan.getFinalStates(),
+                       [&](Value x) { return needed.contains(x) && ownerOf(x) != owner; }))
+        combined.push_back(output);
+      else
+        outputs[owner == kNoPart ? count() - 1 : owner].push_back(output);
     }
-    return true;
+    if (combined.empty())
+      return;
+    parts.emplace_back();
+    crossings.emplace_back();
+    outputs.push_back(combined);
   }
 
   DenseSet<Value> neededAfterLoop(OutputOp output) {
@@ -129,6 +136,9 @@ private:
   /// Whether a later part should read the value from a buffer, instead of computing it again. A
   /// part without a matrix passes its sums as they are, so that its blocks can divide their terms.
   bool crosses(Value value) {
+    // After the loop, only the final states themselves cross.
+    if (value.getParentBlock() != scan.getBody())
+      return value.getDefiningOp() == scan;
     if (!std::isfinite(elementsOf(value)) || elementsOf(value) > costOfRepeating(value))
       return false;
     int owner = ownerOf(value);
@@ -181,7 +191,8 @@ private:
     if (plan::optionsOf(whole).getF64())
       return b.getF64Type();
     bool isVector = axes.of(value).has(kTime) && !axes.of(value).features().empty();
-    return mayRound && isVector && isNarrow && llvm::none_of(func.getOps<InputOp>(), isF16)
+    return mayRound && isVector && isNarrow && !func->hasAttr(plan::kCancelsAttribute) &&
+                   llvm::none_of(func.getOps<InputOp>(), isF16)
                ? Type(b.getBF16Type())
                : b.getF32Type();
   }
@@ -331,6 +342,9 @@ LogicalResult splitStates(FuncOp func) {
       request == plan::FormRequest::Serial || request == plan::FormRequest::Decode)
     return success();
   OwningOpRef<FuncOp> copy = func.clone();
+  factorOutPhase(*copy);
+  if (whole.getGradients())
+    markRunningAngle(*copy, whole.getGradientsAttr());
   unrollRanks(*copy);
   distributeReads(*copy);
   copyStatesForReads(*copy);

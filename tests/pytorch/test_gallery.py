@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 #: More than one chunk, with a partial one at the end. Axes of up to 8 entries would be unrolled.
 SIZES = {"B": 2, "T": 21, "H": 2, "K": 16, "V": 16}
 #: The steps that the compiler does not yet give the form that they should have.
-NOT_YET = ("gateloop", "s5")
+NOT_YET = ("s5",)
 
 
 def with_real_tensors(scan, step, is_complex):
