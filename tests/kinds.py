@@ -183,6 +183,7 @@ class Kind:
         if self.random.random() < 0.6:  # mLSTM's running maximum
             top = self.state("")
             new = self.carry(top, (top + self.g).binary("maximumf", self.s))
+            new = self.pick(lambda: new, lambda: self.op(f"rec.detach {new.name}"))
             keep, gain = (top + self.g - new).math("exp"), (self.s - new).math("exp")
         matrix = self.carry(matrix, matrix * keep + key * self.v * gain)
         vector = self.carry(vector, keep * vector + gain * key)
@@ -235,9 +236,11 @@ class Kind:
     def complex_decay(self):
         real, imaginary = self.state("K, V"), self.state("K, V")
         size = self.pick(lambda: self.gk, lambda: self.g).math("exp")
+        size = self.pick(lambda: size, lambda: self.where(self.sometimes(), self.number(0), size))
         angle = self.pick(lambda: self.x, lambda: self.s, lambda: self.z)
         cosine, sine = size * angle.math("cos"), angle.math("sin") * size
-        written = self.pick(lambda: imaginary * cosine, lambda: self.k * self.z + cosine * imaginary)
+        kept = imaginary * cosine
+        written = self.pick(lambda: kept, lambda: self.k * self.z + kept)
         turned = self.carry(imaginary, sine * real + written)
         new = self.carry(real, cosine * real - sine * imaginary + self.k * self.v)
         return self.dot(self.q, self.pick(lambda: new, lambda: new - turned, lambda: real), "K")
@@ -329,7 +332,8 @@ class Kind:
         carried = (f"%{name} : [{axes}] = %first.{name}" for name, axes in self.axes.items())
         lines.append("".join(f"%last.{name}, " for name in self.axes) + "%out =")
         lines += [f"rec.scan ({', '.join(carried)}) {{", *self.lines]
-        lines.append(f"rec.yield {', '.join(self.next[x].name for x in self.axes)}, {self.out.name}")
+        yielded = [*(self.next[x] for x in self.axes), self.out]
+        lines.append(f"rec.yield {', '.join(x.name for x in yielded)}")
         lines += ["}", f'rec.output "out" {shape("B, T, H", self.out_axes)} = %out like "{like}"']
         for name, axes in self.axes.items():
             lines.append(f'rec.output "final_{name}" {shape("B, H", axes)} = %last.{name}')

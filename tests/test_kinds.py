@@ -12,10 +12,9 @@ from test_gradients import check_by_differences, check_gradients, exact_gradient
 
 
 def assert_form(plan, step):
-    assert plan["form"] == step.form, plan["remarks"]
-    assert any("runs serially" in x for x in plan["remarks"]) == (step.form == "serial"), plan[
-        "remarks"
-    ]
+    remarks = plan["remarks"]
+    assert plan["form"] == step.form, remarks
+    assert any("runs serially" in x for x in remarks) == (step.form == "serial"), remarks
 
 
 @pytest.mark.parametrize("seed", chosen_seeds(quick=2, total=24, core=1))
@@ -27,7 +26,7 @@ def test_form_outputs_and_gradients(target, name, seed):
     assert_form(check(spec, inputs, target, **settings), step)
     tensors = with_gradients(spec, inputs)
     assert_form(check_gradients(spec, tensors, (), target, dtype, **settings), step)
-    if target == "cpu" and "coin" not in inputs:
+    if target == "cpu" and "coin" not in inputs and "rec.detach" not in spec:
         check_by_differences(spec, tensors, form="serial")
 
 

@@ -128,6 +128,14 @@ Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
     add(exponent, timesSigmoid(b, term, exponent), from);
     return nullptr;
   }
+  if (auto select = dyn_cast<arith::SelectOp>(op)) {
+    auto choose = [&](Value x, Value y) {
+      return b.make<arith::SelectOp>(select.getCondition(), b.orZero(x), b.orZero(y));
+    };
+    Operation *other = addLogarithmic(select.getTrueValue(), choose(term, {}), from);
+    return other != nullptr ? other
+                            : addLogarithmic(select.getFalseValue(), choose({}, term), from);
+  }
   if (!isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op))
     return op;
   // log |x y| = log |x| + log |y|,  log |x / y| = log |x| − log |y|,  log |−x| = log |x|

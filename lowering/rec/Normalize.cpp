@@ -37,6 +37,18 @@ Value plusOne(Value x, Algebra &b) {
   return b.make<arith::SelectOp>(select.getCondition(), first, raise(select.getFalseValue()));
 }
 
+/// Whether x is built from exponentials and positive numbers, as a sigmoid is. It may be a NaN.
+bool isNeverNegative(Value x, int depth = 0) {
+  constexpr int kDeepest = 6; // A step that reuses its values has exponentially many paths.
+  Operation *op = x.getDefiningOp();
+  if (auto constant = dyn_cast_or_null<rec::ConstantOp>(op))
+    return !constant.getValue().isNegative();
+  if (isa_and_nonnull<math::ExpOp, math::Exp2Op>(op))
+    return true;
+  return depth < kDeepest && isa_and_nonnull<arith::AddFOp, arith::MulFOp, arith::DivFOp>(op) &&
+         llvm::all_of(op->getOperands(), [&](Value y) { return isNeverNegative(y, depth + 1); });
+}
+
 /// Sums and products that are exact in any type: those of small whole numbers, as in the masks of
 /// an unrolled axis, and those with 0 or 1. Null for any other op.
 Value foldExactly(Operation *op, Algebra &b) {
@@ -129,6 +141,9 @@ Value simplify(Operation *op, Algebra &b) {
                           b.axes.axis(reduce.getAxis()));
       })
       .Case([&](arith::CmpFOp compare) -> Value {
+        if (compare.getPredicate() == arith::CmpFPredicate::OLT &&
+            Algebra::isZero(compare.getRhs()) && isNeverNegative(compare.getLhs()))
+          return arith::ConstantOp::create(b, b.getBoolAttr(false));
         auto x = compare.getLhs().getDefiningOp<rec::ConstantOp>(),
              y = compare.getRhs().getDefiningOp<rec::ConstantOp>();
         if (!x || !y)

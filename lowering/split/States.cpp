@@ -242,6 +242,8 @@ private:
 
   /// Appends a recurrence. With `wanted`, it is the function's backward pass for those gradients.
   void add(int part, OwningOpRef<FuncOp> own, DictionaryAttr wanted = {}) {
+    if (!wanted)
+      own->walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
     dropUnusedStates(*own);
     for (auto input : llvm::to_vector(own->getOps<InputOp>()))
       if (input->use_empty() && !(wanted && wanted.contains(nameOfGradient(input))))

@@ -120,7 +120,11 @@ class CompiledStep(torch.nn.Module):
         cache = self._recurc_cache
         if cache is None or cache.watch.step is not self.step or not cache.watch.holds():
             cache = self._recurc_cache = _Cache(self.step)
-        given = state, inputs, reverse, form, cu_seqlens, slots, parallel, cache.watch.tensors
+        # A fingerprint takes a third longer with the options, so it leaves out the usual ones.
+        if reverse is False and form == "auto" and cu_seqlens is slots is parallel is None:
+            given = state, *inputs, *cache.watch.tensors
+        else:
+            given = state, inputs, reverse, form, cu_seqlens, slots, parallel, cache.watch.tensors
         described = fingerprint(given, {}, records_gradients())
         if described is not None:
             digest, tensors, is_differentiated = described
