@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from harness import assert_close, check, chosen_seeds, make_inputs, reference, relative_error, run
 from kinds import KINDS, Kind
-from library import RecurcError
+from library import RecurcError, launch, load_spec, make_config
 from test_gradients import check_by_differences, check_gradients, exact_gradients, with_gradients
+from test_serving import assert_slots, assert_untouched, make_pools
 
 
 def assert_form(plan, step):
@@ -42,6 +43,34 @@ def test_segments(target, name, seed):
         assert "time cannot be split" in str(error)
         return
     check_gradients(spec, with_gradients(spec, inputs), (), target, "f32", segments=2)
+
+
+@pytest.mark.parametrize("seed", chosen_seeds(quick=1, total=6))
+@pytest.mark.parametrize("name", KINDS)
+def test_pools_and_checkpoints(target, name, seed):
+    """The first sequence is updated in place, the second moves, and the third is padding."""
+    step = Kind(name, seed)
+    spec = step.spec()
+    inputs = make_inputs(spec, seed=seed, B=3, T=40, H=2)
+    want = reference(spec, inputs)
+    first = {k: x[:, :32] if ", T, " in step.used.get(k, "") else x for k, x in inputs.items()}
+    early = reference(spec, first)
+    pools = make_pools(inputs, [5, 1, 2])
+    indices = {
+        "state_slots": [5, 1, -1],
+        "final_slots": [5, 3, 2],
+        "checkpoint_slots": [[0], [4], [6]],
+    }
+    out = np.full_like(want["out"], np.nan, np.float32)
+    finals = {f"final_{state}": pool for state, pool in pools.items()}
+    tensors = inputs | pools | finals | {k: np.array(x, np.int32) for k, x in indices.items()}
+    config = make_config((), target=target, checkpoint_every=32)
+    launch(load_spec(spec), config, tensors | {"out": out}, target)
+    assert_close({"out": out[:2]}, {"out": want["out"][:2]}, 1e-4)
+    assert (out[2] == 0).all()
+    assert_slots(pools, [5, 3], {k: x[:2] for k, x in want.items()})
+    assert_slots(pools, [0, 4], {k: x[:2] for k, x in early.items()})
+    assert_untouched(pools, [6, 7, 8])
 
 
 @pytest.mark.core

@@ -63,11 +63,13 @@ LogicalResult listForms(rec::FuncOp func) {
   };
 
   FormRequest request = plan::optionsOf(func).getForm();
+  // The last part of a step that `plan-split-states` has cut up may have an empty loop.
+  bool onlyCombinesFinalStates = loop->getNumResults() == 0;
   if (auto conv = dyn_cast<rec::ConvOp>(loop)) {
     refuseChunks("a convolution streams its tokens");
     bool streams = !recurrence.getGradients() || streamsBackwards(conv);
     addForm(streams ? FormKind::Streaming : FormKind::Serial);
-  } else if (plan::Work::of(func).overSegments || loop->getNumResults() == 0 ||
+  } else if (plan::Work::of(func).overSegments || onlyCombinesFinalStates ||
              request == FormRequest::Serial || request == FormRequest::Decode) {
     addForm(FormKind::Serial);
   } else if (isStateless(func)) {
