@@ -109,6 +109,11 @@ def run_case(worker: Worker, entry: Entry, given: argparse.Namespace, is_timed: 
     return measured | {"seconds": round(time.perf_counter() - start, 2)}
 
 
+def device_name(worker: Worker, given: argparse.Namespace) -> str | None:
+    """What the cases will run on, or None if they need a GPU and there is none."""
+    return "the CPU, at tiny sizes" if given.tiny else worker.call("workloads:gpu_name")
+
+
 def compile_all(entries: list[Entry], given: argparse.Namespace) -> dict[str, Result]:
     workers = [Worker(given.timeout) for _ in range(given.jobs)]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -178,7 +183,7 @@ def main(argv: list[str] | None = None) -> int:
     with contextlib.ExitStack() as cleanup:
         worker = Worker(given.timeout)
         cleanup.callback(worker.stop)
-        device = "the CPU, at tiny sizes" if given.tiny else worker.call("workloads:gpu_name")
+        device = device_name(worker, given)
         if device is None:
             print("error: there is no CUDA GPU; --tiny runs the cases on the CPU", file=sys.stderr)
             return 2

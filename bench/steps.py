@@ -11,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-from gates import MOST_JOBS, Entry, Result, compile_all, run_case
+from gates import MOST_JOBS, Entry, Result, compile_all, device_name, run_case
 from workers import Worker
 from workloads import gallery
 
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
         with contextlib.ExitStack() as cleanup:
             worker = Worker(given.timeout)
             cleanup.callback(worker.stop)
-            device = "the CPU, at tiny sizes" if given.tiny else worker.call("workloads:gpu_name")
+            device = device_name(worker, given)
             if device is None:
                 print("error: there is no CUDA GPU; --untimed gives the forms", file=sys.stderr)
                 return 2

@@ -69,6 +69,7 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
   DiagonalStep step;
+  // The axes along which no op moves data, so that blocks can divide them.
   AxisSet independent = axes.allFeatures();
   for (const StateGroup &states : groupStates(scan)) {
     std::variant<DiagonalGroup, Obstacle> group = analyzeDiagonal(scan, states, axes);
@@ -87,6 +88,7 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
     addChannels(axes.of(state), scan.getLoc());
     independent = independent & axes.of(state);
   }
+  // The same, if the sums that go straight to an output are not counted.
   AxisSet apartFromSums = independent;
   StateAnalysis ofStates(scan, allStates(scan));
   auto isSummedOutput = [&](Value x) {
@@ -98,15 +100,15 @@ std::variant<DiagonalStep, Obstacle> DiagonalStep::analyze(FuncOp func) {
     if (op == scan || isa<YieldOp>(op))
       return;
     addChannels(isa<GatherOp>(op) ? axes.of(op->getResult(0)) : axes.touchedBy(op), op->getLoc());
+    if (isa<IndexOp>(op)) // Each block can count along its own part of an axis.
+      return;
     auto output = dyn_cast<OutputOp>(op);
     AxisSet allowed = output ? axes.of(output.getDims()) : axes.allFeatures() - axes.namedBy(op);
-    if (!isa<IndexOp>(op))
-      independent = independent & allowed;
+    independent = independent & allowed;
     // The stage that adds up the parts can also write what needs no state.
     bool isLeftToTotals =
         output && axes.of(output.getValue()).has(kTime) && !ofStates.reaches(yieldedFor(output));
-    if (!isa<IndexOp>(op) && !isLeftToTotals &&
-        !isSummedOutput(output ? yieldedFor(output) : op->getResult(0)))
+    if (!isLeftToTotals && !isSummedOutput(output ? yieldedFor(output) : op->getResult(0)))
       apartFromSums = apartFromSums & allowed;
   });
   if (obstacle)

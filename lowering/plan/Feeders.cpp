@@ -301,17 +301,18 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
   StageId epilogue = graph.addParallelStage("what each token makes of its reads");
   graph.tail = graph.addStage({}, "the remaining outputs");
   AxisSet matrixAxes;
+  // A step may come here only for a select on a matrix that is no state.
   SmallVector<Operation *> crossSums;
+  if (StateGroup matrices = findMatrices(scan, graph.axes); !matrices.empty())
+    crossSums = findCrossSums(scan, matrices, graph.axes);
   IRMapping copies;
   SmallVector<Carry *> carries;
   for (auto [state, init, final] :
        llvm::zip(scan.getStates(), scan.getInits(), scan.getResults())) {
     AxisSet has = graph.axes.of(state).features();
     bool isMatrix = has.size() > 1;
-    if (isMatrix) {
+    if (isMatrix)
       matrixAxes = has;
-      crossSums = findCrossSums(scan, findMatrices(scan, graph.axes), graph.axes);
-    }
     carries.push_back(&graph.addCarry(isMatrix ? matrixStage : feeding, has));
     carries.back()->init = init;
     copies.map(state, carries.back()->current);

@@ -196,12 +196,10 @@ std::optional<Obstacle> ChunkProblem::findUnsupportedOp() const {
       return std::nullopt;
     if (made.getDefiningOp<TwistOp>()) // It goes straight to a later stage, along its own axis.
       return std::nullopt;
-    AxisSet has = output ? axes.of(output.getDims()) : axes.of(made), touched = has;
-    for (Value value : op->getOperands())
-      touched = touched | axes.of(value);
+    AxisSet has = output ? axes.of(output.getDims()) : axes.of(made);
     if (!has.features().within(sides))
       return refusal(op, "has no feature axes but those of its state");
-    if (cube.within(touched) && !productOf(op, axes))
+    if (cube.within(axes.touchedBy(op)) && !productOf(op, axes))
       return refusal(op, "has no value with all of " + axes.describe(cube));
     if (keyParts() > 1 && has.has(row) && axes.summedBy(op).has(key) && !productOf(op, axes))
       return refusal(op,

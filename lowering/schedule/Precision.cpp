@@ -56,7 +56,8 @@ Type narrowestOperand(FuncOp func) {
   return narrow && hasNarrowResults ? narrow : b.getF32Type();
 }
 
-/// Whether a pair sums along an axis that its decay has. Its operands then have only one part.
+/// Whether a pair has a decay that varies along a feature axis. The products of such a pair do not
+/// split their operands in two, so 16 bits are too few where the results cancel.
 bool hasDecayInsidePair(FuncOp func) {
   AxisAnalysis axes(func);
   return llvm::any_of(findRecurrence(func)->getRegion(0).getOps<chunk::PairOp>(),
@@ -78,8 +79,8 @@ LogicalResult assignPrecision(FuncOp func) {
     return success();
   Type operand = narrowestOperand(func);
   bool cancels = func->hasAttr(plan::kCancelsAttribute);
-  // The products within a step have no scales that would keep them in the range of f16, and those
-  // of a forward pass cannot have both scales and two parts.
+  // Operands in f16 must be scaled into its range. A panel kernel has no such scales, and a
+  // forward scan has none when its operands are in two parts. Both then multiply f32.
   bool lacksScales = isStep || (cancels && !plan::Work::of(func).rows);
   if (!target->multiplies(operand) || (lacksScales && operand.isF16()) ||
       (cancels && hasDecayInsidePair(func)))
