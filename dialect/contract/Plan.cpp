@@ -12,12 +12,13 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Argument::Kind, {{Argument::Kind::Pointer, "pointer
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Argument, kind, tensor, axis, mapAxes, box, swizzleBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Count, size, divisor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Temporary, name, elementBytes, axes, shape,
-                                                firstStep, lastStep, isResidual, rowAlignment)
+                                                firstStep, lastStep, isResidual, rowAlignment,
+                                                subtokens)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Kernel, name, arguments, grid, gridMultiplier,
                                                 gridDivisor, threads, sharedBytes, slabTokens,
                                                 isTotal, codeStart, codeBytes, waitsAtStart,
                                                 written, waitsToWrite, savedBytes, sharingHeads,
-                                                sharedGroups, overflowBytes)
+                                                sharedGroups, overflowBytes, subtokens)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variant, kernel, waveCost, blocksPerProcessor,
                                                 takesNextStep, notes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Step, purpose, variants, recomputes)
@@ -47,6 +48,7 @@ bool isSound(const Plan &plan) {
   auto isCount = [&](const Count &x) {
     return isSmall(x.divisor) || (x.size.empty() && x.divisor == 0);
   };
+  auto areSubtokens = [](int count) { return count >= 1 && count <= kMostSubtokens; };
   bool sound = !plan.steps.empty() && plan.firstSplitStep >= 0;
   for (const Step &step : plan.steps)
     sound &= !step.variants.empty();
@@ -56,15 +58,16 @@ bool isSound(const Plan &plan) {
              isSmall(kernel.threads) && (kernel.sharedBytes == 0 || isSmall(kernel.sharedBytes)) &&
              (kernel.savedBytes == 0 || isSmall(kernel.savedBytes)) && kernel.gridMultiplier >= 0 &&
              (kernel.overflowBytes == 0 || isSmall(kernel.overflowBytes)) &&
-             isSmall(kernel.sharingHeads) && kernel.slabTokens >= 0 &&
-             std::ranges::all_of(kernel.grid, isCount);
+             isSmall(kernel.sharingHeads) && areSubtokens(kernel.subtokens) &&
+             kernel.slabTokens >= 0 && std::ranges::all_of(kernel.grid, isCount);
     // A TMA descriptor has at most 5 axes.
     for (const Argument &argument : kernel.arguments)
       sound &= argument.box.size() == argument.mapAxes.size() && argument.box.size() <= 5;
   }
   for (const Temporary &temporary : plan.temporaries)
     sound &= temporary.shape.size() == temporary.axes.size() && isSmall(temporary.elementBytes) &&
-             isSmall(temporary.rowAlignment) && std::ranges::all_of(temporary.shape, isCount);
+             isSmall(temporary.rowAlignment) && areSubtokens(temporary.subtokens) &&
+             std::ranges::all_of(temporary.shape, isCount);
   return sound;
 }
 

@@ -40,6 +40,11 @@ inline constexpr const char *kWholeCount = "#wholes", *kSegmentCount = "#segment
 /// tokens so that no chunk crosses a boundary. The last segments may therefore be short or empty.
 inline constexpr int kSegmentAlignment = 64;
 
+/// A step that makes several writes in turn may run as so many *subtokens* for each token. To the
+/// kernels and temporaries that have them, T and every entry of `cu_seqlens` are that many times as
+/// large, and so is the length of each segment.
+inline constexpr int kMostSubtokens = 8;
+
 /// For kernels with Kernel::slabTokens. As an argument, it is the index of the slab that this
 /// dispatch takes. As a Count, it is 1 if T exceeds the divisor and otherwise 0, so that the
 /// temporary which carries states between slabs takes no memory when there is only one slab.
@@ -151,6 +156,8 @@ struct Temporary {
   bool isResidual = false;
   /// The distance between its rows is rounded up to a multiple of so many elements.
   int rowAlignment = 1;
+  /// The subtokens for which its shape is counted. See kMostSubtokens.
+  int subtokens = 1;
 };
 
 /// On a GPU, a kernel with a one-dimensional grid. On the CPU, a function
@@ -194,6 +201,8 @@ struct Kernel {
   /// counts of groups are named here. The kernel can run only where that divides each group's size.
   int sharingHeads = 1;
   std::vector<std::string> sharedGroups;
+  /// How many of its tokens stand for each of the caller's. See kMostSubtokens.
+  int subtokens = 1;
 };
 
 /// One of the alternative kernels of a stage, such as for blocks of 64 rows or of 128.

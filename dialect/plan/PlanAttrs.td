@@ -21,10 +21,12 @@ def Plan_Dialect : Dialect {
     | `plan.remarks` | the module | `plan-choose-form` | Why a slower path was taken. |
     | `plan.indices` | a function | `rec-specialize` | The types of the call's integer tensors. |
     | `plan.decode` | a function | `rec-specialize` | Each sequence has only a few tokens. |
+    | `plan.partial` | a function | `rec-specialize` | The call leaves out one of the spec's outputs of tokens, so its other pass may compute other values. |
     | `plan.listed` | a function | `plan-list-work` | Its blocks take their sequences in the order of the work list. |
     | `plan.cancels` | a function | `plan-create` or `plan-split-states` | It belongs to a backward pass with a running angle, so it keeps vectors in f32 and operands in two parts. |
     | `plan.narrow` | a function | the pass that makes it | Its results need only the accuracy of 16 bits, whatever the types of its outputs. |
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
+    | `plan.subtokens` | a function | `plan-split-tokens` | So many of its tokens stand for each of the caller's. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
     | `plan.transposed` | a `rec.input` | `plan-split-time` | Its last two axes are swapped in memory. |
     | `plan.passed` | a `rec.input` | `plan-split-states` | Its gradient goes to the buffer of this name, with an entry for each sequence and head, for an earlier part to add its own to. |
@@ -127,12 +129,12 @@ def Plan_WorkAttr : Plan_Attr<"Work", "work", "A stage's work list, and the orde
     | `overSegments` | The loop takes a step for each segment of a sequence. |
     | `replayed` | So many of the first states run forwards, from the value that their span has in a tensor, while the rest run in reverse. |
     | `rows` | The state's axis that reads do not sum over. |
-    | `cancels` | The results go into a sum whose terms cancel, so they need more bits than an operand has. |
+    | `twoParts` | The results go into a sum whose terms cancel, so each 16-bit operand is taken in two parts. |
     | `mirrored` | In this reverse `chunk.loop`, the tokens within a chunk are reversed too. What it writes for a span is the state with which it leaves the span. |
   }];
   let parameters = (ins Plan_Flag:$reverse, Plan_Int<"0">:$span, Plan_Flag:$parallel,
                         Plan_Int<"0">:$overSpans, Plan_Flag:$overSegments, Plan_Int<"0">:$replayed,
-                        OptionalParameter<"::mlir::StringAttr">:$rows, Plan_Flag:$cancels,
+                        OptionalParameter<"::mlir::StringAttr">:$rows, Plan_Flag:$twoParts,
                         Plan_Flag:$mirrored);
   let genVerifyDecl = 1;
 }

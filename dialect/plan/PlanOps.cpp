@@ -128,12 +128,12 @@ Work Work::of(rec::FuncOp func) {
     return {};
   return {work.getReverse(),   work.getSpan(),         work.getParallel(),
           work.getOverSpans(), work.getOverSegments(), work.getReplayed(),
-          work.getRows(),      work.getCancels(),      work.getMirrored()};
+          work.getRows(),      work.getTwoParts(),     work.getMirrored()};
 }
 
 void Work::applyTo(rec::FuncOp func) const {
   func->setAttr(kWorkAttribute, WorkAttr::get(func.getContext(), reverse, span, parallel, overSpans,
-                                              overSegments, replayed, rows, cancels, mirrored));
+                                              overSegments, replayed, rows, twoParts, mirrored));
 }
 
 bool isChunkMap(rec::FuncOp func) {

@@ -22,8 +22,10 @@ inline constexpr llvm::StringLiteral kSignatureAttribute = "plan.signature",
 inline constexpr llvm::StringLiteral kIndicesAttribute = "plan.indices",
                                      kDecodeAttribute = "plan.decode",
                                      kNarrowAttribute = "plan.narrow",
+                                     kPartialAttribute = "plan.partial",
                                      kCancelsAttribute = "plan.cancels",
                                      kSegmentsAttribute = "plan.segments",
+                                     kSubtokensAttribute = "plan.subtokens",
                                      kListedAttribute = "plan.listed",
                                      kWorkAttribute = rec::kWorkAttribute,
                                      kTransposedAttribute = "plan.transposed",
@@ -57,6 +59,12 @@ inline ChunkingAttr chunkingOf(rec::FuncOp func) {
   return func->getAttrOfType<ChunkingAttr>(kChunkingAttribute);
 }
 
+/// How many of the function's tokens stand for one of the caller's.
+inline int subtokensOf(rec::FuncOp func) {
+  auto count = func->getAttrOfType<mlir::IntegerAttr>(kSubtokensAttribute);
+  return count ? static_cast<int>(count.getInt()) : 1;
+}
+
 /// Whether the function's products take f16 operands that are first scaled into that type's range.
 bool scalesOperands(rec::FuncOp func);
 
@@ -72,7 +80,7 @@ struct Work {
   bool overSegments = false;
   int replayed = 0;
   mlir::StringAttr rows;
-  bool cancels = false;
+  bool twoParts = false;
   bool mirrored = false;
 };
 

@@ -164,7 +164,8 @@ def Plan_KernelOp : Plan_Op<"kernel", "How to launch a function of the module",
       DefaultValuedOptionalAttr<I64Attr, "0">:$savedBytes, OptionalAttr<StrArrayAttr>:$written,
       UnitAttr:$isTotal, UnitAttr:$waitsAtStart, UnitAttr:$waitsToWrite,
       DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$sharingHeads,
-      OptionalAttr<StrArrayAttr>:$sharedGroups);
+      OptionalAttr<StrArrayAttr>:$sharedGroups,
+      DefaultValuedOptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>, "1">:$subtokens);
   let assemblyFormat = "$function `grid` custom<Counts>($grid) $arguments attr-dict";
   let hasVerifier = 1;
   let extraClassDeclaration = [{

@@ -118,8 +118,11 @@ LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribut
     return success(isa<DictionaryAttr>(value) && holdsIndexTypes(cast<DictionaryAttr>(value)));
   if (name == kDecodeAttribute || name == kNarrowAttribute || name == kCancelsAttribute ||
       name == kSegmentsAttribute || name == kListedAttribute || name == kWatchedAttribute ||
-      name == kSampledAttribute)
+      name == kSampledAttribute || name == kPartialAttribute)
     return success(isa<UnitAttr>(value));
+  if (auto count = dyn_cast<IntegerAttr>(value); count && name == kSubtokensAttribute)
+    return success(count.getType().isSignlessInteger(32) && count.getInt() > 1 &&
+                   count.getInt() <= kMostSubtokens);
   return success((name == kRepeatedAttribute && isa<StringAttr>(value)) ||
                  (name == kWorkAttribute && isa<WorkAttr>(value)) ||
                  (name == kPrecisionAttribute && isa<PrecisionAttr>(value)) ||

@@ -58,6 +58,9 @@ public:
   /// lacks an axis along which it is the same for a whole block or strip, or has one entry.
   [[nodiscard]] AxisSet of(mlir::ArrayAttr dimsOrNames) const;
 
+  /// Whether the value has more than one feature axis.
+  bool isMatrix(mlir::Value value) { return of(value).features().size() > 1; }
+
   /// The axis that a contraction or a reduction removes. Other ops have none.
   [[nodiscard]] AxisSet summedBy(mlir::Operation *op) const;
   /// The axes that the op names. It sums, counts or moves data along those.

@@ -30,7 +30,7 @@ def Rec_DimAttr : AttrDef<Rec_Dialect, "Dim"> {
     | `H/G` | has `G` entries, a divisor of the head count `H`; head h reads entry ⌊hG/H⌋ |
     | `B...` | any number of leading axes, which act as one batch axis |
     | `V/16` | in a stage only: one entry for each block of 16; for `B` and `T`, for each span of tokens |
-    | `T at 1`, `M at first 2`, `T at last 0` | in a stage only: the entry at that distance from the current, first or last one |
+    | `T at 1`, `K at 64`, `M at first 2`, `T at last 0` | in a stage only: the entry at that distance from the current, first or last one |
   }];
   let parameters = (ins StringRefParameter<>:$axis, StringRefParameter<>:$group,
                         "bool":$optional, "bool":$variadic, "int":$block, "Pick":$pick);
@@ -405,6 +405,16 @@ def Rec_HasTokenOp : Rec_TokenOp<"has_token"> {
   let summary = "In a stage only: 1 if the sequence has that token, and otherwise 0";
   let arguments = (ins Rec_Anchor:$anchor, I32Attr:$distance);
   let assemblyFormat = "$anchor $distance attr-dict";
+}
+
+def Rec_ShiftOp : Rec_Op<"shift", [Pure]> {
+  let summary = "Only for the compiler: y[i] = x[i + distance], which is any number past the ends";
+  let description = [{
+    Its input is computed from tensors by elementwise ops. A stage reads those at the other entries.
+  }];
+  let arguments = (ins F32:$input, StrAttr:$along, SI32Attr:$distance);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input `along` custom<Axis>($along) `by` $distance attr-dict";
 }
 
 def Rec_RunningOp : Rec_Op<"running", [Pure]> {

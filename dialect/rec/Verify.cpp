@@ -104,8 +104,9 @@ private:
     Pick pick = dim.getPick();
     bool isFeatureEntry = axis >= kFirstFeature && pick.anchor == Anchor::First &&
                           pick.distance >= 0 && pick.distance < axes.size(axis);
+    bool isShift = axis >= kFirstFeature && pick.anchor == Anchor::Current && isa<InputOp>(op);
     bool isSpanEntry = axis == kBatch && dim.getBlock() != 0;
-    if (pick.anchor == Anchor::Span ? !isSpanEntry : axis != kTime && !isFeatureEntry)
+    if (pick.anchor == Anchor::Span ? !isSpanEntry : axis != kTime && !isFeatureEntry && !isShift)
       return error(op) << "this picks an entry that " << dim.getAxis() << " does not have";
     return success();
   }

@@ -118,7 +118,7 @@ std::optional<Terms> LinearForms::sumOverKeys(Operation *op, Terms terms) {
       return block(op, "this reads the state through a factor that has more than one feature axis");
     // Without a state that still has the key axis, the sum is only a dot product of the factors.
     if (term.base == Term::Base::One || term.isRead) {
-      term.factors = merge(others, leaf({.kind = Factor::Kind::Dot, .summed = summed}).factors);
+      term.factors = merge(others, {dot(summed)});
       continue;
     }
     term = {.isNegative = term.isNegative,
@@ -170,7 +170,7 @@ std::optional<Terms> LinearForms::expandOp(Operation *op) {
   // k₂v₂ᵀ is two writes, and must become two terms. A difference of vectors, a[K] − b[V], stays
   // whole although its result is a matrix. As two writes, each would add a large number to the
   // state where the step adds only their small difference.
-  auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
+  auto isMatrix = [&](Value x) { return axes.isMatrix(x); };
   bool isExpandedSum = isa<arith::AddFOp, arith::SubFOp>(op) &&
                        (dependsOnState(result) || llvm::any_of(op->getOperands(), isMatrix));
   if (auto select = dyn_cast<arith::SelectOp>(op);

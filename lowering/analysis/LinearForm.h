@@ -87,6 +87,11 @@ public:
   /// multiplying them out. An output then shows as one read of the state after the token's writes.
   void stopAtNextStates(llvm::ArrayRef<unsigned> which);
 
+  /// The factor Σ_key of this product.
+  const Factor *dot(const Factors &summed) {
+    return leaf({.kind = Factor::Kind::Dot, .summed = summed}).factors.front();
+  }
+
   std::optional<Obstacle> obstacle;
 
 private:

@@ -30,7 +30,7 @@ llvm::SetVector<Value> historyOf(Value value, ScanOp scan) {
 bool hasRunningAngle(FuncOp func, DictionaryAttr gradients) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
-  auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
+  auto isMatrix = [&](Value x) { return axes.isMatrix(x); };
   if (!scan || llvm::none_of(scan.getStates(), isMatrix))
     return false;
 

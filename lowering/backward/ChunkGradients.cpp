@@ -66,15 +66,12 @@ public:
                        " only without feedback, and without one along " + axes.name(key).str()};
       return failure();
     }
-    if (graph.cancels && graph.hasBf16Buffers()) {
-      obstacle = Obstacle{scan.getLoc(), "in 16 bits, a map over chunks would round the terms of a "
-                                         "running angle's gradient, which cancel"};
-      return failure();
-    }
     if (decay && !axes.of(decay).features().empty())
       decayAdjoints.emplace(adjoints, graph.b, decay, decaysRows());
     if (!momentum)
       phase = Phase::find(scan, {key, row}, axes);
+    if (failed(checkRunningAngle()))
+      return failure();
     addStages();
     if (decayAdjoints)
       leaveWritesToScan();
@@ -242,6 +239,21 @@ private:
       obstacle = late;
   }
 
+  /// A phase restarts the sum that RunningAngles.h describes, so its terms may be rounded after
+  /// all. That holds only for a whole spec. Other recurrences would have angles that this cannot
+  /// see.
+  LogicalResult checkRunningAngle() {
+    if (!graph.cancels() || !graph.hasBf16Buffers())
+      return success();
+    if (phase && phase->isOnlyAngle && isWholeSpec(graph.func)) {
+      graph.func->removeAttr(plan::kCancelsAttribute);
+      return success();
+    }
+    obstacle = Obstacle{scan.getLoc(), "in 16 bits, a map over chunks would round the terms of a "
+                                       "running angle's gradient, which cancel"};
+    return failure();
+  }
+
   /// An angle is usually a running sum. Unless it is a phase, its gradient would have the error
   /// that Phase.h describes.
   LogicalResult checkTwists() {
@@ -343,6 +355,8 @@ private:
                      graph.pin(b.make<DetachOp>(ofValue), found->second), axes.of(ofValue));
       return true;
     }
+    if (phase && phase->addTwist(graph, adjoints, value))
+      return true;
     Value ofValue = adjoints.of(value);
     if (!ofValue)
       return false;

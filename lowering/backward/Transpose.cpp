@@ -153,7 +153,7 @@ private:
       plan::Work work{.reverse = isReverse,
                       .span = graph.span,
                       .rows = b.getStringAttr(axes.name(rows)),
-                      .cancels = static_cast<bool>(summedDecay)};
+                      .twoParts = static_cast<bool>(summedDecay)};
       return &graph.addCarry(graph.addStage(work, purpose), {key, row});
     };
     graph.addParallelStage("what each token computes by itself", Access::Feeder);

@@ -55,7 +55,9 @@ SmallVector<ChunkForm::Unknown> ChunkForm::findUnknowns() {
 }
 
 Value ChunkForm::blockOf(const Write &write, const Write &source) {
-  Value block = write.eraser ? pair(write.eraserMoment, write.eraser, source) : Value();
+  bool isSeen = llvm::is_contained(write.seen, static_cast<size_t>(&source - writes.data()));
+  Moment moment = isSeen ? Moment::Next : write.eraserMoment;
+  Value block = write.eraser ? pair(moment, write.eraser, source) : Value();
   if (!write.momentumEraser)
     return block;
   // Nothing that is written to S reaches the momentum. But the elimination needs every block.
@@ -69,8 +71,8 @@ Value ChunkForm::readStart(Value reader, Value weight, Value matrix) {
   return finishProduct(b.contract(b.mul(reader, weight), matrix, key));
 }
 
-/// Block Gaussian elimination. Every L is strictly lower triangular, so I + L always has an inverse
-/// and no pivoting is needed.
+/// Block Gaussian elimination. Only the block of a write that an eraser sees has a diagonal, and no
+/// two writes see each other. So every pivot stays strictly lower triangular, and has an inverse.
 void ChunkForm::solve(SmallVector<Unknown> unknowns) {
   auto compose = [&](Value x, Value y) {
     return b.make<chunk::ComposeOp>(x, y, /*transposed=*/false);

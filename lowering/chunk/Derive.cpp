@@ -16,6 +16,7 @@ public:
   std::optional<Obstacle> run() {
     auto loop = b.startLoop<chunk::LoopOp>(scan, scan.getNumResults());
     SmallVector<Value> yielded;
+    findsSeenWrites = true;
     if (analyze()) {
       yielded = advance(loop.getStates());
       yielded.append(lowerOutputs());

@@ -14,7 +14,7 @@ bool hasOnly(const Factors &factors, rec::Axis axis) {
 /// What is wrong with the states, unless they are one or two matrices of one shape, and affine.
 std::optional<Obstacle> checkStates(rec::ScanOp scan, rec::AxisAnalysis &axes) {
   auto sidesOf = [&](Value state) { return axes.of(state).features(); };
-  auto isMatrix = [&](Value state) { return sidesOf(state).size() > 1; };
+  auto isMatrix = [&](Value state) { return axes.isMatrix(state); };
   if (llvm::none_of(scan.getStates(), isMatrix))
     return Obstacle{scan.getLoc(), "the state is not a matrix, so there are no matrix products"};
   // Whatever else stands in the way, no rewrite helps a step that is not linear.
@@ -155,9 +155,8 @@ bool LinearStep::splitDecay(const Terms &terms) {
     auto [ofRows, others] = splitBy(term.factors, row);
     bool isOuterProduct = !isDecayASum && hasOnly(ofRows, row) && hasOnly(others, key);
     if (!isOuterProduct && !hasOnly(all, key) && !hasOnly(all, row))
-      return block(term.origin,
-                   "the decay varies along both axes of the state, and is not a product of a "
-                   "vector along each; write exp(a + b), for instance, as exp(a) exp(b)");
+      return block(term.origin, "the decay varies along both axes of the state, and is not a "
+                                "product of a vector along each");
   }
   decayFactors = terms[0].factors;
   if (hasOnly(all, key) || hasOnly(all, row)) {
@@ -214,9 +213,50 @@ void LinearStep::moveScalarsToKey(Write &write) {
   }
 }
 
+/// A read c Σ_key (a S̄) that also sees the write k_v u_vᵀ has been multiplied out into itself, and
+/// c (a · k_v) times each term of u_v. So each of the write's reads is tried as that one.
+void LinearStep::findSeenWrites(size_t index, ArrayRef<Write> whole) {
+  for (Term ownRead : whole[index].feedbackTerms) {
+    if (!takeDecayFrom(ownRead))
+      continue;
+    Write rest = whole[index];
+    for (auto [number, source] : llvm::enumerate(whole)) {
+      if (number == index || source.feedbackTerms.empty())
+        continue;
+      Factors weight =
+          merge(ownRead.factors, {forms.dot(merge(ownRead.reader, source.keyFactors))});
+      Write tried = rest;
+      auto remove = [&](Term term) {
+        term.isNegative ^= ownRead.isNegative;
+        term.factors = merge(term.factors, weight);
+        Terms &terms = term.isRead ? tried.feedbackTerms : tried.inputTerms;
+        auto found = llvm::find(terms, term);
+        if (found == terms.end())
+          return false;
+        terms.erase(found);
+        return true;
+      };
+      if (llvm::all_of(source.inputTerms, remove) && llvm::all_of(source.feedbackTerms, remove)) {
+        rest = tried;
+        rest.seen.push_back(number);
+      }
+    }
+    // No removed term can have been the read itself, since each has one more dot product.
+    if (!rest.seen.empty() && rest.feedbackTerms.size() == 1) {
+      writes[index] = rest;
+      return;
+    }
+  }
+}
+
 bool LinearStep::analyze() {
   if (!classifyTerms())
     return false;
+  if (findsSeenWrites && !momentum) {
+    std::vector<Write> whole = writes;
+    for (size_t index : llvm::seq(writes.size()))
+      findSeenWrites(index, whole);
+  }
   for (Write &write : writes) {
     // An output that equals a write's update needs no read of its own. So scalars also move where
     // that leaves an update which is an output, as x − Sᵀa is in the first of four scans.
@@ -344,7 +384,19 @@ Value LinearStep::lower(Value value) {
     return forms.dependsOnState(x) && rec::AxisSet{key, row}.within(axes.of(x));
   };
   Operation *op = value.getDefiningOp();
-  if (op != nullptr && llvm::none_of(op->getOperands(), isMatrix))
+  // The exception is a read that is only scaled by a token's number, as by a normalizer. If that
+  // moves to the reader, its gradient does not need the read.
+  auto isScaledRead = [&](Value read, Value scale) {
+    auto sum = read.getDefiningOp<rec::ContractOp>();
+    return sum && sum->hasOneUse() && llvm::any_of(sum->getOperands(), isMatrix) &&
+           !forms.dependsOnState(scale) && axes.of(scale).has(rec::kTime) &&
+           axes.of(scale).features().empty();
+  };
+  bool movesScale =
+      movesScalarsToKeys && isa_and_present<arith::MulFOp, arith::DivFOp>(op) &&
+      (isScaledRead(op->getOperand(0), op->getOperand(1)) ||
+       (isa<arith::MulFOp>(op) && isScaledRead(op->getOperand(1), op->getOperand(0))));
+  if (op != nullptr && llvm::none_of(op->getOperands(), isMatrix) && !movesScale)
     return copy(value);
   std::optional<Terms> terms = forms.expand(value);
   if (!terms) {
@@ -382,7 +434,8 @@ bool LinearStep::isUpdate(Value output, const Write &write) {
   auto isOuterProduct = [&](Operation *user) {
     return isa<arith::MulFOp>(user) && axes.of(user->getResult(0)).has(key);
   };
-  if (!forms.dependsOnState(output) || llvm::none_of(output.getUsers(), isOuterProduct))
+  if (!forms.dependsOnState(output) || !write.seen.empty() ||
+      llvm::none_of(output.getUsers(), isOuterProduct))
     return false;
   std::optional<Terms> terms = forms.expand(output);
   Terms own = write.inputTerms;

@@ -11,9 +11,9 @@
 //
 // where e, f, λ and μ are scalars. Updates and outputs may then read both.
 //
-// Three subclasses then write the step again, each with its own way to compute a read: ChunkForm.h
-// for a chunk of tokens, Retime.cpp with some writes moved by a token, and backward/Transpose.cpp
-// for differentiation.
+// Subclasses then write the step again, each with its own way to compute a read: ChunkForm.h for a
+// chunk of tokens, Retime.cpp with some writes moved by a token, split/Subtokens.cpp with one write
+// at a time, and backward/Transpose.cpp for differentiation.
 #pragma once
 
 #include "lowering/analysis/LinearForm.h"
@@ -62,6 +62,9 @@ protected:
     mlir::Value eraser;
     /// Which state the eraser reads.
     Moment eraserMoment = Moment::Decayed;
+    /// The numbers of the same token's writes that the eraser sees beside S̄. It then reads
+    /// S̄ + Σ k_v u_vᵀ over those.
+    llvm::SmallVector<size_t> seen;
     /// Whether it goes to the momentum; and the eraser that reads the previous momentum, or null.
     bool isForMomentum = false;
     mlir::Value momentumEraser;
@@ -99,6 +102,9 @@ protected:
   /// Set before `analyze`, this writes k (β (x − Sᵀa))ᵀ as (β k) (x − Sᵀa)ᵀ, for any scalars β that
   /// all terms of an update with an eraser share. It also writes α (Sᵀr) as Sᵀ(α r).
   bool movesScalarsToKeys = false;
+  /// Set before `analyze`, this fills `Write::seen`. Otherwise what an eraser reads of its token's
+  /// other writes is multiplied out, which makes each x and a a sum of several vectors.
+  bool findsSeenWrites = false;
 
   /// If the term has every factor of the decay, removes those and returns true. A read of S with
   /// the factor f is thus recognized as a read of S̄.
@@ -119,6 +125,8 @@ private:
   bool splitDecay(const Terms &terms);
   /// Removes some of the decay's factors from the term, if it has them all.
   bool take(const Factors &factors, Term &term) const;
+  /// Takes out of the write's terms what its eraser reads of the others, which are as in `whole`.
+  void findSeenWrites(size_t index, llvm::ArrayRef<Write> whole);
   bool findEraser(Write &write);
   static void moveScalarsToKey(Write &write);
   mlir::Value valueOf(const Factor &factor);

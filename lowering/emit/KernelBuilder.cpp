@@ -67,7 +67,8 @@ Value KernelBuilder::endOf(Axis axis) {
   return b.i32(sizeOf(axis));
 }
 
-Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned) {
+Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, bool isAligned,
+                            bool mayOverrun) {
   SmallVector<Attribute> names;
   SmallVector<Value> starts, sizes, strides;
   for (auto dim : tensor.dims.getAsRange<rec::DimAttr>()) {
@@ -78,6 +79,11 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
     Value origin = origins[axis] ? origins[axis] : b.i32(0);
     names.push_back(nameOf(axis));
     strides.push_back(frame.stride(tensor, axis));
+    if (dim.getPick() != rec::Pick() && axis != rec::kTime) {
+      starts.push_back(b.add(origin, dim.getPick().distance));
+      sizes.push_back(endOf(axis));
+      continue;
+    }
     if (dim.getPick() != rec::Pick()) {
       starts.push_back(frame.pickToken(dim.getPick(), sequence, origin));
       sizes.push_back(sequence.wholeLength);
@@ -93,19 +99,29 @@ Value KernelBuilder::window(const BoundTensor &tensor, const Origins &origins, b
   std::optional<Axis> unit = axes.find(tensor.binding.getUnitAxis());
   bool isFeature = unit && *unit >= rec::kFirstFeature;
   int width = std::max(tensor.binding.getAlignment() / bytesOf(element), 1);
-  if (isFeature)
+  if (isFeature && !(mayOverrun && overrunAxis(tensor)))
     width = std::gcd(width, sizeOf(*unit));
   // Vector accesses need a contiguous axis along which the tile starts at an aligned element. That
-  // is not so for a shifted token, nor along T where a sequence may start at any token.
-  if (!unit || !tensor.dim(axes.name(*unit)) ||
-      tensor.dim(axes.name(*unit)).getPick() != rec::Pick() ||
-      (unit == rec::kTime && frame.isRagged()) || (unit != rec::kHead && !isAligned))
+  // is not so for a picked entry, nor along T where a sequence may start at any token.
+  rec::DimAttr along = unit ? tensor.dim(axes.name(*unit)) : rec::DimAttr();
+  if (!along || along.getPick().isFixed() || (unit == rec::kTime && frame.isRagged()) ||
+      (unit != rec::kHead && !isAligned))
     width = 1;
+  else if (int distance = along.getPick().distance; distance != 0)
+    width = isFeature ? std::gcd(width, distance) : 1;
   Value pointer = frame.pointer(tensor), offset = frame.offset(tensor, sequence, {});
   return b.make<tile::WindowOp>(tile::WindowType::get(b.getContext(), element), pointer, offset,
                                 b.getArrayAttr(names), starts, sizes, strides,
                                 tensor.binding.getUnitAxis(), width,
                                 /*ragged=*/unit && !isFeature && !inside.has(*unit));
+}
+
+std::optional<Axis> KernelBuilder::overrunAxis(const BoundTensor &tensor) {
+  std::optional<Axis> unit = axes.find(tensor.binding.getUnitAxis());
+  int width = kWidestAccessBytes / bytesOf(tensor.binding.getDtype());
+  bool overruns = unit && axes.of(tensor.dims).features().has(*unit) && tensor.hasPaddedRows() &&
+                  sizeOf(*unit) % width != 0;
+  return overruns ? unit : std::nullopt;
 }
 
 KernelBuilder::Box KernelBuilder::box(const BoundTensor &tensor, BufferType type,

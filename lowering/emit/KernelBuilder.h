@@ -39,8 +39,13 @@ public:
   Value lastBlockIndex() { return block; }
 
   /// A `tile.window` at these origins of a tensor, bounded by `sequence`. With `isAligned`, the
-  /// origins are multiples of the vector width. Without it, only the head's is known to be.
-  Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true);
+  /// origins are multiples of the vector width. Without it, only the head's is known to be. With
+  /// `mayOverrun`, the last vector of a row may reach into a buffer's padding, which holds
+  /// anything.
+  Value window(const BoundTensor &tensor, const Origins &origins, bool isAligned = true,
+               bool mayOverrun = false);
+  /// The axis along which such a window does overrun, if it does.
+  std::optional<Axis> overrunAxis(const BoundTensor &tensor);
 
   /// What TMA needs to copy a buffer of this type at these origins of a tensor, `rows` at a time.
   struct Box {

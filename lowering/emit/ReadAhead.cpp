@@ -10,11 +10,21 @@ Value ReadAhead::slotOf(Value buffer, Value iteration) {
   return kernel.b.make<tile::SlotOp>(buffer.getType(), buffer, iteration);
 }
 
+/// `cp.async` can copy the first bytes of a vector and fill the rest with zeros. So the last vector
+/// of a padded row needs no narrower copies.
+tile::WindowOp ReadAhead::windowOf(Value input, const Origins &origins) {
+  BoundTensor tensor(input.getDefiningOp());
+  auto window = kernel.window(tensor, origins, /*isAligned=*/true, /*mayOverrun=*/true)
+                    .getDefiningOp<tile::WindowOp>();
+  if (kernel.overrunAxis(tensor))
+    window.setRagged(true);
+  return window;
+}
+
 Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins, Value iteration) {
   constexpr int kSlots = 2;
   Code &b = kernel.b;
-  auto window =
-      kernel.window(BoundTensor(input.getDefiningOp()), origins).getDefiningOp<tile::WindowOp>();
+  tile::WindowOp window = windowOf(input, origins);
   if (!copies.contains({input, layout})) {
     Type element = window.getType().getElementType();
     int run = layout.runLength(window.getVectorAxisAttr(), static_cast<int>(window.getWidth()));
@@ -32,9 +42,8 @@ Value ReadAhead::receive(Value input, LayoutAttr layout, const Origins &origins,
 }
 
 Code::Values ReadAhead::windowsAt(const Origins &origins) {
-  return llvm::map_to_vector(copies, [&](const auto &copy) {
-    return kernel.window(BoundTensor(copy.first.first.getDefiningOp()), origins);
-  });
+  return llvm::map_to_vector(
+      copies, [&](const auto &copy) -> Value { return windowOf(copy.first.first, origins); });
 }
 
 void ReadAhead::request(ValueRange windows, Value iteration) {

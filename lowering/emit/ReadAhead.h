@@ -28,6 +28,7 @@ public:
   [[nodiscard]] bool covers(Value input) const;
 
 private:
+  tile::WindowOp windowOf(Value input, const Origins &origins);
   Value slotOf(Value buffer, Value iteration);
 
   KernelBuilder &kernel;

@@ -1,5 +1,6 @@
 #include "lowering/emit/TileEmitter.h"
 
+#include "lowering/rec/Positions.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/schedule/Gathers.h"
 
@@ -158,6 +159,16 @@ Value TileEmitter::emitReduction(Operation *op, LayoutAttr layout) {
 
 Value TileEmitter::gather(rec::GatherOp op, LayoutAttr layout) {
   Value input = emit(op.getInput(), layoutFor(axes.of(op.getInput())));
+  SmallVector<Axis> to = axes.of(op.getPosition()).list();
+  auto isInThread = [&](LayoutAttr x) {
+    return llvm::all_of(x.getThreads(), [&](tile::Digit bit) {
+      return !bit.axis || bit.axis == kernel.nameOf(rec::kTime);
+    });
+  };
+  if (isInThread(layout) && isInThread(tile::layoutOf(input)) && !origins()[to.front()] &&
+      project(layout, {rec::kTime}) == project(tile::layoutOf(input), {rec::kTime}))
+    if (std::optional<std::vector<float>> positions = tabulate(op.getPosition(), to, axes))
+      return gatherRegisters(input, op, layout, *positions);
   Value &buffer = gatheredBuffers[input];
   if (!buffer) {
     LayoutAttr whole = tile::layoutOf(input);
@@ -168,6 +179,18 @@ Value TileEmitter::gather(rec::GatherOp op, LayoutAttr layout) {
     tile::StoreOp::create(b, input, buffer, b.i32(0));
   }
   return gatherFrom(buffer, op, layout);
+}
+
+Value TileEmitter::gatherRegisters(Value input, rec::GatherOp op, LayoutAttr layout,
+                                   ArrayRef<float> positions) {
+  StringAttr to = kernel.nameOf(axes.of(op.getPosition()).list().front());
+  LayoutAttr ofEntry = layout.without(to);
+  Code::Values entries(layout.extent(to), splat(0, ofEntry));
+  for (auto [entry, position] : llvm::zip(entries, positions))
+    if (position >= 0 && position < static_cast<float>(kernel.sizeOf(axes.axis(op.getAlong()))))
+      entry = b.make<tile::SpliceOp>(ofEntry.tileOf(b.getF32Type()), input, op.getAlong(),
+                                     static_cast<int>(position));
+  return b.make<tile::SpliceOp>(layout.tileOf(b.getF32Type()), entries, to.getValue(), 0);
 }
 
 Value TileEmitter::gatherFrom(Value buffer, rec::GatherOp op, LayoutAttr layout) {
@@ -187,8 +210,7 @@ Value TileEmitter::produce(Value value, LayoutAttr layout) {
   if (isa<arith::ConstantOp>(op))
     return splat(b.clone(*op)->getResult(0), layout);
   if (isa<rec::InputOp>(op))
-    return b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()),
-                                kernel.window(BoundTensor(op), origins()));
+    return read(BoundTensor(op), layout);
   if (auto index = dyn_cast<rec::IndexOp>(op)) {
     Axis axis = axes.axis(index.getAlong());
     Value position = indexAlong(axis, layout);
@@ -228,8 +250,17 @@ Value TileEmitter::emit(Value value, LayoutAttr layout) {
   return broadcast(tile, layout);
 }
 
+Value TileEmitter::read(const BoundTensor &tensor, LayoutAttr layout) {
+  Value window = kernel.window(tensor, origins(), /*isAligned=*/true, /*mayOverrun=*/true);
+  Value tile = b.make<tile::ReadOp>(layout.tileOf(b.getF32Type()), window);
+  std::optional<Axis> overrun = kernel.overrunAxis(tensor);
+  return overrun ? fillPadding(tile, *overrun, 0) : tile;
+}
+
 void TileEmitter::write(rec::OutputOp output, Value tile) {
-  Value window = kernel.window(BoundTensor(output), origins());
+  // What is written to the padding must not count among the magnitudes.
+  Value window = kernel.window(BoundTensor(output), origins(), /*isAligned=*/true,
+                               /*mayOverrun=*/!isWatched());
   tile::WriteOp::create(b, tile, window);
   watchOutput(output, tile, window);
 }

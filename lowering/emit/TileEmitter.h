@@ -90,6 +90,7 @@ protected:
   Value termsOf(rec::ContractOp sum, LayoutAttr layout);
   /// A `rec.contract` or `rec.reduce`, with its operands in this layout.
   Value emitReduction(mlir::Operation *op, LayoutAttr layout);
+  Value read(const BoundTensor &tensor, LayoutAttr layout);
   void write(rec::OutputOp output, Value tile);
 
   /// For a kernel whose block takes a work item, a strip of heads, and `extent` entries of the
@@ -115,6 +116,9 @@ protected:
 
   /// Sends the input through shared memory. All of the block's threads must run this together.
   Value gather(rec::GatherOp op, LayoutAttr layout);
+  /// The same where each thread holds whole vectors, so that it only picks among its registers.
+  Value gatherRegisters(Value input, rec::GatherOp op, LayoutAttr layout,
+                        llvm::ArrayRef<float> positions);
   /// The same, from a buffer that holds the input already.
   Value gatherFrom(Value buffer, rec::GatherOp op, LayoutAttr layout);
 

@@ -42,6 +42,11 @@ Value Frame::stride(const BoundTensor &tensor, rec::Axis axis) {
     return b.i64(0);
   if (tensor.binding.getUnitAxis() == axes.name(axis))
     return b.i64(1);
+  // The buffer itself has no axis of subtokens, but an entry along T for each.
+  if (tensor.dim(kSubtokenAxis) && (axis == rec::kTime || axes.name(axis) == kSubtokenAxis)) {
+    Value ofSubtoken = argument({Argument::Kind::Stride, tensor.name, kTimeAxis});
+    return b.mul(ofSubtoken, axis == rec::kTime ? axes.size(axes.axis(kSubtokenAxis)) : 1);
+  }
   return argument({Argument::Kind::Stride, tensor.name, storedAxis(tensor, axis)});
 }
 
@@ -82,13 +87,14 @@ Value Frame::loadOffset(Value index) {
 }
 
 Value Frame::sequenceStart(Value index) {
-  Value start = loadOffset(index);
+  Value start = b.mul(loadOffset(index), plan::subtokensOf(func));
   return b.narrow(b.min(b.max(start, 0), b.widen(size(kTimeAxis))));
 }
 
 Value Frame::segmentLength(Value wholeLength) {
-  Value blocks = b.ceilDiv(wholeLength, kSegmentAlignment), count = size(kSegmentCount);
-  return b.mul(b.div(b.add(blocks, b.sub(count, 1)), count), kSegmentAlignment);
+  int alignment = kSegmentAlignment * plan::subtokensOf(func);
+  Value blocks = b.ceilDiv(wholeLength, alignment), count = size(kSegmentCount);
+  return b.mul(b.div(b.add(blocks, b.sub(count, 1)), count), alignment);
 }
 
 Value Frame::rowOf(Value index) {

@@ -27,11 +27,13 @@ void addStagePasses(OpPassManager &passes) {
   passes.addPass(createPlanSplitTime());
   passes.addPass(createRecFindGathers());
   passes.addPass(createPlanSplitStates());
+  passes.addPass(createPlanSplitTokens());
   passes.addPass(createPlanListForms());
 
   passes.addPass(createChunkSerialize());
   passes.addPass(createRecConvToScan());
   passes.addPass(createRecUnrollRanks());
+  passes.addPass(createRecSplitExponents());
   passes.addPass(createPlanChooseStrips());
   passes.addPass(createPlanPartition());
   passes.addPass(createPlanDifferentiate());

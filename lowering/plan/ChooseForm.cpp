@@ -99,6 +99,21 @@ void dropBlockedSegments(ModuleOp module) {
   }
 }
 
+/// A backward pass runs the earlier pieces of a step forwards, in case a later piece's gradients
+/// need their values. Only now is it known whether they do.
+void dropUnreadStages(plan::ProgramOp program) {
+  auto isRead = [](Value buffer) {
+    return llvm::any_of(buffer.getUsers(), [&](Operation *user) {
+      return llvm::is_contained(cast<plan::StageOp>(user).getReads(), buffer);
+    });
+  };
+  auto stages = llvm::to_vector(program.getOps<plan::StageOp>());
+  for (plan::StageOp stage : llvm::reverse(stages))
+    if (!stage.getWrites().empty() && llvm::none_of(stage.getWrites(), isRead) &&
+        !plan::writesCallersTensor(stage))
+      stage.erase();
+}
+
 struct PlanChooseForm : impl::PlanChooseFormBase<PlanChooseForm> {
   void runOnOperation() override {
     dropBlockedSegments(getOperation());
@@ -110,6 +125,8 @@ struct PlanChooseForm : impl::PlanChooseFormBase<PlanChooseForm> {
         recordForm(program, form->getKind());
         replaceByStages(recurrence, *form);
       }
+      if (plan::optionsOf(program).getBackward())
+        dropUnreadStages(program);
     }
   }
 };

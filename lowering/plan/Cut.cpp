@@ -180,6 +180,27 @@ private:
     return arith::SelectOp::create(b, location, condition, found, copy(op.getFallback()));
   }
 
+  /// For a `rec.shift`: repeats the ops that compute a value of the new function, on inputs that
+  /// are read at other entries.
+  Value shift(Value value, ShiftOp how, IRMapping &shifted) {
+    if (shifted.contains(value))
+      return shifted.lookup(value);
+    Operation *op = value.getDefiningOp();
+    if (AxisAnalysis axes(func); !axes.of(value).has(axes.axis(how.getAlong())))
+      return value;
+    if (isa<InputOp>(op)) {
+      BoundTensor tensor(op);
+      SmallVector<Attribute> dims(tensor.dims.getValue());
+      DimAttr dim = tensor.dim(how.getAlong());
+      std::ranges::replace(dims, dim, dim.picking({Anchor::Current, how.getDistance()}));
+      OpBuilder top = OpBuilder::atBlockBegin(func.getBody());
+      return Port{tensor.name, b.getArrayAttr(dims), tensor.binding}.createInput(top, op->getLoc());
+    }
+    for (Value operand : op->getOperands())
+      shifted.map(operand, shift(operand, how, shifted));
+    return b.clone(*op, shifted)->getResult(0);
+  }
+
   /// Copies the ops that compute a value at a token. For a token other than the current one, it
   /// repeats those ops on tensors and buffers that are read at that token.
   Value copy(Value value, Pick token = {}) {
@@ -198,6 +219,9 @@ private:
       result = input({tensor.getName().str(), tensor.getDims(), tensor.getBindingAttr()}, token);
     } else if (auto at = dyn_cast<AtOp>(op)) {
       result = copyAt(at, token.then(at.getPick()));
+    } else if (auto moved = dyn_cast<ShiftOp>(op)) {
+      IRMapping shifted;
+      result = shift(copy(moved.getInput(), token), moved, shifted);
     } else if (isa<DetachOp>(op)) {
       result = copy(op->getOperand(0), token);
     } else {
@@ -248,8 +272,7 @@ StageFunction Graph::makeTotal(const Port &port, ArrayRef<Port> parts) {
 /// know nothing of each other but the size of their residuals. So there must be only one such
 /// buffer, in a function that is the caller's whole spec.
 void Graph::keepAngles() {
-  if (storedAngles.size() != 1 || !transfers.contains(storedAngles.front()) ||
-      func->hasAttr(plan::kSegmentsAttribute))
+  if (storedAngles.size() != 1 || !transfers.contains(storedAngles.front()) || !isWholeSpec(func))
     return;
   for (auto buffer : func->getBlock()->getOps<plan::BufferOp>())
     if (buffer.getName() == transfers[storedAngles.front()].name)

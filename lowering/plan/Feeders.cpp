@@ -51,9 +51,20 @@ SmallVector<Operation *> findCrossSums(ScanOp scan, const StateGroup &matrices,
 }
 
 StateGroup findMatrices(ScanOp scan, AxisAnalysis &axes) {
-  return llvm::filter_to_vector(allStates(scan), [&](unsigned index) {
-    return axes.of(scan.getStates()[index]).features().size() > 1;
-  });
+  return llvm::filter_to_vector(
+      allStates(scan), [&](unsigned index) { return axes.isMatrix(scan.getStates()[index]); });
+}
+
+/// The sums before the loop that a chunked kernel cannot take, as the softmax of a parameter has.
+SmallVector<Value> findParameterSums(ScanOp scan, AxisAnalysis &axes) {
+  StateGroup matrices = findMatrices(scan, axes);
+  AxisSet keys =
+      matrices.empty() ? AxisSet() : findKeys(scan, scan.getStates()[matrices.front()], axes);
+  SmallVector<Value> sums;
+  for (Operation &op : llvm::make_range(scan->getBlock()->begin(), scan->getIterator()))
+    if (keys.size() == 1 && !axes.summedBy(&op).within(keys))
+      sums.push_back(op.getResult(0));
+  return sums;
 }
 
 /// The step's matrix state and any momentum, if the work around them can and should be separated:
@@ -279,6 +290,12 @@ private:
 } // namespace
 
 bool hoistFeeders(Graph &graph) {
+  SmallVector<Value> sums = findParameterSums(cast<ScanOp>(findRecurrence(graph.func)), graph.axes);
+  if (!sums.empty()) {
+    StageId stage = graph.addStage({}, "the sums of parameters");
+    for (Value sum : sums)
+      graph.pinAlone(sum, stage);
+  }
   StateGroup matrices = findFedStates(graph.func);
   return !matrices.empty() && Hoister(graph, matrices).run();
 }
@@ -286,7 +303,8 @@ bool hoistFeeders(Graph &graph) {
 bool hasWorkBesideMatrix(FuncOp func) {
   auto scan = dyn_cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
-  return !findFedStates(func).empty() || (scan && hasSelectOnMatrix(scan, axes));
+  return scan && (!findFedStates(func).empty() || hasSelectOnMatrix(scan, axes) ||
+                  !findParameterSums(scan, axes).empty());
 }
 
 SmallVector<StageFunction> separateFeeders(FuncOp func) {

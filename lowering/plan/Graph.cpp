@@ -31,7 +31,6 @@ bool allowsBf16Intermediates(FuncOp func) {
 Graph::Graph(FuncOp func)
     : func(func), axes(func), b(findRecurrence(func), axes), strip(func.stripHeads()),
       nextBuffer(nextBufferNumber(func->getParentOfType<ModuleOp>())) {
-  cancels = func->hasAttr(plan::kCancelsAttribute);
   bool isDouble = plan::optionsOf(func).getF64();
   preciseType = isDouble ? b.getF64Type() : b.getF32Type();
   vectorType = !isDouble && allowsBf16Intermediates(func) ? b.getBF16Type() : preciseType;
@@ -354,7 +353,8 @@ const Port &Graph::transfer(Value value) {
   bool endsInTokens = dims.back().getAxis() == kTimeAxis;
   if (summed && rowsInPart != 0)
     dims.insert(endsInTokens ? dims.end() - 1 : dims.end(), dim(*summed, rowsInPart));
-  bool mayRound = has.has(kTime) && !has.features().empty() && !precise.contains(value) && !cancels;
+  bool mayRound =
+      has.has(kTime) && !has.features().empty() && !precise.contains(value) && !cancels();
   mayRound |= isChunkState || (edgeOf != carries.end() && edgeOf->mayRoundEdge);
   Type element = mayRound ? vectorType : preciseType;
   Value centered = centeredAngle(value);
@@ -471,7 +471,7 @@ SmallVector<Port> Graph::route(const Contributions &contributions) {
       dims.push_back(dim(axis, axis == kHead && !wanted.has(kHead) && strip > 1 ? strip : 0));
     bool mayRound =
         wanted.has(kTime) && !wanted.features().empty() && port.binding.getDtype().isBF16();
-    parts.push_back(makeBuffer(dims, mayRound && !cancels ? vectorType : preciseType));
+    parts.push_back(makeBuffer(dims, mayRound && !cancels() ? vectorType : preciseType));
     results[stage].push_back({value, parts.back()});
   }
   return parts;

@@ -95,6 +95,8 @@ public:
 
   /// Whether a token's vectors pass between stages as bf16.
   [[nodiscard]] bool hasBf16Buffers() const { return vectorType.isBF16(); }
+  /// Whether the results go into a sum that cancels, so that no token's vector may be rounded.
+  [[nodiscard]] bool cancels() const { return func->hasAttr(plan::kCancelsAttribute); }
   StageId addStage(plan::Work work, std::string purpose, Access access = Access::Open);
   /// A stage in which each block takes one span of `span` tokens.
   StageId addParallelStage(std::string purpose, Access access = Access::Open,
@@ -179,8 +181,6 @@ public:
   /// A chunked stage leaves a sum along the state's rows as partial sums of this many rows each,
   /// since each warp holds only that many. With 0, it computes the whole sum.
   int rowsInPart = 0;
-  /// Whether the results go into a sum that cancels, so that no token's vector may be rounded.
-  bool cancels = false;
   /// The tokens that a block of a parallel stage takes. Shorter spans give more blocks, but a
   /// longer loop over the spans, and more states to store at their edges.
   int span = 256;

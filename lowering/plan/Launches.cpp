@@ -147,7 +147,8 @@ private:
                   .waitsToWrite = op.getWaitsToWrite(),
                   .savedBytes = static_cast<int64_t>(op.getSavedBytes()),
                   .sharingHeads = static_cast<int>(op.getSharingHeads()),
-                  .sharedGroups = stringsOf(op.getSharedGroupsAttr())};
+                  .sharedGroups = stringsOf(op.getSharedGroupsAttr()),
+                  .subtokens = static_cast<int>(op.getSubtokens())};
     for (Attribute argument : op.getArguments())
       kernel.arguments.push_back(toArgument(argument));
     auto function = dyn_cast<gpu::GPUFuncOp>(op.findFunction());
@@ -163,9 +164,14 @@ private:
 
   void exportBuffer(plan::BufferOp buffer) {
     SmallVector<int> uses;
-    for (Operation *user : buffer->getUsers())
-      if (steps.contains(user))
-        uses.push_back(steps[user]);
+    // A buffer that passes between tokens and subtokens has an entry for each of the latter.
+    int subtokens = 1;
+    for (Operation *user : buffer->getUsers()) {
+      if (!steps.contains(user))
+        continue;
+      uses.push_back(steps[user]);
+      subtokens = std::max(subtokens, result.steps[steps[user]].variants.front().kernel.subtokens);
+    }
     if (!uses.empty())
       result.temporaries.push_back({.name = buffer.getName().str(),
                                     .elementBytes = bytesOf(buffer.getElementType()),
@@ -174,7 +180,8 @@ private:
                                     .firstStep = *llvm::min_element(uses),
                                     .lastStep = *llvm::max_element(uses),
                                     .isResidual = buffer.getResidual(),
-                                    .rowAlignment = static_cast<int>(buffer.getRowAlignment())});
+                                    .rowAlignment = static_cast<int>(buffer.getRowAlignment()),
+                                    .subtokens = subtokens});
   }
 
   ModuleOp module;
@@ -209,7 +216,7 @@ void replaceByKernel(plan::VariantOp variant, const Kernel &kernel) {
       b.getArrayAttr(arguments), kernel.gridMultiplier, kernel.gridDivisor,
       chunking ? chunking.getTokens() : 0, scratchBytes, kernel.slabTokens, kernel.savedBytes,
       unlessEmpty(kernel.written), kernel.isTotal, kernel.waitsAtStart, kernel.waitsToWrite,
-      kernel.sharingHeads, unlessEmpty(kernel.sharedGroups));
+      kernel.sharingHeads, unlessEmpty(kernel.sharedGroups), plan::subtokensOf(func));
   func.erase();
 }
 

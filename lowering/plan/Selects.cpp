@@ -69,11 +69,10 @@ void appendRepeat(plan::FormOp form, plan::FormOp serial, plan::BufferOp flag) {
 } // namespace
 
 bool hasSelectOnMatrix(ScanOp scan, AxisAnalysis &axes) {
-  auto isMatrix = [&](Value x) { return axes.of(x).features().size() > 1; };
-  if (llvm::any_of(scan.getOps<arith::SelectOp>(), [&](Value x) { return isMatrix(x); }))
+  if (llvm::any_of(scan.getOps<arith::SelectOp>(), [&](Value x) { return axes.isMatrix(x); }))
     return true;
   return llvm::any_of(scan.getStates(), [&](Value state) {
-    return isMatrix(state) &&
+    return axes.isMatrix(state) &&
            llvm::any_of(StateAnalysis(state).pathToNext(), llvm::IsaPred<arith::SelectOp>);
   });
 }

@@ -35,7 +35,8 @@ Value expand(rec::RotateOp op, Algebra &b) {
 /// x[2r] y[2r + 1] − x[2r + 1] y[2r]
 Value expand(rec::TwistOp op, Algebra &b) {
   Value terms = b.mul(b.make<rec::PartnerOp>(op.getLhs(), op.getAlong()), op.getRhs());
-  return differencesOfPairs(b, terms, op.getAlong(), op.getAngleAxis());
+  return b.contract(signsOfPairs(b, op.getAlong(), op.getAngleAxis()), terms,
+                    b.axes.axis(op.getAlong()));
 }
 
 /// Moves x to the axis of the matrix's columns by a product with the identity, and then sums there.
@@ -48,10 +49,6 @@ Value expand(rec::ApplyOp op, Algebra &b) {
 Value expand(rec::GatherOp op, Algebra &b) { return expandGather(op, b); }
 
 } // namespace
-
-Value differencesOfPairs(Algebra &b, Value x, StringRef entries, StringRef angles) {
-  return b.contract(signsOfPairs(b, entries, angles), x, b.axes.axis(entries));
-}
 
 LogicalResult expandToSums(rec::FuncOp func, bool keepsGathers) {
   rec::AxisAnalysis axes(func);

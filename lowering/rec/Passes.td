@@ -50,4 +50,11 @@ def RecUnrollRanks : StagePass<"rec-unroll-ranks"> {
   }];
 }
 
+def RecSplitExponents : StagePass<"rec-split-exponents"> {
+  let summary = "In a chunked form, write the exponential of a sum of two vectors as an outer product";
+  let description = [{
+    `exp(a[K] + b[V])` becomes `exp(a + m) exp(b − m)`, where the maximum `m` of `b` keeps both in range.
+  }];
+}
+
 #endif

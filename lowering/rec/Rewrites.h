@@ -6,8 +6,6 @@
 
 namespace recurc {
 
-class Algebra;
-
 /// What the function asks of its caller.
 Interface interfaceOf(rec::FuncOp func);
 
@@ -27,9 +25,6 @@ void unrollRanks(rec::FuncOp func);
 /// Writes `rec.rotate`, `rec.twist`, `rec.gather` and `rec.apply` as sums over masks, and
 /// normalizes.
 mlir::LogicalResult expandToSums(rec::FuncOp func, bool keepsGathers = false);
-/// x[2r + 1] − x[2r] for each angle r, as such a sum.
-mlir::Value differencesOfPairs(Algebra &b, mlir::Value x, llvm::StringRef entries,
-                               llvm::StringRef angles);
 
 /// x − period ⌊x / period⌋, for a number or a tile.
 mlir::Value wrapped(mlir::ImplicitLocOpBuilder &b, mlir::Value x, mlir::Value period);

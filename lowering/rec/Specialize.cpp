@@ -103,6 +103,9 @@ private:
     std::string name =
         options.getBackward() ? gradientName(output.getName()) : output.getName().str();
     if (!bindingOf(name)) {
+      bool isEnabled = !output.getEnabledBy() || flags.lookup(*output.getEnabledBy());
+      if (isEnabled && rec::AxisAnalysis(func).of(output.getDims()).has(rec::kTime))
+        func->setAttr(plan::kPartialAttribute, UnitAttr::get(func.getContext()));
       output.erase();
       return;
     }

@@ -24,6 +24,27 @@ constexpr int kTimeMajorLanes = 4;
 /// The most elements of one value that a thread holds. More would be spilled.
 constexpr int kMostElements = 64;
 
+/// A thread that takes a whole token holds up to so many channels of each vector.
+constexpr int kWidestToken = 128;
+/// Every device has blocks of this size, and four of them leave each thread 128 registers.
+constexpr int kWholeTokenThreads = 128;
+
+/// Whether each thread should take a whole token. Its gathers then only pick among its registers.
+/// That is worth the scattered accesses where they spread short vectors over long ones, as a
+/// feature map does. The step must have no states, whose maps would all pass between threads.
+bool suitsWholeTokens(FuncOp func, const DiagonalStep &step, AxisAnalysis &axes) {
+  // A slice or a join changes a vector's length by a factor of two or three.
+  constexpr int kLeastSpread = 4;
+  if (!step.groups.empty() || func.stripHeads() > 1 || plan::Work::of(func).rows ||
+      llvm::any_of(step.channels.list(), [&](Axis x) { return axes.size(x) > kWidestToken; }))
+    return false;
+  return llvm::any_of(findRecurrence(func)->getRegion(0).getOps<GatherOp>(), [&](GatherOp gather) {
+    int64_t from = axes.size(axes.axis(gather.getAlong()));
+    int64_t to = axes.size(axes.of(gather.getPosition()).list().front());
+    return std::max(from, to) >= kLeastSpread * std::min(from, to);
+  });
+}
+
 /// Whether some input with channels is contiguous along T.
 bool isTimeMajor(FuncOp func, AxisAnalysis &axes) {
   return llvm::any_of(func.getOps<InputOp>(), [&](InputOp input) {
@@ -35,6 +56,10 @@ bool isTimeMajor(FuncOp func, AxisAnalysis &axes) {
 plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const Target &target) {
   AxisAnalysis axes(func);
   plan::Work work = plan::Work::of(func);
+  if (work.parallel && suitsWholeTokens(func, step, axes)) {
+    int threads = std::clamp(work.span, target.leastThreads, kWholeTokenThreads);
+    return plan::DiagonalAttr::get(func.getContext(), threads, /*lanes=*/1, /*run=*/1);
+  }
   int width = step.width(axes);
   // A replay takes one span at a time.
   int tokens = work.replayed != 0 ? work.span : step.tileTokens(axes, /*isReplay=*/false);
@@ -67,14 +92,16 @@ std::optional<DiagonalSchedule> DiagonalSchedule::of(FuncOp func, plan::Diagonal
                             attribute.getThreads(), attribute.getLanes(),
                             attribute.getRun()};
   const plan::Work &work = schedule.work;
+  if (schedule.takesWholeTokens() && !work.rows)
+    schedule.step.divided.reset();
   int elements = schedule.run * std::max(schedule.step.width(schedule.axes) / schedule.lanes, 1);
   bool suitsSpans = work.span == 0 || work.parallel;
   if (work.replayed != 0)
     suitsSpans = work.span == schedule.tokens();
   else if (!work.reverse)
     suitsSpans |= work.span % schedule.partTokens() == 0;
-  if (!suitsSpans || elements > kMostElements || schedule.threads > target.mostThreads ||
-      schedule.sharedBytes() > target.sharedBytes ||
+  if (!suitsSpans || elements > (schedule.takesWholeTokens() ? kWidestToken : kMostElements) ||
+      schedule.threads > target.mostThreads || schedule.sharedBytes() > target.sharedBytes ||
       (target.vulkan && target.vulkan->slab % schedule.tokens() != 0))
     return std::nullopt;
   return schedule;
@@ -90,6 +117,8 @@ int DiagonalSchedule::sharedBytes() const {
       channels = extent(axis);
     words += entries * static_cast<int>(llvm::alignTo(parts() * channels, kWarpSize));
   }
+  if (takesWholeTokens())
+    return words * kF32Bytes;
   return words * kF32Bytes + gatherBytes(cast<FuncOp>(scan->getParentOp()), axes, tokens(),
                                          [&](Axis axis) { return extent(axis); });
 }

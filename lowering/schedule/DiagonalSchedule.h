@@ -24,6 +24,10 @@ struct DiagonalSchedule {
   /// The runs that lie side by side in a tile, and all their tokens.
   [[nodiscard]] int runs() const { return threads / lanes; }
   [[nodiscard]] int tokens() const { return runs() * run; }
+  /// Whether a thread takes all channels of one token, in a step without states.
+  [[nodiscard]] bool takesWholeTokens() const {
+    return lanes == 1 && run == 1 && step.groups.empty();
+  }
   /// The runs in one warp are combined by shuffles. That leaves so many *parts* of the tile, whose
   /// maps pass through shared memory.
   [[nodiscard]] int parts() const { return threads / std::max(lanes, kWarpSize); }

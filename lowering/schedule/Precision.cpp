@@ -86,7 +86,7 @@ LogicalResult assignPrecision(FuncOp func) {
       (cancels && hasDecayInsidePair(func)))
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
-  bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).cancels || cancels || isChain);
+  bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).twoParts || cancels || isChain);
   // On Vulkan, products of f32 are multiply-adds anyway. Such a map is therefore careful itself
   // (0 · NaN = 0), and needs no second kernel for the heads that have a NaN.
   bool isCareful = plan::isChunkMap(func) && operand.isF32() && !target->has(kWarpRoles);

@@ -49,27 +49,27 @@ std::optional<TurnTerm> findTerm(const Terms &terms, unsigned state) {
   return TurnTerm{found[0].isNegative, size, value};
 }
 
-/// The decay r exp(iθ), and which of the scan's two states is the real part.
+/// The decay r exp(iθ), and the numbers of the two states that it turns.
 struct ComplexDecay {
   SmallVector<Value> size;
   Complex turn;
-  unsigned real = 0;
+  unsigned real = 0, imaginary = 0;
 };
 
-std::optional<ComplexDecay> findComplexDecay(ScanOp scan, AxisAnalysis &axes) {
-  if (scan.getStates().size() != 2)
-    return std::nullopt;
-  AxisSet sides = axes.of(scan.getStates()[0]).features();
-  if (sides.size() != 2 || axes.of(scan.getStates()[1]).features() != sides)
+std::optional<ComplexDecay> findComplexDecay(ScanOp scan, const StateGroup &pair,
+                                             AxisAnalysis &axes) {
+  AxisSet sides = axes.of(scan.getStates()[pair.front()]).features();
+  if (pair.size() != 2 || sides.size() != 2 ||
+      axes.of(scan.getStates()[pair.back()]).features() != sides)
     return std::nullopt;
   // Reads are not allowed here, so it does not matter which axis counts as the keys.
   LinearForms forms(scan, axes, sides.list().front());
-  // By the number of a state, the terms that keep it, and those that bring in the other state.
+  // For each of the two states, the term that keeps it, and the one that brings in the other.
   SmallVector<TurnTerm> kept, crossed;
-  for (unsigned state : {0U, 1U}) {
+  for (auto [state, partner] : llvm::zip(pair, llvm::reverse(pair))) {
     Terms terms = forms.expand(scan.getNextStates()[state]).value_or(Terms());
     std::optional<TurnTerm> own = findTerm<math::CosOp>(terms, state);
-    std::optional<TurnTerm> other = findTerm<math::SinOp>(terms, 1 - state);
+    std::optional<TurnTerm> other = findTerm<math::SinOp>(terms, partner);
     if (!own || !other || own->isNegative || own->size != other->size)
       return std::nullopt;
     kept.push_back(*own);
@@ -80,17 +80,18 @@ std::optional<ComplexDecay> findComplexDecay(ScanOp scan, AxisAnalysis &axes) {
       crossed[0].isNegative == crossed[1].isNegative ||
       turn.real.getDefiningOp()->getOperand(0) != turn.imaginary.getDefiningOp()->getOperand(0))
     return std::nullopt;
+  unsigned real = crossed[0].isNegative ? 0 : 1;
   return ComplexDecay{llvm::map_to_vector(kept[0].size, [](const Factor *x) { return x->value; }),
-                      turn, crossed[0].isNegative ? 0U : 1U};
+                      turn, pair[real], pair[1 - real]};
 }
 
 /// W, which is the next state where both states are zero. A part that is zero is null.
-Complex findWrite(Algebra &b, ScanOp scan, Complex next) {
+Complex findWrite(Algebra &b, ScanOp scan, const StateGroup &pair, Complex next) {
   DenseMap<Value, Value> parts;
-  for (Value state : scan.getStates())
-    parts[state] = {};
+  for (unsigned state : pair)
+    parts[scan.getStates()[state]] = {};
   auto partOf = [&](Value x) { return parts.lookup_or(x, x); };
-  for (Operation *op : StateAnalysis(scan, allStates(scan)).pathToNext()) {
+  for (Operation *op : StateAnalysis(scan, pair).pathToNext()) {
     Value x = partOf(op->getOperand(0)), y = partOf(op->getOperands().back());
     Value part;
     if (isa<arith::AddFOp>(op)) {
@@ -133,21 +134,21 @@ void replaceByProduct(Algebra &b, Complex old, Complex phase, Complex matrix) {
     use->set(product.imaginary);
 }
 
-} // namespace
-
-void factorOutPhase(FuncOp func) {
+/// The scan's other states keep their numbers.
+void factorOutPhase(FuncOp func, const StateGroup &pair) {
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
-  std::optional<ComplexDecay> decay = findComplexDecay(scan, axes);
+  std::optional<ComplexDecay> decay = findComplexDecay(scan, pair, axes);
   if (!decay)
     return;
-  auto matrixOf = [&](ValueRange all) { return Complex{all[decay->real], all[1 - decay->real]}; };
-  auto phaseOf = [](ValueRange all) { return Complex{all[2], all[3]}; };
+  auto matrixOf = [&](ValueRange all) { return Complex{all[decay->real], all[decay->imaginary]}; };
+  unsigned first = scan.getInits().size();
+  auto phaseOf = [&](ValueRange all) { return Complex{all[first], all[first + 1]}; };
 
   Algebra b(scan, axes);
   Value one = b.number(1), zero = b.number(0);
   b.setInsertionPoint(&scan.getBody()->back());
-  Complex write = findWrite(b, scan, matrixOf(scan.getNextStates()));
+  Complex write = findWrite(b, scan, pair, matrixOf(scan.getNextStates()));
   ArrayAttr phaseAxes = b.getStrArrayAttr(llvm::map_to_vector(
       axes.of(decay->turn.real).features().list(), [&](Axis x) { return axes.name(x); }));
   scan = appendState(appendState(scan, one, phaseAxes), zero, phaseAxes);
@@ -165,12 +166,19 @@ void factorOutPhase(FuncOp func) {
   Complex next = advance(b, state, b.product(decay->size), write, phase);
   replaceByProduct(b, matrixOf(scan.getNextStates()), phase, next);
   yield->setOperand(decay->real, next.real);
-  yield->setOperand(1 - decay->real, next.imaginary);
-  yield->setOperands(2, 2, {phase.real, phase.imaginary});
+  yield->setOperand(decay->imaginary, next.imaginary);
+  yield->setOperands(first, 2, {phase.real, phase.imaginary});
   // The reads of the next state now stand before it.
   sortTopologically(scan.getBody());
   // This cannot fail, since no output with the axis T has changed.
   std::ignore = normalize(func);
+}
+
+} // namespace
+
+void factorOutPhases(FuncOp func) {
+  for (const StateGroup &group : groupStates(cast<ScanOp>(findRecurrence(func))))
+    factorOutPhase(func, group);
 }
 
 } // namespace recurc

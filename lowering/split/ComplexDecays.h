@@ -15,7 +15,7 @@
 
 namespace recurc {
 
-/// Rewrites a step whose only states are two such matrices, unless it feeds a read of them back.
-void factorOutPhase(rec::FuncOp func);
+/// Rewrites each such pair of matrices, unless the step feeds a read of them back.
+void factorOutPhases(rec::FuncOp func);
 
 } // namespace recurc

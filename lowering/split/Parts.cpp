@@ -16,7 +16,7 @@ public:
     // for all operands of those.
     for (Value state : scan.getStates()) {
       SmallVector<Value> &own = needs.emplace_back();
-      if (axes.of(state).features().size() > 1)
+      if (axes.isMatrix(state))
         for (Value matrix : matricesFrom(state, axes))
           for (Operation *user : matrix.getUsers())
             llvm::append_range(own, user->getResults());

@@ -27,4 +27,13 @@ def PlanSplitStates : StagePass<"plan-split-states"> {
   }];
 }
 
+def PlanSplitTokens : StagePass<"plan-split-tokens"> {
+  let summary = "Differentiate a step with successive writes as one write for each subtoken";
+  let description = [{
+    Where each of a token's writes reads what the ones before it have written, as in DeltaProduct, the
+    backward pass becomes that of a step with one write, over more tokens. Steps without states copy
+    the operands to buffers in that order, and take their gradients back. `Subtokens.cpp` has an example.
+  }];
+}
+
 #endif

@@ -15,14 +15,12 @@ using namespace recurc::rec;
 namespace recurc {
 namespace {
 
-bool isMatrix(Value value, AxisAnalysis &axes) { return axes.of(value).features().size() > 1; }
-
 class Distributor {
 public:
   explicit Distributor(FuncOp func)
       : scan(cast<ScanOp>(findRecurrence(func))), axes(func), b(scan, axes) {
     for (Value state : scan.getStates())
-      if (isMatrix(state, axes))
+      if (axes.isMatrix(state))
         for (Value matrix : matricesFrom(state, axes))
           ++stateCounts[matrix];
   }
@@ -30,9 +28,9 @@ public:
   void run() {
     for (ContractOp sum : llvm::to_vector(scan.getOps<ContractOp>())) {
       Value reader = sum.getLhs(), matrix = sum.getRhs();
-      if (isMatrix(reader, axes))
+      if (axes.isMatrix(reader))
         std::swap(reader, matrix);
-      if (isMatrix(reader, axes) || !joinsStates(matrix))
+      if (axes.isMatrix(reader) || !joinsStates(matrix))
         continue;
       b.setInsertionPoint(sum);
       b.setLoc(sum.getLoc());
@@ -58,9 +56,9 @@ private:
     if (!isa<arith::MulFOp, arith::DivFOp>(op))
       return b.contract(reader, matrix, axis);
     Value inner = op->getOperand(0), scale = op->getOperand(1);
-    if (isa<arith::MulFOp>(op) && isMatrix(scale, axes))
+    if (isa<arith::MulFOp>(op) && axes.isMatrix(scale))
       std::swap(inner, scale);
-    if (isMatrix(scale, axes))
+    if (axes.isMatrix(scale))
       return b.contract(reader, matrix, axis);
     auto scaled = [&](Value x) {
       return isa<arith::MulFOp>(op) ? b.mul(x, scale) : b.div(x, scale);
@@ -98,7 +96,7 @@ findOtherReads(ScanOp scan, Value state, const DenseSet<Value> &matrices, AxisAn
       if (!matrices.contains(operand))
         depth = std::max(depth, depths.lookup(operand));
     auto sum = dyn_cast<ContractOp>(op);
-    bool isRead = sum && !isMatrix(sum, axes) &&
+    bool isRead = sum && !axes.isMatrix(sum) &&
                   matrices.contains(sum.getLhs()) != matrices.contains(sum.getRhs());
     depths[op.getResult(0)] = isRead ? depth + 1 : depth;
     if (isRead && llvm::is_contained(path, &op))
@@ -135,7 +133,7 @@ DenseSet<Value> matricesFrom(Value state, AxisAnalysis &axes) {
   DenseSet<Value> matrices{state};
   for (Operation &op : state.getParentBlock()->without_terminator())
     if (llvm::any_of(op.getOperands(), [&](Value x) { return matrices.contains(x); }) &&
-        isMatrix(op.getResult(0), axes))
+        axes.isMatrix(op.getResult(0)))
       matrices.insert(op.getResult(0));
   return matrices;
 }

@@ -5,6 +5,7 @@
 #include "lowering/chunk/Rewrites.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/support/Algebra.h"
+#include "lowering/support/BoundTensor.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -174,16 +175,20 @@ std::optional<Obstacle> findUnpooledState(FuncOp func) {
   return std::nullopt;
 }
 
-StringAttr addOldAxis(FuncOp func, StringRef model) {
+StringAttr addAxis(FuncOp func, const Twine &name, int64_t size) {
   Builder b(func.getContext());
-  AxisAnalysis axes(func);
   SmallVector<Attribute> names(func.getFeatureAxes().getValue());
   SmallVector<int64_t> sizes(func.getFeatureSizes());
-  names.push_back(b.getStringAttr(model + kOldSuffix));
-  sizes.push_back(axes.size(axes.axis(model)));
+  names.push_back(b.getStringAttr(name));
+  sizes.push_back(size);
   func.setFeatureAxesAttr(b.getArrayAttr(names));
   func.setFeatureSizes(sizes);
   return cast<StringAttr>(names.back());
+}
+
+StringAttr addOldAxis(FuncOp func, StringRef model) {
+  AxisAnalysis axes(func);
+  return addAxis(func, model + kOldSuffix, axes.size(axes.axis(model)));
 }
 
 ArrayAttr dimsNamed(MLIRContext *context, ArrayRef<StringRef> leading,
@@ -296,6 +301,21 @@ void dropUnusedStates(FuncOp func) {
   llvm::sort(kept);
   rebuild(scan, kept, {}, {}, nullptr);
   std::ignore = normalize(func);
+}
+
+plan::RecurrenceOp addPiece(plan::RecurrenceOp whole, OwningOpRef<FuncOp> func, bool isMinor,
+                            DictionaryAttr wanted) {
+  if (!wanted)
+    func->walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
+  dropUnusedStates(*func);
+  for (auto input : llvm::to_vector(func->getOps<InputOp>()))
+    if (input->use_empty() && !(wanted && wanted.contains(nameOfGradient(input))))
+      input.erase();
+  OpBuilder b(whole);
+  auto piece = plan::RecurrenceOp::create(b, whole.getLoc(), whole.getPurposeAttr(), wanted,
+                                          whole.getMinor() || isMinor);
+  piece.getRegion().emplaceBlock().push_back(func.release());
+  return piece;
 }
 
 } // namespace recurc

@@ -2,6 +2,7 @@
 // has an example. The states are ordered, and M and N of one may depend on those before it.
 #pragma once
 
+#include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Axes.h"
 #include "lowering/support/Obstacle.h"
 
@@ -47,6 +48,13 @@ rec::ScanOp appendState(rec::ScanOp scan, mlir::Value init, mlir::Attribute stat
 /// Removes the states that no output needs, and normalizes.
 void dropUnusedStates(rec::FuncOp func);
 
+/// Inserts a recurrence for a piece of `whole` before it, without the states and inputs that the
+/// piece does not need. With `wanted`, it is the function's backward pass for those gradients.
+plan::RecurrenceOp addPiece(plan::RecurrenceOp whole, mlir::OwningOpRef<rec::FuncOp> func,
+                            bool isMinor, mlir::DictionaryAttr wanted);
+
+/// Adds a feature axis to the function, and returns its name.
+mlir::StringAttr addAxis(rec::FuncOp func, const llvm::Twine &name, int64_t size);
 /// Adds a feature axis as long as `model`, for the columns of M, and returns its name.
 mlir::StringAttr addOldAxis(rec::FuncOp func, llvm::StringRef model);
 /// Plain dimensions with these names.

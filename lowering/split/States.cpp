@@ -8,6 +8,9 @@
 // from its own part to later ones. What depends on no state, such as f, is computed by every part
 // that needs it.
 //
+// The exception is a *feature*: a key or a reader that is joined from gathers, as Based's are.
+// Those are costly, so a first part without states computes them, and they cross too.
+//
 // A backward pass runs the parts forwards for the values that cross, and then their backward
 // passes, last first. The gradient of p is a buffer too, which the first part takes as that of one
 // of its outputs. Both parts have a term of f's gradient. So the second *passes* its term to a
@@ -21,6 +24,7 @@
 #include "lowering/split/Passes.h"
 #include "lowering/split/Reads.h"
 #include "lowering/split/StateParts.h"
+#include "lowering/split/Weights.h"
 #include "lowering/support/Forms.h"
 
 using namespace mlir;
@@ -32,14 +36,49 @@ namespace {
 /// The part of a value that depends on no state.
 constexpr int kNoPart = -1;
 
+/// A value that crosses is a residual if it has at most this many elements for each token. Larger
+/// ones would hold too much memory from one pass to the other.
+constexpr int kMostResidualElements = 1;
+
+/// The step's features. A feature may be multiplied by scalars on its way to the matrix.
+SmallVector<Value> findFeatures(ScanOp scan, AxisAnalysis &axes) {
+  StateAnalysis ofStates(scan, allStates(scan));
+  llvm::SetVector<Value> features;
+  auto isScalar = [&](Value x) { return axes.of(x).features().empty(); };
+  for (Operation &op : scan.getBody()->without_terminator()) {
+    if (axes.touchedBy(&op).features().size() < 2 || isa<GatherOp>(op))
+      continue;
+    for (Value vector : op.getOperands()) {
+      while (auto product = vector.getDefiningOp<arith::MulFOp>()) {
+        if (isScalar(product.getLhs()) == isScalar(product.getRhs()))
+          break;
+        vector = product.getOperand(isScalar(product.getLhs()) ? 1 : 0);
+      }
+      if (axes.of(vector).has(kTime) && axes.of(vector).features().size() == 1 &&
+          vector.getType().isF32() && !ofStates.reaches(vector) &&
+          llvm::any_of(neededBy(vector, *scan.getBody()), [&](Value x) {
+            return x.getDefiningOp<GatherOp>() && axes.of(x).has(kTime);
+          }))
+        features.insert(vector);
+    }
+  }
+  return features.takeVector();
+}
+
 class Splitter {
 public:
   /// `func` is a copy of the recurrence's function.
-  Splitter(plan::RecurrenceOp whole, FuncOp func, SmallVector<Part> parts)
+  /// With `keepsResiduals`, the call's other pass is sure to have the same crossings.
+  Splitter(plan::RecurrenceOp whole, FuncOp func, SmallVector<Part> found, bool keepsResiduals)
       : whole(whole), func(func), scan(cast<ScanOp>(findRecurrence(func))), axes(func),
-        parts(std::move(parts)), crossings(this->parts.size()), outputs(this->parts.size()),
+        parts(std::move(found)), features(findFeatures(scan, axes)), keepsResiduals(keepsResiduals),
         isNarrow(allowsBf16Intermediates(func)),
-        nextBuffer(nextBufferNumber(whole->getParentOfType<ModuleOp>())) {}
+        nextBuffer(nextBufferNumber(whole->getParentOfType<ModuleOp>())) {
+    if (!features.empty())
+      parts.insert(parts.begin(), Part());
+    crossings.resize(parts.size());
+    outputs.resize(parts.size());
+  }
 
   /// Returns false, and changes nothing, if the parts cannot run apart.
   bool run() {
@@ -50,9 +89,14 @@ public:
     if (overwritesInitialState())
       return false;
 
-    for (const llvm::SetVector<Value> &values : crossings)
-      for (Value value : values)
+    for (const llvm::SetVector<Value> &values : crossings) {
+      for (Value value : values) {
         buffers[value] = declare(freshName(), value, typeOfCrossing(value));
+        cast<plan::BufferOp>(whole->getPrevNode())
+            .setResidual(keepsResiduals && axes.of(value).has(kTime) &&
+                         elementsOf(value) <= kMostResidualElements);
+      }
+    }
     for (int part : llvm::seq(count()))
       if (!whole.getGradients() || !crossings[part].empty())
         addForward(part);
@@ -75,7 +119,7 @@ private:
       for (Value operand : op.getOperands())
         last = std::max(last, ownerOf(operand));
       for (Value result : op.getResults())
-        owners[result] = last;
+        owners[result] = llvm::is_contained(features, result) ? 0 : last;
     };
     llvm::for_each(*scan.getBody(), inherit);
     for (auto [result, value] : llvm::zip(scan.getOutputs(), scan.getYieldedOutputs()))
@@ -122,7 +166,7 @@ private:
 
   /// The elements that cross if a later part computes the value again from its operands.
   double costOfRepeating(Value value) {
-    if (isa<BlockArgument>(value))
+    if (isa<BlockArgument>(value) || llvm::is_contained(features, value))
       return INFINITY;
     if (auto found = costs.find(value); found != costs.end())
       return found->second;
@@ -139,6 +183,8 @@ private:
     // After the loop, only the final states themselves cross.
     if (value.getParentBlock() != scan.getBody())
       return value.getDefiningOp() == scan;
+    if (parts[ownerOf(value)].states.empty())
+      return llvm::is_contained(features, value);
     if (!std::isfinite(elementsOf(value)) || elementsOf(value) > costOfRepeating(value))
       return false;
     int owner = ownerOf(value);
@@ -197,8 +243,9 @@ private:
                : b.getF32Type();
   }
 
-  /// What a matrix gives has been through products of 16 bits already. It may be rounded again,
-  /// unless it goes into a decay, whose error would grow from token to token.
+  /// What a matrix gives has been through products of 16 bits already, and a feature goes into
+  /// them. Either may be rounded, unless it goes into a decay, whose error would grow from token to
+  /// token.
   Type typeOfCrossing(Value value) {
     SmallVector<Value> decays;
     for (Value state : scan.getStates())
@@ -208,8 +255,8 @@ private:
             if (isa<arith::MulFOp, arith::DivFOp>(user))
               llvm::copy_if(user->getOperands(), std::back_inserter(decays),
                             [&](Value x) { return x != scaled; });
-    return typeOf(value, parts[ownerOf(value)].hasMatrix &&
-                             !neededBy(decays, *scan.getBody()).contains(value));
+    bool meetsProducts = parts[ownerOf(value)].hasMatrix || llvm::is_contained(features, value);
+    return typeOf(value, meetsProducts && !neededBy(decays, *scan.getBody()).contains(value));
   }
 
   //===--- Recurrences ---===//
@@ -242,16 +289,7 @@ private:
 
   /// Appends a recurrence. With `wanted`, it is the function's backward pass for those gradients.
   void add(int part, OwningOpRef<FuncOp> own, DictionaryAttr wanted = {}) {
-    if (!wanted)
-      own->walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
-    dropUnusedStates(*own);
-    for (auto input : llvm::to_vector(own->getOps<InputOp>()))
-      if (input->use_empty() && !(wanted && wanted.contains(nameOfGradient(input))))
-        input.erase();
-    OpBuilder b(whole);
-    auto recurrence = plan::RecurrenceOp::create(b, whole.getLoc(), whole.getPurposeAttr(), wanted,
-                                                 whole.getMinor() || !parts[part].hasMatrix);
-    recurrence.getRegion().emplaceBlock().push_back(own.release());
+    addPiece(whole, std::move(own), /*isMinor=*/!parts[part].hasMatrix, wanted);
   }
 
   void addForward(int part) {
@@ -326,6 +364,9 @@ private:
   ScanOp scan;
   AxisAnalysis axes;
   SmallVector<Part> parts;
+  /// If there are any, the first part computes them.
+  SmallVector<Value> features;
+  bool keepsResiduals;
   DenseMap<Value, int> owners;
   DenseMap<Value, double> costs;
   /// For each part: the values that cross from it, its outputs, and all values that it needs.
@@ -337,6 +378,21 @@ private:
   int nextBuffer;
 };
 
+/// The two passes of a call know nothing of each other but the size of their residuals. They are
+/// sure to be cut alike if both have every output of tokens, and those need every state. Then it
+/// does not matter which final states they have. A forward pass has lost its `rec.detach` ops.
+bool isCutAlikeInBothPasses(FuncOp func) {
+  if (!isWholeSpec(func) || func->hasAttr(plan::kPartialAttribute) ||
+      func.walk([](DetachOp) { return WalkResult::interrupt(); }).wasInterrupted())
+    return false;
+  OwningOpRef<FuncOp> copy = func.clone();
+  for (auto output : llvm::to_vector(copy->getOps<OutputOp>()))
+    if (!BoundTensor(output).dim(kTimeAxis))
+      output.erase();
+  dropUnusedStates(*copy);
+  return findRecurrence(*copy)->getNumOperands() == findRecurrence(func)->getNumOperands();
+}
+
 LogicalResult splitStates(FuncOp func) {
   auto whole = dyn_cast<plan::RecurrenceOp>(func->getParentOp());
   plan::FormRequest request = plan::optionsOf(func).getForm();
@@ -344,15 +400,18 @@ LogicalResult splitStates(FuncOp func) {
       request == plan::FormRequest::Serial || request == plan::FormRequest::Decode)
     return success();
   OwningOpRef<FuncOp> copy = func.clone();
-  factorOutPhase(*copy);
+  factorOutPhases(*copy);
   if (whole.getGradients())
     markRunningAngle(*copy, whole.getGradientsAttr());
   unrollRanks(*copy);
+  carryWeights(*copy);
   distributeReads(*copy);
   copyStatesForReads(*copy);
   dropUnusedStates(*copy);
   SmallVector<Part> parts = findParts(*copy);
-  if (!parts.empty() && Splitter(whole, *copy, parts).run())
+  bool mayCancel = copy.get()->hasAttr(plan::kCancelsAttribute);
+  if (!parts.empty() &&
+      Splitter(whole, *copy, parts, !mayCancel && isCutAlikeInBothPasses(func)).run())
     whole.erase();
   return success();
 }

@@ -3,6 +3,7 @@
 #include "dialect/contract/Interface.h"
 #include "dialect/plan/PlanOps.h"
 #include "dialect/rec/Extension.h"
+#include "lowering/support/Types.h"
 
 using namespace mlir;
 
@@ -28,6 +29,10 @@ rec::Pick BoundTensor::token() const {
 }
 
 bool BoundTensor::isPerSpan() const { return rec::isPerSpan(dims); }
+
+bool BoundTensor::hasPaddedRows() const {
+  return plan::isBufferName(name) && binding.getAlignment() == kWidestAccessBytes;
+}
 
 bool BoundTensor::isMappableAlong(StringRef axis) const {
   // TMA needs a tensor's address and strides to be multiples of this many bytes.
@@ -56,6 +61,24 @@ Value yieldedFor(rec::OutputOp output) {
   return result.getOwner()->getRegion(0).front().back().getOperand(result.getResultNumber());
 }
 
+SmallVector<rec::InputOp> inputsOf(Value value) {
+  llvm::SetVector<Value> reached;
+  reached.insert(value);
+  SmallVector<rec::InputOp> inputs;
+  for (size_t i = 0; i < reached.size(); ++i) {
+    if (auto input = reached[i].getDefiningOp<rec::InputOp>())
+      inputs.push_back(input);
+    reached.insert_range(reached[i].getDefiningOp()->getOperands());
+  }
+  return inputs;
+}
+
+bool isWholeSpec(rec::FuncOp func) {
+  return llvm::none_of(*func.getBody(), [](Operation &op) {
+    return isa<rec::InputOp, rec::OutputOp>(op) && plan::isBufferName(BoundTensor(&op).name);
+  });
+}
+
 bool sharesVectors(rec::FuncOp func, rec::AxisAnalysis &axes) {
   return llvm::any_of(func.getOps<rec::InputOp>(), [&](rec::InputOp input) {
     rec::AxisSet has = axes.of(input);
@@ -65,10 +88,14 @@ bool sharesVectors(rec::FuncOp func, rec::AxisAnalysis &axes) {
 }
 
 SmallVector<rec::DimAttr> bufferDimsOf(Value value, rec::AxisAnalysis &axes) {
-  rec::AxisSet has = axes.of(value) | rec::AxisSet{rec::kBatch, rec::kHead};
-  auto dims = llvm::map_to_vector(has.list(), [&](rec::Axis axis) {
-    return rec::DimAttr::plain(value.getContext(), axes.name(axis));
-  });
+  return bufferDimsOf(axes.of(value), axes, value.getContext());
+}
+
+SmallVector<rec::DimAttr> bufferDimsOf(rec::AxisSet has, rec::AxisAnalysis &axes,
+                                       MLIRContext *context) {
+  has = has | rec::AxisSet{rec::kBatch, rec::kHead};
+  auto dims = llvm::map_to_vector(
+      has.list(), [&](rec::Axis axis) { return rec::DimAttr::plain(context, axes.name(axis)); });
   if (has.has(rec::kTime) && has.features().empty())
     std::swap(dims[1], dims[2]);
   return dims;

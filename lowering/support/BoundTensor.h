@@ -8,6 +8,10 @@ namespace recurc {
 /// stage that adds those up sees them along a new axis, "V parts".
 inline constexpr llvm::StringLiteral kPartsSuffix = " parts";
 
+/// A stage that takes whole tokens picks an entry of this axis, to access one subtoken of each in a
+/// buffer. split/Subtokens.cpp explains.
+inline constexpr llvm::StringLiteral kSubtokenAxis = "subtoken of token";
+
 /// A `rec.input` or `rec.output` whose storage is known.
 struct BoundTensor {
   explicit BoundTensor(mlir::Operation *op);
@@ -18,6 +22,8 @@ struct BoundTensor {
   [[nodiscard]] rec::Pick token() const;
   /// Whether its axis B counts spans of tokens instead of whole sequences.
   [[nodiscard]] bool isPerSpan() const;
+  /// Whether it is a buffer with room after each row, so that a whole vector may be accessed there.
+  [[nodiscard]] bool hasPaddedRows() const;
   /// Whether TMA can copy it, with this axis innermost.
   [[nodiscard]] bool isMappableAlong(llvm::StringRef axis) const;
 
@@ -45,12 +51,20 @@ struct Port {
 /// The value that an output stores. If that is a loop's result, it is what the loop yields for it.
 mlir::Value yieldedFor(rec::OutputOp output);
 
+/// The inputs that a value is computed from. It must not depend on a state.
+llvm::SmallVector<rec::InputOp> inputsOf(mlir::Value value);
+
+/// Whether the function takes and gives only the caller's tensors, unlike a piece of a split step.
+bool isWholeSpec(rec::FuncOp func);
+
 /// Whether several heads read the same vector of some input at each token.
 bool sharesVectors(rec::FuncOp func, rec::AxisAnalysis &axes);
 
 /// The dimensions of a buffer for a value: B, the heads, and the value's other axes. A scalar for
 /// each token is stored as [B, H, T], since a block takes many tokens of one head.
 llvm::SmallVector<rec::DimAttr> bufferDimsOf(mlir::Value value, rec::AxisAnalysis &axes);
+llvm::SmallVector<rec::DimAttr> bufferDimsOf(rec::AxisSet has, rec::AxisAnalysis &axes,
+                                             mlir::MLIRContext *context);
 
 /// The name of a tensor's gradient.
 std::string gradientName(llvm::StringRef tensor);

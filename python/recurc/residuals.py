@@ -1,9 +1,10 @@
 """How much room a forward pass gets for its *residuals*, which spare its backward pass some work.
 
-They are the summaries of a sequence's segments, or without segments the angles by which its keys
-turn. Their exact size is known only once a plan is bound, but a tracer must know a tensor's size
-from shapes alone, which may be symbolic. So the tensor has room for whatever the call could keep,
-and a launch fills its start, or none of it.
+They are the summaries of a sequence's segments. Without segments, they are the angles by which its
+keys turn, or the numbers that small states give a matrix for each token, such as a normalizer.
+Their exact size is known only once a plan is bound, but a tracer must know a tensor's size from
+shapes alone, which may be symbolic. So the tensor has room for whatever the call could keep, and a
+launch fills its start, or none of it.
 """
 
 import math
@@ -20,6 +21,8 @@ RESIDUALS = "#residuals"
 LEAST_SEGMENTS = 4
 #: The runtime starts each residual at a multiple of so many elements.
 ALIGNMENT = 64
+#: A small state may give a matrix this many numbers for each token: a decay and a gate, say.
+NUMBERS_OF_SMALL_STATE = 2
 
 Sizes = dict[str, int]
 
@@ -45,17 +48,32 @@ def room_for_summaries(interface: Interface, sizes: Sizes, options: Options, seg
     return room
 
 
+def count_small_states(interface: Interface, options: Options) -> int:
+    """The states with at most one feature axis, if the spec also has a matrix state."""
+    ranks = [
+        sum(axis in interface.features for axis in interface.axes(name, options))
+        for name in interface.outputs.keys() - interface.with_tokens
+    ]
+    return sum(rank <= 1 for rank in ranks) if max(ranks, default=0) > 1 else 0
+
+
+def aligned(elements: int) -> int:
+    return (elements + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
 def residual_room(interface: Interface, tensors: Tensors, options: Options, settings: str) -> int:
     """The f32 elements to allocate. It is 0 where they would take more memory than the outputs."""
     chosen, device = Settings.parse(settings), next(iter(tensors.values())).device
     if chosen.backend == "vulkan" or (device.type != "cuda" and chosen.segments <= 1):
         return 0
     sizes = {axis: math.prod(n) for axis, n in interface.sizes(tensors, options).items()}
+    tokens = math.prod(sizes.get(x, 1) for x in ("B", "T", interface.heads))
     if segments := most_segments(interface, sizes, chosen.segments, device):
         room = room_for_summaries(interface, sizes, options, segments)
     elif interface.phase_axis in sizes:
-        angles = math.prod(sizes.get(x, 1) for x in ("B", "T", interface.heads))
-        room = (angles * sizes[interface.phase_axis] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        room = aligned(tokens * sizes[interface.phase_axis])
+    elif small_states := count_small_states(interface, options):
+        room = aligned(tokens) * small_states * NUMBERS_OF_SMALL_STATE
     else:
         return 0
 

@@ -167,22 +167,34 @@ void Call::checkGradients() const {
                   "'");
 }
 
-int64_t Call::count(const Count &count) const {
+int64_t Call::tokens(int subtokens) const {
+  int64_t length = size(kTimeAxis) * subtokens;
+  if (length > kLargestSize)
+    throw Error(Error::Kind::Unsupported, "this step takes at most " +
+                                              std::to_string(kLargestSize / subtokens) +
+                                              " tokens along T; split the sequence");
+  return length;
+}
+
+int64_t Call::count(const Count &count, int subtokens) const {
   if (count.size.empty())
     return count.divisor;
+  int64_t length = tokens(subtokens);
   if (count.size == kSlab)
-    return size(kTimeAxis) > count.divisor ? 1 : 0;
+    return length > count.divisor ? 1 : 0;
   if (count.size != kSpanCount)
-    return llvm::divideCeilSigned(size(count.size), count.divisor);
+    return llvm::divideCeilSigned(count.size == kTimeAxis ? length : size(count.size),
+                                  count.divisor);
   // The rest is the formula that Plan.h gives for kSpanCount.
-  int64_t tokens = size(kTimeAxis), sequences = size(kSequenceCount);
+  int64_t sequences = size(kSequenceCount);
   if (isPacked())
-    return sequences > 0 ? llvm::divideCeilSigned(tokens, count.divisor) + sequences : 0;
+    return sequences > 0 ? llvm::divideCeilSigned(length, count.divisor) + sequences : 0;
   // Segments count as sequences, so the length that matters is that of one segment.
-  if (sizes.contains(kSegmentCount))
-    tokens =
-        llvm::divideCeilSigned(tokens, kSegmentAlignment * size(kSegmentCount)) * kSegmentAlignment;
-  return std::max<int64_t>(llvm::divideCeilSigned(tokens, count.divisor), 1) * sequences;
+  if (sizes.contains(kSegmentCount)) {
+    int64_t alignment = int64_t{kSegmentAlignment} * subtokens;
+    length = llvm::divideCeilSigned(length, alignment * size(kSegmentCount)) * alignment;
+  }
+  return std::max<int64_t>(llvm::divideCeilSigned(length, count.divisor), 1) * sequences;
 }
 
 int64_t Call::groupSize(const View &view) const {

@@ -60,8 +60,10 @@ public:
   [[nodiscard]] int64_t size(const std::string &name) const { return sizes.at(name); }
   /// For a size that the runtime supplies.
   void setSize(const std::string &name, int64_t value) { sizes[name] = value; }
-  /// Evaluates one of a plan's formulas for this call.
-  [[nodiscard]] int64_t count(const Count &count) const;
+  /// Evaluates one of a plan's formulas for this call, with so many subtokens for each token.
+  [[nodiscard]] int64_t count(const Count &count, int subtokens = 1) const;
+  /// The length of T, counted in subtokens. Throws if kernels could not number them all.
+  [[nodiscard]] int64_t tokens(int subtokens) const;
   /// For a tensor with the axis `H/G`: H / G, the heads that share each entry. Otherwise 0.
   [[nodiscard]] int64_t groupSize(const View &view) const;
   [[nodiscard]] const View &view(const std::string &name) const { return views.at(name); }

@@ -13,7 +13,7 @@ namespace {
 int64_t blocksOf(const Kernel &kernel, const Call &call) {
   uint64_t blocks = kernel.gridMultiplier;
   for (const Count &count : kernel.grid)
-    blocks = llvm::SaturatingMultiply<uint64_t>(blocks, call.count(count));
+    blocks = llvm::SaturatingMultiply<uint64_t>(blocks, call.count(count, kernel.subtokens));
   blocks = llvm::divideCeil(blocks, kernel.gridDivisor);
   if (blocks > INT32_MAX)
     throw Error(Error::Kind::Unsupported, "the call needs more than 2^31 blocks; split its batch");
@@ -23,7 +23,8 @@ int64_t blocksOf(const Kernel &kernel, const Call &call) {
 /// The value of one argument in a dispatch that is not staggered, which has one slab and saves no
 /// states, and that has no work list. bindStage and addWorkList change those values
 /// afterwards, and Vulkan sets kSlab by a push constant.
-Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int64_t blocks) {
+Operand operandOf(const Argument &argument, const Call &call, int64_t slice,
+                  const Dispatch &dispatch) {
   if (argument.axis == kSlab || argument.axis == kFirstTask || argument.tensor == kSaved ||
       argument.tensor == kWorkList || argument.axis == kFirstWaiting ||
       argument.axis == kLeastLead || argument.axis == kTakesLeader)
@@ -34,7 +35,9 @@ Operand operandOf(const Argument &argument, const Call &call, int64_t slice, int
     if (argument.axis == kSlabCount)
       return {.number = 1};
     if (argument.axis == kBlocksInSlab)
-      return {.number = blocks};
+      return {.number = dispatch.blocks};
+    if (argument.axis == kTimeAxis)
+      return {.number = dispatch.tokens};
     return {.number = call.size(argument.axis)};
   }
   bool isStride = argument.kind == Argument::Kind::Stride;
@@ -68,11 +71,11 @@ bool dividesGroups(const Kernel &kernel, const Call &call) {
 
 Dispatch bindKernel(const Program &program, const Kernel &kernel, const Call &call, int64_t slice) {
   program.checkLimits(kernel, call);
-  Dispatch dispatch{&kernel, blocksOf(kernel, call), call.size(kTimeAxis)};
+  Dispatch dispatch{&kernel, blocksOf(kernel, call), call.tokens(kernel.subtokens)};
   for (const Argument &argument : kernel.arguments)
     dispatch.operands.push_back(argument.tensor == kErrorFlags
                                     ? Operand{static_cast<int64_t>(program.errorFlags)}
-                                    : operandOf(argument, call, slice, dispatch.blocks));
+                                    : operandOf(argument, call, slice, dispatch));
   return dispatch;
 }
 
@@ -84,8 +87,8 @@ Choice chooseVariant(const Program &program, size_t stage, const Call &call, boo
     if (!dividesGroups(variants[i].kernel, call))
       continue;
     int64_t blocks = blocksOf(variants[i].kernel, call);
-    auto [slabs, waves] = chooseStagger(variants[i], blocks, mayStagger ? call.size(kTimeAxis) : 0,
-                                        program.processors);
+    int64_t tokens = mayStagger ? call.tokens(variants[i].kernel.subtokens) : 0;
+    auto [slabs, waves] = chooseStagger(variants[i], blocks, tokens, program.processors);
     double cost = variants[i].waveCost * waves;
     if (cost < least) {
       least = cost;

@@ -81,7 +81,7 @@ std::optional<Dispatch> launchLeader(const Program &program, const Call &call, D
   for (Dispatch *dispatch : {&leader, &usual}) {
     setSize(*dispatch, kFirstWaiting, 1 + static_cast<int64_t>((1 - leadersShare) / share));
     setSize(*dispatch, kLeastLead,
-            static_cast<int64_t>(share * static_cast<double>(call.size(kTimeAxis)) / factor));
+            static_cast<int64_t>(share * static_cast<double>(usual.tokens) / factor));
   }
   setSize(leader, kTakesLeader, 1);
   usual.startsEarly = true;

@@ -36,7 +36,7 @@ Shape padded(Shape shape, const Temporary &temporary) {
 Shape shapeOf(const Temporary &temporary, const Call &call) {
   Shape shape;
   for (const Count &count : temporary.shape)
-    shape.push_back(call.count(count));
+    shape.push_back(call.count(count, temporary.subtokens));
   return shape;
 }
 

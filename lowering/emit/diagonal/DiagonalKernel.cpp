@@ -81,7 +81,8 @@ private:
   }
   /// A value that changes from tile to tile. If it is an input, it was copied during the last one.
   Value readAhead(Value value, LayoutAttr layout) {
-    if (!value.getDefiningOp<InputOp>())
+    // Threads that take whole tokens have many loads in flight anyway.
+    if (!value.getDefiningOp<InputOp>() || schedule.takesWholeTokens())
       return TileEmitter::produce(value, layout);
     // Lanes that load one address share the access, but each would copy it for itself.
     bool isShared = llvm::any_of(layout.getThreads().take_front(tile::kLaneBits),
