@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
 from recurc import settings
@@ -71,6 +72,47 @@ def _key_of(arguments: Arguments, watched: Sequence[Tensor]) -> Any:
     )
 
 
+def _check(
+    state: Any,
+    *inputs: Input,
+    reverse: bool = False,
+    form: settings.Form = "auto",
+    cu_seqlens: Tensor | None = None,
+    slots: Slots | None = None,
+    parallel: ContextParallel | None = None,
+) -> tuple[Arguments, Options]:
+    """Checks the arguments of a call of `CompiledStep.forward`."""
+    options = Options(settings.current, form, reverse, cu_seqlens, slots, parallel)
+    return options.check(state, inputs), options
+
+
+# Python names the function in its error for a missing or unknown argument.
+_check.__qualname__ = "CompiledStep.forward"
+
+
+def _is_plain_call(module: "CompiledStep") -> bool:
+    """Whether `nn.Module.__call__` would do nothing but call `CompiledStep.forward`.
+
+    It does more for hooks and after `module.compile()`. Tools such as `torch.fx` replace it, and
+    others replace `forward`, in a subclass or on the instance.
+    """
+    own = module.__dict__
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+        or "_compiled_call_impl" in own
+        or "forward" in own
+        or type(module) is not CompiledStep
+        or modules.Module.__call__ is not modules.Module._wrapped_call_impl
+    )
+
+
 class CompiledStep(torch.nn.Module):
     """A step that is traced once for each set of shapes. `recurc.compile` makes one.
 
@@ -94,6 +136,15 @@ class CompiledStep(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_recurc_cache": None, "_recurc_latest": None}
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Skips `nn.Module.__call__` where that would only call `forward`.
+
+        Its two layers of Python, and `forward`'s own, add a tenth to the time of a decode.
+        """
+        if is_observed() or not _is_plain_call(self) or launch_log.launches is not None:
+            return super().__call__(*args, **kwargs)
+        return self._run(args, kwargs)
+
     def forward(
         self,
         state: Any,
@@ -105,27 +156,24 @@ class CompiledStep(torch.nn.Module):
         parallel: ContextParallel | None = None,
     ) -> tuple[Any, Any]:
         """Returns the final state and the outputs. `recurc.scan` describes the arguments."""
+        keywords: dict[str, Any] = {
+            "reverse": reverse,
+            "form": form,
+            "cu_seqlens": cu_seqlens,
+            "slots": slots,
+            "parallel": parallel,
+        }
         # Tracers and transforms bring tensors of their own, which must not be kept.
         if is_observed() or launch_log.launches is not None:
-            return scan(
-                self.step,
-                state,
-                *inputs,
-                reverse=reverse,
-                form=form,
-                cu_seqlens=cu_seqlens,
-                slots=slots,
-                parallel=parallel,
-            )
+            return scan(self.step, state, *inputs, **keywords)
+        return self._run((state, *inputs), keywords)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes the shortest route for a call of `forward` that nothing observes."""
         cache = self._recurc_cache
         if cache is None or cache.watch.step is not self.step or not cache.watch.holds():
             cache = self._recurc_cache = _Cache(self.step)
-        # A fingerprint takes a third longer with the options, so it leaves out the usual ones.
-        if reverse is False and form == "auto" and cu_seqlens is slots is parallel is None:
-            given = state, *inputs, *cache.watch.tensors
-        else:
-            given = state, inputs, reverse, form, cu_seqlens, slots, parallel, cache.watch.tensors
-        described = fingerprint(given, {}, records_gradients())
+        described = fingerprint(cache.watch.tensors + args, kwargs, records_gradients())
         if described is not None:
             digest, tensors, is_differentiated = described
             key = digest, settings.current
@@ -133,14 +181,12 @@ class CompiledStep(torch.nn.Module):
                 pick, replay = known
                 return replay(pick(tensors))
 
-        options = Options(settings.current, form, reverse, cu_seqlens, slots, parallel)
-        arguments = options.check(state, inputs)
+        arguments, options = _check(*args, **kwargs)
         found, closed_over, is_kept = self._find_or_trace(cache, arguments)
         if described is None or not is_kept or key in cache.shortcuts:
             return run(found.traced, arguments, closed_over, options)
-        first_watched = len(tensors) - len(cache.watch.tensors)
-        used = sorted(first_watched + n for n in found.prelude.used)
-        pick = picker([*range(first_watched), *used])
+        given = range(len(cache.watch.tensors), len(tensors))
+        pick = picker([*sorted(found.prelude.used), *given])
         result, shortcut = run_and_learn(
             lambda: run(found.traced, arguments, closed_over, options),
             pick(tensors),

@@ -112,6 +112,31 @@ def test_parameters_may_change_or_be_replaced(device):
             assert_close([x.grad for x in scan.parameters()], gradients, 1e-2)
 
 
+@pytest.mark.parametrize("scope", ["own", "global"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_replayed_call_runs_hooks(scope, kind):
+    scan, (h, x), seen = recurc.compile(decay), vectors(), []
+    arguments = h, x.requires_grad_(), 0.5
+    scan(*arguments)
+    owner, prefix = (scan, "") if scope == "own" else (nn.modules.module, "module_")
+    with getattr(owner, f"register_{prefix}{kind}_hook")(lambda module, *_: seen.append(module)):
+        loss_of(scan(*arguments)).backward()
+    loss_of(scan(*arguments)).backward()
+    assert seen == [scan]
+
+
+def test_forward_and_the_call_of_all_modules_may_be_replaced(monkeypatch):
+    scan, arguments = recurc.compile(decay), vectors(2)
+    scan(*arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.Module, "__call__", lambda *_: "called")
+        assert scan(*arguments) == "called"
+    scan.forward = lambda *_: "forwarded"
+    assert scan(*arguments) == "forwarded"
+    with pytest.raises(TypeError, match=r"CompiledStep.* unexpected keyword argument 'revert'"):
+        recurc.compile(decay)(*arguments, revert=True)
+
+
 RATE = None
 
 
