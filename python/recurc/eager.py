@@ -10,6 +10,7 @@ The custom ops of `recurc.library` launch the same kernels. They take every call
 transform observes, or whose tensors are not plain.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,16 +23,22 @@ from recurc.launcher import Launcher, picker
 from recurc.library import CustomOps, node_class
 from recurc.observers import is_observed, records_gradients
 from recurc.residuals import RESIDUALS
+from recurc.settings import Settings
+from recurc.sliced import Sliced, WholeGradient
 
 Gradients = tuple[Tensor | None, ...]
 
 
 class _Node(torch.autograd.Function):
-    """One bound call in the autograd graph. Its inputs are the call and then its tensors."""
+    """One bound call in the autograd graph.
+
+    Its inputs are the call, the call's tensors, and then the whole tensors that any of those are
+    slices of. See `recurc.sliced`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: "BoundCall", *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
+    def forward(ctx: Any, call: "BoundCall", *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, inputs = call, tensors[: len(call.inputs)]
         ctx.set_materialize_grads(False)
         outputs = call.launcher(inputs)
         count = len(call.outputs)
@@ -61,6 +68,7 @@ class BoundCall:
         options: Options,
         final_state: bool,
         settings: str,
+        sliced: Sequence[Sliced],
     ) -> None:
         self._ops, self._options, self._settings = ops, options, settings
         #: The names of the inputs and of the outputs, in the order that `run` uses.
@@ -77,15 +85,23 @@ class BoundCall:
             self._apply = super(torch.autograd.Function, node).apply  # type: ignore[misc]
         #: The inputs that get gradients.
         self._wanted = [name for name, x in tensors.items() if x.requires_grad]
-        # Given None and then those gradients, this arranges one for each input of the node.
-        places = {name: i for i, name in enumerate(self._wanted, 1)}
+        self._wholes = [WholeGradient(x, tensors) for x in sliced]
+        #: The inputs whose gradients are written into those of whole tensors.
+        self._slices = [name for whole in self._wholes for name in whole.views]
+        # Given None and then the gradients that a launch allocates, this arranges them as the
+        # node's inputs are, up to the whole tensors.
+        allocated = [name for name in self._wanted if name not in self._slices]
+        places = {name: i for i, name in enumerate(allocated, 1)}
         self._spread = picker([0, *[places.get(name, 0) for name in self.inputs]])
         #: By the fingerprint of the saved inputs and the outputs' gradients.
         self._backward_launchers: dict[bytes, Launcher] = {}
 
-    def run(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def run(self, inputs: tuple[Tensor, ...], wholes: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         """Runs the forward pass on tensors that have this call's fingerprint."""
-        outputs = self.launcher(inputs) if self._apply is None else self._apply(self, *inputs)
+        if self._apply is None:
+            outputs = self.launcher(inputs)
+        else:
+            outputs = self._apply(self, *inputs, *wholes)
         if launch_log.launches is not None:
             differentiated = None if self._apply is None else self
             launch_log.launches.append(Logged(self._launch, inputs, outputs, differentiated))
@@ -105,16 +121,24 @@ class BoundCall:
         if described is None:
             return self._backward_by_op(inputs, gradients)
         key, tensors, _ = described
+        wholes, slices = [], []
+        for gradient in self._wholes:
+            whole, views = gradient.new()
+            wholes.append(whole)
+            slices += views
         launcher = self._backward_launchers.get(key)
         if launcher is None:
             if all(x is None for x in gradients):
-                return (None,) * (1 + len(self.inputs))
-            launcher = self._backward_launchers[key] = self._bind_backward(inputs, gradients)
-        return self._spread((None, *launcher(tensors)))
+                return (None,) * (1 + len(self.inputs) + len(wholes))
+            launcher = self._bind_backward(inputs, gradients, slices)
+            self._backward_launchers[key] = launcher
+        return *self._spread((None, *launcher((*tensors, *slices)))), *wholes
 
-    def _bind_backward(self, inputs: tuple[Tensor, ...], gradients: Gradients) -> Launcher:
+    def _bind_backward(
+        self, inputs: tuple[Tensor, ...], gradients: Gradients, slices: Sequence[Tensor]
+    ) -> Launcher:
         tensors = dict(zip(self._saved, inputs, strict=True))
-        for name, x in zip(self.outputs, gradients, strict=True):
+        for name, x in zip([*self.outputs, *self._slices], [*gradients, *slices], strict=True):
             if x is not None:
                 tensors[f"grad_{name}"] = x
         launch = self._ops.bind_backward(
@@ -126,7 +150,8 @@ class BoundCall:
         tensors = dict(zip(self._saved, inputs, strict=True))
         given = dict(zip(self.outputs, gradients, strict=True))
         found = self._ops.differentiate(tensors, self._options, given, self._wanted, self._settings)
-        return None, *[found.get(name) for name in self.inputs]
+        # Here each slice gets a gradient of its own, and autograd joins them.
+        return None, *[found.get(name) for name in self.inputs], *[None] * len(self._wholes)
 
 
 class EagerCalls:
@@ -138,7 +163,12 @@ class EagerCalls:
         self._calls: dict[bytes, BoundCall] = {}
 
     def run(
-        self, tensors: Tensors, options: Options, final_state: bool, settings: str
+        self,
+        tensors: Tensors,
+        options: Options,
+        final_state: bool,
+        settings: str,
+        sliced: Sequence[Sliced],
     ) -> Tensors | None:
         """Returns the outputs by name, or None if the call has to go through the custom op."""
         if is_observed():
@@ -146,16 +176,21 @@ class EagerCalls:
         # The custom op saves its tensors in this order too. Activation checkpointing matches saved
         # tensors by their order, and may recompute a call by the other route.
         tensors = {name: tensors[name] for name in self._ops.names if name in tensors}
-        constants = bool(final_state), settings, *options.items()
-        described = fingerprint(constants, tensors, records_gradients())
+        # Gradients come back from a Vulkan device as whole buffers, which would overwrite the
+        # neighbours of a slice.
+        if sliced and Settings.parse(settings).backend == "vulkan":
+            sliced = ()
+        others = bool(final_state), settings, *options.items(), *sliced
+        described = fingerprint(others, tensors, records_gradients())
         if described is None:
             return None
-        key, inputs, is_differentiated = described
+        key, found, is_differentiated = described
+        wholes, inputs = found[: len(sliced)], found[len(sliced) :]
         call = self._calls.get(key)
         if call is None:
             node = self._node if is_differentiated else None
-            call = BoundCall(self._ops, node, tensors, options, final_state, settings)
+            call = BoundCall(self._ops, node, tensors, options, final_state, settings, sliced)
             if len(self._calls) >= MAX_CACHED_LAUNCHES:
                 self._calls.clear()
             self._calls[key] = call
-        return dict(zip(call.outputs, call.run(inputs), strict=True))
+        return dict(zip(call.outputs, call.run(inputs, wholes), strict=True))

@@ -59,7 +59,8 @@ class Request(NamedTuple):
 
     #: By name, the spec's options, and any axis size that cannot be read from a tensor.
     values: Values
-    #: The names of the outputs to compute. In a backward pass they are "grad_NAME".
+    #: The names of the outputs to compute. In a backward pass they are "grad_NAME". If the call has
+    #: a tensor of such a name, the launch writes to that, and does not allocate the output.
     outputs: tuple[str, ...]
     #: From `Settings.text`.
     settings: str
@@ -82,7 +83,7 @@ class Launch(NamedTuple):
     bound: _native.BoundLaunch
     launch_count: _native.LaunchCount
     place: tuple[int, int]
-    #: Takes the inputs, and returns the outputs that do not overwrite one.
+    #: Takes the inputs, and returns the outputs that it has allocated.
     launcher: Launcher
     #: The index of each output, among the inputs followed by what `launcher` returns.
     outputs: list[int]
@@ -146,6 +147,12 @@ def view_of(name: str, x: Tensor, vulkan: tuple[int, int] | None) -> View:
     return name, 0 if vulkan else x.data_ptr(), DTYPES[x.dtype], tuple(x.shape), x.stride(), place
 
 
+def _inputs_among(tensors: Tensors, request: Request) -> Tensors:
+    """The tensors that a plan is compiled to read. Residuals are added only when it is bound."""
+    others = {RESIDUALS, *request.outputs}
+    return {name: x for name, x in tensors.items() if name not in others}
+
+
 def _sizes_key(inputs: Tensors, values: Values, settings: str) -> tuple[Any, ...]:
     """What a forward pass and its backward pass have in common, however the inputs were saved."""
     return values, settings, *[(name, x.shape, x.dtype, x.device) for name, x in inputs.items()]
@@ -195,11 +202,17 @@ class Runner:
         """How many residuals a forward pass on these inputs has written. If in doubt, it is 0."""
         return self._written.get(_sizes_key(inputs, values, settings), 0)
 
+    def _destination(self, output: str, tensors: Tensors, request: Request) -> str | None:
+        """The name of the tensor that an output is written to, or None if it needs a new one."""
+        if request.is_in_place and output not in self.interface.with_tokens:
+            return output.removeprefix("final_")
+        return output if output in tensors else None
+
     def describe(self, tensors: Tensors, request: Request) -> tuple[list[View], _native.Config]:
         """The views of the inputs and then of the outputs, and the config to compile them with."""
         settings = Settings.parse(request.settings)
         vulkan = vulkan_device() if settings.backend == "vulkan" else None
-        views = [view_of(name, x, vulkan) for name, x in tensors.items()]
+        views = [view_of(name, tensors[name], vulkan) for name in _inputs_among(tensors, request)]
         config = _native.Config().backward(request.is_backward).narrow(request.is_narrow)
         config.chunk(settings.chunk).segments(settings.segments).tf32(settings.tf32)
         config.pad_slot(request.pad).checkpoint_every(request.every)
@@ -221,8 +234,8 @@ class Runner:
         else:
             config.form(FORMS.index("decode" if decodes else settings.form))
         for name in request.outputs:
-            if request.is_in_place and name not in self.interface.with_tokens:
-                views.append(view_of(name, tensors[name.removeprefix("final_")], vulkan))
+            if destination := self._destination(name, tensors, request):
+                views.append(view_of(name, tensors[destination], vulkan))
             else:
                 shape = tuple(output_specs[name]["shape"])
                 views.append((name, 0, output_specs[name]["dtype"], shape, (), views[0][5]))
@@ -230,8 +243,8 @@ class Runner:
 
     def _prepare(self, tensors: Tensors, request: Request) -> Launch:
         """Compiles the plan, or loads it from the cache, and binds it to the tensors' layouts."""
-        inputs = {name: x for name, x in tensors.items() if name != RESIDUALS}
-        views, config = self.describe(inputs, request)
+        inputs = _inputs_among(tensors, request)
+        views, config = self.describe(tensors, request)
         kernel = self.spec.prepare(views, config)
         plan = json.loads(kernel.plan())
         for remark in plan["remarks"]:
@@ -247,10 +260,9 @@ class Runner:
         types = {name: dtype for dtype, name in DTYPES.items()}
         new: list[Layout] = []
         outputs = []
-        for name, _, dtype, shape, strides, _ in views[len(inputs) :]:
-            # `describe` gives strides only to the outputs that overwrite an input.
-            if strides:
-                outputs.append(list(tensors).index(name.removeprefix("final_")))
+        for name, _, dtype, shape, _, _ in views[len(inputs) :]:
+            if destination := self._destination(name, tensors, request):
+                outputs.append(list(tensors).index(destination))
             else:
                 outputs.append(len(tensors) + len(new))
                 new.append(contiguous_layout(shape, types[dtype]))

@@ -370,7 +370,8 @@ class CustomOps:
         `tensors` has the inputs, and then the gradients of the outputs as "grad_NAME". Make those
         contiguous first: the gradient of `out.sum()` is an expanded tensor with strides of zero,
         and passing it as it is would compile a separate, slower kernel for that layout. If it
-        has `RESIDUALS` too, `written` says how many of those the forward pass wrote.
+        has `RESIDUALS` too, `written` says how many of those the forward pass wrote. It may end
+        with tensors to write some of the wanted gradients to.
         """
         gradients = tuple(f"grad_{name}" for name in wanted)
         return self.runner.bind(

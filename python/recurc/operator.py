@@ -10,7 +10,7 @@ import json
 import numbers
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ from recurc.interface import Options, Tensors, is_state
 from recurc.launch import Request, Runner
 from recurc.library import NO_GRADIENTS_IN_PLACE, CustomOps
 from recurc.observers import is_observed
+from recurc.sliced import Sliced
 from recurc.slots import Slots
 
 if TYPE_CHECKING:
@@ -172,8 +173,13 @@ class Operator:
         parallel: "ContextParallel | None",
         final_state: bool,
         settings_text: str,
+        sliced: Sequence[Sliced] = (),
     ) -> Tensors:
-        """Routes a call whose arguments are already split. `ops` and `scan` call this directly."""
+        """Routes a call whose arguments are already split. `ops` and `scan` call this directly.
+
+        Args:
+            sliced: Tensors that need gradients, and of which some of the `tensors` are slices.
+        """
         if any(map(_is_distributed, tensors.values())):
             if slots is not None or parallel is not None:
                 raise NotImplementedError(
@@ -197,7 +203,7 @@ class Operator:
             return self._apply_in_place(tensors, options, slots, settings_text)
         if parallel is not None:
             return parallel._run(self._runner, tensors, options, settings_text)
-        found = self._eager.run(tensors, options, final_state, settings_text)
+        found = self._eager.run(tensors, options, final_state, settings_text, sliced)
         if found is not None:
             return found
         arguments = self._ops.arguments(tensors, options, settings_text)

@@ -77,7 +77,7 @@ def run(
     if flip is not None:
         pairs = zip(arguments.tensors, arguments.leading, strict=True)
         arguments.tensors = [flip(x) if "T" in axes else x for x, axes in pairs]
-    tensors = tensors_for_spec(traced, arguments, closed_over)
+    tensors, sliced = tensors_for_spec(traced, arguments, closed_over)
     is_refused = spec.gradient_refusal and torch.is_grad_enabled()
     if is_refused and any(x.requires_grad for x in tensors.values()):
         raise NotImplementedError(spec.gradient_refusal)
@@ -86,7 +86,7 @@ def run(
     text = options.settings
     if options.form != "auto":
         text = Settings.parse(text).updated(form=options.form).text()
-    found = spec.operator._apply(tensors, {}, options.slots, options.parallel, True, text)
+    found = spec.operator._apply(tensors, {}, options.slots, options.parallel, True, text, sliced)
     carried, made = spec.program.states, [found[name] for name in spec.program.results]
     if options.slots is not None:
         # The kernel has updated each pool, if need be through views of its parts or pieces.
@@ -180,7 +180,7 @@ def explain(
     with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
         arguments = Arguments(state, inputs, cu_seqlens, True)
         traced, recorder = trace(_own_step(step), arguments)
-        tensors = tensors_for_spec(traced, arguments, recorder.outside.closed_over)
+        tensors, _ = tensors_for_spec(traced, arguments, recorder.outside.closed_over)
     spec = traced.spec
     if backward and spec.gradient_refusal:
         raise NotImplementedError(spec.gradient_refusal)

@@ -100,5 +100,5 @@ def test_complex_tokens_are_contiguous_for_a_chunked_kernel(tokens, stride):
         S = 0.9 * S + torch.outer(k, v)
         return S, q @ S.real
 
-    tensors = binding.tensors_for_spec(tracing.trace(step, arguments)[0], arguments, [])
+    tensors, _ = binding.tensors_for_spec(tracing.trace(step, arguments)[0], arguments, [])
     assert tensors["v_real"].stride(-1) == tensors["v_imag"].stride(-1) == stride

@@ -1,11 +1,15 @@
 """Slices of computed values become views of the inputs, where that repeats no work."""
 
+import functools
+
 import gallery
 import pytest
 import torch
+from common import assert_close, compare
 from recurc.trace import tracing
 from recurc.trace.arguments import Arguments
-from test_trace import check, scan
+from test_trace import check, loop, scan
+from torch.utils.checkpoint import checkpoint
 
 SIZE = 3
 
@@ -84,13 +88,76 @@ def test_pytorchs_cells(kind, gates):
     assert text.count("rec.contract") == 2 * gates
 
 
-def test_the_gradient_of_slices_is_one_cat():
-    h, x, W = (z.requires_grad_() for z in draw())
-    _, out = scan(lstm, h, x, W)
+def ops_in_backward(out):
     with torch.profiler.profile() as profile:
         out.sum().backward()
-    names = [event.name for event in profile.events()]
-    assert names.count("aten::cat") == 2 and not {"SliceBackward0", "SelectBackward0"} & {*names}
+    return [event.name for event in profile.events()]
+
+
+def test_the_kernel_writes_the_gradients_of_slices_in_place():
+    h, x, W = (z.requires_grad_() for z in draw())
+    names = ops_in_backward(scan(lstm, h, x, W)[1])
+    assert not {"aten::cat", "aten::zeros", "aten::slice_backward"} & {*names}
+
+
+def test_under_a_mode_the_gradient_of_slices_is_one_cat():
+    h, x, W = (z.requires_grad_() for z in draw())
+    with torch.overrides.BaseTorchFunctionMode():
+        _, out = scan(lstm, h, x, W)
+    names = ops_in_backward(out)
+    assert names.count("aten::cat") == 2 and "aten::slice_backward" not in names
+
+
+def sliced(h, x, W):
+    """Its slices leave a gap, overlap, have a stride, pass no gradient, and are used whole too."""
+    gate = (x[:3] * x[2:5] + x[5:11:2]).sigmoid()
+    h = gate * h + W[3:6] @ h.tanh() * x[11] + W[0] * W[1].detach() + W[6:9, 1] + W.mean()
+    return h, h
+
+
+@pytest.mark.parametrize("kind", ["plain", "shared", "transposed", "packed"])
+def test_gradients_of_all_kinds_of_slices(device, kind, monkeypatch):
+    def full_of_nan(*arguments, **keywords):
+        return empty(*arguments, **keywords).fill_(torch.nan)
+
+    def run(scan, h, x, W):
+        if kind == "packed":
+            offsets = torch.tensor([1, 3], device=h.device)
+            if scan is not loop:
+                return scan(sliced, h, x, W, cu_seqlens=offsets)
+            final, out = loop(sliced, h, x[:, 1:3], W)
+            return final, torch.nn.functional.pad(out, (0, 0, 0, 0, 1, 1))
+        if kind == "shared":
+            h = torch.cat([h, -h])
+        return scan(sliced, h, x, W.mT.contiguous().mT if kind == "transposed" else W)
+
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", full_of_nan)
+    for _ in range(2):
+        compare(functools.partial(run, scan), functools.partial(run, loop), draw(), device)
+
+
+def test_gradients_of_slices_by_every_route():
+    h, x, W = draw()
+    directions = torch.randn(2, 1, 4, 2, SIZE)
+
+    def by_autograd(run, direction, **keywords):
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(run(leaf), leaf, direction, **keywords)[0]
+
+    def ours(x):
+        return scan(lstm, h, x, W)[1]
+
+    def recomputed(x):
+        return checkpoint(ours, x, use_reentrant=False)
+
+    want = [by_autograd(lambda x: loop(lstm, h, x, W)[1], each) for each in directions]
+    assert_close(by_autograd(recomputed, directions[0]), want[0])
+    assert_close(by_autograd(ours, directions[0], create_graph=True), want[0])
+    assert_close(torch.vmap(torch.func.vjp(ours, x)[1])(directions), torch.stack(want))
+    out = ours(x.requires_grad_())
+    mapped = torch.vmap(lambda each: torch.autograd.grad(out, x, each))(directions)
+    assert_close(mapped, torch.stack(want))
 
 
 def test_lerp_has_no_branch_and_is_exact_at_its_ends(device):
