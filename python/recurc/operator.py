@@ -38,6 +38,12 @@ def _is_distributed(x: Tensor) -> bool:
     return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
+def _form_of(plan: dict[str, Any]) -> str:
+    """A plan has the form of its best part. But a part that fell back to serial sets the time."""
+    has_fallen_back = any("remark: runs serially" in x for x in plan["remarks"])
+    return "partly serial" if has_fallen_back and plan["form"] != "serial" else plan["form"]
+
+
 class Operator:
     """A compiled recurrence. `recurc.load` makes one.
 
@@ -128,7 +134,7 @@ class Operator:
         config.target(target)
         plan = json.loads(self._runner.spec.emit(CODE_LEVEL, views, config)[1])
         lines = [self._runner.spec.emit(CHUNK_LEVEL, views, config)[0], *plan["remarks"]]
-        lines.append(f"form: {plan['form']}, on {plan['target']}")
+        lines.append(f"form: {_form_of(plan)}, on {plan['target']}")
         for stage in plan["steps"]:
             lines.append(f"{stage['purpose']}: {'; '.join(stage['variants'][0]['notes'])}")
         return "\n".join(lines)

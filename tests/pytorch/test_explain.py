@@ -61,6 +61,21 @@ def test_a_chunked_step_gives_no_warning(device):
     assert warnings_of(lambda: recurc.scan(retention, *arguments)[1].sum().backward())[1] == []
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("update", "form"), [(torch.maximum, "chunked"), (lambda m, v: (m + v).tanh(), "partly serial")]
+)
+def test_the_form_is_that_of_all_parts(update, form, backward):
+    def step(state, q, k, v):
+        m = update(state[1], v)
+        S, out = retention(state[0], q, k, v - m)
+        return (S, m), out
+
+    S, *inputs = draw()
+    text = recurc.explain(step, (S, S[:, :, 0]), *inputs, target="sm_90a", backward=backward)
+    assert f"form: {form}, on" in text and ("remark:" in text) == (form != "chunked")
+
+
 @pytest.mark.parametrize("wanted", ["q", "x"])
 def test_the_backward_pass_warns_as_it_is_explained(wanted, device):
     def step(state, q, k, v, x):
