@@ -56,9 +56,9 @@ class Options(NamedTuple):
 def _restore_axes(x: Tensor, leading: int, shape: Sequence[int]) -> Tensor:
     """Gives a result of the spec the shape that the step returned, after `leading` axes.
 
-    A traced spec leaves out the feature axes of size 0 or 1, and may have merged others.
+    A traced spec leaves out the feature axes of size 0 or 1, and may have merged or split others.
     """
-    if x.ndim == leading + len(shape):
+    if x.shape[leading:] == shape:
         return x
     x = x.view(*x.shape[:leading], *(max(size, 1) for size in shape))
     return x.expand(*x.shape[:leading], *shape) if 0 in shape else x

@@ -15,7 +15,7 @@ from test_trace import check, loop, scan
 from torch import cat, einsum, outer, stack
 from torch.utils._pytree import tree_leaves, tree_map
 
-#: The compiler unrolls axes of up to 8 entries, so those are not cut.
+#: Beside a matrix, the compiler unrolls axes of up to 8 entries, so those are not cut.
 N, HALF, V = 20, 10, 16
 
 
@@ -40,8 +40,7 @@ def ranks_of_states(text):
 
 
 def form_of(step, *arguments):
-    text = recurc.explain(step, *arguments, target="sm_90a")
-    return "serial" if "runs serially" in text else re.search(r"form: (\w+)", text)[1]
+    return re.search(r"form: (.+), on", recurc.explain(step, *arguments, target="sm_90a"))[1]
 
 
 def turned(a, b, angle):
@@ -138,6 +137,57 @@ def test_a_delay_line_feeds_a_chunked_delta_rule(step, width, ranks):
     arguments = with_window(width, tokens=64)
     assert ranks_of_states(spec_of(step, *arguments)) == ranks
     assert form_of(step, *arguments) == "chunked"
+
+
+def stacked(h, x, angle):
+    h = stack(turned(*h.unbind(), angle)) + x
+    return h, h[0]
+
+
+def complex_pairs(h, x, angle):
+    z = torch.view_as_complex(h) * torch.exp(1j * angle) + x
+    return torch.view_as_real(z), z.real
+
+
+def joined_then_sliced(window, x, w):
+    window = cat([window, x[:, None]], 1)
+    return window[:, 1:], window.sum(1) * w
+
+
+def attention_over_a_window(keys, q, k):
+    keys = cat([keys[1:], k[None]])
+    return keys, F.scaled_dot_product_attention(q[None], keys, keys)[0]
+
+
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        (stacked, (2, V)),
+        (complex_pairs, (V, 2)),
+        (joined_then_sliced, (V, 3)),
+        (attention_over_a_window, (3, V)),
+    ],
+)
+def test_a_stack_of_a_few_vectors_streams(step, shape, device):
+    arguments = draw(shape, (V,), (V,), tokens=20)
+    assert ranks_of_states(spec_of(step, *arguments)) == [1] * min(shape)
+    assert form_of(step, *arguments) == "streaming"
+    compare(functools.partial(recurc.scan, step), functools.partial(loop, step), arguments, device)
+
+
+def test_an_output_is_reshaped_by_the_host(device):
+    def step(S, q, k, v):
+        S = 0.9 * S + outer(k, v)
+        out = q @ S
+        return S, (out.flatten(), out.reshape(V, 4), (k @ S).view(2, -1)[None])
+
+    arguments = draw((N, V), (4, N), (N,), (V,), tokens=20)
+    assert "select" not in spec_of(step, *arguments)
+    assert form_of(step, *arguments) == "chunked"
+    check(step, *arguments, device=device)
+    compiled, want = recurc.compile(step), loop(step, *arguments)
+    for _ in range(2):
+        assert_close(compiled(*(x.to(device) for x in arguments), form="serial"), want)
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,8 @@ class Array:
         self, shape: Iterable[int], entry: Callable[[Index], Scalar], source: Source | None = None
     ) -> None:
         self.shape, self.source = tuple(shape), source
+        #: If a reshape made it by merging or splitting axes, the same entries in their first shape.
+        self.before_reshape: Array | None = None
         self._index = tuple(fresh(size) for size in self.shape)
         body = 0 if 0 in self.shape else entry(self._index)
         self.body = body if isinstance(body, Node) else constant(body)

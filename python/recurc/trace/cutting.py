@@ -20,17 +20,18 @@ smaller pieces.
 
 import collections
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Slice, Source, Variable
 from recurc.trace.carried import can_join
-from recurc.trace.masks import Gather, as_gather, below_renames, nodes_along, table_of
+from recurc.trace.masks import Gather, as_gather, below_renames, nodes_along, table_of, unwrapped
 from recurc.trace.slicing import MAX_DEPTH, nodes_in
 from recurc.trace.sums import gather, reduce
 
-#: The compiler unrolls an axis of at most this many entries, so a state is not cut along it.
+#: The compiler unrolls an axis of at most this many entries, if some state is still a matrix
+#: without it. A state is then not cut along it.
 MAX_UNROLLED_AXIS = 8
 #: The most pieces of one axis. Each is an input and an output of the spec, and a custom op takes
 #: only 64 arguments.
@@ -94,14 +95,34 @@ def _slice(axis: int, rank: int, positions: range) -> Slice:
     return Slice(axis - rank, positions.start, positions[-1] + 1, positions.step)
 
 
+def _long_axes(x: Array) -> int:
+    return sum(size > MAX_UNROLLED_AXIS for size in x.shape)
+
+
 def _moves_along(x: Array, axis: int) -> bool:
-    """Whether x is built by moving entries that depend on a state, along a long axis."""
+    """Whether x is built by moving entries that depend on a state, along this axis."""
     index = tuple(map(a.fresh, x.shape))
     variable = index[axis]
-    if variable is None or variable.size <= MAX_UNROLLED_AXIS:
+    if variable is None:
         return False
-    gathers = ((as_gather(node), along) for node, along in nodes_along(x.at(index), variable))
-    return any(found and along in found.mask.free for found, along in gathers)
+    for node, along in nodes_along(x.at(index), variable):
+        if (found := as_gather(node)) and along in found.mask.free:
+            return True
+        # To place a single entry, as `stack` does, takes no sum, but only a select by position.
+        if variable.size <= MAX_UNROLLED_AXIS and node.op == "arith.select":
+            mask = node.operands[0]
+            if along in mask.free and not mask.reads_tensor:
+                return True
+    return False
+
+
+def _gathers_of(state: int, x: Array) -> Iterator[Node]:
+    """The gathers in x whose operand depends on this state."""
+    for node in nodes_in([x.body]):
+        if node.reads_state and as_gather(node):
+            tensors = (y.value for y in nodes_in([node]) if y.op == "tensor")
+            if any(source.argument == state for source in tensors):
+                yield node
 
 
 class _Cutter:
@@ -113,7 +134,9 @@ class _Cutter:
         self.pieces = {n: [range(results[n].shape[axis])] for n, axis in axes.items()}
         self._results, self._states = results, states
         self._known: dict[tuple[Node, tuple[range, ...]], Array | None] = {}
-        #: The nodes that make the next values of the states that have been cut.
+        #: The gathers by which a state's next value moves that state's own entries.
+        self._moves = {x for n in axes for x in _gathers_of(n, results[n])}
+        #: Those, and the nodes that make the next values of the states that have been cut.
         self._updates: set[Node] = set()
         #: What a gather gives where it picks nothing. Unlike the step's own zeros, it is not added.
         self._padding = a.constant(0)
@@ -123,7 +146,7 @@ class _Cutter:
         while True:
             self._known.clear()
             cut = [self._results[n].body for n, pieces in self.pieces.items() if len(pieces) > 1]
-            self._updates = set(nodes_in(cut))
+            self._updates = {x.origin or x for x in (*self._moves, *nodes_in(cut))}
             try:
                 states = [x for n in range(self._states) for x in self._next_state(n)]
                 outputs = [self._output(x) for x in self._results[self._states :]]
@@ -286,11 +309,14 @@ class _Cutter:
                 waiting += _divided(place.positions, wish.labels)
             else:
                 terms.append(reduce(x.op, place.variable, term))
-        if x.op != "sum" and len(terms) > 1:
-            # Entries that tie share a maximum's gradient equally. They would not if it were taken
-            # piece by piece.
+        if x.op == "sum":
+            return functools.reduce(a.add, terms)
+        # Entries that tie share a maximum's gradient equally. They would not if it were taken piece
+        # by piece, so that is done only if it has no gradient, as in `softmax` and `any`.
+        if len(terms) > 1 and unwrapped(body).op not in ("rec.detach", "arith.uitofp"):
             raise _Blocked
-        return functools.reduce(a.add, terms)
+        op = "arith.maximumf" if x.op == "max" else "arith.minimumf"
+        return functools.reduce(functools.partial(a.apply, op), terms)
 
     def _without_gather(self, x: Gather, places: _Places, may_divide: bool, depth: int) -> Node:
         """What a gather picks, read at those positions. They must be a range for each axis.
@@ -343,9 +369,13 @@ def cut_states(results: Sequence[Array], states: int) -> tuple[list[Source], lis
     """
     if any(0 in x.shape for x in results):
         return None
-    moved = {}
+    moved, has_matrix = {}, any(_long_axes(x) > 1 for x in results[:states])
     for n, x in enumerate(results[:states]):
-        axis = next((axis for axis in range(len(x.shape)) if _moves_along(x, axis)), None)
+        axes = [axis for axis, size in enumerate(x.shape) if size > MAX_UNROLLED_AXIS]
+        if axes and not has_matrix:
+            # A stack of a few vectors, such as pairs of [V, 2], can stream only as those vectors.
+            axes += [axis for axis in range(len(x.shape)) if axis not in axes]
+        axis = next((axis for axis in axes if _moves_along(x, axis)), None)
         if axis is not None:
             moved[n] = axis
     if not moved:

@@ -392,6 +392,8 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
         if isinstance(value.array, str):
             raise NotImplementedError(value.array)
         arrays.append(value.array)
+    # Reshaping an output takes masked sums in the kernel, but only a view on the host.
+    arrays[states:] = [x.before_reshape or x for x in arrays[states:]]
     undo_repeated_work(arrays)
     refusal = _first_refusal([value.gradient_refusal for value in values])
     return Lowered(arrays, lowerer.recipes, refusal, lowerer.rounds)

@@ -58,6 +58,15 @@ def reshape(shape: Shape, x: Array, *_: Any) -> Array:
     return reshape(shape, pushed_down(x, axis, Cut(sizes), reshape(split, masked)))
 
 
+def _view(shape: Shape, x: Array, *_: Any) -> Array:
+    """A reshape by the step. If the result is an output, `lower` leaves it to the host."""
+    result = reshape(shape, x)
+    if result is not x:
+        old, new = ([size for size in each if size != 1] for each in (x.shape, shape))
+        result.before_reshape = x.before_reshape or (x if old != new else None)
+    return result
+
+
 def _permute(shape: Shape, x: Array, order: Sequence[int]) -> Array:
     order = [axis % len(shape) for axis in order]
     return Array(shape, lambda i: x.at([i[order.index(axis)] for axis in range(len(shape))]))
@@ -217,7 +226,7 @@ Rule = Callable[..., Any]
 
 #: The ops that only move entries or fill in constants, so their results never need rounding.
 MOVES: dict[str, Rule] = {
-    **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), reshape),
+    **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), _view),
     **dict.fromkeys(("clone", "alias", "lift_fresh"), lambda shape, x: x),
     "expand": lambda shape, x, _: x if shape == x.shape else Array(shape, x.at),
     "permute": _permute,
