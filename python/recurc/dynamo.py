@@ -215,7 +215,7 @@ class _Builder:
 
 
 @torch.compiler.allow_in_graph
-def _scan_in_graph(key: str, *leaves: Any) -> list[Tensor]:
+def _scan_in_graph(key: str, *leaves: Any) -> list[Tensor | None]:
     for x in leaves:
         allow_casts(x)
     step, state, inputs, options = _Builder(_closures[key], leaves).build(0)

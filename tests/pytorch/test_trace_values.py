@@ -120,6 +120,38 @@ def test_a_function_may_take_closed_over_tensors(device, entry):
     compare(ours, functools.partial(run, loop), (torch.tensor(0.3), *vectors()), device)
 
 
+@pytest.mark.parametrize("entry", ["scan", "compiled", "graph"])
+def test_outputs_may_be_none(entry):
+    def silent(h, x):
+        return 0.5 * h + x, None
+
+    def partly_silent(h, x):
+        return 0.5 * h + x, (None, h * x, None)
+
+    def with_outputs(h, x):
+        return 0.5 * h + x, h * x
+
+    h, x = vectors()
+    final, out = loop(with_outputs, h, x)
+    for step, want in ((silent, None), (partly_silent, (None, out, None))):
+        run = functools.partial(scan, step)
+        run = {"scan": run, "compiled": recurc.compile(step), "graph": whole_graph(run)}[entry]
+        for _ in range(2):
+            torch.testing.assert_close(run(h, x), (final, want))
+
+
+def test_a_state_may_not_become_none():
+    with pytest.raises(ValueError, match=r"takes a state like \[3\], but returns None"):
+        scan(lambda h, x: (None, x), *vectors())
+
+
+def test_one_hot_of_an_input(device):
+    def step(h, x, slot):
+        return h + F.one_hot(slot, 3) * x, h
+
+    check(step, *vectors(), torch.arange(8).view(1, 4, 2) % 3, device=device)
+
+
 def function_of(forward, backward):
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("Custom", (torch.autograd.Function,), members).apply

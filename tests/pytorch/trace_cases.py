@@ -6,6 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch.func import grad, jacrev, vjp, vmap
+from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.utils._pytree import tree_leaves
 
 
@@ -115,6 +116,8 @@ ARITHMETIC = [
     lambda x, y: (x.log(), x.log2(), x.log10(), x.log1p()),
     lambda x, y: (x.sqrt(), y.rsqrt()),
     lambda x, y: (x.sin(), x.cos(), x.tanh(), x.erf(), x.sigmoid()),
+    lambda x, y: ((x / 1000).tan(), (y / 5).tanh().tan(), (x / 20).sinh(), (y / 20).cosh()),
+    lambda x, y: x.atanh(),
     lambda x, y: (x.round(), (x + 0.5).round(), x.round(decimals=1), (x * 50).round(decimals=-2)),
     lambda x, y: (x.atan2(y), (-x).atan2(-y), x.atan(), (1 / (x / 4).round()).detach()),
     lambda x, y: (x / y).detach().atan2((1 / y).detach()),
@@ -180,6 +183,8 @@ REDUCTIONS = [
     lambda x, y: (x.logsumexp(1), x.logsumexp((0, 1), keepdim=True)),
     lambda x, y: x.masked_fill(y > 0, -math.inf).logsumexp(1),
     lambda x, y: (F.layer_norm(x, (4,)), F.layer_norm(x, (2, 4), y, y, 0.1)),
+    lambda x, y: (F.group_norm(x, 2, eps=0.1), F.group_norm(x[None], 1, y[0, :2], y[1, :2], 0.1)),
+    lambda x, y: (F.one_hot(x.argmax(1), 4), F.one_hot(count(x), num_classes=5) * y[:, :1]),
     lambda x, y: (F.rms_norm(x, (4,)), F.rms_norm(x, (4,), y[0], 0.1)),
     lambda x, y: (x.any(), x.any(1, keepdim=True), (x > 0).all(), x.all(0, keepdim=True)),
     lambda x, y: (x.any((0, 1)), (x > 0).any(()), y.all((0, 1))),
@@ -194,7 +199,10 @@ PRODUCTS = [
     lambda x, y: torch.baddbmm(x[:, :1, None], x[:, None], y[..., None], beta=2, alpha=3),
     lambda x, y: (torch.einsum("ik,jk->ji", x, y), torch.einsum("ab,ab", [x, y])),
     lambda x, y: (torch.einsum("...k,...k->...", x, y), torch.einsum("ii->i", x[:, :2])),
-    lambda x, y: (torch.tensordot(x, y, 2), torch.linalg.vecdot(x, y)),
+    lambda x, y: (torch.tensordot(x, y, 2), torch.linalg.vecdot(x, y), torch.vdot(x[0], y[1])),
+    lambda x, y: (attend(x.tanh(), y.tanh(), y), attend(x.tanh(), y.tanh(), x, is_causal=True)),
+    lambda x, y: attend(x.tanh(), y.tanh(), y, x[:, :2] > 0, scale=2),
+    lambda x, y: attend(x.tanh()[:, None], y.tanh()[None], y[None], x[0, :2], enable_gqa=True),
     lambda x, y: (torch.diag(x[0]) @ y.T, (torch.eye(4) - torch.outer(x[0], x[1])) @ y.T),
 ]
 #: A view of an input is taken before the launch, so these also view x + y.
@@ -227,7 +235,7 @@ CHANGES = [
     lambda x, y: (changed(x, lambda z: z.diagonal(1).mul_(3)), x.clone().fill_(y[0, 0])),
     lambda x, y: (changed(x, lambda z: z.__setitem__(0, 1.5)), changed(x, F.relu_)),
     lambda x, y: (changed(x, lambda z: z.view(8)[3:6].neg_()), x[:, 1:].clone().clamp_(0, 1)),
-    lambda x, y: changed(x, lambda z: z.__setitem__(y > 0, 2.0)),
+    lambda x, y: (changed(x, lambda z: z.__setitem__(y > 0, 2.0)), (x * y).fill_diagonal_(2)),
     lambda x, y: changed(torch.empty(2, 4), lambda z: z.copy_(x, non_blocking=True)),
     lambda x, y: (torch.empty_like(x).copy_(y), x.new_empty(4).copy_(y[0])),
 ]

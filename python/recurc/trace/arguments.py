@@ -44,8 +44,12 @@ def parts_of(x: Tensor) -> Complex:
     return Complex(*torch.view_as_real(x.resolve_conj()).unbind(-1))
 
 
+def is_complex(x: Tensor | None) -> bool:
+    return x is not None and x.is_complex()
+
+
 def split_complex(tree: Any, split: Callable[[Tensor], Complex]) -> Any:
-    return pytree.tree_map(lambda x: split(x) if x.is_complex() else x, tree)
+    return pytree.tree_map(lambda x: split(x) if is_complex(x) else x, tree)
 
 
 def join_complex(tree: Any, join: Callable[[Complex], Any]) -> Any:

@@ -201,7 +201,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "where": _where,
     "linalg_vector_norm": _norm,
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), lambda x, y: _product(x, y, torch.matmul)),
-    "vdot": lambda x, y: _product(_conjugate(x), y, torch.matmul),
     **dict.fromkeys(
         ("full", "full_like", "new_full", "fill", "scalar_tensor"), lambda *args: _pair(args[-1])
     ),

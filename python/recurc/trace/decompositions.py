@@ -72,6 +72,59 @@ def _assign(x: Tensor, index: Any, value: Any) -> None:
         x[index] = value
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch's own reads the values, to check their range. Under its transforms it does this."""
+    if num_classes < 0:
+        return F.one_hot(tensor)
+    return (tensor[..., None] == torch.arange(num_classes)).long()
+
+
+def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """PyTorch's own finds the diagonal by `as_strided`, which depends on how x is stored."""
+    if wrap or x.ndim != 2:
+        return x.fill_diagonal_(fill_value, wrap)
+    x.diagonal().fill_(fill_value)
+    return x
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, for which PyTorch would choose a fused kernel."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (query[..., None, :] * key[..., None, :, :]).sum(-1) * scale
+    if is_causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.where(attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    # As in PyTorch, a query that may attend to nothing gives zeros.
+    is_blind = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+    return (F.dropout(weights, dropout_p)[..., None] * value[..., None, :, :]).sum(-2)
+
+
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    groups = input.unflatten(1, (num_groups, -1))
+    x = F.layer_norm(groups, groups.shape[2:], eps=eps).flatten(1, 2)
+    per_channel = -1, *[1] * (x.ndim - 2)
+    x = x if weight is None else x * weight.view(per_channel)
+    return x if bias is None else x + bias.view(per_channel)
+
+
 def _gru_cell(
     x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None
 ) -> Tensor:
@@ -98,6 +151,10 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
     Tensor.__setitem__: _assign,
+    Tensor.fill_diagonal_: _fill_diagonal,
+    F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
+    F.group_norm: _group_norm,
     torch.gru_cell: _gru_cell,
     torch.lstm_cell: _lstm_cell,
 }
@@ -198,6 +255,12 @@ _OWN: dict[str, Callable[..., Any]] = {
     "lerp": _lerp,
     "trace": lambda x: x.diagonal().sum(),
     "log10": lambda x: x.log2() * math.log10(2),
+    "tan": lambda x: x.sin() / x.cos(),
+    # With exp and log in the place of expm1 and log1p, these two would cancel near zero.
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "vdot": lambda x, y: torch.dot(x.conj(), y),
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
     "logsumexp": _logsumexp,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from recurc.trace.arguments import Complex, join_complex, split_complex
+from recurc.trace.arguments import Complex, is_complex, join_complex, split_complex
 from recurc.trace.recorder import Recorder
 from recurc.trace.tape import Line, Tape
 
@@ -35,7 +35,8 @@ class ResultForm(NamedTuple):
         """Arranges the next states and the outputs as the step returned them."""
         if self.structure is _TWO_TENSORS:
             return tuple(results)
-        ordered = list(results)
+        # The places that no result takes are those of the outputs that are None.
+        ordered: list[Any] = [None] * self.structure.num_leaves
         for place, x in zip(self.places, results, strict=True):
             ordered[place] = x
         return pytree.tree_unflatten(ordered, self.structure)
@@ -78,7 +79,8 @@ def _match_leaves(given: Any, returned: Any, first: int) -> list[int] | None:
     else:
         # A class that was registered with PyTorch's pytrees.
         structure = pytree.tree_structure(given)
-        is_same = structure == pytree.tree_structure(returned)
+        leaves, found = pytree.tree_flatten(returned)
+        is_same = found == structure and all(x is not None for x in leaves)
         return list(range(first, first + structure.num_leaves)) if is_same else None
     if old.keys() != new.keys():
         return None
@@ -141,15 +143,15 @@ def record(
         leaves, structure = list(returned), _TWO_TENSORS
     else:
         leaves, structure = pytree.tree_flatten(tuple(returned))
-    if not all(isinstance(x, Tensor) for x in leaves):
+    if not all(x is None or isinstance(x, Tensor) for x in leaves):
         raise TypeError(f"{line}: a step's state and out must be tensors, or tuples of them")
-    if has_complex := any(x.is_complex() for x in leaves):
+    if has_complex := any(map(is_complex, leaves)):
         returned = split_complex(tuple(returned), lambda x: recorder.split_result(x, line))
         leaves, structure = pytree.tree_flatten(returned)
     places = _match_leaves(state, returned[0], 0)
     if places is None:
         taken = pytree.tree_structure(state).unflatten(states)
-        forms = [pytree.tree_map(lambda x: list(x.shape), x) for x in (taken, returned[0])]
+        forms = pytree.tree_map_only(Tensor, lambda x: list(x.shape), (taken, returned[0]))
         raise ValueError(f"{line}: the step takes a state like {forms[0]}, but returns {forms[1]}")
     new = [leaves[place].shape for place in places]
     if old != new:
@@ -157,7 +159,7 @@ def record(
             f"{line}: the step takes a state of shapes {[*map(list, old)]}, "
             f"but returns {[*map(list, new)]}"
         )
-    places += range(len(states), len(leaves))
+    places += [n for n in range(len(states), len(leaves)) if leaves[n] is not None]
     results = [leaves[place] for place in places]
     form = ResultForm(structure, places, [x.shape for x in results], has_complex)
     return Recording(recorder, recorder.finish(results), form)

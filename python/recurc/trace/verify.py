@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from recurc.trace.axes import ScanBody
 from recurc.trace.carried import join, shapes_of
 from recurc.trace.evaluate import evaluate
+from recurc.trace.integers import is_integer
 from recurc.trace.lower import Lowered
 from recurc.trace.outside import Outside
 from recurc.trace.recorder import Recorder
@@ -271,9 +272,10 @@ class _Comparison:
         try:
             want = self._loop_outcome(drawn)
         except RuntimeError as error:
-            if isinstance(error, NotImplementedError) or not self._lowered.recipes:
+            has_integers = self._lowered.recipes or any(is_integer(x.dtype) for x in drawn)
+            if isinstance(error, NotImplementedError) or not has_integers:
                 raise
-            # Random integers can be out of range for the ops of a recipe.
+            # Random integers can be out of range, as for `one_hot` or the ops of a recipe.
             return set(), True
         got = self._outcome(self._run_spec, drawn)
         # A sum is finite only if all its terms are.
