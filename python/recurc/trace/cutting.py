@@ -26,9 +26,10 @@ from typing import NamedTuple
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Slice, Source, Variable
 from recurc.trace.carried import can_join
-from recurc.trace.masks import Gather, as_gather, below_renames, nodes_along, table_of, unwrapped
-from recurc.trace.slicing import MAX_DEPTH, nodes_in
+from recurc.trace.masks import Gather, as_gather, below_renames, table_of, unwrapped
+from recurc.trace.slicing import MAX_DEPTH
 from recurc.trace.sums import gather, reduce
+from recurc.trace.walks import nodes_along, nodes_in
 
 #: The compiler unrolls an axis of at most this many entries, if some state is still a matrix
 #: without it. A state is then not cut along it.
@@ -106,6 +107,8 @@ def _moves_along(x: Array, axis: int) -> bool:
     if variable is None:
         return False
     for node, along in nodes_along(x.at(index), variable):
+        if not node.reads_state:
+            continue
         if (found := as_gather(node)) and along in found.mask.free:
             return True
         # To place a single entry, as `stack` does, takes no sum, but only a select by position.

@@ -7,7 +7,7 @@ on a state.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -71,19 +71,3 @@ def table_of(mask: Node, variables: Sequence[Variable]) -> Tensor | None:
     body = name_axes([a.array_of(mask, tuple(variables))], [])
     [table] = evaluate(body, [], torch.float32)
     return table != 0
-
-
-def nodes_along(body: Node, variable: Variable) -> Iterator[tuple[Node, Variable]]:
-    """Each node of the body that reads a state and runs along the variable, and its name for it."""
-    seen, waiting = set(), [(body, variable)]
-    while waiting:
-        x, along = waiting.pop()
-        if not x.reads_state or along not in x.free or (x, along) in seen:
-            continue
-        seen.add((x, along))
-        yield x, along
-        if x.op == "rename":
-            pairs = zip(x.operands[0].free, x.index, strict=True)
-            waiting += [(x.operands[0], old) for old, new in pairs if new is along]
-        else:
-            waiting += [(operand, along) for operand in x.used_operands]

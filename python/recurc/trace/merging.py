@@ -19,9 +19,10 @@ import torch
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Reshape, Shape, Source, Variable
-from recurc.trace.masks import as_gather, below_renames, nodes_along, table_of, unwrapped
-from recurc.trace.slicing import MAX_DEPTH, nodes_in
+from recurc.trace.masks import as_gather, below_renames, table_of, unwrapped
+from recurc.trace.slicing import MAX_DEPTH
 from recurc.trace.sums import MAX_TERMS, reduce
+from recurc.trace.walks import nodes_along, nodes_in
 
 
 class _Member(NamedTuple):

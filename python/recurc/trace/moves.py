@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from recurc.trace import algebra as a
-from recurc.trace.algebra import Array, Index, Node, Reshape, Shape, Slice, Variable, pointwise
+from recurc.trace.algebra import Array, Index, Node, Reshape, Shape, Slice, pointwise
 from recurc.trace.elementwise import floor
 from recurc.trace.slicing import Cut, concatenate, pushed_down, shifted
 from recurc.trace.sums import gather
@@ -216,10 +216,7 @@ def _diagonal_matrix(
 
 
 def _identity(shape: Shape, *_: int) -> Array:
-    def entry(i: Sequence[Variable | None]) -> Node:
-        return a.same(i[0], i[1])
-
-    return Array(shape, entry)
+    return Array(shape, lambda i: a.same(i[0], i[1]))
 
 
 Rule = Callable[..., Any]

@@ -19,12 +19,13 @@ would repeat its work. So each result is a "choice" node that holds both forms, 
 import collections
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Index, Node, Reshape, Shape, Slice, Variable
 from recurc.trace.sums import gather, reduce
+from recurc.trace.walks import nodes_along, nodes_in
 
 #: How many ops deep a slice is pushed, which keeps it within Python's recursion limit.
 MAX_DEPTH = 150
@@ -99,7 +100,7 @@ def _cut_once(x: Node, variable: Variable, cut: Cut, index: Index, depth: int) -
         return a.rename(result, mapping)
     if x.op == "tensor":
         return _cut_tensor(x, variable, cut, index)
-    if x.op == "cat" and x.value.variables[x.value.axis] is variable:
+    if _is_joined_along(x, variable):
         if (piece := _cut_piece(x.value, cut, index, depth)) is not None:
             return piece
     elif x.op == "cat":
@@ -207,23 +208,15 @@ def concatenate(shape: Shape, parts: Sequence[Array], dim: int = 0) -> Array:
     return Array(shape, lambda i: _joined(parts, i, dim % len(shape)))
 
 
+def _is_joined_along(x: Node, variable: Variable) -> bool:
+    return x.op == "cat" and x.value.variables[x.value.axis] is variable
+
+
 def _piece_starts(body: Node, variable: Variable) -> set[int]:
     """Where the pieces start of each `cat` in the body that is joined along the variable."""
-    starts: set[int] = set()
-    seen, waiting = set(), [(body, variable)]
-    while waiting:
-        x, along = waiting.pop()
-        if not x.has_cat or along not in x.free or (x, along) in seen:
-            continue
-        seen.add((x, along))
-        if x.op == "rename":
-            pairs = zip(x.operands[0].free, x.index, strict=True)
-            waiting += [(x.operands[0], old) for old, new in pairs if new is along]
-        elif x.op == "cat" and x.value.variables[x.value.axis] is along:
-            starts.update(piece.start for piece in x.value.pieces)
-        else:
-            waiting += [(operand, along) for operand in x.used_operands]
-    return starts
+    nodes = nodes_along(body, variable, lambda x, y: x.has_cat and not _is_joined_along(x, y))
+    cats = [x for x, along in nodes if _is_joined_along(x, along)]
+    return {piece.start for x in cats for piece in x.value.pieces}
 
 
 def sum_along(variable: Variable | None, body: Node) -> Node:
@@ -241,18 +234,6 @@ def sum_along(variable: Variable | None, body: Node) -> Node:
         except _Blocked:
             return whole
     return _choice(functools.reduce(a.add, sums), whole)
-
-
-def nodes_in(roots: Iterable[Node]) -> Iterator[Node]:
-    """Each node that the spec would compute for these, once."""
-    waiting = list(roots)
-    seen = set(waiting)
-    while waiting:
-        x = waiting.pop()
-        yield x
-        new = [y for y in dict.fromkeys(x.used_operands) if y not in seen]
-        seen.update(new)
-        waiting += new
 
 
 def _entries(x: Node) -> int:

@@ -226,7 +226,7 @@ def _write_spec(
 
 def trace(step: Callable[..., Any], arguments: Arguments) -> tuple[Traced, Recorder]:
     """Finds or writes the spec for this step. The recorder has the tensors that it closes over."""
-    code = getattr(step, "__code__", None) or _code_of(step)
+    code = _code_of(step)
     line = Line(code.co_filename, code.co_firstlineno) if code else Line(type(step).__name__, 1)
     with Caller() as caller:
         recording = _record(step, arguments, caller, line)
