@@ -4,6 +4,7 @@
 #include "Expose.h"
 #include "Fingerprinter.h"
 #include "Launcher.h"
+#include "Unchanged.h"
 
 namespace recurc::python {
 
@@ -66,6 +67,7 @@ PyMethodDef functions[] = {
     function<version>("version"),
     function<devicesJson, Gil::Released>("devices"),
     function<checkErrors, Gil::Released>("check_errors"),
+    function<areUnchanged>("are_unchanged"),
     {},
 };
 

@@ -9,6 +9,7 @@ A call takes the shortest of three routes:
 3. Otherwise it traces the step, as `scan` does.
 """
 
+import functools
 import operator
 import os
 import warnings
@@ -50,9 +51,9 @@ class _Cache:
         self.watch = Watch(step)
         #: By `_key_of`.
         self.traces: dict[Any, _Trace] = {}
-        #: By fingerprint and settings: a function that picks the launch's tensors from those of the
-        #: fingerprint, and one that replays the launch. None means that there is no shortcut.
-        self.shortcuts: dict[Any, tuple[Callable[..., Any], Callable[..., Any]] | None] = {}
+        #: By fingerprint and settings, a function that replays the launch on the fingerprint's
+        #: tensors. None means that there is no shortcut.
+        self.shortcuts: dict[Any, Callable[[tuple[Tensor, ...]], Any] | None] = {}
 
 
 def _key_of(arguments: Arguments, watched: Sequence[Tensor]) -> Any:
@@ -170,31 +171,45 @@ class CompiledStep(torch.nn.Module):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes the shortest route for a call of `forward` that nothing observes."""
-        cache = self._recurc_cache
-        if cache is None or cache.watch.step is not self.step or not cache.watch.holds():
-            cache = self._recurc_cache = _Cache(self.step)
+        # For a submodule, `self.step` would run `nn.Module.__getattr__`, which is slow.
+        cache, step = self._recurc_cache, self._modules.get("step") or self.step
+        if cache is None or cache.watch.step is not step or not cache.watch.holds():
+            cache = self._recurc_cache = _Cache(step)
         described = fingerprint(cache.watch.tensors + args, kwargs, records_gradients())
         if described is not None:
-            digest, tensors, is_differentiated = described
-            key = digest, settings.current
-            if known := cache.shortcuts.get(key):
-                pick, replay = known
-                return replay(pick(tensors))
+            digest, tensors, _ = described
+            if replay := cache.shortcuts.get((digest, settings.current)):
+                return replay(tensors)
+        return self._run_spec(cache, described, *_check(*args, **kwargs))
 
-        arguments, options = _check(*args, **kwargs)
+    def _run_spec(
+        self,
+        cache: _Cache,
+        described: tuple[bytes, tuple[Tensor, ...], bool] | None,
+        arguments: Arguments,
+        options: Options,
+    ) -> Any:
+        """Runs a call that has no shortcut, and learns one if its fingerprint is new."""
         found, closed_over, is_kept = self._find_or_trace(cache, arguments)
-        if described is None or not is_kept or key in cache.shortcuts:
-            return run(found.traced, arguments, closed_over, options)
-        given = range(len(cache.watch.tensors), len(tensors))
-        pick = picker([*sorted(found.prelude.used), *given])
-        result, shortcut = run_and_learn(
-            lambda: run(found.traced, arguments, closed_over, options),
-            pick(tensors),
-            is_differentiated,
-        )
+        call = functools.partial(run, found.traced, arguments, closed_over, options)
+        if described is None or not is_kept:
+            return call()
+        digest, tensors, is_differentiated = described
+        key = digest, options.settings
+        if key in cache.shortcuts:
+            return call()
+        # The step need not read every tensor that it can reach, and the launch gets only those.
+        used = [*sorted(found.prelude.used), *range(len(cache.watch.tensors), len(tensors))]
+        pick = picker(used)
+        result, shortcut = run_and_learn(call, pick(tensors), is_differentiated)
         if len(cache.shortcuts) >= MAX_CACHED_LAUNCHES:
             cache.shortcuts.clear()
-        cache.shortcuts[key] = None if shortcut is None else (pick, shortcut.replay)
+        if shortcut is None:
+            cache.shortcuts[key] = None
+        elif len(used) == len(tensors):
+            cache.shortcuts[key] = shortcut.replay
+        else:
+            cache.shortcuts[key] = lambda given: shortcut.replay(pick(given))
         return result
 
     def _find_or_trace(

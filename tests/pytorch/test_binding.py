@@ -20,6 +20,7 @@ SPEC = ROOT / "examples" / "gated_retention.mlir"
         (lambda: _native.Config().tf32("no"), TypeError, "True or False"),
         (lambda: _native.Config(chunk=16), TypeError, "no keyword"),
         (lambda: _native.Buffer((0, 0), -1), OverflowError, "out of range"),
+        (lambda: _native.are_unchanged((1,), (), ()), TypeError, "a tuple of 3 items"),
         (lambda: _native.Kernel(), TypeError, "cannot create"),
         (lambda: _native.Spec.load(None), TypeError, "a string"),
         (lambda: _native.Spec.load("gla").outputs([], None), TypeError, "Config"),
@@ -53,6 +54,8 @@ def test_calls_leak_no_references():
         assert list(map(id, fingerprint((x,), {"y": (x,)}, True)[1])) == [id(x)] * 2
         assert fingerprint((x, object()), {}, True) is None
         assert config.chunk(16) is config
+        assert _native.are_unchanged((([x], 0, x),), ((x, "__class__", torch.Tensor),), ((x, 2),))
+        assert not _native.are_unchanged((([x], 0, config),), (), ())
         _native.Config()
 
     use()

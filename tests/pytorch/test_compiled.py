@@ -193,6 +193,14 @@ def test_a_replaced_value_is_seen(holder, traces):
         assert len(traces) == count
 
 
+def test_a_deleted_value_is_seen():
+    table = {"rate": 0.5}
+    scan, (h, x) = recurc.compile(lambda h, x: decay(h, x, table.get("rate", 0.25))), vectors()
+    scan(h, x)
+    table["other"] = table.pop("rate")
+    assert_close(scan(h, x), loop(scan.step, h, x))
+
+
 @pytest.mark.parametrize("kind", ["ndarray", "item", "attribute", "grad"])
 def test_what_cannot_be_watched_is_traced_in_every_call(kind):
     array, tensor = np.array([0.5]), torch.tensor(0.5)
