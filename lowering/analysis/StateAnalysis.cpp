@@ -66,10 +66,16 @@ FloatAttr StateAnalysis::period() const {
 }
 
 std::string whyNotAffine(Operation *op) {
+  // The tracer names each op's location after the function that the user called. The op itself may
+  // be a mere part of that function, as the exponential in a sigmoid is.
+  auto call = op->getLoc()->findInstanceOf<NameLoc>();
+  std::string subject = call ? "'" + call.getName().str() + "'" : "this";
   if (isa<arith::MulFOp, rec::ContractOp>(op))
-    return "this multiplies the state by itself";
+    return subject + " multiplies the state by itself";
   if (isa<arith::DivFOp>(op))
-    return "this divides by the state";
+    return subject + " divides by the state";
+  if (call)
+    return subject + " is not linear in the state";
   if (isa<arith::CmpFOp, arith::SelectOp>(op))
     return "this condition depends on the state";
   return ("'" + op->getName().getStringRef() + "' is not linear in the state").str();

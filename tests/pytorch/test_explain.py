@@ -96,6 +96,20 @@ def test_the_backward_pass_warns_as_it_is_explained(wanted, device):
     assert all(x.partition("the backward pass ")[2] in reasons for x in backward)
 
 
+@pytest.mark.parametrize(
+    ("update", "reason"),
+    [
+        (lambda S: torch.sigmoid(S), "'sigmoid' is not linear in the state"),
+        (lambda S: torch.nn.functional.relu(S), "'relu' is not linear in the state"),
+        (lambda S: S.square(), "'square' multiplies the state by itself"),
+    ],
+)
+def test_a_remark_names_the_users_function_and_line(update, reason):
+    text = recurc.explain(lambda S, *qkv: retention(update(S), *qkv), *draw(), target="sm_90a")
+    line = update.__code__.co_firstlineno
+    assert f"test_explain.py:{line}:1: remark: runs serially: {reason}" in text
+
+
 def test_a_remark_about_an_input_is_at_the_step():
     def step(h, x, W):
         return 0.5 * h + W @ x, h

@@ -34,15 +34,20 @@ class Program(NamedTuple):
     results: list[str]
 
 
+def _quoted(text: str) -> str:
+    escaped = "".join(
+        chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:02X}"
+        for x in text.encode(errors="replace")
+    )
+    return f'"{escaped}"'
+
+
 def _location(line: Line | None) -> str:
     """An MLIR location, so that the compiler's errors and remarks point at the user's line."""
     if line is None:
         return ""
-    quoted = "".join(
-        chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:02X}"
-        for x in line.file.encode(errors="replace")
-    )
-    return f' loc("{quoted}":{line.number}:1)'
+    place = f"{_quoted(line.file)}:{line.number}:1"
+    return f" loc({_quoted(line.call)}({place}))" if line.call else f" loc({place})"
 
 
 def _listed(*axes: str) -> str:

@@ -375,7 +375,8 @@ def lower(tape: Tape, states: int, line: Line, takes_views: bool) -> Lowered:
         # The step may change its arguments in place.
         tensors = {leaf.value_id: x.clone() for leaf, x in zip(tape.leaves, arguments, strict=True)}
         for entry in replay(tape._replace(entries=tuple(map(rewritten, tape.entries))), tensors):
-            lowerer.name, lowerer.line = entry.name, entry.line
+            lowerer.name = entry.name
+            lowerer.line = entry.line._replace(call=entry.name.strip("_"))
         return [tensors[value_id] for value_id in tape.results]
 
     try:

@@ -31,6 +31,8 @@ class Line(NamedTuple):
 
     file: str
     number: int
+    #: The function that the user called there, if the compiler's remarks are to name it.
+    call: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
