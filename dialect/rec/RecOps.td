@@ -452,5 +452,6 @@ def Rec_DetachOp : Rec_ActivationOp<"detach", "x, through which no gradient flow
 def Rec_SigmoidOp : Rec_ActivationOp<"sigmoid", "1 / (1 + exp(−x))">;
 def Rec_SiluOp : Rec_ActivationOp<"silu", "x / (1 + exp(−x))">;
 def Rec_SoftplusOp : Rec_ActivationOp<"softplus", "log(1 + exp(x)), without overflow">;
+def Rec_TangentOp : Rec_ActivationOp<"tangent", "0, with the derivative 1 even at infinite x">;
 
 #endif

@@ -346,7 +346,8 @@ private:
             return success();
           return error(op) << "the period must be positive and finite";
         })
-        .Case<ConstantOp, DetachOp, SigmoidOp, SiluOp, SoftplusOp>([](auto) { return success(); })
+        .Case<ConstantOp, DetachOp, SigmoidOp, SiluOp, SoftplusOp, TangentOp>(
+            [](auto) { return success(); })
         .Case([&](YieldOp) -> LogicalResult {
           if (op->getParentOp() == func)
             return error(op) << "rec.yield ends a loop; use rec.output here";

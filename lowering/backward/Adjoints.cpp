@@ -42,6 +42,13 @@ Value softplusOperand(Operation *op) {
   return isSoftplus ? x : Value();
 }
 
+/// If the op is copysign(copysign(0, x), x), as `rec.tangent` expands, returns x.
+Value tangentOperand(Operation *op) {
+  auto outer = dyn_cast<math::CopySignOp>(op);
+  auto inner = outer ? outer.getLhs().getDefiningOp<math::CopySignOp>() : nullptr;
+  return inner && Algebra::isZero(inner.getLhs()) ? outer.getRhs() : Value();
+}
+
 Value timesSigmoid(Algebra &b, Value term, Value y) {
   Value power = b.make<math::ExpOp>(b.sub({}, y)), one = b.number(1);
   return b.mul(term, b.div(one, b.add(one, power)));
@@ -311,6 +318,8 @@ LogicalResult Adjoints::propagate(Operation *op, Value adjoint) {
       else
         add(factor, b.mul(adjoint, op->getOperand(1 - side)), from);
     }
+  } else if (Value carrier = tangentOperand(op)) {
+    add(carrier, adjoint, from);
   } else if (Value x = softplusOperand(op)) {
     add(x, timesSigmoid(b, adjoint, x), from);
   } else if (isa<arith::DivFOp>(op) && logisticExponent(op->getOperand(1))) {

@@ -121,6 +121,12 @@ Value simplify(Operation *op, Algebra &b) {
         Value large = b.make<arith::MaximumFOp>(x, b.number(0));
         return b.add(large, b.make<math::Log1pOp>(small));
       })
+      .Case([&](rec::TangentOp tangent) {
+        // This is a zero with the axes of x, whatever its value. Taking the sign twice has no other
+        // use, so `Adjoints` can tell it from a spec's own copysign.
+        Value x = tangent.getInput();
+        return b.make<math::CopySignOp>(b.make<math::CopySignOp>(b.number(0), x), x);
+      })
       .Case([&](rec::ContractOp sum) {
         // Σ (x y) · 1 becomes Σ x · y.
         auto product = sum.getLhs().getDefiningOp<arith::MulFOp>();

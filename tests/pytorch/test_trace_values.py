@@ -187,6 +187,24 @@ def test_a_function_that_works_in_place_is_refused():
         scan(lambda h, x: (h + apply(x * 1), h), *vectors())
 
 
+@pytest.mark.parametrize(
+    "apply",
+    [
+        function_of(lambda ctx, x: x.sign(), lambda ctx, g: g),
+        function_of(lambda ctx, x: x.clamp(-1, 1), lambda ctx, g: 2 * g.flip(0) - g.sum()),
+        lambda x: Reversed.apply(x).clamp(-1, 1) + Spike.apply(x, 2.0),
+    ],
+)
+def test_an_infinite_input_gets_its_gradient(apply, device):
+    def step(h, x):
+        h = 0.5 * h + apply(x + h)
+        return h, h
+
+    h, x = vectors()
+    x[0, 1, :, 0], x[0, 2, :, 1] = math.inf, -math.inf
+    check(step, h, x, device=device)
+
+
 def test_an_infinite_derivative_leaves_the_value_alone():
     def forward(ctx, x):
         ctx.root = x.sqrt()

@@ -277,6 +277,11 @@ def detach(x: Scalar) -> Node:
     return apply("rec.detach", x)
 
 
+def tangent(x: Scalar) -> Node:
+    """Zero, with the gradient of x. Unlike x − detach(x), it is zero for an infinite x too."""
+    return apply("rec.tangent", x)
+
+
 def add(x: Scalar, y: Scalar) -> Node:
     return apply("arith.addf", x, y)
 

@@ -252,8 +252,7 @@ def rounded(x: Node, format: Format) -> Node:
     nearest = a.select(a.compare("ogt", nearest, format.largest), format.overflow, nearest)
     is_infinite = a.compare("oeq", size, math.inf)
     result = a.apply("math.copysign", a.select(is_infinite, format.infinity, nearest), value)
-    # x − detach(x) is zero, and carries the gradient.
-    return a.add(result, a.select(is_infinite, 0, a.sub(x, value)))
+    return a.add(result, a.tangent(x))
 
 
 #: The `arith.cmpf` predicate for each of ATen's comparisons.

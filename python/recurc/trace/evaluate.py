@@ -14,6 +14,14 @@ from torch import Tensor
 
 from recurc.trace.axes import Axes, Op, Result, ScanBody
 
+
+def _tangent(x: Tensor) -> Tensor:
+    """Autograd does not see a change through `detach`, so the zeros keep the gradient of a copy."""
+    zeros = x.clone()
+    zeros.detach().zero_()
+    return zeros
+
+
 _PREDICATES = {
     "oeq": operator.eq,
     "une": operator.ne,
@@ -39,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "math.powf": torch.pow,
     "rec.silu": F.silu,
     "rec.softplus": F.softplus,
+    "rec.tangent": _tangent,
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "rec.reduce sum": torch.sum,

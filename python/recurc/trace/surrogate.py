@@ -1,12 +1,12 @@
 """Gives a value the gradient that an `autograd.Function` defines for it.
 
-A spec has no op with a custom derivative, only `detach`. But a backward pass is a linear map B from
-the gradient of the result y to that of an input x. If Bᵀ is its transpose, then
+A spec has no op with a custom derivative, only `detach` and `tangent`. But a backward pass is a
+linear map B from the gradient of the result y to that of an input x. If Bᵀ is its transpose, then
 
-    detach(y) + Bᵀ(x − detach(x))
+    detach(y) + tangent(Bᵀ x)
 
 has the value of y, since the second term is zero, and its gradient in x is B. For a spike whose
-backward is g · s(x), that is detach(y) + detach(s(x)) · (x − detach(x)).
+backward is g · s(x), that is detach(y) + tangent(detach(s(x)) · x).
 
 A backward pass that is not linear in its gradient, such as one that clips it, has no such form.
 """
@@ -88,11 +88,6 @@ class _Transposer:
         self.terms.append(a.rename(weight, dict(zip(x.index, self._index, strict=True))))
 
 
-def _zero_with_gradient(x: Node) -> Node:
-    """x, which should be zero. An infinite coefficient makes it NaN, and then this drops it."""
-    return a.select(a.compare("oeq", x, 0), x, 0)
-
-
 def with_backward(
     result: Array, placeholder: Array, inputs: Sequence[Array], gradients: Sequence[Array]
 ) -> Array:
@@ -106,11 +101,11 @@ def with_backward(
         for x, gradient in zip(inputs, gradients, strict=True):
             # As in autograd, a gradient with more axes than its input is summed over those.
             j = tuple(map(a.fresh, gradient.shape))
-            transposer, change = _Transposer(placeholder, i), a.sub(x.at(j), a.detach(x.at(j)))
-            transposer.add(gradient.at(j), _zero_with_gradient(change), [y for y in j if y])
+            transposer = _Transposer(placeholder, i)
+            transposer.add(gradient.at(j), x.at(j), [y for y in j if y])
             for term in transposer.terms:
                 # Adding the zero would turn a value of −0 into +0.
-                value = a.sub(value, a.sub(0, _zero_with_gradient(term)))
+                value = a.sub(value, a.sub(0, a.tangent(term)))
         return value
 
     return Array(result.shape, entry)
