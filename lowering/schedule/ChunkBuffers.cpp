@@ -309,6 +309,18 @@ private:
     return {type, spent.area, spent.number, spent.start, spent.storage, start};
   }
 
+  ChunkBuffer placeScratch(Value matrix) {
+    return placeMatrix(matrix, matrixType(f32, kSource, problem.chunk), prepareArea);
+  }
+
+  /// Nothing stays in a composition's scratch, so those between two sweeps take turns in one.
+  ChunkBuffer scratchOfCompositions(Value matrix) {
+    ChunkBuffer &scratch = ofCompositions[buffers.sweeps.depths.lookup(matrix)];
+    if (!scratch.type)
+      scratch = placeScratch(matrix);
+    return scratch;
+  }
+
   void placeMatrices() {
     for (auto &[operand, parts] : buffers.operands)
       for (ChunkBuffer &part : parts)
@@ -319,9 +331,10 @@ private:
       if (problem.isInvariant(value, axes))
         continue;
       Operation *op = value.getDefiningOp();
-      if (isa<chunk::InverseOp, chunk::ComposeOp>(op))
-        buffers.scratch[op] =
-            placeMatrix(value, matrixType(f32, kSource, problem.chunk), prepareArea);
+      if (isa<chunk::InverseOp>(op))
+        buffers.scratch[op] = placeScratch(value);
+      else if (isa<chunk::ComposeOp>(op))
+        buffers.scratch[op] = scratchOfCompositions(value);
       else if (isa<chunk::MatmulOp>(op) && axes.of(value).has(key))
         buffers.scratch[op] = place(panel, prepareArea);
       else if (isa<chunk::PairOp>(op) && schedule.supply == Supply::Direct && !buffers.passage.type)
@@ -465,6 +478,8 @@ private:
   ChunkBuffer transposedByAll;
   /// An input that nothing reads after the last sweep. Its offset counts the bytes that are reused.
   ChunkBuffer spent;
+  /// By the count of sweeps before them.
+  DenseMap<int, ChunkBuffer> ofCompositions;
   /// The bytes of each scratch that are reused, by its number.
   DenseMap<int, int> usedOfScratch;
   llvm::SetVector<Value> wantedVectors;

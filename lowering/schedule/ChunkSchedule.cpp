@@ -27,6 +27,8 @@ constexpr int kFewPrepareWarps = kWarpsInWarpgroup - 1,
               kManyPrepareWarps = 2 * kWarpsInWarpgroup - 1;
 /// Past this many tokens, a chunk's tiles no longer fit in 168 registers.
 constexpr int kLongestChunkAt168Registers = 32;
+/// Nor do more pairs than a delta rule with two writes has, whose sums one sweep holds at once.
+constexpr int kMostPairsAt168Registers = 6;
 
 /// The warps beside the scan and the load warp, and the registers that each scan thread takes from
 /// all of those.
@@ -51,6 +53,7 @@ struct Division {
 ///   | kPreparingMost    | 4 + 12       | 152, 120  | 64 rows with a decay for each key           |
 ///   | kCluster          | 4 + 6        | 168, 168  | 64 rows that share their preparation        |
 ///   | kClusterInverting | 4 + 8        | 184, 160  | the same, with inverses of 32 tokens        |
+///   | kClusterOfPairs   | 4 + 4        | 255, 255  | the same, with three or more inverses       |
 ///
 /// Work on [T, key] tiles leaves the scan waiting for its prepare warps. So a block of 128 rows
 /// gives up none of those for a store warp, and one of 64 rows has eight, two for each scheduler.
@@ -58,7 +61,7 @@ struct Division {
 constexpr Division kHalfOfSm{3, false, 32}, kLight{6, true, 32}, kInverting{6, true, 16},
     kWide{7, false, 24}, kWideInverting{7, false, 16}, kTwoParts{3, false, 48},
     kStoring{6, true, 0}, kPreparingMost{8, true, 24}, kCluster{4, true, 0},
-    kClusterInverting{4, true, 16};
+    kClusterInverting{4, true, 16}, kClusterOfPairs{3, false, 0};
 
 //===--- Shared memory ---===//
 
@@ -97,6 +100,10 @@ Obstacle lacksMemory(const ChunkProblem &problem, int needed, const Target &targ
       problem.loop.getLoc(),
       llvm::formatv("a chunk of {0} tokens needs {1} bytes of shared memory, and a block has {2}",
                     problem.chunk, needed, target.sharedBytes)};
+}
+
+bool hasManyPairs(const ChunkProblem &problem) {
+  return problem.hasInverse && problem.pairs > kMostPairsAt168Registers;
 }
 
 /// A `wgmma` with 16 columns keeps the tensor cores busy for 8 cycles, but takes 12 to issue. So
@@ -162,7 +169,7 @@ private:
   /// Whether the state and a chunk's tiles are small enough for 168 registers.
   [[nodiscard]] bool hasSmallTiles() const {
     return !problem.hasManyKeys() && !problem.operand.isF32() &&
-           problem.chunk <= kLongestChunkAt168Registers;
+           problem.chunk <= kLongestChunkAt168Registers && !hasManyPairs(problem);
   }
 
   /// Takes as many slots as fit, and no more prepare warps for each head than those can keep busy
@@ -269,9 +276,12 @@ private:
   /// Returns whether the two blocks of a head's rows now share their preparation.
   bool formCluster() {
     bool isLong = problem.chunk > kShortChunk;
-    return suitsCluster(problem, schedule.rows, target) && (problem.hasWideWork || isLong) &&
-           fitDivision(isLong && problem.hasInverse ? kClusterInverting : kCluster,
-                       /*isClustered=*/true, kFewestSlotsInCluster);
+    Division division = isLong && problem.hasInverse ? kClusterInverting : kCluster;
+    if (hasManyPairs(problem))
+      division = kClusterOfPairs;
+    return suitsCluster(problem, schedule.rows, target) &&
+           (problem.hasWideWork || isLong || hasManyPairs(problem)) &&
+           fitDivision(division, /*isClustered=*/true, kFewestSlotsInCluster);
   }
 
   /// Each prepare warp of a division needs a slot. With fewer slots, a store warp is still a gain.
@@ -347,8 +357,9 @@ bool addVariantWithEpilogue(plan::StageOp stage, const ChunkProblem &problem, in
 std::optional<Obstacle> addRingVariants(plan::StageOp stage, FuncOp func, const Target &target) {
   ChunkProblem problem = ChunkProblem::of(func, Supply::Ring);
   int fewestRows = problem.instructionOn(target).rows();
-  // A wide state, or one whose operands are f32, leaves registers for one scan warpgroup only.
-  bool isLarge = problem.hasManyKeys() || problem.operand.isF32();
+  // A wide state, or one whose operands are f32, leaves registers for one scan warpgroup only. So
+  // do many pairs.
+  bool isLarge = problem.hasManyKeys() || problem.operand.isF32() || hasManyPairs(problem);
   int mostRows = isLarge ? kWarpgroupRows / problem.keyParts() : 2 * kWarpgroupRows;
   int rows = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewestRows, mostRows);
 

@@ -26,7 +26,7 @@ constexpr int kMostElements = 64;
 
 /// A thread that takes a whole token holds up to so many channels of each vector.
 constexpr int kWidestToken = 128;
-/// Every device has blocks of this size, and four of them leave each thread 128 registers.
+/// Four such blocks on an SM leave each thread 128 registers.
 constexpr int kWholeTokenThreads = 128;
 
 /// Whether each thread should take a whole token. Its gathers then only pick among its registers.
@@ -35,7 +35,7 @@ constexpr int kWholeTokenThreads = 128;
 bool suitsWholeTokens(FuncOp func, const DiagonalStep &step, AxisAnalysis &axes) {
   // A slice or a join changes a vector's length by a factor of two or three.
   constexpr int kLeastSpread = 4;
-  if (!step.groups.empty() || func.stripHeads() > 1 || plan::Work::of(func).rows ||
+  if (!step.groups.empty() || func.stripHeads() > 1 ||
       llvm::any_of(step.channels.list(), [&](Axis x) { return axes.size(x) > kWidestToken; }))
     return false;
   return llvm::any_of(findRecurrence(func)->getRegion(0).getOps<GatherOp>(), [&](GatherOp gather) {
@@ -56,9 +56,12 @@ bool isTimeMajor(FuncOp func, AxisAnalysis &axes) {
 plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const Target &target) {
   AxisAnalysis axes(func);
   plan::Work work = plan::Work::of(func);
-  if (work.parallel && suitsWholeTokens(func, step, axes)) {
-    int threads = std::clamp(work.span, target.leastThreads, kWholeTokenThreads);
-    return plan::DiagonalAttr::get(func.getContext(), threads, /*lanes=*/1, /*run=*/1);
+  // Vulkan has no 16-bit stores to shared memory, and little of that for a tile of f32.
+  if (work.parallel && !target.vulkan && suitsWholeTokens(func, step, axes)) {
+    auto attribute = plan::DiagonalAttr::get(func.getContext(), kWholeTokenThreads, /*lanes=*/1,
+                                             /*run=*/1);
+    if (DiagonalSchedule::of(func, attribute, target))
+      return attribute;
   }
   int width = step.width(axes);
   // A replay takes one span at a time.
@@ -92,7 +95,7 @@ std::optional<DiagonalSchedule> DiagonalSchedule::of(FuncOp func, plan::Diagonal
                             attribute.getThreads(), attribute.getLanes(),
                             attribute.getRun()};
   const plan::Work &work = schedule.work;
-  if (schedule.takesWholeTokens() && !work.rows)
+  if (schedule.takesWholeTokens())
     schedule.step.divided.reset();
   int elements = schedule.run * std::max(schedule.step.width(schedule.axes) / schedule.lanes, 1);
   bool suitsSpans = work.span == 0 || work.parallel;
@@ -117,8 +120,16 @@ int DiagonalSchedule::sharedBytes() const {
       channels = extent(axis);
     words += entries * static_cast<int>(llvm::alignTo(parts() * channels, kWarpSize));
   }
-  if (takesWholeTokens())
-    return words * kF32Bytes;
+  if (takesWholeTokens()) {
+    llvm::SetVector<tile::BufferType> staging;
+    for (Operation &op : *scan->getBlock())
+      if (isa<InputOp, OutputOp>(op) && isStaged(&op))
+        staging.insert(stagingType(&op));
+    int bytes = words * kF32Bytes;
+    for (tile::BufferType type : staging)
+      bytes += type.bytes();
+    return bytes;
+  }
   return words * kF32Bytes + gatherBytes(cast<FuncOp>(scan->getParentOp()), axes, tokens(),
                                          [&](Axis axis) { return extent(axis); });
 }
@@ -140,6 +151,41 @@ tile::LayoutAttr DiagonalSchedule::layout(AxisSet has) const {
       bits[llvm::Log2_32(lanes) + bit] = {time, 2, run << bit};
   }
   return tile::LayoutAttr::of(context, held, bits);
+}
+
+bool DiagonalSchedule::isStaged(Operation *tensor) const {
+  // A shorter row is one sector, and so are its neighbours in a thread's next loads.
+  constexpr int kShortestStagedRow = 32;
+  BoundTensor bound(tensor);
+  AxisSet has = axes.of(bound.dims);
+  std::optional<Axis> unit = axes.find(bound.binding.getUnitAxis());
+  return takesWholeTokens() && has.has(kTime) && unit && has.features().has(*unit) &&
+         extent(*unit) >= kShortestStagedRow;
+}
+
+tile::BufferType DiagonalSchedule::stagingType(Operation *tensor) const {
+  MLIRContext *context = scan.getContext();
+  BindingAttr binding = BoundTensor(tensor).binding;
+  int columns = extent(axes.axis(binding.getUnitAxis()));
+  // One more vector in each row makes the rows of neighbouring lanes start in different banks.
+  return tile::BufferType::get(context, binding.getDtype(), StringAttr::get(context, kTimeAxis),
+                               tokens(), StringAttr::get(context, binding.getUnitAxis()), columns,
+                               columns + kWidestAccessBytes / bytesOf(binding.getDtype()));
+}
+
+/// A warp has the same 32 tokens in both layouts, so it waits for no other.
+tile::LayoutAttr DiagonalSchedule::rowLayout(Operation *tensor) const {
+  tile::BufferType type = stagingType(tensor);
+  int own = kWidestAccessBytes / type.elementBytes(), across = type.getColumns() / own;
+  int down = kWarpSize / across;
+  SmallVector<tile::Digit> bits;
+  for (int lane = 1; lane < across; lane *= 2)
+    bits.push_back({type.getColumnAxis(), 2, own * lane});
+  for (int token = 1; token < threads; token *= 2)
+    if (token < down || token >= kWarpSize)
+      bits.push_back({type.getRowAxis(), 2, token});
+  return tile::LayoutAttr::of(
+      scan.getContext(), {{type.getColumnAxis(), own, 1}, {type.getRowAxis(), across, down}}, bits);
 }
 
 bool addDiagonalVariant(plan::StageOp stage, const Target &target) {

@@ -26,7 +26,7 @@ struct DiagonalSchedule {
   [[nodiscard]] int tokens() const { return runs() * run; }
   /// Whether a thread takes all channels of one token, in a step without states.
   [[nodiscard]] bool takesWholeTokens() const {
-    return lanes == 1 && run == 1 && step.groups.empty();
+    return lanes == 1 && run == 1 && step.groups.empty() && !work.rows;
   }
   /// The runs in one warp are combined by shuffles. That leaves so many *parts* of the tile, whose
   /// maps pass through shared memory.
@@ -36,6 +36,13 @@ struct DiagonalSchedule {
   [[nodiscard]] int sharedBytes() const;
   /// The layout of a value with these axes.
   [[nodiscard]] tile::LayoutAttr layout(rec::AxisSet has) const;
+
+  /// Threads that take whole tokens would each access a row of their own, in halves of sectors. So
+  /// an input or output with long rows is *staged*: it passes through a buffer in shared memory,
+  /// and device memory is accessed in a layout whose lanes lie along the rows.
+  [[nodiscard]] bool isStaged(mlir::Operation *tensor) const;
+  [[nodiscard]] tile::BufferType stagingType(mlir::Operation *tensor) const;
+  [[nodiscard]] tile::LayoutAttr rowLayout(mlir::Operation *tensor) const;
 
   mutable rec::AxisAnalysis axes;
   mutable rec::ScanOp scan;

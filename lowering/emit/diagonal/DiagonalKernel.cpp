@@ -81,8 +81,11 @@ private:
   }
   /// A value that changes from tile to tile. If it is an input, it was copied during the last one.
   Value readAhead(Value value, LayoutAttr layout) {
+    auto input = value.getDefiningOp<InputOp>();
+    if (input && schedule.isStaged(input))
+      return stage(read(BoundTensor(input), schedule.rowLayout(input)), input, layout);
     // Threads that take whole tokens have many loads in flight anyway.
-    if (!value.getDefiningOp<InputOp>() || schedule.takesWholeTokens())
+    if (!input || schedule.takesWholeTokens())
       return TileEmitter::produce(value, layout);
     // Lanes that load one address share the access, but each would copy it for itself.
     bool isShared = llvm::any_of(layout.getThreads().take_front(tile::kLaneBits),
@@ -92,6 +95,16 @@ private:
         return tile;
     prefetched.emplace_back(value, layout);
     return TileEmitter::produce(value, layout);
+  }
+
+  /// Changes the layout of a tensor's tile, through shared memory.
+  Value stage(Value tile, Operation *tensor, LayoutAttr layout) {
+    BufferType type = schedule.stagingType(tensor);
+    Value &buffer = staging[type];
+    if (!buffer)
+      buffer = kernel.allocate(type);
+    tile::StoreOp::create(b, tile, buffer, b.i32(0));
+    return b.make<tile::LoadOp>(layout.tileOf(b.getF32Type()), buffer, b.i32(0));
   }
 
   //===--- The loop over tiles ---===//
@@ -150,7 +163,8 @@ private:
     // An output may overwrite an input, so all are computed before any is written.
     auto tiles = llvm::map_to_vector(perToken, [&](OutputOp x) { return tileOf(x); });
     for (auto [output, tile] : llvm::zip(perToken, tiles))
-      write(output, tile);
+      write(output,
+            schedule.isStaged(output) ? stage(tile, output, schedule.rowLayout(output)) : tile);
     return next;
   }
 
@@ -328,6 +342,8 @@ private:
   ReadAhead ahead;
   /// The inputs that `ahead` does not copy.
   SmallVector<std::pair<Value, LayoutAttr>> prefetched;
+  /// The buffers of `stage`. Tensors of one shape take turns in one.
+  DenseMap<Type, Value> staging;
   /// The loop's induction variable.
   Value iteration;
 };
