@@ -340,3 +340,15 @@ def test_a_vector_is_renamed_rather_than_a_matrix(device):
     assert spec_of(step, *arguments).count("arith.select") == 1
     assert form_of(step, *arguments) == "chunked"
     compare(functools.partial(recurc.scan, step), functools.partial(loop, step), arguments, device)
+
+
+def test_an_output_is_named_so_that_nothing_is_computed_twice(device):
+    """The output's rows and the rows of g are the two axes of q kᵀ, so they need two names."""
+
+    def step(S, q, k):
+        g = (k @ S).tanh()
+        return S - k.T @ g, torch.tril(q @ k.T) @ g
+
+    arguments = draw((N, V), (12, N), (12, N))
+    assert spec_of(step, *arguments).count("math.tanh") == 1
+    compare(functools.partial(recurc.scan, step), functools.partial(loop, step), arguments, device)

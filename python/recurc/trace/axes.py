@@ -7,6 +7,11 @@ share a name, while two axes of one value never may.
 
 `name_axes` makes two passes with `_Writer`. The first learns a preferred name for each axis of each
 tensor, starting from the state with the most axes. The second writes the ops with those names.
+
+A value that is needed under two sets of names is computed twice. Take S' = S − kᵀg and
+out = tril(q kᵀ) g, where g[N, V] is computed from S. If the output's rows are named N too, its sum
+needs g[P, V]. If they are named P, both results use g[N, V]. So the second pass is repeated with
+other names for the outputs' axes, and the one with the least such work is kept.
 """
 
 import math
@@ -76,8 +81,11 @@ class _Writer:
         preferred: dict[tuple[Source, int], str],
         sizes: dict[str, int],
         is_first_pass: bool,
+        avoided: frozenset[str] = frozenset(),
     ) -> None:
         self.carried = carried
+        #: The names that no axis of an output may take.
+        self.avoided = avoided
         #: By tensor and axis position, the preferred name: the first that the axis was read under.
         self.preferred, self.sizes, self.is_first_pass = preferred, sizes, is_first_pass
         #: Names that were made up because nothing suggested one. They never become preferred, so
@@ -274,7 +282,7 @@ class _Writer:
         body = a.as_number(_entry_of(x, variables))
         names = list(axes)
         for variable in variables[len(names) :]:
-            names.append(self.choose(variable, body, names))
+            names.append(self.choose(variable, body, [*names, *self.avoided]))
         value = self.value(body, dict(zip(variables, names, strict=True)))
         return Result(value, tuple(names), x.shape)
 
@@ -285,6 +293,15 @@ class _Writer:
             axes = self.name_state(self.carried[n], _sizes_above_one(results[n]), results[n])
             written[n] = self.result(results[n], axes)
         return [written[n] if n < states else self.result(x) for n, x in enumerate(results)]
+
+    def repeated_work(self) -> int:
+        """The elements that are computed from a state under more than one set of names."""
+        seen, work = set(), 0
+        for x, _ in self._known:
+            if x.reads_state and x in seen:
+                work += math.prod(variable.size for variable in x.free)
+            seen.add(x)
+        return work
 
 
 def _sizes_above_one(x: Array) -> list[int]:
@@ -308,7 +325,19 @@ def name_axes(results: Sequence[Array], states: Sequence[Source]) -> ScanBody:
         key: renamed[name] for key, name in first_pass.preferred.items() if name in renamed
     }
     sizes = {new: first_pass.sizes[old] for old, new in renamed.items()}
-    writer = _Writer(states, preferred, sizes, False)
-    written = writer.write_results(results)
+
+    def second_pass(avoided: frozenset[str]) -> tuple[_Writer, list[Result]]:
+        writer = _Writer(states, dict(preferred), dict(sizes), False, avoided)
+        return writer, writer.write_results(results)
+
+    writer, written = second_pass(frozenset())
+    # An output keeps the names of the states' axes, since a state cannot be read under others.
+    of_states = {name for x in written[: len(states)] for name in x.axes}
+    for name in sorted({name for x in written[len(states) :] for name in x.axes} - of_states):
+        if writer.repeated_work() == 0:
+            break
+        other, its_results = second_pass(writer.avoided | {name})
+        if other.repeated_work() < writer.repeated_work() and len(other.sizes) <= len(writer.sizes):
+            writer, written = other, its_results
     inputs = {value: key for key, value in writer.inputs.items()}
     return ScanBody(writer.sizes, list(states), inputs, writer.ops, written)
