@@ -29,6 +29,10 @@ mlir::LogicalResult expandToSums(rec::FuncOp func, bool keepsGathers = false);
 /// x − period ⌊x / period⌋, for a number or a tile.
 mlir::Value wrapped(mlir::ImplicitLocOpBuilder &b, mlir::Value x, mlir::Value period);
 
+/// In a scan's step, joins the sums that are added together and run along the same axis of a matrix
+/// with at most so many elements.
+void mergeSums(rec::FuncOp func, int64_t mostElements);
+
 /// Rewrites exp(x · a), where a is the same for all tokens, as exp2(x · (a log₂e)).
 void foldExponentScales(rec::FuncOp func);
 

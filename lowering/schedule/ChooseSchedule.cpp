@@ -30,7 +30,7 @@ std::optional<Obstacle> addScanVariant(plan::StageOp stage, const Target &target
   if (plan::Work::of(func).parallel && !scan.getOps<GatherOp>().empty() &&
       schedule::addDiagonalVariant(stage, target))
     return std::nullopt;
-  if (!schedule::hasProducts(func, target) && schedule::addSerialVariant(stage, target))
+  if (!schedule::suitsPanels(func, target) && schedule::addSerialVariant(stage, target))
     return std::nullopt;
   return schedule::addPanelVariant(stage, target);
 }

@@ -16,19 +16,27 @@ using schedule::PanelSchedule;
 PanelEmitter::PanelEmitter(KernelBuilder &kernel, const PanelSchedule &schedule)
     : TileEmitter(kernel), schedule(schedule), scan(schedule.scan), work(kernel.frame.work) {
   scratchWords = schedule::kPanelScratchWords;
-  // Each stored value has a few addresses, which fit in registers only while the values are few.
-  constexpr size_t kMostValuesWithHoisting = 24;
-  if (schedule.stored.size() > kMostValuesWithHoisting)
+  // Each stored value has a few addresses, which fit in registers only while the values are few. A
+  // carried state leaves half as many registers for them.
+  constexpr size_t kMostValuesWithHoisting = 48;
+  if (schedule.stored.size() > kMostValuesWithHoisting / (schedule.carried.state ? 2 : 1))
     kernel.function->setAttr(tile::kSaveRegistersAttribute, b.getUnitAttr());
 }
 
 void PanelEmitter::run() {
   locateBlock(std::nullopt, 1);
+  for (Axis axis : axes.allFeatures().list())
+    if (!isPadded(axis))
+      kernel.inside = kernel.inside | AxisSet{axis};
   locateStorage();
   initialize();
   runTokens();
-  for (auto [final, state] : llvm::zip(scan.getFinalStates(), scan.getStates()))
-    places[final] = Place(places[state]);
+  for (auto [final, state] : llvm::zip(scan.getFinalStates(), scan.getStates())) {
+    if (state != schedule.carried.state)
+      places[final] = Place(places[state]);
+    else if (places.contains(final))
+      runTasks({{.place = places[final], .loaded = carried}});
+  }
   SmallVector<Task> tasks;
   for (auto output : kernel.frame.func.getOps<OutputOp>())
     if (!axes.of(output.getDims()).has(kTime) && !isSavedAtEdges(output))
@@ -65,11 +73,12 @@ void PanelEmitter::initialize() {
     Operation *op = value.getDefiningOp();
     if (op != nullptr && op->getBlock() == scan->getBlock() && op->isBeforeInBlock(scan) &&
         !axes.of(value).has(kTime))
-      shared.push_back({value, axes.of(value), places[value]});
+      shared.push_back(storing(value));
   }
   runTasks(shared);
-  for (size_t i = work.replayed; i < scan.getInits().size(); ++i)
-    first.push_back(copyOf(scan.getInits()[i], scan.getStates()[i]));
+  for (auto [init, state] :
+       llvm::drop_begin(llvm::zip(scan.getInits(), scan.getStates()), work.replayed))
+    first.push_back(state == schedule.carried.state ? carrying(init) : copyOf(init, state));
   for (Value result : scan.getOutputs())
     if (schedule.stored.contains(result))
       first.push_back(
@@ -87,35 +96,22 @@ void PanelEmitter::runTokens() {
   // A group is a span, where states are saved or replayed, and otherwise one token.
   int group = work.parallel ? 1 : std::max(work.span, 1);
   Value length = kernel.sequence.length, groups = b.ceilDiv(length, group);
-  auto runGroup = [&](Value number, ValueRange) {
+  // Each step loads the next one's inputs, which leaves those of the first. Vulkan's shared memory
+  // is lost between slabs, so there each group loads its own.
+  if (work.replayed == 0 && !kernel.target.vulkan)
+    runTasks(loadInputs(work.reverse ? b.sub(length, 1) : b.i32(0)));
+  auto runGroup = [&](Value number, ValueRange current) -> Code::Values {
     Value index = work.reverse ? b.sub(b.sub(groups, 1), number) : number;
-    Value first = b.mul(index, group), count = b.min(b.sub(length, first), group);
-    llvm::SaveAndRestore span(kernel.sequence.span);
-    if (group > 1)
-      kernel.sequence.span = b.add(kernel.sequence.span, index);
-    // A span's edge lies before its first token, which a reverse loop takes last.
-    auto saveAtEdge = [&] {
-      SmallVector<Task> tasks;
-      for (auto output : kernel.frame.func.getOps<OutputOp>())
-        if (isSavedAtEdges(output))
-          tasks.push_back(writing(
-              output, scan.getStates()[cast<OpResult>(output.getValue()).getResultNumber()]));
-      runTasks(tasks);
-    };
-    if (!work.reverse)
-      saveAtEdge();
-    if (work.replayed != 0) {
-      replaySpan(first, count);
-    } else {
-      scopedLoop(b.i32(0), group > 1 ? count : b.i32(1), 1, {}, [&](Value done, ValueRange) {
-        Value row = work.reverse ? b.sub(b.sub(count, 1), done) : done;
-        step(b.add(first, row), 0, scan.getInits().size(), /*hasOutputs=*/true);
-        return Code::Values();
-      });
+    if (!work.parallel && work.span != 0) {
+      runSpan(index);
+      return {};
     }
-    if (work.reverse)
-      saveAtEdge();
-    return Code::Values();
+    if (kernel.target.vulkan)
+      runTasks(loadInputs(index));
+    if (carried)
+      carried = remember(schedule.carried.state, current.front());
+    step(index, 0, scan.getInits().size(), /*hasOutputs=*/true);
+    return carried ? Code::Values{carried} : Code::Values();
   };
   if (work.parallel) {
     scopedLoop(b.i32(0), groups, 1, {}, runGroup);
@@ -131,7 +127,43 @@ void PanelEmitter::runTokens() {
     auto tokens = static_cast<int>(llvm::bit_floor<uint64_t>(kElementsInSlab / elements));
     kernel.frame.kernel.slabTokens = std::max(std::min(tokens, kernel.target.vulkan->slab), group);
   }
-  loopOverTokens(groups, group, {}, runGroup);
+  if (carried)
+    carried = loopOverTokens(groups, group, Code::Values{carried}, runGroup).front();
+  else
+    loopOverTokens(groups, group, {}, runGroup);
+}
+
+/// The span with this number, in a stage that saves or replays its states.
+void PanelEmitter::runSpan(Value index) {
+  Value first = b.mul(index, work.span);
+  Value count = b.min(b.sub(kernel.sequence.length, first), work.span);
+  llvm::SaveAndRestore span(kernel.sequence.span, b.add(kernel.sequence.span, index));
+  // A span's edge lies before its first token, which a reverse loop takes last.
+  auto saveAtEdge = [&] {
+    SmallVector<Task> tasks;
+    for (auto output : kernel.frame.func.getOps<OutputOp>())
+      if (isSavedAtEdges(output))
+        tasks.push_back(
+            writing(output, scan.getStates()[cast<OpResult>(output.getValue()).getResultNumber()]));
+    runTasks(tasks);
+  };
+  auto tokenOf = [&](Value done) {
+    return b.add(first, work.reverse ? b.sub(b.sub(count, 1), done) : done);
+  };
+  if (!work.reverse)
+    saveAtEdge();
+  if (work.replayed != 0) {
+    replaySpan(first, count);
+  } else {
+    if (kernel.target.vulkan)
+      runTasks(loadInputs(tokenOf(b.i32(0))));
+    scopedLoop(b.i32(0), count, 1, {}, [&](Value done, ValueRange) {
+      step(tokenOf(done), 0, scan.getInits().size(), /*hasOutputs=*/true);
+      return Code::Values();
+    });
+  }
+  if (work.reverse)
+    saveAtEdge();
 }
 
 /// Runs the replayed states forwards through the span, and keeps each token's in the history. The
@@ -151,7 +183,7 @@ void PanelEmitter::replaySpan(Value first, Value count) {
           {.value = state, .axes = axes.of(state), .place = pastOf(i, row), .copies = true});
     runTasks(tasks);
   };
-  SmallVector<Task> starts;
+  SmallVector<Task> starts = loadInputs(first);
   for (auto [init, state] : llvm::zip(scan.getInits(), replayed))
     starts.push_back(copyOf(init, state));
   runTasks(starts);
@@ -176,13 +208,18 @@ void PanelEmitter::replaySpan(Value first, Value count) {
 
 /// Takes some consecutive states through one token.
 void PanelEmitter::step(Value token, size_t firstState, size_t states, bool hasOutputs) {
-  prefetch(b.add(token, work.reverse && hasOutputs ? -1 : 1));
+  Value nextToken = b.add(token, work.reverse && hasOutputs ? -1 : 1);
+  SmallVector<Task> tasks = loadInputs(nextToken);
+  prefetch(nextToken);
   origins()[kTime] = token;
-  SmallVector<Task> tasks;
   for (size_t i = firstState; i < firstState + states; ++i) {
     Value state = scan.getStates()[i], next = scan.getNextStates()[i];
     if (next == state)
       continue;
+    if (state == schedule.carried.state) {
+      tasks.push_back(carrying(next));
+      continue;
+    }
     tasks.push_back(copyOf(next, state));
     tasks.back().overwrites = state;
   }
@@ -198,17 +235,33 @@ void PanelEmitter::step(Value token, size_t firstState, size_t states, bool hasO
   }
   llvm::SaveAndRestore present(places);
   runTasks(tasks, [&](Value x) {
-    return x.getDefiningOp() != nullptr && axes.of(x).has(kTime) && x.getDefiningOp() != scan;
+    if (isa<BlockArgument>(x))
+      return x == schedule.carried.state;
+    return axes.of(x).has(kTime) && x.getDefiningOp() != scan &&
+           !llvm::is_contained(schedule.loadedAhead, x);
   });
 }
 
-/// Brings a token's inputs into the cache, since each task waits for its own loads.
+/// Starts to load a token's inputs into registers. Returns the tasks that store them, which come
+/// after all that read the present token's. So a step has its whole length to hide their latency.
+SmallVector<PanelEmitter::Task> PanelEmitter::loadInputs(Value token) {
+  SmallVector<Task> tasks;
+  llvm::SaveAndRestore present(origins()[kTime], token);
+  for (Value input : schedule.loadedAhead) {
+    Value tile = TileEmitter::produce(input, layoutOfCopy(*places[input].storage));
+    tasks.push_back({.place = places[input], .overwrites = input, .loaded = tile});
+  }
+  return tasks;
+}
+
+/// Brings a token's other inputs into the cache, since each task waits for its own loads.
 void PanelEmitter::prefetch(Value token) {
   constexpr int64_t kMostElements = 8192;
   origins()[kTime] = token;
   for (auto input : kernel.frame.func.getOps<InputOp>()) {
     AxisSet has = axes.of(input);
-    if (!has.has(kTime) || has.features().size() > 2 || schedule.elementsOf(has) > kMostElements)
+    if (!has.has(kTime) || has.features().size() > 2 || schedule.elementsOf(has) > kMostElements ||
+        llvm::is_contained(schedule.loadedAhead, input.getResult()))
       continue;
     LayoutAttr layout = layoutOfTask({.value = input, .axes = has}, has.features(), {});
     forEachPanel(has.features().list(), layout, [&] {
@@ -219,6 +272,17 @@ void PanelEmitter::prefetch(Value token) {
 
 //===--- Tasks ---===//
 
+PanelEmitter::Task PanelEmitter::storing(Value value) {
+  return {.value = value, .axes = axes.of(value), .place = places[value], .stores = true};
+}
+
+PanelEmitter::Task PanelEmitter::carrying(Value next) {
+  Value state = schedule.carried.state;
+  return {.value = next,
+          .axes = axes.of(state),
+          .copies = places.contains(next) && !schedule.isHeld(next, schedule.homeOf(state))};
+}
+
 PanelEmitter::Task PanelEmitter::copyOf(Value value, Value destination) {
   return {.value = value,
           .axes = axes.of(destination),
@@ -227,17 +291,28 @@ PanelEmitter::Task PanelEmitter::copyOf(Value value, Value destination) {
 }
 
 PanelEmitter::Task PanelEmitter::writing(OutputOp output, Value value) {
-  return {.value = value,
-          .axes = axes.of(output.getDims()),
-          .output = output,
-          .copies = places.contains(value)};
+  Task task{.value = value, .axes = axes.of(output.getDims()), .output = output};
+  task.copies = places.contains(value) && (!homeOf(task) || schedule.heldOperandOf(value));
+  return task;
+}
+
+/// The home from whose registers the task may take values.
+schedule::Home PanelEmitter::homeOf(const Task &task) {
+  if (task.copies || !task.value)
+    return std::nullopt;
+  if ((!task.place && !task.output) || schedule.heldOperandOf(task.value))
+    return schedule.homeOf(schedule.carried.state);
+  schedule::Home own = schedule.homeOf(task.value);
+  return own && task.axes.features().within(*own) ? own : std::nullopt;
 }
 
 /// The stored values and the inputs that the task reads.
 SmallVector<Value> PanelEmitter::readsOf(const Task &task) {
   if (!task.value)
     return {};
-  return task.copies ? SmallVector<Value>{task.value} : schedule.sourcesOf(task.value);
+  if (task.copies)
+    return {task.value};
+  return schedule.sourcesOf(task.value, homeOf(task));
 }
 
 /// Runs the tasks, and before them computes those of the stored values that they need for which
@@ -245,21 +320,30 @@ SmallVector<Value> PanelEmitter::readsOf(const Task &task) {
 void PanelEmitter::runTasks(SmallVector<Task> tasks, function_ref<bool(Value)> isDue) {
   DenseSet<Value> made;
   for (const Task &task : tasks)
-    if (!task.copies)
+    if (task.stores)
       made.insert(task.value);
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].reads = readsOf(tasks[i]);
     for (Value source : SmallVector<Value>(tasks[i].reads))
       if (places.contains(source) && isDue && isDue(source) && made.insert(source).second)
-        tasks.push_back({source, axes.of(source), places[source]});
+        tasks.push_back(storing(source));
   }
   updateInPlace(tasks);
   assignLevels(tasks);
+  // A store of what has been loaded ahead waits for that load, so it comes as late as it can.
+  int lastLevel = 0;
+  for (const Task &task : tasks)
+    lastLevel = std::max(lastLevel, task.level);
+  for (Task &task : tasks)
+    if (task.loaded)
+      task.level = lastLevel;
+  levelBlock = b.getInsertionBlock();
   for (int level = 0; !tasks.empty(); ++level) {
     for (const Task &task : tasks)
       if (task.level == level)
         runTask(task);
     llvm::erase_if(tasks, [&](const Task &task) { return task.level == level; });
+    flushStores();
     gpu::BarrierOp::create(b);
   }
 }
@@ -272,7 +356,7 @@ bool PanelEmitter::assignLevels(MutableArrayRef<Task> tasks) {
     later.level = 0;
     for (const Task &earlier : tasks)
       if (&earlier != &later &&
-          ((!earlier.copies && llvm::is_contained(later.reads, earlier.value)) ||
+          ((earlier.stores && llvm::is_contained(later.reads, earlier.value)) ||
            llvm::is_contained(earlier.reads, later.overwrites)))
         orders.emplace_back(&earlier, &later);
   }
@@ -299,7 +383,7 @@ void PanelEmitter::updateInPlace(SmallVector<Task> &tasks) {
     SmallVector<Task> shorter = tasks;
     shorter.erase(shorter.begin() + i);
     auto *maker = llvm::find_if(shorter, [&](const Task &x) {
-      return x.value == copy.value && !x.copies && !x.overwrites &&
+      return x.value == copy.value && x.stores && !x.overwrites &&
              x.axes.features() == copy.axes.features();
     });
     if (maker == shorter.end())
@@ -328,7 +412,7 @@ LogicalResult emitPanels(plan::VariantOp variant, plan::PanelsAttr attribute,
     return isa<RotateOp, TwistOp, ApplyOp>(op) ? WalkResult::interrupt() : WalkResult::advance();
   });
   if (found.wasInterrupted() || takesOtherState(schedule.scan) || func.stripHeads() > 1 ||
-      schedule.scratchBytes >= INT32_MAX ||
+      plan::Work::of(func).rows || schedule.scratchBytes >= INT32_MAX ||
       (schedule.operand && !target.multiplies(schedule.operand)))
     return variant.emitOpError("has a schedule that does not suit its step and the target");
   KernelBuilder kernel(variant, kernelName(variant, "panels"), schedule.threads, target);
