@@ -10,6 +10,7 @@
 // Counts of threads are powers of two, and are given as their logarithms, in *bits*.
 #include "lowering/schedule/SerialSchedule.h"
 
+#include "lowering/analysis/Diagonal.h"
 #include "lowering/rec/Rewrites.h"
 #include "lowering/schedule/Variants.h"
 #include "lowering/support/BoundTensor.h"
@@ -132,29 +133,63 @@ AxisSet SerialSchedule::largestTile(const Shapes &shapes) const {
   return std::ranges::max(shapes.tiles, {}, [&](AxisSet shape) { return registersFor(shape); });
 }
 
+bool SerialSchedule::hasSmallStates() const {
+  if (!divided || order.size() != 2 || !(work.rows || (isGrouped && hasNoFeedback())))
+    return strip > 1;
+  constexpr int64_t kMostEntries = (kStripRegisters << kStripThreadBits) / kDividedExtent;
+  return llvm::all_of(order, [&](Axis x) { return x == divided || axes.size(x) <= kMostEntries; });
+}
+
+bool SerialSchedule::hasNoFeedback() const {
+  auto isWide = [&](Value state) { return axes.of(state).features().size() == 2; };
+  if (!divided || axes.size(*divided) < kDividedExtent || order.size() != 2 || applied ||
+      isForDecode || work.parallel || scan.getStates().empty() ||
+      !llvm::all_of(scan.getStates(), isWide))
+    return false;
+  return llvm::all_of(scan.getBody()->without_terminator(), [&](Operation &op) {
+    Value value = op.getResult(0);
+    return axes.namedBy(&op).empty() ||
+           (isGrouped && (!stepwise.contains(value) || isDeferredSum(value)));
+  });
+}
+
 void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
   bits.clear();
   threadBits = 0;
+  // Whether a block takes exactly kDividedExtent channels of the divided axis.
+  bool takesChannels = false;
   auto addBits = [&](Axis axis, int count) {
     bits[axis] += count;
     threadBits += count;
+    if (takesChannels && axis == divided)
+      dividedRun = kDividedExtent >> bits[axis];
   };
   Shapes shapes = findShapes(func);
   bool hasLanesOnVectors = false;
-  if (!shapes.independent.empty() && strip == 1)
+  if (work.rows)
+    divided = axes.axis(work.rows);
+  else if (!shapes.independent.empty() && strip == 1)
     divided = shapes.independent.list().back();
   // The divided axis and the heads take the high bits. The others may be summed over, and in the
   // low bits their sums are shuffles within a warp.
   order = shapes.used.list();
   std::ranges::sort(order, {},
                     [&](Axis axis) { return std::pair(axis == divided || axis == kHead, axis); });
-  // Start with one thread for each head of the strip.
+  // Start with one thread for each head of the strip. Channels are treated like those heads.
+  takesChannels = work.rows || (divided && hasSmallStates());
+  Axis heads = takesChannels ? *divided : kHead;
+  int headCount = takesChannels ? kDividedExtent : strip;
+  // Otherwise a thread that takes several channels uses each entry that it loads several times.
+  // That puts more lanes along the entries, whose sums then take longer.
+  int64_t mostEntries = int64_t{target.mostThreads} * kUsualRegisters / kVectorWords;
+  if (!takesChannels && hasNoFeedback() && axes.size(order.front()) <= mostEntries)
+    dividedRun = kVectorWords;
   for (Axis axis : order)
-    addBits(axis, axis == kHead ? static_cast<int>(llvm::Log2_32(strip)) : 0);
+    addBits(axis, axis == heads ? static_cast<int>(llvm::Log2_32(headCount)) : 0);
   // A replay's gradients are summed along heads as well as features. A thread with two heads adds
   // those in its registers, which saves shuffles.
-  if (work.replayed != 0 && isGrouped && strip > 1 && order.size() > 1)
-    addBits(kHead, -1);
+  if (work.replayed != 0 && isGrouped && headCount > 1 && order.size() > 1)
+    addBits(heads, -1);
 
   if (applied) {
     // A thread takes one row of the matrix. It holds several elements along the divided axis, so
@@ -163,9 +198,9 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
     dividedRun = kVectorElements;
     int64_t rowThreads = std::min<int64_t>(axes.size(rows), target.mostThreads);
     addBits(rows, static_cast<int>(llvm::Log2_64_Ceil(rowThreads)));
-  } else if (isForDecode && strip == 1) {
+  } else if (isForDecode && headCount == 1) {
     alignLanesWithState(func);
-  } else if (std::optional<Axis> summed = findAxisOfVectorSums(); summed && strip == 1) {
+  } else if (std::optional<Axis> summed = findAxisOfVectorSums(); summed && headCount == 1) {
     auto *place = llvm::find(order, *summed);
     std::rotate(order.begin(), place, place + 1);
     addBits(*summed, std::min<int>(llvm::Log2_64_Ceil(axes.size(*summed)), kLaneBits));
@@ -183,7 +218,7 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
       addBits(std::ranges::max(largest.list(), {}, [&](Axis axis) { return perThread(axis); }), 1);
     }
   };
-  if (strip > 1)
+  if (hasSmallStates())
     shrinkTo(kStripRegisters, kStripThreadBits);
   // Each warp then repeats all the work on those vectors, so a block has few, with large tiles.
   if (hasLanesOnVectors)
@@ -191,7 +226,7 @@ void SerialSchedule::spreadOverThreads(FuncOp func, const Target &target) {
   int wanted = work.replayed != 0 ? kReplayRegisters : kUsualRegisters;
   shrinkTo(hasLanesOnVectors ? kLargeRegisters : wanted, /*mostBits=*/INT_MAX);
   // Fill a block of the usual size with more of the divided axis.
-  if (divided && !applied) {
+  if (divided && !applied && !takesChannels) {
     while (threadBits < kUsualThreadBits && extent(*divided) < axes.size(*divided))
       addBits(*divided, 1);
   }
@@ -346,7 +381,7 @@ bool SerialSchedule::fitGroup(const Target &target) {
 /// Transposes the buffers of small states, unless that would cost more than it saves.
 void SerialSchedule::chooseBuffers(const Target &target) {
   // Such a kernel has two loops over groups, and Vulkan's slabs can divide only one.
-  if (target.vulkan || !isGrouped || strip == 1 || work.parallel || stepwise.empty() ||
+  if (target.vulkan || !isGrouped || !hasSmallStates() || work.parallel || stepwise.empty() ||
       order.size() > 2 || registers > kStripRegisters)
     return;
   if (group * registers * std::ssize(stepwise) > kUnrolledGroupOps)
@@ -463,9 +498,13 @@ std::optional<SerialSchedule> SerialSchedule::of(FuncOp func, plan::SerialAttr a
   }
   if (StringAttr name = attribute.getDivided()) {
     result.divided = result.axes.find(name);
-    if (!result.divided || !(shapes.independent & listed).has(*result.divided))
+    AxisSet allowed = result.work.rows ? listed : shapes.independent & listed;
+    if (!result.divided || !allowed.has(*result.divided))
       return std::nullopt;
   }
+  if (result.work.rows &&
+      (attribute.getDivided() != result.work.rows || result.dividedExtent() != kDividedExtent))
+    return std::nullopt;
   if (listed != shapes.used)
     return std::nullopt;
   result.registers = result.registersFor(result.largestTile(shapes));
@@ -533,6 +572,9 @@ bool addSerialVariant(plan::StageOp stage, const Target &target) {
   // Neither rewrite can fail, since no output changes.
   foldExponentScales(func);
   std::ignore = normalize(func);
+  // Such a stage is bound by its instructions, and every matrix of its step is in registers.
+  if (plan::Work::of(func).rows)
+    mergeSums(func, /*mostElements=*/INT64_MAX);
   SerialSchedule schedule = SerialSchedule::choose(func, target);
   // A rotation or a gather that cannot be emitted as it is must be expanded into sums. That may
   // move another into the steps, so either all are expanded or none.
@@ -544,8 +586,9 @@ bool addSerialVariant(plan::StageOp stage, const Target &target) {
     std::ignore = expandToSums(func);
     schedule = SerialSchedule::choose(func, target);
   }
-  // A strip has small values, and the operand of a `rec.apply` has a buffer of its own.
-  bool isRequired = schedule.strip > 1 || schedule.applied;
+  // A strip and a block's rows have small values, and the operand of a `rec.apply` has a buffer of
+  // its own.
+  bool isRequired = schedule.strip > 1 || schedule.work.rows || schedule.applied;
   if (schedule.sharedBytes(target) > target.sharedBytes || schedule.registers > kMostRegisters ||
       (!isRequired && schedule.spills(func)))
     return false;

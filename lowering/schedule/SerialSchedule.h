@@ -106,7 +106,8 @@ struct SerialSchedule {
   llvm::SmallVector<rec::Axis> order;
   /// How many of those bits each axis takes: log2 of the threads along it.
   std::map<rec::Axis, int> bits;
-  /// An axis that nothing sums over, which blocks divide among them.
+  /// An axis that blocks divide among them. Nothing sums over it, unless it is the stage's `rows`.
+  /// A block then takes kDividedExtent of those, and writes its own part of each such sum.
   std::optional<rec::Axis> divided;
   /// The elements that a thread holds along it.
   int dividedRun = 1;
@@ -148,6 +149,12 @@ private:
   /// The elements of such a tile that a thread holds.
   [[nodiscard]] int64_t registersFor(rec::AxisSet shape) const;
   [[nodiscard]] rec::AxisSet largestTile(const Shapes &shapes) const;
+  /// Whether a block takes a strip of heads, or as many channels of a divided axis, and each of
+  /// those has few entries.
+  [[nodiscard]] bool hasSmallStates() const;
+  /// Whether the states are matrices, and no step waits for a sum along the axis that is not
+  /// divided.
+  [[nodiscard]] bool hasNoFeedback() const;
   void spreadOverThreads(rec::FuncOp func, const Target &target);
   [[nodiscard]] std::optional<rec::Axis> findAxisOfVectorSums() const;
   void alignLanesWithState(rec::FuncOp func);

@@ -2,6 +2,7 @@
 // value comes from.
 #include "lowering/emit/serial/SerialEmitter.h"
 
+#include "lowering/analysis/Diagonal.h"
 #include "lowering/emit/Kernels.h"
 
 using namespace mlir;
@@ -30,6 +31,10 @@ void SerialEmitter::run() {
   locateBlock(schedule.divided, schedule.dividedExtent());
   if (schedule.hasWholeStrips)
     kernel.inside = {kHead};
+  // Like whole strips, whole blocks of channels need no masks.
+  if (schedule.divided && schedule.dividedExtent() == kDividedExtent &&
+      kernel.sizeOf(*schedule.divided) % kDividedExtent == 0)
+    kernel.inside = {*schedule.divided};
   chooseSwaps();
   // The loop carries the states that are not replayed, then the sums over tokens that the steps
   // add to, then those that each group adds to.
