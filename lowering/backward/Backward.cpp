@@ -3,7 +3,9 @@
 #include "lowering/analysis/Diagonal.h"
 #include "lowering/chunk/Rewrites.h"
 #include "lowering/plan/Feeders.h"
+#include "lowering/plan/Selects.h"
 #include "lowering/plan/Stateless.h"
+#include "lowering/support/Forms.h"
 #include "lowering/target/Target.h"
 
 #include "llvm/Support/SaveAndRestore.h"
@@ -31,6 +33,35 @@ constexpr int64_t kMostElementsSummedInPlace = 4096;
 /// Every target's chunked kernels take this many keys, and have room for this many writes.
 constexpr int64_t kMostKeysOfWeight = 256;
 constexpr size_t kMostTermsOfWeight = 2;
+
+/// A block of a divided replay holds kDividedExtent channels with all their entries. With this many
+/// entries, that is 16 registers in each of 256 threads.
+constexpr int64_t kMostEntriesOfChannel = 128;
+
+/// An axis along which the entries of a matrix state have nothing to do with each other, such as
+/// Mamba's channels. Blocks can divide it in the backward pass too, if a later stage finishes the
+/// gradients that are sums along it.
+std::optional<Axis> findChannels(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
+  AxisSet used, independent = axes.allFeatures();
+  bool movesEntries = false;
+  func.getBody()->walk([&](Operation *op) {
+    used = used | axes.touchedBy(op).features();
+    independent = independent - axes.namedBy(op);
+    movesEntries |= isa<GatherOp, RotateOp, TwistOp, ApplyOp, PartnerOp>(op);
+  });
+  for (Value state : scan.getStates())
+    independent = independent & axes.of(state);
+  if (movesEntries || used.size() != 2 || independent.empty())
+    return std::nullopt;
+  Axis channels = std::ranges::max(independent.list(), {}, [&](Axis x) { return axes.size(x); });
+  Axis entries = (used - AxisSet{channels}).list().front();
+  // With a select, these stages may only stand by for a NaN. Long partial sums would then take much
+  // of the workspace for nothing.
+  int64_t mostEntries = hasSelectOnMatrix(scan, axes) ? kDividedExtent : kMostEntriesOfChannel;
+  if (axes.size(channels) <= kDividedExtent || axes.size(entries) > mostEntries)
+    return std::nullopt;
+  return channels;
+}
 
 /// Whether a replay may start from states that were rounded to bf16, which halves its largest
 /// buffer. The results must have only that precision themselves, and the whole step must be affine
@@ -224,15 +255,32 @@ void Backward::deferOuterProducts(Value weight, StageId reversing) {
     SmallVector<Value> vectors(term.getDefiningOp()->getOperands());
     for (Value vector : vectors)
       if (!vector.getDefiningOp<InputOp>())
-        graph.pin(vector, reversing);
+        graph.pin(vector, std::max(reversing, graph.stageOf(vector)));
     Value product = graph.pin(graph.b.product(vectors), stage);
     sum.next = graph.pin(graph.b.add(sum.next, product), stage);
   }
   adjoints.replaceByTotal(weight, sum.final);
 }
 
+void Backward::sumOverTokens(Operation *op, StageId reversing) {
+  Value value = op->getResult(0), term = adjoints.of(value);
+  AxisSet has = graph.axes.of(value);
+  if (!term || has.has(kTime) || has.features().size() < 2 || graph.stageOf(term) != reversing)
+    return;
+  Carry &sum = graph.addCarry(reversing, has.features());
+  sum.init = graph.b.number(0);
+  sum.next = graph.b.add(sum.current, term);
+  adjoints.replaceByTotal(value, sum.final);
+}
+
 LogicalResult Backward::replay() {
   bool hasStrips = graph.func.stripHeads() > 1;
+  if (!isForCpu(graph.func) && !hasStrips) {
+    if (std::optional<LogicalResult> recorded = record())
+      return *recorded;
+    if (std::optional<Axis> channels = findChannels(graph.func, scan, graph.axes))
+      return replaySpans(kShortReplaySpan, /*mayRound=*/false, channels);
+  }
   // Only strips save their states often enough for that buffer to be larger than the tensors.
   auto isWide = [&](Value state) {
     SmallVector<Axis> features = graph.axes.of(state).features().list();
@@ -291,12 +339,17 @@ LogicalResult Backward::replaySpans(int span, bool mayRound, std::optional<Axis>
   }
   seedLoop(outputs, each(ofStates, &Carry::final));
   SmallVector<Value> states = each(replayed, &Carry::current);
-  auto intercept = [&](Operation *op) { return differentiateDecay(op, states, adjoints, graph.b); };
+  bool takesOneHead = !isForCpu(graph.func) && graph.func.stripHeads() == 1;
+  auto intercept = [&](Operation *op) {
+    if (takesOneHead && isInForm(graph.func, plan::FormKind::Serial))
+      sumOverTokens(op, reversing);
+    return differentiateDecay(op, states, adjoints, graph.b);
+  };
   if (failed(adjoints.sweep(intercept)))
     return failure();
   for (int i = 0; i < count; ++i)
     ofStates[i]->next = graph.b.orZero(adjoints.of(replayed[i]->current));
-  if (!isForCpu(graph.func) && graph.func.stripHeads() == 1)
+  if (takesOneHead && !dividedBySums)
     for (Value input : wanted)
       deferOuterProducts(input, reversing);
   contributeGradients();

@@ -21,7 +21,7 @@ public:
 
   /// For any step. One stage runs forwards and saves the states at the start of each span. A second
   /// takes the spans from the last, recomputes each one's states, and runs the step's derivative
-  /// backwards over them.
+  /// backwards over them. On a GPU, it calls `record` instead if that suits the step.
   mlir::LogicalResult replay();
   /// For a diagonal step: the same two stages, with a span for each tile of their kernels.
   mlir::LogicalResult stream();
@@ -45,14 +45,21 @@ public:
 
 private:
   friend class ChunkGradients;
+  friend class Recording;
   friend class Transposition;
 
+  /// Saves a few vectors for every token, so that nothing is replayed; see Record.cpp. If the step
+  /// does not suit that, this changes nothing and returns no result.
+  std::optional<mlir::LogicalResult> record();
   /// What `replay` does, with spans of this many tokens. With `mayRound`, the saved states may be
   /// bf16. DiagonalStep explains `dividedBySums`.
   mlir::LogicalResult replaySpans(int span, bool mayRound, std::optional<rec::Axis> dividedBySums);
   /// The gradient of a matrix that all tokens share is a sum of outer products of their vectors. If
   /// it is large, this leaves that sum to a later stage, which can take it by matrix products.
   void deferOuterProducts(mlir::Value weight, StageId reversing);
+  /// If all tokens share the op's result and it is a matrix, adds up its adjoints in a state of the
+  /// reverse stage. The ops that compute it are then differentiated once, and not for each token.
+  void sumOverTokens(mlir::Operation *op, StageId reversing);
   /// Takes the feeders out of the scan, which leaves it one matrix state. Returns that state's
   /// axes, or sets an obstacle.
   std::optional<Sides> isolateMatrix();

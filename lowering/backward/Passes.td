@@ -10,7 +10,7 @@ def PlanDifferentiate : StagePass<"plan-differentiate"> {
     |---|---|
     | chunked | The adjoint of the step's chunk form, cut into two scans and a map over chunks. `ChunkGradients.cpp` has the equations. |
     | chunked, `byScans` | Four linear scans, each marked `chunked`, and parallel stages around them. `Transpose.cpp` has the equations, and `Restart.h` those of the stages that run only after a NaN. |
-    | serial | One scan saves a state for each span. A second replays each span, and runs its adjoint. |
+    | serial | One scan saves a state for each span. A second replays each span, and runs its adjoint. Where `Record.cpp` applies, the first saves vectors for each token instead, and nothing is replayed. |
     | streaming | One parallel stage. |
 
     Gradients that sum over tokens, sequences or heads get a stage with a `rec.total`. A step that a form

@@ -2,6 +2,7 @@
 #include "lowering/plan/Graph.h"
 
 #include "lowering/analysis/Diagonal.h"
+#include "lowering/support/Forms.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -238,6 +239,10 @@ StageId Graph::inferStage(Operation *op) {
   AxisSet touched, rows{axes.axis(stages[stage].work.rows)};
   for (Value operand : op->getOperands())
     touched = touched | axes.of(operand);
+  // A block of a serial kernel holds its rows of every matrix.
+  if (stages[stage].isDiagonal && isInForm(func, plan::FormKind::Serial) &&
+      touched.features().size() > 1)
+    return stage;
   bool fits = touched.has(kTime) && touched.features() == rows &&
               (isElementwise(op) || isa<ContractOp, TwistOp>(op));
   return fits ? stage : fallbackStage(first);
@@ -347,6 +352,11 @@ const Port &Graph::transfer(Value value) {
   // A scan holds its state as [row, key], and stores it so for the map.
   bool isChunkState = edgeOf != carries.end() && stages[stage].takesChunks;
   if (isChunkState && mapKey < mapRow)
+    std::swap(dims.back(), dims[dims.size() - 2]);
+  // A token's matrix has its longer axis contiguous, as a panel kernel's lanes do.
+  if (SmallVector<Axis> sides = has.features().list(); has.has(kTime) && !work.rows &&
+                                                       sides.size() == 2 &&
+                                                       axes.size(sides[0]) > axes.size(sides[1]))
     std::swap(dims.back(), dims[dims.size() - 2]);
   std::optional<Axis> summed = partialAxis(value);
   // The parts of a scalar come before its tokens, which are contiguous.

@@ -101,7 +101,7 @@ public:
   /// A stage in which each block takes one span of `span` tokens.
   StageId addParallelStage(std::string purpose, Access access = Access::Open,
                            bool isReverse = false);
-  /// A stage of a diagonal step whose blocks divide this axis, and each write their part of a sum
+  /// A diagonal or serial stage whose blocks divide this axis, and each write their part of a sum
   /// along it. A later stage adds the parts up.
   StageId addDividedStage(plan::Work work, rec::Axis divided, std::string purpose);
   Carry &addCarry(StageId stage, rec::AxisSet features);

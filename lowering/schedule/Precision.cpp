@@ -80,10 +80,11 @@ LogicalResult assignPrecision(FuncOp func) {
   Type operand = narrowestOperand(func);
   bool cancels = func->hasAttr(plan::kCancelsAttribute);
   // Operands in f16 must be scaled into its range. A panel kernel has no such scales, and a
-  // forward scan has none when its operands are in two parts. Both then multiply f32.
+  // forward scan has none when its operands are in two parts. Both then multiply f32. So does
+  // a panel kernel whose operands would need two parts.
   bool lacksScales = isStep || (cancels && !plan::Work::of(func).rows);
   if (!target->multiplies(operand) || (lacksScales && operand.isF16()) ||
-      (cancels && hasDecayInsidePair(func)))
+      (cancels && (isStep || hasDecayInsidePair(func))))
     operand = Float32Type::get(func.getContext());
   // A chain multiplies the whole state, and not a change to it, so its rounding would add up.
   bool hasTwoParts = !operand.isF32() && (plan::Work::of(func).twoParts || cancels || isChain);
