@@ -124,7 +124,18 @@ PyGetSetDef bufferProperties[] = {property<&DeviceBuffer::data>("address"), {}};
 /// subinterpreters. That state is each class's `Instance::type`.
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "recurc._native", nullptr, -1, functions};
 
+/// The binding has its own copy of the C++ unwinder, which fills its tables at the first `throw`.
+/// Until then it would abort where the system's unwinder ends a thread; see `RestoreThread`.
+void prepareUnwinder() {
+  try {
+    throw PythonError();
+  } catch (const PythonError &) {
+    return;
+  }
+}
+
 Object createModule() {
+  prepareUnwinder();
   Object module = own(PyModule_Create(&definition));
   addClass<Fingerprinter>(
       module, "recurc._native.Fingerprinter",

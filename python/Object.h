@@ -3,9 +3,11 @@
 
 #include <Python.h>
 
+#include <chrono>
 #include <concepts>
 #include <memory>
 #include <string>
+#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -44,7 +46,16 @@ inline Object share(PyObject *object) { return Object(Py_NewRef(object)); }
 
 /// Made from `PyEval_SaveThread()`, this takes the GIL back when it goes out of scope.
 struct RestoreThread {
-  void operator()(PyThreadState *state) const { PyEval_RestoreThread(state); }
+  void operator()(PyThreadState *state) const {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      // Once the interpreter is exiting, it ends a daemon thread that asks for the GIL by unwinding
+      // its stack. Unwinding out of a destructor would abort the process, so wait for its end here.
+      while (true)
+        std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
 };
 using ReleasedGil = std::unique_ptr<PyThreadState, RestoreThread>;
 

@@ -31,6 +31,11 @@ INPUTS = {
     "weight": "[H, K, V] random unit",
     "keys": "[B, T, H, N, K] random unit",
     "values": "[B, T, H, N, V]",
+    "rates": "[B, T, H, N] random gate",
+    "short": "[B, T, H, N] random gate",
+    "rows": "[B, T, H, R] random gate",
+    "back": "[H, N, V] random unit",
+    "mixing": "[B, T, H, V, N, R] random gate",
 }
 #: By name: the method of Kind that writes the step, and the form that it must get.
 KINDS = {}
@@ -252,7 +257,111 @@ class Kind:
         new = self.carry(old, old * self.gn.math("exp") + self.keys * self.v)
         return self.dot(self.q, new, "K").reduce("sum", "N")
 
+    @kind("chunked")
+    def successive_writes(self):
+        """DeltaProduct: each of a token's writes reads what those before it have written."""
+        count = self.sizes["N"] = self.random.choice([2, 2, 3])
+        old = self.matrix()
+        new = self.pick(lambda: self.decayed(old), lambda: old * self.beta)
+        style = self.random.choice(["update", "two products", "other eraser", "rate of erasing"])
+        for number in range(count):
+            is_own = self.compare("oeq", self.op("rec.index N"), self.number(number))
+            key, value, rate = (
+                self.where(is_own, x, self.number(0)).reduce("sum", "N")
+                for x in (self.keys, self.values, self.rates)
+            )
+            read = self.dot(key * 0.8 + self.k * 0.2 if style == "other eraser" else key, new, "K")
+            if style == "two products":
+                new = new - key * rate * read + key * value * rate
+            elif style == "rate of erasing":
+                new = new + key * (value - read * rate)
+            else:
+                new = new + key * (rate * (value - read))
+        return self.finished(self.dot(self.q, self.carry(old, new), "K"))
+
+    @kind("chunked")
+    def feature_map(self):
+        """Based: keys that are a vector and its outer product with another, and a normalizer."""
+        size = self.sizes["N"] = self.sizes["R"] = self.random.choice([4, 6, 9])
+        self.sizes["K"] = size * size + size + self.random.choice([0, 1])
+
+        def features(x):
+            place = self.op("rec.index R") * float(size) + self.op("rec.index N") + float(size)
+            mask = self.compare("oeq", place, self.op("rec.index K"))
+            products = self.where(mask, x * self.rows, self.number(0))
+            return self.moved(x, "N", "K") + products.reduce("sum", "R").reduce("sum", "N")
+
+        key, reader = features(self.kn), features(self.qn)
+        keep = self.pick(lambda: self.g.math("exp"), lambda: self.number(1))
+        matrix, vector = self.matrix(), self.state("K")
+        matrix = self.carry(matrix, matrix * keep + key * self.v)
+        total = self.dot(reader, self.carry(vector, vector * keep + key), "K")
+        return self.dot(reader, matrix, "K") * (total * total + 25.0).math("rsqrt")
+
+    @kind("chunked")
+    def turned_halves(self):
+        """Keys and readers whose two halves turn into each other by a running phase."""
+        half = self.sizes["N"]
+        self.sizes["K"] = 2 * half + self.random.choice([0, 0, 3])
+        before = self.state("N")
+        after = self.carry(before, before + self.theta * self.s)
+        angle = self.random.choice([before, after])
+        cosine, sine = angle.math("cos"), angle.math("sin")
+        sine = self.pick(lambda: sine, lambda: -sine)
+
+        def turned(a, b):
+            return self.pick(
+                lambda: (
+                    self.moved(a * cosine - b * sine, "N", "K")
+                    + self.moved(sine * a + cosine * b, "N", "K", -half)
+                ),
+                lambda: (
+                    self.moved(b * cosine + a * sine, "N", "K", -half)
+                    - self.moved(b * sine + cosine * -a, "N", "K")
+                ),
+            )
+
+        old, key = self.matrix(), turned(self.kn * 0.7, self.short * 0.2)
+        kept = old * self.g.math("exp")
+        update = self.pick(lambda: self.v, lambda: self.v - self.dot(key, kept, "K"))
+        new = self.carry(old, kept + key * update)
+        return self.finished(self.dot(turned(self.qn, self.rates * 0.2), new, "K"))
+
+    @kind("chunked")
+    def projections(self):
+        """Weights before or after a state, as S5 has."""
+        self.sizes["N"] = 16
+        projected = self.dot(self.weight, self.v, "V")
+        if self.random.random() < 0.5:
+            old = self.state("K")
+            new = self.carry(old, old * self.gk.math("exp") + projected)
+            return self.finished(self.dot(new, self.weight, "K"))
+        old = self.matrix("K", "N")
+        new = self.carry(old, self.decayed(old) + projected * self.kn)
+        return self.dot(self.dot(self.q, new, "K").math("tanh"), self.back, "N")
+
+    @kind("chunked")
+    def exponent_of_sum(self):
+        old = self.matrix()
+        exponent = self.pick(
+            lambda: self.gk + self.gv,
+            lambda: (self.gk + 100.0) + (self.gv - 100.0),
+            lambda: (self.gk - self.rate) * self.beta + self.g,
+        )
+        new = self.carry(old, self.written(old * exponent.math("exp")))
+        return self.finished(self.dot(self.q, new, "K"))
+
     # Diagonal states
+
+    @kind("streaming")
+    def blocks(self):
+        """A state whose two columns are mixed by a small matrix for each channel."""
+        self.sizes["N"] = self.sizes["R"] = 2
+        old = self.matrix("V", "N")
+        mixed = self.dot(self.mixing * 0.5, old, "N")
+        mask = self.compare("oeq", self.op("rec.index R"), self.op("rec.index N"))
+        new = self.where(mask, mixed, self.number(0)).reduce("sum", "R") + self.values
+        return self.dot(self.carry(old, new), self.short, "N")
 
     @kind("streaming")
     def diagonal(self):

@@ -89,6 +89,49 @@ def test_a_running_angle_has_a_precise_gradient(target, segments):
     assert relative_error(got["grad_state.0"], want["grad_state.0"]) < 2e-4
 
 
+def purposes(plan):
+    return [step["purpose"] for step in plan["steps"]]
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("seed", chosen_seeds(quick=2, total=8, core=1))
+def test_a_spelled_rotation_restarts_its_phase(gpu, seed):
+    """Such a pass takes the map. Without the restarts, its error would grow with the length."""
+    spec = Kind("turned_halves", seed).spec()
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", lengths=[1100, 0, 70], H=1, Hq=1))
+    plan = check_gradients(spec, tensors, (), gpu, "bf16", segments=1)
+    assert "the phase's gradient at each span's end" in purposes(plan)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
+def test_keys_that_do_not_turn_take_no_phase(gpu):
+    """With one sign changed, the step depends on the phase itself, and not only on its changes."""
+    spec = Kind("turned_halves", 0).spec()
+    spoiled = spec.replace("math.sin", "math.tanh")
+    tensors = with_gradients(spoiled, make_inputs(spoiled, "bf16", B=1, T=70, H=1, Hq=1))
+    plan = check_gradients(spoiled, tensors, (), gpu, "bf16", segments=1)
+    assert spoiled != spec and "the phase's gradient at each span's end" not in purposes(plan)
+
+
+@pytest.mark.parametrize("segments", [1, 3])
+@pytest.mark.parametrize("sizes", [{"lengths": [201, 0, 70]}, {"B": 2, "T": 135}], ids=str)
+@pytest.mark.parametrize("seed", chosen_seeds(quick=1, total=8, core=1))
+def test_subtokens(target, seed, sizes, segments):
+    spec = Kind("successive_writes", seed).spec()
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", H=2, Hq=1, **sizes))
+    check_gradients(spec, tensors, (), target, "bf16", segments=segments)
+
+
+@pytest.mark.parametrize("wanted", ["q", "values", "rates", "state.0"])
+def test_subtokens_for_one_gradient(target, wanted):
+    """Some of the copies then have no reader, and must still have room for every subtoken."""
+    spec = Kind("successive_writes", 1).spec()
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", B=2, T=70, H=2, Hq=1))
+    got = run(spec, tensors, target, backward=True, outputs=[f"grad_{wanted}"])
+    want = exact_gradients(spec, tensors)
+    assert_close(got, {f"grad_{wanted}": want[f"grad_{wanted}"]}, 2e-2)
+
+
 def resetting(axes):
     """A state that a select clears, and that a second one keeps from some tokens."""
     write = "arith.mulf %k, %v : f32" if "K" in axes else "arith.negf %v : f32"

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, run
+from harness import assert_close, make_inputs, run
+from kinds import KINDS, Kind
 from library import RecurcError, launch, load_spec, make_config
-from test_gradients import problem
+from test_gradients import problem, with_gradients
 
 RESIDUALS = "#residuals"
 
@@ -14,7 +15,12 @@ class Passes:
 
     def __init__(self, name, target, segments=3):
         self.target, self.segments = target, segments
-        self.spec, self.tensors, self.options = problem(name, "bf16", lengths=[200, 0, 70])
+        if name in KINDS:
+            self.spec, self.options = Kind(name, 2).spec(), ()
+            inputs = make_inputs(self.spec, "bf16", lengths=[200, 0, 70])
+            self.tensors = with_gradients(self.spec, inputs)
+        else:
+            self.spec, self.tensors, self.options = problem(name, "bf16", lengths=[200, 0, 70])
         # With this gradient, Mamba-3 would take four scans, which keep no angles.
         self.tensors.pop("grad_final_state.k", None)
         self.inputs = {n: x for n, x in self.tensors.items() if not n.startswith("grad_")}
@@ -45,6 +51,19 @@ def test_the_summaries_of_segments_change_no_bit(target, name):
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"], indirect=True)
 def test_the_angles_of_a_phase_change_no_bit(target):
     check_residuals(Passes("mamba3", target, segments=1))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["normalizer", "feature_map"])
+def test_a_normalizer_changes_no_bit(target, name):
+    check_residuals(Passes(name, target, segments=1))
+
+
+def test_a_pass_without_every_output_keeps_no_numbers():
+    """The other pass might have other outputs, and as many numbers with another meaning."""
+    passes = Passes("normalizer", "cpu", segments=1)
+    del passes.tensors["grad_out"]
+    assert passes.plain(False)[1] > 0 == passes.plain(True)[1]
 
 
 def check_residuals(passes):

@@ -26,7 +26,7 @@ def Plan_Dialect : Dialect {
     | `plan.cancels` | a function | `plan-create` or `plan-split-states` | It belongs to a backward pass with a running angle, so it keeps vectors in f32 and operands in two parts. |
     | `plan.narrow` | a function | the pass that makes it | Its results need only the accuracy of 16 bits, whatever the types of its outputs. |
     | `plan.segments` | a function | `plan-split-time` | Each segment of a sequence counts as a sequence. |
-    | `plan.subtokens` | a function | `plan-split-tokens` | So many of its tokens stand for each of the caller's. |
+    | `plan.subtokens` | a function or a buffer | `plan-split-tokens` | So many of its tokens stand for each of the caller's. All buffers of such a function have them too. |
     | `plan.work` | a function | the pass that makes it | How its tokens are divided among blocks, and in which order they are taken. |
     | `plan.transposed` | a `rec.input` | `plan-split-time` | Its last two axes are swapped in memory. |
     | `plan.passed` | a `rec.input` | `plan-split-states` | Its gradient goes to the buffer of this name, with an entry for each sequence and head, for an earlier part to add its own to. |

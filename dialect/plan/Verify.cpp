@@ -113,6 +113,12 @@ LogicalResult verifyOrder(Block *body) {
   return success();
 }
 
+bool isCountOfSubtokens(Attribute value) {
+  auto count = dyn_cast<IntegerAttr>(value);
+  return count && count.getType().isSignlessInteger(32) && count.getInt() > 1 &&
+         count.getInt() <= kMostSubtokens;
+}
+
 LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribute value) {
   if (name == kIndicesAttribute)
     return success(isa<DictionaryAttr>(value) && holdsIndexTypes(cast<DictionaryAttr>(value)));
@@ -120,9 +126,8 @@ LogicalResult verifyFunctionAttribute(rec::FuncOp func, StringRef name, Attribut
       name == kSegmentsAttribute || name == kListedAttribute || name == kWatchedAttribute ||
       name == kSampledAttribute || name == kPartialAttribute)
     return success(isa<UnitAttr>(value));
-  if (auto count = dyn_cast<IntegerAttr>(value); count && name == kSubtokensAttribute)
-    return success(count.getType().isSignlessInteger(32) && count.getInt() > 1 &&
-                   count.getInt() <= kMostSubtokens);
+  if (name == kSubtokensAttribute)
+    return success(isCountOfSubtokens(value));
   return success((name == kRepeatedAttribute && isa<StringAttr>(value)) ||
                  (name == kWorkAttribute && isa<WorkAttr>(value)) ||
                  (name == kPrecisionAttribute && isa<PrecisionAttr>(value)) ||
@@ -242,6 +247,8 @@ LogicalResult PlanDialect::verifyOperationAttribute(Operation *op, NamedAttribut
   else if (auto input = dyn_cast<rec::InputOp>(op))
     isValid = (name == kTransposedAttribute && input.getDims().size() >= 2) ||
               (name == kPassedAttribute && isa<StringAttr>(value));
+  else if (isa<BufferOp>(op))
+    isValid = name == kSubtokensAttribute && isCountOfSubtokens(value);
   else if (isa<rec::OutputOp>(op))
     isValid = name == kAddedAttribute || name == kResultAttribute;
   if (!isValid)

@@ -40,7 +40,7 @@ def s4d(
 
 
 @recurrence(
-    "streaming",
+    "chunked",
     lambda d: (
         d.complex_state("K"),
         (

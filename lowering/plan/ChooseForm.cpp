@@ -36,7 +36,8 @@ FailureOr<plan::FormOp> choose(plan::RecurrenceOp recurrence) {
   // The last form is the most general, so its obstacle is the one that the user has to remove.
   if (!chosen)
     return emitError(placeOfObstacle(forms.back()), forms.back().getObstacleAttr().getValue());
-  if (chosen.getKind() == forms.front().getKind())
+  if (chosen.getKind() == forms.front().getKind() ||
+      (chosen.getKind() == FormKind::Streaming && !requiresChunks(recurrence)))
     return chosen;
 
   auto best = cast<plan::FormOp>(chosen->getPrevNode());

@@ -338,9 +338,12 @@ SmallVector<StageFunction> separateFeeders(FuncOp func) {
   }
   for (Operation &op : scan.getBody()->without_terminator()) {
     Value copy = graph.b.clone(op, copies)->getResult(0);
+    // A read that is reshaped, as for a norm of groups, has axes that the matrix lacks.
+    bool leavesMatrix = llvm::is_contained(crossSums, &op) ||
+                        (!crossSums.empty() && !graph.axes.of(copy).features().within(matrixAxes));
     if (matrixAxes.within(graph.axes.of(copy)))
       graph.pin(copy, matrixStage);
-    else if (llvm::is_contained(crossSums, &op) && graph.stageOf(copy) == matrixStage)
+    else if (leavesMatrix && graph.stageOf(copy) == matrixStage)
       graph.pin(copy, epilogue);
   }
   for (auto [carry, next] : llvm::zip(carries, scan.getNextStates()))

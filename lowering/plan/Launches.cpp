@@ -164,8 +164,8 @@ private:
 
   void exportBuffer(plan::BufferOp buffer) {
     SmallVector<int> uses;
-    // A buffer that passes between tokens and subtokens has an entry for each of the latter.
-    int subtokens = 1;
+    auto declared = buffer->getAttrOfType<IntegerAttr>(plan::kSubtokensAttribute);
+    int subtokens = declared ? static_cast<int>(declared.getInt()) : 1;
     for (Operation *user : buffer->getUsers()) {
       if (!steps.contains(user))
         continue;

@@ -1,6 +1,7 @@
 #include "lowering/analysis/Diagonal.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Stateless.h"
+#include "lowering/rec/Rewrites.h"
 #include "lowering/support/BoundTensor.h"
 #include "lowering/support/Forms.h"
 
@@ -36,6 +37,16 @@ bool suitsStrips(rec::FuncOp func, const DiagonalStep &step) {
   rec::AxisAnalysis axes(func);
   return plan::optionsOf(func).getStrip() > 1 && !step.channels.empty() &&
          (step.width(axes) < kFewestChannels || sharesVectors(func, axes));
+}
+
+/// A state such as [V, 2], whose two columns turn into each other, is two diagonal states. Returns
+/// the step in those terms, or null if it is not diagonal even then.
+OwningOpRef<rec::FuncOp> asDiagonalVectors(rec::FuncOp func) {
+  OwningOpRef<rec::FuncOp> copy = func.clone();
+  unrollRanks(*copy, /*toVectors=*/true);
+  bool isDiagonal = !hasMatrixState(rec::findRecurrence(*copy)) &&
+                    std::holds_alternative<DiagonalStep>(DiagonalStep::analyze(*copy));
+  return isDiagonal ? std::move(copy) : nullptr;
 }
 
 LogicalResult listForms(rec::FuncOp func) {
@@ -88,6 +99,9 @@ LogicalResult listForms(rec::FuncOp func) {
     addForm(FormKind::Chunked);
     if (recurrence.getGradients())
       addForm(FormKind::Chunked).setByScans(true);
+    if (isa<rec::ScanOp>(loop) && !requiresChunks(recurrence))
+      if (OwningOpRef<rec::FuncOp> vectors = asDiagonalVectors(func))
+        addEmptyForm(FormKind::Streaming).getBody()->push_back(vectors.release());
     addForm(FormKind::Serial);
   }
   func.erase();

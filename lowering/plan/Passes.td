@@ -19,7 +19,7 @@ def PlanListForms : StagePass<"plan-list-forms"> {
 
     | Recurrence | Forms |
     |---|---|
-    | a scan with a matrix state | chunked, then serial |
+    | a scan with a matrix state | chunked, then streaming if it is a few diagonal vectors, then serial |
     | a scan with other states | streaming if they are diagonal, then serial |
     | a scan without states | streaming |
     | a convolution | streaming; serial for a backward pass that cannot stream |

@@ -19,8 +19,9 @@ mlir::LogicalResult normalize(rec::FuncOp func);
 /// The longest axis that is unrolled. Each entry adds a write and a read, and a chunk has a matrix
 /// product for each pair of those, so the code grows with the square of this number.
 inline constexpr int64_t kMaxRank = 8;
-/// What the pass `rec-unroll-ranks` does, to a normalized function with a scan.
-void unrollRanks(rec::FuncOp func);
+/// What the pass `rec-unroll-ranks` does, to a normalized function with a scan. With `toVectors`,
+/// it instead makes a few vectors of each matrix state that has a very short side.
+void unrollRanks(rec::FuncOp func, bool toVectors = false);
 
 /// Writes `rec.rotate`, `rec.twist`, `rec.gather` and `rec.apply` as sums over masks, and
 /// normalizes.

@@ -16,11 +16,13 @@ namespace {
 
 /// Each further axis multiplies the ops of the step, and so the time to compile it.
 constexpr size_t kMostUnrolledOps = 4096;
+/// As many vectors as a diagonal kernel lets read one another.
+constexpr int64_t kMostVectors = 4;
 
 /// The smallest axis that can be unrolled: some value of the step has it, it has at most kMaxRank
 /// entries, and some state is a matrix without it. A state with three axes becomes several
-/// matrices.
-std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
+/// matrices. With `toVectors`, no state has to stay a matrix, but the axis must be shorter.
+std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes, bool toVectors) {
   // Ops such as `rec.rotate` combine neighbouring entries, so their axes have to stay.
   AxisSet paired;
   func.walk([&](Operation *op) {
@@ -38,8 +40,10 @@ std::optional<Axis> findRank(FuncOp func, ScanOp scan, AxisAnalysis &axes) {
     auto usesRank = [&](Operation &op) {
       return (axes.of(op.getResult(0)) | axes.summedBy(&op)).has(rank);
     };
-    if (axes.size(rank) <= kMaxRank && llvm::any_of(scan.getStates(), staysMatrix) &&
-        llvm::any_of(scan.getBody()->without_terminator(), usesRank))
+    bool isShort = toVectors
+                       ? axes.size(rank) <= kMostVectors
+                       : axes.size(rank) <= kMaxRank && llvm::any_of(scan.getStates(), staysMatrix);
+    if (isShort && llvm::any_of(scan.getBody()->without_terminator(), usesRank))
       return rank;
   }
   return std::nullopt;
@@ -164,11 +168,11 @@ LogicalResult visit(FuncOp func) {
 
 } // namespace
 
-void unrollRanks(FuncOp func) {
+void unrollRanks(FuncOp func, bool toVectors) {
   while (true) {
     auto scan = cast<ScanOp>(findRecurrence(func));
     AxisAnalysis axes(func);
-    std::optional<Axis> rank = findRank(func, scan, axes);
+    std::optional<Axis> rank = findRank(func, scan, axes, toVectors);
     if (!rank || scan.getBody()->getOperations().size() * axes.size(*rank) > kMostUnrolledOps)
       return;
     auto ops = llvm::to_vector(llvm::make_pointer_range(*func.getBody()));

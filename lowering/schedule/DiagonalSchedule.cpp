@@ -68,9 +68,19 @@ plan::DiagonalAttr chooseAttribute(FuncOp func, const DiagonalStep &step, const 
   int tokens = work.replayed != 0 ? work.span : step.tileTokens(axes, /*isReplay=*/false);
   if (work.parallel)
     tokens = std::min(tokens, work.span);
+  // Only the next tile's copies are in flight, and those of a single input are too few to keep the
+  // memory busy.
+  auto hasChannels = [&](InputOp x) {
+    return axes.of(x).has(kTime) && !axes.of(x).features().empty();
+  };
+  if (work.rows && work.replayed == 0 && llvm::count_if(func.getOps<InputOp>(), hasChannels) == 1)
+    tokens *= 2;
   int threads = width > kDividedExtent ? kThreadsOnSm : kThreadsOnSm / 2;
   threads = std::min(threads, static_cast<int>(llvm::bit_floor<unsigned>(target.mostThreads)));
-  int lanes = std::clamp(width / kLeastChannels, 1, kWarpSize);
+  // A forward kernel that sums along its channels writes next to nothing. It is limited by its
+  // copies and shuffles, both of which are fewer if a thread has more channels.
+  bool onlySums = work.rows && work.span == 0;
+  int lanes = std::clamp(width / (onlySums ? 2 * kLeastChannels : kLeastChannels), 1, kWarpSize);
   if (isTimeMajor(func, axes))
     lanes = std::min(lanes, kTimeMajorLanes);
   lanes = std::min(std::max(lanes, width / kMostChannels), threads);

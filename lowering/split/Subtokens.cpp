@@ -79,8 +79,12 @@ private:
     Type type = isNarrow && mayRound && !features.empty() ? Type(b.getBF16Type()) : b.getF32Type();
     SmallVector<DimAttr> dims = bufferDimsOf(features | AxisSet{kTime}, axes, b.getContext());
     std::string name = "~" + std::to_string(nextBuffer++);
-    declareBuffer(whole, axes, gradientName(name), dims, type);
-    return declareBuffer(whole, axes, name, dims, type);
+    Port port;
+    for (const std::string &each : {gradientName(name), name}) {
+      port = declareBuffer(whole, axes, each, dims, type);
+      whole->getPrevNode()->setAttr(plan::kSubtokensAttribute, b.getI32IntegerAttr(count()));
+    }
+    return port;
   }
 
   /// How the outer function accesses one subtoken of each token in the buffer.

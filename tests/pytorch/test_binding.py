@@ -1,6 +1,7 @@
 """How recurc._native converts values and keeps references."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -62,3 +63,24 @@ def test_calls_leak_no_references():
     before = counts()
     use()
     assert counts() == before
+
+
+def test_a_daemon_thread_inside_a_call_lets_python_exit():
+    """The thread returns from a call while the interpreter is exiting, and waiting for an object."""
+    program = """if True:
+        import threading, time
+        from recurc import _native
+
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        def work(load=_native.Spec.load):
+            while True:
+                load("gdn2")
+
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep.__self__.kept = Slow()
+        time.sleep(0.05)
+    """
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

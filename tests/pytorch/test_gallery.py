@@ -16,8 +16,6 @@ from torch.utils._pytree import tree_map
 
 #: More than one chunk, with a partial one at the end. Axes of up to 8 entries would be unrolled.
 SIZES = {"B": 2, "T": 21, "H": 2, "K": 16, "V": 16}
-#: The steps that the compiler does not yet give the form that they should have.
-NOT_YET = ("s5",)
 
 
 def with_real_tensors(scan, step, is_complex):
@@ -45,9 +43,7 @@ def test_values_and_gradients(name, device):
 
 
 @pytest.mark.parametrize("name", gallery.RECURRENCES)
-def test_forms(name, request):
-    if name in NOT_YET:
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, strict=True))
+def test_forms(name):
     entry = gallery.RECURRENCES[name]
     assert entry.derived_forms() == (entry.form, entry.form)
 

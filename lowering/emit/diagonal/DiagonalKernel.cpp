@@ -123,8 +123,7 @@ private:
     Code::Values next;
     atTile(number, [&] { next = runTile(current); });
     ahead.insertRequests(number, [&](Value later) {
-      b.when(b.less(later, tiles),
-             [&] { atTile(later, [&] { ahead.request(ahead.windowsAt(origins()), later); }); });
+      b.when(b.less(later, tiles), [&] { atTile(later, [&] { requestTile(later); }); });
     });
     // What cannot be copied is at least brought into the cache.
     OpBuilder::InsertionGuard guard(b);
@@ -138,6 +137,17 @@ private:
       });
     });
     return next;
+  }
+
+  /// Checking each token against the sequence's end takes more instructions than its copy. So only
+  /// a short last tile does that.
+  void requestTile(Value number) {
+    auto request = [&](AxisSet inside) {
+      llvm::SaveAndRestore bounds(kernel.inside, inside);
+      ahead.request(ahead.windowsAt(origins()), number);
+    };
+    Value end = b.add(origins()[kTime], schedule.tokens());
+    b.when(b.less(kernel.sequence.length, end), [&] { request({}); }, [&] { request({kTime}); });
   }
 
   Code::Values runTile(ValueRange current) {
@@ -205,7 +215,16 @@ private:
     });
     Code::Values own = carried;
     Value ownPart = b.div(kernel.threadIndex(), schedule.threads / schedule.parts());
-    for (auto [i, map] : llvm::enumerate(shareParts(total, ofState, isReverse))) {
+    // A running sum's weight is 1 for any tokens, so only its offsets need to be shared.
+    StateAnalysis ofGroup(scan, group.states);
+    bool isSum =
+        group.semiring == Semiring::Sum && group.states.size() == 1 && !group.mayDrop &&
+        llvm::all_of(ofGroup.pathToNext(), [&](Operation *x) { return ofGroup.onlyAdds(x); });
+    SmallVector<StateMap> ofParts =
+        shareParts(isSum ? StateMap{total.front()} : total, ofState, isReverse);
+    for (auto [i, map] : llvm::enumerate(ofParts)) {
+      if (isSum)
+        map.push_back(splat(1, tile::layoutOf(map.front())));
       size_t part = isReverse ? schedule.parts() - 1 - i : i;
       saveAtEdge(group, carried, ofState, static_cast<int>(part) * schedule.partTokens());
       own = choose(b.equal(ownPart, part), carried, own);

@@ -92,6 +92,8 @@ class _Writer:
         #: that a later use can still tie the axis to one of a state's.
         self.guesses: set[str] = set()
         self.states: dict[Source, Axes] = {}
+        #: How many values have been given other names by a masked sum.
+        self.renames = 0
         self.inputs: dict[tuple[Source, Axes], str] = {}
         self.ops: dict[str, tuple[Op, Line | None]] = {}
         #: The value that each distinct op defines, so that equal ops are written once.
@@ -252,6 +254,7 @@ class _Writer:
 
     def _renamed(self, value: str, old: str, new: str, line: Line | None) -> str:
         """Gives an axis of a value another name, by x[A] = Σ_B (A == B ? x[B] : 0)."""
+        self.renames += 1
         mask, zero = self._same(new, old, line), self.value(a.constant(0), {})
         picked = self.op(line, "arith.select", mask, value, zero)
         return self.op(line, "rec.reduce sum", picked, attribute=old)
@@ -331,13 +334,13 @@ def name_axes(results: Sequence[Array], states: Sequence[Source]) -> ScanBody:
         return writer, writer.write_results(results)
 
     writer, written = second_pass(frozenset())
-    # An output keeps the names of the states' axes, since a state cannot be read under others.
-    of_states = {name for x in written[: len(states)] for name in x.axes}
-    for name in sorted({name for x in written[len(states) :] for name in x.axes} - of_states):
+    for name in sorted({name for x in written[len(states) :] for name in x.axes}):
         if writer.repeated_work() == 0:
             break
         other, its_results = second_pass(writer.avoided | {name})
-        if other.repeated_work() < writer.repeated_work() and len(other.sizes) <= len(writer.sizes):
+        # A new axis, or a state that is read under other names, costs more than any such work.
+        is_as_plain = len(other.sizes) <= len(writer.sizes) and other.renames <= writer.renames
+        if is_as_plain and other.repeated_work() < writer.repeated_work():
             writer, written = other, its_results
     inputs = {value: key for key, value in writer.inputs.items()}
     return ScanBody(writer.sizes, list(states), inputs, writer.ops, written)
