@@ -127,9 +127,10 @@ def test_subtokens_for_one_gradient(target, wanted):
     """Some of the copies then have no reader, and must still have room for every subtoken."""
     spec = Kind("successive_writes", 1).spec()
     tensors = with_gradients(spec, make_inputs(spec, "bf16", B=2, T=70, H=2, Hq=1))
-    got = run(spec, tensors, target, backward=True, outputs=[f"grad_{wanted}"])
-    want = exact_gradients(spec, tensors)
-    assert_close(got, {f"grad_{wanted}": want[f"grad_{wanted}"]}, 2e-2)
+    name = f"grad_{wanted}"
+    got = {name: np.full_like(tensors[wanted], np.nan)}
+    launch(load_spec(spec), make_config((), target=target, backward=True), tensors | got, target)
+    assert_close(got, {name: exact_gradients(spec, tensors)[name]}, 2e-2)
 
 
 def resetting(axes):

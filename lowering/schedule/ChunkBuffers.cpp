@@ -309,16 +309,16 @@ private:
     return {type, spent.area, spent.number, spent.start, spent.storage, start};
   }
 
-  ChunkBuffer placeScratch(Value matrix) {
-    return placeMatrix(matrix, matrixType(f32, kSource, problem.chunk), prepareArea);
-  }
-
   /// Nothing stays in a composition's scratch, so those between two sweeps take turns in one.
-  ChunkBuffer scratchOfCompositions(Value matrix) {
-    ChunkBuffer &scratch = ofCompositions[buffers.sweeps.depths.lookup(matrix)];
-    if (!scratch.type)
-      scratch = placeScratch(matrix);
-    return scratch;
+  void placeComposition(Value matrix) {
+    bool isBf16 = hasRing && problem.operand.isBF16() && !problem.hasTwoParts;
+    BufferType type = matrixType(isBf16 ? problem.operand : f32, kSource, problem.chunk);
+    SmallVector<ChunkBuffer, 2> &parts = ofCompositions[buffers.sweeps.depths.lookup(matrix)];
+    while (parts.size() < (isBf16 ? 2 : 1))
+      parts.push_back(placeMatrix(matrix, type, prepareArea));
+    buffers.scratch[matrix.getDefiningOp()] = parts.front();
+    if (isBf16)
+      buffers.lowScratch[matrix.getDefiningOp()] = parts.back();
   }
 
   void placeMatrices() {
@@ -332,9 +332,10 @@ private:
         continue;
       Operation *op = value.getDefiningOp();
       if (isa<chunk::InverseOp>(op))
-        buffers.scratch[op] = placeScratch(value);
+        buffers.scratch[op] =
+            placeMatrix(value, matrixType(f32, kSource, problem.chunk), prepareArea);
       else if (isa<chunk::ComposeOp>(op))
-        buffers.scratch[op] = scratchOfCompositions(value);
+        placeComposition(value);
       else if (isa<chunk::MatmulOp>(op) && axes.of(value).has(key))
         buffers.scratch[op] = place(panel, prepareArea);
       else if (isa<chunk::PairOp>(op) && schedule.supply == Supply::Direct && !buffers.passage.type)
@@ -479,7 +480,7 @@ private:
   /// An input that nothing reads after the last sweep. Its offset counts the bytes that are reused.
   ChunkBuffer spent;
   /// By the count of sweeps before them.
-  DenseMap<int, ChunkBuffer> ofCompositions;
+  DenseMap<int, SmallVector<ChunkBuffer, 2>> ofCompositions;
   /// The bytes of each scratch that are reused, by its number.
   DenseMap<int, int> usedOfScratch;
   llvm::SetVector<Value> wantedVectors;

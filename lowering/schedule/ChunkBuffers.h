@@ -99,6 +99,8 @@ public:
   /// For each inverse, composition and matmul of the prepare role, where its operand passes
   /// through.
   llvm::DenseMap<mlir::Operation *, ChunkBuffer> scratch;
+  /// For a composition that is taken in two parts of bf16, the same for the second part.
+  llvm::DenseMap<mlir::Operation *, ChunkBuffer> lowScratch;
   /// With a ring: the prepare role's vectors along the keys that no chunk changes, such as a bias.
   /// From device memory, each panel of a sweep would wait for its own load.
   llvm::MapVector<mlir::Value, ChunkBuffer> invariants;

@@ -107,6 +107,9 @@ struct ChunkProblem {
   /// A warp's 16 rows of each state take keys / 2 registers in each thread. With more than 64 of
   /// those, threads need so many registers that a block has room for only two warpgroups.
   [[nodiscard]] bool hasManyKeys() const { return paddedKeys() * loop.getInits().size() > 128; }
+  /// Whether it has more pairs than a delta rule with two writes. One sweep holds all their sums,
+  /// so they no longer fit in 168 registers.
+  [[nodiscard]] bool hasManyPairs() const { return hasInverse && pairs > 6; }
   /// Whether the f32 state and its two 16-bit parts leave few registers for anything else.
   [[nodiscard]] bool isCrowded() const { return hasTwoParts && paddedKeys() > 64; }
   /// Whether a chunk takes little preparation, so that longer chunks are worth their larger pairs.

@@ -27,8 +27,6 @@ constexpr int kFewPrepareWarps = kWarpsInWarpgroup - 1,
               kManyPrepareWarps = 2 * kWarpsInWarpgroup - 1;
 /// Past this many tokens, a chunk's tiles no longer fit in 168 registers.
 constexpr int kLongestChunkAt168Registers = 32;
-/// Nor do more pairs than a delta rule with two writes has, whose sums one sweep holds at once.
-constexpr int kMostPairsAt168Registers = 6;
 
 /// The warps beside the scan and the load warp, and the registers that each scan thread takes from
 /// all of those.
@@ -102,10 +100,6 @@ Obstacle lacksMemory(const ChunkProblem &problem, int needed, const Target &targ
                     problem.chunk, needed, target.sharedBytes)};
 }
 
-bool hasManyPairs(const ChunkProblem &problem) {
-  return problem.hasInverse && problem.pairs > kMostPairsAt168Registers;
-}
-
 /// A `wgmma` with 16 columns keeps the tensor cores busy for 8 cycles, but takes 12 to issue. So
 /// two reads of a state cost a third less as one product with 32 columns.
 bool gainsFromStacking(const ChunkProblem &problem, const Target &target) {
@@ -169,7 +163,7 @@ private:
   /// Whether the state and a chunk's tiles are small enough for 168 registers.
   [[nodiscard]] bool hasSmallTiles() const {
     return !problem.hasManyKeys() && !problem.operand.isF32() &&
-           problem.chunk <= kLongestChunkAt168Registers && !hasManyPairs(problem);
+           problem.chunk <= kLongestChunkAt168Registers && !problem.hasManyPairs();
   }
 
   /// Takes as many slots as fit, and no more prepare warps for each head than those can keep busy
@@ -277,10 +271,10 @@ private:
   bool formCluster() {
     bool isLong = problem.chunk > kShortChunk;
     Division division = isLong && problem.hasInverse ? kClusterInverting : kCluster;
-    if (hasManyPairs(problem))
+    if (problem.hasManyPairs())
       division = kClusterOfPairs;
     return suitsCluster(problem, schedule.rows, target) &&
-           (problem.hasWideWork || isLong || hasManyPairs(problem)) &&
+           (problem.hasWideWork || isLong || problem.hasManyPairs()) &&
            fitDivision(division, /*isClustered=*/true, kFewestSlotsInCluster);
   }
 
@@ -359,7 +353,7 @@ std::optional<Obstacle> addRingVariants(plan::StageOp stage, FuncOp func, const 
   int fewestRows = problem.instructionOn(target).rows();
   // A wide state, or one whose operands are f32, leaves registers for one scan warpgroup only. So
   // do many pairs.
-  bool isLarge = problem.hasManyKeys() || problem.operand.isF32() || hasManyPairs(problem);
+  bool isLarge = problem.hasManyKeys() || problem.operand.isF32() || problem.hasManyPairs();
   int mostRows = isLarge ? kWarpgroupRows / problem.keyParts() : 2 * kWarpgroupRows;
   int rows = std::clamp(static_cast<int>(llvm::PowerOf2Ceil(problem.rows)), fewestRows, mostRows);
 

@@ -71,12 +71,26 @@ Value Role::spoilFrom(Value first, Value tokens, bool isTransposed) {
   return b.select(isLess(b, index, broadcast(first, layout)), tokens, splat(NAN, layout));
 }
 
-/// The prepare role has few such products, and guards each of them without a test.
+/// The prepare role usually has few such products, and guards each of them without a test. Several
+/// inverses bring many, and the role's code would no longer fit in the instruction cache.
 Value PrepareRole::guarded(Value matrix, Value tokens, function_ref<Value(Value)> multiplyBy) {
   if (!problem.guardsTokens)
     return multiplyBy(tokens);
-  auto [finite, first] = takeFinite(tokens, blockOfZeros(matrix));
-  return spoilFrom(first, multiplyBy(finite));
+  auto guard = [&] {
+    auto [finite, first] = takeFinite(tokens, blockOfZeros(matrix));
+    return Code::Values{finite, first};
+  };
+  if (!problem.hasManyPairs() || schedule.supply != Supply::Ring) {
+    Code::Values found = guard();
+    return spoilFrom(found[1], multiplyBy(found[0]));
+  }
+  Value needsGuard = rarely(b.make<tile::AnyNotFiniteOp>(b.getI1Type(), ValueRange(tokens)));
+  Code::Values plain{tokens, splat(INFINITY, tile::layoutOf(tokens).without(kernel.nameOf(kTime)))};
+  Code::Values found =
+      b.choose(needsGuard, ValueRange(plain).getTypes(), guard, [&] { return plain; });
+  Code::Values product{multiplyBy(found[0])};
+  auto spoil = [&] { return Code::Values{spoilFrom(found[1], product[0])}; };
+  return b.choose(needsGuard, product[0].getType(), spoil, [&] { return product; })[0];
 }
 
 /// The largest magnitude of each entry among the inverses.

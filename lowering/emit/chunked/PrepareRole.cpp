@@ -321,6 +321,32 @@ Value PrepareRole::loadAlong(Axis axis, ChunkBuffer vector, LayoutAttr layout) {
   return broadcast(load(vector, {}, project(layout, isScalar ? AxisSet() : AxisSet{axis})), layout);
 }
 
+/// The product of two matrices between tokens goes into an inverse, so it needs more bits than an
+/// operand has. Each side is taken in two parts, of bf16 where 16 bits in all are enough, and
+/// otherwise of tf32. The first take half the instructions.
+Value PrepareRole::compose(chunk::ComposeOp op) {
+  auto operand = [&](Value x) {
+    return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
+  };
+  auto stored = [&](Value tile, ChunkBuffer scratch) {
+    Value buffer = view(scratch);
+    tile::StoreOp::create(b, tile, buffer, b.i32(0));
+    return buffer;
+  };
+  Value left = operand(op.getLhs());
+  ChunkBuffer scratch = find(buffers.scratch, op.getOperation());
+  return guarded(op.getLhs(), operand(op.getRhs()), [&](Value right) -> Value {
+    if (!buffers.lowScratch.contains(op))
+      return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left,
+                                 stored(right, scratch), Value(), /*over_rows=*/true);
+    Value high = stored(right, scratch);
+    Value low = stored(b.subf(right, rounded(right)), buffers.lowScratch.lookup(op));
+    Value sum = multiply(asOperand(b.subf(left, rounded(left))), high, {}, bySource);
+    sum = multiply(asOperand(left), low, sum, bySource);
+    return multiply(asOperand(left), high, sum, bySource);
+  });
+}
+
 /// A `chunk.source`, `chunk.compose` or `chunk.inverse`.
 Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
   if (auto source = dyn_cast<chunk::SourceOp>(op)) {
@@ -328,19 +354,9 @@ Value PrepareRole::produceMatrix(Operation *op, LayoutAttr layout) {
     return axes.of(input).has(kTime) ? loadAlong(kSource, vectorOf(input), layout)
                                      : emit(input, layout);
   }
+  if (auto product = dyn_cast<chunk::ComposeOp>(op))
+    return compose(product);
   ChunkBuffer scratch = find(buffers.scratch, op);
-  if (auto product = dyn_cast<chunk::ComposeOp>(op)) {
-    auto operand = [&](Value x) {
-      return fillPadding(keepTriangle(emit(x, bySource), chunk::Triangle::Lower), kTime, 0);
-    };
-    Value left = operand(product.getLhs());
-    return guarded(product.getLhs(), operand(product.getRhs()), [&](Value right) {
-      Value buffer = view(scratch);
-      tile::StoreOp::create(b, right, buffer, b.i32(0));
-      return b.make<tile::MmaOp>(left.getType(), tile::Atom::SplitTf32, left, buffer, Value(),
-                                 /*over_rows=*/true);
-    });
-  }
   Value matrix = emit(cast<chunk::InverseOp>(op).getMatrix(), bySource), buffer = view(scratch);
   if (problem.work.mirrored) {
     matrix = keepTriangle(matrix, chunk::Triangle::Strict);

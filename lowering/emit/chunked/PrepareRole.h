@@ -35,6 +35,7 @@ private:
   ChunkBuffer addVector(bool hasTokens);
   ChunkBuffer stash(Value tile);
   Value loadAlong(Axis axis, ChunkBuffer vector, LayoutAttr layout);
+  Value compose(chunk::ComposeOp op);
   Value produceMatrix(mlir::Operation *op, LayoutAttr layout);
   Value multiplyTokens(chunk::MatmulOp op);
   Value produce(Value value, LayoutAttr layout) override;

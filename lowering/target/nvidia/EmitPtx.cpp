@@ -81,12 +81,20 @@ void allowOverlap(llvm::Function &function, bool waitsAtStart, bool precedesInde
 }
 
 /// Two scans that run side by side take half as long again with rare branches in their loops, which
-/// points to the instruction cache. Other kernels gain nothing from frequencies, and may lose: with
-/// any of them, ptxas 13.0 unrolls no loop, and serializes the products of a kernel that trades
-/// registers.
+/// points to the instruction cache. So does a kernel with many such branches, which is large
+/// enough to miss that cache by itself. Other kernels gain nothing from frequencies, and may lose:
+/// with any of them, ptxas 13.0 unrolls no loop, and serializes the products of a kernel that
+/// trades registers.
 bool gainsFromFrequencies(gpu::GPUFuncOp kernel, const Plan &plan) {
   if (kernel.walk([](NVVM::SetMaxRegisterOp) { return WalkResult::interrupt(); }).wasInterrupted())
     return false;
+  constexpr int kManyRareBranches = 8;
+  int rareBranches = 0;
+  kernel.walk([&](scf::IfOp branch) {
+    rareBranches += branch.getCondition().getDefiningOp<LLVM::ExpectOp>() ? 1 : 0;
+  });
+  if (rareBranches >= kManyRareBranches)
+    return true;
   auto isMarks = [](const Argument &x) { return x.tensor.starts_with(kMarksPrefix); };
   for (const Step &step : ArrayRef(plan.steps).take_front(plan.firstSplitStep))
     for (const Variant &variant : step.variants)
