@@ -50,6 +50,8 @@ TINY_SIZES, TINY_WIDTH = {"B": 2, "T": 6, "H": 2, "Hq": 1, "Hk": 1, "R": 1}, 2
 LOG_DECAYS = ("g", "log_decay", "a")
 #: A graph of a loop over every token would take minutes to capture, so this many are timed.
 LOOP_TOKENS = 32
+#: How often each of two eager calls is timed, in turn with the other.
+EAGER_TURNS = 10
 REQUESTS, REPLAY_STEPS = 64, 64
 
 
@@ -381,9 +383,14 @@ def replay(setup: Setup, tokens: int) -> Figures:
 # Host time
 
 
-def eager_milliseconds(work: timing.Work) -> float:
-    """The best of three means, since the host is noisy."""
-    return min(timing.eager_microseconds(work, calls=200) for _ in range(3)) / 1000
+def eager_side_by_side(setup: Setup, theirs: timing.Work, ours: timing.Work) -> tuple[float, float]:
+    """The best mean of each, in ms. The host has slow spells, so the two take many turns."""
+
+    def mean(work: timing.Work) -> float:
+        return timing.eager_microseconds(work, calls=200) / 1000
+
+    turns = [(setup.time(theirs, mean), setup.time(ours, mean)) for _ in range(EAGER_TURNS)]
+    return min(x for x, _ in turns), min(x for _, x in turns)
 
 
 def eager_training(setup: Setup, factor: float) -> Figures:
@@ -397,9 +404,11 @@ def eager_training(setup: Setup, factor: float) -> Figures:
             x["q"], x["k"], x["v"], is_causal=True
         )
 
-    theirs = setup.time(lambda: train(attention, qkv, heads_first), eager_milliseconds)
+    theirs, ours = eager_side_by_side(
+        setup, lambda: train(attention, qkv, heads_first), lambda: train(run, inputs, direction)
+    )
     yield "training_ms_gate", factor * theirs
-    yield "training_ms", setup.time(lambda: train(run, inputs, direction), eager_milliseconds)
+    yield "training_ms", ours
 
 
 def compiled_decode(setup: Setup, factor: float) -> Figures:
@@ -409,9 +418,10 @@ def compiled_decode(setup: Setup, factor: float) -> Figures:
     state, _ = draw_pool(case, 1, 1)
     q, k, v, g, beta = setup.draw(case).values()
     builtin = functools.partial(recurc.ops.gated_delta_rule, q, k, v, g, beta, state)
-    yield "forward_ms_gate", factor * setup.time(builtin, eager_milliseconds)
     work = functools.partial(compiled, state, q, k, v, g, beta)
-    yield "forward_ms", setup.time(work, eager_milliseconds)
+    theirs, ours = eager_side_by_side(setup, builtin, work)
+    yield "forward_ms_gate", factor * theirs
+    yield "forward_ms", ours
 
 
 @functools.cache

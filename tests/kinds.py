@@ -351,6 +351,20 @@ class Kind:
         new = self.carry(old, self.written(old * exponent.math("exp")))
         return self.finished(self.dot(self.q, new, "K"))
 
+    @kind("chunked")
+    def plain_gates(self):
+        """A decay along V that is no exponential, with feedback or beside one along K."""
+        old, rows = (
+            self.matrix(),
+            self.pick(lambda: self.bv * 0.8 + 0.2, lambda: self.bv * -0.5 - 0.4),
+        )
+        new = self.pick(
+            lambda: self.delta(old * rows),
+            lambda: self.delta(old * rows * (self.eta * 0.5 + 0.5)),
+            lambda: self.written(old * (rows * (self.k * 0.3 + 0.7))),
+        )
+        return self.finished(self.dot(self.q, self.carry(old, new), "K"))
+
     # Diagonal states
 
     @kind("streaming")

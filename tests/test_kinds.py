@@ -105,7 +105,7 @@ def test_a_spelled_rotation_restarts_its_phase(gpu, seed):
 
 @pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
 def test_keys_that_do_not_turn_take_no_phase(gpu):
-    """With one sign changed, the step depends on the phase itself, and not only on its changes."""
+    """With tanh for the sine, the step depends on the phase itself, and not only on its changes."""
     spec = Kind("turned_halves", 0).spec()
     spoiled = spec.replace("math.sin", "math.tanh")
     tensors = with_gradients(spoiled, make_inputs(spoiled, "bf16", B=1, T=70, H=1, Hq=1))
@@ -131,6 +131,25 @@ def test_subtokens_for_one_gradient(target, wanted):
     got = {name: np.full_like(tensors[wanted], np.nan)}
     launch(load_spec(spec), make_config((), target=target, backward=True), tensors | got, target)
     assert_close(got, {name: exact_gradients(spec, tensors)[name]}, 2e-2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("smallest", [0.01, 1e-6, 0])
+def test_a_gate_near_zero_has_its_gradient(target, smallest):
+    """Four scans divide by such a gate, so the smallest ones have to be repeated serially."""
+    step = Kind("plain_gates", 0)
+    step.lines.clear()
+    old = step.state(step.axes.popitem()[1])
+    step.out = step.dot(step.q, step.carry(old, step.delta(old * step.bv)), "K")
+    spec = step.spec()
+    inputs = make_inputs(spec, "bf16", B=1, T=70, H=1, Hq=1)
+    inputs["bv"][...] = 0.97
+    inputs["bv"][0, 40] = smallest
+    tensors = with_gradients(spec, inputs)
+    plan = {}
+    got = run(spec, tensors, target, backward=True, plan=plan)["grad_bv"]
+    assert plan["form"] == "chunked"
+    assert relative_error(got[0, 40], exact_gradients(spec, tensors)["grad_bv"][0, 40]) < 2e-2
 
 
 def resetting(axes):

@@ -122,34 +122,32 @@ void Adjoints::add(Value value, Value term, AxisSet from) {
   sum = b.add(sum, term);
 }
 
-Operation *Adjoints::addLogarithmic(Value value, Value term, AxisSet from) {
+void Adjoints::addLogarithmic(Value value, Value term, AxisSet from,
+                              llvm::SetVector<Value> &divisors) {
   if (!isActive(value))
-    return nullptr;
+    return;
   Operation *op = value.getDefiningOp();
   if (isa<math::ExpOp, math::Exp2Op>(op)) {
     add(op->getOperand(0), isa<math::ExpOp>(op) ? term : b.mul(term, b.number(std::numbers::ln2)),
         from);
-    return nullptr;
-  }
-  if (Value exponent = logisticExponent(value)) {
+  } else if (Value exponent = logisticExponent(value)) {
     add(exponent, timesSigmoid(b, term, exponent), from);
-    return nullptr;
-  }
-  if (auto select = dyn_cast<arith::SelectOp>(op)) {
+  } else if (auto select = dyn_cast<arith::SelectOp>(op)) {
     auto choose = [&](Value x, Value y) {
       return b.make<arith::SelectOp>(select.getCondition(), b.orZero(x), b.orZero(y));
     };
-    Operation *other = addLogarithmic(select.getTrueValue(), choose(term, {}), from);
-    return other != nullptr ? other
-                            : addLogarithmic(select.getFalseValue(), choose({}, term), from);
+    addLogarithmic(select.getTrueValue(), choose(term, {}), from, divisors);
+    addLogarithmic(select.getFalseValue(), choose({}, term), from, divisors);
+  } else if (isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op)) {
+    // log |x y| = log |x| + log |y|,  log |x / y| = log |x| − log |y|,  log |−x| = log |x|
+    addLogarithmic(op->getOperand(0), term, from, divisors);
+    if (!isa<arith::NegFOp>(op))
+      addLogarithmic(op->getOperand(1), isa<arith::DivFOp>(op) ? b.sub({}, term) : term, from,
+                     divisors);
+  } else {
+    add(value, b.div(term, value), from);
+    divisors.insert(value);
   }
-  if (!isa<arith::MulFOp, arith::DivFOp, arith::NegFOp>(op))
-    return op;
-  // log |x y| = log |x| + log |y|,  log |x / y| = log |x| − log |y|,  log |−x| = log |x|
-  Operation *other = addLogarithmic(op->getOperand(0), term, from);
-  if (other != nullptr || isa<arith::NegFOp>(op))
-    return other;
-  return addLogarithmic(op->getOperand(1), isa<arith::DivFOp>(op) ? b.sub({}, term) : term, from);
 }
 
 /// The derivative of xʸ by x (operand 0) is y xʸ⁻¹, and by y it is xʸ log x. At x = 0 both formulas

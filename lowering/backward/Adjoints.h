@@ -46,9 +46,10 @@ public:
   void add(mlir::Value value, mlir::Value term, rec::AxisSet from);
   /// Like `add`, for a term of the adjoint of log |value|. The adjoint of the value itself would be
   /// term / value, which fails where the value underflows to zero. In a product of exponentials and
-  /// sigmoids, the term goes straight to their arguments instead. Returns null, or the op of a
-  /// factor that is neither.
-  mlir::Operation *addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from);
+  /// sigmoids, the term goes straight to their arguments instead. It is divided only by the factors
+  /// that are neither, which are added to `divisors`.
+  void addLogarithmic(mlir::Value value, mlir::Value term, rec::AxisSet from,
+                      llvm::SetVector<mlir::Value> &divisors);
 
   /// Moves adjoints from each op of the graph to its operands, last first, and stops at `end`.
   /// `intercept` may take an op over by returning true. Fails at an op that has no derivative, and

@@ -39,6 +39,10 @@
 // A decay along the rows has the same gradient with the axes swapped: Σ_keys Λ ⊙ S̄ changes by u ⊙
 // du − y ⊙ ρ. Two more scans give y and du to the precision that this needs, from the known u and
 // ρ. A call in which those meet a NaN is repeated serially, as plan/Selects.h describes.
+//
+// No map over chunks takes such a decay with feedback, or beside one along the keys. So there a
+// gate f that is no exponential has the gradient G / f. That magnifies the error of G, and a call
+// with gates near zero is repeated serially too.
 #include "lowering/backward/Backward.h"
 #include "lowering/backward/Restart.h"
 #include "lowering/plan/Selects.h"
@@ -53,6 +57,9 @@ namespace recurc {
 /// The tokens after which the running sum for the decay's gradient restarts. Longer spans let more
 /// rounding error build up, and shorter ones store more states.
 constexpr int kTransposeSpan = 512;
+/// The largest root mean square of 1 / f over a token's gates f, by which G may be divided. With 3%
+/// of the tokens at half of that and the rest near 1, the error is 3e-3 in bf16 and 1e-5 in f32.
+constexpr double kMostMagnification = 128;
 
 class Transposition : public LinearStep {
 public:
@@ -117,7 +124,7 @@ public:
       return failure();
     backward.contributeGradients();
     if (rowDecay || hasSelectOnMatrix(scan, axes))
-      addFlag(graph, {state, adjoint}, /*isBackward=*/true);
+      addFlag(graph, {state, adjoint}, /*isBackward=*/true, findSmallDivisors());
     return success();
   }
 
@@ -383,10 +390,29 @@ private:
     running.next = b.add(ofLogarithm, graph.keepPrecise(b.orZero(change)));
     if (restart)
       running.next = restart->next(running.next);
-    if (Operation *op = adjoints.addLogarithmic(factor, ofLogarithm, has))
+    adjoints.addLogarithmic(factor, ofLogarithm, has, divisors);
+    // A map over chunks divides by nothing, so it is left every step that it can take.
+    bool hasFeedback = llvm::any_of(writes, [](const Write &x) { return x.eraser; });
+    if (!divisors.empty() && !(rowDecay && (keyDecay || hasFeedback)))
       obstacle =
-          Obstacle{op->getLoc(),
+          Obstacle{divisors.front().getLoc(),
                    "four scans take only a decay that is a product of exponentials and sigmoids"};
+  }
+
+  /// For each token, infinity if its divisors would magnify the error of G too much, and else 0.
+  Value findSmallDivisors() {
+    Value found;
+    for (Value divisor : divisors) {
+      Value inverse = b.div(b.number(1), divisor), squares = b.mul(inverse, inverse);
+      double limit = kMostMagnification * kMostMagnification;
+      for (Axis axis : axes.of(divisor).features().list()) {
+        squares = graph.pin(b.contract(squares, {}, axis), graph.tail);
+        limit *= static_cast<double>(axes.size(axis));
+      }
+      Value isSmall = b.compare(arith::CmpFPredicate::UGT, squares, b.number(limit));
+      found = b.add(found, b.make<arith::SelectOp>(isSmall, b.number(INFINITY), b.number(0)));
+    }
+    return found;
   }
 
   Backward &backward;
@@ -401,6 +427,8 @@ private:
   /// Σ k ⊙ dk over the writes, without the part of dk that comes from the token's own reads.
   Value keyTerms;
   SmallVector<Read> reads;
+  /// The factors of the decay whose gradients are G divided by them.
+  llvm::SetVector<Value> divisors;
 };
 
 LogicalResult Backward::transpose() {

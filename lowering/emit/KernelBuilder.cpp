@@ -211,6 +211,9 @@ LogicalResult KernelBuilder::finish() {
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart |= frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame);
+  // So does a forward pass's stage over spans, once it reads a buffer.
+  made.waitsAtStart |= !plan::optionsOf(frame.func).getBackward() && frame.work.parallel &&
+                       !cast<plan::StageOp>(variant->getParentOp()).getReads().empty();
   // A repeat usually has nothing to do, so the latency of its launch is all that it costs.
   made.waitsAtStart |= frame.func->hasAttr(plan::kRepeatedAttribute);
   made.waitsAtStart &= mayStartEarly;

@@ -61,8 +61,8 @@ void appendRepeat(plan::FormOp form, plan::FormOp serial, plan::BufferOp flag) {
     func->setAttr(plan::kRepeatedAttribute, flag.getNameAttr());
     if (!cast<plan::RecurrenceOp>(form->getParentOp()).getGradients())
       copyInitialStates(form, func, nextBuffer);
-    createStage({func, (stage.getPurpose() + " again, if a select has met a NaN").str(),
-                 stage.getChunked()});
+    createStage(
+        {func, (stage.getPurpose() + " again, if the flag is set").str(), stage.getChunked()});
   }
 }
 
@@ -77,7 +77,7 @@ bool hasSelectOnMatrix(ScanOp scan, AxisAnalysis &axes) {
   });
 }
 
-void addFlag(Graph &graph, ArrayRef<const Carry *> carries, bool isBackward) {
+void addFlag(Graph &graph, ArrayRef<const Carry *> carries, bool isBackward, Value other) {
   StageId stage = graph.addStage({}, "whether a state has met a NaN");
   Algebra &b = graph.b;
   Value sum;
@@ -91,8 +91,10 @@ void addFlag(Graph &graph, ArrayRef<const Carry *> carries, bool isBackward) {
   if (!isBackward)
     dims.push_back(DimAttr::plain(b.getContext(), kBatchAxis));
   Type element = plan::optionsOf(graph.func).getF64() ? b.getF64Type() : b.getF32Type();
-  graph.contribute(
-      sum, declareBuffer(graph.func, graph.axes, graph.freshName(kFlagPrefix), dims, element));
+  Port flag = declareBuffer(graph.func, graph.axes, graph.freshName(kFlagPrefix), dims, element);
+  graph.contribute(sum, flag);
+  if (other)
+    graph.contribute(other, flag);
 }
 
 #define GEN_PASS_DEF_PLANREPEATSELECTS

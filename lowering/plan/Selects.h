@@ -17,6 +17,8 @@ bool hasSelectOnMatrix(rec::ScanOp scan, rec::AxisAnalysis &axes);
 
 /// Adds the stages that find the flag from these carries' final values. A forward pass has a flag
 /// for each sequence. A backward pass has one for the call, since its gradients may sum over them.
-void addFlag(Graph &graph, llvm::ArrayRef<const Carry *> carries, bool isBackward);
+/// `other` may be a number for each token, which also sets the flag where it is not finite.
+void addFlag(Graph &graph, llvm::ArrayRef<const Carry *> carries, bool isBackward,
+             mlir::Value other = {});
 
 } // namespace recurc

@@ -20,7 +20,8 @@ def PlanSplitStates : StagePass<"plan-split-states"> {
   let description = [{
     The parts run in order, and each takes what it needs of the earlier ones from buffers. Every part
     then has its own forms. A state that is read along both of its axes, or by a vector that comes from
-    another read of it, is first copied, and a complex decay's phase becomes a state of its own.
+    another read of it, is first copied, and a complex decay's phase becomes a state of its own. So does
+    a matrix of weights that is not fed back. A first part without states computes any feature maps.
     `States.cpp` has an example.
 
     A step is left whole if it has no matrix state that is affine, or if the caller asks for the serial form.

@@ -85,7 +85,13 @@ void explain(const Request &request) {
     std::cout << plan.dump(2) << "\n";
     return;
   }
-  std::cout << settings.spec << " for " << settings.target << ": " << text(plan["form"]);
+  // A plan has the form of its best part. But a part that fell back to serial sets the time.
+  bool hasFallenBack = std::ranges::any_of(plan["remarks"], [](const json &remark) {
+    return text(remark).find("remark: runs serially") != std::string::npos;
+  });
+  bool isPartlySerial = hasFallenBack && plan["form"] != "serial";
+  std::cout << settings.spec << " for " << settings.target << ": "
+            << (isPartlySerial ? "partly serial" : text(plan["form"]));
   if (plan["chunk"] != 0)
     std::cout << ", " << plan["chunk"] << " tokens at a time";
   std::cout << "\n";

@@ -6,7 +6,7 @@
 // CHECK:        %[[FLAG:.*]] = plan.buffer "~flag0" f32 ["B"]
 // CHECK:        plan.stage "the outputs" chunked
 // CHECK:        plan.stage {{.*}} writes(%[[FLAG]])
-// CHECK:        plan.stage "the outputs again, if a select has met a NaN" reads(%[[FLAG]])
+// CHECK:        plan.stage "the outputs again, if the flag is set" reads(%[[FLAG]])
 // CHECK-NEXT:     plan.repeated = "~flag0"
 // CHECK:      plan.form serial
 // CHECK-NOT:    plan.repeated

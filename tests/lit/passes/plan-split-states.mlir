@@ -39,6 +39,7 @@ module attributes {recurc.target = "sm_90a"} {
 // A momentum flows into its matrix as a whole, so the two stay together.
 // CHECK:      rec.func @momentum
 // CHECK-NOT:  plan.recurrence
+// CHECK:      // -----
 #K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
 #V = #rec.binding<dtype = bf16, unitAxis = "V", alignment = 16, mappable = true>
 module attributes {recurc.target = "sm_90a"} {
@@ -57,6 +58,35 @@ module attributes {recurc.target = "sm_90a"} {
           rec.yield %next, %momentum, %o
         }
         rec.output "out" [B, T, H, V] = %out bound #V
+      }
+    }
+  }
+}
+
+// -----
+
+// Weights become a state that never changes, in a part before the state that they feed.
+// CHECK:      rec.func @projected
+// CHECK:        %[[WEIGHTS:.*]] = rec.input "w"
+// CHECK:        rec.scan (%[[W:.*]] : [K, V] = %[[WEIGHTS]]) {
+// CHECK:          rec.yield %[[W]],
+// CHECK:      plan.recurrence minor
+// CHECK:        rec.scan (%{{[a-z0-9]*}} : [K] =
+#K = #rec.binding<dtype = bf16, unitAxis = "K", alignment = 16, mappable = true>
+#V = #rec.binding<dtype = bf16, unitAxis = "V", alignment = 16, mappable = true>
+module attributes {recurc.target = "sm_90a"} {
+  plan.program whole {
+    plan.recurrence {
+      rec.func @projected heads(H = 2) fixed features(K = 16, V = 16) {
+        %w = rec.input "w" [H, K, V] bound #V
+        %x = rec.input "x" [B, T, H, V] bound #V
+        %zero = rec.constant 0.0
+        %last, %out = rec.scan (%h : [K] = %zero) {
+          %u = rec.contract %w, %x over V
+          %next = arith.addf %h, %u : f32
+          rec.yield %next, %next
+        }
+        rec.output "out" [B, T, H, K] = %out bound #K
       }
     }
   }
