@@ -78,19 +78,28 @@ def test_pools_and_checkpoints(target, name, seed):
 def test_a_running_angle_has_a_precise_gradient(target, segments):
     """Its terms cancel over the whole sequence, so any rounding of them grows with the length.
 
-    The gradient of the first angle is stored in f32, and shows that long before it passes 2%.
+    The gradient of the first angle is stored in f32, and shows that long before it passes 2%. A
+    pass that restarts the sum may round the terms, since its error is that of one span.
     """
-    step = Kind("joined_keys", 3)
-    spec = step.spec()
+    spec = Kind("joined_keys", 3).spec()
     assert "math.cos" in spec
-    tensors = with_gradients(spec, make_inputs(spec, "bf16", B=1, T=300, H=1))
-    got = run(spec, tensors, target, backward=True, segments=segments)
-    want = exact_gradients(spec, tensors)
-    assert relative_error(got["grad_state.0"], want["grad_state.0"]) < 2e-4
+
+    def find_error(tokens):
+        tensors = with_gradients(spec, make_inputs(spec, "bf16", B=1, T=tokens, H=1))
+        plan = {}
+        got = run(spec, tensors, target, backward=True, segments=segments, plan=plan)
+        want = exact_gradients(spec, tensors)
+        return relative_error(got["grad_state.0"], want["grad_state.0"]), restarts_phase(plan)
+
+    error, restarts = find_error(300)
+    if restarts:
+        assert max(error, find_error(4000)[0]) < 5e-3
+    else:
+        assert error < 2e-4
 
 
-def purposes(plan):
-    return [step["purpose"] for step in plan["steps"]]
+def restarts_phase(plan):
+    return any(x["purpose"] == "the phase's gradient at each span's end" for x in plan["steps"])
 
 
 @pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
@@ -98,9 +107,9 @@ def purposes(plan):
 def test_a_spelled_rotation_restarts_its_phase(gpu, seed):
     """Such a pass takes the map. Without the restarts, its error would grow with the length."""
     spec = Kind("turned_halves", seed).spec()
-    tensors = with_gradients(spec, make_inputs(spec, "bf16", lengths=[1100, 0, 70], H=1, Hq=1))
+    tensors = with_gradients(spec, make_inputs(spec, "bf16", lengths=[1100, 0, 70], H=1))
     plan = check_gradients(spec, tensors, (), gpu, "bf16", segments=1)
-    assert "the phase's gradient at each span's end" in purposes(plan)
+    assert restarts_phase(plan)
 
 
 @pytest.mark.parametrize("gpu", ["sm_90a"], indirect=True)
@@ -108,9 +117,9 @@ def test_keys_that_do_not_turn_take_no_phase(gpu):
     """With tanh for the sine, the step depends on the phase itself, and not only on its changes."""
     spec = Kind("turned_halves", 0).spec()
     spoiled = spec.replace("math.sin", "math.tanh")
-    tensors = with_gradients(spoiled, make_inputs(spoiled, "bf16", B=1, T=70, H=1, Hq=1))
+    tensors = with_gradients(spoiled, make_inputs(spoiled, "bf16", B=1, T=70, H=1))
     plan = check_gradients(spoiled, tensors, (), gpu, "bf16", segments=1)
-    assert spoiled != spec and "the phase's gradient at each span's end" not in purposes(plan)
+    assert spoiled != spec and not restarts_phase(plan)
 
 
 @pytest.mark.parametrize("segments", [1, 3])

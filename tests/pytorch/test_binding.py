@@ -66,7 +66,7 @@ def test_calls_leak_no_references():
 
 
 def test_a_daemon_thread_inside_a_call_lets_python_exit():
-    """The thread returns from a call while the interpreter is exiting, and waiting for an object."""
+    """The thread returns from a call while the exiting interpreter waits for an object."""
     program = """if True:
         import threading, time
         from recurc import _native
