@@ -28,6 +28,8 @@ constexpr int kMostElements = 64;
 constexpr int kWidestToken = 128;
 /// Four such blocks on an SM leave each thread 128 registers.
 constexpr int kWholeTokenThreads = 128;
+/// A thread that reads a long vector whole would spill with that many, and has 168 with three.
+constexpr int kBlocksThatReadLongVectors = 3;
 
 /// Whether each thread should take a whole token. Its gathers then only pick among its registers.
 /// That is worth the scattered accesses where they spread short vectors over long ones, as a
@@ -210,6 +212,9 @@ bool addDiagonalVariant(plan::StageOp stage, const Target &target) {
   // A replay may need more than 128 registers, and spilling them costs more than a second block
   // gains.
   int blocks = schedule->work.replayed != 0 ? 1 : std::max(kThreadsOnSm / schedule->threads, 1);
+  if (schedule->takesWholeTokens() &&
+      llvm::any_of(func.getOps<InputOp>(), [&](InputOp x) { return schedule->isStaged(x); }))
+    blocks = kBlocksThatReadLongVectors;
   addVariant(stage, func,
              {.schedule = attribute,
               .blocksPerSm = blocks,

@@ -71,6 +71,16 @@ def test_a_state_is_sliced_once_after_the_work_on_it():
     assert text.count("arith.select") == 1 and text.index("math.exp") < text.index("arith.select")
 
 
+def test_a_vector_is_passed_once_for_its_flattened_square():
+    def step(h, x):
+        h = 0.9 * h + torch.outer(x, x).flatten()
+        return h, h
+
+    h, x = torch.randn(2, 3, 16), torch.randn(2, 9, 3, 4)
+    assert spec_of(step, h, x).count('rec.input "x') == 1
+    check(step, h, x)
+
+
 def test_too_many_slices_stay_in_the_kernel():
     h, x, W = draw()
     text = spec_of(lambda h, x, W: (h, sum((x * W[:, 0] + W[:, 1]).unbind())), h, x, W)

@@ -38,8 +38,8 @@ Take this step, called with a state of [B, H, 16, 32]:
 
    Two rewrites then change what the spec carries, where that lets the compiler see a faster form.
    `cutting` makes a state of each piece of one that the step slices and joins again, and `merging`
-   makes a matrix of a state with more axes. `masks` and `walks` serve both, and `carried`
-   converts back.
+   makes a matrix of a state with more axes. `patterns`, `masks` and `walks` serve both, and
+   `carried` converts back.
 
 3. **Name the axes.** PyTorch identifies axes by position, but `rec` broadcasts and reduces by name.
    `axes` names each index variable, so that i becomes K and j becomes V, and orders the ops.

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Shape, Source, Variable
+from recurc.trace.patterns import as_gather
 from recurc.trace.tape import Line
 
 #: Axis names, in the order in which they are used. B, T and H are the leading axes.
@@ -95,6 +96,8 @@ class _Writer:
         #: How many values have been given other names by a masked sum.
         self.renames = 0
         self.inputs: dict[tuple[Source, Axes], str] = {}
+        #: The axes along which a gather picks from the node that is being written.
+        self._gathered: frozenset[str] = frozenset()
         self.ops: dict[str, tuple[Op, Line | None]] = {}
         #: The value that each distinct op defines, so that equal ops are written once.
         self._values: dict[tuple[Op, str], str] = {}
@@ -192,12 +195,11 @@ class _Writer:
         if x.op in a.REDUCTIONS:
             [body], [variable] = x.operands, x.index
             axis = self.choose(variable, body, [names[other] for other in x.free])
-            names = names | {variable: axis}
-            if x.op == "sum" and body.op == "arith.mulf":
-                left = yield body.operands[0], names
-                right = yield body.operands[1], names
-                return self.op(x.line, "rec.contract", left, right, attribute=axis)
-            return self.op(x.line, f"rec.reduce {x.op}", (yield body, names), attribute=axis)
+            outer = self._gathered
+            self._gathered = outer | {axis} if as_gather(x) else outer - {axis}
+            value = yield from self._reduce(x, axis, names | {variable: axis})
+            self._gathered = outer
+            return value
         index = tuple(names[variable] for variable in x.index)
         if x.op == "rename":
             [inner] = x.operands
@@ -218,6 +220,14 @@ class _Writer:
             operands.append((yield operand, names))
         return self.op(x.line, x.op, *operands, attribute=x.value)
 
+    def _reduce(self, x: Node, axis: str, names: Names) -> Generator[tuple[Node, Names], Any, str]:
+        [body] = x.operands
+        if x.op == "sum" and body.op == "arith.mulf":
+            left = yield body.operands[0], names
+            right = yield body.operands[1], names
+            return self.op(x.line, "rec.contract", left, right, attribute=axis)
+        return self.op(x.line, f"rec.reduce {x.op}", (yield body, names), attribute=axis)
+
     def _same(self, first: str, second: str, line: Line | None) -> str:
         left, right = (self.op(line, "rec.index", attribute=axis) for axis in (first, second))
         return self.op(line, "arith.cmpf", left, right, attribute="oeq")
@@ -229,7 +239,7 @@ class _Writer:
                 if name not in self.guesses:
                     self.preferred.setdefault((source, place), name)
             if not source.is_state:
-                return self.inputs.setdefault((source, axes), f"%x{len(self.inputs)}")
+                return self._input(source, axes, line)
         own = None
         if source.is_state:
             own = self.name_state(source, [self.sizes[name] for name in axes], None)
@@ -251,6 +261,18 @@ class _Writer:
             other = self.choose(Variable(self.sizes[axes[place]]), None, [*axes, *(own or ())])
         inner = self._tensor(source, (*axes[:place], other, *axes[place + 1 :]), line)
         return self._renamed(inner, other, axes[place], line)
+
+    def _input(self, source: Source, axes: Axes, line: Line | None) -> str:
+        """The value of an input, which is usually passed again for each set of names.
+
+        The host then has to add its gradients. A vector that is gathered from anyway, as x is in
+        outer(x, x).flatten(), is renamed instead: that only changes which entry is picked.
+        """
+        first = next((names for other, names in self.inputs if other == source), axes)
+        is_new = (source, axes) not in self.inputs
+        if is_new and first != axes and len(axes) == 1 and axes[0] in self._gathered:
+            return self._renamed(self.inputs[source, first], first[0], axes[0], line)
+        return self.inputs.setdefault((source, axes), f"%x{len(self.inputs)}")
 
     def _renamed(self, value: str, old: str, new: str, line: Line | None) -> str:
         """Gives an axis of a value another name, by x[A] = Σ_B (A == B ? x[B] : 0)."""

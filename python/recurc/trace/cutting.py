@@ -26,7 +26,8 @@ from typing import NamedTuple
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Slice, Source, Variable
 from recurc.trace.carried import can_join
-from recurc.trace.masks import Gather, as_gather, below_renames, table_of, unwrapped
+from recurc.trace.masks import table_of
+from recurc.trace.patterns import Gather, as_gather, below_renames, unwrapped
 from recurc.trace.slicing import MAX_DEPTH
 from recurc.trace.sums import gather, reduce
 from recurc.trace.walks import nodes_along, nodes_in

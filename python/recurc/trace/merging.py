@@ -19,7 +19,8 @@ import torch
 
 from recurc.trace import algebra as a
 from recurc.trace.algebra import Array, Node, Reshape, Shape, Source, Variable
-from recurc.trace.masks import as_gather, below_renames, table_of, unwrapped
+from recurc.trace.masks import table_of
+from recurc.trace.patterns import as_gather, below_renames, unwrapped
 from recurc.trace.slicing import MAX_DEPTH
 from recurc.trace.sums import MAX_TERMS, reduce
 from recurc.trace.walks import nodes_along, nodes_in
