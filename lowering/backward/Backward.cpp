@@ -279,14 +279,14 @@ LogicalResult Backward::replay() {
     if (std::optional<LogicalResult> recorded = record())
       return *recorded;
     if (std::optional<Axis> channels = findChannels(graph.func, scan, graph.axes))
-      return replaySpans(kShortReplaySpan, /*mayRound=*/false, channels);
+      return replaySpans(kShortReplaySpan, toleratesBf16States(scan), channels);
   }
-  // Only strips save their states often enough for that buffer to be larger than the tensors.
   auto isWide = [&](Value state) {
     SmallVector<Axis> features = graph.axes.of(state).features().list();
     return features.size() > 1 && graph.axes.size(features.back()) > kWidestStateOfLongSpan;
   };
   bool isShort = hasStrips || llvm::any_of(scan.getStates(), isWide);
+  // Of the rest, only strips save so often that the buffer is larger than the tensors.
   return replaySpans(isShort ? kShortReplaySpan : kReplaySpan,
                      /*mayRound=*/hasStrips && toleratesBf16States(scan), std::nullopt);
 }
