@@ -152,7 +152,7 @@ def test_random_linear_steps(target, seed):
     ("step", "reason"),
     [
         (reading(lambda S, k, v, **_: (S + k * v).math("tanh")), "not linear"),
-        (reading(lambda S, k, v, fk, fv, **_: (fk - fv).math("exp") * S + k * v), "both axes"),
+        (reading(lambda S, k, v, fk, fv, **_: (-fk * fv).math("exp") * S + k * v), "both axes"),
         (reading(lambda S, k, v, fv, **_: S + k * (fv * (v - k @ S))), "weight that varies"),
         (lambda S, k, v, **_: (S + k * v, S.reduce("max")), "not linear"),
     ],
