@@ -56,6 +56,7 @@ class Kind:
         pick = self.random.choice
         self.sizes = {"K": pick([16, 24, 32, 64]), "V": pick([16, 32, 40, 50]), "N": pick([12, 16])}
         self.out_axes = "V"
+        self.dtypes = ["f32", "bf16", "bf16", "f16"]
         method, self.form = KINDS[name]
         self.out = method(self)
 
@@ -263,6 +264,9 @@ class Kind:
         count = self.sizes["N"] = self.random.choice([2, 2, 3])
         old = self.matrix()
         new = self.pick(lambda: self.decayed(old), lambda: old * self.beta)
+        if "beta" in self.used:
+            # In f16 the backward pass has no subtokens, and four scans do not take a plain gate.
+            self.dtypes = ["f32", "bf16", "bf16", "bf16"]
         style = self.random.choice(["update", "two products", "other eraser", "rate of erasing"])
         for number in range(count):
             is_own = self.compare("oeq", self.op("rec.index N"), self.number(number))
@@ -475,4 +479,4 @@ class Kind:
         lengths = [pick(longest[self.form]), *self.random.choices([0, 1, 7], k=pick([0, 1]))]
         sizes |= pick([{"lengths": lengths[::-1]}, {"B": len(lengths), "T": lengths[0]}])
         layout = pick(["plain", "plain", "plain", "wide", "odd", "shifted", "transposed"])
-        return pick(["f32", "bf16", "bf16", "f16"]), sizes, {"layout": layout}
+        return pick(self.dtypes), sizes, {"layout": layout}
