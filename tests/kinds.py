@@ -50,13 +50,15 @@ def kind(form):
 
 
 class Kind:
+    #: What `call` draws its dtype from.
+    dtypes = ("f32", "bf16", "bf16", "f16")
+
     def __init__(self, name, seed):
         self.random, self.lines, self.used = random.Random(f"{name} {seed}"), [], {}
         self.axes, self.next = {}, {}
         pick = self.random.choice
         self.sizes = {"K": pick([16, 24, 32, 64]), "V": pick([16, 32, 40, 50]), "N": pick([12, 16])}
         self.out_axes = "V"
-        self.dtypes = ["f32", "bf16", "bf16", "f16"]
         method, self.form = KINDS[name]
         self.out = method(self)
 
@@ -266,7 +268,7 @@ class Kind:
         new = self.pick(lambda: self.decayed(old), lambda: old * self.beta)
         if "beta" in self.used:
             # In f16 the backward pass has no subtokens, and four scans do not take a plain gate.
-            self.dtypes = ["f32", "bf16", "bf16", "bf16"]
+            self.dtypes = ("f32", "bf16", "bf16", "bf16")
         style = self.random.choice(["update", "two products", "other eraser", "rate of erasing"])
         for number in range(count):
             is_own = self.compare("oeq", self.op("rec.index N"), self.number(number))
