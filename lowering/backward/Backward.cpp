@@ -286,7 +286,8 @@ LogicalResult Backward::replay() {
     return features.size() > 1 && graph.axes.size(features.back()) > kWidestStateOfLongSpan;
   };
   bool isShort = hasStrips || llvm::any_of(scan.getStates(), isWide);
-  // Of the rest, only strips save so often that the buffer is larger than the tensors.
+  // Rounding the saved states pays only where they outweigh the caller's tensors. That is so for a
+  // divided replay, above, and for strips of heads.
   return replaySpans(isShort ? kShortReplaySpan : kReplaySpan,
                      /*mayRound=*/hasStrips && toleratesBf16States(scan), std::nullopt);
 }

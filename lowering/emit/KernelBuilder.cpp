@@ -211,7 +211,8 @@ LogicalResult KernelBuilder::finish() {
   // writes, so that the runtime overlaps it only with kernels that it does not depend on.
   bool mayStartEarly = target.has(kEarlyStart) && !made.waitsToWrite;
   made.waitsAtStart |= frame.func->hasAttr(plan::kDecodeAttribute) || followsSummaries(frame);
-  // So does a forward pass's stage over spans, once it reads a buffer.
+  // A forward pass's parallel stage that reads a buffer needs an earlier kernel's results, so it
+  // too can hide only the latency of its launch.
   made.waitsAtStart |= !plan::optionsOf(frame.func).getBackward() && frame.work.parallel &&
                        !cast<plan::StageOp>(variant->getParentOp()).getReads().empty();
   // A repeat usually has nothing to do, so the latency of its launch is all that it costs.

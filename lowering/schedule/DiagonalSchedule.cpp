@@ -28,7 +28,7 @@ constexpr int kMostElements = 64;
 constexpr int kWidestToken = 128;
 /// Four such blocks on an SM leave each thread 128 registers.
 constexpr int kWholeTokenThreads = 128;
-/// A thread that reads a long vector whole would spill with that many, and has 168 with three.
+/// A thread that loads a whole long vector spills at 128 registers. Three blocks leave it 168.
 constexpr int kBlocksThatReadLongVectors = 3;
 
 /// Whether each thread should take a whole token. Its gathers then only pick among its registers.
@@ -166,7 +166,7 @@ tile::LayoutAttr DiagonalSchedule::layout(AxisSet has) const {
 }
 
 bool DiagonalSchedule::isStaged(Operation *tensor) const {
-  // A shorter row is one sector, and so are its neighbours in a thread's next loads.
+  // A shorter row is at most a few sectors, which a thread loads directly at little cost.
   constexpr int kShortestStagedRow = 32;
   BoundTensor bound(tensor);
   AxisSet has = axes.of(bound.dims);

@@ -46,13 +46,13 @@ bool suitsPanels(FuncOp func, const Target &target) {
   auto scan = cast<ScanOp>(findRecurrence(func));
   AxisAnalysis axes(func);
   StateAnalysis ofStates(scan, allStates(scan));
-  auto isVector = [&](Value state) { return axes.of(state).features().size() < 2; };
+  auto isMatrix = [&](Value state) { return axes.isMatrix(state); };
   auto movesLongVector = [&](GatherOp gather) {
     return ofStates.reaches(gather.getInput()) &&
            axes.size(axes.axis(gather.getAlong())) > kWarpSize;
   };
   return hasProducts(func, target) ||
-         (func.stripHeads() == 1 && llvm::all_of(scan.getStates(), isVector) &&
+         (func.stripHeads() == 1 && llvm::none_of(scan.getStates(), isMatrix) &&
           llvm::any_of(scan.getOps<GatherOp>(), movesLongVector));
 }
 

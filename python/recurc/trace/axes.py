@@ -263,15 +263,15 @@ class _Writer:
         return self._renamed(inner, other, axes[place], line)
 
     def _input(self, source: Source, axes: Axes, line: Line | None) -> str:
-        """The value of an input, which is usually passed again for each set of names.
+        """The value of an input, read under these axis names.
 
-        The host then has to add its gradients. A vector that is gathered from anyway, as x is in
-        outer(x, x).flatten(), is renamed instead: that only changes which entry is picked.
+        An input is usually passed once for each set of names, and autograd adds the gradients of
+        those copies. A vector that a gather picks from anyway, as x in outer(x, x).flatten(), is
+        passed once and renamed: that only changes which entry the gather picks.
         """
-        first = next((names for other, names in self.inputs if other == source), axes)
-        is_new = (source, axes) not in self.inputs
-        if is_new and first != axes and len(axes) == 1 and axes[0] in self._gathered:
-            return self._renamed(self.inputs[source, first], first[0], axes[0], line)
+        earlier = [names for other, names in self.inputs if other == source]
+        if earlier and axes not in earlier and len(axes) == 1 and axes[0] in self._gathered:
+            return self._renamed(self.inputs[source, earlier[0]], earlier[0][0], axes[0], line)
         return self.inputs.setdefault((source, axes), f"%x{len(self.inputs)}")
 
     def _renamed(self, value: str, old: str, new: str, line: Line | None) -> str:
